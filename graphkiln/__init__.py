@@ -1,0 +1,1 @@
+"""GraphKiln compiles neural networks into verified native models for CPUs."""

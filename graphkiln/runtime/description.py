@@ -1,0 +1,128 @@
+"""What a .kiln file says about itself: everything but the bytes of its partitions."""
+
+from dataclasses import dataclass
+
+Size = int | str
+"""A dimension: a number, or the text of an expression over the free dimensions.
+
+In an input's shape the text is always the name of one `FreeDimension`.
+"""
+
+
+@dataclass(frozen=True)
+class FreeDimension:
+    """A size that each run reads from its inputs' shapes."""
+
+    name: str
+    low: int = 0
+    high: int | None = None
+
+
+@dataclass(frozen=True)
+class Default:
+    """The value of an optional input, as a place in the weights partition."""
+
+    offset: int
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of a model or of a framework function.
+
+    `dtype` is a NumPy or ml_dtypes name, one element to a byte or more, or else an ONNX type
+    such as "string" or "seq(tensor(float))". An opaque port never lies in native memory: its
+    value passes by name between the caller and the framework functions.
+    """
+
+    name: str
+    dtype: str
+    shape: tuple[Size, ...] | None  # None when even the rank is unknown.
+    opaque: bool = False
+    default: Default | None = None
+    host_only: bool = False  # An input that only the host engine reads.
+
+
+@dataclass(frozen=True)
+class FrameworkFunction:
+    """A serialised graph that a framework runs, as a place in the functions partition."""
+
+    framework: str
+    offset: int
+    size: int
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    sources: tuple[str, ...]
+    libraries: tuple[str, ...] = ()  # Custom-op libraries that it needs.
+
+
+@dataclass(frozen=True)
+class Task:
+    """One step of the driver. Its position in the task list indexes the profile."""
+
+    kernel: str
+    engine: str
+    sources: tuple[str, ...]
+    stream: int = 0
+    flops: int = 0  # 0 when unknown, or when it depends on the inputs' shapes.
+
+
+@dataclass(frozen=True)
+class Block:
+    """A tensor in the memory plan, live from one task to another, both included.
+
+    Under free dimensions the offset and size are those of a typical shape.
+    """
+
+    name: str
+    arena: int
+    offset: int
+    size: int
+    first_task: int
+    last_task: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a source node runs, and why each cheaper engine refused it."""
+
+    node: str
+    op: str
+    engine: str
+    refusals: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """A match of a fusion rule: it fired, unless `refusal` gives a reason."""
+
+    rule: str
+    sources: tuple[str, ...]
+    refusal: str = ""
+
+
+@dataclass(frozen=True)
+class Gear:
+    """The model compiled for one set of input shapes. A model without gears has one."""
+
+    entry: str  # The exported `kiln_entry`.
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    dimensions: tuple[FreeDimension, ...]  # In the order that the entry point takes them.
+    faults: tuple[str, ...]  # The message for status 1, 2, ...
+    tasks: tuple[Task, ...]
+    blocks: tuple[Block, ...]
+    placements: tuple[Placement, ...]
+    fusions: tuple[Fusion, ...]
+
+
+@dataclass(frozen=True)
+class Description:
+    target: str
+    cpu_features: tuple[str, ...]
+    compiler: str  # GraphKiln's version.
+    source_sha256: str
+    options: str  # The resolved options, as JSON.
+    gears: tuple[Gear, ...]
+    functions: tuple[FrameworkFunction, ...]
+    notes: tuple[str, ...] = ()  # What the user should know about this build.

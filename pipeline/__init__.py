@@ -1,0 +1,1 @@
+"""The compiler: pure functions from stored inputs to stored outputs."""

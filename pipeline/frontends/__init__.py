@@ -1,0 +1,1 @@
+"""Importers, which meet in one graph."""

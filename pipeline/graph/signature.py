@@ -1,0 +1,22 @@
+"""A source model's inputs and outputs as it declares them."""
+
+from dataclasses import dataclass
+
+DeclaredShape = tuple[int | str | None, ...]
+"""Each dimension is a size, the name of a free dimension, or None for a free one with no name."""
+
+
+@dataclass(frozen=True)
+class Declared:
+    name: str
+    dtype: str  # As in `Port.dtype`.
+    shape: DeclaredShape | None  # None when the rank is not declared, or for no tensor.
+    optional: bool = False  # An input that has an initializer.
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[Declared, ...]
+    outputs: tuple[Declared, ...]
+    tensors: frozenset[str]  # What may be chosen as an output.
+    nodes: frozenset[str]  # What may be pinned.

@@ -1,0 +1,1 @@
+"""Stage 1: the options, and their check against the model's signature."""

@@ -1,0 +1,58 @@
+"""The one typed model of what a user can ask of a build."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+EngineName = Literal["native", "host", "framework"]
+
+
+@dataclass(frozen=True)
+class ReadFrom:
+    """Marks the first stage that reads an option. Earlier stages are shared by all its values."""
+
+    stage: str
+
+
+_PREPROCESS, _PLACEMENT, _FUSION, _BUILD = map(
+    ReadFrom, ["preprocess", "placement", "fusion", "build"]
+)
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    shapes: Annotated[dict[str, list[int]], _PREPROCESS] = {}
+    """Shapes by input name; -1 leaves a dimension as it is."""
+    dims: Annotated[dict[str, int | list[int] | str], _PREPROCESS] = {}
+    """Free dimensions by name: a size, a list of gears, or a range such as "1..512"."""
+    outputs: Annotated[list[str], _PREPROCESS] = []
+    """Tensors to return instead of the model's outputs."""
+    precision: Annotated[Literal["fp32"], _PREPROCESS] = "fp32"
+    """How weights are stored."""
+    constant_folding: Annotated[bool, _PREPROCESS] = True
+    """Compute at compile time what does not depend on the inputs."""
+    custom_op_libraries: Annotated[list[str], _PREPROCESS] = []
+    """ONNX Runtime custom-op libraries. They must be at these paths where the model runs."""
+
+    fallback: Annotated[bool, _PLACEMENT] = True
+    """Let the source framework run the nodes that cannot be compiled."""
+    exclude_engines: Annotated[list[EngineName], _PLACEMENT] = []
+    """Engines that take no node."""
+    pin: Annotated[dict[str, EngineName], _PLACEMENT] = {}
+    """Engines by source node name."""
+
+    fusions: Annotated[dict[str, bool], _FUSION] = {}
+    """Fusion rules switched on or off by name; "all" stands for those not named."""
+    min_cluster_size: Annotated[int, Field(ge=2), _FUSION] = 2
+    """The shortest run of framework nodes that becomes one function."""
+
+    target: Annotated[str, _BUILD] = "host"
+    """The CPU to compile for."""
+    plain_arithmetic: Annotated[bool, _BUILD] = False
+    """Do without Winograd and Strassen: smaller files, slower models."""
+    reuse_memory: Annotated[bool, _BUILD] = True
+    """Let tensors whose lifetimes do not overlap share memory."""
+    max_streams: Annotated[int, Field(ge=1, le=64), _BUILD] = 8
+    """How many independent branches may run side by side; 1 is a single stream."""

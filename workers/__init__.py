@@ -1,0 +1,1 @@
+"""Worker start-up, isolation, leases, scaling, the scheduler and the private Redis."""
