@@ -1,0 +1,132 @@
+/* The micro-kernel: a tile of up to TILE_ROWS x PANEL sums that lives in registers.
+ *
+ * Its right operand is a panel, `[depth][PANEL]` floats. Everything here is inlined, and `rows`
+ * must be a constant by then: TILE_FOR_ROWS turns a variable into one.
+ */
+#ifndef KILN_TILE_H
+#define KILN_TILE_H
+
+#include "epilogue.h"
+
+#define PANEL (LANES * TILE_VECTORS)
+#define LINE_FLOATS 16 /* In a cache line. */
+
+typedef struct {
+    vector sums[TILE_ROWS][TILE_VECTORS];
+} tile;
+
+#define TILE_EACH(rows, r, v) \
+    KILN_UNROLL for (int r = 0; r < (rows); r++) KILN_UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+
+/* Calls `function(rows, ...)` with `rows`, from 1 to TILE_ROWS, as a constant. */
+#define TILE_FOR_ROWS(rows, function, ...)                                        \
+    switch (rows) {                                                               \
+        TILE_CASE(1, function, __VA_ARGS__) TILE_CASE(2, function, __VA_ARGS__)   \
+        TILE_CASE(3, function, __VA_ARGS__) TILE_CASE(4, function, __VA_ARGS__)   \
+        TILE_CASE(5, function, __VA_ARGS__) TILE_CASE(6, function, __VA_ARGS__)   \
+        TILE_CASE(7, function, __VA_ARGS__) TILE_CASE(8, function, __VA_ARGS__)   \
+        TILE_CASE(9, function, __VA_ARGS__) TILE_CASE(10, function, __VA_ARGS__)  \
+        TILE_CASE(11, function, __VA_ARGS__) TILE_CASE(12, function, __VA_ARGS__) \
+    }
+#define TILE_CASE(rows, function, ...)                                     \
+    case rows:                                                             \
+        if (rows <= TILE_ROWS)                                             \
+            function((rows <= TILE_ROWS ? rows : TILE_ROWS), __VA_ARGS__); \
+        break;
+_Static_assert(TILE_ROWS <= 12, "TILE_FOR_ROWS needs more cases");
+
+/* How many of the rows that are left the next tile takes. A tile of one or two rows waits on
+ * the latency of its sums, so the last two tiles share their rows evenly. */
+KILN_INLINE int tile_height(int64_t left) {
+    if (left >= 2 * TILE_ROWS) return TILE_ROWS;
+    return (int)(left > TILE_ROWS ? (left + 1) / 2 : left);
+}
+
+KILN_INLINE void tile_clear(tile *t, int rows) {
+    TILE_EACH(rows, r, v) t->sums[r][v] = vector_splat(0);
+}
+
+/* Adds a block of memory; a stride of 0 repeats one row. `columns` may exceed PANEL. */
+KILN_INLINE void tile_add(tile *t, int rows, const float *from, int64_t stride, int64_t columns) {
+    if (columns >= PANEL) {
+        TILE_EACH(rows, r, v) t->sums[r][v] += vector_load(from + r * stride + v * LANES);
+    } else {
+        TILE_EACH(rows, r, v)
+        t->sums[r][v] += vector_load_first(from + r * stride + v * LANES, columns - v * LANES);
+    }
+}
+
+KILN_INLINE void tile_store(const tile *t, int rows, float *to, int64_t stride, int64_t columns) {
+    if (columns >= PANEL) {
+        TILE_EACH(rows, r, v) vector_store(to + r * stride + v * LANES, t->sums[r][v]);
+    } else {
+        TILE_EACH(rows, r, v)
+        vector_store_first(to + r * stride + v * LANES, t->sums[r][v], columns - v * LANES);
+    }
+}
+
+/* Starts the tile at (row, column) of a result from the bias, or from zero. */
+KILN_INLINE void tile_begin(tile *t, int rows, const kiln_epilogue *epilogue, int64_t column,
+                            int64_t columns) {
+    KILN_UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+        vector bias = vector_splat(0);
+        if (epilogue->bias)
+            bias = vector_load_first(epilogue->bias + column + v * LANES, columns - v * LANES);
+        KILN_UNROLL for (int r = 0; r < rows; r++) t->sums[r][v] = bias;
+    }
+}
+
+KILN_INLINE void tile_step(tile *t, int rows, const float *const *left, int64_t k,
+                           const float *panel_row) {
+    TILE_EACH(rows, r, v) t->sums[r][v] += left[r][k] * vector_load(panel_row + v * LANES);
+}
+
+/* sums[r][c] += left[r][k] * panel[k][c] for each k below `depth`.
+ *
+ * Every four steps it also asks for one line at `ahead` to be brought into the second-level
+ * cache. It returns where it got to, so successive tiles can fetch the next panel between them.
+ * The address need not be valid; pass a constant null for no prefetching at all. */
+KILN_INLINE const float *tile_multiply_rows(tile *t, int rows, const float *const *left,
+                                            const float *panel, int64_t depth, const float *ahead) {
+    int prefetch = !(__builtin_constant_p(ahead == 0) && ahead == 0);
+    int64_t k = 0;
+    _Pragma("nounroll") for (; k + 4 <= depth; k += 4, panel += 4 * PANEL) {
+        if (prefetch) {
+            __builtin_prefetch(ahead, 0, 2);
+            ahead += LINE_FLOATS;
+        }
+        KILN_UNROLL for (int u = 0; u < 4; u++) tile_step(t, rows, left, k + u, panel + u * PANEL);
+    }
+    _Pragma("nounroll") for (; k < depth; k++, panel += PANEL) tile_step(t, rows, left, k, panel);
+    return ahead;
+}
+
+/* The same for rows that lie `stride` apart. */
+KILN_INLINE const float *tile_multiply(tile *t, int rows, const float *left, int64_t stride,
+                                       const float *panel, int64_t depth, const float *ahead) {
+    const float *starts[TILE_ROWS];
+    KILN_UNROLL for (int r = 0; r < rows; r++) starts[r] = left + r * stride;
+    return tile_multiply_rows(t, rows, starts, panel, depth, ahead);
+}
+
+/* Applies all of the epilogue but the bias, and stores the tile. `to` points at the element
+ * (`row`, `column`) of the result. */
+KILN_INLINE void tile_finish(tile *t, int rows, const kiln_epilogue *epilogue, float *to,
+                             int64_t stride, int64_t row, int64_t column, int64_t columns) {
+    if (epilogue->residual && !epilogue->residual_is_late) {
+        const float *residual = epilogue->residual + row * epilogue->residual_stride + column;
+        tile_add(t, rows, residual, epilogue->residual_stride, columns);
+    }
+    int light = epilogue_is_light(epilogue);
+    if (light && epilogue->activation == KILN_RELU) {
+        TILE_EACH(rows, r, v) t->sums[r][v] = vector_max(vector_splat(0), t->sums[r][v]);
+    } else if (light && epilogue->activation == KILN_CLIP) {
+        TILE_EACH(rows, r, v)
+        t->sums[r][v] = vector_clamp(t->sums[r][v], epilogue->alpha, epilogue->beta);
+    }
+    tile_store(t, rows, to, stride, columns);
+    if (!light)
+        kiln_epilogue_finish(epilogue, to, stride, row, column, rows, kiln_min(columns, PANEL));
+}
+
+#endif

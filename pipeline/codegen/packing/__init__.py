@@ -1,0 +1,1 @@
+"""Constant operands, laid out at compile time for the kernel library."""
