@@ -3,6 +3,7 @@
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
 
 import ziglang
@@ -13,23 +14,35 @@ from graphkiln.runtime.errors import BuildError
 KERNELS = Path(__file__).parent / "kernels"
 
 _ZIG = Path(ziglang.__file__).parent / "zig"
+_ZIG_VERSION = metadata.version("ziglang")
 _FLAGS = (
     *("-O2", "-fPIC", "-ffreestanding", "-nostdinc", "-fvisibility=hidden", "-fwrapv"),
     *("-fno-math-errno", "-fno-stack-protector", "-fno-strict-aliasing", "-ffp-contract=on"),
+    *("-ffunction-sections", "-fdata-sections", "-fno-asynchronous-unwind-tables"),
     *("-Werror=implicit-function-declaration", "-Wno-pass-failed"),
 )
 
 
+def compiler_identity(target: Target) -> tuple[str, ...]:
+    """Return all that decides an object's bytes, apart from the text compiled."""
+    return (_ZIG_VERSION, *_clang_flags(target))
+
+
 def compile_object(source: str, target: Target) -> bytes:
     """Compile C text, which may include the kernel library's headers."""
-    command = ["clang", *target.flags, *target.defines, *_FLAGS, f"-I{KERNELS}"]
-    return _run_zig([*command, "-c", "unit.c"], {"unit.c": source.encode()})
+    command = ["clang", *_clang_flags(target), f"-I{KERNELS}", "-c", "unit.c"]
+    return _run_zig(command, {"unit.c": source.encode()})
 
 
 def link(objects: Sequence[bytes], target: Target) -> bytes:
     """Link objects into a shared library."""
     files = {f"{number}.o": code for number, code in enumerate(objects)}
-    return _run_zig(["ld.lld", "-shared", "-z", "noexecstack", "-s", *files], files)
+    flags = ("-shared", "-z", "noexecstack", "-s", "--gc-sections", "-Bsymbolic", "--threads=1")
+    return _run_zig(["ld.lld", *flags, *files], files)
+
+
+def _clang_flags(target: Target) -> tuple[str, ...]:
+    return (*_FLAGS, *target.defines, *target.flags)
 
 
 def _run_zig(arguments: Sequence[str], files: dict[str, bytes]) -> bytes:

@@ -41,7 +41,9 @@ typedef struct {
     int64_t version;
 
     /* Runs items 0 to count - 1 and returns when all are done. Each thread starts on its own
-     * contiguous share, so loops that split alike find their data in the same core's cache. */
+     * contiguous share, so loops that split alike find their data in the same core's cache.
+     * Items may run in any order, even all on one thread, so none may wait for another. A loop
+     * started from inside an item runs on that item's thread, with `thread` 0. */
     void (*parallel_for)(const kiln_context *, kiln_work *, const void *arguments, int64_t count);
 
     /* Returns the workspace's block number `slot`, aligned and at least `bytes` long, or null.

@@ -1,0 +1,96 @@
+#include "services.h"
+
+#include "pool.h"
+#include "system.h"
+
+typedef struct {
+    void *data;
+    int64_t bytes;
+} Block;
+
+typedef struct {
+    kiln_context context;
+    kiln_services services;
+    int32_t cores;
+    int32_t in_parallel_loop;
+    int32_t blocks_lock; /* Streams allocate side by side, each in slots of its own. */
+    int32_t slots;
+    Block *blocks;
+} Workspace;
+
+static void parallel_for(const kiln_context *context, kiln_work *work, const void *arguments,
+                         int64_t count) {
+    Workspace *workspace = context->workspace;
+    if (workspace->in_parallel_loop || count < 2) {
+        for (int64_t item = 0; item < count; item++) work(arguments, item, 0);
+        return;
+    }
+    workspace->in_parallel_loop = 1;
+    pool_run(work, arguments, count, context->threads, workspace->cores);
+    workspace->in_parallel_loop = 0;
+}
+
+static Block *find_block(Workspace *workspace, int32_t slot) {
+    if (slot >= workspace->slots) {
+        int32_t slots = 2 * slot + 8;
+        Block *blocks = realloc(workspace->blocks, slots * sizeof *blocks);
+        if (!blocks) return 0;
+        while (workspace->slots < slots) blocks[workspace->slots++] = (Block){0, 0};
+        workspace->blocks = blocks;
+    }
+    return &workspace->blocks[slot];
+}
+
+static void *fit_block(Block *block, int64_t bytes) {
+    if (block->data && block->bytes >= bytes) return block->data;
+    free(block->data);
+    block->bytes = bytes > KILN_ALIGNMENT ? bytes : KILN_ALIGNMENT;
+    if (posix_memalign(&block->data, KILN_ALIGNMENT, block->bytes)) block->data = 0;
+    return block->data;
+}
+
+static void *allocate(const kiln_context *context, int32_t slot, int64_t bytes) {
+    if (slot < 0 || bytes < 0) return 0; /* A size that overflowed. */
+    Workspace *workspace = context->workspace;
+    spin_lock(&workspace->blocks_lock);
+    Block *block = find_block(workspace, slot);
+    void *data = block ? fit_block(block, bytes) : 0;
+    spin_unlock(&workspace->blocks_lock);
+    return data;
+}
+
+static int32_t within_pool(int32_t threads) {
+    return threads < 1 ? 1 : threads > POOL_MAX_THREADS ? POOL_MAX_THREADS : threads;
+}
+
+int64_t kiln_services_version(void) { return KILN_SERVICES_VERSION; }
+
+kiln_context *kiln_context_open(int32_t threads, int32_t cores, kiln_output_service *output,
+                                kiln_framework_service *framework) {
+    Workspace *workspace = calloc(1, sizeof *workspace);
+    if (!workspace) return 0;
+    workspace->cores = within_pool(cores);
+    workspace->services = (kiln_services){
+        .version = KILN_SERVICES_VERSION,
+        .parallel_for = parallel_for,
+        .allocate = allocate,
+        .output = output,
+        .framework = framework,
+        .clock = monotonic_nanoseconds,
+    };
+    workspace->context = (kiln_context){
+        .services = &workspace->services,
+        .workspace = workspace,
+        .threads = within_pool(threads),
+    };
+    pool_join();
+    return &workspace->context;
+}
+
+void kiln_context_close(kiln_context *context) {
+    Workspace *workspace = context->workspace;
+    for (int32_t slot = 0; slot < workspace->slots; slot++) free(workspace->blocks[slot].data);
+    free(workspace->blocks);
+    free(workspace);
+    pool_leave();
+}

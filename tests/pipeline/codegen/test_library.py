@@ -1,0 +1,40 @@
+import pytest
+
+from graphkiln.pipeline.codegen import library
+from graphkiln.pipeline.codegen.targets import find_target
+from graphkiln.runtime import native
+from graphkiln.runtime.errors import BuildError
+from graphkiln.store import open_store
+
+HOST = find_target("host")
+
+
+def answer(number):
+    return f'#include "kiln.h"\nKILN_EXPORT int answer(void) {{ return {number}; }}'
+
+
+def test_only_new_text_is_compiled(tmp_path, monkeypatch):
+    store = open_store(str(tmp_path))
+    first = library.link_model(answer(1), [], HOST, store)
+    compiled, compile_object = [], library.compile_object
+    monkeypatch.setattr(
+        library,
+        "compile_object",
+        lambda text, target: compiled.append(text) or compile_object(text, target),
+    )
+    assert library.link_model(answer(1), [], HOST, store) == first
+    second = library.link_model(answer(2), [], HOST, store)
+    assert compiled == [answer(2)]
+    assert [native.load_library(code).answer() for code in (first, second)] == [1, 2]
+
+
+def test_two_empty_stores_give_the_same_bytes(tmp_path):
+    one, two = (
+        library.link_model(answer(1), [], HOST, open_store(str(tmp_path / name))) for name in "ab"
+    )
+    assert one == two
+
+
+def test_a_compiler_error_is_a_build_error(tmp_path):
+    with pytest.raises(BuildError, match="undeclared"):
+        library.link_model("int f(void) { return x; }", [], HOST, open_store(str(tmp_path)))
