@@ -1,1 +1,30 @@
 """GraphKiln compiles neural networks into verified native models for CPUs."""
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from graphkiln.runtime.errors import GraphKilnError as GraphKilnError
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that running a model or asking for a status never loads the compiler.
+_EXPORTS = {
+    "GraphKilnError": "graphkiln.runtime.errors:GraphKilnError",
+    "backend": "graphkiln.backend",
+    "compile": "graphkiln.api:compile",
+    "load": "graphkiln.runtime:load",
+    "submit": "graphkiln.farm:submit",
+}
+
+__all__ = list(_EXPORTS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module 'graphkiln' has no attribute {name!r}")
+    return resolve_name(_EXPORTS[name])
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_EXPORTS})

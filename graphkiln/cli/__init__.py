@@ -1,1 +1,85 @@
-"""The command line."""
+"""The command line: the table of commands, and the one place where errors become exit statuses."""
+
+import sys
+from collections.abc import Sequence
+from pkgutil import resolve_name
+from typing import Annotated, Any
+
+import typer
+
+from graphkiln import __version__
+from graphkiln.cli.output import print_error, print_json
+from graphkiln.runtime.errors import GraphKilnError, RequestError
+
+COMMANDS: dict[str, dict[str, str]] = {
+    "Models": {},
+    "Batches": {},
+    "The farm": {},
+}
+"""Commands by help panel. Each is a function or a `typer.Typer` in a module of this package.
+
+`--help` imports them all, so they import the compiler and the farm inside their functions.
+"""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run one command and exit with its status."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        status = _run(arguments)
+    except GraphKilnError as error:
+        print_error(error)
+        if "--json" in arguments:
+            print_json({"error": {"message": error.message, "hint": error.hint}})
+        status = error.exit_status
+    sys.exit(status)
+
+
+def _run(arguments: list[str]) -> int:
+    try:
+        status = _application(arguments[0])(arguments, "graphkiln", standalone_mode=False)
+    except typer.Abort:
+        return 130
+    except typer.TyperException as error:
+        known = any(arguments[0] in panel for panel in COMMANDS.values())
+        command = f"graphkiln {arguments[0]}" if known else "graphkiln"
+        raise RequestError(error.format_message(), f"See `{command} --help`.") from None
+    except MemoryError:
+        raise GraphKilnError(
+            "This machine ran out of memory.", "Free some memory, or use smaller shapes."
+        ) from None
+    except OSError as error:
+        place = f": {error.filename}" if error.filename else ""
+        raise GraphKilnError(f"{error.strerror or error}{place}.") from None
+    return status if isinstance(status, int) else 0
+
+
+def _application(wanted: str) -> Any:
+    """Build the application with the wanted command alone, or else with all of them."""
+    rows = [(panel, *row) for panel, commands in COMMANDS.items() for row in commands.items()]
+    app = typer.Typer(
+        callback=_root,
+        add_completion=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for panel, name, place in [row for row in rows if row[1] == wanted] or rows:
+        command = resolve_name(f"{__name__}.{place}")
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name, rich_help_panel=panel)
+        else:
+            app.command(name, rich_help_panel=panel)(command)
+    return typer.main.get_command(app)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"graphkiln {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Compile neural networks into verified native models for CPUs."""

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from graphkiln.pipeline.options.values import Names, Pairs, Shape, Size, Sizes
+
 EngineName = Literal["native", "host", "framework"]
 
 
@@ -23,27 +25,31 @@ _PREPROCESS, _PLACEMENT, _FUSION, _BUILD = map(
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
-    shapes: Annotated[dict[str, list[int]], _PREPROCESS] = {}
-    """Shapes by input name; -1 leaves a dimension as it is."""
-    dims: Annotated[dict[str, int | list[int] | str], _PREPROCESS] = {}
+    shapes: Annotated[dict[str, Shape], Pairs, _PREPROCESS] = {}
+    """Shapes by input name. A dimension is a size, a range, a name, or -1 to leave it as it is."""
+    dims: Annotated[dict[str, Sizes], Pairs, _PREPROCESS] = {}
     """Free dimensions by name: a size, a list of gears, or a range such as "1..512"."""
-    outputs: Annotated[list[str], _PREPROCESS] = []
+    gears: Annotated[list[Annotated[dict[str, Size], Pairs]], Names, _PREPROCESS] = []
+    """Gears whose dimensions change together: for each, the sizes by name."""
+    override_shapes: Annotated[bool, _PREPROCESS] = False
+    """Let `shapes` replace the sizes that the model fixes."""
+    outputs: Annotated[list[str], Names, _PREPROCESS] = []
     """Tensors to return instead of the model's outputs."""
     precision: Annotated[Literal["fp32"], _PREPROCESS] = "fp32"
     """How weights are stored."""
     constant_folding: Annotated[bool, _PREPROCESS] = True
     """Compute at compile time what does not depend on the inputs."""
-    custom_op_libraries: Annotated[list[str], _PREPROCESS] = []
+    custom_op_libraries: Annotated[list[str], Names, _PREPROCESS] = []
     """ONNX Runtime custom-op libraries. They must be at these paths where the model runs."""
 
     fallback: Annotated[bool, _PLACEMENT] = True
     """Let the source framework run the nodes that cannot be compiled."""
-    exclude_engines: Annotated[list[EngineName], _PLACEMENT] = []
+    exclude_engines: Annotated[list[EngineName], Names, _PLACEMENT] = []
     """Engines that take no node."""
-    pin: Annotated[dict[str, EngineName], _PLACEMENT] = {}
+    pin: Annotated[dict[str, EngineName], Pairs, _PLACEMENT] = {}
     """Engines by source node name."""
 
-    fusions: Annotated[dict[str, bool], _FUSION] = {}
+    fusions: Annotated[dict[str, bool], Pairs, _FUSION] = {}
     """Fusion rules switched on or off by name; "all" stands for those not named."""
     min_cluster_size: Annotated[int, Field(ge=2), _FUSION] = 2
     """The shortest run of framework nodes that becomes one function."""

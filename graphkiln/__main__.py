@@ -1,0 +1,5 @@
+"""`python -m graphkiln`."""
+
+from graphkiln.cli import main
+
+main()

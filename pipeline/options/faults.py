@@ -1,0 +1,56 @@
+"""Faults in a request, gathered so that the user hears of them all at once."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+from graphkiln.runtime.errors import RequestError
+
+_MOST_NAMES_LISTED = 8
+
+
+@dataclass(frozen=True)
+class Fault:
+    key: str  # The option, as the user spelt it.
+    message: str
+    hint: str = ""
+    code: str = ""  # GraphEngine's, such as E10001.
+
+    @property
+    def headline(self) -> str:
+        return f"{self.code}: {self.message}" if self.code else self.message
+
+    def __str__(self) -> str:
+        return f"{self.headline} {self.hint}".rstrip()
+
+
+class OptionsError(RequestError):
+    faults: Sequence[Fault] = ()
+
+
+def refuse(faults: Sequence[Fault]) -> None:
+    """Raise one error for all the faults, if there are any."""
+    faults = list(dict.fromkeys(faults))
+    if not faults:
+        return
+    if len(faults) == 1:
+        error = OptionsError(faults[0].headline, faults[0].hint)
+    else:
+        lines = "".join(f"\n  - {fault}" for fault in faults)
+        error = OptionsError(f"The options have {len(faults)} faults:{lines}", "Mend each of them.")
+    error.faults = faults
+    raise error
+
+
+def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    by_lower_case = {candidate.lower(): candidate for candidate in sorted(known)}
+    matches = get_close_matches(name.lower()[:200], by_lower_case, n=1, cutoff=cutoff)
+    return by_lower_case[matches[0]] if matches else None
+
+
+def suggest(name: str, known: Iterable[str], otherwise: str = "") -> str:
+    """Return a hint for an unknown name: the nearest known one, and all of them if they are few."""
+    names = sorted(known)
+    guess = nearest(name, names)
+    listed = f"Choose from: {', '.join(names)}." if 0 < len(names) <= _MOST_NAMES_LISTED else ""
+    return " ".join(filter(None, [guess and f"Did you mean {guess!r}?", listed or otherwise]))
