@@ -1,0 +1,20 @@
+/* Direct convolution of channels-last images: any window, any number of groups. */
+#ifndef KILN_CONVOLUTION_H
+#define KILN_CONVOLUTION_H
+
+#include "window.h"
+
+typedef struct {
+    const float *input;
+    kiln_window window;
+    const float *weights; /* [group][panel][tap][channel][PANEL] */
+    int64_t groups;
+    int64_t channels, filters; /* Of one group. */
+    float *output;
+    int64_t output_stride;  /* From pixel to pixel. */
+    kiln_epilogue epilogue; /* Its rows are the output's pixels. */
+} kiln_convolution_arguments;
+
+kiln_status kiln_convolution(const kiln_context *, const kiln_convolution_arguments *);
+
+#endif

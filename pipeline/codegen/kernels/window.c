@@ -1,0 +1,78 @@
+#include "window.h"
+
+window_position kiln_window_position(const kiln_window *window, int64_t pixel) {
+    int64_t line = pixel / window->width.outputs, plane = line / window->height.outputs;
+    return (window_position){
+        .image = plane / window->depth.outputs,
+        .z = plane % window->depth.outputs,
+        .y = line % window->height.outputs,
+        .x = pixel % window->width.outputs,
+    };
+}
+
+/* Moves on by pixels that all lie in the present line. */
+KILN_INLINE void advance(const kiln_window *window, window_position *at, int64_t pixels) {
+    if ((at->x += pixels) < window->width.outputs) return;
+    at->x = 0;
+    if (++at->y < window->height.outputs) return;
+    at->y = 0;
+    if (++at->z < window->depth.outputs) return;
+    at->z = 0;
+    at->image++;
+}
+
+/* Locates `pixels` neighbours in one line. Unless `clipped`, no tap passes the line's ends. */
+KILN_INLINE void locate_run(const kiln_window *window, const float *input, const float *padding,
+                            const window_position *at, int pixels, int clipped,
+                            const float **restrict table) {
+    const kiln_axis *depth = &window->depth, *height = &window->height, *width = &window->width;
+    const float *image = input + at->image * window->image_pitch;
+    int64_t z = at->z * depth->stride - depth->pad;
+    for (int64_t i = 0; i < depth->taps; i++, z += depth->dilation) {
+        int64_t y = at->y * height->stride - height->pad;
+        for (int64_t j = 0; j < height->taps; j++, y += height->dilation) {
+            int inside = axis_holds(depth, z) && axis_holds(height, y);
+            const float *line = inside ? image + z * depth->pitch + y * height->pitch : padding;
+            int64_t pitch = inside ? width->pitch : 0;
+            int64_t x = at->x * width->stride - width->pad;
+            _Pragma("nounroll") for (int64_t k = 0; k < width->taps; k++) {
+                KILN_UNROLL for (int r = 0; r < pixels; r++) {
+                    int64_t position = x + r * width->stride;
+                    int outside = clipped && !axis_holds(width, position);
+                    table[r] = outside ? padding : line + position * pitch;
+                }
+                x += width->dilation;
+                table += TILE_ROWS;
+            }
+        }
+    }
+}
+
+void kiln_window_locate(const kiln_window *window, const float *input, const float *padding,
+                        window_position *at, int rows, const float **table) {
+    const kiln_axis *width = &window->width;
+    if (at->x + rows > width->outputs) {
+        for (int r = 0; r < rows; r++) {
+            locate_run(window, input, padding, at, 1, 1, table + r);
+            advance(window, at, 1);
+        }
+        return;
+    }
+    int64_t first = at->x * width->stride - width->pad;
+    int64_t last = first + (rows - 1) * width->stride + (width->taps - 1) * width->dilation;
+    if (first >= 0 && last < width->inputs)
+        locate_run(window, input, padding, at, TILE_ROWS, 0, table);
+    else
+        locate_run(window, input, padding, at, TILE_ROWS, 1, table);
+    advance(window, at, rows);
+}
+
+window_scratch kiln_window_scratch(const kiln_context *context, int64_t channels, float padding,
+                                   int64_t part_bytes) {
+    int64_t padding_bytes = kiln_round_up(channels * sizeof(float), KILN_ALIGNMENT);
+    part_bytes = kiln_round_up(part_bytes, KILN_ALIGNMENT);
+    float *memory = kiln_scratch(context, padding_bytes + context->threads * part_bytes);
+    if (!memory) return (window_scratch){0};
+    for (int64_t c = 0; c < channels; c += LANES) vector_store(memory + c, vector_splat(padding));
+    return (window_scratch){memory, (char *)memory + padding_bytes, part_bytes};
+}

@@ -1,0 +1,157 @@
+"""Calls the convolution kernels on guarded buffers, and computes what they should give."""
+
+import ctypes
+from ctypes import c_float, c_int32, c_int64, c_void_p
+from dataclasses import astuple, dataclass
+
+import numpy as np
+
+from graphkiln.pipeline.codegen.packing.convolution import pack_depthwise, pack_direct
+from graphkiln.pipeline.codegen.packing.epilogue import Activation, Epilogue
+from graphkiln.pipeline.codegen.packing.winograd import pack_winograd
+from tests.kernel_harness import TARGET, build, context, guarded, pointer
+
+
+def structure(**fields):
+    return type("Structure", (ctypes.Structure,), {"_fields_": list(fields.items())})
+
+
+_Window = structure(images=c_int64, image_pitch=c_int64, axes=c_int64 * 7 * 3)
+_Epilogue = structure(
+    bias=c_void_p,
+    residual=c_void_p,
+    residual_stride=c_int64,
+    residual_is_late=c_int32,
+    activation=c_int32,
+    **dict.fromkeys(["alpha", "beta", "scale", "shift"], c_float),
+)
+_HEAD = {"input": c_void_p, "window": _Window, "weights": c_void_p}
+_TAIL = {"output": c_void_p, "output_stride": c_int64, "epilogue": _Epilogue}
+_Direct = structure(**_HEAD, groups=c_int64, channels=c_int64, filters=c_int64, **_TAIL)
+_Depthwise = structure(**_HEAD, channels=c_int64, **_TAIL)
+_Winograd = structure(direct=_Direct, weights=c_void_p, height=c_int64 * 3, width=c_int64 * 3)
+
+_ACTIVATIONS = {
+    Activation.IDENTITY: lambda x, _: x,
+    Activation.RELU: lambda x, _: np.maximum(x, 0),
+    Activation.CLIP: lambda x, epilogue: np.clip(x, epilogue.alpha, epilogue.beta),
+    Activation.TANH: lambda x, _: np.tanh(x),
+}
+
+
+@dataclass(frozen=True)
+class Axis:
+    inputs: int = 1
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    @property
+    def outputs(self):
+        reach = (self.taps - 1) * self.dilation + 1
+        return max(0, (self.inputs + self.before + self.after - reach) // self.stride + 1)
+
+
+@dataclass
+class Problem:
+    axes: tuple[Axis, ...]
+    channels: int  # Of one group, like the filters.
+    filters: int
+    groups: int = 1
+    images: int = 1
+    epilogue: Epilogue = Epilogue()  # noqa: RUF009
+    has_bias: bool = False
+    has_residual: bool = False
+    gap: int = 0  # Floats between pixels, which belong to somebody else.
+
+    def __post_init__(self):
+        self.axes = (Axis(),) * (3 - len(self.axes)) + tuple(self.axes)
+        inputs, taps, outputs = zip(
+            *[(a.inputs, a.taps, a.outputs) for a in self.axes], strict=True
+        )
+        random = np.random.default_rng(0)
+
+        def normal(*shape):
+            return random.standard_normal(shape, np.float32)
+
+        filters = self.groups * self.filters
+        self.shape = (self.images, *outputs, filters)
+        self.input = normal(self.images, *inputs, self.groups * self.channels)
+        self.weights = normal(filters, self.channels, *taps)
+        self.weights /= np.sqrt(self.weights[0].size)
+        self.bias = normal(filters) if self.has_bias else None
+        self.residual = normal(*self.shape) if self.has_residual else None
+
+    def expected(self):
+        pads = [(a.before, a.after + a.taps * a.dilation) for a in self.axes]
+        padded = np.pad(self.input.astype(np.float64), [(0, 0), *pads, (0, 0)])
+        weights = self.weights.reshape(self.groups, self.filters, *self.weights.shape[1:])
+        sums = np.zeros(self.shape) + (self.bias if self.has_bias else 0)
+        for tap in np.ndindex(self.weights.shape[2:]):
+            cuts = [
+                slice(t * a.dilation, t * a.dilation + a.outputs * a.stride, a.stride)
+                for t, a in zip(tap, self.axes, strict=True)
+            ]
+            seen = padded[:, *cuts].reshape(-1, self.groups, self.channels)
+            sums += np.einsum("pgc,gfc->pgf", seen, weights[..., *tap]).reshape(self.shape)
+        residual = self.residual if self.has_residual else 0
+        early, late = (0, residual) if self.epilogue.residual_is_late else (residual, 0)
+        return _ACTIVATIONS[self.epilogue.activation](sums + early, self.epilogue) + late
+
+
+class Call:
+    """A kernel with its arguments. `forms` are for the kernel `winograd`."""
+
+    def __init__(self, kernel, problem, forms=None, target=TARGET, front=False):
+        self.function = getattr(build(kernel, target=target), f"kiln_{kernel}")
+        self.gap, self.front, self.buffers = problem.gap, front, []
+        self.output = self._place(np.full(problem.shape, np.nan, np.float32), self.gap)
+        shared = {
+            "input": pointer(self._place(problem.input, self.gap)),
+            "window": self._window(problem),
+            "output": pointer(self.output),
+            "output_stride": problem.shape[-1] + self.gap,
+            "epilogue": _Epilogue(
+                bias=pointer(self._place(problem.bias)),
+                residual=pointer(self._place(problem.residual, self.gap)),
+                residual_stride=problem.shape[-1] + self.gap,
+                **problem.epilogue.fields(),
+            ),
+        }
+        if kernel == "depthwise":
+            weights = pointer(self._place(pack_depthwise(problem.weights, target.panel)))
+            self.arguments = _Depthwise(weights=weights, channels=problem.groups, **shared)
+            return
+        direct = pack_direct(problem.weights, problem.groups, target.panel)
+        sizes = {name: getattr(problem, name) for name in ["groups", "channels", "filters"]}
+        self.arguments = _Direct(weights=pointer(self._place(direct)), **sizes, **shared)
+        if kernel == "winograd":
+            weights = self._place(pack_winograd(direct[0], problem.weights.shape[3:], *forms))
+            self.arguments = _Winograd(self.arguments, pointer(weights), *map(astuple, forms))
+
+    def run(self, threads=1):
+        self.output[...] = 7
+        before = self.buffers[0].copy()
+        with context(threads) as kiln:
+            assert self.function(kiln, ctypes.byref(self.arguments)) == 0
+        result = self.output.copy()
+        self.output[...] = 7
+        np.testing.assert_array_equal(self.buffers[0], before, "It wrote between the pixels.")
+        return result
+
+    def _place(self, array, gap=0):
+        if array is None:
+            return None
+        spread = np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, gap)], constant_values=np.nan)
+        memory = guarded(spread.reshape(-1)[: max(0, spread.size - gap)], front=self.front)
+        self.buffers.append(memory)
+        return np.lib.stride_tricks.as_strided(memory, array.shape, spread.strides)
+
+    def _window(self, problem):
+        pitch, axes = problem.input.shape[-1] + self.gap, []
+        for a in reversed(problem.axes):
+            axes.insert(0, (a.inputs, a.outputs, pitch, a.taps, a.stride, a.dilation, a.before))
+            pitch *= a.inputs
+        return _Window(problem.images, pitch, tuple(axes))
