@@ -4,13 +4,26 @@ import hashlib
 import json
 import mmap
 import os
-import tempfile
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from graphkiln.runtime.errors import GraphKilnError
+from graphkiln.store import seals
+from graphkiln.store.files import Files, Folder
+
+if TYPE_CHECKING:
+    from graphkiln.store.remote import Remote
 
 Key = str
 """A SHA-256 in hexadecimal."""
+
+_KEY = re.compile(r"[0-9a-f]{64}")
+_CHUNK = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -20,63 +33,186 @@ class Entry:
     key: Key
     needs: tuple[Key, ...] = ()
 
+    @property
+    def keys(self) -> tuple[Key, ...]:
+        return (self.key, *self.needs)
+
+
+class DamagedError(GraphKilnError):
+    """An object is missing or was damaged. A damaged one is removed, so building again mends it."""
+
 
 class Store:
-    def __init__(self, root: Path) -> None:
-        self._root = root / "v1"
+    """Objects in a folder. With a `remote`, that holds the store and the folder keeps copies."""
+
+    def __init__(self, root: Path, remote: "Remote | None" = None) -> None:
+        self.folder = Folder(root / "v1")
+        self.remote = remote
+        self.files: Files = remote or self.folder
+        self.shown = remote.shown if remote else str(root)
 
     def put(self, data: bytes | memoryview) -> Key:
-        return self.put_stream([data])
+        key = hashlib.sha256(data).hexdigest()
+        if not self._is_here(key):
+            with self.folder.draft([data]) as draft:
+                self._keep(draft, key)
+        self.share([key])
+        return key
 
     def put_stream(self, chunks: Iterable[bytes | memoryview]) -> Key:
         """Store an object that need not fit in memory."""
         digest = hashlib.sha256()
-        with self._draft() as draft:
-            for chunk in chunks:
-                digest.update(chunk)
-                draft.write(chunk)
-        self._publish(Path(draft.name), self._place("objects", digest.hexdigest()))
-        return digest.hexdigest()
+        with self.folder.draft(_hashed(chunks, digest)) as draft:
+            key = digest.hexdigest()
+            if not self._is_here(key):
+                self._keep(draft, key)
+        self.share([key])
+        return key
+
+    def put_file(self, path: Path) -> Key:
+        """Store a file. Nothing is written if the store holds its bytes already."""
+        with path.open("rb") as file:
+            head = file.read(_CHUNK)
+            if len(head) < _CHUNK:
+                return self.put(head)
+            file.seek(0)
+            key = hashlib.file_digest(file, "sha256").hexdigest()
+            if self._is_here(key):
+                self.share([key])
+                return key
+            file.seek(len(head))
+            return self.put_stream(chain([head], iter(lambda: file.read(_CHUNK), b"")))
 
     def get(self, key: Key) -> bytes:
-        return self.path(key).read_bytes()
+        return bytes(self.map(key))
 
     def map(self, key: Key) -> memoryview:
         """Return an object's bytes, read-only, without loading them."""
-        with self.path(key).open("rb") as file:
-            if os.fstat(file.fileno()).st_size == 0:
-                return memoryview(b"")
+        path = self.path(key)
+        with self.folder.reporting(), suppress(FileNotFoundError), path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size <= mmap.PAGESIZE * 16:
+                return memoryview(file.read())  # Each map holds a file descriptor open.
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        raise self._damaged(key)
 
     def path(self, key: Key) -> Path:
         """Return a local file that holds the object. It must not be changed."""
-        return self._place("objects", key)
+        if not self._is_here(key) and not self._download(key):
+            raise self._damaged(key)
+        return self.folder.root / object_name(key)
+
+    def export(self, key: Key, destination: Path) -> None:
+        """Copy an object out, hashing every byte. The file appears whole or not at all."""
+        source, digest = self.path(key), hashlib.sha256()
+        draft = destination.with_name(f".graphkiln-{os.urandom(8).hex()}")
+        try:
+            with source.open("rb") as file, draft.open("xb") as copy:
+                copy.writelines(_hashed(iter(lambda: file.read(_CHUNK), b""), digest))
+            if digest.hexdigest() != key:
+                self.folder.delete(object_name(key))
+                raise self._damaged(key)
+            draft.replace(destination)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def check(self, key: Key) -> bool:
+        """Hash an object where the store keeps it, whatever its seal says; remove it if damaged."""
+        return self._download(key) if self.remote else self._is_here(key, trust_seal=False)
+
+    def share(self, keys: Sequence[Key]) -> None:
+        """Upload those of these objects that the remote store lacks."""
+        if self.remote:
+            for name in self.remote.lacks([object_name(key) for key in keys]):
+                if self._is_here(key_of(name)):
+                    self.remote.upload(self.folder.root / name, name)
 
     def lookup(self, cache_key: Key) -> Entry | None:
-        try:
-            key, *needs = json.loads(self._place("cache", cache_key).read_bytes())
-        except FileNotFoundError:
+        """Return what was remembered, unless any of its objects is gone or damaged."""
+        entry = self.peek(cache_key)
+        if entry is None:
             return None
-        return Entry(key, tuple(needs))
+        if self.remote:
+            return None if self.remote.lacks([object_name(key) for key in entry.keys]) else entry
+        return entry if all(map(self._is_here, entry.keys)) else None
+
+    def peek(self, cache_key: Key) -> Entry | None:
+        """Return what was remembered, without looking at its objects."""
+        keys = self.read_note(_name("cache", cache_key))
+        if isinstance(keys, list) and keys and all(_KEY.fullmatch(str(key)) for key in keys):
+            return Entry(keys[0], tuple(keys[1:]))
+        return None
 
     def remember(self, cache_key: Key, entry: Entry) -> None:
-        with self._draft() as draft:
-            draft.write(json.dumps([entry.key, *entry.needs]).encode())
-        self._publish(Path(draft.name), self._place("cache", cache_key))
+        self.write_note(_name("cache", cache_key), entry.keys)
 
-    def _place(self, kind: str, key: Key) -> Path:
-        return self._root / kind / key[:2] / key
+    def read_note(self, name: str) -> Any:
+        """Return a small named JSON document, or None if it is missing or damaged."""
+        try:
+            return json.loads(self.files.read(name) or b"null")
+        except ValueError:
+            return None
 
-    def _draft(self) -> "tempfile._TemporaryFileWrapper[bytes]":
-        (self._root / "drafts").mkdir(parents=True, exist_ok=True)
-        return tempfile.NamedTemporaryFile(dir=self._root / "drafts", delete=False)
+    def write_note(self, name: str, document: Any) -> None:
+        self.files.write(name, json.dumps(document).encode())
 
-    def _publish(self, draft: Path, place: Path) -> None:
-        place.parent.mkdir(parents=True, exist_ok=True)
-        draft.replace(place)
+    def _is_here(self, key: Key, trust_seal: bool = True) -> bool:
+        path = self.folder.root / object_name(key)
+        with self.folder.reporting(), suppress(FileNotFoundError):
+            if seals.is_sound(path, key, trust_seal):
+                return True
+            path.unlink()
+        return False
+
+    def _keep(self, draft: Path, key: Key) -> None:
+        seals.seal(draft, key)
+        self.folder.publish(draft, object_name(key))
+
+    def _download(self, key: Key) -> bool:
+        if not self.remote:
+            return False
+        digest = hashlib.sha256()
+        with self.folder.draft(_hashed(self.remote.download(object_name(key)), digest)) as draft:
+            if digest.hexdigest() == key:
+                self._keep(draft, key)
+                return True
+        self.remote.delete(object_name(key))
+        return False
+
+    def _damaged(self, key: Key) -> DamagedError:
+        return DamagedError(
+            f"Object {key[:12]} in the store at {self.shown} is missing or was damaged.",
+            hint="Compile or submit again to rebuild it. On a farm, check that every worker "
+            "and submitter has the same GRAPHKILN_STORE.",
+        )
 
 
 def open_store(location: str | None = None) -> Store:
     """Open the store at `location`, or at GRAPHKILN_STORE, or in the user's cache folder."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Store(Path(location or os.environ.get("GRAPHKILN_STORE") or cache / "graphkiln"))
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "graphkiln"
+    location = (location or os.environ.get("GRAPHKILN_STORE") or str(cache)).removeprefix("file://")
+    if "://" not in location:
+        return Store(Path(location).expanduser().absolute())
+    from graphkiln.store.remote import Remote  # fsspec takes 50 ms to import.
+
+    copies = cache / "copies" / hashlib.sha256(location.encode()).hexdigest()[:16]
+    return Store(copies, Remote(location))
+
+
+def object_name(key: Key) -> str:
+    return _name("objects", key)
+
+
+def key_of(name: str) -> Key:
+    return name.rpartition("/")[2]
+
+
+def _name(kind: str, key: Key) -> str:
+    if not _KEY.fullmatch(key):
+        raise ValueError(f"{key!r} is not a key")
+    return f"{kind}/{key[:2]}/{key}"
+
+
+def _hashed(chunks: Iterable[bytes | memoryview], digest: Any) -> Iterator[bytes | memoryview]:
+    for chunk in chunks:
+        digest.update(chunk)
+        yield chunk

@@ -1,0 +1,90 @@
+"""A store's files behind an fsspec URL, such as an S3 bucket."""
+
+import re
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import fsspec
+
+from graphkiln.runtime.errors import GraphKilnError, UnreachableError
+from graphkiln.store.files import Listing
+
+_CHUNK = 32 << 20
+_REQUESTS_AT_ONCE = 16
+
+
+class Remote:
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self.shown = re.sub(r"//[^/]*@", "//", url).split("?")[0]
+
+    def read(self, name: str) -> bytes | None:
+        with self._open(name) as (system, path), suppress(FileNotFoundError):
+            return bytes(system.cat_file(path))
+        return None
+
+    def write(self, name: str, data: bytes) -> None:
+        with self._open(name) as (system, path):
+            system.pipe_file(path, data)
+
+    def delete(self, name: str) -> None:
+        with self._open(name) as (system, path), suppress(FileNotFoundError):
+            system.rm_file(path)
+
+    def list(self, prefix: str) -> Iterator[Listing]:
+        with self._open(prefix) as (system, path):
+            found = system.find(path, detail=True)
+        for place, details in found.items():
+            written = details.get("LastModified") or details.get("mtime") or time.time()
+            used = written if isinstance(written, int | float) else written.timestamp()
+            yield Listing(prefix + place.removeprefix(path), details["size"], used)
+
+    def lacks(self, names: Sequence[str]) -> Sequence[str]:
+        """Return those of these files that are not there."""
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            there = pool.map(self._holds, names)
+            return [name for name, found in zip(names, there, strict=True) if not found]
+
+    def upload(self, file: Path, name: str) -> None:
+        with self._open(name) as (system, path):
+            system.put_file(str(file), path)
+
+    def download(self, name: str) -> Iterator[bytes]:
+        """Yield a file's bytes, or none if it is not there."""
+        with (
+            self._open(name) as (system, path),
+            suppress(FileNotFoundError),
+            system.open(path, "rb", cache_type="none") as file,
+        ):
+            while chunk := file.read(_CHUNK):
+                yield chunk
+
+    def _holds(self, name: str) -> bool:
+        with self._open(name) as (system, path), suppress(FileNotFoundError):
+            return bool(system.info(path)["type"] == "file")
+        return False
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[tuple[Any, str]]:
+        # fsspec keeps one client for each process, which is what a forked stage needs.
+        try:
+            system, root = fsspec.url_to_fs(self._url, use_listings_cache=False)
+            yield system, f"{root.rstrip('/')}/v1/{name}"
+        except GraphKilnError:
+            raise
+        except ImportError as error:
+            raise UnreachableError(
+                f"The store at {self.shown} needs another package: {error}.",
+                hint="For S3: pip install 'graphkiln[s3]'",
+            ) from None
+        except Exception as error:  # Each backend has errors of its own, with no common root.
+            cause = str(error).replace(self._url, self.shown) or type(error).__name__
+            raise UnreachableError(
+                f"The store at {self.shown} cannot be used: {cause}",
+                hint="Check GRAPHKILN_STORE, that the bucket exists, and the endpoint and keys "
+                "(AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY).",
+            ) from None

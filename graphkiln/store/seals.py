@@ -1,0 +1,53 @@
+"""Knowing that an object is sound without hashing hundreds of megabytes at every use.
+
+A file that has been hashed is sealed: its modification time is set to the present second, plus a
+fraction derived from that second, its key and its size. Any write or truncation breaks the seal.
+Faults that leave no trace on the inode are caught by distrusting a seal that is old, or older than
+the machine's last start, because a power cut can leave a renamed file without its data. Where
+times cannot be set that finely no seal ever holds, and every use hashes the file.
+"""
+
+import hashlib
+import os
+import time
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+_ALWAYS_HASHED = 256 << 10  # Up to here, hashing costs about as much as opening the file.
+_TRUSTED_SECONDS = 3600
+_NANO = 10**9
+
+
+def is_sound(path: Path, key: str, trust_seal: bool = True) -> bool:
+    """Say whether the file holds the bytes that its key names, and mark it as just used."""
+    status = path.stat()
+    if trust_seal and status.st_size > _ALWAYS_HASHED and _is_sealed(status, key):
+        _set_times(path, status.st_mtime_ns)
+        return True
+    with path.open("rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() != key:
+            return False
+    seal(path, key)
+    return True
+
+
+def seal(path: Path, key: str) -> None:
+    _set_times(path, _seal_time(int(time.time()), key, path.stat().st_size))
+
+
+def _is_sealed(status: os.stat_result, key: str) -> bool:
+    second = status.st_mtime_ns // _NANO
+    uptime = time.monotonic()  # Counts from the machine's start on Linux and macOS.
+    fresh = 0 <= time.time() - second < min(_TRUSTED_SECONDS, uptime)
+    return fresh and status.st_mtime_ns == _seal_time(second, key, status.st_size)
+
+
+def _seal_time(second: int, key: str, size: int) -> int:
+    microseconds = 1 + zlib.crc32(f"{second} {key} {size}".encode()) % 999_999
+    return second * _NANO + microseconds * 1000
+
+
+def _set_times(path: Path, modified: int) -> None:
+    with suppress(OSError):  # Only a file's owner may; for others the seal stays as it is.
+        os.utime(path, ns=(time.time_ns(), modified))
