@@ -39,9 +39,7 @@ def build(*kernels, source="", target=TARGET):
 def context(threads=1):
     """Yield a real `kiln_context *`, without the output and framework services."""
     services = native.Services(build())
-    opened = services.open_context(
-        threads, threads, native.OutputService(), native.FrameworkService()
-    )
+    opened = services.open_context(threads, threads, native.Answer(), None)
     try:
         yield opened
     finally:

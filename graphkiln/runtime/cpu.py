@@ -3,7 +3,7 @@
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -20,6 +20,10 @@ def cpu_features() -> frozenset[str]:
                 features.update(line.partition(":")[2].split())
                 break
     return frozenset(features)
+
+
+def missing_features(required: Iterable[str]) -> list[str]:
+    return [feature for feature in required if feature not in cpu_features()]
 
 
 def usable_cores() -> int:

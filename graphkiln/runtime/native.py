@@ -2,15 +2,17 @@
 
 import ctypes
 import hashlib
+import mmap
 import os
 import sys
 from contextlib import suppress
-from ctypes import CFUNCTYPE, POINTER, c_int32, c_int64, c_void_p
+from ctypes import CFUNCTYPE, POINTER, c_int32, c_int64, c_size_t, c_void_p
 from functools import cache
 
 from .errors import ModelError
 
 OK, OUT_OF_MEMORY, FRAMEWORK_FAILED = 0, -1, -2
+REQUEST_OUTPUT, REQUEST_FRAMEWORK = 0, 1
 MAX_THREADS = 256
 
 
@@ -28,8 +30,18 @@ class Context(ctypes.Structure):
     )
 
 
-OutputService = CFUNCTYPE(c_void_p, c_void_p, c_int32, POINTER(c_int64))
-FrameworkService = CFUNCTYPE(c_int32, c_void_p, c_int32, POINTER(Tensor), POINTER(Tensor))
+class Request(ctypes.Structure):
+    _fields_ = (
+        ("host", c_void_p),
+        ("kind", c_int32),
+        ("index", c_int32),
+        ("inputs", POINTER(Tensor)),
+        ("outputs", POINTER(Tensor)),
+        ("status", c_int32),
+    )
+
+
+Answer = CFUNCTYPE(None, POINTER(Request))
 
 
 class Services:
@@ -39,7 +51,7 @@ class Services:
         self.version: int = library.kiln_services_version()
         self.open_context = library.kiln_context_open
         self.open_context.restype = POINTER(Context)
-        self.open_context.argtypes = (c_int32, c_int32, OutputService, FrameworkService)
+        self.open_context.argtypes = (c_int32, c_int32, Answer, c_void_p)
         self.close_context = library.kiln_context_close
         self.close_context.restype = None
 
@@ -74,9 +86,27 @@ def unload_library(library: ctypes.CDLL) -> None:
     libc().dlclose(c_void_p(library._handle))
 
 
+def map_file(descriptor: int, size: int) -> int:
+    """Map a file read-only. Python's own mmap would hold a descriptor open for every model."""
+    start: int = libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_PRIVATE, descriptor, 0)
+    if start == c_void_p(-1).value:
+        raise ModelError(
+            f"The model cannot be mapped into memory: {os.strerror(ctypes.get_errno())}.",
+            hint="Copy it to a local disk, and check the process's limit on address space.",
+        )
+    return start
+
+
+def unmap(start: int, size: int) -> None:
+    libc().munmap(c_void_p(start), c_size_t(size))
+
+
 @cache
 def libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None, use_errno=True)
+    library = ctypes.CDLL(None, use_errno=True)
+    library.mmap.restype = c_void_p
+    library.mmap.argtypes = (c_void_p, c_size_t, c_int32, c_int32, c_int32, c_int64)
+    return library
 
 
 @cache

@@ -11,6 +11,9 @@ typedef struct {
 typedef struct {
     kiln_context context;
     kiln_services services;
+    kiln_answer *answer;
+    void *host;
+    int32_t host_lock;
     int32_t cores;
     int32_t in_parallel_loop;
     int32_t blocks_lock; /* Streams allocate side by side, each in slots of its own. */
@@ -59,16 +62,38 @@ static void *allocate(const kiln_context *context, int32_t slot, int64_t bytes) 
     return data;
 }
 
+static kiln_status ask_host(const kiln_context *context, kiln_request request) {
+    Workspace *workspace = context->workspace;
+    request.host = workspace->host;
+    spin_lock(&workspace->host_lock);
+    workspace->answer(&request);
+    spin_unlock(&workspace->host_lock);
+    return request.status;
+}
+
+static void *output(const kiln_context *context, int32_t index, const int64_t *shape) {
+    kiln_tensor tensor = {0, (int64_t *)shape};
+    kiln_request request = {0, KILN_REQUEST_OUTPUT, index, 0, &tensor, KILN_OUT_OF_MEMORY};
+    return ask_host(context, request) == KILN_OK ? tensor.data : 0;
+}
+
+static kiln_status framework(const kiln_context *context, int32_t function,
+                             const kiln_tensor *inputs, kiln_tensor *outputs) {
+    return ask_host(context, (kiln_request){0, KILN_REQUEST_FRAMEWORK, function, inputs, outputs,
+                                            KILN_FRAMEWORK_FAILED});
+}
+
 static int32_t within_pool(int32_t threads) {
     return threads < 1 ? 1 : threads > POOL_MAX_THREADS ? POOL_MAX_THREADS : threads;
 }
 
 int64_t kiln_services_version(void) { return KILN_SERVICES_VERSION; }
 
-kiln_context *kiln_context_open(int32_t threads, int32_t cores, kiln_output_service *output,
-                                kiln_framework_service *framework) {
+kiln_context *kiln_context_open(int32_t threads, int32_t cores, kiln_answer *answer, void *host) {
     Workspace *workspace = calloc(1, sizeof *workspace);
     if (!workspace) return 0;
+    workspace->answer = answer;
+    workspace->host = host;
     workspace->cores = within_pool(cores);
     workspace->services = (kiln_services){
         .version = KILN_SERVICES_VERSION,

@@ -1,0 +1,176 @@
+"""The layout of a .kiln file: a header, the partitions, and a table of them at the end.
+
+The table comes last so that a writer can stream weights that do not fit in memory.
+"""
+
+import hashlib
+import os
+import stat
+import struct
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import Self
+
+from . import schema
+from .description import Description
+from .errors import ModelError
+
+MAGIC = b"\x89KILN\r\n\x1a"
+FORMAT_VERSION = 1
+WEIGHTS_OFFSET = 4096
+
+PROVENANCE = ("tasks", "blocks", "placements", "fusions")
+"""The bulk of a description, which running a model does not need."""
+
+_HEADER = struct.Struct("<8sII")  # Magic, version, required features as bits.
+_ENTRY = struct.Struct("<QQQ32s")  # Kind, offset, size, SHA-256.
+_FOOTER = struct.Struct("<Q32s8s")  # The table's size, its SHA-256, magic.
+_KNOWN_FEATURES = 0
+_ALIGNMENT = 64
+_FETCH_AGAIN = "Copy, download or compile it again."
+
+FilePath = str | os.PathLike[str]
+
+
+class Kind(IntEnum):
+    WEIGHTS = 1
+    CODE = 2
+    FUNCTIONS = 3
+    DESCRIPTION = 4
+
+
+@dataclass(frozen=True)
+class Partition:
+    offset: int
+    size: int
+    sha256: bytes  # Zeros for the weights, which are mapped without being read.
+
+
+def write_model(
+    weights: Iterable[bytes | memoryview], finish: Callable[[], tuple[Description, bytes, bytes]]
+) -> Iterator[bytes | memoryview]:
+    """Yield a file's bytes.
+
+    Once the weights are out, `finish` gives the description, the native code and the framework
+    functions.
+    """
+    yield _HEADER.pack(MAGIC, FORMAT_VERSION, 0).ljust(WEIGHTS_OFFSET, b"\0")
+    end = WEIGHTS_OFFSET
+    for chunk in weights:
+        end += memoryview(chunk).nbytes
+        yield chunk
+    table = _ENTRY.pack(Kind.WEIGHTS, WEIGHTS_OFFSET, end - WEIGHTS_OFFSET, b"")
+
+    description, code, functions = finish()
+    rest = {
+        Kind.CODE: code,
+        Kind.FUNCTIONS: functions,
+        Kind.DESCRIPTION: schema.encode(description),
+    }
+    for kind, data in rest.items():
+        padding = -end % _ALIGNMENT
+        yield bytes(padding)
+        yield data
+        table += _ENTRY.pack(kind, end + padding, len(data), hashlib.sha256(data).digest())
+        end += padding + len(data)
+    yield table + _FOOTER.pack(len(table), hashlib.sha256(table).digest(), MAGIC)
+
+
+def read_description(path: FilePath) -> Description:
+    """Return what a .kiln file says about itself, whatever its target. None of its code runs."""
+    with Container(path) as container:
+        return container.description()
+
+
+class Container:
+    """An open .kiln file whose header and table have been checked."""
+
+    def __init__(self, path: FilePath) -> None:
+        self.path = Path(path)
+        try:
+            if not stat.S_ISREG(self.path.stat().st_mode):
+                raise ModelError(f"{self.path} is not a file.", hint="Name a .kiln file.")
+            self.file = self.path.open("rb")
+        except OSError as error:
+            raise ModelError(
+                f"Cannot read {self.path}: {error.strerror}.",
+                hint="Check the path. `graphkiln compile MODEL -o OUT.kiln` makes such a file.",
+            ) from None
+        try:
+            self.size = os.fstat(self.file.fileno()).st_size
+            self._check_header()
+            self.partitions = self._read_table()
+        except BaseException:
+            self.file.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.file.close()
+
+    def read(self, kind: Kind) -> bytes:
+        """Return a partition other than the weights, having checked its digest."""
+        partition = self.partitions[kind]
+        data = self._read_at(partition.offset, partition.size)
+        if hashlib.sha256(data).digest() != partition.sha256:
+            raise self._damaged(f"its {kind.name.lower()} partition fails its checksum")
+        return data
+
+    def description(self, skip: Collection[str] = ()) -> Description:
+        return schema.decode(self.read(Kind.DESCRIPTION), skip)
+
+    def check_digest(self, expected: str) -> None:
+        self.file.seek(0)
+        found = hashlib.file_digest(self.file, "sha256").hexdigest()
+        if found != expected.lower():
+            raise ModelError(
+                f"{self.path} has the SHA-256 {found}, but {expected} was expected.",
+                hint="It is not the file that was built. Fetch it again, or check the digest.",
+            )
+
+    def _check_header(self) -> None:
+        header = self._read_at(0, 64)
+        if header.startswith(b"version https://git-lfs"):
+            raise ModelError(
+                f"{self.path} is a Git LFS pointer, not a model.", hint="Run `git lfs pull`."
+            )
+        if not MAGIC.startswith(header[: len(MAGIC)]):
+            raise ModelError(
+                f"{self.path} is not a .kiln file.",
+                hint="Compile a source model first: graphkiln compile MODEL -o OUT.kiln",
+            )
+        if self.size < WEIGHTS_OFFSET + _FOOTER.size:
+            raise self._damaged("it is truncated" if self.size else "it is empty")
+        _, version, features = _HEADER.unpack_from(header)
+        if version != FORMAT_VERSION or features & ~_KNOWN_FEATURES:
+            raise ModelError(
+                f"{self.path} needs a newer GraphKiln: it has format version {version} with "
+                f"features {features:#x}, and this runtime reads version {FORMAT_VERSION}.",
+                hint="Upgrade GraphKiln here, or compile the model again with this release.",
+            )
+
+    def _read_table(self) -> dict[int, Partition]:
+        footer_offset = self.size - _FOOTER.size
+        size, digest, magic = _FOOTER.unpack(self._read_at(footer_offset, _FOOTER.size))
+        if magic != MAGIC:
+            raise self._damaged("it is truncated, or its end was changed")
+        start = max(footer_offset - size, 0)
+        table = self._read_at(start, min(size, WEIGHTS_OFFSET))
+        if size % _ENTRY.size or hashlib.sha256(table).digest() != digest:
+            raise self._damaged("its table of partitions fails its checksum")
+        partitions = {kind: Partition(*place) for kind, *place in _ENTRY.iter_unpack(table)}
+        ends = [partition.offset + partition.size for partition in partitions.values()]
+        if not set(Kind) <= set(partitions) or max(ends) != start:
+            raise self._damaged("its size is not the one that its table of partitions gives")
+        return partitions
+
+    def _read_at(self, offset: int, size: int) -> bytes:
+        self.file.seek(offset)
+        return self.file.read(size)
+
+    def _damaged(self, how: str) -> ModelError:
+        return ModelError(f"{self.path} is damaged: {how}.", hint=_FETCH_AGAIN)

@@ -1,0 +1,200 @@
+"""A model in memory: its mapped weights, its native code and its workspaces."""
+
+import copy
+import ctypes
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, NoReturn
+
+import numpy as np
+
+from . import native, signature
+from .arrays import Array, address, find_dtype
+from .container import Container, Kind
+from .cpu import usable_cores
+from .description import Description, Gear, Port
+from .errors import InputError
+from .frameworks import open_functions
+from .workspace import Run, Workspace
+
+_MAX_REMEMBERED_SHAPES = 4096
+
+
+class Call:
+    """All that follows from one set of input shapes, worked out once."""
+
+    def __init__(self, number: int, gear: Gear, entry: Any, dimensions: Sequence[int]) -> None:
+        self.number = number
+        self.gear = gear
+        self.entry = entry
+        self.dimensions = (ctypes.c_int64 * len(dimensions))(*dimensions)
+        self.constant_outputs: list[tuple[int, str, Any, np.dtype[Any]]] = [
+            (index, port.name, port.shape, find_dtype(port.dtype))
+            for index, port in enumerate(gear.outputs)
+            if has_constant_shape(port)
+        ]
+        self.all_constant = len(self.constant_outputs) == len(gear.outputs)
+
+
+def has_constant_shape(port: Port) -> bool:
+    """Return whether the caller provides this output, or else the code asks for it."""
+    return not port.opaque and all(isinstance(size, int) for size in port.shape or ())
+
+
+class Program:
+    """Frees all that it holds with its last reference, so never under a run in progress."""
+
+    def __init__(self, container: Container, description: Description, threads: int) -> None:
+        resources = ExitStack()
+        weakref.finalize(self, resources.close).atexit = False  # Daemon threads may be running.
+        self._gears = description.gears
+        self._ports = self._gears[0].inputs
+        self._dtypes = [(p.name, None if p.opaque else find_dtype(p.dtype)) for p in self._ports]
+        self._calls: dict[tuple[signature.Shape, ...], Call] = {}
+        self._threads = threads
+        self._cores = usable_cores()
+
+        code = container.read(Kind.CODE)
+        functions = container.read(Kind.FUNCTIONS)
+        self._functions = open_functions(description.functions, functions, threads)
+        start = native.map_file(container.file.fileno(), container.size)
+        resources.callback(native.unmap, start, container.size)
+        self._weights = start + container.partitions[Kind.WEIGHTS].offset
+        self._weights_pointer = ctypes.c_void_p(self._weights)
+        self._library = native.load_library(code)
+        resources.callback(native.unload_library, self._library)
+        self._services = native.shared_services(self._library, code)
+        self._idle: list[Workspace] = []
+        resources.callback(_close_all, self._idle)
+
+    def prepare(self, inputs: Mapping[str, Any]) -> tuple[Call, list[Any]]:
+        """Check the inputs. Return how to call the code, and a value or None for each port."""
+        values = self._take_as_given(inputs)
+        if values is None:
+            signature.check_names(inputs, self._ports)
+            values = [signature.accept(port, inputs.get(port.name)) for port in self._ports]
+            shapes = tuple([getattr(value, "shape", None) for value in values])
+        else:
+            shapes = tuple([value.shape for value in values])
+        return self._calls.get(shapes) or self._plan_call(shapes), values
+
+    def run(
+        self,
+        call: Call,
+        values: Sequence[Any],
+        out: Mapping[str, Array] | None = None,
+        profile: Array | None = None,
+    ) -> dict[str, Any]:
+        if out is not None:
+            signature.check_buffers(out, call.gear.outputs, values)
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = self._open_workspace()
+        try:
+            if profile is not None:
+                workspace.context.contents.profile = address(profile)
+            return self._run_in(workspace, call, values, out)
+        finally:
+            if profile is not None:
+                workspace.context.contents.profile = None
+            workspace.run = workspace.error = None
+            self._idle.append(workspace)
+
+    def _run_in(
+        self,
+        workspace: Workspace,
+        call: Call,
+        values: Sequence[Any],
+        out: Mapping[str, Array] | None,
+    ) -> dict[str, Any]:
+        inputs, outputs = workspace.inputs, workspace.outputs
+        opaque = {}
+        for index, value in enumerate(values):
+            port = call.gear.inputs[index]
+            if port.opaque:
+                opaque[port.name] = value
+            elif value is not None:
+                inputs[index] = address(value)
+            elif port.default:
+                inputs[index] = self._weights + port.default.offset
+
+        results = {}
+        for index, name, shape, dtype in call.constant_outputs:
+            if out and name in out:
+                results[name] = signature.check_buffer_shape(name, out[name], shape)
+            elif name not in results:
+                results[name] = np.empty(shape, dtype)
+            outputs[index] = address(results[name])
+        if self._functions or not call.all_constant:
+            workspace.run = Run(call.gear.outputs, self._functions, out or {}, dict(opaque))
+
+        status = call.entry(
+            workspace.context, self._weights_pointer, call.dimensions, inputs, outputs
+        )
+        if status or workspace.error:
+            _raise_failure(status, workspace, call.gear)
+        if call.all_constant:
+            return results
+        assert workspace.run is not None
+        return _gather_outputs(call.gear.outputs, results, workspace.run, opaque)
+
+    def _take_as_given(self, inputs: Mapping[str, Any]) -> list[Any] | None:
+        """The quick way, for a dict of just the right arrays."""
+        if type(inputs) is not dict or len(inputs) != len(self._dtypes):
+            return None
+        values = []
+        for name, dtype in self._dtypes:
+            value = inputs.get(name)
+            if type(value) is not np.ndarray or value.dtype is not dtype or not value.flags.carray:
+                return None
+            values.append(value)
+        return values
+
+    def _plan_call(self, shapes: tuple[signature.Shape, ...]) -> Call:
+        number, dimensions = signature.choose_gear(self._gears, shapes)
+        gear = self._gears[number]
+        if len(self._calls) >= _MAX_REMEMBERED_SHAPES:
+            self._calls.clear()
+        call = Call(number, gear, getattr(self._library, gear.entry), dimensions)
+        return self._calls.setdefault(shapes, call)
+
+    def _open_workspace(self) -> Workspace:
+        ports = len(self._ports), len(self._gears[0].outputs)
+        return Workspace(self._services, self._threads, self._cores, *ports)
+
+
+def _gather_outputs(
+    ports: Sequence[Port], constant: Mapping[str, Array], run: Run, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    results = {}
+    for index, port in enumerate(ports):
+        if port.name in constant:
+            results[port.name] = constant[port.name]
+        elif not port.opaque:
+            results[port.name] = run.outputs[index]
+        elif port.name in given:
+            results[port.name] = copy.deepcopy(given[port.name])
+        else:
+            results[port.name] = run.opaque[port.name]
+    return results
+
+
+def _raise_failure(status: int, workspace: Workspace, gear: Gear) -> NoReturn:
+    if workspace.error:
+        raise workspace.error
+    if status == native.OUT_OF_MEMORY:
+        raise InputError(
+            "There is not enough memory to run the model on these inputs.",
+            hint="Use smaller inputs or fewer concurrent runs, or give the process more memory.",
+        )
+    raise InputError(
+        gear.faults[status - 1],
+        hint="Check the inputs' shapes and values against what the source model expects.",
+    )
+
+
+def _close_all(workspaces: list[Workspace]) -> None:
+    while workspaces:
+        workspaces.pop().close()

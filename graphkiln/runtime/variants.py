@@ -1,0 +1,52 @@
+"""Which compiled files this machine can run, and which of them is best."""
+
+import json
+from pathlib import Path
+
+from .container import PROVENANCE, Container
+from .cpu import missing_features
+from .description import Description
+from .errors import ModelError, RequestError
+
+_RECOMPILE = "Compile the model on this machine, or with a --target that it can run."
+
+
+def check_cpu(path: Path, description: Description) -> None:
+    if missing := missing_features(description.cpu_features):
+        raise ModelError(
+            f"{path} was compiled for {description.target}, "
+            f"but this machine lacks: {', '.join(missing)}.",
+            hint=_RECOMPILE,
+        )
+
+
+def choose_variant(folder: Path) -> Path:
+    """Choose among files that differ only in their target the most demanding one that runs."""
+    variants = {path: _outline(path) for path in sorted(folder.glob("*.kiln"))}
+    if not variants:
+        raise ModelError(
+            f"There is no .kiln file in {folder}.",
+            hint="Name a .kiln file, or the folder that holds one model's files.",
+        )
+    runnable = {path: d for path, d in variants.items() if not missing_features(d.cpu_features)}
+    if not runnable:
+        targets = ", ".join(sorted({description.target for description in variants.values()}))
+        raise ModelError(
+            f"This machine runs none of the targets in {folder}: {targets}.", _RECOMPILE
+        )
+    if len({_apart_from_target(description) for description in variants.values()}) > 1:
+        raise RequestError(
+            f"The files in {folder} differ in more than their target.",
+            hint=f"Name the one to load: {', '.join(path.name for path in runnable)}.",
+        )
+    return max(runnable, key=lambda path: len(runnable[path].cpu_features))
+
+
+def _outline(path: Path) -> Description:
+    with Container(path) as container:
+        return container.description(skip=PROVENANCE)
+
+
+def _apart_from_target(description: Description) -> str:
+    options = json.loads(description.options) | {"target": None}
+    return json.dumps([description.source_sha256, options], sort_keys=True)

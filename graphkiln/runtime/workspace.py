@@ -1,0 +1,126 @@
+"""What one run needs for itself: native memory, and answers to its code's requests."""
+
+import ctypes
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from . import native
+from .arrays import Array, address, find_dtype, view
+from .description import Port
+from .errors import ModelError
+from .frameworks import Function
+from .signature import check_buffer_shape, fits, show_shape
+
+
+class Run:
+    """The values of a run whose code asks for outputs or calls framework functions."""
+
+    def __init__(
+        self,
+        ports: Sequence[Port],
+        functions: Sequence[Function],
+        buffers: Mapping[str, Array],
+        opaque: dict[str, Any],
+    ) -> None:
+        self._ports = ports
+        self._functions = functions
+        self._buffers = buffers
+        self._lent: list[Array] = []  # What the last framework call gave the native code.
+        self.opaque = opaque
+        self.outputs: dict[int, Array] = {}
+
+    def answer(self, request: native.Request) -> None:
+        if request.kind == native.REQUEST_OUTPUT:
+            self._make_output(request.index, request.outputs[0])
+        else:
+            self._call(self._functions[request.index], request.inputs, request.outputs)
+        request.status = native.OK
+
+    def _make_output(self, index: int, tensor: native.Tensor) -> None:
+        port = self._ports[index]
+        shape = _shape_of(tensor, port)
+        if port.name in self._buffers:
+            array = check_buffer_shape(port.name, self._buffers[port.name], shape)
+        else:
+            array = np.empty(shape, find_dtype(port.dtype))
+        self.outputs[index] = array
+        tensor.data = address(array)
+
+    def _call(self, function: Function, inputs: Any, outputs: Any) -> None:
+        feed = {}
+        for number, port in enumerate(function.description.inputs):
+            if not port.opaque:
+                tensor = inputs[number]
+                feed[port.name] = view(tensor.data, _shape_of(tensor, port), find_dtype(port.dtype))
+            elif self.opaque.get(port.name) is not None:
+                feed[port.name] = self.opaque[port.name]
+        results = function(feed)
+        lent = []
+        for number, port in enumerate(function.description.outputs):
+            if port.opaque:
+                self.opaque[port.name] = results[number]
+                continue
+            lent.append(array := _as_declared(results[number], port, function))
+            outputs[number].data = address(array)
+            for axis, size in enumerate(array.shape):
+                outputs[number].shape[axis] = size
+        self._lent = lent
+
+
+def _shape_of(tensor: native.Tensor, port: Port) -> tuple[int, ...]:
+    return tuple(tensor.shape[: len(port.shape)]) if port.shape else ()
+
+
+def _as_declared(result: Any, port: Port, function: Function) -> Array:
+    """Native code trusts the port's type and rank, so the framework's result must have them."""
+    array: Array = np.require(result, requirements=("C", "A"))
+    declared = port.shape or ()
+    if array.dtype != find_dtype(port.dtype) or not fits(array.shape, declared):
+        raise ModelError(
+            f"The value {port.name!r} from {function.label} is {array.dtype} "
+            f"{show_shape(array.shape)}, but was compiled as {port.dtype} {show_shape(declared)}.",
+            hint="Correct the type and shape that the source model declares for it.",
+        )
+    return array
+
+
+class Workspace:
+    """A native context. It serves one run at a time, and keeps its memory for the next."""
+
+    def __init__(
+        self, services: native.Services, threads: int, cores: int, inputs: int, outputs: int
+    ) -> None:
+        self.inputs = (ctypes.c_void_p * inputs)()
+        self.outputs = (ctypes.c_void_p * outputs)()
+        self.run: Run | None = None
+        self.error: BaseException | None = None
+        self._services = services
+        self._server = self._serve()
+        next(self._server)
+        self._answer = native.Answer(self._server.send)
+        self.context = services.open_context(threads, cores, self._answer, None)
+        if not self.context:
+            raise MemoryError
+
+    def close(self) -> None:
+        self._services.close_context(self.context)
+        self._server.close()
+
+    def _serve(self) -> Generator[None, Any, None]:
+        """Answer requests, keeping any exception for the caller of the native code.
+
+        A signal that arrives during native code raises its exception at the next Python
+        instruction. In a function that would be before any `try`; a generator resumes inside one.
+        """
+        while True:
+            try:
+                while True:
+                    request = yield
+                    assert self.run is not None
+                    self.run.answer(request.contents)
+            except GeneratorExit:
+                return
+            except BaseException as error:
+                self.error = error
