@@ -1,9 +1,10 @@
 """Capturing a source model: its files go into the store, so that later edits cannot reach a job."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from itertools import chain
+from pathlib import Path
 
 from graphkiln.pipeline import locations
 from graphkiln.runtime.errors import ModelError
@@ -12,15 +13,18 @@ from graphkiln.store import Entry, Key, Store
 _RECORD_VERSION = 1
 _EXPORT = "Export the model to ONNX first"
 
-# What people pass by mistake, by the bytes at an offset: (offset, bytes, what it is, remedy).
+_LookAlike = tuple[int, bytes, str, str]
+"""What people pass by mistake: an offset, the bytes there, what the file is, and the remedy."""
+
+_LFS_POINTER = (
+    0,
+    b"version https://git-lfs",
+    "a Git LFS pointer, not the file itself",
+    "Run `git lfs pull` in its repository",
+)
 _LOOK_ALIKES = (
-    (
-        0,
-        b"version https://git-lfs",
-        "a Git LFS pointer, not the file itself",
-        "Run `git lfs pull` in its repository",
-    ),
-    (0, b"PK\x03\x04", "a zip archive, as PyTorch and Keras save", f"Unpack it, or: {_EXPORT}"),
+    _LFS_POINTER,
+    (0, b"PK\x03\x04", "a zip archive, as PyTorch and Keras save", f"{_EXPORT}, or unpack it"),
     (0, b"\x80\x02", "a Python pickle", f"{_EXPORT}, with torch.onnx.export"),
     (0, b"\x89HDF", "an HDF5 file", _EXPORT),
     (0, b"\x1f\x8b", "a gzip archive", "Unpack it first"),
@@ -47,11 +51,11 @@ def capture(location: str, store: Store) -> Entry:
     from graphkiln.pipeline.frontends.onnx_file import external_files
 
     name = locations.shown(location)
-    model = store.put_stream(_checked(locations.read(location, "The model"), name))
-    files = {}
-    for file in external_files(store.map(model), name):
-        chunks = locations.read(locations.beside(location, file), "The model's external data")
-        files[file] = store.put_stream(_checked(chunks, file, is_model=False))
+    model = _put(location, "The model", _LOOK_ALIKES, store)
+    files = {
+        file: _put(locations.beside(location, file), "The external data", [_LFS_POINTER], store)
+        for file in external_files(store.map(model), name)
+    }
     record = {"version": _RECORD_VERSION, **asdict(Source("onnx", model, files))}
     key = store.put(json.dumps(record, sort_keys=True).encode())
     return Entry(key, (model, *files.values()))
@@ -62,13 +66,14 @@ def load_source(key: Key, store: Store) -> Source:
     return Source(record["format"], record["model"], record["files"])
 
 
-def _checked(chunks: Iterator[bytes], name: str, is_model: bool = True) -> Iterator[bytes]:
-    """Refuse a file by its first bytes, before any of it is stored."""
+def _put(location: str, role: str, mistakes: Iterable[_LookAlike], store: Store) -> Key:
+    """Store a file, unless its first bytes show that it is something else."""
+    chunks = locations.read(location, role)
     head = next(chunks, b"")
-    if is_model and not head:
-        raise ModelError(f"{name} is empty.", "Download or export the model again.")
-    for offset, magic, kind, remedy in _LOOK_ALIKES if is_model else _LOOK_ALIKES[:1]:
+    for offset, magic, kind, remedy in mistakes:
         # An ONNX file opens with its IR version, and then may spell anything.
         if head.startswith(magic, offset) and not head.startswith(b"\x08"):
-            raise ModelError(f"{name} is {kind}.", f"{remedy}.")
-    return chain([head], chunks)
+            raise ModelError(f"{locations.shown(location)} is {kind}.", f"{remedy}.")
+    if not locations.is_url(location) and (path := Path(location).expanduser()).is_file():
+        return store.put_file(path)
+    return store.put_stream(chain([head], chunks))

@@ -12,7 +12,12 @@ from graphkiln.cli.output import print_error, print_json
 from graphkiln.runtime.errors import GraphKilnError, RequestError
 
 COMMANDS: dict[str, dict[str, str]] = {
-    "Models": {},
+    "Models": {
+        "compile": "compile:compile_model",
+        "run": "run:run",
+        "inspect": "inspect:inspect",
+        "verify": "verify:verify",
+    },
     "Batches": {},
     "The farm": {},
 }

@@ -119,6 +119,8 @@ def external_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
 
 
 def _parse(data: memoryview, name: str) -> tuple[onnx.ModelProto, Spans]:
+    if not data:
+        raise ModelError(f"{name} is empty.", _AGAIN)
     not_onnx = ModelError(
         f"{name} is not an ONNX model.", "Give an .onnx file, such as torch.onnx.export writes."
     )

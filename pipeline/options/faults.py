@@ -30,16 +30,19 @@ class OptionsError(RequestError):
 
 def refuse(faults: Sequence[Fault]) -> None:
     """Raise one error for all the faults, if there are any."""
+    if faults:
+        raise options_error(faults)
+
+
+def options_error(faults: Sequence[Fault]) -> OptionsError:
     faults = list(dict.fromkeys(faults))
-    if not faults:
-        return
     if len(faults) == 1:
         error = OptionsError(faults[0].headline, faults[0].hint)
     else:
         lines = "".join(f"\n  - {fault}" for fault in faults)
-        error = OptionsError(f"The options have {len(faults)} faults:{lines}", "Mend each of them.")
+        error = OptionsError(f"The options have {len(faults)} faults:{lines}")
     error.faults = faults
-    raise error
+    return error
 
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -41,6 +41,8 @@ class Options(BaseModel):
     """Compute at compile time what does not depend on the inputs."""
     custom_op_libraries: Annotated[list[str], Names, _PREPROCESS] = []
     """ONNX Runtime custom-op libraries. They must be at these paths where the model runs."""
+    file_digests: Annotated[dict[str, str], _PREPROCESS] = {}
+    """Set for you: the SHA-256 of each file that a stage opens, so that no cache hit is stale."""
 
     fallback: Annotated[bool, _PLACEMENT] = True
     """Let the source framework run the nodes that cannot be compiled."""

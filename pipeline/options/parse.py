@@ -1,5 +1,6 @@
 """From what the user wrote to `Options`: everything that can be checked without the model."""
 
+import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,9 +68,10 @@ def resolve_options(
         faults.append(Fault("target", error.message, error.hint))
     if parsed.custom_op_libraries:
         paths = [
-            (folder / Path(path).expanduser()).absolute() for path in parsed.custom_op_libraries
+            (folder / Path(name).expanduser()).absolute() for name in parsed.custom_op_libraries
         ]
         resolved["custom_op_libraries"] = list(map(str, paths))
+        resolved["file_digests"] = {str(path): _digest(path, faults) for path in sorted(paths)}
     if strict:
         refuse(faults)
     return Resolved(resolved, (), tuple(faults))
@@ -81,6 +83,16 @@ def parse_options(mapping: Mapping[str, Any]) -> Options:
     options = _parse(mapping, faults)
     refuse(faults)
     return options
+
+
+def _digest(path: Path, faults: list[Fault]) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        message = f"The library {path} cannot be read: {error.strerror}."
+        faults.append(Fault("custom_op_libraries", message, "Check the path."))
+        return ""
 
 
 def _is_default(name: str, value: Any) -> bool:

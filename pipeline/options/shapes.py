@@ -113,7 +113,7 @@ class _Resolver:
                     "shapes",
                     f"Input {port.name!r} has shape {_shown(port)}: dimension {axis} is fixed at "
                     f"{declared}, but {given} is given.",
-                    "Export the model with that dimension free, or try --option override_shapes=on.",
+                    "Export the model with it free, or try --option override_shapes=on.",
                 )
         span = bounds(given) if isinstance(given, str) else None
         if given != -1 and span is None:

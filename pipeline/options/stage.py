@@ -1,7 +1,6 @@
 """The option check: the options against the model's signature, before any weight is read."""
 
 from collections.abc import Collection, Iterable, Iterator
-from pathlib import Path
 from pkgutil import resolve_name
 
 from graphkiln.pipeline.frontends import read_signature
@@ -26,11 +25,6 @@ def find_faults(signature: Signature, options: Options) -> list[Fault]:
     if options.fusions:
         rules = ["all", *resolve_name("graphkiln.pipeline.fusion.rules:RULES")]
         faults += _unknown("fusions", options.fusions, rules, "There is no fusion rule")
-    faults += [
-        Fault("custom_op_libraries", f"The library {path} does not exist.", "Check the path.")
-        for path in options.custom_op_libraries
-        if not Path(path).is_file()
-    ]
     return faults
 
 

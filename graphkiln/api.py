@@ -1,0 +1,141 @@
+"""Compiling one model in this process, with no server."""
+
+import math
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from graphkiln.files import check_destination, writing
+from graphkiln.pipeline import locations, stages
+from graphkiln.pipeline.frontends import read_signature
+from graphkiln.pipeline.options.faults import options_error
+from graphkiln.pipeline.options.model import Options
+from graphkiln.pipeline.options.parse import Resolved, resolve_options
+from graphkiln.pipeline.options.stage import find_faults
+from graphkiln.pipeline.sources import capture, load_source
+from graphkiln.pipeline.verify.data import Data, capture_data
+from graphkiln.pipeline.verify.verdict import Verdict
+from graphkiln.runtime.errors import GraphKilnError, RequestError
+from graphkiln.store import Key, Store, open_store
+
+Location = str | os.PathLike[str]
+
+STEPS = ("capture", *(stage.name for stage in stages.STAGES), "verify")
+
+
+@dataclass(frozen=True)
+class Built:
+    path: Path
+    sha256: str
+    cached: bool  # No compile stage ran.
+    verdict: Verdict
+
+
+def compile(
+    model: Location,
+    output: Location | None = None,
+    *,
+    shapes: Mapping[str, Sequence[int | str] | str] | None = None,
+    dims: Mapping[str, int | Sequence[int] | str] | None = None,
+    target: str = "host",
+    precision: str = "fp32",
+    options: Mapping[str, Any] | None = None,
+    ge: Mapping[str, Mapping[str, Any]] | None = None,
+    data: Data | None = None,
+    tolerance: float | None = None,
+    verify: bool = True,
+    fallback: bool = True,
+) -> Path:
+    """Compile a model into a .kiln file, and return the file's path.
+
+    Args:
+        model: A path, or a URL such as hf://OWNER/NAME/FILE.
+        output: By default the model's name with .kiln, in the current folder.
+        shapes: Shapes by input name; -1 leaves a dimension as it is.
+        dims: Free dimensions by name: a size, a list of gears, or a range such as "1..512".
+            Any that is not given stays dynamic.
+        target: The CPU to compile for.
+        precision: How weights are stored.
+        options: Any that `graphkiln options` lists.
+        ge: GraphEngine's options by scope: build, global, session and graph.
+        data: Inputs to verify with: an .npz file, or arrays by name. Others are generated.
+        tolerance: The largest error allowed, relative to an output's largest magnitude.
+        verify: Compare the result with the source model before writing it.
+        fallback: Let the source framework run the nodes that cannot be compiled.
+
+    Raises:
+        GraphKilnError: The request, the model or the result is wrong. Nothing is written.
+    """
+    resolved = resolve_options(
+        shapes=shapes,
+        dims=dims,
+        target=target,
+        precision=precision,
+        fallback=fallback,
+        options=options,
+        ge=ge,
+        strict=False,
+    )
+    built = build(model, output, resolved, data=data, tolerance=tolerance, verify=verify)
+    for note in resolved.notes:
+        warnings.warn(note, stacklevel=2)
+    if verify and not built.verdict.verified:
+        warnings.warn(f"{built.path} is {built.verdict}.", stacklevel=2)
+    return built.path
+
+
+def build(
+    model: Location,
+    output: Location | None,
+    resolved: Resolved,
+    *,
+    data: Data | None = None,
+    tolerance: float | None = None,
+    verify: bool = True,
+    announce: Callable[[str], None] = lambda step: None,
+) -> Built:
+    """Do the work of `compile`, calling `announce` as each of `STEPS` starts."""
+    location = _location(model, "model")
+    default = f"{PurePosixPath(locations.shown(location)).stem}.kiln"
+    path = Path(default if output is None else _location(output, "output")).expanduser()
+    check_destination(path, Path(location))
+    check_tolerance(tolerance)
+    store = open_store()
+    announce("capture")
+    source = capture_checked(location, resolved, store)
+    data_key = None if data is None else capture_data(data, store)
+    request = stages.Request(source, resolved.options, data_key, tolerance, verify)
+    result = stages.run_request(request, store, announce=lambda stage: announce(stage.name))
+    with writing(path) as place:
+        store.export(result.artefact, place)
+    verdict = result.verdict or Verdict(False, "not asked for")
+    return Built(path, result.artefact, result.cached, verdict)
+
+
+def capture_checked(location: str, resolved: Resolved, store: Store) -> Key:
+    """Capture the model. If options are at fault, add what the model shows of the others."""
+    if not resolved.faults:
+        return capture(location, store).key
+    faults = list(resolved.faults)
+    try:
+        signature = read_signature(load_source(capture(location, store).key, store), store)
+        faults += find_faults(signature, Options.model_validate(resolved.options))
+    except GraphKilnError:
+        pass  # The model's own fault will show once the options are mended.
+    raise options_error(faults)
+
+
+def check_tolerance(tolerance: object) -> None:
+    if tolerance is not None and not (
+        isinstance(tolerance, int | float) and 0 <= tolerance < math.inf
+    ):
+        raise RequestError(f"The tolerance is {tolerance!r}.", "Give a number such as 1e-3.")
+
+
+def _location(value: object, role: str) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise RequestError(f"The {role} is a {type(value).__name__}.", "Give a file's path.")
+    return str(os.fspath(value))

@@ -1,0 +1,121 @@
+"""`graphkiln compile`."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from graphkiln.cli.arguments import DataFile, Tolerance
+from graphkiln.cli.output import Json, out, print_json, print_note, progress, readable_size
+from graphkiln.runtime.errors import RequestError
+
+if TYPE_CHECKING:
+    from graphkiln.api import Built
+    from graphkiln.pipeline.options.parse import Resolved
+
+
+def _repeatable(flag: str, form: str, meaning: str) -> Any:
+    return typer.Option(flag, metavar=form, help=f"{meaning} Repeatable.", show_default=False)
+
+
+def compile_model(
+    model: Annotated[str, typer.Argument(help="A model file, or an hf://, https:// or s3:// URL.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="By default MODEL's name with .kiln.")
+    ] = None,
+    shapes: Annotated[
+        list[str] | None, _repeatable("--shape", "NAME=1,3,224,224", "An input's shape.")
+    ] = None,
+    dims: Annotated[
+        list[str] | None,
+        _repeatable("--dim", "NAME=SIZE", "A free dimension: 8, gears 1,2,4 or a range 1..512."),
+    ] = None,
+    target: Annotated[str, typer.Option(help="The CPU to compile for.")] = "host",
+    precision: Annotated[str, typer.Option(help="How weights are stored.")] = "fp32",
+    options: Annotated[
+        list[str] | None, _repeatable("--option", "KEY=VALUE", "See `graphkiln options`.")
+    ] = None,
+    data: DataFile = None,
+    tolerance: Tolerance = None,
+    verify: Annotated[bool, typer.Option(help="Compare the result with the source.")] = True,
+    fallback: Annotated[
+        bool, typer.Option(help="Let the source framework run what cannot be compiled.")
+    ] = True,
+    as_json: Json = False,
+) -> None:
+    """Compile one model into a verified .kiln file."""
+    from graphkiln.pipeline.options.parse import resolve_options
+
+    resolved = resolve_options(
+        shapes=_assignments("--shape", shapes, "x=1,3,224,224", split_last=True),
+        dims=_assignments("--dim", dims, "batch=1", split_last=True),
+        target=target,
+        precision=precision,
+        fallback=fallback,
+        options=_assignments("--option", options, "max_streams=1"),
+        strict=False,
+    )
+    built, summary = build_with_progress(
+        model, output, resolved, data=data, tolerance=tolerance, verify=verify
+    )
+    if as_json:
+        print_json(summary)
+    else:
+        print_summary(built, summary)
+
+
+def build_with_progress(
+    model: str, output: Path | None, resolved: "Resolved", **keywords: Any
+) -> tuple["Built", dict[str, Any]]:
+    """Build, show the notes, and return the result with its JSON summary."""
+    from graphkiln import api
+    from graphkiln.cli.inspect import count_engines
+    from graphkiln.runtime import read_description
+
+    started = time.perf_counter()
+    for note in resolved.notes:
+        print_note(note)
+    with progress(api.STEPS) as announce:
+        built = api.build(model, output, resolved, announce=announce, **keywords)
+    description = read_description(built.path)
+    for note in description.notes:
+        print_note(note)
+    return built, {
+        "output": str(built.path),
+        "sha256": built.sha256,
+        "bytes": built.path.stat().st_size,
+        "target": description.target,
+        "engines": count_engines(description),
+        "cached": built.cached,
+        "seconds": round(time.perf_counter() - started, 3),
+        "notes": [*resolved.notes, *description.notes],
+        **asdict(built.verdict),
+    }
+
+
+def print_summary(built: "Built", summary: dict[str, Any]) -> None:
+    how = "from the cache" if built.cached else f"in {summary['seconds']:.1f} s"
+    engines = ", ".join(f"{count} {name}" for name, count in summary["engines"].items())
+    lines = [
+        f"Wrote {built.path} ({readable_size(summary['bytes'])}, {summary['target']}) {how}",
+        f"  nodes: {engines}",
+        f"  {built.verdict}",
+    ]
+    out.print("\n".join(lines), soft_wrap=True)
+
+
+def _assignments(
+    flag: str, items: Iterable[str] | None, example: str, split_last: bool = False
+) -> dict[str, str]:
+    """Read NAME=VALUE arguments. A tensor's name may hold `=`, and so may an option's value."""
+    values: dict[str, str] = {}
+    for item in items or ():
+        name, sign, value = item.rpartition("=") if split_last else item.partition("=")
+        if not (name and sign):
+            raise RequestError(f"{flag} {item} has no NAME=.", f"For example: {flag} {example}")
+        if values.setdefault(name, value) != value:
+            raise RequestError(f"{flag} gives {name!r} two values.", "Give it once.")
+    return values

@@ -1,0 +1,50 @@
+"""Writing results where the user asked: whole, or not at all."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from graphkiln.runtime.errors import RequestError
+
+
+def check_destination(path: Path, *inputs: Path) -> None:
+    """Refuse, before any work is done, a path that cannot or must not be written."""
+    try:
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        if path.is_dir():
+            raise RequestError(f"The output {path} is a folder.", "Name a file in it.")
+        if path.exists() and not path.is_file():
+            raise RequestError(f"The output {path} is not an ordinary file.", "Name a new file.")
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise RequestError(f"{path} cannot be written in {folder}.", "Choose another place.")
+    except (OSError, StopIteration):
+        raise RequestError(f"{path} cannot be written.", "Choose another name.") from None
+    for source in inputs:
+        with suppress(OSError):
+            if path.samefile(source):
+                raise RequestError(f"The output {path} is also an input.", "Choose another name.")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[Path]:
+    """Make the file's folder, and explain any failure to write there."""
+    try:
+        place = path.resolve()
+        place.parent.mkdir(parents=True, exist_ok=True)
+        yield place
+    except OSError as error:
+        raise RequestError(
+            f"{path} cannot be written: {error.strerror}.", "Make room, or choose another place."
+        ) from None
+
+
+def publish(path: Path, content: bytes) -> None:
+    with writing(path) as place:
+        draft = place.with_name(f".graphkiln-{uuid.uuid4().hex}")
+        try:
+            draft.write_bytes(content)
+            draft.replace(place)
+        finally:
+            draft.unlink(missing_ok=True)
