@@ -22,7 +22,7 @@ INLINE_BYTES = 1024
 _GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
 _INITIALIZER = onnx.GraphProto.INITIALIZER_FIELD_NUMBER
 _RAW_DATA = TensorProto.RAW_DATA_FIELD_NUMBER
-_PACKED_BITS = {
+_PACKED_BITS: dict[int, int] = {
     **dict.fromkeys([TensorProto.INT2, TensorProto.UINT2], 2),
     **dict.fromkeys([TensorProto.INT4, TensorProto.UINT4, TensorProto.FLOAT4E2M1], 4),
     **dict.fromkeys([TensorProto.FLOAT6E2M3, TensorProto.FLOAT6E3M2], 6),

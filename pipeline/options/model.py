@@ -64,3 +64,9 @@ class Options(BaseModel):
     """Let tensors whose lifetimes do not overlap share memory."""
     max_streams: Annotated[int, Field(ge=1, le=64), _BUILD] = 8
     """How many independent branches may run side by side; 1 is a single stream."""
+
+    def recorded(self) -> str:
+        """Return, as JSON for a .kiln file, the options that the stages read and that are set."""
+        fields = type(self).model_fields.items()
+        read = {n for n, info in fields if any(isinstance(m, ReadFrom) for m in info.metadata)}
+        return self.model_dump_json(include=read, exclude_defaults=True)

@@ -39,7 +39,7 @@ def try_gears(signature: Signature, options: Options) -> tuple[list[GearShapes],
 def _gear_sizes(options: Options) -> Iterator[dict[str, int]]:
     lists = {name: sizes for name, sizes in options.dims.items() if isinstance(sizes, list)}
     fixed = {name: size for name, size in options.dims.items() if isinstance(size, int)}
-    for gear, *sizes in product(options.gears or [{}], *lists.values()):
+    for gear, sizes in product(options.gears or [{}], product(*lists.values())):
         yield {**fixed, **gear, **dict(zip(lists, sizes, strict=True))}
 
 
@@ -163,15 +163,17 @@ class _Resolver:
     def _check_dims(self) -> None:
         free = _names_in(self._shapes)
         options = self._options
-        geared = {name: [gear[name] for gear in options.gears if name in gear] for name in free}
-        named = {**{name: [] for gear in options.gears for name in gear}, **options.dims}
+        named: dict[str, int | list[int] | str] = {
+            name: [gear[name] for gear in options.gears if name in gear]
+            for name in sorted({name for gear in options.gears for name in gear})
+        }
+        named |= options.dims
         for name, sizes in named.items():
-            if name in free and isinstance(sizes, str):
-                self._narrow(name, bounds(sizes) or (0, None))
-            elif name in free:
-                self._check_within(
-                    name, [sizes] if isinstance(sizes, int) else sizes + geared[name]
-                )
+            if name in free:
+                if isinstance(sizes, str):
+                    self._narrow(name, bounds(sizes) or (0, None))
+                else:
+                    self._check_within(name, [sizes] if isinstance(sizes, int) else sizes)
             elif name not in self._bound:
                 hint = suggest(name, free) if free else "Its input shapes are fixed: leave it out."
                 self._fault("dims", f"The model has no free dimension {name!r}.", hint)
@@ -188,7 +190,8 @@ class _Resolver:
             self._fault("gears", "A gear is given twice.", "Give each once.", "E10039")
         for name in sorted({name for gear in gears for name in gear} & dims.keys()):
             self._fault("gears", f"Dimension {name!r} is in both gears and dims.", "Give it once.")
-        count = math.prod(len(s) for s in [gears or [{}], *dims.values()] if isinstance(s, list))
+        lists = [len(sizes) for sizes in dims.values() if isinstance(sizes, list)]
+        count = math.prod(lists) * (len(gears) or 1)
         if count > MAX_GEARS:
             message = f"The options make {count} gears, and the limit is {MAX_GEARS}."
             self._fault("dims", message, "Use fewer, or a range such as 1..512.", "E10036")

@@ -151,7 +151,7 @@ def _cut(graph: onnx.GraphProto, outputs: Sequence[str]) -> None:
     nodes = [node for index, node in enumerate(graph.node) if index in kept]
     inputs = [value for value in graph.input if value.name in needed]
     for field in ("node", "input", "output"):
-        graph.ClearField(field)  # type: ignore[arg-type]
+        graph.ClearField(field)
     graph.node.extend(nodes)
     graph.input.extend(inputs)
     typed = {value.name: value for value in inputs}

@@ -42,7 +42,7 @@ def verify_file(
     description = read_description(path)
     options = Options.model_validate(json.loads(description.options))
     data = _fit_data(data, description.gears)
-    if missing := sorted(set(description.cpu_features) - cpu.cpu_features()):
+    if missing := cpu.missing_features(description.cpu_features):
         lacks = ", ".join(missing)
         return Verdict(False, f"this machine cannot run {description.target}: it lacks {lacks}")
     try:

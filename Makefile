@@ -1,0 +1,52 @@
+# Every target makes its own virtual environment. Only Python 3.11 or newer and make are needed.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+INSTALLED := $(VENV)/.installed
+
+export PATH := $(BIN):$(PATH):$(CURDIR)/.tools/bin
+export ORT_DISABLE_TELEMETRY := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: help install redis demo test lint format wheel-check clean
+
+help: ## List the targets.
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+install: $(INSTALLED) ## Install GraphKiln and the development tools into .venv.
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"GraphKiln needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check \
+		--constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+redis: ## Get a redis-server, if none is on PATH.
+	@scripts/get-redis
+
+demo: $(INSTALLED) ## Compile MiniLM in three shapes on the farm, and time it beside ONNX Runtime.
+	@scripts/get-redis || echo "Going on without Redis: the stages will run in local processes."
+	$(BIN)/graphkiln submit examples/batch.yaml --wait -o out
+	$(BIN)/python examples/race.py out/minilm
+
+test: lint redis ## Run ruff, mypy, import-linter and pytest.
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(PYTEST_FLAGS)
+
+lint: $(INSTALLED) ## Run ruff, mypy and import-linter.
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(INSTALLED) ## Format the code and sort its imports.
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+
+wheel-check: $(INSTALLED) ## Install from a wheel and from git, and run a batch outside the checkout.
+	scripts/check-install $(BIN)/python
+
+clean: ## Remove the environment and all that was built. The store stays.
+	rm -rf $(VENV) .tools build dist out .*_cache .hypothesis
