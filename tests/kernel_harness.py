@@ -24,8 +24,13 @@ from graphkiln.store import open_store
 
 TARGET = find_target(os.environ.get("GRAPHKILN_TEST_TARGET", "host"))
 
-SIXTEEN_LANES = replace(TARGET, lanes=16, tile_rows=12, tile_vectors=2)
+_V4 = find_target("x86-64-v4")
+SIXTEEN_LANES = replace(
+    TARGET, lanes=_V4.lanes, tile_rows=_V4.tile_rows, tile_vectors=_V4.tile_vectors
+)
 """The AVX-512 tiles, compiled for the instructions that this machine has."""
+
+CPU_TRAITS_OFFSET = 48  # In kiln_services.
 
 
 @cache
@@ -36,10 +41,12 @@ def build(*kernels, source="", target=TARGET):
 
 
 @contextmanager
-def context(threads=1):
+def context(threads=1, cpu_traits=None):
     """Yield a real `kiln_context *`, without the output and framework services."""
     services = native.Services(build())
     opened = services.open_context(threads, threads, native.Answer(), None)
+    if cpu_traits is not None:
+        ctypes.c_int64.from_address(opened.contents.services + CPU_TRAITS_OFFSET).value = cpu_traits
     try:
         yield opened
     finally:

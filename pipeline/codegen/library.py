@@ -14,6 +14,7 @@ from graphkiln.runtime.cpu import usable_cores
 from graphkiln.store import Entry, Key, Store
 
 _INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
+_ALWAYS = ("builtins", "services")
 
 
 def link_model(
@@ -25,7 +26,7 @@ def link_model(
     A source in several parts is compiled in parallel.
     """
     units = [source] if isinstance(source, str) else list(source)
-    units += [_read(f"{name}.c") for name in _needed_kernels(units, {*kernels, "services"})]
+    units += [_read(f"{name}.c") for name in _needed_kernels(units, {*kernels, *_ALWAYS})]
     return link(_compile_all(units, target, store), target)
 
 

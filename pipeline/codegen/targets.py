@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from graphkiln.runtime.cpu import missing_features
 from graphkiln.runtime.errors import RequestError
 
 
@@ -9,10 +10,18 @@ from graphkiln.runtime.errors import RequestError
 class Target:
     name: str
     flags: tuple[str, ...]  # Clang's.
-    cpu_features: tuple[str, ...]  # Checked at load.
+    cpu_features: tuple[str, ...]  # With the system and the architecture. Checked at load.
     lanes: int  # Floats in a vector register.
     tile_rows: int  # The GEMM micro-kernel keeps tile_rows x tile_vectors accumulators.
     tile_vectors: int
+
+    @property
+    def runs_here(self) -> bool:
+        return not missing_features(self.cpu_features)
+
+    @property
+    def is_macos(self) -> bool:
+        return "darwin" in self.cpu_features
 
     @property
     def panel(self) -> int:
@@ -28,16 +37,54 @@ class Target:
         )
 
 
+_X86_LINUX = ("-target", "x86_64-linux-gnu")
+_V2 = ("linux", "x86_64", "cx16", "popcnt", "ssse3", "sse4_1", "sse4_2")
+_V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi1", "bmi2", "abm", "movbe")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+# Three quarters of the registers accumulate: 12 of 16, or 24 of 32.
 TARGETS = {
     target.name: target
     for target in [
         Target(
+            "x86-64-v2",
+            (*_X86_LINUX, "-march=x86-64-v2"),
+            _V2,
+            lanes=4,
+            tile_rows=6,
+            tile_vectors=2,
+        ),
+        Target(
             "x86-64-v3",
-            ("-target", "x86_64-linux-gnu", "-march=x86-64-v3"),
-            ("avx2", "fma", "f16c", "bmi1", "bmi2", "movbe"),
+            (*_X86_LINUX, "-march=x86-64-v3"),
+            _V3,
             lanes=8,
             tile_rows=6,
             tile_vectors=2,
+        ),
+        Target(
+            "x86-64-v4",
+            (*_X86_LINUX, "-march=x86-64-v4", "-mprefer-vector-width=512"),
+            _V4,
+            lanes=16,
+            tile_rows=12,
+            tile_vectors=2,
+        ),
+        Target(
+            "aarch64",
+            ("-target", "aarch64-linux-gnu", "-mcpu=generic", "-mno-outline-atomics"),
+            ("linux", "aarch64"),
+            lanes=4,
+            tile_rows=6,
+            tile_vectors=4,
+        ),
+        Target(
+            "macos-arm64",
+            ("-target", "arm64-apple-macos11", "-mcpu=apple-m1"),
+            ("darwin", "aarch64"),
+            lanes=4,
+            tile_rows=6,
+            tile_vectors=4,
         ),
     ]
 }
@@ -45,10 +92,11 @@ TARGETS = {
 
 def find_target(name: str) -> Target:
     """Return the target of this name; `host` is the best one that this machine runs."""
+    hint = f"Choose one of: host, {', '.join(TARGETS)}."
     if name == "host":
-        return TARGETS["x86-64-v3"]
+        if not (runnable := [target for target in TARGETS.values() if target.runs_here]):
+            raise RequestError("This machine runs none of the targets, so `host` names none.", hint)
+        return max(runnable, key=lambda target: len(target.cpu_features))
     if name not in TARGETS:
-        raise RequestError(
-            f"There is no target {name!r}.", hint=f"Choose host or one of: {', '.join(TARGETS)}."
-        )
+        raise RequestError(f"There is no target {name!r}.", hint)
     return TARGETS[name]

@@ -30,15 +30,27 @@ def compiler_identity(target: Target) -> tuple[str, ...]:
 
 def compile_object(source: str, target: Target) -> bytes:
     """Compile C text, which may include the kernel library's headers."""
-    command = ["clang", *_clang_flags(target), f"-I{KERNELS}", "-c", "unit.c"]
+    command = ["clang", *_clang_flags(target), f"-I{KERNELS}", "-c", "unit.c", "-o", "result"]
     return _run_zig(command, {"unit.c": source.encode()})
 
 
-def link(objects: Sequence[bytes], target: Target) -> bytes:
-    """Link objects into a shared library."""
+def link(objects: Sequence[bytes], target: Target, *, resident_as: str = "") -> bytes:
+    """Link objects into a shared library. The system's C library is bound when it is loaded.
+
+    A library that programs link against is given its file name, and can never be unloaded.
+    """
     files = {f"{number}.o": code for number, code in enumerate(objects)}
-    flags = ("-shared", "-z", "noexecstack", "-s", "--gc-sections", "-Bsymbolic", "--threads=1")
-    return _run_zig(["ld.lld", *flags, *files], files)
+    if target.is_macos:  # The wheel has no Mach-O lld, so this is zig's own linker.
+        command = [
+            *("build-lib", "-dynamic", "-target", "aarch64-macos.11.0", "-OReleaseFast", "-fstrip"),
+            *("-fno-compiler-rt", "-dead_strip", "--cache-dir", "cache"),
+            *("--global-cache-dir", "cache", "-femit-bin=result"),
+            *("-install_name", f"@rpath/{resident_as or 'model.dylib'}"),
+        ]
+    else:
+        command = ["ld.lld", "-shared", "-z", "noexecstack", "-s", "--gc-sections", "-o", "result"]
+        command += ["-soname", resident_as, "-z", "nodelete"] if resident_as else []
+    return _run_zig([*command, *files], files)
 
 
 def _clang_flags(target: Target) -> tuple[str, ...]:
@@ -50,7 +62,7 @@ def _run_zig(arguments: Sequence[str], files: dict[str, bytes]) -> bytes:
     with tempfile.TemporaryDirectory(prefix="graphkiln-") as folder:
         for name, content in files.items():
             Path(folder, name).write_bytes(content)
-        command = [str(_ZIG), *arguments, "-o", "result"]
+        command = [str(_ZIG), *arguments]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         if done.returncode:
             raise BuildError(
