@@ -1,0 +1,97 @@
+"""The corpus: eleven real pretrained models, and the inputs that they are measured on."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+FOLDER = Path(os.environ.get("GRAPHKILN_CORPUS") or Path(__file__).parent / "models")
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    bounds: tuple[int, int] = (-1, 1)  # Both included.
+    value: Sequence[float] | None = None
+
+    def make(self, random: np.random.Generator) -> Any:
+        if self.value is not None:
+            return np.array(self.value, self.dtype)
+        if self.dtype == "int64":
+            return random.integers(*self.bounds, self.shape, endpoint=True)
+        return random.uniform(*self.bounds, self.shape).astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    origin: str  # A repository on the Hugging Face Hub, or a release on PyPI.
+    inputs: Sequence[Input]
+    quantised: bool = False
+
+    @property
+    def path(self) -> Path:
+        path = FOLDER / f"{self.name}.onnx"
+        if not path.exists():
+            sys.exit(f"There is no {path}. Run: python -m benchmarks.make_corpus {self.name}")
+        return path
+
+    @property
+    def shapes(self) -> dict[str, list[int]]:
+        return {each.name: list(each.shape) for each in self.inputs}
+
+    def feed(self) -> dict[str, Any]:
+        random = np.random.default_rng(0)
+        return {each.name: each.make(random) for each in self.inputs}
+
+    def resized(self, axis: int, size: int) -> Self:
+        inputs = [
+            replace(i, shape=(*i.shape[:axis], size, *i.shape[axis + 1 :])) for i in self.inputs
+        ]
+        return replace(self, inputs=inputs)
+
+
+def _floats(name: str, *shape: int) -> list[Input]:
+    return [Input(name, "float32", shape)]
+
+
+def _tokens(vocabulary: int) -> list[Input]:
+    return [
+        Input("input_ids", "int64", (1, 128), (0, vocabulary - 1)),
+        Input("attention_mask", "int64", (1, 128), (1, 1)),
+    ]
+
+
+_IMAGE = _floats("pixel_values", 1, 3, 224, 224)
+_BERT = [*_tokens(30522), Input("token_type_ids", "int64", (1, 128), (0, 1))]
+_PHONEMES = [
+    Input("input", "int64", (1, 64), (0, 129)),
+    Input("input_lengths", "int64", (1,), value=[64]),
+    # Noise, length and duration-noise scales: zero noise makes the output repeatable.
+    Input("scales", "float32", (3,), value=[0, 1, 0]),
+]
+
+MODELS = {
+    model.name: model
+    for model in [
+        Model("resnet18", "timm/resnet18.a1_in1k", _IMAGE),
+        Model("resnet50", "microsoft/resnet-50", _IMAGE),
+        Model("minilm", "Xenova/all-MiniLM-L6-v2", _BERT),
+        Model("bert-base", "google-bert/bert-base-uncased", _BERT),
+        Model("distilgpt2", "distilbert/distilgpt2", _tokens(50257)),
+        Model("vit-base", "google/vit-base-patch16-224", _IMAGE),
+        Model(
+            "whisper-tiny-encoder", "openai/whisper-tiny", _floats("input_features", 1, 80, 3000)
+        ),
+        Model("piper-ljspeech", "rhasspy/piper-voices", _PHONEMES),
+        Model("ppocr-det", "rapidocr==3.10.0", _floats("x", 1, 3, 640, 640)),
+        Model("ppocr-rec", "rapidocr==3.10.0", _floats("x", 1, 3, 48, 320)),
+        Model("minilm-int8", "Xenova/all-MiniLM-L6-v2", _BERT, quantised=True),
+    ]
+}

@@ -1,0 +1,30 @@
+"""A profile as tables."""
+
+from rich.table import Table
+
+from graphkiln.cli.output import table
+from graphkiln.pipeline.measure.profile import Profile, gigaflops, task_label
+
+
+def kernel_table(profile: Profile) -> Table:
+    result = table("kernel", "tasks", "ms", "share", "GFLOP/s", title="Time by kernel")
+    for each in profile.slowest_kernels():
+        result.add_row(each.kernel, str(each.tasks), *_figures(profile, each.seconds, each.flops))
+    return result
+
+
+def task_table(profile: Profile, limit: int) -> Table:
+    """Return the `limit` slowest tasks, or with 0 all of them in the order that they run."""
+    tasks = profile.slowest_tasks()[:limit] if limit else profile.tasks
+    title = f"Time by task ({len(tasks)} of {len(profile.tasks)})"
+    result = table("task", "source nodes", "kernel", "ms", "share", "GFLOP/s", title=title)
+    for each in tasks:
+        figures = _figures(profile, each.seconds, each.task.flops)
+        result.add_row(str(each.number), task_label(each.task), each.task.kernel, *figures)
+    return result
+
+
+def _figures(profile: Profile, seconds: float, flops: int) -> tuple[str, str, str]:
+    rate = gigaflops(flops, seconds)
+    share = seconds / profile.seconds if seconds else 0
+    return f"{seconds * 1e3:.3f}", f"{share:.1%}", f"{rate:.0f}" if rate else ""

@@ -1,0 +1,1 @@
+"""Times compiled models: beside other runtimes, and task by task."""

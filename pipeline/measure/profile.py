@@ -1,0 +1,96 @@
+"""Where a run's time goes, task by task."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphkiln.runtime.description import Task
+from graphkiln.runtime.model import Model
+
+_MOST_RUNS = 200
+
+
+@dataclass(frozen=True)
+class TaskTime:
+    number: int
+    task: Task
+    seconds: float  # The median. Inside a loop, of the task's last iteration.
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    kernel: str
+    tasks: int
+    seconds: float
+    flops: int
+
+
+@dataclass(frozen=True)
+class Profile:
+    tasks: Sequence[TaskTime]  # Those that ran, in order.
+    timeline: Mapping[int, tuple[int, int]]  # Of one typical run: nanoseconds by task number.
+
+    @property
+    def seconds(self) -> float:
+        return sum(each.seconds for each in self.tasks)
+
+    def slowest_tasks(self) -> list[TaskTime]:
+        return sorted(self.tasks, key=lambda each: -each.seconds)
+
+    def slowest_kernels(self) -> list[KernelTime]:
+        groups: dict[str, list[TaskTime]] = {}
+        for each in self.tasks:
+            groups.setdefault(each.task.kernel, []).append(each)
+        totals = [
+            KernelTime(
+                kernel, len(group), sum(t.seconds for t in group), sum(t.task.flops for t in group)
+            )
+            for kernel, group in groups.items()
+        ]
+        return sorted(totals, key=lambda each: -each.seconds)
+
+    def trace(self) -> dict[str, Any]:
+        """Return the timeline as trace events, which Perfetto opens, with a track per stream."""
+        events: list[dict[str, Any]] = [
+            {"ph": "M", "name": "thread_name", "tid": n + 1, "args": {"name": f"stream {n}"}}
+            for n in sorted({each.task.stream for each in self.tasks})
+        ]
+        for each in self.tasks:
+            task, (start, end) = each.task, self.timeline[each.number]
+            details = {"kernel": task.kernel, "sources": list(task.sources), "flops": task.flops}
+            events.append(
+                {"ph": "X", "name": task_label(task), "cat": task.engine, "tid": task.stream + 1}
+                | {"ts": start / 1e3, "dur": (end - start) / 1e3, "args": details}
+            )
+        return {"traceEvents": [event | {"pid": 1} for event in events]}
+
+
+def profile_model(model: Model, inputs: Mapping[str, Any], seconds: float = 1.0) -> Profile:
+    gear, _ = model.profile(inputs)  # The first run pays for page faults.
+    deadline = time.perf_counter() + seconds
+    runs = [model.profile(inputs)[1] for _ in range(3)]
+    while len(runs) < _MOST_RUNS and time.perf_counter() < deadline:
+        runs.append(model.profile(inputs)[1])
+
+    durations = np.diff(runs, axis=2)[:, :, 0]
+    medians = np.median(durations, axis=0) / 1e9
+    typical = runs[np.argsort(durations.sum(axis=1))[len(runs) // 2]].tolist()
+    ran = {number: span for number, span in enumerate(typical) if span[1]}
+    origin = min((start for start, _ in ran.values()), default=0)
+    return Profile(
+        [TaskTime(number, gear.tasks[number], float(medians[number])) for number in ran],
+        {number: (start - origin, end - origin) for number, (start, end) in ran.items()},
+    )
+
+
+def task_label(task: Task) -> str:
+    if not task.sources:
+        return task.kernel
+    return task.sources[0] + (f" +{len(task.sources) - 1}" if task.sources[1:] else "")
+
+
+def gigaflops(flops: int, seconds: float) -> float | None:
+    return flops / seconds / 1e9 if flops and seconds else None
