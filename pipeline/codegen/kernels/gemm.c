@@ -1,0 +1,162 @@
+/* GEMM in plain arithmetic, and the choice between that and gemm_fast.c. */
+#include "gemm_fast.h"
+#include "strip.h"
+
+#define FEW_ROWS 2            /* So few rows are bound by memory, and stream the weights. */
+#define STREAM_DISTANCE 2048  /* Bytes by which such a stream is prefetched. */
+#define ITEM_PRODUCTS 65536   /* Over a microsecond of work, which pays for handing it out. */
+#define ROW_BLOCK_FLOATS 65536 /* Of A: half of a 512 KB second-level cache. */
+
+typedef int8_t byte_vector __attribute__((ext_vector_type(LANES), aligned(1)));
+typedef uint16_t word_vector __attribute__((ext_vector_type(LANES), aligned(2)));
+typedef _Float16 half_vector __attribute__((ext_vector_type(LANES), aligned(2)));
+
+KILN_INLINE vector widen_half(const char *from) {
+#if defined(__F16C__) || defined(__aarch64__)
+    return __builtin_convertvector(*(const half_vector *)from, vector);
+#else
+    int_vector bits = __builtin_convertvector(*(const word_vector *)from, int_vector);
+    int_vector magnitude = (bits & 0x7FFF) << 13;
+    int_vector wide = (int_vector)((vector)magnitude * 0x1p112f);
+    return (vector)(wide | (magnitude >= 0x7C00 << 13 & 0x7F800000) | (bits & 0x8000) << 16);
+#endif
+}
+
+/* The vector of weights that starts at element `index`. */
+KILN_INLINE vector widen(kiln_storage storage, const char *weights, int64_t index) {
+    const char *from = weights + index * storage_bytes(storage);
+    switch (storage) {
+    case KILN_FP32: return vector_load((const float *)from);
+    case KILN_FP16: return widen_half(from);
+    case KILN_BF16:
+        return (vector)(__builtin_convertvector(*(const word_vector *)from, int_vector) << 16);
+    case KILN_INT8: return __builtin_convertvector(*(const byte_vector *)from, vector);
+    }
+    __builtin_unreachable();
+}
+
+/* Calls `function(storage, ...)` with `storage` as a constant. */
+#define FOR_STORAGE(storage, function, ...)                  \
+    switch (storage) {                                       \
+    case KILN_FP32: function(KILN_FP32, __VA_ARGS__); break; \
+    case KILN_FP16: function(KILN_FP16, __VA_ARGS__); break; \
+    case KILN_BF16: function(KILN_BF16, __VA_ARGS__); break; \
+    case KILN_INT8: function(KILN_INT8, __VA_ARGS__); break; \
+    }
+
+KILN_INLINE vector column_factors(const float *scales, int64_t column) {
+    return scales ? vector_load(scales + column) : 1.0f;
+}
+
+KILN_INLINE void widen_rows(kiln_storage storage, const kiln_gemm_arguments *g, int64_t start,
+                            int64_t steps, float *to) {
+    const char *weights = g->weights;
+    for (int64_t step = start; step < start + steps;) {
+        int64_t panel = step / g->depth, end = kiln_min(start + steps, (panel + 1) * g->depth);
+        vector factors[TILE_VECTORS];
+        TILE_EACH(1, r, v) factors[v] = column_factors(g->widening_scales, panel * PANEL + v * LANES);
+        for (; step < end; step++, to += PANEL) {
+            TILE_EACH(1, r, v)
+            vector_store(to + v * LANES,
+                         factors[v] * widen(storage, weights, step * PANEL + v * LANES));
+        }
+    }
+}
+
+const float *kiln_gemm_weights(const kiln_gemm_arguments *g, int64_t start, int64_t steps,
+                               float *buffer) {
+    if (g->storage == KILN_FP32) return (const float *)g->weights + start * PANEL;
+    FOR_STORAGE(g->storage, widen_rows, g, start, steps, buffer)
+    return buffer;
+}
+
+/* One row times one panel. Four sums for each column hide the latency of the additions. */
+KILN_INLINE void stream_panel(kiln_storage storage, const kiln_gemm_arguments *g, int64_t row,
+                              int64_t column) {
+    const int64_t step_bytes = PANEL * storage_bytes(storage), depth = g->depth;
+    const char *weights = (const char *)g->weights + column / PANEL * depth * step_bytes;
+    const float *a = g->a + row * g->a_stride;
+    tile t;
+    tile_clear(&t, 4);
+    int64_t k = 0;
+    for (; k + 4 <= depth; k += 4, weights += 4 * step_bytes) {
+        KILN_UNROLL for (int line = 0; line < 4 * step_bytes; line += 64)
+            __builtin_prefetch(weights + STREAM_DISTANCE + line);
+        TILE_EACH(4, u, v) t.sums[u][v] += a[k + u] * widen(storage, weights, u * PANEL + v * LANES);
+    }
+    for (; k < depth; k++, weights += step_bytes)
+        TILE_EACH(1, u, v) t.sums[0][v] += a[k] * widen(storage, weights, v * LANES);
+    KILN_UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+        t.sums[0][v] = (t.sums[0][v] + t.sums[1][v]) + (t.sums[2][v] + t.sums[3][v]);
+        t.sums[0][v] *= column_factors(g->widening_scales, column + v * LANES);
+        t.sums[0][v] *= column_factors(g->column_scales, column + v * LANES);
+    }
+    int64_t columns = g->columns - column;
+    if (g->epilogue.bias) tile_add(&t, 1, g->epilogue.bias + column, 0, columns);
+    tile_finish(&t, 1, &g->epilogue, g->c + row * g->c_stride + column, 0, row, column, columns);
+}
+
+static void stream_block(const kiln_gemm_arguments *g, int64_t row, int64_t rows, int64_t column,
+                         int64_t columns) {
+    for (int64_t at = column; at < column + columns; at += PANEL)
+        for (int64_t r = row; r < row + rows; r++) FOR_STORAGE(g->storage, stream_panel, g, r, at)
+}
+
+void kiln_gemm_block(const kiln_gemm_arguments *g, int64_t row, int64_t rows, int64_t column,
+                     int64_t columns) {
+    _Alignas(KILN_ALIGNMENT) float buffer[BLOCK_DEPTH * PANEL];
+    int64_t block_depth = even_part(g->depth, BLOCK_DEPTH, 4);
+    int64_t width = BLOCK_DEPTH / block_depth * PANEL; /* Shallow panels share a block. */
+    int64_t step_bytes = PANEL * storage_bytes(g->storage);
+    kiln_strip s = {.row = row, .rows = rows, .a_stride = g->a_stride, .c_stride = g->c_stride,
+                    .column_scales = g->column_scales, .epilogue = &g->epilogue};
+    for (s.column = column; s.column < column + columns; s.column += width) {
+        s.columns = kiln_min(width, column + columns - s.column);
+        s.c = g->c + row * g->c_stride + s.column;
+        int64_t k = 0;
+        do {
+            s.depth = kiln_min(block_depth, g->depth - k);
+            int64_t start = s.column / PANEL * g->depth + k;
+            int64_t steps = kiln_divide_up(s.columns, PANEL) * s.depth;
+            s.a = g->a + row * g->a_stride + k;
+            s.block = kiln_gemm_weights(g, start, steps, buffer);
+            s.ahead = (const char *)g->weights + (start + steps) * step_bytes;
+            s.ahead_bytes = steps * step_bytes;
+            s.continues = k > 0;
+            k += s.depth;
+            s.finishes = k == g->depth;
+            kiln_strip_multiply(&s);
+        } while (k < g->depth);
+    }
+}
+
+typedef struct {
+    const kiln_gemm_arguments *gemm;
+    int64_t height, width, across; /* The size of an item, and how many lie side by side. */
+} blocks;
+
+static void run_block(const void *arguments, int64_t item, int32_t thread) {
+    const blocks *b = arguments;
+    const kiln_gemm_arguments *g = b->gemm;
+    int64_t row = item / b->across * b->height, column = item % b->across * b->width;
+    int64_t rows = kiln_min(b->height, g->rows - row);
+    int64_t columns = kiln_min(b->width, g->columns - column);
+    (g->rows <= FEW_ROWS ? stream_block : kiln_gemm_block)(g, row, rows, column, columns);
+}
+
+kiln_status kiln_gemm(const kiln_context *context, const kiln_gemm_arguments *g) {
+    if (g->rows == 0 || g->columns == 0) return KILN_OK;
+    if (kiln_gemm_fast_pays(context, g)) return kiln_gemm_fast(context, g);
+
+    int64_t depth = kiln_max(g->depth, 4);
+    /* A tall block reads the weights less often, which matters once they leave the cache. */
+    int64_t most_rows = depth * g->columns <= ROW_BLOCK_FLOATS / 2
+                            ? 48
+                            : kiln_max(144, kiln_min(ROW_BLOCK_FLOATS / depth, 288));
+    blocks b = {g, .height = even_part(g->rows, most_rows, TILE_ROWS)};
+    int64_t panel_products = kiln_min(b.height, kiln_max(g->rows, 4)) * depth * PANEL;
+    b.width = kiln_max(kiln_divide_up(ITEM_PRODUCTS, panel_products), BLOCK_DEPTH / depth) * PANEL;
+    b.across = kiln_divide_up(g->columns, b.width);
+    kiln_parallel_for(context, run_block, &b, kiln_divide_up(g->rows, b.height) * b.across);
+    return KILN_OK;
+}

@@ -1,0 +1,33 @@
+/* C = epilogue(A B), where B is constant and was packed by pipeline/codegen/packing/gemm.py. */
+#ifndef KILN_GEMM_H
+#define KILN_GEMM_H
+
+#include "epilogue.h"
+
+/* How a weight is stored. Sums are always in fp32. */
+typedef enum { KILN_FP32, KILN_FP16, KILN_BF16, KILN_INT8 } kiln_storage;
+
+typedef struct {
+    int64_t rows, depth, columns; /* A is rows x depth, and B is depth x columns. */
+    const float *a;
+    int64_t a_stride;
+    float *c;
+    int64_t c_stride;
+
+    const void *weights; /* [panels][depth][PANEL] */
+    kiln_storage storage;
+    /* B is the stored weights times both of these, which have an entry for each stored column.
+     * The first applies to the sums; the second to narrow weights, as they are widened. */
+    const float *column_scales, *widening_scales;
+
+    /* Present only if the weights are balanced, which permits fast arithmetic: see gemm_fast.c. */
+    const float *depth_energies;
+    /* Only rows of one batch item may be mixed. 0 says that none may. */
+    int64_t item_rows;
+
+    kiln_epilogue epilogue;
+} kiln_gemm_arguments;
+
+kiln_status kiln_gemm(const kiln_context *, const kiln_gemm_arguments *);
+
+#endif

@@ -1,0 +1,387 @@
+/* Two ways to save multiplications, used alone or together, on the ordinary weight layout.
+ *
+ * Strassen's method, in Winograd's form, makes a 2 x 2 block product from seven products. The
+ * blocks are neighbouring rows, neighbouring panels and the halves of a chunk of the depth.
+ *
+ * Pairing is Winograd's inner product, a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1, whose
+ * last two terms belong to a whole row and a whole column. It trades one multiplication for two
+ * additions. Applied to half of the columns, it keeps both kinds of pipe busy on a CPU that has
+ * separate adders.
+ *
+ * The error of both is bounded by the norms of the row and the column, not by the terms of each
+ * sum. So the packer scales each column to a norm near 1, and gives `depth_energies` only to
+ * dense matrices; each row is scaled likewise here. A row that is not finite, or whose norm comes
+ * from entries that meet small weights, takes no part and is computed in plain arithmetic.
+ */
+#include "gemm_fast.h"
+#include "strip.h"
+
+#define HEIGHT (TILE_ROWS - 1) /* Pairing needs the registers of one row. */
+#define STEP 8                 /* The depth of one round of the tile's loop. */
+#define HEADER 16              /* Floats before a packed tile; they hold each row's sum of a0 a1. */
+#define MOST_LINES 160         /* In a band. */
+#define WIDTH (2 * PANEL)
+#define MOST_IMBALANCE 256.0f /* In energy: it costs four bits. */
+
+typedef float octet __attribute__((ext_vector_type(STEP), aligned(4)));
+
+/* One row of a product's left operand, made from one row of A or, for Strassen, two. */
+typedef struct {
+    int64_t rows[2]; /* Negative if absent. */
+    float scales[2]; /* What the row was divided by; negative if it takes no part. */
+} line;
+
+/* A band is the lines that meet a block of weights while it is in the first-level cache. Its
+ * first line is zero, so its products are the sums of b0 b1. A round packs some bands, then
+ * multiplies them. */
+typedef struct {
+    const kiln_gemm_arguments *gemm;
+    int paired, strassen;
+    int64_t item_rows, item_lines, lines;
+    int64_t tiles, block_depth, band_floats, thread_floats;
+    int64_t first_band; /* Of this round. */
+    line *line_table;   /* [band][tiles * HEIGHT] */
+    float *packed;      /* [band][chunk][product][tile]: a header, then [step][HEIGHT][STEP]. */
+    float *workspaces;  /* One for each thread. */
+} plan;
+
+static int may_pair(const kiln_context *context) {
+    return LANES == 8 && context->services->cpu_traits & KILN_SEPARATE_ADDERS;
+}
+
+static int strassen_pays(const kiln_gemm_arguments *g) {
+    return g->item_rows >= 16 && g->rows >= 96 && g->depth >= 256 && g->columns >= 256;
+}
+
+int kiln_gemm_fast_pays(const kiln_context *context, const kiln_gemm_arguments *g) {
+    if (!g->depth_energies) return 0;
+    return strassen_pays(g) || (may_pair(context) && g->rows >= 24);
+}
+
+/* ---- Packing A ---- */
+
+KILN_INLINE octet octet_load(const float *from) { return *(const octet *)from; }
+
+KILN_INLINE float octet_sum(octet x) {
+    return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
+}
+
+/* A power of two near the row's norm, 0 for a row of zeros, or -1 if it takes no part. */
+static float row_scale(const float *a, const float *energies, int64_t depth) {
+    octet own[2] = {0, 0}, met[2] = {0, 0};
+    for (int64_t k = 0; k < depth; k += 2 * STEP) {
+        KILN_UNROLL for (int u = 0; u < 2; u++) {
+            octet x = octet_load(a + k + u * STEP), square = x * x;
+            own[u] += square;
+            met[u] += square * octet_load(energies + k + u * STEP);
+        }
+    }
+    float energy = octet_sum(own[0] + own[1]);
+    if (energy == 0) {
+        for (int64_t k = 0; k < depth; k++)
+            if (a[k] != 0) return -1;
+        return 0;
+    }
+    if (!(energy > 0x1p-80f && energy < 0x1p80f)) return -1;
+    if (energy > MOST_IMBALANCE * octet_sum(met[0] + met[1])) return -1;
+    int32_t exponent = __builtin_bit_cast(int32_t, energy) >> 23;
+    return __builtin_bit_cast(float, (exponent + 128) / 2 << 23);
+}
+
+static line describe_line(const plan *p, int64_t band, int64_t place) {
+    const kiln_gemm_arguments *g = p->gemm;
+    line l = {{-1, -1}, {0, 0}};
+    int64_t number = band * (p->tiles * HEIGHT - 1) + place - 1;
+    if (place == 0 || number >= p->lines) return l;
+    int64_t within = number % p->item_lines << p->strassen;
+    for (int half = 0; half <= p->strassen && within + half < p->item_rows; half++) {
+        l.rows[half] = number / p->item_lines * p->item_rows + within + half;
+        l.scales[half] = row_scale(g->a + l.rows[half] * g->a_stride, g->depth_energies, g->depth);
+    }
+    return l;
+}
+
+/* Packs one chunk of a line. Products lie `stride` apart, in the order of `multiply_chunk`. */
+KILN_INLINE void pack_chunk(int strassen, const float *const *rows, const float *factors,
+                            int64_t depth, float *to, int64_t stride, int64_t r) {
+    const int products = strassen ? 7 : 1;
+    octet terms[7] = {0};
+    for (int64_t k = 0; k < depth; k += STEP) {
+        octet a11 = octet_load(rows[0] + k) * factors[0], operands[7] = {a11};
+        if (strassen) {
+            octet a12 = octet_load(rows[0] + depth + k) * factors[0];
+            octet a21 = octet_load(rows[1] + k) * factors[1];
+            octet a22 = octet_load(rows[1] + depth + k) * factors[1];
+            operands[1] = a21 + a22;
+            operands[2] = operands[1] - a11;
+            operands[3] = a22;
+            operands[4] = a12;
+            operands[5] = a11 - a21;
+            operands[6] = a12 - operands[2];
+        }
+        KILN_UNROLL for (int i = 0; i < products; i++) {
+            *(octet *)(to + i * stride + HEADER + k * HEIGHT + r * STEP) = operands[i];
+            terms[i] += operands[i] * operands[i].s10325476;
+        }
+    }
+    KILN_UNROLL for (int i = 0; i < products; i++) to[i * stride + r] = -0.5f * octet_sum(terms[i]);
+}
+
+static void pack_tile(const void *arguments, int64_t item, int32_t thread) {
+    static const float zeros[2 * BLOCK_DEPTH];
+    const plan *p = arguments;
+    const kiln_gemm_arguments *g = p->gemm;
+    int64_t band = item / p->tiles, number = item % p->tiles;
+    for (int64_t r = 0; r < HEIGHT; r++) {
+        line l = describe_line(p, p->first_band + band, number * HEIGHT + r);
+        p->line_table[item * HEIGHT + r] = l;
+        float *chunk = p->packed + band * p->band_floats;
+        for (int64_t k = 0, depth; k < g->depth; k += depth << p->strassen) {
+            depth = kiln_min(p->block_depth, (g->depth - k) >> p->strassen);
+            const float *rows[2];
+            float factors[2];
+            for (int half = 0; half < 2; half++) {
+                int takes_part = l.scales[half] > 0;
+                rows[half] = takes_part ? g->a + l.rows[half] * g->a_stride + k : zeros;
+                factors[half] = takes_part ? 1 / l.scales[half] : 0;
+            }
+            int64_t floats = HEADER + depth * HEIGHT, stride = p->tiles * floats;
+            if (p->strassen)
+                pack_chunk(1, rows, factors, depth, chunk + number * floats, stride, r);
+            else
+                pack_chunk(0, rows, factors, depth, chunk + number * floats, stride, r);
+            chunk += (p->strassen ? 7 : 1) * stride;
+        }
+    }
+}
+
+/* ---- Products ---- */
+
+/* Two steps of the depth. The empty statements keep the compiler from running ahead with the
+ * loads, for which there are no registers. */
+KILN_INLINE void two_steps(int paired, tile *t, const float *a, const float *block) {
+    vector b0[TILE_VECTORS], b1[TILE_VECTORS];
+    KILN_UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+        b0[v] = vector_load(block + v * LANES);
+        b1[v] = vector_load(block + PANEL + v * LANES);
+    }
+    const int split = paired ? TILE_VECTORS / 2 : 0;
+    KILN_UNROLL for (int r = 0; r < HEIGHT; r++) {
+        vector a0 = a[r * STEP], a1 = a[r * STEP + 1];
+        KILN_UNROLL for (int v = split; v < TILE_VECTORS; v++) {
+            t->sums[r][v] += a0 * b0[v];
+            t->sums[r][v] += a1 * b1[v];
+        }
+        KILN_UNROLL for (int v = 0; v < split; v++) t->sums[r][v] += (a0 + b1[v]) * (a1 + b0[v]);
+#ifdef __AVX2__
+        if (LANES == 8) __asm__ volatile("" : "+x"(t->sums[r][0]), "+x"(t->sums[r][1])::"memory");
+#endif
+    }
+}
+
+typedef struct {
+    int64_t tiles, depth;
+    int continues;
+    const char *ahead; /* Advances by `pace` bytes in each round of the tile's loop. */
+    int64_t pace;
+} product_state;
+
+KILN_INLINE void multiply_band(int paired, product_state *s, const float *a, const float *block,
+                               float *sums) {
+    const char *ahead = s->ahead;
+    const int64_t pace = s->pace;
+    const float *end = block + s->depth * PANEL;
+    for (int64_t left = s->tiles; left > 0; left--, sums += HEIGHT * PANEL) {
+        tile t;
+        TILE_EACH(HEIGHT, r, v) t.sums[r][v] = paired && v < TILE_VECTORS / 2 ? a[r] : 0;
+        a += HEADER;
+        const float *b = block;
+        _Pragma("nounroll") do {
+            __builtin_prefetch(ahead, 0, 2);
+            KILN_UNROLL for (int k = 0; k < STEP; k += 2) two_steps(paired, &t, a + k, b + k * PANEL);
+            a += HEIGHT * STEP, b += STEP * PANEL, ahead += pace;
+        } while (b != end);
+        if (s->continues) tile_add(&t, HEIGHT, sums, PANEL, PANEL);
+        tile_store(&t, HEIGHT, sums, PANEL, PANEL);
+    }
+    s->ahead = ahead;
+}
+
+static void multiply(int paired, product_state *s, const float *a, const float *b, float *sums) {
+    if (LANES == 8 && paired)
+        multiply_band(1, s, a, b, sums);
+    else
+        multiply_band(0, s, a, b, sums);
+}
+
+static const float *subtract(float *to, const float *x, const float *y, int64_t depth) {
+    for (int64_t at = 0; at < depth * PANEL; at += 4 * LANES) {
+        KILN_UNROLL for (int u = 0; u < 4 * LANES; u += LANES)
+            vector_store(to + at + u, vector_load(x + at + u) - vector_load(y + at + u));
+    }
+    return to;
+}
+
+/* Points the prefetching at the weights from row `start` on, to be fetched by so many products. */
+static void look_ahead(const plan *p, product_state *s, int64_t start, int products) {
+    int64_t step_bytes = PANEL * storage_bytes(p->gemm->storage);
+    int64_t bytes = (p->block_depth << p->strassen) * step_bytes;
+    s->ahead = (const char *)p->gemm->weights + start * step_bytes;
+    s->pace = kiln_divide_up(bytes, products * s->tiles * (s->depth / STEP));
+}
+
+/* Adds the chunk that starts at depth `k` of two panels to each product's sums. */
+static void multiply_chunk(const plan *p, product_state *s, const float *a, int64_t panel,
+                           int64_t k, float *sums, float *buffers) {
+    const kiln_gemm_arguments *g = p->gemm;
+    int64_t depth = s->depth, steps = depth << p->strassen, start = panel * g->depth + k;
+    int64_t next = start + steps + (k + steps == g->depth ? g->depth : 0);
+    int64_t a_step = p->tiles * (HEADER + depth * HEIGHT), step = p->tiles * HEIGHT * PANEL;
+    if (!p->strassen) {
+        for (int i = 0; i < 2; i++) {
+            const float *b = kiln_gemm_weights(g, start + i * g->depth, steps, buffers);
+            look_ahead(p, s, next + i * g->depth, 1);
+            multiply(p->paired, s, a, b, sums + i * step);
+        }
+        return;
+    }
+    float *t = buffers, *widened = buffers + depth * PANEL;
+    const float *b11 = kiln_gemm_weights(g, start, steps, widened), *b21 = b11 + depth * PANEL;
+    const float *b12 = kiln_gemm_weights(g, start + g->depth, steps, widened + steps * PANEL);
+    const float *b22 = b12 + depth * PANEL;
+    /* In this order nearly every difference finds one operand in the first-level cache. */
+    const float *operands[7][2] = {{b11}, {b12, b11}, {b22, t}, {t, b21}, {b21}, {b22, b12}, {b22}};
+    for (int i = 0; i < 7; i++) {
+        const float *x = operands[i][0], *y = operands[i][1];
+        if (i == 0) look_ahead(p, s, next, 3);
+        if (i == 3) look_ahead(p, s, next + g->depth, 4);
+        multiply(p->paired, s, a + i * a_step, y ? subtract(t, x, y, depth) : x, sums + i * step);
+    }
+}
+
+/* ---- Results ---- */
+
+/* Gives one line's results as [half][WIDTH / LANES] from the products' sums, `step` apart. */
+KILN_INLINE void combine(int strassen, const float *sums, int64_t step,
+                         vector results[2][2 * TILE_VECTORS]) {
+    KILN_UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+#define PRODUCT(i) vector_load(sums + i * step + v * LANES)
+        if (strassen) {
+            vector shared = PRODUCT(0) + PRODUCT(2), lower = shared + PRODUCT(5);
+            results[0][v] = PRODUCT(0) + PRODUCT(4);
+            results[0][TILE_VECTORS + v] = shared + PRODUCT(1) + PRODUCT(6);
+            results[1][v] = lower - PRODUCT(3);
+            results[1][TILE_VECTORS + v] = lower + PRODUCT(1);
+        } else {
+            results[0][v] = PRODUCT(0);
+            results[0][TILE_VECTORS + v] = PRODUCT(1);
+        }
+#undef PRODUCT
+    }
+}
+
+/* Stores a band's results with their bias and early residual. */
+KILN_INLINE void store_band(int strassen, const plan *p, const line *lines, const float *sums,
+                            int64_t column, int64_t columns) {
+    const kiln_gemm_arguments *g = p->gemm;
+    const kiln_epilogue e = g->epilogue;
+    const int64_t count = p->tiles * HEIGHT, c_stride = g->c_stride;
+    float *c = g->c + column;
+    vector column_terms[2][2 * TILE_VECTORS], scales[2 * TILE_VECTORS], bias[2 * TILE_VECTORS];
+    combine(strassen, sums, count * PANEL, column_terms);
+    KILN_UNROLL for (int v = 0; v < 2 * TILE_VECTORS; v++) {
+        scales[v] = vector_load(g->column_scales + column + v * LANES);
+        bias[v] = e.bias ? vector_load_first(e.bias + column + v * LANES, columns - v * LANES) : 0;
+    }
+    for (int64_t i = 1; i < count; i++) {
+        vector results[2][2 * TILE_VECTORS];
+        combine(strassen, sums + i * PANEL, count * PANEL, results);
+        KILN_UNROLL for (int half = 0; half <= strassen; half++) {
+            int64_t row = lines[i].rows[half];
+            float scale = lines[i].scales[half];
+            if (row < 0) break;
+            KILN_UNROLL for (int v = 0; v < 2 * TILE_VECTORS; v++) {
+                int64_t at = v * LANES;
+                vector x = (results[half][v] - column_terms[half][v]) * scale * scales[v] + bias[v];
+                if (e.residual && !e.residual_is_late)
+                    x += vector_load_first(e.residual + row * e.residual_stride + column + at,
+                                           columns - at);
+                vector_store_first(c + row * c_stride + at, x, columns - at);
+            }
+        }
+    }
+}
+
+static void finish_band(const plan *p, const line *lines, const float *sums, int64_t column) {
+    const kiln_gemm_arguments *g = p->gemm;
+    int64_t columns = kiln_min(WIDTH, g->columns - column);
+    if (columns < WIDTH)
+        p->strassen ? store_band(1, p, lines, sums, column, columns)
+                    : store_band(0, p, lines, sums, column, columns);
+    else
+        p->strassen ? store_band(1, p, lines, sums, column, WIDTH)
+                    : store_band(0, p, lines, sums, column, WIDTH);
+
+    int64_t first = lines[1].rows[0], end = first, run = 0; /* `run` rows took no part. */
+    for (int64_t i = 1; i < p->tiles * HEIGHT; i++)
+        end = kiln_max(end, kiln_max(lines[i].rows[0], lines[i].rows[1]) + 1);
+    kiln_epilogue_finish(&g->epilogue, g->c + first * g->c_stride + column, g->c_stride, first,
+                         column, end - first, columns);
+    for (int64_t i = 1; i < p->tiles * HEIGHT; i++) {
+        for (int half = 0; half < 2 && lines[i].rows[half] >= 0; half++) {
+            if (lines[i].scales[half] < 0) {
+                run++;
+            } else if (run) {
+                kiln_gemm_block(g, lines[i].rows[half] - run, run, column, columns);
+                run = 0;
+            }
+        }
+    }
+    if (run) kiln_gemm_block(g, end - run, run, column, columns);
+}
+
+static void run_band(const void *arguments, int64_t item, int32_t thread) {
+    const plan *p = arguments;
+    const kiln_gemm_arguments *g = p->gemm;
+    int64_t across = kiln_divide_up(g->columns, WIDTH), band = item / across;
+    int64_t panel = item % across * 2;
+    float *sums = p->workspaces + thread * p->thread_floats;
+    float *buffers = sums + 7 * p->tiles * HEIGHT * PANEL;
+    const float *a = p->packed + band * p->band_floats;
+    product_state s = {.tiles = p->tiles};
+    for (int64_t k = 0; k < g->depth; k += s.depth << p->strassen) {
+        s.depth = kiln_min(p->block_depth, (g->depth - k) >> p->strassen);
+        s.continues = k > 0;
+        multiply_chunk(p, &s, a, panel, k, sums, buffers);
+        a += (p->strassen ? 7 : 1) * p->tiles * (HEADER + s.depth * HEIGHT);
+    }
+    finish_band(p, p->line_table + band * p->tiles * HEIGHT, sums, panel * PANEL);
+}
+
+kiln_status kiln_gemm_fast(const kiln_context *context, const kiln_gemm_arguments *g) {
+    plan p = {g, .paired = may_pair(context), .strassen = strassen_pays(g)};
+    p.item_rows = p.strassen ? g->item_rows : g->rows;
+    p.item_lines = (p.item_rows + p.strassen) >> p.strassen;
+    p.lines = g->rows / p.item_rows * p.item_lines;
+    p.tiles = kiln_divide_up(even_part(p.lines, MOST_LINES - 1, 1) + 1, HEIGHT);
+    int64_t depth = g->depth >> p.strassen;
+    p.block_depth = even_part(depth, BLOCK_DEPTH, STEP);
+    int64_t tile_floats = kiln_divide_up(depth, p.block_depth) * HEADER + depth * HEIGHT;
+    p.band_floats = kiln_round_up((p.strassen ? 7 : 1) * p.tiles * tile_floats, LINE_FLOATS);
+    p.thread_floats = (7 * p.tiles * HEIGHT + 5 * p.block_depth) * PANEL;
+
+    int64_t bands = kiln_divide_up(p.lines, p.tiles * HEIGHT - 1);
+    int64_t across = kiln_divide_up(g->columns, WIDTH);
+    int64_t round = kiln_min(bands, context->threads);
+    int64_t floats = round * p.band_floats + context->threads * p.thread_floats;
+    p.packed = kiln_scratch(context, floats * 4 + round * p.tiles * HEIGHT * (int64_t)sizeof(line));
+    if (!p.packed) return KILN_OUT_OF_MEMORY;
+    p.workspaces = p.packed + round * p.band_floats;
+    p.line_table = (line *)(p.packed + floats);
+    for (; p.first_band < bands; p.first_band += round) {
+        round = kiln_min(round, bands - p.first_band);
+        kiln_parallel_for(context, pack_tile, &p, round * p.tiles);
+        kiln_parallel_for(context, run_band, &p, round * across);
+    }
+    return KILN_OK;
+}

@@ -1,0 +1,137 @@
+"""The constant operand of kernels/gemm.h."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphkiln.pipeline.codegen.packing.panels import pack_panels
+from graphkiln.pipeline.codegen.targets import Target
+
+# Below these, packing the other operand costs more than fast arithmetic saves.
+_FAST_DEPTH = 128
+_FAST_COLUMNS = 128
+_FAST_DEPTH_UNIT = 16
+_LEAST_SPREAD = 0.25  # Gaussian columns have 0.8; an identity of depth 128 has 0.09.
+_CHUNK = 128  # Columns, so that NumPy's passes over them stay in the cache.
+
+Floats = NDArray[np.float32]
+
+
+class Storage(IntEnum):
+    """Numbered like `kiln_storage`."""
+
+    FP32 = 0
+    FP16 = 1
+    BF16 = 2
+    INT8 = 3
+
+
+_STORAGES = {
+    "float32": Storage.FP32,
+    "float16": Storage.FP16,
+    "bfloat16": Storage.BF16,
+    "int8": Storage.INT8,
+}
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    """The fields of `kiln_gemm_arguments` that describe B, under their names there."""
+
+    depth: int
+    columns: int
+    weights: NDArray[Any]
+    storage: Storage = Storage.FP32
+    column_scales: Floats | None = None
+    widening_scales: Floats | None = None
+    depth_energies: Floats | None = None
+
+    def fields(self) -> dict[str, int | NDArray[Any]]:
+        """Return the fields that are present: integers, and arrays to point at."""
+        return {
+            name: value if isinstance(value, np.ndarray) else int(value)
+            for name, value in vars(self).items()
+            if value is not None
+        }
+
+
+def pack_weights(
+    matrix: NDArray[Any],
+    target: Target,
+    *,
+    plain_arithmetic: bool = False,
+    column_scales: Floats | None = None,
+) -> PackedMatrix:
+    """Pack a `[depth, columns]` matrix of any strides, keeping its type and its exact values.
+
+    It is float32, float16, bfloat16 or int8, and stands for `matrix * column_scales`.
+    """
+    depth, columns = matrix.shape
+    storage = _STORAGES[matrix.dtype.name]
+    large = depth >= _FAST_DEPTH and columns >= _FAST_COLUMNS and depth % _FAST_DEPTH_UNIT == 0
+    balance = _measure(matrix) if large and not plain_arithmetic else None
+    if balance is None:
+        scales = None if column_scales is None else _padded(column_scales, target.panel)
+        return PackedMatrix(depth, columns, pack_panels(matrix, target.panel), storage, scales)
+
+    norms, energies = balance
+    width = 2 * target.panel  # Fast arithmetic takes panels two at a time.
+    factors = _padded(1 / np.where(norms > 0, norms, np.float32(1)), width)
+    weights = np.zeros((len(factors) // target.panel, depth, target.panel), matrix.dtype)
+    for start in range(0, columns, _CHUNK):
+        chunk = matrix[:, start : start + _CHUNK]
+        if storage == Storage.FP32:
+            chunk = chunk * factors[start : start + chunk.shape[1]]
+        panels = pack_panels(chunk, target.panel)
+        weights[start // target.panel :][: len(panels)] = panels
+    return PackedMatrix(
+        depth,
+        columns,
+        weights,
+        storage,
+        column_scales=_padded(norms if column_scales is None else norms * column_scales, width),
+        widening_scales=None if storage == Storage.FP32 else factors,
+        depth_energies=energies,
+    )
+
+
+def _measure(matrix: NDArray[Any]) -> tuple[Floats, Floats] | None:
+    """Return a power of two near each column's norm, and each row's energy after dividing by it.
+
+    Returns None for a matrix that must keep plain arithmetic: one that is not finite, or so
+    sparse (a filter bank, a selection) that a small result may stand beside a huge one.
+    """
+    depth, columns = matrix.shape
+    norms = np.zeros(columns, np.float32)
+    energies = np.zeros(depth)
+    spreads = np.ones(columns)  # The mean magnitude over the root mean square.
+    for start in range(0, columns, _CHUNK):
+        part = slice(start, start + _CHUNK)
+        sizes = np.abs(matrix[:, part].astype(np.float32, order="C"))
+        largest = sizes.max(axis=0)
+        live = largest > 0
+        if not (largest < 2.0**100).all():
+            return None
+        if not sizes.min() and ((sizes == 0).sum(axis=0)[live] > depth // 4).any():
+            return None
+        # Squares neither overflow nor all vanish once the largest entry is near 1.
+        exponents = np.maximum(np.frexp(largest)[1], -120)
+        sizes *= np.ldexp(np.float32(1), -exponents)
+        magnitudes = sizes.sum(axis=0)
+        sizes *= sizes
+        squares = np.where(live, sizes.sum(axis=0), np.float32(1))
+        spreads[part] = np.where(live, magnitudes / np.sqrt(squares * depth), 1)
+        roots = np.frexp(squares)[1] // 2
+        norms[part] = np.ldexp(live.astype(np.float32), np.maximum(exponents + roots, -126))
+        sizes /= squares
+        energies += sizes.sum(axis=1)
+    if np.median(spreads) < _LEAST_SPREAD or not norms.any():
+        return None
+    return norms, (energies / energies.mean()).astype(np.float32)
+
+
+def _padded(values: Floats, unit: int) -> Floats:
+    return np.pad(values.astype(np.float32), (0, -len(values) % unit))
