@@ -4,7 +4,6 @@
 
 #define FEW_ROWS 2            /* So few rows are bound by memory, and stream the weights. */
 #define STREAM_DISTANCE 2048  /* Bytes by which such a stream is prefetched. */
-#define ITEM_PRODUCTS 65536   /* Over a microsecond of work, which pays for handing it out. */
 #define ROW_BLOCK_FLOATS 65536 /* Of A: half of a 512 KB second-level cache. */
 
 typedef int8_t byte_vector __attribute__((ext_vector_type(LANES), aligned(1)));

@@ -8,6 +8,8 @@
 
 /* The deepest block: 16 KB, half of a first-level cache. */
 #define BLOCK_DEPTH (PANEL <= 16 ? 256 : 128)
+/* Over a microsecond of work, which pays for handing it to a thread. */
+#define ITEM_PRODUCTS 65536
 
 typedef struct {
     int64_t row, rows, column, columns; /* Its place in the result. */

@@ -10,6 +10,8 @@
 
 #define KILN_INLINE static inline __attribute__((always_inline))
 #define KILN_UNROLL _Pragma("clang loop unroll(full)")
+/* For rare loops, where vector code would only be bulk. */
+#define KILN_SCALAR _Pragma("clang loop vectorize(disable) unroll(disable)")
 #define KILN_INFINITY __builtin_inff()
 
 typedef float vector __attribute__((ext_vector_type(LANES)));

@@ -1,0 +1,24 @@
+/* Batches of C = epilogue(A B), where both operands are known only at run time. */
+#ifndef KILN_MATMUL_H
+#define KILN_MATMUL_H
+
+#include "epilogue.h"
+
+#define KILN_BATCH_RANK 4
+
+typedef struct {
+    int64_t rows, depth, columns;
+    int64_t batch_rank, batches[KILN_BATCH_RANK];
+    /* Any strides will do, so transposing and broadcasting cost nothing. */
+    const float *a;
+    int64_t a_batch_strides[KILN_BATCH_RANK], a_row_stride, a_step_stride;
+    const float *b;
+    int64_t b_batch_strides[KILN_BATCH_RANK], b_step_stride, b_column_stride;
+    float *c;
+    int64_t c_batch_strides[KILN_BATCH_RANK], c_stride;
+    kiln_epilogue epilogue; /* Its residual has the batch strides of C. */
+} kiln_matmul_arguments;
+
+kiln_status kiln_matmul(const kiln_context *, const kiln_matmul_arguments *);
+
+#endif

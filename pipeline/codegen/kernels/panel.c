@@ -1,0 +1,74 @@
+#include "panel.h"
+
+typedef float quad __attribute__((ext_vector_type(4), aligned(4)));
+
+KILN_INLINE void transpose_quads(float *to, int64_t to_stride, const float *from, int64_t stride) {
+    quad x[4];
+    KILN_UNROLL for (int i = 0; i < 4; i++) x[i] = *(const quad *)(from + i * stride);
+    quad low01 = __builtin_shufflevector(x[0], x[1], 0, 4, 1, 5);
+    quad low23 = __builtin_shufflevector(x[2], x[3], 0, 4, 1, 5);
+    quad high01 = __builtin_shufflevector(x[0], x[1], 2, 6, 3, 7);
+    quad high23 = __builtin_shufflevector(x[2], x[3], 2, 6, 3, 7);
+    *(quad *)to = __builtin_shufflevector(low01, low23, 0, 1, 4, 5);
+    *(quad *)(to + to_stride) = __builtin_shufflevector(low01, low23, 2, 3, 6, 7);
+    *(quad *)(to + 2 * to_stride) = __builtin_shufflevector(high01, high23, 0, 1, 4, 5);
+    *(quad *)(to + 3 * to_stride) = __builtin_shufflevector(high01, high23, 2, 3, 6, 7);
+}
+
+void kiln_transpose(float *to, int64_t to_stride, const float *from, int64_t from_stride,
+                    int64_t rows, int64_t columns) {
+    int64_t whole_rows = rows & -4, whole_columns = columns & -4;
+    for (int64_t i = 0; i < whole_rows; i += 4)
+        for (int64_t j = 0; j < whole_columns; j += 4)
+            transpose_quads(to + j * to_stride + i, to_stride, from + i * from_stride + j,
+                            from_stride);
+    for (int64_t i = 0; i < rows; i++) {
+        KILN_SCALAR for (int64_t j = i < whole_rows ? whole_columns : 0; j < columns; j++)
+            to[j * to_stride + i] = from[i * from_stride + j];
+    }
+}
+
+void kiln_pack_panel(float *panel, const float *from, int64_t step_stride, int64_t column_stride,
+                     int64_t depth, int64_t columns) {
+    columns = kiln_min(columns, PANEL);
+    if (column_stride == 1) {
+        for (int64_t k = 0; k < depth; k++) {
+            KILN_UNROLL for (int c = 0; c < PANEL; c += LANES)
+                vector_store(panel + k * PANEL + c,
+                             vector_load_first(from + k * step_stride + c, columns - c));
+        }
+        return;
+    }
+    if (columns < PANEL)
+        for (int64_t at = 0; at < depth * PANEL; at += LANES) vector_store(panel + at, 0);
+    if (step_stride == 1) {
+        kiln_transpose(panel, PANEL, from, column_stride, columns, depth);
+        return;
+    }
+    for (int64_t k = 0; k < depth; k++) {
+        KILN_SCALAR for (int64_t c = 0; c < columns; c++)
+            panel[k * PANEL + c] = from[k * step_stride + c * column_stride];
+    }
+}
+
+#define ROW_VECTORS 8 /* Enough sums to hide the latency of their additions. */
+
+KILN_INLINE void row_times_columns(int vectors, float *to, const float *x, const float *matrix,
+                                   int64_t stride, int64_t depth, int64_t columns) {
+    vector sums[ROW_VECTORS] = {0};
+    for (int64_t k = 0; k < depth; k++, matrix += stride) {
+        KILN_UNROLL for (int v = 0; v < vectors; v++)
+            sums[v] += x[k] * vector_load_first(matrix + v * LANES, columns - v * LANES);
+    }
+    KILN_UNROLL for (int v = 0; v < vectors; v++)
+        vector_store_first(to + v * LANES, sums[v], columns - v * LANES);
+}
+
+void kiln_row_times_matrix(float *to, const float *x, const float *matrix, int64_t stride,
+                           int64_t depth, int64_t columns) {
+    int64_t c = 0;
+    for (; c + ROW_VECTORS * LANES <= columns; c += ROW_VECTORS * LANES)
+        row_times_columns(ROW_VECTORS, to + c, x, matrix + c, stride, depth, ROW_VECTORS * LANES);
+    for (; c < columns; c += 2 * LANES)
+        row_times_columns(2, to + c, x, matrix + c, stride, depth, columns - c);
+}

@@ -1,0 +1,89 @@
+"""Calls the matrix kernels with their arguments given by name, and states what they should give."""
+
+import ctypes
+import math
+import re
+from functools import cache
+
+import numpy as np
+
+from graphkiln.pipeline.codegen.packing.epilogue import Activation
+from graphkiln.pipeline.codegen.toolchain import KERNELS
+from tests.kernel_harness import TARGET, build, context
+
+_SCALARS = {"int64_t": ctypes.c_int64, "float": ctypes.c_float}
+_BATCH_RANK = 4
+
+
+@cache
+def _bodies():
+    text = "".join(path.read_text() for path in KERNELS.glob("*.h"))
+    text = re.sub(r"/\*.*?\*/", "", text, flags=re.DOTALL)
+    return {name: body for body, name in re.findall(r"typedef struct {([^}]*)} (\w+);", text)}
+
+
+@cache
+def _c_type(name):
+    """Read a structure from the kernels' headers, so that the tests cannot drift from them."""
+    if name not in _bodies():
+        return _SCALARS.get(name, ctypes.c_int32)
+    fields = []
+    for kind, names in re.findall(r"(?:const )?(\w+) ([^;]+);", _bodies()[name]):
+        for star, field, array in re.findall(r"(\*?)(\w+)(\[\w+\])?", names):
+            element = ctypes.c_void_p if star else _c_type(kind)
+            fields.append((field, element * _BATCH_RANK if array else element))
+    return type(name, (ctypes.Structure,), {"_fields_": fields})
+
+
+def _fill(structure, fields):
+    for name, value in fields.items():
+        assert hasattr(structure, name), name
+        if isinstance(value, dict):
+            _fill(getattr(structure, name), value)
+        elif value is not None:
+            setattr(structure, name, value.ctypes.data if isinstance(value, np.ndarray) else value)
+
+
+def arguments_of(kernel, fields):
+    structure = _c_type(f"kiln_{kernel}_arguments")()
+    _fill(structure, fields)
+    return ctypes.byref(structure)
+
+
+def call(kernel, fields, *, threads=1, target=TARGET, cpu_traits=None):
+    function = getattr(build(kernel, target=target), f"kiln_{kernel}")
+    with context(threads, cpu_traits=cpu_traits) as kiln:
+        assert function(kiln, arguments_of(kernel, fields)) == 0
+
+
+def strides(array):
+    return tuple(stride // array.itemsize for stride in array.strides)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def activate(x, activation, alpha=0.0, beta=0.0):
+    erf = np.vectorize(math.erf, otypes=[float])
+    return {
+        Activation.IDENTITY: lambda: x,
+        Activation.RELU: lambda: np.maximum(x, 0),
+        Activation.CLIP: lambda: np.clip(x, alpha, beta),
+        Activation.LEAKY_RELU: lambda: np.where(x < 0, alpha * x, x),
+        Activation.HARD_SIGMOID: lambda: np.clip(alpha * x + beta, 0, 1),
+        Activation.HARD_SWISH: lambda: x * np.clip(alpha * x + beta, 0, 1),
+        Activation.SIGMOID: lambda: 1 / (1 + np.exp(-x)),
+        Activation.SILU: lambda: x / (1 + np.exp(-alpha * x)),
+        Activation.TANH: lambda: np.tanh(x),
+        Activation.GELU: lambda: x * (1 + erf(x / 2**0.5)) / 2,
+        Activation.GELU_TANH: lambda: (
+            x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
+        ),
+    }[activation]()
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """NaN and infinity must be in the same places, and the rest close to scale."""
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)

@@ -1,0 +1,123 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+from graphkiln.pipeline.codegen.packing.epilogue import Activation, Epilogue
+from graphkiln.pipeline.codegen.packing.gemm import pack_weights
+from tests.kernel_harness import SIXTEEN_LANES, TARGET, guarded
+from tests.matmul_harness import activate, assert_close, call, normal
+
+SEPARATE_ADDERS = 1
+METHODS = {
+    "plain": {"plain_arithmetic": True},
+    "paired": {"cpu_traits": SEPARATE_ADDERS, "item_rows": 0},
+    "strassen": {"cpu_traits": 0},
+    "both": {"cpu_traits": SEPARATE_ADDERS},
+}
+each_method = pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
+
+
+def gemm(a, b, *, epilogue=None, item_rows=None, plain_arithmetic=False, scales=None, **options):
+    target = options.get("target", TARGET)
+    packed = pack_weights(b, target, plain_arithmetic=plain_arithmetic, column_scales=scales)
+    fields = {k: v if isinstance(v, int) else guarded(v) for k, v in packed.fields().items()}
+    c = guarded(np.full((len(a), b.shape[1]), np.nan, np.float32))
+    fields |= {"rows": len(a), "a": guarded(a), "a_stride": a.shape[1], "epilogue": epilogue}
+    fields |= {"c": c, "c_stride": c.shape[1]}
+    call("gemm", fields | {"item_rows": len(a) if item_rows is None else item_rows}, **options)
+    return c
+
+
+def exact(a, b):
+    with np.errstate(invalid="ignore"):
+        return a.astype(float) @ b.astype(float)
+
+
+@pytest.mark.parametrize("target", [TARGET, SIXTEEN_LANES], ids=["host", "sixteen-lanes"])
+def test_any_shape_is_right_and_does_not_depend_on_the_threads(target):
+    random = np.random.default_rng(0)
+    for _ in range(120):
+        rows = random.choice([0, 1, 2, 3, 7, 13, 25, 50, 97, 331])
+        depth = random.choice([0, 1, 5, 24, 128, 255, 272, 528, 1030])
+        columns = random.choice([0, 1, 9, 16, 47, 130, 273])
+        a, b = normal(rows, depth), normal(depth, columns, seed=1)
+        options = {"target": target, "cpu_traits": int(random.integers(2))}
+        c = gemm(a, b, **options)
+        assert_close(c, exact(a, b))
+        np.testing.assert_array_equal(gemm(a, b, threads=3, **options), c)
+
+
+@pytest.mark.parametrize("activation", Activation)
+@pytest.mark.parametrize(("rows", "late"), [(1, False), (9, True), (9, False), (99, True)])
+def test_the_epilogue_applies(activation, rows, late):
+    a, b = normal(rows, 272), normal(272, 259) / 16
+    bias, residual = guarded(normal(259)), guarded(normal(rows, 259))
+    scale, shift = (1.5, -2.0) if late else (0.0, 0.0)
+    epilogue = Epilogue(activation, 0.25, 0.5, scale, shift, late).fields()
+    c = gemm(a, b, epilogue=epilogue | {"bias": bias, "residual": residual, "residual_stride": 259})
+    expected = activate(exact(a, b) + bias + (0 if late else residual), activation, 0.25, 0.5)
+    assert_close(c, expected * scale + shift + residual if late else expected, 2e-5)
+
+
+@each_method
+def test_nan_and_infinity_stay_in_their_rows(method):
+    a, b = normal(100, 256), normal(256, 256)
+    a[0, 3], a[17, 200], a[18, 0], a[99, 5] = np.nan, np.inf, -np.inf, np.inf
+    c = gemm(a, b, epilogue=Epilogue(Activation.RELU).fields(), **method)
+    assert_close(c, np.maximum(exact(a, b), 0))
+
+
+def test_weights_that_are_not_finite_stay_in_their_columns():
+    a, b = normal(100, 256), normal(256, 256)
+    b[4, 7], b[200, 100] = np.inf, np.nan
+    assert_close(gemm(a, b), exact(a, b))
+
+
+@each_method
+def test_rows_and_columns_of_any_size_keep_their_own_precision(method):
+    row_sizes = np.logspace(-25, 25, 100, dtype=np.float32)[:, None]
+    column_sizes = np.logspace(-10, 10, 256, dtype=np.float32)
+    a, b = normal(100, 256) * row_sizes, normal(256, 256) * column_sizes
+    a[50], b[:, 9] = 0, 0
+    c = gemm(a, b, **method)
+    assert_close(c / row_sizes / column_sizes, exact(a, b) / row_sizes / column_sizes)
+    assert not c[50].any()
+    assert not c[:, 9].any()
+
+
+@each_method
+def test_a_huge_feature_with_tiny_weights_costs_no_precision(method):
+    a, b = normal(100, 256), normal(256, 256)
+    a[:, 5] *= 1e6
+    b[5] *= 1e-6
+    assert_close(gemm(a, b, **method), exact(a, b))
+
+
+@each_method
+def test_a_filter_bank_keeps_its_small_results(method):
+    spectrum = np.exp(8 * normal(100, 256))
+    bank = np.eye(256, dtype=np.float32) + np.eye(256, k=1, dtype=np.float32)
+    np.testing.assert_allclose(gemm(spectrum, bank, **method), exact(spectrum, bank), rtol=1e-6)
+
+
+@pytest.mark.parametrize("item_rows", [0, 33])
+def test_one_batch_item_never_changes_a_bit_of_another(item_rows):
+    a, b = normal(4 * 33, 256), normal(256, 256)
+    other = a.copy()
+    other[:33], other[66:99] = np.nan, normal(33, 256, seed=1)
+    first, second = (gemm(x, b, item_rows=item_rows).reshape(4, 33, -1) for x in (a, other))
+    np.testing.assert_array_equal(first[1::2], second[1::2])
+
+
+def test_each_method_takes_effect():
+    a, b = normal(100, 256), normal(256, 256)
+    results = {gemm(a, b, **method).tobytes() for method in METHODS.values()}
+    assert len(results) == (4 if TARGET.lanes == 8 else 2)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.int8])
+@pytest.mark.parametrize("shape", [(1, 259, 40), (9, 20, 70), (9, 528, 130), (100, 528, 260)])
+def test_narrow_weights_are_widened_exactly(dtype, shape):
+    rows, depth, columns = shape
+    a, b, scales = normal(rows, depth), (normal(depth, columns) * 20).astype(dtype), normal(columns)
+    assert_close(gemm(a, b, scales=scales), exact(a, b) * scales)

@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+
+from graphkiln.pipeline.codegen.packing.integer_gemm import pack_integer_weights
+from tests.kernel_harness import SIXTEEN_LANES, TARGET, guarded
+from tests.matmul_harness import assert_close, call, normal
+
+INPUTS = {"float32": 0, "uint8": 1, "int8": 2}
+
+
+def multiply(a, b, zero_points, scales=None, target=TARGET, **fields):
+    packed = pack_integer_weights(b, zero_points, scales, target)
+    fields |= {k: v if isinstance(v, int) else guarded(v) for k, v in packed.items()}
+    c = guarded(np.full((len(a), b.shape[1]), 7, np.int32 if scales is None else np.float32))
+    fields |= {"rows": len(a), "a": guarded(a), "input": INPUTS[a.dtype.name]}
+    call("integer_gemm", fields | {"c": c, "c_stride": c.shape[1]}, threads=2, target=target)
+    return c
+
+
+@pytest.mark.parametrize("target", [TARGET, SIXTEEN_LANES], ids=["host", "sixteen-lanes"])
+def test_sums_are_exact_for_any_shape_sign_and_zero_point(target):
+    random = np.random.default_rng(0)
+
+    def any_bytes(dtype, *shape):
+        return random.integers(0, 256, shape, np.uint8).view(dtype)
+
+    for _ in range(80):
+        rows, columns = map(int, random.choice([0, 1, 4, 17, 170], 2))
+        depth = int(random.choice([0, 1, 2, 3, 30, 64, 1027]))
+        a_type, b_type = random.choice(["uint8", "int8"], 2)
+        a, b = any_bytes(a_type, rows, depth), any_bytes(b_type, depth, columns)
+        a_zero, b_zeros = any_bytes(a_type, 1), any_bytes(b_type, columns)
+        c = multiply(a, b, b_zeros, target=target, a_zero_point=a_zero)
+        np.testing.assert_array_equal(c, (a.astype(float) - a_zero) @ (b.astype(float) - b_zeros))
+
+
+def test_the_largest_products_do_not_saturate():
+    a, b = np.full((3, 512), 255, np.uint8), np.full((512, 20), -128, np.int8)
+    assert (multiply(a, b, np.int8([127])) == 512 * 255 * -255).all()
+
+
+@pytest.mark.parametrize("offset", [0, 10, -10])
+def test_dynamic_quantisation_follows_the_onnx_definition(offset):
+    a, scales, bias = normal(70, 301) + offset, normal(37), guarded(normal(37))
+    b = (normal(301, 37) * 30).astype(np.int8)
+    least, greatest = a.min(initial=0), a.max(initial=0)
+    scale = (greatest - least) / np.float32(255)
+    zero = np.rint(-least / scale)
+    quantised = np.clip(np.rint(a / scale) + zero, 0, 255).astype(float)
+    c = multiply(a, b, np.int8([0]), scales, epilogue={"bias": bias})
+    assert_close(c, (quantised - zero) @ b * scale * scales + bias, 1e-6)
