@@ -173,8 +173,8 @@ KILN_INLINE void two_steps(int paired, tile *t, const float *a, const float *blo
             t->sums[r][v] += a1 * b1[v];
         }
         KILN_UNROLL for (int v = 0; v < split; v++) t->sums[r][v] += (a0 + b1[v]) * (a1 + b0[v]);
-#ifdef __AVX2__
-        if (LANES == 8) __asm__ volatile("" : "+x"(t->sums[r][0]), "+x"(t->sums[r][1])::"memory");
+#if defined(__AVX2__) && LANES == 8
+        __asm__ volatile("" : "+x"(t->sums[r][0]), "+x"(t->sums[r][1])::"memory");
 #endif
     }
 }

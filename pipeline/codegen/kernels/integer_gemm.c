@@ -129,9 +129,9 @@ KILN_INLINE void run_tile(int rows, const plan *p, strip *s, int64_t row) {
         KILN_UNROLL for (int u = 0; u < 2; u++, b += TILE_VECTORS) {
             TILE_EACH(rows, r, v) {
                 sums[r][v] += multiply_pairs(a[r * p->stride + k + u], b[v]);
-#ifdef __AVX2__
+#if defined(__AVX2__) && LANES == 8
                 /* Otherwise the compiler reorders the sums until it runs out of registers. */
-                if (LANES == 8) __asm__ volatile("" : "+x"(sums[r][v]));
+                __asm__ volatile("" : "+x"(sums[r][v]));
 #endif
             }
         }
