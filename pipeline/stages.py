@@ -3,15 +3,15 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import cache
-from importlib import metadata
-from pathlib import Path
+from dataclasses import asdict, dataclass, field
 from pkgutil import resolve_name
 from typing import Any
 
+from graphkiln.pipeline.fingerprint import compiler_fingerprint, compiler_has_changed
 from graphkiln.pipeline.options.model import Options, ReadFrom
-from graphkiln.store import Entry, Key, Store
+from graphkiln.pipeline.options.parse import parse_options
+from graphkiln.pipeline.verify.verdict import Verdict
+from graphkiln.store import DamagedError, Entry, Key, Store
 
 StageFunction = Callable[[Key, Options, Store], Entry]
 """Takes the previous stage's result, which for the first two stages is the captured source."""
@@ -27,6 +27,11 @@ class Request:
     tolerance: float | None = None
     verify: bool = True
 
+    @property
+    def cache_key(self) -> Key:
+        """Where its artefact is remembered, so that one look-up stands for all five stages."""
+        return _cache_key("artefact", self.source, self.options)
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -40,25 +45,116 @@ class Outcome:
     cached: bool
 
 
+@dataclass(frozen=True)
+class Result:
+    artefact: Key
+    verdict: Verdict | None  # None if it has not been verified.
+    cached: bool  # No compile stage ran.
+
+
 CHECK = Stage("check", "graphkiln.pipeline.options.stage:check")
 PREPROCESS = Stage("preprocess", "graphkiln.pipeline.preprocess.stage:preprocess")
 PLACEMENT = Stage("placement", "graphkiln.pipeline.placement.stage:place")
 FUSION = Stage("fusion", "graphkiln.pipeline.fusion.stage:fuse")
 BUILD = Stage("build", "graphkiln.pipeline.build.stage:build")
 STAGES = (CHECK, PREPROCESS, PLACEMENT, FUSION, BUILD)
+VERIFY = Stage("verify", "graphkiln.pipeline.verify.stage:verify")
+
+
+def run_request(
+    request: Request, store: Store, announce: Callable[[Stage], object] = lambda stage: None
+) -> Result:
+    """Run every stage that is not cached, in this process. `announce` hears each one start."""
+    try:
+        return _run_request(request, store, announce)
+    except DamagedError:  # The object has been removed, so this time its stage runs again.
+        return _run_request(request, store, announce)
 
 
 def run_stage(stage: Stage, previous: Key, request: Request, store: Store) -> Outcome:
-    options = Options.model_validate(request.options)
-    read = _options_read_by(stage, options)
-    text = json.dumps([compiler_fingerprint(), stage.name, previous, read], sort_keys=True)
-    cache_key = hashlib.sha256(text.encode()).hexdigest()
-    if entry := store.lookup(cache_key):
-        return Outcome(entry.key, cached=True)
-    function: StageFunction = resolve_name(stage.function)
-    entry = function(previous, options, store)
-    store.remember(cache_key, entry)
-    return Outcome(entry.key, cached=False)
+    options = parse_options(request.options)
+    cache_key = _stage_key(stage, previous, options)
+    entry = store.lookup(cache_key)
+    cached = entry is not None
+    if entry is None:
+        function: StageFunction = resolve_name(stage.function)
+        entry = function(previous, options, store)
+        _remember(cache_key, entry, store)
+    if stage is BUILD:
+        _remember(request.cache_key, entry, store)
+    return Outcome(entry.key, cached)
+
+
+def run_verify(artefact: Key, request: Request, store: Store) -> Verdict:
+    """Check an artefact against its source. A mismatch raises `VerificationError`."""
+    if known := find_verdict(artefact, request, store):
+        return known
+    verdict: Verdict = resolve_name(VERIFY.function)(artefact, request, store)
+    if verdict.verified:  # What this machine could not check, another may.
+        entry = Entry(store.put(json.dumps(asdict(verdict)).encode()))
+        _remember(_verdict_key(artefact, request), entry, store)
+    return verdict
+
+
+def find_result(request: Request, store: Store) -> Result | None:
+    """Return the request's artefact if it is cached, with its verdict if that is cached too."""
+    entry = store.lookup(request.cache_key)
+    if entry is None:
+        return None
+    verdict = find_verdict(entry.key, request, store) if request.verify else None
+    return Result(entry.key, verdict, cached=True)
+
+
+def find_verdict(artefact: Key, request: Request, store: Store) -> Verdict | None:
+    entry = store.lookup(_verdict_key(artefact, request))
+    if entry is None:
+        return None
+    fields = json.loads(store.get(entry.key))
+    return Verdict(**{**fields, "cases": tuple(fields["cases"])})
+
+
+def first_uncached(request: Request, store: Store) -> Stage | None:
+    """Return the first compile stage whose result is not in the cache."""
+    options, previous = parse_options(request.options), request.source
+    for stage in STAGES:
+        entry = store.lookup(_stage_key(stage, previous, options))
+        if entry is None:
+            return stage
+        previous = entry.key
+    return None
+
+
+def _run_request(request: Request, store: Store, announce: Callable[[Stage], object]) -> Result:
+    key, cached = request.source, True
+    if entry := store.lookup(request.cache_key):
+        key = entry.key
+    else:
+        for stage in STAGES:
+            announce(stage)
+            outcome = run_stage(stage, key, request, store)
+            key, cached = outcome.key, cached and outcome.cached
+    if not request.verify:
+        return Result(key, None, cached)
+    announce(VERIFY)
+    return Result(key, run_verify(key, request, store), cached)
+
+
+def _remember(cache_key: Key, entry: Entry, store: Store) -> None:
+    if not compiler_has_changed():
+        store.remember(cache_key, entry)
+
+
+def _stage_key(stage: Stage, previous: Key, options: Options) -> Key:
+    return _cache_key(stage.name, previous, _options_read_by(stage, options))
+
+
+def _verdict_key(artefact: Key, request: Request) -> Key:
+    return _cache_key(VERIFY.name, artefact, request.cache_key, request.data, request.tolerance)
+
+
+def _cache_key(*parts: Any) -> Key:
+    text = json.dumps([compiler_fingerprint(), *parts], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _options_read_by(stage: Stage, options: Options) -> dict[str, Any]:
@@ -71,17 +167,3 @@ def _options_read_by(stage: Stage, options: Options) -> dict[str, Any]:
         if any(mark in info.metadata for mark in so_far)
     }
     return options.model_dump(mode="json", include=names)
-
-
-@cache
-def compiler_fingerprint() -> str:
-    """Hash the compiler's own code and its libraries' versions."""
-    digest = hashlib.sha256()
-    package = Path(__file__).parents[1]
-    for folder in ("pipeline", "runtime"):
-        for path in sorted((package / folder).rglob("*.*")):
-            if path.suffix in (".py", ".c", ".h"):
-                digest.update(path.read_bytes())
-    for library in ("numpy", "onnx", "onnxruntime", "ziglang"):
-        digest.update(metadata.version(library).encode())
-    return digest.hexdigest()

@@ -101,6 +101,12 @@ class Store:
             raise self._damaged(key)
         return self.folder.root / object_name(key)
 
+    def size(self, key: Key) -> int:
+        """Return an object's size without reading it, or 0 if it is not there."""
+        with suppress(OSError):
+            return (self.folder.root / object_name(key)).stat().st_size
+        return (self.remote and self.remote.size(object_name(key))) or 0
+
     def export(self, key: Key, destination: Path) -> None:
         """Copy an object out, hashing every byte. The file appears whole or not at all."""
         source, digest = self.path(key), hashlib.sha256()
@@ -114,6 +120,11 @@ class Store:
             draft.replace(destination)
         finally:
             draft.unlink(missing_ok=True)
+
+    def holds(self, keys: Sequence[Key]) -> bool:
+        if self.remote:
+            return not self.remote.lacks([object_name(key) for key in keys])
+        return all(map(self._is_here, keys))
 
     def check(self, key: Key) -> bool:
         """Hash an object where the store keeps it, whatever its seal says; remove it if damaged."""
@@ -129,11 +140,7 @@ class Store:
     def lookup(self, cache_key: Key) -> Entry | None:
         """Return what was remembered, unless any of its objects is gone or damaged."""
         entry = self.peek(cache_key)
-        if entry is None:
-            return None
-        if self.remote:
-            return None if self.remote.lacks([object_name(key) for key in entry.keys]) else entry
-        return entry if all(map(self._is_here, entry.keys)) else None
+        return entry if entry and self.holds(entry.keys) else None
 
     def peek(self, cache_key: Key) -> Entry | None:
         """Return what was remembered, without looking at its objects."""

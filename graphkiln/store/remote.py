@@ -46,8 +46,8 @@ class Remote:
     def lacks(self, names: Sequence[str]) -> Sequence[str]:
         """Return those of these files that are not there."""
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-            there = pool.map(self._holds, names)
-            return [name for name, found in zip(names, there, strict=True) if not found]
+            sizes = pool.map(self.size, names)
+            return [name for name, size in zip(names, sizes, strict=True) if size is None]
 
     def upload(self, file: Path, name: str) -> None:
         with self._open(name) as (system, path):
@@ -63,10 +63,10 @@ class Remote:
             while chunk := file.read(_CHUNK):
                 yield chunk
 
-    def _holds(self, name: str) -> bool:
+    def size(self, name: str) -> int | None:
         with self._open(name) as (system, path), suppress(FileNotFoundError):
-            return bool(system.info(path)["type"] == "file")
-        return False
+            return int(system.size(path))
+        return None
 
     @contextmanager
     def _open(self, name: str) -> Iterator[tuple[Any, str]]:

@@ -1,0 +1,47 @@
+"""Which compiler this is: a hash of its own files and of its libraries' versions."""
+
+import hashlib
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+_LIBRARIES = ("ml-dtypes", "numpy", "onnx", "onnxruntime", "protobuf", "ziglang")
+_SUFFIXES = (".py", ".c", ".h", ".tsv", ".json", ".proto")
+
+_Stamps = dict[Path, tuple[int, int] | None]
+
+
+def compiler_fingerprint() -> str:
+    return _survey()[0]
+
+
+def compiler_has_changed() -> bool:
+    """Say whether the compiler's files were replaced after this process took its fingerprint.
+
+    Kernels and lazily imported modules are read late, so such a process is of no one version.
+    """
+    return any(_stamp(path) != stamp for path, stamp in _survey()[1].items())
+
+
+@cache
+def _survey() -> tuple[str, _Stamps]:
+    package = Path(__file__).parents[1]
+    digest = hashlib.sha256()
+    stamps: _Stamps = {}
+    for folder in ("pipeline", "runtime"):
+        for path in sorted((package / folder).rglob("[!.]*.*")):
+            if path.suffix in _SUFFIXES:
+                stamps[path] = _stamp(path)
+                digest.update(path.relative_to(package).as_posix().encode())
+                digest.update(hashlib.sha256(path.read_bytes()).digest())
+    for library in _LIBRARIES:
+        digest.update(f"{library} {metadata.version(library)}".encode())
+    return digest.hexdigest(), stamps
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_mtime_ns, status.st_size
