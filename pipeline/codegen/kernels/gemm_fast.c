@@ -157,8 +157,16 @@ static void pack_tile(const void *arguments, int64_t item, int32_t thread) {
 
 /* ---- Products ---- */
 
-/* Two steps of the depth. The empty statements keep the compiler from running ahead with the
- * loads, for which there are no registers. */
+/* sum + x y. The paired tile fills every register, and left to itself the compiler spills some. */
+KILN_INLINE vector accumulate(vector sum, vector x, vector y) {
+#if defined(__FMA__) && defined(__AVX2__) && LANES == 8
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(x), "x"(y));
+    return sum;
+#else
+    return sum + x * y;
+#endif
+}
+
 KILN_INLINE void two_steps(int paired, tile *t, const float *a, const float *block) {
     vector b0[TILE_VECTORS], b1[TILE_VECTORS];
     KILN_UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
@@ -168,14 +176,12 @@ KILN_INLINE void two_steps(int paired, tile *t, const float *a, const float *blo
     const int split = paired ? TILE_VECTORS / 2 : 0;
     KILN_UNROLL for (int r = 0; r < HEIGHT; r++) {
         vector a0 = a[r * STEP], a1 = a[r * STEP + 1];
-        KILN_UNROLL for (int v = split; v < TILE_VECTORS; v++) {
-            t->sums[r][v] += a0 * b0[v];
-            t->sums[r][v] += a1 * b1[v];
-        }
-        KILN_UNROLL for (int v = 0; v < split; v++) t->sums[r][v] += (a0 + b1[v]) * (a1 + b0[v]);
-#if defined(__AVX2__) && LANES == 8
-        __asm__ volatile("" : "+x"(t->sums[r][0]), "+x"(t->sums[r][1])::"memory");
-#endif
+        KILN_UNROLL for (int v = split; v < TILE_VECTORS; v++)
+            t->sums[r][v] = accumulate(t->sums[r][v], a0, b0[v]);
+        KILN_UNROLL for (int v = split; v < TILE_VECTORS; v++)
+            t->sums[r][v] = accumulate(t->sums[r][v], a1, b1[v]);
+        KILN_UNROLL for (int v = 0; v < split; v++)
+            t->sums[r][v] = accumulate(t->sums[r][v], a0 + b1[v], a1 + b0[v]);
     }
 }
 
