@@ -1,5 +1,5 @@
-/* Both operands are widened to 16 bits and lose their zero points before they are multiplied.
- * The instruction that multiplies bytes would be faster, but its sums saturate. */
+/* x86 multiplies bytes fastest with an instruction that adds each two products in 16 bits, and
+ * saturates. The packer splits any weights that could make it do so, so the sums are exact. */
 #include "integer_gemm.h"
 #include "strip.h"
 
@@ -7,36 +7,49 @@
 #define MOST_ROWS 160          /* Of an item. */
 #define SPAN 16384             /* Elements of A that one item prepares. */
 
-typedef int16_t pair_vector __attribute__((ext_vector_type(2 * LANES), aligned(4)));
-typedef int8_t byte_pair_vector __attribute__((ext_vector_type(2 * LANES), aligned(1)));
-typedef int16_t short_vector __attribute__((ext_vector_type(LANES), aligned(2)));
+typedef int16_t word_vector __attribute__((ext_vector_type(2 * LANES)));
+typedef uint16_t unsigned_word_vector __attribute__((ext_vector_type(2 * LANES)));
+typedef char byte_vector __attribute__((vector_size(4 * LANES)));
+typedef int_vector step_vector __attribute__((aligned(4)));
+typedef uint8_t narrow_vector __attribute__((ext_vector_type(LANES), aligned(1)));
 
 typedef struct {
     const kiln_integer_gemm_arguments *gemm;
-    int64_t pairs, stride; /* Pairs of steps in a row of A, and from one row of `wide` to the next. */
-    int32_t *wide;         /* A in 16 bits. */
+    int64_t steps, stride; /* The steps in a row of A, and from one row of `bytes` to the next. */
+    int32_t *bytes;        /* A, unsigned. */
     float *ranges;         /* The least and the greatest element of each span. */
     int64_t span_rows, height, width, across;
     float scale, zero_point;
 } plan;
 
-/* In each lane, the sum of the products of its two halves. */
-KILN_INLINE int_vector multiply_pairs(int_vector x, int_vector y) {
 #if defined(__AVX512BW__) && LANES == 16
-    return (int_vector)__builtin_ia32_pmaddwd512((pair_vector)x, (pair_vector)y);
+#define X86_BUILTIN(name) __builtin_ia32_##name##512
 #elif defined(__AVX2__) && LANES == 8
-    return (int_vector)__builtin_ia32_pmaddwd256((pair_vector)x, (pair_vector)y);
-#elif defined(__SSE2__) && LANES == 4
-    return (int_vector)__builtin_ia32_pmaddwd128((pair_vector)x, (pair_vector)y);
+#define X86_BUILTIN(name) __builtin_ia32_##name##256
+#elif defined(__SSSE3__) && LANES == 4
+#define X86_BUILTIN(name) __builtin_ia32_##name##128
+#endif
+
+/* In each lane, the sum of four unsigned bytes of `a` times four signed ones of `b`. */
+KILN_INLINE int_vector multiply_bytes(int_vector a, int_vector b) {
+#ifdef X86_BUILTIN
+    word_vector pairs = (word_vector)X86_BUILTIN(pmaddubsw)((byte_vector)a, (byte_vector)b);
+    return (int_vector)X86_BUILTIN(pmaddwd)(pairs, (word_vector)1);
 #else
-    typedef int32_t long_vector __attribute__((ext_vector_type(2 * LANES)));
-    long_vector products = __builtin_convertvector((pair_vector)x, long_vector) *
-                           __builtin_convertvector((pair_vector)y, long_vector);
-    return products.even + products.odd;
+    unsigned_word_vector x = (unsigned_word_vector)a;
+    word_vector y = (word_vector)b;
+    word_vector pairs = (word_vector)(x & 255) * (y << 8 >> 8) + (word_vector)(x >> 8) * (y >> 8);
+    return __builtin_convertvector(pairs.even, int_vector) +
+           __builtin_convertvector(pairs.odd, int_vector);
 #endif
 }
 
 /* ---- Preparing A ---- */
+
+/* Flipping the top bit turns signed bytes into unsigned ones with the same differences. */
+static uint8_t sign_flip(const kiln_integer_gemm_arguments *g) {
+    return g->input == KILN_SIGNED_BYTES ? 0x80 : 0;
+}
 
 static void find_range(const void *arguments, int64_t item, int32_t thread) {
     const plan *p = arguments;
@@ -64,81 +77,77 @@ static void choose_scale(plan *p, int64_t spans) {
     p->zero_point = (__builtin_fminf(-least / p->scale, 255) + ROUNDING_SHIFT) - ROUNDING_SHIFT;
 }
 
-static void widen_row(const plan *p, int64_t row, int16_t *restrict to) {
-    const kiln_integer_gemm_arguments *g = p->gemm;
-    const int64_t depth = g->depth;
-    if (g->input == KILN_QUANTIZE_DYNAMICALLY) {
-        const float *a = (const float *)g->a + row * depth, scale = p->scale;
-        const vector low = -p->zero_point, high = 255 - p->zero_point;
-        for (int64_t k = 0; k < depth; k += LANES) {
-            vector x = vector_min(vector_max(vector_load_first(a + k, depth - k) / scale, low), high);
-            /* The low half of the sum is the rounded value. */
-            int_vector rounded = (int_vector)(x + ROUNDING_SHIFT);
-            *(short_vector *)(to + k) = __builtin_convertvector(rounded, short_vector);
-        }
-    } else {
-        /* Flipping the top bit turns signed bytes into unsigned ones with the same differences. */
-        const uint8_t flip = g->input == KILN_SIGNED_BYTES ? 0x80 : 0;
-        const uint8_t *a = (const uint8_t *)g->a + row * depth, *zero_point = g->a_zero_point;
-        const int16_t zero = (zero_point ? *zero_point : 0) ^ flip;
-        for (int64_t k = 0; k < depth; k++) to[k] = (a[k] ^ flip) - zero;
-    }
-    KILN_UNROLL for (int k = 0; k < 3; k++) to[depth + k] = 0; /* The depth is padded to 4. */
+KILN_INLINE int_vector quantize(vector x, float scale, float zero_point) {
+    x = vector_min(vector_max(x / scale, -zero_point), 255 - zero_point);
+    /* The low byte of the sum is the result. Rounding comes first, for the sake of ties. */
+    return (int_vector)((x + ROUNDING_SHIFT) + zero_point);
 }
 
-static void widen_span(const void *arguments, int64_t item, int32_t thread) {
+/* Bytes past the depth may hold anything, since their weights are zero. */
+static void prepare_span(const void *arguments, int64_t item, int32_t thread) {
     const plan *p = arguments;
-    int64_t end = kiln_min(p->gemm->rows, (item + 1) * p->span_rows);
-    for (int64_t row = item * p->span_rows; row < end; row++)
-        widen_row(p, row, (int16_t *)(p->wide + row * p->stride));
+    const kiln_integer_gemm_arguments *g = p->gemm;
+    const int64_t depth = g->depth, end = kiln_min(g->rows, (item + 1) * p->span_rows);
+    const float scale = p->scale, zero_point = p->zero_point;
+    for (int64_t row = item * p->span_rows; row < end; row++) {
+        uint8_t *restrict to = (uint8_t *)(p->bytes + row * p->stride);
+        if (g->input == KILN_QUANTIZE_DYNAMICALLY) {
+            const float *a = (const float *)g->a + row * depth;
+            for (int64_t k = 0; k < depth; k += LANES) {
+                int_vector x = quantize(vector_load_first(a + k, depth - k), scale, zero_point);
+                *(narrow_vector *)(to + k) = __builtin_convertvector(x, narrow_vector);
+            }
+        } else {
+            const uint8_t *a = (const uint8_t *)g->a + row * depth, flip = sign_flip(g);
+            for (int64_t k = 0; k < depth; k++) to[k] = a[k] ^ flip;
+        }
+    }
 }
 
 /* ---- Products ---- */
 
-static void widen_block(const plan *p, int64_t panel, int64_t pair, int64_t pairs, int_vector *to) {
-    const kiln_integer_gemm_arguments *g = p->gemm;
-    const byte_pair_vector *from = (const void *)(g->weights + (panel * p->pairs + pair) * 2 * PANEL);
-    pair_vector zeros[TILE_VECTORS];
-    TILE_EACH(1, r, v) zeros[v] = ((const pair_vector *)g->zero_points)[panel * TILE_VECTORS + v];
-    for (int64_t left = pairs; left > 0; left--)
-        TILE_EACH(1, r, v)
-        *to++ = (int_vector)(__builtin_convertvector(*from++, pair_vector) - zeros[v]);
-}
-
-/* One block of weights, and where its results go. */
 typedef struct {
-    const int_vector *block;
-    int64_t pair, pairs, column, columns;
-    const int8_t *ahead;
+    const step_vector *weights;
+    const int32_t *repeats;
+    int64_t repeat_count, column, columns;
+    const char *ahead; /* The next panel, which each step prefetches `pace` bytes of. */
     int64_t pace;
 } strip;
+
+KILN_INLINE void run_step(int rows, int_vector sums[][TILE_VECTORS], const int32_t *a,
+                          int64_t stride, const step_vector *b) {
+    int_vector left, right[TILE_VECTORS];
+    TILE_EACH(1, r, v) right[v] = b[v];
+    TILE_EACH(rows, r, v) {
+        if (v == 0) left = a[r * stride];
+        sums[r][v] += multiply_bytes(left, right[v]);
+#if defined(__AVX2__) && LANES == 8
+        /* Otherwise the compiler reorders the sums until it runs out of registers. */
+        __asm__ volatile("" : "+x"(sums[r][v]));
+#endif
+    }
+}
 
 KILN_INLINE void run_tile(int rows, const plan *p, strip *s, int64_t row) {
     const kiln_integer_gemm_arguments *g = p->gemm;
     int_vector sums[TILE_ROWS][TILE_VECTORS];
-    float *c = (float *)g->c + row * g->c_stride + s->column;
-    TILE_EACH(rows, r, v) {
-        float *earlier = c + r * g->c_stride + v * LANES;
-        sums[r][v] = s->pair ? (int_vector)vector_load_first(earlier, s->columns - v * LANES) : 0;
-    }
-    const int32_t *a = p->wide + row * p->stride + s->pair;
-    const int_vector *b = s->block;
-    const int8_t *ahead = s->ahead;
-    _Pragma("nounroll") for (int64_t k = 0; k < s->pairs; k += 2, ahead += s->pace) {
-        __builtin_prefetch(ahead, 0, 2);
-        KILN_UNROLL for (int u = 0; u < 2; u++, b += TILE_VECTORS) {
-            TILE_EACH(rows, r, v) {
-                sums[r][v] += multiply_pairs(a[r * p->stride + k + u], b[v]);
-#if defined(__AVX2__) && LANES == 8
-                /* Otherwise the compiler reorders the sums until it runs out of registers. */
-                __asm__ volatile("" : "+x"(sums[r][v]));
-#endif
-            }
-        }
+    const step_vector *b = s->weights, *column_sums = (const void *)(g->column_sums + s->column);
+    TILE_EACH(rows, r, v) sums[r][v] = -(int32_t)p->zero_point * column_sums[v];
+    const int32_t *a = p->bytes + row * p->stride;
+    const int64_t stride = p->stride, pace = s->pace;
+    const char *ahead = s->ahead;
+    const int32_t *end = a + p->steps;
+    _Pragma("nounroll") for (const int32_t *at = a; at < end; at++, b += TILE_VECTORS) {
+        __builtin_prefetch(ahead += pace, 0, 2);
+        run_step(rows, sums, at, stride, b);
     }
     s->ahead = ahead;
+    _Pragma("nounroll") for (int64_t i = 0; i < s->repeat_count; i++, b += TILE_VECTORS)
+        run_step(rows, sums, a + s->repeats[i], stride, b);
+
     tile t;
-    if (s->pair + s->pairs < p->pairs || !g->column_scales) {
+    float *c = (float *)g->c + row * g->c_stride + s->column;
+    if (!g->column_scales) {
         TILE_EACH(rows, r, v) t.sums[r][v] = (vector)sums[r][v];
         tile_store(&t, rows, c, g->c_stride, s->columns);
         return;
@@ -152,20 +161,19 @@ KILN_INLINE void run_tile(int rows, const plan *p, strip *s, int64_t row) {
 }
 
 static void run_panel(const plan *p, int64_t first, int64_t end, int64_t column) {
-    int_vector block[BLOCK_DEPTH * TILE_VECTORS];
-    int64_t panel = column / PANEL, block_pairs = even_part(p->pairs, BLOCK_DEPTH, 2);
-    strip s = {block, .column = column, .columns = p->gemm->columns - column};
-    s.pace = kiln_divide_up(4 * PANEL, kiln_divide_up(end - first, HEIGHT));
-    do {
-        s.pairs = kiln_min(block_pairs, p->pairs - s.pair);
-        s.ahead = p->gemm->weights + (panel * p->pairs + s.pair + s.pairs) * 2 * PANEL;
-        widen_block(p, panel, s.pair, s.pairs, block);
-        for (int64_t row = first, rows; row < end; row += rows) {
-            rows = kiln_min(HEIGHT, end - row);
-            TILE_FOR_ROWS(rows, run_tile, p, &s, row)
-        }
-        s.pair += s.pairs;
-    } while (s.pair < p->pairs);
+    const kiln_integer_gemm_arguments *g = p->gemm;
+    int64_t panel = column / PANEL, start = g->repeat_starts[panel];
+    strip s = {.weights = (const step_vector *)g->weights + (panel * p->steps + start) * TILE_VECTORS,
+               .repeats = g->repeats + start,
+               .repeat_count = g->repeat_starts[panel + 1] - start,
+               .column = column,
+               .columns = g->columns - column,
+               .pace = kiln_divide_up(4 * PANEL, kiln_divide_up(end - first, HEIGHT))};
+    s.ahead = (const char *)(s.weights + (p->steps + s.repeat_count) * TILE_VECTORS);
+    for (int64_t row = first, rows; row < end; row += rows) {
+        rows = kiln_min(HEIGHT, end - row);
+        TILE_FOR_ROWS(rows, run_tile, p, &s, row)
+    }
 }
 
 static void run_block(const void *arguments, int64_t item, int32_t thread) {
@@ -177,18 +185,20 @@ static void run_block(const void *arguments, int64_t item, int32_t thread) {
 
 kiln_status kiln_integer_gemm(const kiln_context *context, const kiln_integer_gemm_arguments *g) {
     if (g->rows == 0 || g->columns == 0) return KILN_OK;
-    plan p = {g, .pairs = kiln_round_up(g->depth, 4) / 2, .scale = g->a_scale ? *g->a_scale : 1};
-    p.stride = kiln_round_up(p.pairs + 2, LINE_FLOATS);
+    plan p = {g, .steps = kiln_divide_up(g->depth, 4), .scale = g->a_scale ? *g->a_scale : 1};
+    p.stride = (kiln_divide_up(p.steps, LINE_FLOATS) | 1) * LINE_FLOATS; /* Odd, to use all cache sets. */
     p.span_rows = kiln_divide_up(SPAN, kiln_max(g->depth, 1));
     int64_t spans = kiln_divide_up(g->rows, p.span_rows);
-    p.wide = kiln_scratch(context, (g->rows * p.stride + 2 * spans) * 4);
-    if (!p.wide) return KILN_OUT_OF_MEMORY;
-    p.ranges = (float *)(p.wide + g->rows * p.stride);
+    p.bytes = kiln_scratch(context, (g->rows * p.stride + 2 * spans) * 4);
+    if (!p.bytes) return KILN_OUT_OF_MEMORY;
+    p.ranges = (float *)(p.bytes + g->rows * p.stride);
     if (g->input == KILN_QUANTIZE_DYNAMICALLY) {
         kiln_parallel_for(context, find_range, &p, spans);
         choose_scale(&p, spans);
+    } else {
+        p.zero_point = (g->a_zero_point ? *(const uint8_t *)g->a_zero_point : 0) ^ sign_flip(g);
     }
-    kiln_parallel_for(context, widen_span, &p, spans);
+    kiln_parallel_for(context, prepare_span, &p, spans);
 
     p.height = even_part(g->rows, MOST_ROWS, HEIGHT);
     p.width = kiln_divide_up(ITEM_PRODUCTS, p.height * kiln_max(g->depth, 8) * PANEL) * PANEL;

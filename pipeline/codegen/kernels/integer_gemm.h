@@ -17,8 +17,12 @@ typedef struct {
     const void *a_zero_point; /* One byte of A's type. */
     const float *a_scale;
 
-    const int8_t *weights;      /* [panels][pairs of steps][PANEL][2] */
-    const int16_t *zero_points; /* [panels][PANEL][2] */
+    /* A step is four adjacent elements of the depth, and its weights are [PANEL][4]. Each panel
+     * has every step in order, and then the repeats: steps whose weights were too large for one. */
+    const int8_t *weights;
+    const int32_t *repeat_starts; /* Where each panel's repeats start, and the last one's end. */
+    const int32_t *repeats;       /* The number of each repeated step. */
+    const int32_t *column_sums;
 
     /* With scales, C is epilogue(sums * a_scale * column_scales) in fp32. Without, the sums. */
     const float *column_scales;

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphkiln.pipeline.codegen.packing.panels import pack_panels
 from graphkiln.pipeline.codegen.targets import Target
+
+_PAIR_LIMIT = 128  # 255 times this much still fits 16 bits.
 
 
 def pack_integer_weights(
@@ -17,19 +18,39 @@ def pack_integer_weights(
     There is one zero point and one scale for the whole matrix, or one for each column.
     """
     depth, columns = matrix.shape
-    padding = -columns % target.panel
-    zeros = np.broadcast_to(zero_points.astype(np.int16).ravel(), columns)
-    if matrix.dtype == np.uint8:
-        matrix, zeros = (matrix ^ np.uint8(0x80)).view(np.int8), zeros - np.int16(128)
-    steps = np.pad(matrix, ((0, -depth % 4), (0, 0))).view(np.uint8)
-    pairs = steps[0::2] | steps[1::2].astype("<u2") << 8
+    centred = matrix.astype(np.int16) - zero_points.astype(np.int16).ravel()
+    centred = np.pad(centred, ((0, -depth % 4), (0, -columns % target.panel)))
+    steps = centred.reshape(len(centred) // 4, 4, centred.shape[1] // target.panel, target.panel)
+    panels = [_split_steps(panel) for panel in steps.transpose(2, 0, 3, 1)]
     fields: dict[str, int | NDArray[Any]] = {
         "depth": depth,
         "columns": columns,
-        "weights": pack_panels(pairs, target.panel).view(np.int8),
-        "zero_points": np.pad(zeros, (0, padding)).repeat(2),
+        "weights": np.concatenate([np.empty(0, np.int8), *(w.ravel() for w, _ in panels)]),
+        "repeat_starts": np.cumsum([0, *(len(r) for _, r in panels)], dtype=np.int32),
+        "repeats": np.array([step for _, repeats in panels for step in repeats], np.int32),
+        "column_sums": centred.sum(axis=0, dtype=np.int32),
     }
     if scales is not None:
         each = np.broadcast_to(scales.astype(np.float32).ravel(), columns)
-        fields["column_scales"] = np.pad(each, (0, padding))
+        fields["column_scales"] = np.pad(each, (0, -columns % target.panel))
     return fields
+
+
+def _split_steps(steps: NDArray[np.int16]) -> tuple[NDArray[np.int8], list[int]]:
+    """Split `[step, column, 4]` into parts that cannot saturate, and number the repeated steps."""
+    parts = []
+    repeats: list[int] = []
+    numbers = np.arange(len(steps))
+    while True:
+        first, second = steps[..., 0::2], steps[..., 1::2]
+        too_large = (abs(first + second) > _PAIR_LIMIT) | (
+            np.maximum(abs(first), abs(second)) > 127
+        )
+        large = too_large.any(axis=(1, 2))
+        part = steps.copy()
+        part[large] = steps[large].clip(-_PAIR_LIMIT // 2, _PAIR_LIMIT // 2)
+        parts.append(part.astype(np.int8))
+        if not large.any():
+            return np.concatenate(parts), repeats
+        steps, numbers = steps[large] - part[large], numbers[large]
+        repeats += numbers.tolist()
