@@ -5,6 +5,10 @@
 #define BLOCK_FLOATS (32 * 1024)
 #define FEWEST_BLOCK_PIXELS 96
 #define MOST_BLOCK_PIXELS 240
+/* Weights of up to this size stay in that cache from one block to the next. */
+#ifndef RESIDENT_FLOATS
+#define RESIDENT_FLOATS (48 * 1024)
+#endif
 
 typedef struct {
     const kiln_convolution_arguments *a;
@@ -16,6 +20,7 @@ typedef struct {
 
 typedef struct {
     const float *weights, *ahead;
+    int prefetches_input;    /* Instead of the next panel. */
     int64_t channel;         /* The first that its group reads. */
     int64_t column, columns; /* Its first filter, and how many its group has from there on. */
 } panel_view;
@@ -26,7 +31,11 @@ KILN_INLINE void convolve_tile(int rows, int vectors, const convolution_plan *pl
     const float *weights = panel->weights, *ahead = panel->ahead;
     tile t;
     tile_begin(&t, rows, &a->epilogue, panel->column, panel->columns);
-    for (int64_t tap = 0; tap < plan->taps; tap++, table += TILE_ROWS) {
+    for (int64_t tap = 0, line = 0; tap < plan->taps; tap++, table += TILE_ROWS) {
+        if (panel->prefetches_input && tap == line) {
+            ahead = table[0] + window_lead(&a->window);
+            line += a->window.width.taps;
+        }
         const float *left[TILE_ROWS];
         KILN_UNROLL for (int r = 0; r < rows; r++) left[r] = table[r] + panel->channel;
         ahead = tile_multiply_rows(&t, rows, left, weights, a->channels, ahead);
@@ -49,6 +58,7 @@ static void convolve_panel(const convolution_plan *plan, int64_t number, const f
     panel_view panel = {
         .weights = a->weights + number * floats,
         .ahead = a->weights + (number + 1) * floats,
+        .prefetches_input = number == 0 && a->groups * group_panels * floats <= RESIDENT_FLOATS,
         .channel = group * a->channels,
         .column = group * a->filters + filter,
         .columns = a->filters - filter,

@@ -13,6 +13,13 @@ KILN_INLINE void convolve_tile(int rows, const depthwise_plan *plan, const float
                                int64_t pixel, int64_t channel, int64_t channels) {
     const kiln_depthwise_arguments *a = plan->a;
     const float *weights = a->weights + channel * plan->taps;
+    /* Of a later tile's inputs, only those of the last tap have not been read before. */
+    const float *const *last = table + (plan->taps - 1) * TILE_ROWS;
+    float *output = a->output + pixel * a->output_stride + channel;
+    KILN_UNROLL for (int r = 0; r < rows; r++) {
+        __builtin_prefetch(last[r] + window_lead(&a->window) + channel, 0, 2);
+        __builtin_prefetch(output + (r + WINDOW_LEAD) * a->output_stride, 0, 2);
+    }
     tile t;
     tile_begin(&t, rows, &a->epilogue, channel, channels);
     for (int64_t tap = 0; tap < plan->taps; tap++, table += TILE_ROWS, weights += PANEL) {
@@ -21,7 +28,6 @@ KILN_INLINE void convolve_tile(int rows, const depthwise_plan *plan, const float
             t.sums[r][v] += x * vector_load(weights + v * LANES);
         }
     }
-    float *output = a->output + pixel * a->output_stride + channel;
     tile_finish(&t, rows, &a->epilogue, output, a->output_stride, pixel, channel, channels);
 }
 

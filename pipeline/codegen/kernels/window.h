@@ -34,6 +34,12 @@ KILN_INLINE int64_t window_pixels(const kiln_window *window) {
     return window->images * window->depth.outputs * window->height.outputs * window->width.outputs;
 }
 
+/* How far ahead kernels prefetch: in output pixels, and in floats of the input. */
+#define WINDOW_LEAD (2 * TILE_ROWS)
+KILN_INLINE int64_t window_lead(const kiln_window *window) {
+    return WINDOW_LEAD * window->width.stride * window->width.pitch;
+}
+
 KILN_INLINE int axis_holds(const kiln_axis *axis, int64_t position) {
     return (uint64_t)position < (uint64_t)axis->inputs;
 }

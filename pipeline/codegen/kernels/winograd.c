@@ -22,6 +22,7 @@ _Static_assert(WINOGRAD_CHUNK <= STRIP && WINOGRAD_CHUNK % PANEL == 0, "A chunk 
 typedef struct {
     const kiln_winograd_arguments *a;
     int64_t down, across; /* Patches in an image. */
+    int64_t lead;         /* Pixels from a patch to the one that it prefetches. */
     int64_t patches, blocks, chunks, points, depth;
     /* Values are [point][patch][depth], and products [patch][point][WINOGRAD_CHUNK]. */
     int64_t value_stride, point_stride, product_stride;
@@ -89,6 +90,9 @@ KILN_INLINE void forward_pixels(int points, const winograd_plan *plan, const flo
     const float *from[MOST_POINTS];
     KILN_UNROLL for (int i = 0; i < points; i++, position += axis->dilation)
         from[i] = line && axis_holds(axis, position) ? line + position * axis->pitch : plan->zeros;
+    int64_t lead = plan->lead * plan->a->direct.window.width.pitch;
+    for (int64_t c = 0; c < channels; c += LINE_FLOATS)
+        KILN_UNROLL for (int i = 0; i < points; i++) __builtin_prefetch(from[i] + lead + c);
     forward_channels(points, from, channels, to, stride);
 }
 
@@ -181,8 +185,8 @@ KILN_INLINE void backward_columns(int points, const winograd_plan *plan, const f
             KILN_UNROLL for (int i = 0; i < points; i++)
                 column[i] = vector_load(products + (i * columns + j) * WINOGRAD_CHUNK + f);
             KILN_UNROLL for (int i = 0; i < points; i++) {
-                if (i == outputs) break;
-                vector_store(grid[i][j] + f, winograd_backward(points, column, i, outputs));
+                if (i < outputs)
+                    vector_store(grid[i][j] + f, winograd_backward(points, column, i, outputs));
             }
         }
     }
@@ -205,7 +209,7 @@ KILN_INLINE void backward_vector(int points, const float *products, output_line 
         row[j] = vector_load(products + j * WINOGRAD_CHUNK + f);
     vector bias = epilogue->bias ? vector_load_first(epilogue->bias + f, count) : vector_splat(0);
     KILN_UNROLL for (int j = 0; j < points; j++) {
-        if (j == line->pixels) break;
+        if (j >= line->pixels) continue;
         vector sum = winograd_backward(points, row, j, line->outputs);
         total += sum;
         sum += bias;
@@ -221,6 +225,12 @@ KILN_INLINE void backward_row(int points, const float *products, output_line *li
     int64_t f = 0;
     for (; f + LANES <= line->filters; f += LANES) backward_vector(points, products, line, f, LANES);
     if (f < line->filters) backward_vector(points, products, line, f, line->filters - f);
+}
+
+/* Asks for the pixels that follow these. */
+KILN_INLINE void prefetch_pixels(const float *first, int64_t stride, int pixels, int64_t floats) {
+    for (int j = pixels; j < 2 * pixels; j++)
+        for (int64_t f = 0; f < floats; f += LINE_FLOATS) __builtin_prefetch(first + j * stride + f);
 }
 
 static void backward_patch(const winograd_plan *plan, int64_t patch, const float *products,
@@ -249,6 +259,9 @@ static void backward_patch(const winograd_plan *plan, int64_t patch, const float
         line.output = a->direct.output + pixel * a->direct.output_stride + filter;
         if (epilogue->residual)
             line.epilogue.residual = epilogue->residual + pixel * epilogue->residual_stride + filter;
+        prefetch_pixels(line.output, line.stride, line.outputs, filters);
+        if (epilogue->residual)
+            prefetch_pixels(line.epilogue.residual, line.epilogue.residual_stride, line.outputs, filters);
         FOR_POINTS(a->width.points, backward_row, products, &line)
         if (!finished) {
             kiln_epilogue rest = line.epilogue; /* A copy, so that `line` can stay in registers. */
@@ -316,6 +329,7 @@ static void plan_blocks(winograd_plan *plan, int64_t threads) {
     const kiln_winograd_arguments *a = plan->a;
     int64_t channels = a->direct.channels;
     plan->chunks = kiln_divide_up(a->direct.filters, WINOGRAD_CHUNK);
+    plan->lead = a->width.outputs * a->direct.window.width.dilation;
     plan->points = a->height.points * a->width.points;
     plan->depth = a->height.segments * a->width.segments * channels;
     plan->value_stride = plan->depth - channels + kiln_round_up(channels, LANES);

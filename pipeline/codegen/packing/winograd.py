@@ -15,8 +15,8 @@ _PAIRS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
 _MOST_POINTS = 36  # Of a patch. Rounding errors grow quickly with more.
 
 # Costs, counted in multiply-adds.
-_TRANSFORM_COST = 20  # For each point of each channel and filter.
-_FETCH_COST = 10  # For each weight, which has to come from memory.
+_TRANSFORM_COST = 10  # For each point of each channel and filter.
+_FETCH_COST = 14  # For each weight, which has to come from memory.
 _MARGIN = 0.9  # Larger weights must save at least a tenth of the time.
 
 
