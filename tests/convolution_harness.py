@@ -8,7 +8,6 @@ import numpy as np
 
 from graphkiln.pipeline.codegen.packing.convolution import pack_depthwise, pack_direct
 from graphkiln.pipeline.codegen.packing.epilogue import Activation, Epilogue
-from graphkiln.pipeline.codegen.packing.winograd import pack_winograd
 from tests.kernel_harness import TARGET, build, context, guarded, pointer
 
 
@@ -29,7 +28,7 @@ _HEAD = {"input": c_void_p, "window": _Window, "weights": c_void_p}
 _TAIL = {"output": c_void_p, "output_stride": c_int64, "epilogue": _Epilogue}
 _Direct = structure(**_HEAD, groups=c_int64, channels=c_int64, filters=c_int64, **_TAIL)
 _Depthwise = structure(**_HEAD, channels=c_int64, **_TAIL)
-_Winograd = structure(direct=_Direct, weights=c_void_p, height=c_int64 * 3, width=c_int64 * 3)
+_Winograd = structure(direct=_Direct, height=c_int64 * 3, width=c_int64 * 3)
 
 _ACTIVATIONS = {
     Activation.IDENTITY: lambda x, _: x,
@@ -128,8 +127,7 @@ class Call:
         sizes = {name: getattr(problem, name) for name in ["groups", "channels", "filters"]}
         self.arguments = _Direct(weights=pointer(self._place(direct)), **sizes, **shared)
         if kernel == "winograd":
-            weights = self._place(pack_winograd(direct[0], problem.weights.shape[3:], *forms))
-            self.arguments = _Winograd(self.arguments, pointer(weights), *map(astuple, forms))
+            self.arguments = _Winograd(self.arguments, *map(astuple, forms))
 
     def run(self, threads=1):
         self.output[...] = 7

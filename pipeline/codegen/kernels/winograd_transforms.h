@@ -1,77 +1,34 @@
-/* Winograd's one-dimensional transforms, for any even number of points up to MOST_POINTS.
- *
- * The points are 0, then pairs +p and -p, then infinity; a single point leaves its axis as it is.
- * `points` must be a constant, so that every coefficient here folds to a number. The transform of
- * the weights, in packing/winograd.py, has the same table of pairs and all the divisions.
- */
+/* The three transforms of winograd.c, and the layout of what they read and write. */
 #ifndef KILN_WINOGRAD_TRANSFORMS_H
 #define KILN_WINOGRAD_TRANSFORMS_H
 
-#include "vector.h"
+#include "winograd.h"
 
-#define MOST_POINTS 8
-#define MOST_PAIRS (MOST_POINTS / 2 - 1)
+/* Channels and filters are transformed in strips of at most this many. */
+#define STRIP 64
 
-/* Calls `function(points, ...)` with `points` as a constant. */
-#define FOR_POINTS(points, function, ...)    \
-    switch (points) {                        \
-    case 1: function(1, __VA_ARGS__); break; \
-    case 4: function(4, __VA_ARGS__); break; \
-    case 6: function(6, __VA_ARGS__); break; \
-    case 8: function(8, __VA_ARGS__); break; \
-    }
+/*     values    [strip][point][patch][segment][channel]
+ *     weights   [point][segment][channel][PANEL], for one strip of one panel
+ *     products  [patch][point][STRIP]
+ * All strides are in floats. */
+typedef struct {
+    const kiln_winograd_arguments *a;
+    int64_t down, across; /* Patches in an image. */
+    int64_t strip;        /* Channels in each strip but the last. */
+    int64_t value_strip_stride, value_point_stride, value_patch_stride;
+    int64_t weight_point_stride;
+    int64_t product_patch_stride;
+    const float *zeros; /* A strip of one panel. */
+} winograd_layout;
 
-KILN_INLINE float pair_point(int points, int pair) {
-    static const float pairs[MOST_PAIRS][MOST_PAIRS] = {{1}, {0.625f, 1.5f}, {0.5f, 1, 2}};
-    return pairs[points / 2 - 2][pair];
-}
+void kiln_winograd_inputs(const winograd_layout *, int64_t patch, float *values);
 
-/* Weighs x[0], x[2], ... by the coefficients of the product of (s - p * p) over all pairs but
- * `omitted`. */
-KILN_INLINE vector weigh_alternate(int points, int omitted, const vector *x) {
-    float coefficients[MOST_PAIRS + 1] = {1}; /* From the highest power down. */
-    int degree = 0;
-    KILN_UNROLL for (int pair = 0; pair < points / 2 - 1; pair++) {
-        float square = pair_point(points, pair) * pair_point(points, pair);
-        if (pair == omitted) continue;
-        degree++;
-        KILN_UNROLL for (int i = MOST_PAIRS; i > 0; i--)
-            coefficients[i] -= square * coefficients[i - 1];
-    }
-    vector sum = x[2 * degree];
-    KILN_UNROLL for (int i = 1; i <= MOST_PAIRS; i++)
-        if (i <= degree) sum += coefficients[i] * x[2 * (degree - i)];
-    return sum;
-}
+/* `panel` points at the strip's first channel in the first tap. */
+void kiln_winograd_weights(const winograd_layout *, const float *panel, int64_t channels,
+                           float *weights);
 
-/* From `points` neighbouring inputs to a value for each point. */
-KILN_INLINE void winograd_forward(int points, const vector *inputs, vector *values) {
-    if (points == 1) {
-        values[0] = inputs[0];
-        return;
-    }
-    values[0] = weigh_alternate(points, -1, inputs);
-    KILN_UNROLL for (int pair = 0; pair < points / 2 - 1; pair++) {
-        vector odd = weigh_alternate(points, pair, inputs + 1);
-        vector even = weigh_alternate(points, pair, inputs + 2);
-        values[2 * pair + 1] = even + pair_point(points, pair) * odd;
-        values[2 * pair + 2] = even - pair_point(points, pair) * odd;
-    }
-    values[points - 1] = weigh_alternate(points, -1, inputs + 1);
-}
-
-/* From a product for each point to output number `output`, a constant, of `outputs`. */
-KILN_INLINE vector winograd_backward(int points, const vector *products, int output, int outputs) {
-    if (points == 1) return products[0];
-    vector sum = output == 0 ? products[0] : vector_splat(-0.0f);
-    KILN_UNROLL for (int pair = 0; pair < points / 2 - 1; pair++) {
-        float power = 1;
-        KILN_UNROLL for (int i = 0; i < MOST_POINTS; i++)
-            if (i < output) power *= pair_point(points, pair);
-        vector plus = products[2 * pair + 1], minus = products[2 * pair + 2];
-        sum += power * (output % 2 ? plus - minus : plus + minus);
-    }
-    return output == outputs - 1 ? sum + products[points - 1] : sum;
-}
+/* Stores up to STRIP filters of a patch, with the epilogue. Returns 0 if a sum was not finite. */
+int kiln_winograd_outputs(const winograd_layout *, int64_t patch, const float *products,
+                          int64_t filter, int64_t filters);
 
 #endif

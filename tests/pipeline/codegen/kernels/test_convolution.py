@@ -76,9 +76,11 @@ def test_depthwise_convolution_of_any_geometry(target, problem, front):
 
 @on_each_target
 @seeded
-@given(problems(windows(1, 2), st.integers(1, 80), st.integers(1, 140), st.just(1)), st.data())
+@given(problems(windows(2, 2), st.integers(1, 80), st.integers(1, 140), st.just(1)), st.data())
 def test_every_winograd_form_agrees_with_plain_arithmetic(target, problem, data):
-    height, width = (list(Extent(a.outputs, a.taps, a.dilation).forms()) for a in problem.axes[1:])
+    height, width = (
+        list(Extent(a.outputs, a.taps, a.stride, a.dilation).forms()) for a in problem.axes[1:]
+    )
     pairs = [(a, b) for a in height for b in width if a.points * b.points <= 36]
     forms, front = data.draw(st.sampled_from(pairs)), data.draw(st.booleans())
     check(Call("winograd", problem, forms, target, front), problem, 5e-5)
@@ -116,9 +118,9 @@ def test_winograd_takes_any_number_of_images():
 
 
 @pytest.mark.parametrize(
-    ("images", "side", "channels", "form"), [(1, 56, 64, F4), (1, 7, 512, F2), (8, 7, 512, F4)]
+    ("images", "side", "channels", "form"), [(1, 56, 64, F4), (1, 7, 512, F4), (8, 2, 512, F2)]
 )
-def test_the_cost_model_weighs_products_against_weights(images, side, channels, form):
+def test_the_cost_model_fits_the_form_to_the_image(images, side, channels, form):
     extent = Extent(side, taps=3, dilation=1)
     assert choose_forms(images, extent, extent, channels, channels) == (form, form)
 
