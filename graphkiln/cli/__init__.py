@@ -17,6 +17,7 @@ COMMANDS: dict[str, dict[str, str]] = {
         "run": "run:run",
         "inspect": "inspect:inspect",
         "verify": "verify:verify",
+        "bench": "bench:bench",
     },
     "Batches": {},
     "The farm": {},

@@ -20,6 +20,7 @@ from .errors import ModelError
 MAGIC = b"\x89KILN\r\n\x1a"
 FORMAT_VERSION = 1
 WEIGHTS_OFFSET = 4096
+EXTERNAL_WEIGHTS = 1  # The one required feature so far.
 
 PROVENANCE = ("tasks", "blocks", "placements", "fusions")
 """The bulk of a description, which running a model does not need."""
@@ -27,9 +28,7 @@ PROVENANCE = ("tasks", "blocks", "placements", "fusions")
 _HEADER = struct.Struct("<8sII")  # Magic, version, required features as bits.
 _ENTRY = struct.Struct("<QQQ32s")  # Kind, offset, size, SHA-256.
 _FOOTER = struct.Struct("<Q32s8s")  # The table's size, its SHA-256, magic.
-_KNOWN_FEATURES = 0
 _ALIGNMENT = 64
-_FETCH_AGAIN = "Copy, download or compile it again."
 
 FilePath = str | os.PathLike[str]
 
@@ -39,6 +38,7 @@ class Kind(IntEnum):
     CODE = 2
     FUNCTIONS = 3
     DESCRIPTION = 4
+    WEIGHTS_LINK = 5  # Only with external weights.
 
 
 @dataclass(frozen=True)
@@ -56,20 +56,25 @@ def write_model(
     Once the weights are out, `finish` gives the description, the native code and the framework
     functions.
     """
-    yield _HEADER.pack(MAGIC, FORMAT_VERSION, 0).ljust(WEIGHTS_OFFSET, b"\0")
+
+    def rest() -> dict[Kind, bytes]:
+        description, code, functions = finish()
+        encoded = schema.encode(description)
+        return {Kind.CODE: code, Kind.FUNCTIONS: functions, Kind.DESCRIPTION: encoded}
+
+    return write_partitions(weights, rest, features=0)
+
+
+def write_partitions(
+    weights: Iterable[bytes | memoryview], rest: Callable[[], dict[Kind, bytes]], features: int
+) -> Iterator[bytes | memoryview]:
+    yield _HEADER.pack(MAGIC, FORMAT_VERSION, features).ljust(WEIGHTS_OFFSET, b"\0")
     end = WEIGHTS_OFFSET
     for chunk in weights:
         end += memoryview(chunk).nbytes
         yield chunk
     table = _ENTRY.pack(Kind.WEIGHTS, WEIGHTS_OFFSET, end - WEIGHTS_OFFSET, b"")
-
-    description, code, functions = finish()
-    rest = {
-        Kind.CODE: code,
-        Kind.FUNCTIONS: functions,
-        Kind.DESCRIPTION: schema.encode(description),
-    }
-    for kind, data in rest.items():
+    for kind, data in rest().items():
         padding = -end % _ALIGNMENT
         yield bytes(padding)
         yield data
@@ -146,7 +151,7 @@ class Container:
         if self.size < WEIGHTS_OFFSET + _FOOTER.size:
             raise self._damaged("it is truncated" if self.size else "it is empty")
         _, version, features = _HEADER.unpack_from(header)
-        if version != FORMAT_VERSION or features & ~_KNOWN_FEATURES:
+        if version != FORMAT_VERSION or features & ~EXTERNAL_WEIGHTS:
             raise ModelError(
                 f"{self.path} needs a newer GraphKiln: it has format version {version} with "
                 f"features {features:#x}, and this runtime reads version {FORMAT_VERSION}.",
@@ -164,7 +169,7 @@ class Container:
             raise self._damaged("its table of partitions fails its checksum")
         partitions = {kind: Partition(*place) for kind, *place in _ENTRY.iter_unpack(table)}
         ends = [partition.offset + partition.size for partition in partitions.values()]
-        if not set(Kind) <= set(partitions) or max(ends) != start:
+        if not {*Kind} - {Kind.WEIGHTS_LINK} <= {*partitions} or max(ends) != start:
             raise self._damaged("its size is not the one that its table of partitions gives")
         return partitions
 
@@ -173,4 +178,6 @@ class Container:
         return self.file.read(size)
 
     def _damaged(self, how: str) -> ModelError:
-        return ModelError(f"{self.path} is damaged: {how}.", hint=_FETCH_AGAIN)
+        return ModelError(
+            f"{self.path} is damaged: {how}.", hint="Copy, download or compile it again."
+        )

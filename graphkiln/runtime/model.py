@@ -16,18 +16,19 @@ from .description import Description, Gear
 from .errors import RequestError
 from .program import Program
 from .variants import check_cpu, choose_variant
+from .weights import Weights, open_weights
 
 
 class Model:
     """A loaded model. Any number of threads may run it at once, also after a fork."""
 
-    def __init__(self, container: Container, threads: int) -> None:
+    def __init__(self, container: Container, weights: Weights, threads: int) -> None:
         self.path = container.path
         self.threads = threads
         self._encoded_description = container.read(Kind.DESCRIPTION)
         outline = schema.decode(self._encoded_description, skip=PROVENANCE)
         check_cpu(self.path, outline)
-        self._program: Program | None = Program(container, outline, threads)
+        self._program: Program | None = Program(container, weights, outline, threads)
 
     @cached_property
     def description(self) -> Description:
@@ -84,7 +85,8 @@ def load(path: FilePath, threads: int | None = None, sha256: str | None = None) 
     with Container(choose_variant(Path(path)) if Path(path).is_dir() else path) as container:
         if sha256 is not None:
             container.check_digest(sha256)
-        return Model(container, count)
+        with open_weights(container, check_digest=sha256 is not None) as weights:
+            return Model(container, weights, count)
 
 
 def _count_threads(threads: int | None) -> int:

@@ -16,6 +16,7 @@ from .cpu import usable_cores
 from .description import Description, Gear, Port
 from .errors import InputError
 from .frameworks import open_functions
+from .weights import Weights
 from .workspace import Run, Workspace
 
 _MAX_REMEMBERED_SHAPES = 4096
@@ -45,7 +46,9 @@ def has_constant_shape(port: Port) -> bool:
 class Program:
     """Frees all that it holds with its last reference, so never under a run in progress."""
 
-    def __init__(self, container: Container, description: Description, threads: int) -> None:
+    def __init__(
+        self, container: Container, weights: Weights, description: Description, threads: int
+    ) -> None:
         resources = ExitStack()
         weakref.finalize(self, resources.close).atexit = False  # Daemon threads may be running.
         self._gears = description.gears
@@ -58,9 +61,9 @@ class Program:
         code = container.read(Kind.CODE)
         functions = container.read(Kind.FUNCTIONS)
         self._functions = open_functions(description.functions, functions, threads)
-        start = native.map_file(container.file.fileno(), container.size)
-        resources.callback(native.unmap, start, container.size)
-        self._weights = start + container.partitions[Kind.WEIGHTS].offset
+        start = native.map_file(weights.file.fileno(), weights.end)
+        resources.callback(native.unmap, start, weights.end)
+        self._weights = start + weights.offset
         self._weights_pointer = ctypes.c_void_p(self._weights)
         self._library = native.load_library(code)
         resources.callback(native.unload_library, self._library)

@@ -1,0 +1,95 @@
+"""A compiled model beside its source in the source's usual runtime."""
+
+import json
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from graphkiln.pipeline import locations
+from graphkiln.pipeline.measure.contestants import Contestant, OnnxRuntime, Start, measure_start
+from graphkiln.pipeline.measure.timing import Timing, race
+from graphkiln.pipeline.options.faults import suggest
+from graphkiln.pipeline.sources import Source
+from graphkiln.pipeline.verify import inputs
+from graphkiln.pipeline.verify.data import Arrays
+from graphkiln.runtime.description import Description, Gear
+from graphkiln.runtime.errors import InputError, RequestError
+from graphkiln.runtime.model import Model
+from graphkiln.runtime.signature import choose_gear
+from graphkiln.store import Store
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    timing: Timing
+    start: Start
+
+
+def compare(contestants: Sequence[Contestant], feeds: Arrays, seconds: float) -> list[Result]:
+    starts = [measure_start(contestant, feeds) for contestant in contestants]
+    timings = race({each.name: partial(each.load(), feeds) for each in contestants}, seconds)
+    return [Result(*timed, start) for timed, start in zip(timings.items(), starts, strict=True)]
+
+
+@contextmanager
+def open_rival(
+    location: str, source: Source, description: Description, threads: int, store: Store
+) -> Iterator[Contestant]:
+    """Yield the source's own runtime, with the source as local files."""
+    if source.format != "onnx":
+        raise RequestError(
+            f"{locations.shown(location)} is not an ONNX model, so ONNX Runtime cannot run it.",
+            hint="Leave out --against to time the compiled model alone.",
+        )
+    libraries = tuple(json.loads(description.options).get("custom_op_libraries", ()))
+    if not locations.is_url(location):
+        yield OnnxRuntime(Path(location).expanduser(), threads, libraries)
+        return
+    with tempfile.TemporaryDirectory(prefix="graphkiln-") as folder:
+        for name, key in {source.model: source.model, **source.files}.items():
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            store.export(key, Path(folder, name))
+        yield OnnxRuntime(Path(folder, source.model), threads, libraries)
+
+
+def choose_inputs(model: Model, data: Arrays, sizes: Mapping[str, int]) -> Arrays:
+    """Complete the user's arrays, with these sizes of free dimensions, to inputs that run."""
+    gears = model.description.gears
+    _check_request(gears, data, sizes)
+    gear = next(gear for gear in gears if inputs.sizes_from(gear, data) is not None)
+    known = {**sizes, **(inputs.sizes_from(gear, data) or {})}
+    if clashes := [name for name in sizes if sizes[name] != known[name]]:
+        raise RequestError(
+            f"The data gives {clashes[0]!r} the size {known[clashes[0]]}.", "Leave out its --dim."
+        )
+    refusals = []
+    for guess in inputs.guess_sizes(gear):
+        for style in inputs.STYLES:
+            feeds = inputs.make_feeds(gear.inputs, guess | known, style, {}, data)
+            try:
+                model.run(feeds)
+            except InputError as refusal:
+                refusals.append(refusal)
+            else:
+                return feeds
+    raise InputError(refusals[0].message, "Give inputs that the model takes, with --data or --dim.")
+
+
+def _check_request(gears: Sequence[Gear], data: Arrays, sizes: Mapping[str, int]) -> None:
+    ports = [port.name for port in gears[0].inputs]
+    free = [dimension.name for dimension in gears[0].dimensions]
+    if unknown := [name for name in data if name not in ports]:
+        message = f"The data holds {unknown[0]!r}, which is no input."
+        raise RequestError(message, suggest(unknown[0], ports))
+    if unknown := [name for name in sizes if name not in free]:
+        hint = (
+            suggest(unknown[0], free)
+            if free
+            else "To time another gear, give its inputs with --data."
+        )
+        raise RequestError(f"The model has no free dimension {unknown[0]!r}.", hint)
+    choose_gear(gears, [data[name].shape if name in data else None for name in ports])

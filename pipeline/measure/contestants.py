@@ -1,0 +1,107 @@
+"""The two sides of `graphkiln bench`, and what each costs to start."""
+
+import os
+import re
+import resource
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+from graphkiln.runtime.errors import RequestError
+
+Feeds = Mapping[str, Any]
+Run = Callable[[Feeds], object]
+
+
+class Contestant(Protocol):
+    name: ClassVar[str]
+
+    def load(self) -> Run:
+        """Import the runtime, and load the model."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    name: ClassVar[str] = "GraphKiln"
+    path: Path
+    threads: int
+
+    def load(self) -> Run:
+        from graphkiln.runtime import load
+
+        return load(self.path, threads=self.threads).run
+
+
+@dataclass(frozen=True)
+class OnnxRuntime:
+    """With all its optimisations, as its users run it."""
+
+    name: ClassVar[str] = "ONNX Runtime"
+    path: Path
+    threads: int
+    libraries: tuple[str, ...] = ()
+
+    def load(self) -> Run:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = self.threads
+        options.log_severity_level = 4
+        try:
+            for library in self.libraries:
+                options.register_custom_ops_library(library)
+            session = onnxruntime.InferenceSession(
+                self.path, options, ["CPUExecutionProvider"], enable_fallback=False
+            )
+        except Exception as error:  # Its errors share no base class.
+            raise self._failure("load the source", error) from None
+
+        def run(feeds: Feeds) -> object:
+            try:
+                return session.run(None, feeds)
+            except Exception as error:
+                raise self._failure(
+                    "run the source on the compiled model's inputs", error
+                ) from None
+
+        return run
+
+    def _failure(self, action: str, error: Exception) -> RequestError:
+        return RequestError(
+            f"{self.name} cannot {action}: {error}",
+            hint="Check that it is this model's source, or leave out --against.",
+        )
+
+
+@dataclass(frozen=True)
+class Start:
+    load_seconds: float  # With the runtime's imports.
+    first_run_seconds: float
+    peak_bytes: int  # Resident, beyond the interpreter, NumPy and the inputs.
+
+
+def measure_start(contestant: Contestant, feeds: Feeds) -> Start:
+    """Load and run once in a new process, where nothing is imported or allocated yet."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(_start, contestant, feeds).result()
+
+
+def _start(contestant: Contestant, feeds: Feeds) -> Start:
+    memory, began = _peak_resident_bytes(), time.perf_counter()
+    run = contestant.load()
+    loaded = time.perf_counter()
+    run(feeds)
+    return Start(loaded - began, time.perf_counter() - loaded, _peak_resident_bytes() - memory)
+
+
+def _peak_resident_bytes() -> int:
+    # On Linux, getrusage's figure starts at the parent's. macOS has no /proc, and counts in bytes.
+    status = Path("/proc/self/status")
+    if status.exists() and (found := re.search(r"VmHWM:\s*(\d+)", status.read_text())):
+        return int(found[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

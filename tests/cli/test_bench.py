@@ -1,0 +1,72 @@
+import json
+
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+
+from graphkiln.cli import main
+from tests.runtime.handmade import adder, rows, write
+
+SOURCE = """<ir_version: 10, opset_import: ["": 20]>
+g (float[n,3] x) => (float[n,3] y) <float[3] bias = {10, 20, 30}> { y = Add(x, bias) }"""
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "m.kiln", adder("n"))
+    onnx.save(onnx.parser.parse_model(SOURCE), "m.onnx")
+    np.savez("five.npz", x=rows(5))
+    np.savez("flat.npz", x=rows(5).ravel())
+    np.savez("other.npz", z=rows(5))
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stopped:
+            main(["bench", "m.kiln", "--seconds=0", "--threads=1", *arguments])
+        return stopped.value.code, capsys.readouterr()
+
+    return run
+
+
+def test_both_runtimes_are_timed_and_the_tasks_traced(bench, tmp_path):
+    status, printed = bench("--against=m.onnx", "--dim=n=7", "--profile", "--json")
+    assert status == 0
+    document = json.loads(printed.out)
+    ours, theirs = document["results"]
+    assert (ours["runtime"], theirs["runtime"]) == ("GraphKiln", "ONNX Runtime")
+    assert document["shapes"]["x"] == [7, 3]
+    assert document["speedup"] == theirs["p50_seconds"] / ours["p50_seconds"]
+    assert all(0 < side["p50_seconds"] <= side["p99_seconds"] for side in (ours, theirs))
+    assert all(side["load_seconds"] > 0 and side["peak_bytes"] > 0 for side in (ours, theirs))
+    assert [task["sources"] for task in document["tasks"]] == [["node"]]
+    events = json.loads((tmp_path / "m.trace.json").read_text())["traceEvents"]
+    assert [event["name"] for event in events if event["ph"] == "X"] == ["node"]
+
+
+def test_a_model_is_timed_alone_on_the_users_data(bench, tmp_path):
+    status, printed = bench("--data=five.npz", "--trace=t.json")
+    assert status == 0
+    assert "x [5, 3]" in printed.out
+    assert "Time by task" in printed.out
+    assert "ONNX Runtime" not in printed.out
+    assert (tmp_path / "t.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--dim=n"], "a name and one size"),
+        (["--dim=m=1"], "no free dimension 'm'"),
+        (["--dim=n=6000"], "takes 1 to 5000"),
+        (["--dim=n=6", "--data=five.npz"], "gives 'n' the size 5"),
+        (["--data=flat.npz"], "has shape [15]"),
+        (["--data=other.npz"], "'z', which is no input"),
+        (["--against=gone.onnx"], "gone.onnx"),
+        (["--trace=m.kiln"], "is also an input"),
+    ],
+)
+def test_a_bad_request_is_refused(bench, arguments, message):
+    status, printed = bench(*arguments)
+    assert status == 2
+    assert message in printed.err
