@@ -2,8 +2,10 @@
 #include "gemm_fast.h"
 #include "strip.h"
 
-#define FEW_ROWS 2            /* So few rows are bound by memory, and stream the weights. */
-#define STREAM_DISTANCE 2048  /* Bytes by which such a stream is prefetched. */
+#define FEW_ROWS 2 /* So few rows are bound by memory, and stream the weights. */
+/* One Zen 3 core reads 13 GB/s from one stream and 19 from four; prefetching by hand slows both. */
+#define STREAMS 4
+#define STREAM_PRODUCTS 262144 /* In an item, so that its streams are long. */
 #define ROW_BLOCK_FLOATS 65536 /* Of A: half of a 512 KB second-level cache. */
 
 typedef int8_t byte_vector __attribute__((ext_vector_type(LANES), aligned(1)));
@@ -69,36 +71,46 @@ const float *kiln_gemm_weights(const kiln_gemm_arguments *g, int64_t start, int6
     return buffer;
 }
 
-/* One row times one panel. Four sums for each column hide the latency of the additions. */
-KILN_INLINE void stream_panel(kiln_storage storage, const kiln_gemm_arguments *g, int64_t row,
-                              int64_t column) {
-    const int64_t step_bytes = PANEL * storage_bytes(storage), depth = g->depth;
-    const char *weights = (const char *)g->weights + column / PANEL * depth * step_bytes;
-    const float *a = g->a + row * g->a_stride;
+static void finish_row(const kiln_gemm_arguments *g, const vector *sums, int64_t row,
+                       int64_t column) {
     tile t;
-    tile_clear(&t, 4);
-    int64_t k = 0;
-    for (; k + 4 <= depth; k += 4, weights += 4 * step_bytes) {
-        KILN_UNROLL for (int line = 0; line < 4 * step_bytes; line += 64)
-            __builtin_prefetch(weights + STREAM_DISTANCE + line);
-        TILE_EACH(4, u, v) t.sums[u][v] += a[k + u] * widen(storage, weights, u * PANEL + v * LANES);
-    }
-    for (; k < depth; k++, weights += step_bytes)
-        TILE_EACH(1, u, v) t.sums[0][v] += a[k] * widen(storage, weights, v * LANES);
-    KILN_UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-        t.sums[0][v] = (t.sums[0][v] + t.sums[1][v]) + (t.sums[2][v] + t.sums[3][v]);
-        t.sums[0][v] *= column_factors(g->widening_scales, column + v * LANES);
-        t.sums[0][v] *= column_factors(g->column_scales, column + v * LANES);
+    TILE_EACH(1, r, v) {
+        t.sums[r][v] = sums[v] * column_factors(g->widening_scales, column + v * LANES) *
+                       column_factors(g->column_scales, column + v * LANES);
     }
     int64_t columns = g->columns - column;
     if (g->epilogue.bias) tile_add(&t, 1, g->epilogue.bias + column, 0, columns);
     tile_finish(&t, 1, &g->epilogue, g->c + row * g->c_stride + column, 0, row, column, columns);
 }
 
+/* One row times STREAMS panels, which may repeat. */
+KILN_INLINE void stream_panels(kiln_storage storage, const kiln_gemm_arguments *g, int64_t row,
+                               const int64_t *panels) {
+    const float *a = g->a + row * g->a_stride;
+    const char *weights[STREAMS];
+    KILN_UNROLL for (int s = 0; s < STREAMS; s++)
+        weights[s] = (const char *)g->weights + panels[s] * g->depth * PANEL * storage_bytes(storage);
+    tile t;
+    tile_clear(&t, STREAMS);
+    for (int64_t k = 0; k < g->depth; k++) {
+        TILE_EACH(STREAMS, s, v)
+        t.sums[s][v] += a[k] * widen(storage, weights[s], k * PANEL + v * LANES);
+    }
+    vector sums[STREAMS][TILE_VECTORS];
+    TILE_EACH(STREAMS, s, v) sums[s][v] = t.sums[s][v];
+    for (int s = 0; s < STREAMS && (s == 0 || panels[s] != panels[s - 1]); s++)
+        finish_row(g, sums[s], row, panels[s] * PANEL);
+}
+
 static void stream_block(const kiln_gemm_arguments *g, int64_t row, int64_t rows, int64_t column,
                          int64_t columns) {
-    for (int64_t at = column; at < column + columns; at += PANEL)
-        for (int64_t r = row; r < row + rows; r++) FOR_STORAGE(g->storage, stream_panel, g, r, at)
+    int64_t count = kiln_divide_up(columns, PANEL), length = kiln_divide_up(count, STREAMS);
+    for (int64_t i = 0; i < length; i++) {
+        int64_t panels[STREAMS] = {column / PANEL + i};
+        for (int s = 1; s < STREAMS; s++)
+            panels[s] = panels[s - 1] + (i + s * length < count ? length : 0);
+        for (int64_t r = row; r < row + rows; r++) FOR_STORAGE(g->storage, stream_panels, g, r, panels)
+    }
 }
 
 void kiln_gemm_block(const kiln_gemm_arguments *g, int64_t row, int64_t rows, int64_t column,
@@ -155,6 +167,10 @@ kiln_status kiln_gemm(const kiln_context *context, const kiln_gemm_arguments *g)
     blocks b = {g, .height = even_part(g->rows, most_rows, TILE_ROWS)};
     int64_t panel_products = kiln_min(b.height, kiln_max(g->rows, 4)) * depth * PANEL;
     b.width = kiln_max(kiln_divide_up(ITEM_PRODUCTS, panel_products), BLOCK_DEPTH / depth) * PANEL;
+    if (g->rows <= FEW_ROWS) {
+        int64_t most = kiln_min(STREAM_PRODUCTS / depth, g->columns / (2 * context->threads));
+        b.width = even_part(g->columns, kiln_max(most, b.width), STREAMS * PANEL);
+    }
     b.across = kiln_divide_up(g->columns, b.width);
     kiln_parallel_for(context, run_block, &b, kiln_divide_up(g->rows, b.height) * b.across);
     return KILN_OK;

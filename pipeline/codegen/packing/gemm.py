@@ -133,5 +133,5 @@ def _measure(matrix: NDArray[Any]) -> tuple[Floats, Floats] | None:
     return norms, (energies / energies.mean()).astype(np.float32)
 
 
-def _padded(values: Floats, unit: int) -> Floats:
+def _padded(values: NDArray[Any], unit: int) -> Floats:
     return np.pad(values.astype(np.float32), (0, -len(values) % unit))
