@@ -18,6 +18,7 @@ COMMANDS: dict[str, dict[str, str]] = {
         "inspect": "inspect:inspect",
         "verify": "verify:verify",
         "bench": "bench:bench",
+        "export": "export:export",
     },
     "Batches": {},
     "The farm": {},

@@ -5,7 +5,7 @@ import ctypes
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -137,7 +137,7 @@ class Program:
             workspace.context, self._weights_pointer, call.dimensions, inputs, outputs
         )
         if status or workspace.error:
-            _raise_failure(status, workspace, call.gear)
+            raise workspace.error or explain_status(status, call.gear)
         if call.all_constant:
             return results
         assert workspace.run is not None
@@ -184,15 +184,13 @@ def _gather_outputs(
     return results
 
 
-def _raise_failure(status: int, workspace: Workspace, gear: Gear) -> NoReturn:
-    if workspace.error:
-        raise workspace.error
+def explain_status(status: int, gear: Gear) -> InputError:
     if status == native.OUT_OF_MEMORY:
-        raise InputError(
+        return InputError(
             "There is not enough memory to run the model on these inputs.",
             hint="Use smaller inputs or fewer concurrent runs, or give the process more memory.",
         )
-    raise InputError(
+    return InputError(
         gear.faults[status - 1],
         hint="Check the inputs' shapes and values against what the source model expects.",
     )

@@ -104,8 +104,8 @@ def choose_gear(gears: Sequence[Gear], shapes: Sequence[Shape]) -> tuple[int, li
             if len(gears) == 1:
                 raise
     ports = gears[0].inputs
-    given = _show_shapes(ports, shapes)
-    offered = [_show_shapes(ports, [port.shape for port in gear.inputs]) for gear in gears]
+    given = show_shapes(ports, shapes)
+    offered = [show_shapes(ports, [port.shape for port in gear.inputs]) for gear in gears]
     raise InputError(
         f"No gear of the model takes these shapes: {given}.",
         hint="Pad the inputs to one of these, or compile with a range of sizes:\n  "
@@ -113,7 +113,7 @@ def choose_gear(gears: Sequence[Gear], shapes: Sequence[Shape]) -> tuple[int, li
     )
 
 
-def _show_shapes(ports: Sequence[Port], shapes: Sequence[Sequence[Size] | None]) -> str:
+def show_shapes(ports: Sequence[Port], shapes: Sequence[Sequence[Size] | None]) -> str:
     pairs = zip(ports, shapes, strict=True)
     return ", ".join(f"{p.name} {show_shape(shape)}" for p, shape in pairs if shape is not None)
 

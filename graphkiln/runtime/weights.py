@@ -80,16 +80,17 @@ def move_weights_out(path: Path, destination: Path) -> None:
     path = path.resolve()
     with Container(path) as container, open_weights(container) as weights:
         identity = weights.identity()
-        _replace(destination, weights.as_file(identity))
+        replace_file(destination, weights.as_file(identity))
         rest = {
             kind: container.read(kind) for kind in (Kind.CODE, Kind.FUNCTIONS, Kind.DESCRIPTION)
         }
     name = os.path.relpath(destination.resolve(), path.parent)
     rest[Kind.WEIGHTS_LINK] = identity + os.fsencode(name)
-    _replace(path, write_partitions([], lambda: rest, EXTERNAL_WEIGHTS))
+    replace_file(path, write_partitions([], lambda: rest, EXTERNAL_WEIGHTS))
 
 
-def _replace(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
+def replace_file(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
+    """Write a file whole, or not at all. A process that has the old one mapped keeps it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".graphkiln-{os.urandom(8).hex()}")
     try:

@@ -27,7 +27,7 @@ class Run:
         self._ports = ports
         self._functions = functions
         self._buffers = buffers
-        self._lent: list[Array] = []  # What the last framework call gave the native code.
+        self._lent: dict[int, Array] = {}  # What the last framework call gave the native code.
         self.opaque = opaque
         self.outputs: dict[int, Array] = {}
 
@@ -49,24 +49,31 @@ class Run:
         tensor.data = address(array)
 
     def _call(self, function: Function, inputs: Any, outputs: Any) -> None:
-        feed = {}
-        for number, port in enumerate(function.description.inputs):
-            if not port.opaque:
-                tensor = inputs[number]
-                feed[port.name] = view(tensor.data, _shape_of(tensor, port), find_dtype(port.dtype))
-            elif self.opaque.get(port.name) is not None:
-                feed[port.name] = self.opaque[port.name]
-        results = function(feed)
-        lent = []
-        for number, port in enumerate(function.description.outputs):
-            if port.opaque:
-                self.opaque[port.name] = results[number]
-                continue
-            lent.append(array := _as_declared(results[number], port, function))
+        arrays = {
+            port.name: view(inputs[n].data, _shape_of(inputs[n], port), find_dtype(port.dtype))
+            for n, port in enumerate(function.description.inputs)
+            if not port.opaque
+        }
+        self._lent = call_function(function, arrays, self.opaque)
+        for number, array in self._lent.items():
             outputs[number].data = address(array)
             for axis, size in enumerate(array.shape):
                 outputs[number].shape[axis] = size
-        self._lent = lent
+
+
+def call_function(
+    function: Function, arrays: Mapping[str, Array], opaque: dict[str, Any]
+) -> dict[int, Array]:
+    """Return a function's tensors by port number. Other values come from and go to `opaque`."""
+    names = [port.name for port in function.description.inputs if port.opaque]
+    results = function({**arrays, **{n: opaque[n] for n in names if opaque.get(n) is not None}})
+    tensors = {}
+    for number, port in enumerate(function.description.outputs):
+        if port.opaque:
+            opaque[port.name] = results[number]
+        else:
+            tensors[number] = _as_declared(results[number], port, function)
+    return tensors
 
 
 def _shape_of(tensor: native.Tensor, port: Port) -> tuple[int, ...]:

@@ -18,7 +18,12 @@ _ALWAYS = ("builtins", "services")
 
 
 def link_model(
-    source: str | Sequence[str], kernels: Collection[str], target: Target, store: Store
+    source: str | Sequence[str],
+    kernels: Collection[str],
+    target: Target,
+    store: Store,
+    *,
+    resident_as: str = "",
 ) -> bytes:
     """Return a shared library of a model's C, the services and the kernels that they need.
 
@@ -27,7 +32,7 @@ def link_model(
     """
     units = [source] if isinstance(source, str) else list(source)
     units += [_read(f"{name}.c") for name in _needed_kernels(units, {*kernels, *_ALWAYS})]
-    return link(_compile_all(units, target, store), target)
+    return link(_compile_all(units, target, store), target, resident_as=resident_as)
 
 
 def _needed_kernels(units: Iterable[str], named: Collection[str]) -> list[str]:

@@ -53,6 +53,13 @@ def link(objects: Sequence[bytes], target: Target, *, resident_as: str = "") -> 
     return _run_zig([*command, *files], files)
 
 
+def link_program(code: bytes, loader: str, libraries: Sequence[Path]) -> bytes:
+    """Link an object into a Linux program that begins at its function `start`."""
+    command = ["ld.lld", "-pie", "-e", "start", "-z", "noexecstack", "--allow-shlib-undefined"]
+    command += ["--dynamic-linker", loader, "-o", "result", "0.o", *map(str, libraries)]
+    return _run_zig(command, {"0.o": code})
+
+
 def _clang_flags(target: Target) -> tuple[str, ...]:
     return (*_FLAGS, *target.defines, *target.flags)
 

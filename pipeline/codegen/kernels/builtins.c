@@ -14,7 +14,8 @@ static uint16_t narrow(double value, int fraction_bits) {
     int dropped = 52 - fraction_bits + (exponent < 1 ? 1 - exponent : 0);
     if (dropped > 53) return sign;
     uint64_t fraction = magnitude << 12 >> 12 | 1ull << 52;
-    uint64_t rounded = (fraction + (1ull << (dropped - 1)) - 1 + (fraction >> dropped & 1)) >> dropped;
+    uint64_t half = 1ull << (dropped - 1), odd = fraction >> dropped & 1;
+    uint64_t rounded = (fraction + half - 1 + odd) >> dropped;
     /* The leading one of `rounded` adds the last 1 to the exponent, as does a carry. */
     uint64_t result = ((uint64_t)(exponent < 1 ? 0 : exponent - 1) << fraction_bits) + rounded;
     return sign | (result < infinity ? result : infinity);
@@ -29,7 +30,8 @@ float __extendhfsf2(_Float16 value) {
     uint32_t bits = BITS(uint16_t, value), shifted = (bits & 0x7FFF) << 13;
     /* Multiplying moves the exponent's bias, and normalises a subnormal. */
     uint32_t finite = BITS(uint32_t, BITS(float, shifted) * 0x1p112f);
-    return BITS(float, (bits & 0x8000) << 16 | (shifted < 0x0F800000 ? finite : shifted | 0x7F800000));
+    uint32_t magnitude = shifted < 0x0F800000 ? finite : shifted | 0x7F800000;
+    return BITS(float, (bits & 0x8000) << 16 | magnitude);
 }
 
 double __extendhfdf2(_Float16 value) { return __extendhfsf2(value); }

@@ -1,0 +1,36 @@
+"""`graphkiln export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from graphkiln.cli.arguments import KilnFile
+from graphkiln.cli.output import Json, out, print_json
+from graphkiln.files import check_destination, writing
+
+
+def export(
+    model: KilnFile,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")
+    ],
+    name: Annotated[str, typer.Option(help="The library's name, and its C prefix.")] = "model",
+    as_json: Json = False,
+) -> None:
+    """Write a compiled model as a C library, with its header, weights and an example."""
+    from graphkiln.pipeline.export.files import export_files
+    from graphkiln.runtime.weights import replace_file
+    from graphkiln.store import open_store
+
+    written = []
+    for file, chunks in export_files(model, name, open_store()):
+        check_destination(output / file, model)
+        with writing(output / file) as place:
+            replace_file(place, chunks)
+        written.append(str(output / file))
+    if as_json:
+        print_json({"files": written})
+        return
+    build = f'cc example.c -o example -L. -l{name} -lpthread -ldl -Wl,-rpath,"$PWD" && ./example'
+    out.print(f"Wrote {', '.join(written)}\nTo try it, in that folder:\n  {build}", soft_wrap=True)

@@ -1,0 +1,96 @@
+"""The files of an exported model: a shared library, its header, the weights and an example."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from graphkiln.pipeline.codegen.library import link_model
+from graphkiln.pipeline.codegen.targets import Target, find_target
+from graphkiln.pipeline.export.tables import render_tables
+from graphkiln.runtime.container import PROVENANCE, WEIGHTS_OFFSET, Container, Kind
+from graphkiln.runtime.description import Description
+from graphkiln.runtime.errors import RequestError
+from graphkiln.runtime.weights import file_signature, open_weights
+from graphkiln.store import Store
+
+# These would clash with the system's libraries, or with names inside this one.
+_TAKEN_NAMES = re.compile("c|m|dl|pthread|kiln|kiln_context|make|pool|services|system")
+
+
+def export_files(path: Path, name: str, store: Store) -> Iterator[tuple[str, Iterable[bytes]]]:
+    """Yield each file's name and bytes. `name` is the library's, and starts its C names."""
+    if not re.fullmatch("[a-z][a-z0-9_]{0,63}", name) or _TAKEN_NAMES.fullmatch(name):
+        raise RequestError(
+            f"A C library cannot be named {name!r}.",
+            hint="Choose a name of your own from lower-case letters, digits and underscores.",
+        )
+    with Container(path) as container, open_weights(container) as weights:
+        description = container.description(skip=PROVENANCE)
+        _check_exportable(path, description)
+        target, identity = find_target(description.target), weights.identity()
+        code, size = container.read(Kind.CODE), WEIGHTS_OFFSET + weights.size
+        tables = render_tables(description, code, file_signature(identity), size)
+        header = _header(description)
+        library = f"lib{name}.{'dylib' if target.is_macos else 'so'}"
+        source = _rename(_library_source(header, tables), name)
+        linked = link_model(source, [], _baseline(target), store, resident_as=library)
+
+        yield f"{name}.weights", weights.as_file(identity)
+        yield library, [linked]
+        yield f"{name}.h", [_rename(header, name).encode()]
+        yield "example.c", [_rename(_template("example.c"), name).encode()]
+
+
+def _check_exportable(path: Path, description: Description) -> None:
+    if functions := description.functions:
+        nodes = [node for function in functions for node in function.sources]
+        listed = ", ".join(map(repr, nodes[:3])) + ", ..." * (len(nodes) > 3)
+        raise RequestError(
+            f"{path} cannot be exported: it has nodes that run in {functions[0].framework}, "
+            f"which needs Python ({listed}).",
+            hint="`graphkiln inspect` says why. A model must compile with --no-fallback.",
+        )
+    gear = description.gears[0]
+    if opaque := [port for port in (*gear.inputs, *gear.outputs) if port.opaque]:
+        raise RequestError(
+            f"{path} cannot be exported: {opaque[0].name!r} is a {opaque[0].dtype}, "
+            "and the C interface passes only numeric tensors of known rank.",
+            hint="Run it from Python, or compile it with other outputs.",
+        )
+
+
+def _baseline(target: Target) -> Target:
+    """The library must get as far as refusing a CPU that cannot run the model's code."""
+    oldest = ("-march=x86-64",) if "x86_64" in target.cpu_features else ()
+    return replace(target, flags=(*target.flags, *oldest))
+
+
+def _header(description: Description) -> str:
+    gear = description.gears[0]
+    rank = max([1, *(len(port.shape or ()) for port in (*gear.inputs, *gear.outputs))])
+    counts = {"inputs": len(gear.inputs), "outputs": len(gear.outputs), "max_rank": rank}
+    return re.sub(r"@(\w+)@", lambda found: str(counts[found[1]]), _template("model.h"))
+
+
+def _library_source(header: str, tables: str) -> str:
+    return "\n".join(
+        [
+            '#include "services.h"\n#include "system.h"\n#pragma GCC visibility push(default)',
+            header.replace("#include <stdint.h>", ""),  # kiln.h has its types.
+            "#pragma GCC visibility pop",
+            _template("tables.h"),
+            tables,
+            _template("machine.c"),
+            _template("model.c"),
+        ]
+    )
+
+
+def _rename(source: str, name: str) -> str:
+    prefixes = {"model_": f"{name}_", "MODEL_": f"{name.upper()}_", "@name@": name}
+    return re.sub(r"\bmodel_|\bMODEL_|@name@", lambda found: prefixes[found[0]], source)
+
+
+def _template(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")

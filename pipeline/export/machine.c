@@ -1,0 +1,110 @@
+/* What the library asks of the machine: its CPU, its cores, and the loading of code. */
+
+int open(const char *, int, ...);
+int close(int);
+long read(int, void *, size_t);
+long write(int, const void *, size_t);
+int64_t lseek(int, int64_t, int);
+void *mmap(void *, size_t, int, int, int, int64_t);
+int munmap(void *, size_t);
+int snprintf(char *, size_t, const char *, ...);
+long long strtoll(const char *, char **, int);
+int memcmp(const void *, const void *, size_t);
+void *dlopen(const char *, int);
+void *dlsym(void *, const char *);
+int dlclose(void *);
+
+enum { O_RDONLY = 0, SEEK_END = 2, PROT_READ = 1, MAP_PRIVATE = 2, RTLD_NOW = 2 };
+
+#ifdef __x86_64__
+
+static int has_bits(uint32_t leaf, uint32_t in_ebx, uint32_t in_ecx) {
+    uint32_t a, b, c, d;
+    __asm__("cpuid" : "=a"(a), "=b"(b), "=c"(c), "=d"(d) : "a"(leaf), "c"(0));
+    return (b & in_ebx) == in_ebx && (c & in_ecx) == in_ecx;
+}
+
+static int system_saves(uint32_t registers) {
+    uint32_t low, high;
+    __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return (low & registers) == registers;
+}
+
+/* The levels of the x86-64 psABI. The library itself is compiled for level 1. */
+static int cpu_runs_code(void) {
+    int v2 = has_bits(1, 0, 1 << 9 | 1 << 13 | 1 << 19 | 1 << 20 | 1 << 23);
+    int v3 = v2 && has_bits(1, 0, 1 << 12 | 1 << 22 | 7 << 27) && system_saves(0x06) &&
+             has_bits(7, 1 << 3 | 1 << 5 | 1 << 8, 0) && has_bits(0x80000001, 0, 1 << 5);
+    int v4 = v3 && has_bits(7, 3 << 16 | 1 << 28 | 3u << 30, 0) && system_saves(0xE6);
+    return 1 + v2 + v3 + v4 >= X86_LEVEL;
+}
+
+#else
+
+static int cpu_runs_code(void) { return 1; }
+
+#endif
+
+#ifdef __APPLE__
+
+int mkstemp(char *);
+int unlink(const char *);
+long sysconf(int);
+enum { SC_NPROCESSORS_ONLN = 58, RTLD_LOCAL = 4 };
+
+static int32_t usable_cores(void) { return sysconf(SC_NPROCESSORS_ONLN); }
+
+static void *load_code(int *descriptor) {
+    char path[] = "/tmp/graphkiln-XXXXXXXX";
+    if ((*descriptor = mkstemp(path)) < 0) return 0;
+    int written = write(*descriptor, CODE, sizeof CODE - 1) == sizeof CODE - 1;
+    void *library = written ? dlopen(path, RTLD_NOW | RTLD_LOCAL) : 0;
+    unlink(path);
+    return library;
+}
+
+#else
+
+int sched_getaffinity(int, size_t, void *);
+int memfd_create(const char *, unsigned);
+enum { MFD_CLOEXEC = 1, RTLD_GLOBAL = 0x100 };
+
+/* Returns the file's first or second number, or 0. */
+static int64_t read_number(const char *path, int second) {
+    char text[64] = {0}, *rest = text;
+    int file = open(path, O_RDONLY);
+    if (file < 0) return 0;
+    read(file, text, sizeof text - 1);
+    close(file);
+    if (second) strtoll(text, &rest, 10);
+    return strtoll(rest, 0, 10);
+}
+
+static int32_t within_quota(int32_t cores, int64_t quota, int64_t period) {
+    return quota > 0 && period > 0 && quota / period < cores ? (quota - 1) / period + 1 : cores;
+}
+
+/* The CPU affinity, within the quota of the container's control group. */
+static int32_t usable_cores(void) {
+    uint64_t mask[64] = {0};
+    int32_t cores = sched_getaffinity(0, sizeof mask, mask) != 0;
+    for (int word = 0; word < 64; word++) cores += __builtin_popcountll(mask[word]);
+    const char *unified = "/sys/fs/cgroup/cpu.max";
+    cores = within_quota(cores, read_number(unified, 0), read_number(unified, 1));
+    return within_quota(cores, read_number("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", 0),
+                        read_number("/sys/fs/cgroup/cpu/cpu.cfs_period_us", 0));
+}
+
+/* The dynamic loader knows a library by its path, so the descriptor must stay open with it. */
+static void *load_code(int *descriptor) {
+    char path[32];
+    if ((*descriptor = memfd_create("graphkiln", MFD_CLOEXEC)) < 0) return 0;
+    if (write(*descriptor, CODE, sizeof CODE - 1) != sizeof CODE - 1) return 0;
+    snprintf(path, sizeof path, "/proc/self/fd/%d", *descriptor);
+    void *libm = dlopen("libm.so.6", RTLD_NOW | RTLD_GLOBAL);
+    void *library = dlopen(path, RTLD_NOW);
+    if (libm) dlclose(libm); /* It stays for as long as the code that was bound to it. */
+    return library;
+}
+
+#endif
