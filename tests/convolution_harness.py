@@ -120,7 +120,7 @@ class Call:
             ),
         }
         if kernel == "depthwise":
-            weights = pointer(self._place(pack_depthwise(problem.weights, target.panel)))
+            weights = pointer(self._place(pack_depthwise(problem.weights, target.lanes)))
             self.arguments = _Depthwise(weights=weights, channels=problem.groups, **shared)
             return
         direct = pack_direct(problem.weights, problem.groups, target.panel)

@@ -33,7 +33,7 @@ KILN_INLINE void convolve_tile(int rows, int vectors, const convolution_plan *pl
     tile_begin(&t, rows, &a->epilogue, panel->column, panel->columns);
     for (int64_t tap = 0, line = 0; tap < plan->taps; tap++, table += TILE_ROWS) {
         if (panel->prefetches_input && tap == line) {
-            ahead = table[0] + window_lead(&a->window);
+            ahead = table[0] + 2 * TILE_ROWS * a->window.width.stride * a->window.width.pitch;
             line += a->window.width.taps;
         }
         const float *left[TILE_ROWS];

@@ -7,7 +7,7 @@
 typedef struct {
     const float *input;
     kiln_window window;
-    const float *weights; /* [panel][tap][PANEL] */
+    const float *weights; /* [vector of channels][tap][LANES] */
     int64_t channels;
     float *output;
     int64_t output_stride;  /* From pixel to pixel. */

@@ -10,31 +10,20 @@ window_position kiln_window_position(const kiln_window *window, int64_t pixel) {
     };
 }
 
-/* Moves on by pixels that all lie in the present line. */
-KILN_INLINE void advance(const kiln_window *window, window_position *at, int64_t pixels) {
-    if ((at->x += pixels) < window->width.outputs) return;
-    at->x = 0;
-    if (++at->y < window->height.outputs) return;
-    at->y = 0;
-    if (++at->z < window->depth.outputs) return;
-    at->z = 0;
-    at->image++;
-}
-
 /* Locates `pixels` neighbours in one line. Unless `clipped`, no tap passes the line's ends. */
 KILN_INLINE void locate_run(const kiln_window *window, const float *input, const float *padding,
                             const window_position *at, int pixels, int clipped,
                             const float **restrict table) {
     const kiln_axis *depth = &window->depth, *height = &window->height, *width = &window->width;
     const float *image = input + at->image * window->image_pitch;
-    int64_t z = at->z * depth->stride - depth->pad;
+    int64_t z = axis_input(depth, at->z, 0);
     for (int64_t i = 0; i < depth->taps; i++, z += depth->dilation) {
-        int64_t y = at->y * height->stride - height->pad;
+        int64_t y = axis_input(height, at->y, 0);
         for (int64_t j = 0; j < height->taps; j++, y += height->dilation) {
             int inside = axis_holds(depth, z) && axis_holds(height, y);
             const float *line = inside ? image + z * depth->pitch + y * height->pitch : padding;
             int64_t pitch = inside ? width->pitch : 0;
-            int64_t x = at->x * width->stride - width->pad;
+            int64_t x = axis_input(width, at->x, 0);
             _Pragma("nounroll") for (int64_t k = 0; k < width->taps; k++) {
                 KILN_UNROLL for (int r = 0; r < pixels; r++) {
                     int64_t position = x + r * width->stride;
@@ -54,17 +43,17 @@ void kiln_window_locate(const kiln_window *window, const float *input, const flo
     if (at->x + rows > width->outputs) {
         for (int r = 0; r < rows; r++) {
             locate_run(window, input, padding, at, 1, 1, table + r);
-            advance(window, at, 1);
+            window_advance(window, at, 1);
         }
         return;
     }
-    int64_t first = at->x * width->stride - width->pad;
-    int64_t last = first + (rows - 1) * width->stride + (width->taps - 1) * width->dilation;
+    int64_t first = axis_input(width, at->x, 0);
+    int64_t last = axis_input(width, at->x + rows - 1, width->taps - 1);
     if (first >= 0 && last < width->inputs)
         locate_run(window, input, padding, at, TILE_ROWS, 0, table);
     else
         locate_run(window, input, padding, at, TILE_ROWS, 1, table);
-    advance(window, at, rows);
+    window_advance(window, at, rows);
 }
 
 window_scratch kiln_window_scratch(const kiln_context *context, int64_t channels, float padding,

@@ -8,7 +8,6 @@
 
 #include "tile.h"
 
-/* Output position `o` reads the input positions `o * stride + tap * dilation - pad`. */
 typedef struct {
     int64_t inputs, outputs;
     int64_t pitch; /* Floats from one input position to the next. */
@@ -34,10 +33,8 @@ KILN_INLINE int64_t window_pixels(const kiln_window *window) {
     return window->images * window->depth.outputs * window->height.outputs * window->width.outputs;
 }
 
-/* How far ahead kernels prefetch: in output pixels, and in floats of the input. */
-#define WINDOW_LEAD (2 * TILE_ROWS)
-KILN_INLINE int64_t window_lead(const kiln_window *window) {
-    return WINDOW_LEAD * window->width.stride * window->width.pitch;
+KILN_INLINE int64_t axis_input(const kiln_axis *axis, int64_t output, int64_t tap) {
+    return output * axis->stride + tap * axis->dilation - axis->pad;
 }
 
 KILN_INLINE int axis_holds(const kiln_axis *axis, int64_t position) {
@@ -45,6 +42,17 @@ KILN_INLINE int axis_holds(const kiln_axis *axis, int64_t position) {
 }
 
 window_position kiln_window_position(const kiln_window *, int64_t pixel);
+
+/* Moves on by pixels that all lie in the present line. */
+KILN_INLINE void window_advance(const kiln_window *window, window_position *at, int64_t pixels) {
+    if ((at->x += pixels) < window->width.outputs) return;
+    at->x = 0;
+    if (++at->y < window->height.outputs) return;
+    at->y = 0;
+    if (++at->z < window->depth.outputs) return;
+    at->z = 0;
+    at->image++;
+}
 
 /* Fills `table[tap][TILE_ROWS]` for the `rows` pixels from `at` on, and moves `at` past them.
  * Taps that fall outside the image point at `padding`. */

@@ -113,11 +113,6 @@ static void forward_segment(const winograd_layout *layout, const float *image, i
     FOR_POINTS(a->width.points, forward_rows, layout, grid, channels, to)
 }
 
-KILN_INLINE int64_t segment_start(const kiln_axis *axis, const kiln_winograd_form *form,
-                                  int64_t output, int64_t segment) {
-    return output * axis->stride + first_tap(axis, form, segment) * axis->dilation - axis->pad;
-}
-
 void kiln_winograd_inputs(const winograd_layout *layout, int64_t patch, float *values) {
     const kiln_winograd_arguments *a = layout->a;
     const kiln_window *window = &a->direct.window;
@@ -127,9 +122,9 @@ void kiln_winograd_inputs(const winograd_layout *layout, int64_t patch, float *v
         int64_t channels = kiln_min(layout->strip, a->direct.channels - c);
         float *to = values;
         for (int64_t i = 0; i < a->height.segments; i++) {
-            int64_t y = segment_start(&window->height, &a->height, corner.y, i);
+            int64_t y = axis_input(&window->height, corner.y, first_tap(&window->height, &a->height, i));
             for (int64_t j = 0; j < a->width.segments; j++, to += channels) {
-                int64_t x = segment_start(&window->width, &a->width, corner.x, j);
+                int64_t x = axis_input(&window->width, corner.x, first_tap(&window->width, &a->width, j));
                 forward_segment(layout, image + c, y, x, channels, to);
             }
         }

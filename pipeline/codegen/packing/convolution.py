@@ -18,6 +18,6 @@ def pack_direct(weights: Floats, groups: int, panel: int) -> Floats:
     return np.ascontiguousarray(by_channel.swapaxes(2, 3))
 
 
-def pack_depthwise(weights: Floats, panel: int) -> Floats:
-    """Return `[panel, tap, channel in the panel]`."""
-    return pack_panels(weights.reshape(len(weights), -1).T, panel)
+def pack_depthwise(weights: Floats, lanes: int) -> Floats:
+    """Return `[vector of channels, tap, lane]`."""
+    return pack_panels(weights.reshape(len(weights), -1).T, lanes)
