@@ -10,6 +10,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: help install redis demo test lint format wheel-check clean
+.PHONY: runtime-check test-aarch64 corpus benchmarks
 
 help: ## List the targets.
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -47,6 +48,24 @@ format: $(INSTALLED) ## Format the code and sort its imports.
 
 wheel-check: $(INSTALLED) ## Install from a wheel and from git, and run a batch outside the checkout.
 	scripts/check-install $(BIN)/python
+
+runtime-check: $(INSTALLED) ## Install the runtime alone, and run MiniLM from threads and in cycles.
+	scripts/check-runtime $(BIN)/python
+
+test-aarch64: $(INSTALLED) ## Run the kernels' tests under qemu-user.
+	scripts/test-aarch64
+
+corpus: ## Download and export the benchmarks' models.
+	$(PYTHON) -m venv build/corpus-tools
+	build/corpus-tools/bin/pip install --quiet --requirement benchmarks/requirements-corpus.txt
+	build/corpus-tools/bin/python -m benchmarks.make_corpus
+
+benchmarks: $(INSTALLED) ## Measure beside the peers, and rewrite docs/benchmarks.md. Needs the corpus.
+	$(BIN)/python -m pip install --quiet --requirement benchmarks/requirements.txt
+	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
+	$(PYTHON) -m venv build/iree
+	build/iree/bin/pip install --quiet --requirement benchmarks/requirements-iree.txt
+	$(BIN)/python -m benchmarks all --iree build/iree --write
 
 clean: ## Remove the environment and all that was built. The store stays.
 	rm -rf $(VENV) .tools build dist out .*_cache .hypothesis
