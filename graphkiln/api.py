@@ -1,15 +1,19 @@
 """Compiling one model in this process, with no server."""
 
+import hashlib
 import math
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from graphkiln.files import check_destination, writing
 from graphkiln.pipeline import locations, stages
+from graphkiln.pipeline.delivery import deliver
 from graphkiln.pipeline.frontends import read_signature
 from graphkiln.pipeline.options.faults import options_error
 from graphkiln.pipeline.options.model import Options
@@ -78,6 +82,7 @@ def compile(
         options=options,
         ge=ge,
         strict=False,
+        honoured=("store", "cache"),
     )
     built = build(model, output, resolved, data=data, tolerance=tolerance, verify=verify)
     for note in resolved.notes:
@@ -103,16 +108,20 @@ def build(
     path = Path(default if output is None else _location(output, "output")).expanduser()
     check_destination(path, Path(location))
     check_tolerance(tolerance)
-    store = open_store()
-    announce("capture")
-    source = capture_checked(location, resolved, store)
-    data_key = None if data is None else capture_data(data, store)
-    request = stages.Request(source, resolved.options, data_key, tolerance, verify)
-    result = stages.run_request(request, store, announce=lambda stage: announce(stage.name))
-    with writing(path) as place:
-        store.export(result.artefact, place)
+    options = Options.model_validate(resolved.options)
+    with _store_for(options) as store:
+        announce("capture")
+        source = capture_checked(location, resolved, store)
+        data_key = None if data is None else capture_data(data, store)
+        request = stages.Request(source, resolved.options, data_key, tolerance, verify)
+        result = stages.run_request(request, store, announce=lambda stage: announce(stage.name))
+        with writing(path) as place:
+            deliver(result.artefact, request, store, place, alone=True)
     verdict = result.verdict or Verdict(False, "not asked for")
-    return Built(path, result.artefact, result.cached, verdict)
+    sha256 = result.artefact
+    if options.external_weights != "off":  # Which rewrites the file.
+        sha256 = hashlib.sha256(path.read_bytes()).hexdigest()
+    return Built(path, sha256, result.cached, verdict)
 
 
 def capture_checked(location: str, resolved: Resolved, store: Store) -> Key:
@@ -133,6 +142,15 @@ def check_tolerance(tolerance: object) -> None:
         isinstance(tolerance, int | float) and 0 <= tolerance < math.inf
     ):
         raise RequestError(f"The tolerance is {tolerance!r}.", "Give a number such as 1e-3.")
+
+
+@contextmanager
+def _store_for(options: Options) -> Iterator[Store]:
+    if options.cache:
+        yield open_store(options.store)
+    else:
+        with TemporaryDirectory(prefix="graphkiln-") as folder:
+            yield open_store(folder)
 
 
 def _location(value: object, role: str) -> str:

@@ -1,12 +1,12 @@
 """Writing results where the user asked: whole, or not at all."""
 
 import os
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from graphkiln.runtime.errors import RequestError
+from graphkiln.runtime.weights import replace_file
 
 
 def check_destination(path: Path, *inputs: Path) -> None:
@@ -42,9 +42,4 @@ def writing(path: Path) -> Iterator[Path]:
 
 def publish(path: Path, content: bytes) -> None:
     with writing(path) as place:
-        draft = place.with_name(f".graphkiln-{uuid.uuid4().hex}")
-        try:
-            draft.write_bytes(content)
-            draft.replace(place)
-        finally:
-            draft.unlink(missing_ok=True)
+        replace_file(place, [content])

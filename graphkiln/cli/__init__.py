@@ -19,6 +19,8 @@ COMMANDS: dict[str, dict[str, str]] = {
         "verify": "verify:verify",
         "bench": "bench:bench",
         "export": "export:export",
+        "options": "options:options",
+        "atc": "atc.command:atc",
     },
     "Batches": {},
     "The farm": {},
@@ -27,6 +29,12 @@ COMMANDS: dict[str, dict[str, str]] = {
 
 `--help` imports them all, so they import the compiler and the farm inside their functions.
 """
+
+_OWN_PARSER = {
+    "allow_extra_args": True,
+    "ignore_unknown_options": True,
+    "help_option_names": ["--help"],
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -64,17 +72,20 @@ def _run(arguments: list[str]) -> int:
 def _application(wanted: str) -> Any:
     """Build the application with the wanted command alone, or else with all of them."""
     rows = [(panel, *row) for panel, commands in COMMANDS.items() for row in commands.items()]
+    chosen = [row for row in rows if row[1] == wanted]
     app = typer.Typer(
+        rich_markup_mode=None if chosen else "rich",  # Boxes leave too little room for flags.
         callback=_root,
         add_completion=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for panel, name, place in [row for row in rows if row[1] == wanted] or rows:
+    for panel, name, place in chosen or rows:
         command = resolve_name(f"{__name__}.{place}")
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name, rich_help_panel=panel)
         else:
-            app.command(name, rich_help_panel=panel)(command)
+            settings = _OWN_PARSER if name == "atc" else None
+            app.command(name, rich_help_panel=panel, context_settings=settings)(command)
     return typer.main.get_command(app)
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from graphkiln.cli.arguments import DataFile, Tolerance
+from graphkiln.cli.inspect import count_engines, print_description
 from graphkiln.cli.output import Json, out, print_json, print_note, progress, readable_size
 from graphkiln.runtime.errors import RequestError
 
@@ -47,7 +48,7 @@ def compile_model(
     as_json: Json = False,
 ) -> None:
     """Compile one model into a verified .kiln file."""
-    from graphkiln.pipeline.options.parse import resolve_options
+    from graphkiln.pipeline.options.parse import LOCAL_OPTIONS, resolve_options
 
     resolved = resolve_options(
         shapes=_assignments("--shape", shapes, "x=1,3,224,224", split_last=True),
@@ -57,6 +58,7 @@ def compile_model(
         fallback=fallback,
         options=_assignments("--option", options, "max_streams=1"),
         strict=False,
+        honoured=LOCAL_OPTIONS,
     )
     built, summary = build_with_progress(
         model, output, resolved, data=data, tolerance=tolerance, verify=verify
@@ -64,7 +66,7 @@ def compile_model(
     if as_json:
         print_json(summary)
     else:
-        print_summary(built, summary)
+        print_summary(built, summary, resolved)
 
 
 def build_with_progress(
@@ -72,7 +74,6 @@ def build_with_progress(
 ) -> tuple["Built", dict[str, Any]]:
     """Build, show the notes, and return the result with its JSON summary."""
     from graphkiln import api
-    from graphkiln.cli.inspect import count_engines
     from graphkiln.runtime import read_description
 
     started = time.perf_counter()
@@ -96,7 +97,13 @@ def build_with_progress(
     }
 
 
-def print_summary(built: "Built", summary: dict[str, Any]) -> None:
+def print_summary(built: "Built", summary: dict[str, Any], resolved: "Resolved") -> None:
+    from graphkiln.runtime import read_description
+
+    if resolved.options.get("summary") == "none":
+        return
+    if resolved.options.get("summary") == "full":
+        print_description(built.path, read_description(built.path))
     how = "from the cache" if built.cached else f"in {summary['seconds']:.1f} s"
     engines = ", ".join(f"{count} {name}" for name, count in summary["engines"].items())
     lines = [

@@ -1,15 +1,18 @@
 """`graphkiln run`."""
 
+import json
 import time
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from graphkiln.cli.arguments import DataFile, KilnFile
-from graphkiln.cli.output import Json, out, print_json, table
-from graphkiln.files import check_destination, publish
+from graphkiln.cli.output import Json, out, print_json, print_note, table
+
+if TYPE_CHECKING:
+    from graphkiln.runtime import Model
 
 
 def run(
@@ -22,6 +25,7 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a compiled model on the arrays of an .npz file."""
+    from graphkiln.files import check_destination, publish
     from graphkiln.pipeline.verify.data import encode_arrays, read_data
     from graphkiln.runtime import load
 
@@ -32,6 +36,8 @@ def run(
         started = time.perf_counter()
         results = loaded.run(feeds)
         seconds = time.perf_counter() - started
+        if folder := json.loads(loaded.description.options).get("profile"):
+            _write_profile(loaded, feeds, Path(folder, f"{model.stem}_profile.json"))
     if output is not None:
         publish(output, encode_arrays(results))
     rows = [_describe(name, value) for name, value in results.items()]
@@ -44,6 +50,14 @@ def run(
     out.print(listing)
     saved = "Give -o OUT.npz to save the outputs." if output is None else f"Wrote {output}"
     out.print(f"The first run took {seconds * 1e3:.1f} ms. {saved}", soft_wrap=True)
+
+
+def _write_profile(model: "Model", feeds: dict[str, Any], path: Path) -> None:
+    from graphkiln.files import publish
+    from graphkiln.pipeline.measure.profile import profile_model
+
+    publish(path, json.dumps(profile_model(model, feeds, seconds=0).trace()).encode())
+    print_note(f"The tasks' times are in {path}, which Perfetto opens.")
 
 
 def _describe(name: str, value: Any) -> dict[str, Any]:

@@ -58,7 +58,10 @@ def external_files(data: memoryview, name: str) -> list[str]:
 
 
 def read_signature(source: Source, store: Store) -> Signature:
-    model = read_model(source, store)
+    return signature_of(read_model(source, store))
+
+
+def signature_of(model: onnx.ModelProto) -> Signature:
     graph = model.graph
     constants = {tensor.name for tensor in graph.initializer}
     constants |= {sparse.values.name for sparse in graph.sparse_initializer}
@@ -72,6 +75,8 @@ def read_signature(source: Source, store: Store) -> Signature:
         outputs=tuple(_declared(value) for value in graph.output),
         tensors=frozenset(results | constants | {value.name for value in inputs}),
         nodes=frozenset(node_name(node) for node in graph.node),
+        results={node_name(node): tuple(node.output) for node in graph.node},
+        ops={node_name(node): node.op_type for node in all_nodes(model)},
     )
 
 
@@ -82,6 +87,17 @@ def import_graph(source: Source, store: Store) -> Any:
 
 def node_name(node: onnx.NodeProto) -> str:
     return node.name or next(filter(None, node.output), "")
+
+
+def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    return with_subgraphs([*model.graph.node, *(n for f in model.functions for n in f.node)])
+
+
+def with_subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    pending = list(nodes)
+    for node in pending:
+        pending += [inner for attribute in node.attribute for inner in attribute.g.node]
+        yield node
 
 
 def type_name(kind: onnx.TypeProto) -> str:

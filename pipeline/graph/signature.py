@@ -1,6 +1,7 @@
 """A source model's inputs and outputs as it declares them."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 DeclaredShape = tuple[int | str | None, ...]
 """Each dimension is a size, the name of a free dimension, or None for a free one with no name."""
@@ -20,3 +21,5 @@ class Signature:
     outputs: tuple[Declared, ...]
     tensors: frozenset[str]  # What may be chosen as an output.
     nodes: frozenset[str]  # What may be pinned.
+    results: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # By node.
+    ops: Mapping[str, str] = field(default_factory=dict)  # By node, in subgraphs and functions too.

@@ -1,8 +1,11 @@
 """Faults in a request, gathered so that the user hears of them all at once."""
 
+import reprlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+
+from pydantic_core import ErrorDetails
 
 from graphkiln.runtime.errors import RequestError
 
@@ -43,6 +46,21 @@ def options_error(faults: Sequence[Fault]) -> OptionsError:
         error = OptionsError(f"The options have {len(faults)} faults:{lines}")
     error.faults = faults
     return error
+
+
+def problem_of(details: ErrorDetails) -> str:
+    """Say what pydantic found, in a clause."""
+    match details["type"]:
+        case "value_error":
+            return str(details["ctx"]["error"])
+        case "extra_forbidden":
+            return "there is no such field"
+        case "missing":
+            return "it is missing"
+        case "model_type" | "dict_type":
+            return f"{reprlib.repr(details['input'])} should be a mapping"
+    wish = details["msg"].partition(", unable")[0]
+    return wish.replace("Input", reprlib.repr(details["input"]), 1)
 
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -64,6 +64,30 @@ class Options(BaseModel):
     """Let tensors whose lifetimes do not overlap share memory."""
     max_streams: Annotated[int, Field(ge=1, le=64), _BUILD] = 8
     """How many independent branches may run side by side; 1 is a single stream."""
+    profile: Annotated[str, _BUILD] = ""
+    """A folder in which each `graphkiln run` of the model leaves its tasks' times."""
+
+    source_format: Literal["auto", "onnx", "tensorflow"] = "auto"
+    """Refuse a model of any other format."""
+    deterministic: bool = False
+    """Refuse a model that draws random numbers. Any other gives the same bits on every run."""
+    unknown_options: Literal["error", "warn"] = "error"
+    """What an unknown option is, or a GraphEngine key in the wrong scope."""
+
+    external_weights: Literal["off", "shared", "own"] = "off"
+    """Put the weights in weight/ beside the result, in a file named by content or by model."""
+    save_original: bool = False
+    """Write the source model beside the result."""
+    original_name: Annotated[str, Field(pattern=r"^([^/\\.][^/\\]*)?$")] = ""
+    """The file name for it. By default, the result's with `_original`."""
+    fusion_report: bool = False
+    """Write fusion_result.json beside the result: how often each rule matched and fired."""
+    store: str = ""
+    """The store to use in place of GRAPHKILN_STORE. Not for batches."""
+    cache: bool = True
+    """Off, build everything anew in a temporary store. Not for batches."""
+    summary: Literal["none", "brief", "full"] = "brief"
+    """What `graphkiln compile` prints at the end; full is what `inspect` shows."""
 
     def recorded(self) -> str:
         """Return, as JSON for a .kiln file, the options that the stages read and that are set."""

@@ -1,7 +1,7 @@
 """From what the user wrote to `Options`: everything that can be checked without the model."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_origin
@@ -10,15 +10,21 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from graphkiln.pipeline.codegen.targets import find_target
-from graphkiln.pipeline.options.faults import Fault, refuse, suggest
+from graphkiln.pipeline.options.faults import Fault, problem_of, refuse, suggest
+from graphkiln.pipeline.options.ge.catalogue import KEYS
 from graphkiln.pipeline.options.model import Options
-from graphkiln.pipeline.options.values import read_pairs
+from graphkiln.pipeline.options.values import overlay, read_pairs
 from graphkiln.runtime.errors import RequestError
 
-_MAPPINGS = {
-    name for name, info in Options.model_fields.items() if get_origin(info.annotation) is dict
+_FIELDS = Options.model_fields
+_MAPPINGS = {name for name, info in _FIELDS.items() if get_origin(info.annotation) is dict}
+
+LOCAL_OPTIONS = {
+    "store": "a batch uses the farm's store, GRAPHKILN_STORE",
+    "cache": "a batch always uses the cache",
+    "summary": "only `graphkiln compile` and `graphkiln atc` print one",
 }
-_DEFAULTS = Options()
+"""The options that only some callers can honour, and why the others cannot."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +45,14 @@ def resolve_options(
     ge: Mapping[str, Any] | None = None,
     folder: Path = Path(),
     strict: bool = True,
+    honoured: Collection[str] = (),
 ) -> Resolved:
     """Turn `compile`'s keywords, or a manifest's, into a request's options.
 
     Relative paths start from `folder`. Unless `strict` is off, any fault raises `OptionsError`.
+    `honoured` names those of `LOCAL_OPTIONS` that the caller acts on.
     """
+    reading = _Reading(folder)
     keywords = {
         "shapes": shapes,
         "dims": dims,
@@ -51,30 +60,22 @@ def resolve_options(
         "precision": precision,
         "fallback": fallback,
     }
-    given = {name: value for name, value in keywords.items() if not _is_default(name, value)}
-    faults: list[Fault] = []
+    for name, value in keywords.items():
+        if value is not None and not (
+            isinstance(value, str | bool) and value == _FIELDS[name].default
+        ):
+            reading.add(name, value)
     if not isinstance(options, Mapping | None):
-        faults.append(Fault("options", f"options is {options!r}, not a mapping of keys to values."))
+        reading.faults.append(Fault("options", "options is not a mapping of keys to values."))
         options = None
-    if ge:
-        faults.append(Fault("ge", "GraphEngine's keys are not supported."))
     for key, value in (options or {}).items():
-        faults += _add(given, str(key), value)
-    parsed = _parse(given, faults)
-    resolved = parsed.model_dump(mode="json", exclude_defaults=True)
-    try:
-        resolved["target"] = find_target(parsed.target).name
-    except RequestError as error:
-        faults.append(Fault("target", error.message, error.hint))
-    if parsed.custom_op_libraries:
-        paths = [
-            (folder / Path(name).expanduser()).absolute() for name in parsed.custom_op_libraries
-        ]
-        resolved["custom_op_libraries"] = list(map(str, paths))
-        resolved["file_digests"] = {str(path): _digest(path, faults) for path in sorted(paths)}
+        reading.add(str(key), value)
+    resolved = reading.resolve(ge)
+    for name in sorted(LOCAL_OPTIONS.keys() & resolved.keys() - set(honoured)):
+        reading.notes.append(f"{name}={resolved.pop(name)} has no effect: {LOCAL_OPTIONS[name]}.")
     if strict:
-        refuse(faults)
-    return Resolved(resolved, (), tuple(faults))
+        refuse(reading.faults)
+    return Resolved(resolved, tuple(reading.notes), tuple(reading.faults))
 
 
 def parse_options(mapping: Mapping[str, Any]) -> Options:
@@ -85,31 +86,78 @@ def parse_options(mapping: Mapping[str, Any]) -> Options:
     return options
 
 
-def _digest(path: Path, faults: list[Fault]) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        message = f"The library {path} cannot be read: {error.strerror}."
-        faults.append(Fault("custom_op_libraries", message, "Check the path."))
-        return ""
+class _Reading:
+    """Options in all their spellings, on their way to one form."""
 
+    def __init__(self, folder: Path) -> None:
+        self.faults: list[Fault] = []
+        self.notes: list[str] = []
+        self._folder = folder
+        self._plain: dict[str, Any] = {}
+        self._ge_keys: dict[str, Any] = {}
+        self._unknown: list[str] = []
 
-def _is_default(name: str, value: Any) -> bool:
-    return value is None or (isinstance(value, str | bool) and value == getattr(_DEFAULTS, name))
+    def add(self, key: str, value: Any) -> None:
+        """Add an option. `pin.NAME` is one entry of the mapping `pin`, and mappings merge."""
+        name, _, entry = key.partition(".")
+        if name in _MAPPINGS:
+            try:
+                entries = {entry: value} if entry else read_pairs(value)
+            except ValueError as error:
+                self.faults.append(Fault(name, f"Option {name}: {error}."))
+            else:
+                self._plain = overlay(self._plain, {name: entries})
+        elif key not in _FIELDS and key in KEYS:
+            self._ge_keys[key] = value
+        elif key not in _FIELDS:
+            self._unknown.append(key)
+        elif self._plain.setdefault(key, value) is not value and self._plain[key] != value:
+            message = f"{key} is given as both {self._plain[key]!r} and {value!r}."
+            self.faults.append(Fault(key, message, "Give it once."))
 
+    def resolve(self, scopes: Mapping[str, Any] | None) -> dict[str, Any]:
+        plain = self._plain
+        warn = plain.get("unknown_options") == "warn"
+        if warn:
+            self.notes += [f"{_no_such_option(key)} It is ignored." for key in self._unknown]
+        else:
+            self.faults += map(_no_such_option, self._unknown)
+        if scopes or self._ge_keys:
+            # Imported here because its schemas take longer to build than most requests to check.
+            from graphkiln.pipeline.options.ge.translate import translate
 
-def _add(given: dict[str, Any], key: str, value: Any) -> Iterator[Fault]:
-    """Add an option. `pin.NAME` is one entry of the mapping `pin`, and mappings merge."""
-    name, _, entry = key.partition(".")
-    if name in _MAPPINGS:
+            translation = translate(scopes, self._ge_keys, self._folder, warn)
+            self.faults += translation.faults
+            self.notes += translation.notes
+            plain = overlay(translation.options, plain)
+        options = _parse(plain, self.faults)
+        resolved = options.model_dump(
+            mode="json", exclude_defaults=True, exclude={"unknown_options"}
+        )
         try:
-            entries = {entry: value} if entry else read_pairs(value)
-            given[name] = {**read_pairs(given.get(name, {})), **entries}
-        except (ValueError, TypeError):
-            given[name] = given.get(name, value) if entry else value  # Validation will say why.
-    elif given.setdefault(key, value) is not value and given[key] != value:
-        yield Fault(key, f"{key} is given as both {given[key]!r} and {value!r}.", "Give it once.")
+            resolved["target"] = find_target(options.target).name
+        except RequestError as error:
+            self.faults.append(Fault("target", error.message, error.hint))
+        return resolved | self._files(options)
+
+    def _files(self, options: Options) -> dict[str, Any]:
+        """Make paths absolute, and record what the files hold."""
+        if not options.custom_op_libraries:
+            return {}
+        paths = [
+            (self._folder / Path(p).expanduser()).absolute() for p in options.custom_op_libraries
+        ]
+        digests = {str(path): self._digest(path, "custom_op_libraries") for path in sorted(paths)}
+        return {"custom_op_libraries": list(map(str, paths)), "file_digests": digests}
+
+    def _digest(self, path: Path, key: str) -> str:
+        try:
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+        except OSError as error:
+            message = f"{key} names {path}, which cannot be read: {error.strerror}."
+            self.faults.append(Fault(key, message, "Check the path."))
+            return ""
 
 
 def _parse(mapping: Mapping[str, Any], faults: list[Fault]) -> Options:
@@ -124,27 +172,23 @@ def _parse(mapping: Mapping[str, Any], faults: list[Fault]) -> Options:
     return options
 
 
+def _no_such_option(key: str) -> Fault:
+    hint = suggest(key, [*_FIELDS, *KEYS], "`graphkiln options` lists them.")
+    return Fault(key, f"There is no option {key!r}.", hint)
+
+
 def _explain(details: ErrorDetails) -> Fault:
-    key, *path = details["loc"]
-    if details["type"] == "extra_forbidden":
-        hint = suggest(str(key), Options.model_fields, "`graphkiln options` lists them.")
-        return Fault(str(key), f"There is no option {key!r}.", hint)
-    place = f"{key}{''.join(f'[{step!r}]' for step in path)}"
-    if details["type"] == "value_error":
-        problem = str(details["ctx"]["error"])
-    else:
-        problem = (
-            details["msg"].replace("Input", repr(details["input"]), 1).partition(", unable")[0]
-        )
-    info = Options.model_fields.get(str(key))
-    return Fault(str(key), f"Option {place}: {problem}.", (info and info.description) or "")
+    key, *path = map(str, details["loc"])
+    if key not in _FIELDS:
+        return _no_such_option(key)
+    place = ".".join([key, *path])
+    return Fault(key, f"Option {place}: {problem_of(details)}.", _FIELDS[key].description or "")
 
 
 def _conflicts(options: Options) -> Iterator[Fault]:
-    barred: dict[str, str] = dict.fromkeys(options.exclude_engines, "exclude_engines holds it")
-    if not options.fallback:
-        barred["framework"] = "fallback is off"
-    if {"native", "framework"} <= barred.keys():
+    if "native" in options.exclude_engines and (
+        "framework" in options.exclude_engines or not options.fallback
+    ):
         yield Fault(
             "exclude_engines",
             "Neither the native engine nor the framework engine may be used.",
@@ -152,7 +196,7 @@ def _conflicts(options: Options) -> Iterator[Fault]:
         )
     for node, engine in options.pin.items():
         if engine == "framework" and not options.fallback:
-            message = f"Node {node!r} is pinned to the framework engine, but {barred[engine]}."
+            message = f"Node {node!r} is pinned to the framework engine, but fallback is off."
             yield Fault("pin", message, "Drop the pin, or allow fallback.")
     if repeated := sorted({name for name in options.outputs if options.outputs.count(name) > 1}):
         yield Fault("outputs", f"outputs holds {repeated[0]!r} twice.", "Name each output once.")

@@ -8,6 +8,7 @@ from itertools import product
 from graphkiln.pipeline.graph.signature import Declared, Signature
 from graphkiln.pipeline.options.faults import Fault, refuse, suggest
 from graphkiln.pipeline.options.model import Options
+from graphkiln.pipeline.options.outputs import find_input
 from graphkiln.pipeline.options.values import bounds
 from graphkiln.runtime.description import FreeDimension, Size
 
@@ -53,9 +54,12 @@ class _Resolver:
         self._bound: dict[str, dict[Size, str]] = {}  # What `shapes` made of a name, and where.
         tensors = {port.name: port for port in signature.inputs if "(" not in port.dtype}
         self._taken = {size for port in tensors.values() for size in port.shape or ()}
-        for name in options.shapes:
-            if name not in tensors:
-                self._unknown_input(name, signature, tensors)
+        self._given: dict[str, list[Size]] = {}
+        for name, shape in options.shapes.items():
+            if (found := find_input(signature, name)) in tensors:
+                self._given[found] = shape
+            else:
+                self._unknown_input(found or name, signature, tensors)
         shapes = {name: self._apply_shape(port) for name, port in tensors.items()}
         self._shapes: Shapes = {
             name: shape and tuple(self._follow(size, name) for size in shape)
@@ -86,7 +90,7 @@ class _Resolver:
             self._fault("shapes", f"The model has no input {name!r}.", hint, code)
 
     def _apply_shape(self, port: Declared) -> tuple[Size, ...] | None:
-        given, declared = self._options.shapes.get(port.name), port.shape
+        given, declared = self._given.get(port.name), port.shape
         if declared is None:
             if given is None:
                 return None
@@ -150,8 +154,12 @@ class _Resolver:
         return first
 
     def _narrow(self, name: str, span: Bounds) -> None:
-        if self._ranges.setdefault(name, span) != span:
-            self._fault("dims", f"Dimension {name!r} is given two ranges.", "Give it one.")
+        spans = [span, self._ranges.get(name, span)]
+        low = max(low for low, _ in spans)
+        high = min((high for _, high in spans if high is not None), default=None)
+        if high is not None and low > high:
+            self._fault("dims", f"The ranges given for {name!r} do not meet.", "Give it one.")
+        self._ranges[name] = low, high
 
     def _check_within(self, name: str, sizes: list[int]) -> None:
         low, high = self._ranges.get(name, (0, None))

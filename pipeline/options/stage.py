@@ -1,5 +1,6 @@
 """The option check: the options against the model's signature, before any weight is read."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 from pkgutil import resolve_name
 
@@ -7,24 +8,39 @@ from graphkiln.pipeline.frontends import read_signature
 from graphkiln.pipeline.graph.signature import Signature
 from graphkiln.pipeline.options.faults import Fault, refuse, suggest
 from graphkiln.pipeline.options.model import Options
+from graphkiln.pipeline.options.outputs import find_tensor
 from graphkiln.pipeline.options.shapes import try_gears
 from graphkiln.pipeline.sources import load_source
 from graphkiln.store import Entry, Key, Store
 
+_RANDOM = re.compile("Random|Bernoulli|Multinomial|TruncatedNormal")
+
 
 def check(source: Key, options: Options, store: Store) -> Entry:
     record = load_source(source, store)
-    refuse(find_faults(read_signature(record, store), options))
+    faults = find_faults(read_signature(record, store), options)
+    found = "onnx" if record.format == "onnx" else "tensorflow"
+    if options.source_format not in ("auto", found):
+        message = f"The model's format is {found}, not {options.source_format}."
+        faults.append(
+            Fault("source_format", message, "Framework 5 is ONNX, 3 TensorFlow.", "E10041")
+        )
+    refuse(faults)
     return Entry(source, (record.model, *record.files.values()))
 
 
 def find_faults(signature: Signature, options: Options) -> list[Fault]:
     faults = try_gears(signature, options)[1]
-    faults += _unknown("outputs", options.outputs, signature.tensors, "The model has no tensor")
+    absent = [name for name in options.outputs if find_tensor(signature, name) is None]
+    faults += _unknown("outputs", absent, signature.tensors, "The model has no tensor")
     faults += _unknown("pin", options.pin, signature.nodes, "The model has no node")
     if options.fusions:
         rules = ["all", *resolve_name("graphkiln.pipeline.fusion.rules:RULES")]
         faults += _unknown("fusions", options.fusions, rules, "There is no fusion rule")
+    random = [node for node, op in signature.ops.items() if _RANDOM.match(op)]
+    if options.deterministic and random:
+        message = f"Node {random[0]!r} draws random numbers, but deterministic is on."
+        faults.append(Fault("deterministic", message, "Make its numbers an input of the model."))
     return faults
 
 

@@ -109,6 +109,15 @@ def read_pairs(value: Any) -> Any:
     return value
 
 
+def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge two sets of options. Those that are mappings merge by name."""
+    merged = {**under, **over}
+    for name in under.keys() & over.keys():
+        if isinstance(under[name], dict) and isinstance(over[name], dict):
+            merged[name] = {**under[name], **over[name]}
+    return merged
+
+
 Size = Annotated[int, BeforeValidator(_size)]
 Sizes = Annotated[int | list[int] | str, BeforeValidator(_sizes)]
 Shape = Annotated[list[int | str], BeforeValidator(_shape)]

@@ -3,15 +3,23 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import TensorProto
 
-from graphkiln.pipeline.frontends.onnx_file import INLINE_BYTES, external_tensors, read_model
+from graphkiln.pipeline.frontends.onnx_file import (
+    INLINE_BYTES,
+    all_nodes,
+    external_tensors,
+    read_model,
+    signature_of,
+    with_subgraphs,
+)
 from graphkiln.pipeline.options.model import Options
+from graphkiln.pipeline.options.outputs import chosen_outputs
 from graphkiln.pipeline.sources import Source
 from graphkiln.pipeline.verify.data import Arrays
 from graphkiln.pipeline.verify.reference import Noise, ReferenceFailure
@@ -44,7 +52,7 @@ class OnnxReference:
         self._model = read_model(source, store)
         graph = self._model.graph
         if options.outputs:
-            _cut(graph, options.outputs)
+            _cut(graph, chosen_outputs(signature_of(self._model), options))
         if options.override_shapes:
             _forget_shapes(graph)
         self._inline_what_shapes_may_depend_on()
@@ -129,14 +137,6 @@ def _reason(error: Exception) -> str:
     return re.sub(r"/\S+\.(?:cc|h):\d+ .*?\)(?: const)? ", "", text)[:300].rstrip(". ")
 
 
-def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """Yield the nodes and those of their subgraphs."""
-    pending = list(nodes)
-    for node in pending:
-        pending += [inner for attribute in node.attribute for inner in attribute.g.node]
-        yield node
-
-
 def _cut(graph: onnx.GraphProto, outputs: Sequence[str]) -> None:
     """Keep only what these tensors need."""
     producers = {name: index for index, node in enumerate(graph.node) for name in node.output}
@@ -144,7 +144,7 @@ def _cut(graph: onnx.GraphProto, outputs: Sequence[str]) -> None:
     for name in pending:
         if name and name in producers and producers[name] not in kept:
             kept.add(producers[name])
-            for node in _all_nodes([graph.node[producers[name]]]):
+            for node in with_subgraphs([graph.node[producers[name]]]):
                 returned = [value.name for item in node.attribute for value in item.g.output]
                 pending += {*node.input, *returned} - needed
                 needed.update(node.input, returned)
@@ -167,7 +167,7 @@ def _forget_shapes(graph: onnx.GraphProto) -> None:
 
 def _arithmetic(model: onnx.ModelProto) -> str:
     graph = model.graph
-    nodes = list(_all_nodes([*graph.node, *(n for f in model.functions for n in f.node)]))
+    nodes = list(all_nodes(model))
     if any(re.search("^(Dynamic)?Quantize|^QLinear|^QGemm|^QAttention", n.op_type) for n in nodes):
         return "quantised"
     types = {tensor.data_type for tensor in graph.initializer}
@@ -183,7 +183,7 @@ def _arithmetic(model: onnx.ModelProto) -> str:
 def _index_limits(graph: onnx.GraphProto) -> dict[str, int]:
     shapes = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
     readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
-    for node in _all_nodes(graph.node):
+    for node in with_subgraphs(graph.node):
         if node.op_type == "Constant" and node.attribute:
             shapes[node.output[0]] = list(node.attribute[0].t.dims)
         elif node.op_type in ("DequantizeLinear", "Cast", "Identity") and node.input[0] in shapes:

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from graphkiln.pipeline.codegen.targets import find_target
+from graphkiln.pipeline.emulation.guest import CannotEmulate, find_emulator
+from graphkiln.pipeline.emulation.model import emulate
 from graphkiln.pipeline.options.faults import suggest
 from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.sources import Source, load_source
@@ -42,23 +44,24 @@ def verify_file(
     description = read_description(path)
     options = Options.model_validate(json.loads(description.options))
     data = _fit_data(data, description.gears)
-    if missing := cpu.missing_features(description.cpu_features):
-        lacks = ", ".join(missing)
-        return Verdict(False, f"this machine cannot run {description.target}: it lacks {lacks}")
+    missing = cpu.missing_features(description.cpu_features)
     try:
+        if missing:
+            find_emulator(find_target(description.target))
         reference = open_reference(source, options, store)
+        if tolerance is None:
+            tolerance = max(TOLERANCES[reference.arithmetic], TOLERANCES[options.precision])
+        with emulate(path) if missing else load(path, threads=2) as model:
+            session = _Session(Judge(model, reference, tolerance, _hint(options)), data)
+            reason = next(iter(session.check(description.gears)), "")
+    except CannotEmulate as obstacle:
+        return Verdict(False, f"this machine cannot run {description.target}, and {obstacle}")
     except ReferenceFailure as failure:
         return Verdict(False, str(failure))
-    if tolerance is None:
-        tolerance = max(TOLERANCES[reference.arithmetic], TOLERANCES[options.precision])
-    with closing(load(path, threads=2)) as model:
-        session = _Session(Judge(model, reference, tolerance, _hint(options)), data)
-        try:
-            reasons = session.check(description.gears)
-        except Nondeterministic:
-            reasons = ["the source's outputs are random; give data that turns its noise off"]
+    except Nondeterministic:
+        return Verdict(False, "the source's outputs are random; give data that turns its noise off")
     error = max(session.errors.values(), default=None)
-    return Verdict(not reasons, "".join(reasons[:1]), error, tolerance, tuple(session.errors))
+    return Verdict(not reason, reason, error, tolerance, tuple(session.errors), bool(missing))
 
 
 def _hint(options: Options) -> str:

@@ -10,9 +10,11 @@ class Verdict:
     error: float | None = None  # The largest, relative to its output's largest magnitude.
     tolerance: float | None = None
     cases: tuple[str, ...] = ()  # The input shapes that were compared.
+    emulated: bool = False
 
     def __str__(self) -> str:
         if not self.verified:
             return f"unverified: {self.reason}"
         count = f"{len(self.cases)} case{'' if len(self.cases) == 1 else 's'}"
-        return f"verified on {count}: error {self.error:.1e}, tolerance {self.tolerance:g}"
+        where = " under qemu-user" if self.emulated else ""
+        return f"verified on {count}{where}: error {self.error:.1e}, tolerance {self.tolerance:g}"

@@ -1,0 +1,1 @@
+"""`graphkiln atc`: the command line of GraphEngine's offline compiler."""

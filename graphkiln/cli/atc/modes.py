@@ -1,0 +1,179 @@
+"""What each of ATC's modes does."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from graphkiln import api
+from graphkiln.cli.atc.flags import Flags
+from graphkiln.cli.compile import build_with_progress, print_summary
+from graphkiln.cli.inspect import document, print_description
+from graphkiln.cli.output import out, print_note
+from graphkiln.files import check_destination, publish
+from graphkiln.pipeline import precheck, stages
+from graphkiln.pipeline.delivery import fusion_result
+from graphkiln.pipeline.frontends import read_signature
+from graphkiln.pipeline.options.faults import Fault, options_error, refuse
+from graphkiln.pipeline.options.ge.settings import Refusal
+from graphkiln.pipeline.options.parse import Resolved
+from graphkiln.pipeline.sources import load_source
+from graphkiln.runtime import read_description
+from graphkiln.runtime.errors import GraphKilnError, ModelError
+from graphkiln.store import open_store
+
+# ATC allows only the flags for precision, kernel variants, caches, logs and debugging here.
+_NOT_WITH_SINGLEOP = (
+    *("model", "framework", "mode", "display_model_info", "insert_op_conf", "out_nodes"),
+    *("input_shape", "input_shape_range", "dynamic_batch_size", "dynamic_image_size"),
+    *("dynamic_dims", "input_fp16_nodes", "output_type", "data"),
+)
+
+
+def run(arguments: Sequence[str]) -> None:
+    flags = Flags(arguments)
+    if any(fault.key == "mode" for fault in flags.faults):
+        raise options_error(flags.faults)
+    modes = {"0": _build, "1": _to_json, "3": _precheck, "6": _display}
+    (_single_ops if flags["singleop"] else modes[flags["mode"] or "0"])(flags)
+
+
+def _build(flags: Flags) -> None:
+    flags.require("model", "framework", "output")
+    if flags["output"].endswith("/"):
+        message = f"--output={flags['output']} has no file name."
+        flags.faults.append(Fault("output", message, "Add one, without a suffix.", "E10022"))
+    keywords = _verification(flags)
+    resolved = flags.resolve()
+    if flags.faults:
+        raise options_error(resolved.faults)
+    output = Path(f"{flags['output'].removesuffix('.kiln')}.kiln")
+    try:
+        _compile(flags["model"], output, resolved, keywords)
+    except ModelError as error:
+        _write_json(_report_path(flags), precheck.failed_report(flags["model"], error))
+        raise
+    if resolved.options.get("fusion_report"):
+        _write_json(Path("fusion_result.json"), fusion_result(read_description(output)))
+
+
+def _single_ops(flags: Flags) -> None:
+    from graphkiln.pipeline.frontends.single_op import read_single_ops
+
+    flags.require("output")
+    for flag in _NOT_WITH_SINGLEOP:
+        if flags[flag] not in ("", "0"):
+            message = f"--{flag} cannot be used with --singleop."
+            flags.faults.append(Fault(flag, message, "Drop it.", "E10047"))
+    keywords = _verification(flags)
+    try:
+        models = read_single_ops(Path(flags["singleop"]))
+    except Refusal as refusal:
+        flags.faults += refusal.faults
+    resolved = flags.resolve()
+    refuse(resolved.faults)
+    with TemporaryDirectory() as folder:
+        for name, (model, dims) in models.items():
+            source = Path(folder, "op.onnx")
+            source.write_bytes(model.SerializeToString())
+            request = replace(resolved, options={**resolved.options, "dims": dims})
+            _compile(str(source), Path(flags["output"], f"{name}.kiln"), request, keywords)
+            resolved = replace(resolved, notes=())
+
+
+def _to_json(flags: Flags) -> None:
+    flags.require("om", "json")
+    resolved = flags.resolve()
+    refuse(resolved.faults)
+    path = Path(flags["json"])
+    check_destination(path, Path(flags["om"]))
+    if flags["framework"]:
+        described = _describe_source(flags["om"], resolved, with_shapes=flags["dump_mode"] == "1")
+    else:
+        described = document(_kiln(flags), read_description(_kiln(flags)))
+    _write_json(path, described)
+    out.print(f"Wrote {path}", soft_wrap=True)
+
+
+def _precheck(flags: Flags) -> None:
+    flags.require("model", "framework")
+    resolved, path, store = flags.resolve(), _report_path(flags), open_store()
+    if flags.faults:
+        raise options_error(resolved.faults)
+    check_destination(path, Path(flags["model"]))
+    for note in resolved.notes:
+        print_note(note)
+    try:
+        source = api.capture_checked(flags["model"], resolved, store)
+        report = precheck.report(flags["model"], stages.Request(source, resolved.options), store)
+    except ModelError as error:
+        _write_json(path, precheck.failed_report(flags["model"], error))
+        raise
+    _write_json(path, report)
+    if report["result"] == "failed":
+        raise GraphKilnError(report["cause"][0]["message"], f"{path} lists every operator.")
+    out.print(f"All {report['total']} operators pass. Wrote {path}", soft_wrap=True)
+
+
+def _display(flags: Flags) -> None:
+    flags.require("om")
+    refuse(flags.resolve().faults)
+    print_description(_kiln(flags), read_description(_kiln(flags)))
+
+
+def _compile(model: str, output: Path, resolved: Resolved, keywords: dict[str, Any]) -> None:
+    # ATC leaves its fusion report in the current folder, not beside the model.
+    options = {name: value for name, value in resolved.options.items() if name != "fusion_report"}
+    built, summary = build_with_progress(
+        model, output, replace(resolved, options=options), **keywords
+    )
+    print_summary(built, summary, resolved)
+
+
+def _verification(flags: Flags) -> dict[str, Any]:
+    keywords: dict[str, Any] = {"verify": flags["verify"] != "false", "data": flags["data"] or None}
+    try:
+        keywords["tolerance"] = float(flags["tolerance"]) if flags["tolerance"] else None
+    except ValueError:
+        message = f"--tolerance={flags['tolerance']} is not a number."
+        flags.faults.append(Fault("tolerance", message, "Give one such as 1e-3.", "E10001"))
+    return keywords
+
+
+def _describe_source(location: str, resolved: Resolved, with_shapes: bool) -> dict[str, Any]:
+    """Describe a source model without its weights."""
+    from google.protobuf.json_format import MessageToDict
+    from onnx.shape_inference import infer_shapes
+
+    from graphkiln.pipeline.frontends.onnx_file import read_model
+
+    store = open_store()
+    source = load_source(api.capture_checked(location, resolved, store), store)
+    if source.format != "onnx":
+        signature = read_signature(source, store)
+        return {
+            "input": list(map(asdict, signature.inputs)),
+            "output": list(map(asdict, signature.outputs)),
+            "node": [{"name": name, "op_type": op} for name, op in signature.ops.items()],
+        }
+    model = read_model(source, store)
+    for tensor in model.graph.initializer:
+        del tensor.external_data[:]
+    model = infer_shapes(model) if with_shapes else model
+    return MessageToDict(model, preserving_proto_field_name=True)
+
+
+def _kiln(flags: Flags) -> Path:
+    """A script written for ATC names net.om where net.kiln was built."""
+    path = Path(flags["om"])
+    return path.with_suffix(".kiln") if path.suffix == ".om" and not path.exists() else path
+
+
+def _report_path(flags: Flags) -> Path:
+    return Path(flags["check_report"] or "check_result.json")
+
+
+def _write_json(path: Path, content: Any) -> None:
+    publish(path, f"{json.dumps(content, indent=2)}\n".encode())

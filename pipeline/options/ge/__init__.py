@@ -1,0 +1,1 @@
+"""GraphEngine's options, as spellings of GraphKiln's own."""
