@@ -14,7 +14,7 @@ _EXPORTS = {
     "backend": "graphkiln.backend",
     "compile": "graphkiln.api:compile",
     "load": "graphkiln.runtime:load",
-    "submit": "graphkiln.farm:submit",
+    "submit": "graphkiln.workers.batch:submit",
 }
 
 __all__ = list(_EXPORTS)

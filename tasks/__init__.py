@@ -1,1 +1,1 @@
-"""The Celery app, one thin task per stage, batches, job records and schedules."""
+"""Batches as Celery tasks: manifests, job records, the chain of stages, reports and schedules."""

@@ -1,1 +1,1 @@
-"""Worker start-up, isolation, leases, scaling, the scheduler and the private Redis."""
+"""The processes of a farm: workers, their isolated stages, the scheduler and the private Redis."""

@@ -22,8 +22,26 @@ COMMANDS: dict[str, dict[str, str]] = {
         "options": "options:options",
         "atc": "atc.command:atc",
     },
-    "Batches": {},
-    "The farm": {},
+    "Batches": {
+        "plan": "plan:plan",
+        "submit": "batches:submit",
+        "status": "batches:status",
+        "wait": "batches:wait",
+        "fetch": "batches:fetch",
+        "retry": "batches:retry",
+        "cancel": "batches:cancel",
+        "batches": "history:batches",
+        "logs": "history:logs",
+        "diff": "history:diff",
+    },
+    "The farm": {
+        "worker": "farm:worker",
+        "workers": "farm:workers",
+        "scheduler": "farm:scheduler",
+        "schedule": "schedule:app",
+        "cache": "cache:app",
+        "doctor": "farm:doctor",
+    },
 }
 """Commands by help panel. Each is a function or a `typer.Typer` in a module of this package.
 

@@ -1,0 +1,224 @@
+"""A real farm on this machine, for the farm's tests and benchmarks: Redis, workers and models."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import onnx
+import psutil
+import redis
+from onnx import helper, numpy_helper
+
+from graphkiln.pipeline.codegen import toolchain
+from graphkiln.pipeline.codegen.targets import find_target
+from graphkiln.tasks import roster
+from graphkiln.tasks.broker import Broker
+from graphkiln.tasks.jobs import Event
+from graphkiln.tasks.ledger import RedisLedger
+from graphkiln.workers.private_redis import find_server
+
+Found = TypeVar("Found")
+Process = subprocess.Popen[bytes]
+
+GRAPHKILN = (sys.executable, "-m", "graphkiln")
+
+
+def until(condition: Callable[[], Found], seconds: float = 120, pause: float = 0.05) -> Found:
+    """Wait for something to be true, and return it."""
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"still false after {seconds} s")
+        time.sleep(pause)
+    return found
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def write_model(path: Path, seed: int) -> Path:
+    """Write a two-layer perceptron. Each seed gives other weights, and most give other sizes."""
+    random = np.random.default_rng(seed)
+    sizes = 8 + seed % 23, 16 + seed % 29, 4 + seed % 5
+    shapes = {"w": sizes[:2], "b": sizes[1:2], "v": sizes[1:]}
+    graph = helper.make_graph(
+        [
+            helper.make_node("Gemm", ["x", "w", "b"], ["hidden"]),
+            helper.make_node("Relu", ["hidden"], ["active"]),
+            helper.make_node("MatMul", ["active", "v"], ["scores"]),
+            helper.make_node("Softmax", ["scores"], ["y"]),
+        ],
+        "perceptron",
+        [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, ["batch", sizes[0]])],
+        [helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, ["batch", sizes[2]])],
+        [
+            numpy_helper.from_array(random.normal(0, 0.3, shape).astype(np.float32), name)
+            for name, shape in shapes.items()
+        ],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(model.SerializeToString())
+    return path
+
+
+def _write_library(path: Path, body: str) -> dict[str, Any]:
+    """Build a custom-op library, which is how a user's code gets into a stage; return options."""
+    source = f"""
+        int access(const char *, int), usleep(unsigned);
+        __attribute__((visibility("default"))) void *RegisterCustomOps(void) {{ {body} return 0; }}
+    """
+    target = find_target("host")
+    path.write_bytes(toolchain.link([toolchain.compile_object(source, target)], target))
+    return {"custom_op_libraries": [str(path)]}
+
+
+def crashing_options(folder: Path) -> dict[str, Any]:
+    return _write_library(folder / "crash.so", "*(volatile int *)8 = 1;")
+
+
+def blocking_options(gate: Path) -> dict[str, Any]:
+    """Return options that hold a job in a stage, in native code, for as long as `gate` exists."""
+    gate.touch()
+    name = ", ".join(map(str, [*bytes(gate), 0]))
+    body = f"const char gate[] = {{{name}}}; while (access(gate, 0) == 0) usleep(20000);"
+    return _write_library(gate.with_suffix(".so"), body)
+
+
+class Redis:
+    """A server with an append-only file, which can be killed and started again."""
+
+    def __init__(self, folder: Path, *options: str, url: str | None = None) -> None:
+        port = str(free_port())
+        self.url = url or f"redis://127.0.0.1:{port}/0"
+        self.ledger = RedisLedger(Broker(self.url))
+        self._command = [find_server() or "redis-server", "--bind", "127.0.0.1", "--port", port]
+        self._command += ["--dir", str(folder), "--appendonly", "yes", "--save", "", *options]
+        self.start()
+
+    def start(self) -> None:
+        self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
+        until(self._answers, 30, 0.01)
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def _answers(self) -> bool:
+        with suppress(redis.RedisError):
+            return bool(self.ledger.redis.ping())
+        return False
+
+
+class Rig:
+    def __init__(self, folder: Path, server: Redis, store: str | Path | None = None) -> None:
+        self.folder, self.redis, self.ledger = folder, server, server.ledger
+        self.settings = {
+            "GRAPHKILN_BROKER": server.url,
+            "GRAPHKILN_STORE": str(store or folder / "store"),
+        }
+        self.processes: list[Process] = []
+
+    def manifest(self, models: Sequence[Any], name: str = "batch", **more: Any) -> Path:
+        """Write a manifest. A number stands for the model of that seed."""
+
+        def entry(model: Any) -> dict[str, Any]:
+            fields = dict(model) if isinstance(model, dict) else {"path": model}
+            if isinstance(seed := fields["path"], int):
+                fields["path"] = str(write_model(self.folder / f"models/m{seed}.onnx", seed))
+            return fields
+
+        path = self.folder / f"{name}.json"
+        path.write_text(json.dumps({"models": [entry(model) for model in models], **more}))
+        return path
+
+    def start(self, *command: str, **environment: str) -> Process:
+        """Start a process that is ended with the rig. Its output goes to `log`."""
+        with (self.folder / "log").open("ab") as log:
+            variables = {**os.environ, **self.settings, **environment}
+            self.processes.append(subprocess.Popen(command, env=variables, stdout=log, stderr=log))
+        return self.processes[-1]
+
+    def start_worker(self, *options: str, wait: bool = True, **environment: str) -> Process:
+        worker = self.start(*GRAPHKILN, "worker", *(options or ("-c", "1")), **environment)
+        if wait:
+            self.await_worker(worker)
+        return worker
+
+    def await_worker(self, worker: Process) -> None:
+        until(lambda: worker.poll() is not None or self.entry(worker))
+        assert worker.poll() is None, self.log()
+
+    def entry(self, worker: Process) -> roster.Worker | None:
+        return next((w for w in roster.list_workers(self.ledger) if w.pid == worker.pid), None)
+
+    def run(self, *arguments: object, **environment: str) -> Any:
+        """Run a command in a process of its own, and return its JSON."""
+        command = [*GRAPHKILN, *map(str, arguments), "--json"]
+        variables = {**os.environ, **self.settings, **environment}
+        done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+        assert done.returncode in (0, 1) and "Traceback" not in done.stderr, done.stderr
+        return json.loads(done.stdout)
+
+    def events(self, batch: str) -> list[list[Event]]:
+        return [self.ledger.events(batch, job.index) for job in self.ledger.jobs(batch)]
+
+    def await_end(self, batch: str, seconds: float = 120) -> None:
+        until(lambda: self.ledger.summary(batch).finished, seconds)
+
+    def log(self) -> str:
+        return (self.folder / "log").read_text(errors="replace")
+
+    def stop(self) -> None:
+        while self.processes:
+            process = self.processes.pop()
+            if process.poll() is None:
+                signal_family(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def family(pid: int) -> list[psutil.Process]:
+    with suppress(psutil.NoSuchProcess):
+        return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    return []
+
+
+def signal_family(pid: int, number: int) -> None:
+    for process in family(pid):
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def descendants(pid: int, depth: int) -> list[psutil.Process]:
+    """Under a worker, depth 1 is Celery's main process, 2 its pool, and 3 the stages."""
+    level = family(pid)[:1]
+    with suppress(psutil.NoSuchProcess):
+        for _ in range(depth):
+            level = [child for process in level for child in process.children()]
+        return level
+    return []
+
+
+@contextmanager
+def open_rig(
+    folder: Path, *redis_options: str, store: str | Path | None = None, url: str | None = None
+) -> Iterator[Rig]:
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        server = Redis(folder, *redis_options, url=url)
+        stack.callback(server.kill)
+        rig = Rig(folder, server, store)
+        stack.callback(rig.stop)
+        yield rig

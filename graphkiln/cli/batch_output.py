@@ -1,0 +1,138 @@
+"""Showing a batch: its progress while it runs, and the closing table."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any
+
+from rich.text import Text
+
+from graphkiln.cli.output import err, out, print_note, table
+from graphkiln.tasks.jobs import Summary
+from graphkiln.tasks.units import show_bytes, show_seconds
+
+_MOST_ROWS = 40
+_MOST_CAUSES = 20
+_MOST_NAMES = 5
+_QUIET_SECONDS = 10  # Between lines of progress, where there is no terminal.
+_GRACE_SECONDS = 2  # A worker may be starting.
+_STYLES = {
+    **dict.fromkeys(["succeeded", "built", "passed", "ok", "added"], "green"),
+    **dict.fromkeys(["failed", "error", "fail", "removed"], "bold red"),
+    **dict.fromkeys(["cancelled", "missed", "skipped", "warning", "changed"], "yellow"),
+    **dict.fromkeys(["cached", "running"], "cyan"),
+}
+
+
+def styled(word: str) -> Text:
+    return Text(word, _STYLES.get(word, ""))
+
+
+def printable(text: str) -> str:
+    """Keep a name from steering the terminal, or from failing to encode."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+def local_time(stamp: str | None) -> str:
+    return f"{datetime.fromisoformat(stamp).astimezone():%Y-%m-%d %H:%M:%S}" if stamp else ""
+
+
+def variant(job: Mapping[str, Any]) -> str:
+    return printable(f"{job['profile']}-{job['precision']}-{job['target']}")
+
+
+def tally(counts: Mapping[str, int]) -> str:
+    numbers = {"built": counts["succeeded"] - counts["cached"], **counts}
+    names = ("built", "cached", "failed", "cancelled", "running", "queued")
+    return ", ".join(f"{numbers[name]} {name}" for name in names if numbers[name])
+
+
+@contextmanager
+def bar(caption: str = "") -> Iterator[Callable[..., None]]:
+    """Show how much of a total is done: as a bar on a terminal, or else in a line now and then."""
+    if err.is_terminal:
+        from rich import progress
+
+        words = progress.TextColumn("{task.description}", markup=False)
+        columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
+        with progress.Progress(*columns, words, console=err, transient=True) as shown:
+            task = shown.add_task("", total=None)
+            yield lambda done, total, text=caption: shown.update(
+                task, completed=done, total=total, description=text
+            )
+        return
+    due = time.monotonic() + _QUIET_SECONDS
+
+    def show(done: int, total: int, text: str = caption) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + _QUIET_SECONDS
+            err.print(f"{done}/{total} {text}", soft_wrap=True)
+
+    yield show
+
+
+@contextmanager
+def watching() -> Iterator[Callable[[Summary, str | None], None]]:
+    """Yield a watcher for `Farm.wait`."""
+    told: str | None = None
+    fine = time.monotonic()
+    with bar() as show:
+
+        def watch(summary: Summary, why: str | None) -> None:
+            nonlocal told, fine
+            show(summary.ended, summary.total, tally(summary.counts))
+            if why is None:
+                told, fine = None, time.monotonic()
+            elif why != told and time.monotonic() - fine > _GRACE_SECONDS:
+                told = why
+                print_note(f"The batch is waiting. {why}")
+
+        yield watch
+
+
+def print_status(status: Mapping[str, Any], every_job: bool = False) -> None:
+    jobs = status["jobs"]
+    if len(jobs) > _MOST_ROWS and not every_job:
+        jobs = [job for job in jobs if job["state"] == "running"][:_MOST_ROWS]
+    if jobs:
+        rows = table("Model", "Variant", "Result", "Verified", "Size", "Time")
+        for job in jobs:
+            rows.add_row(*_row(job))
+        out.print(rows)
+    for group in status["failures"][:_MOST_CAUSES]:
+        print_failure(group, group["jobs"])
+    if more := len(status["failures"][_MOST_CAUSES:]):
+        out.print(f"There are {more} more causes; --json has them all.")
+    for reason in sorted({job["unverified"] for job in status["jobs"] if job["unverified"]})[:5]:
+        out.print(Text.assemble(("unverified: ", "yellow"), printable(reason)), soft_wrap=True)
+    for reason in status["waiting"]:
+        out.print(Text.assemble(("waiting: ", "yellow"), reason), soft_wrap=True)
+    head = Text.assemble(f"Batch {status['batch']} ", styled(status["state"]))
+    out.print(head + f": {tally(status['counts'])}.", soft_wrap=True)
+
+
+def print_failure(error: Mapping[str, Any], labels: list[str]) -> None:
+    names = ", ".join(labels[:_MOST_NAMES])
+    names += f" and {len(labels) - _MOST_NAMES} more" if len(labels) > _MOST_NAMES else ""
+    head = f"{len(labels)} failed at {error['stage']}: "
+    out.print(Text.assemble((head, "bold red"), printable(error["message"])), soft_wrap=True)
+    if error["hint"]:
+        out.print(Text.assemble(("  hint: ", "cyan"), printable(error["hint"])), soft_wrap=True)
+    out.print(f"  jobs: {printable(names)}\n", soft_wrap=True)
+
+
+def _row(job: Mapping[str, Any]) -> list[str | Text]:
+    built = job["state"] == "succeeded"
+    result = styled(("cached" if job["cached"] else "built") if built else job["state"])
+    if job["state"] == "running":
+        result += f" {job['stage']}"
+    return [
+        printable(job["model"]),
+        variant(job),
+        result,
+        ("yes" if job["verified"] else "no") if built else "",
+        show_bytes(job["bytes"]) if built else "",
+        show_seconds(job["seconds"]) if job["seconds"] else "",
+    ]

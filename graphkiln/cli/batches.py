@@ -1,0 +1,194 @@
+"""The commands that start, follow, stop and collect a batch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from graphkiln.cli.batch_output import bar, print_status, tally, watching
+from graphkiln.cli.output import Json, err, out, print_note
+from graphkiln.files import check_destination, writing
+from graphkiln.runtime.errors import GraphKilnError, RequestError
+from graphkiln.tasks.delivery import make_folder, to_json
+from graphkiln.tasks.jobs import Priority, new_batch_id
+
+if TYPE_CHECKING:
+    from graphkiln.workers.farm import Farm
+
+Manifest = Annotated[Path, typer.Argument(help="A YAML or JSON file that lists the models.")]
+BatchId = Annotated[str, typer.Argument(help="A batch's id, or `latest`.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Wait until every job has ended.")]
+Folder = Annotated[
+    Path | None,
+    typer.Option("-o", "--output", help="Wait, and write the models and report.json here."),
+]
+Junit = Annotated[Path | None, typer.Option(help="Write a JUnit report to this file.")]
+
+
+@dataclass(frozen=True)
+class _Outputs:
+    """Where a command's results go. It is checked before the work starts."""
+
+    as_json: bool
+    folder: Path | None = None
+    junit: Path | None = None
+    every_job: bool = False
+
+    def __post_init__(self) -> None:
+        if self.folder:
+            make_folder(self.folder)
+        if self.junit:
+            check_destination(self.junit)
+
+    def write(self, status: dict[str, Any]) -> None:
+        """Show the status, and exit with 1 if the batch has failed."""
+        from graphkiln.tasks.report import junit_report
+
+        if self.junit:
+            with writing(self.junit) as place:
+                place.write_bytes(junit_report(status))
+        if self.as_json:
+            print(to_json(status), end="", flush=True)
+        else:
+            print_status(status, self.every_job)
+            if self.folder:
+                out.print(f"The models and report.json are in {self.folder}.", soft_wrap=True)
+        if status["counts"]["failed"] or status["state"] == "cancelled":
+            raise typer.Exit(1)
+
+
+def submit(
+    manifest: Manifest,
+    wait: Wait = False,
+    folder: Folder = None,
+    priority: Annotated[Priority | None, typer.Option(help="Overrides the manifest's.")] = None,
+    junit: Junit = None,
+    as_json: Json = False,
+) -> None:
+    """Compile the models of a manifest, on the farm at GRAPHKILN_BROKER or on this machine."""
+    from graphkiln.tasks.manifest import expand_manifest
+    from graphkiln.tasks.submission import prepare_jobs, summarise
+    from graphkiln.workers.farm import open_farm
+
+    expansion = expand_manifest(manifest)
+    outputs, batch = _Outputs(as_json, folder, junit), new_batch_id()
+    with open_farm() as farm:
+        for note in filter(None, [*expansion.notes, farm.note]):
+            print_note(note)
+        with bar("files read") as show:
+            jobs = prepare_jobs(expansion, farm.store, show)
+        with farm.attending(batch):
+            farm.start(summarise(batch, expansion, priority), jobs)
+            if wait or folder or junit or not farm.is_shared:
+                err.print(f"Submitted batch {batch}.")
+                follow(farm, batch)
+        outputs.write(farm.status(batch, folder))
+
+
+def status(
+    batch: BatchId = "latest",
+    watch: Annotated[bool, typer.Option("--watch", help="Follow it until it ends.")] = False,
+    every_job: Annotated[bool, typer.Option("--all", help="List every job.")] = False,
+    junit: Junit = None,
+    as_json: Json = False,
+) -> None:
+    """Show a batch's jobs, and its failures by cause."""
+    from graphkiln.workers.farm import open_farm
+
+    outputs = _Outputs(as_json, None, junit, every_job)
+    with open_farm() as farm:
+        batch = farm.find(batch)
+        if watch:
+            follow(farm, batch)
+        outputs.write(farm.status(batch))
+
+
+def wait(
+    batch: BatchId = "latest",
+    folder: Folder = None,
+    timeout: Annotated[float | None, typer.Option(min=0, help="Give up after seconds.")] = None,
+    junit: Junit = None,
+    as_json: Json = False,
+) -> None:
+    """Wait until every job of a batch has ended."""
+    from graphkiln.workers.farm import open_farm
+
+    outputs = _Outputs(as_json, folder, junit)
+    with open_farm() as farm:
+        batch = farm.find(batch)
+        follow(farm, batch, timeout)
+        outputs.write(farm.status(batch, folder))
+
+
+def fetch(
+    folder: Annotated[Path, typer.Option("-o", "--output", help="The folder to write.")],
+    batch: Annotated[str | None, typer.Argument(help="A batch's id, or `latest`.")] = None,
+    channel: Annotated[str | None, typer.Option(help="A schedule's last good models.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write the models of a batch or a channel, and report.json, into a folder."""
+    from graphkiln.workers.farm import open_farm
+
+    if (batch is None) == (channel is None):
+        raise RequestError("Name either a batch or a channel.", "graphkiln fetch latest -o DIR")
+    with open_farm() as farm:
+        if channel is not None:
+            from graphkiln.tasks.channels import fetch_channel
+            from graphkiln.workers.runs import Runs
+
+            status = fetch_channel(Runs(farm).settled(channel), folder, farm.store)
+        else:
+            status = farm.status(farm.find(batch or ""), folder)
+    if status["finished"] is None:
+        print_note("The batch has not ended, so some models are missing. `wait -o` gets them all.")
+    _Outputs(as_json, folder).write(status)
+
+
+def retry(batch: BatchId, wait: Wait = False, folder: Folder = None, as_json: Json = False) -> None:
+    """Run a batch's failed and cancelled jobs again, from the sources captured at submission."""
+    from graphkiln.workers.farm import open_farm
+
+    outputs = _Outputs(as_json, folder)
+    with open_farm() as farm:
+        batch = farm.find(batch)
+        with farm.attending(batch):
+            err.print(f"Jobs to be tried again: {farm.retry(batch)}.")
+            if wait or folder or not farm.is_shared:
+                follow(farm, batch)
+        status = farm.status(batch, folder)
+    if any(group["stage"] == "source" for group in status["failures"]):
+        print_note("Files that could not be read are read again only by a new `submit`.")
+    outputs.write(status)
+
+
+def cancel(batch: BatchId, as_json: Json = False) -> None:
+    """Stop a batch. What it has built is kept."""
+    from graphkiln.workers.farm import open_farm
+
+    with open_farm() as farm:
+        batch = farm.find(batch)
+        count = farm.cancel(batch)
+        if as_json:
+            print(to_json(farm.status(batch)), end="")
+        else:
+            counts = tally(farm.ledger.summary(batch).counts)
+            out.print(f"Jobs cancelled: {count}. Batch {batch}: {counts}.", soft_wrap=True)
+
+
+def follow(farm: "Farm", batch: str, timeout: float | None = None) -> None:
+    """Wait for a batch, showing its progress."""
+    try:
+        with watching() as watcher:
+            summary = farm.wait(batch, watcher, timeout)
+    except KeyboardInterrupt:
+        if farm.attends(batch):
+            print_note("Stopping. What was built is kept: run the same command again to resume.")
+        else:
+            print_note(f"The batch goes on. `graphkiln cancel {batch}` stops it.")
+        raise
+    if summary.finished is None:
+        raise GraphKilnError(
+            f"Batch {batch} has not ended after {timeout:g} s: {tally(summary.counts)}.",
+            hint=f"It goes on. See `graphkiln status {batch}`.",
+        )

@@ -1,0 +1,59 @@
+"""`graphkiln cache`: looking after the store."""
+
+from typing import Annotated
+
+import typer
+
+from graphkiln.cli.farm import amount
+from graphkiln.cli.output import Json, out, print_json, print_note
+from graphkiln.store import open_store, upkeep
+from graphkiln.tasks.units import parse_bytes, parse_seconds, show_bytes
+
+app = typer.Typer(help="Measure, shrink and check the store.")
+
+
+@app.command()
+def stats(as_json: Json = False) -> None:
+    """Show what the store holds."""
+    store = open_store()
+    usage = upkeep.measure(store)
+    if as_json:
+        return print_json({"store": store.shown, **vars(usage)})
+    return out.print(
+        f"{store.shown} holds {show_bytes(usage.bytes)} in {usage.objects} objects, with "
+        f"{usage.cache_entries} cache entries. Channels and running batches use "
+        f"{show_bytes(usage.pinned_bytes)}.",
+        soft_wrap=True,
+    )
+
+
+@app.command()
+def gc(
+    max_size: Annotated[str, typer.Option(help="The size to shrink to, such as 20GB.")],
+    min_age: Annotated[str, typer.Option(help="Spare whatever was used this recently.")] = "10m",
+    as_json: Json = False,
+) -> None:
+    """Remove the least recently used objects, sparing those of channels and running batches."""
+    limit = amount(parse_bytes, max_size, "--max-size", least=0)
+    done = upkeep.collect(open_store(), limit, amount(parse_seconds, min_age, "--min-age", least=0))
+    if done.kept_bytes > limit:
+        print_note(
+            f"The store is still over {max_size}: channels and running batches use "
+            f"{show_bytes(done.pinned_bytes)}, and {show_bytes(done.recent_bytes)} more was used "
+            f"in the last {min_age} (see --min-age)."
+        )
+    if as_json:
+        return print_json(vars(done))
+    removed = f"{done.removed_objects} objects, {show_bytes(done.removed_bytes)}"
+    return out.print(f"Removed {removed}. The store holds {show_bytes(done.kept_bytes)}.")
+
+
+@app.command()
+def verify(as_json: Json = False) -> None:
+    """Hash every object, and remove the damaged ones so that they are built again."""
+    damaged = upkeep.remove_damaged(open_store())
+    if as_json:
+        print_json({"damaged": damaged})
+    else:
+        out.print(f"Damaged objects removed: {len(damaged)}." if damaged else "All is sound.")
+    raise typer.Exit(1 if damaged else 0)

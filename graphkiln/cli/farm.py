@@ -1,0 +1,152 @@
+"""The commands that run and examine a farm's processes."""
+
+import os
+import socket
+from collections.abc import Callable
+from typing import Annotated, TypeVar
+
+import typer
+from rich.text import Text
+
+from graphkiln.cli.batch_output import styled
+from graphkiln.cli.output import Json, out, print_json, print_note, table
+from graphkiln.runtime.errors import GraphKilnError, RequestError
+from graphkiln.tasks.jobs import STAGE_NAMES
+from graphkiln.tasks.units import parse_bytes, parse_seconds, show_bytes
+
+_Amount = TypeVar("_Amount", int, float)
+
+_MOST_SLOTS = 1024
+
+Check = Annotated[
+    bool, typer.Option("--check", help="Start nothing: exit with 0 if one runs on this machine.")
+]
+
+
+def worker(
+    concurrency: Annotated[
+        int | None,
+        typer.Option("-c", "--concurrency", min=1, max=_MOST_SLOTS, help="Slots. Default: cores."),
+    ] = None,
+    autoscale: Annotated[
+        str | None, typer.Option(metavar="MAX,MIN", help="Follow the depth of the queues.")
+    ] = None,
+    stages: Annotated[
+        str | None, typer.Option(help=f"Take only some of: {', '.join(STAGE_NAMES)}.")
+    ] = None,
+    memory: Annotated[
+        str | None, typer.Option(help="For all stages together. Default: 80% of the machine's.")
+    ] = None,
+    time_limit: Annotated[str, typer.Option(help="For a stage whose job sets none.")] = "1h",
+    copies: Annotated[str, typer.Option(help="Disk for copies of a remote store.")] = "20GB",
+    check: Check = False,
+    parent: Annotated[int | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Take jobs from the farm until stopped. SIGTERM lets the running stages finish."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Each slot is one core.
+    from graphkiln.tasks.roster import list_workers, worker_name
+    from graphkiln.workers.farm import open_farm, redis_records
+
+    if check:
+        with open_farm() as farm:
+            names = [one.name.partition("@")[2] for one in list_workers(redis_records(farm))]
+        return _check_here("worker", names)
+    from graphkiln.workers.engine import Settings
+    from graphkiln.workers.isolation import Limits, default_memory
+    from graphkiln.workers.supervisor import Supervisor
+
+    limits = Limits(
+        amount(parse_seconds, time_limit, "--time-limit"),
+        amount(parse_bytes, memory, "--memory") if memory else default_memory(),
+    )
+    settings = Settings(worker_name(), _stages(stages), *_slots(concurrency, autoscale), limits)
+    most_copies = amount(parse_bytes, copies, "--copies")
+    with open_farm() as farm:
+        if not farm.is_shared:
+            print_note("GRAPHKILN_BROKER is not set, so this worker serves the private Redis.")
+        return Supervisor(
+            redis_records(farm).broker, farm.store, settings, most_copies, parent
+        ).run()
+
+
+def scheduler(check: Check = False) -> None:
+    """Run the schedules until stopped. Several may run at once: each time fires only once."""
+    from graphkiln.tasks.roster import scheduler_hosts
+    from graphkiln.workers.farm import open_farm, redis_records
+
+    with open_farm() as farm:
+        if check:
+            return _check_here("scheduler", scheduler_hosts(redis_records(farm)))
+        from graphkiln.workers.scheduler import run_scheduler
+
+        if not farm.is_shared:
+            print_note("GRAPHKILN_BROKER is not set. Run `graphkiln worker` on this machine too.")
+        return run_scheduler(farm)
+
+
+def workers(as_json: Json = False) -> None:
+    """List the running workers."""
+    from graphkiln.tasks.roster import list_workers
+    from graphkiln.workers.farm import open_farm, redis_records
+
+    with open_farm() as farm:
+        found = list_workers(redis_records(farm))
+    if as_json:
+        return print_json({"workers": [vars(one) for one in found]})
+    rows = table("Worker", "Busy", "Memory", "Stages", "Compiler")
+    for one in found:
+        busy = f"{len(one.jobs)} of {one.slots}{', draining' if one.draining else ''}"
+        stages = "all" if len(one.stages) == len(STAGE_NAMES) else ", ".join(one.stages)
+        rows.add_row(one.name, busy, show_bytes(one.memory), stages, one.compiler[:12])
+    return out.print(rows if found else "No worker is running. Start one with `graphkiln worker`.")
+
+
+def doctor(as_json: Json = False) -> None:
+    """Check the toolchain, the store, the broker and its settings."""
+    from graphkiln.workers.doctor import examine
+
+    findings = examine()
+    if as_json:
+        print_json({"findings": [vars(finding) for finding in findings]})
+    for finding in () if as_json else findings:
+        words = f" {finding.subject}: {finding.message} {finding.hint}".rstrip()
+        line = Text.assemble(styled(finding.level), " " * (7 - len(finding.level)), words)
+        out.print(line, soft_wrap=True)
+    raise typer.Exit(max(finding.exit_status for finding in findings))
+
+
+def amount(parse: Callable[[str], _Amount], text: str, flag: str, least: float = 0.001) -> _Amount:
+    try:
+        value = parse(text)
+    except ValueError as error:
+        raise RequestError(f"{flag}: {error}.", "Give a number and its unit.") from None
+    if value < least:
+        raise RequestError(f"{flag} is {text}.", "Give more than that.")
+    return value
+
+
+def _check_here(kind: str, hosts: list[str]) -> None:
+    if socket.gethostname() not in hosts:
+        raise GraphKilnError(f"No {kind} on this machine is alive.", f"Run `graphkiln {kind}`.")
+    out.print(f"A {kind} on this machine is alive.")
+
+
+def _stages(text: str | None) -> list[str]:
+    names = list(STAGE_NAMES) if text is None else [name.strip() for name in text.split(",")]
+    for name in names:
+        if name not in STAGE_NAMES:
+            raise RequestError(f"There is no stage {name!r}.", f"Use: {', '.join(STAGE_NAMES)}.")
+    return [name for name in STAGE_NAMES if name in names]
+
+
+def _slots(concurrency: int | None, autoscale: str | None) -> tuple[int, int]:
+    from graphkiln.runtime.cpu import usable_cores
+
+    if autoscale is None:
+        return (concurrency or usable_cores(),) * 2
+    if concurrency is not None:
+        raise RequestError("Both --concurrency and --autoscale are given.", "Keep one.")
+    match [int(part) if part.strip().isdecimal() else -1 for part in autoscale.split(",")]:
+        case [most, least] if 0 <= least <= most and 0 < most <= _MOST_SLOTS:
+            return most, least
+    raise RequestError(f"--autoscale is {autoscale!r}.", "Give the most and least slots, as 8,1.")

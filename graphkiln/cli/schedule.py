@@ -1,0 +1,171 @@
+"""`graphkiln schedule`: manifests that are submitted by the clock."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from graphkiln.cli.batch_output import local_time, printable, styled
+from graphkiln.cli.batches import Manifest, Wait, follow
+from graphkiln.cli.output import Json, out, print_json, print_note, table
+from graphkiln.tasks.jobs import new_batch_id
+
+if TYPE_CHECKING:
+    from graphkiln.workers.runs import Runs
+
+app = typer.Typer(help="Recompile a manifest by the clock, and keep its last good models.")
+
+Name = Annotated[str, typer.Argument(help="The schedule's name, which is its channel's too.")]
+
+
+@app.command()
+def add(
+    name: Name,
+    manifest: Manifest,
+    cron: Annotated[str, typer.Option(help="When to run, such as '0 2 * * *'.")],
+    tz: Annotated[str, typer.Option(help="The time zone, such as Europe/Berlin.")] = "UTC",
+    webhook: Annotated[str, typer.Option(help="A URL to POST each outcome to.")] = "",
+    replace: Annotated[bool, typer.Option("--replace", help="Change it if it exists.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Add a schedule. The scheduler reads the manifest at this path, afresh for each run."""
+    from graphkiln.tasks.manifest import expand_manifest
+    from graphkiln.tasks.schedules import Schedule
+    from graphkiln.tasks.webhook import check_webhook
+
+    if webhook:
+        check_webhook(webhook)
+    path = expand_manifest(manifest).path
+    with _runs() as runs:
+        runs.schedules.add(Schedule(name, str(path), " ".join(cron.split()), tz, webhook), replace)
+        _show(runs, [name], as_json)
+
+
+@app.command("list")
+def list_schedules(as_json: Json = False) -> None:
+    """List the schedules."""
+    with _runs() as runs:
+        _show(runs, [schedule.name for schedule in runs.schedules.all()], as_json)
+
+
+@app.command()
+def pause(name: Name, as_json: Json = False) -> None:
+    """Stop a schedule from firing. A run in progress goes on."""
+    with _runs() as runs:
+        runs.schedules.set(name, paused=True)
+        _show(runs, [name], as_json)
+
+
+@app.command()
+def resume(name: Name, as_json: Json = False) -> None:
+    """Let a paused schedule fire again, from its next time."""
+    with _runs() as runs:
+        if runs.schedules.get(name).paused:
+            runs.schedules.set(name, paused=False, last_due=time.time())
+        _show(runs, [name], as_json)
+
+
+@app.command()
+def remove(name: Name, as_json: Json = False) -> None:
+    """Remove a schedule with its history and its channel, and cancel a run in progress."""
+    with _runs() as runs:
+        runs.remove(name)
+    if as_json:
+        return print_json({"removed": name})
+    return out.print(f"Removed the schedule and the channel {name}.")
+
+
+@app.command()
+def run(name: Name, wait: Wait = False, as_json: Json = False) -> None:
+    """Run a schedule now."""
+    from graphkiln.workers.runs import run_document
+
+    with _runs() as runs, runs.farm.attending(batch := new_batch_id()):
+        mine = runs.start_now(name, batch)
+        if mine.outcome == "running" and (wait or not runs.farm.is_shared):
+            follow(runs.farm, mine.batch)
+            mine = runs.await_end(name, mine)
+    if as_json:
+        print_json(run_document(mine))
+    else:
+        words = f"{name} {mine.outcome}{f', batch {mine.batch}' if mine.batch else ''}. {mine.note}"
+        out.print(printable(words.strip()), soft_wrap=True)
+    raise typer.Exit(1 if mine.outcome == "failed" else 0)
+
+
+@app.command()
+def history(
+    name: Name,
+    limit: Annotated[int, typer.Option(min=1, help="How many runs to list.")] = 20,
+    as_json: Json = False,
+) -> None:
+    """List a schedule's latest runs, the missed and skipped ones too."""
+    from graphkiln.workers.runs import run_document
+
+    with _runs() as runs:
+        runs.settled(name)
+        found = [run_document(one) for one in runs.schedules.history(name, limit)]
+        _warn_if_unserved(runs)
+    if as_json:
+        return print_json({"schedule": name, "runs": found})
+    rows = table("Due", "Outcome", "Batch", "Note")
+    rows.columns[2].no_wrap = True
+    for one in found:
+        note = printable(one["note"])
+        rows.add_row(local_time(one["due"]), styled(one["outcome"]), one["batch"], note)
+    return out.print(rows if found else f"{name} has not run yet.")
+
+
+@app.command()
+def rollback(name: Name, as_json: Json = False) -> None:
+    """Move a channel back to the models that it had before."""
+    from graphkiln.tasks.channels import roll_back
+
+    with _runs() as runs:
+        paused = runs.settled(name).paused
+        release = roll_back(runs.schedules, name, runs.farm.store)
+    if not paused:
+        print_note(f"The next good run moves it on. `graphkiln schedule pause {name}` holds it.")
+    if as_json:
+        return print_json({"schedule": name, "channel": release.batch})
+    return out.print(f"The channel {name} is back at batch {release.batch}.")
+
+
+@contextmanager
+def _runs() -> Iterator["Runs"]:
+    from graphkiln.workers.farm import open_farm
+    from graphkiln.workers.runs import Runs
+
+    with open_farm() as farm:
+        yield Runs(farm)
+
+
+def _show(runs: "Runs", names: list[str], as_json: bool) -> None:
+    from graphkiln.workers.runs import schedule_document
+
+    found = [
+        schedule_document(runs.settled(name), next(iter(runs.schedules.history(name, 1)), None))
+        for name in names
+    ]
+    if found:
+        _warn_if_unserved(runs)
+    if as_json:
+        return print_json({"schedules": found})
+    rows = table("Name", "When", "Next", "Last run", "Channel")
+    for one in found:
+        due = "paused" if one["paused"] else local_time(one["next"]) + " (overdue)" * one["overdue"]
+        last = styled(one["last"]["outcome"]) if one["last"] else ""
+        rows.add_row(one["name"], f"{one['cron']} {one['tz']}", due, last, one["channel"])
+        if one["webhook_error"]:
+            print_note(f"{one['name']}: {one['webhook_error']}")
+    return out.print(rows if found else "There are no schedules.")
+
+
+def _warn_if_unserved(runs: "Runs") -> None:
+    from graphkiln.tasks.roster import scheduler_hosts
+    from graphkiln.workers.farm import redis_records
+
+    if not scheduler_hosts(redis_records(runs.farm)):
+        print_note("No scheduler is running, so nothing fires. Start `graphkiln scheduler`.")

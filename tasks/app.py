@@ -1,0 +1,82 @@
+"""The Celery application: one task for each stage, and a chain of them for each job."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import celery
+import redis
+from celery.exceptions import Ignore
+from kombu.exceptions import KombuError
+
+from graphkiln.tasks.broker import Broker
+from graphkiln.tasks.jobs import STAGE_NAMES
+from graphkiln.tasks.queues import PRIORITY_SEPARATOR, Chain
+
+Attempt = Callable[[str, int, int], bool]
+"""Claims and runs a job's stage in some epoch, and says whether the chain is to go on."""
+
+_log = logging.getLogger(__name__)
+
+
+def create_app(broker: Broker) -> Any:
+    app = celery.Celery("graphkiln", set_as_current=False, fixups=[])
+    app.conf.update(
+        broker_read_url=broker.celery_url,  # Unlike broker_url, CELERY_BROKER_URL leaves these be.
+        broker_write_url=broker.celery_url,
+        broker_url=broker.celery_url,
+        broker_use_ssl=broker.tls,
+        broker_connection_retry_on_startup=True,
+        broker_connection_max_retries=None,
+        broker_channel_error_retry=True,
+        broker_transport_options={
+            "priority_steps": list(range(10)),
+            "sep": PRIORITY_SEPARATOR,
+            "socket_timeout": 10,
+            "socket_connect_timeout": 5,
+            "socket_keepalive": not broker.url.startswith("unix:"),
+            "unacked_mutex_expire": 10,
+        },
+        task_serializer="msgpack",
+        accept_content=["msgpack", "json"],  # Celery's own events and commands are JSON.
+        task_ignore_result=True,
+        # A worker holds no more messages than it has slots, so none waits behind a long stage.
+        task_acks_late=True,
+        worker_prefetch_multiplier=1,
+        # The lease, not the connection, decides whether a stage may go on.
+        worker_cancel_long_running_tasks_on_connection_loss=False,
+        worker_enable_prefetch_count_reduction=False,
+        worker_hijack_root_logger=False,
+        worker_redirect_stdouts=False,
+    )
+    return app
+
+
+def define_stage_tasks(app: Any, attempt: Attempt) -> None:
+    def run_stage(job: str, stage: int, epoch: int) -> None:
+        if not attempt(job, stage, epoch):
+            raise Ignore  # Ends this chain: the job has ended, or another chain carries it now.
+
+    for name in STAGE_NAMES:
+        app.task(name=f"graphkiln.{name}", shared=False)(run_stage)
+
+
+def send_chains(app: Any, chains: Sequence[Chain]) -> None:
+    try:
+        for chain in chains:
+            celery.chain(_links(app, chain), app=app).apply_async()
+    except (KombuError, redis.RedisError, OSError) as error:
+        _log.info("Messages could not be sent, and the next sweep sends them again: %s", error)
+
+
+def _links(app: Any, chain: Chain) -> list[Any]:
+    return [
+        app.signature(
+            f"graphkiln.{STAGE_NAMES[stage]}",
+            args=(chain.job, stage, chain.epoch),
+            immutable=True,
+            queue=queue,
+            priority=chain.priority if stage == chain.stage else 0,
+        )
+        for stage, queue in enumerate(chain.queues, chain.stage)
+    ]

@@ -1,0 +1,85 @@
+"""Writing a batch's models and its report into a folder."""
+
+import json
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from graphkiln.runtime.errors import GraphKilnError, RequestError
+from graphkiln.store import DamagedError, Store
+from graphkiln.tasks.jobs import Job, Spec
+
+MOST_NAME_BYTES = 200
+_REPORT = "report.json"
+_UNSAFE = re.compile(r'[\x00-\x1f\x7f%/\\<>:"|?*]|^\.|(?i:(?<=^report)\.(?=json$))')
+
+
+def path_part(name: str) -> str:
+    """Percent-encode whatever could make a name mean something else to a file system."""
+    return _UNSAFE.sub(lambda found: f"%{ord(found[0]):02X}", name)
+
+
+def file_of(spec: Spec) -> str:
+    variant = path_part(f"{spec.profile}-{spec.precision}-{spec.target}")
+    return f"{path_part(spec.model)}/{variant}.kiln"
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise RequestError(
+            f"The folder {folder} cannot be made: {error.strerror}.", "Name another folder."
+        ) from None
+
+
+def deliver(status: Mapping[str, Any], jobs: Sequence[Job], folder: Path, store: Store) -> None:
+    """Write the models that were built, and the report.
+
+    All are copied and checked before the first takes its place, so a damaged store or a full disk
+    leaves the folder as it was.
+    """
+    make_folder(folder)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".graphkiln-", dir=folder) as name:
+            drafts = Path(name)
+            files = _copy_out(jobs, drafts, store)
+            (drafts / _REPORT).write_text(to_json(status))
+            for file in (*files, drafts / _REPORT):
+                place = folder / file.relative_to(drafts)
+                place.parent.mkdir(parents=True, exist_ok=True)
+                file.replace(place)
+    except OSError as error:
+        raise GraphKilnError(
+            f"The models cannot be written to {folder}: {error.strerror}.",
+            hint=f"Mend that, then: graphkiln fetch {status['batch']} -o DIR",
+        ) from None
+
+
+def to_json(document: Mapping[str, Any]) -> str:
+    """Write a document with one job on each line. `indent` is ten times slower on large ones."""
+    head = json.dumps({**document, "jobs": []}, indent=2)
+    jobs = ",\n".join(f"    {json.dumps(job)}" for job in document["jobs"])
+    return head.replace('\n  "jobs": []', f'\n  "jobs": [\n{jobs}\n  ]', 1) + "\n"
+
+
+def _copy_out(jobs: Sequence[Job], folder: Path, store: Store) -> list[Path]:
+    files, lost = [], []
+    for job in jobs:
+        if job.artefact:
+            file = folder / file_of(job.spec)
+            file.parent.mkdir(exist_ok=True)
+            try:
+                store.export(job.artefact, file)
+                files.append(file)
+            except DamagedError:
+                lost.append(job.spec.label)
+    if lost:
+        raise DamagedError(
+            f"The store at {store.shown} has lost or damaged {len(lost)} of the models, such as "
+            f"{lost[0]}. Nothing was written.",
+            hint="Submit the manifest again: only those are rebuilt.",
+        )
+    return files

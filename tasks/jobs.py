@@ -1,0 +1,191 @@
+"""What is recorded of batches and their jobs. Importing this loads neither Celery nor ONNX."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeVar, get_args
+
+from graphkiln.runtime.errors import RequestError
+from graphkiln.store import Key
+from graphkiln.tasks.units import parse_seconds
+
+State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+Priority = Literal["high", "normal", "low"]
+
+STATES: tuple[State, ...] = get_args(State)
+PRIORITIES: tuple[Priority, ...] = get_args(Priority)
+STAGE_NAMES = ("check", "preprocess", "placement", "fusion", "build", "verify")
+
+_Record = TypeVar("_Record")
+
+
+@dataclass(frozen=True)
+class Failure:
+    stage: str  # One of STAGE_NAMES, or "source" if the model could not be read at submission.
+    message: str
+    hint: str = ""
+    kind: str = "error"  # Or: time, memory, crash, worker, store, damage, bug.
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What a job is to build. It never changes."""
+
+    model: str
+    profile: str
+    precision: str
+    target: str  # As requested: `options` has the resolved one.
+    location: str  # Without its secrets.
+    options: Mapping[str, Any]
+    source: Key = ""  # Empty if it could not be captured.
+    needs: Sequence[Key] = ()
+    data: Key | None = None
+    tolerance: float | None = None
+    verify: bool = True
+    time_limit: float | None = None  # For each stage. The worker's own, if None.
+    memory_limit: int | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.model}/{self.profile}-{self.precision}-{self.target}"
+
+    @property
+    def inputs(self) -> list[Key]:
+        return [key for key in (self.source, *self.needs, self.data) if key]
+
+
+@dataclass
+class Job:
+    index: int
+    spec: Spec
+    state: State = "queued"
+    stage: int = 0  # The next or present one, as an index into STAGE_NAMES.
+    output: Key | None = None  # The latest stage's result: in the end, the artefact.
+    size: int | None = None
+    built: bool = False  # Some compile stage ran.
+    verified: bool = False
+    unverified: str = ""  # Why not.
+    difference: float | None = None  # What verification measured.
+    error: Failure | None = None
+    worker: str | None = None
+    attempts: int = 1
+    started: float | None = None
+    finished: float | None = None
+    # For scheduling:
+    identity: Key = ""  # Equal for jobs that build the same artefact.
+    memory: int = 0  # What a stage is expected to need.
+    verify_on: str | None = None  # The target whose queue takes its verification.
+
+    @property
+    def cached(self) -> bool:
+        return self.state == "succeeded" and not self.built
+
+    @property
+    def artefact(self) -> Key | None:
+        return self.output if self.state == "succeeded" else None
+
+
+@dataclass(frozen=True)
+class Event:
+    """One line of a job's timeline."""
+
+    time: float
+    what: str  # ran, cached, interrupted, retried, or the state in which the job ended.
+    stage: str = ""
+    worker: str = ""
+    seconds: float | None = None
+    memory: int | None = None
+    note: str = ""
+    log: str = ""  # The end of what the stage printed.
+
+
+@dataclass
+class Summary:
+    """A batch, without its jobs."""
+
+    id: str
+    manifest: str
+    compiler: str
+    submitted: float
+    priority: Priority = "normal"
+    schedule: str = ""
+    finished: float | None = None
+    counts: dict[str, int] = field(default_factory=dict)  # By state, and "cached".
+
+    @property
+    def total(self) -> int:
+        return sum(self.counts.get(state, 0) for state in STATES)
+
+    @property
+    def ended(self) -> int:
+        return self.total - self.counts.get("queued", 0) - self.counts.get("running", 0)
+
+    @property
+    def state(self) -> State:
+        if self.finished is None:
+            return "running" if self.counts.get("running") or self.ended else "queued"
+        if self.counts.get("failed"):
+            return "failed"
+        return "cancelled" if self.counts.get("cancelled") else "succeeded"
+
+
+class Ledger(Protocol):
+    """Reading batches, wherever they are recorded."""
+
+    def batches(self, limit: int) -> list[Summary]:
+        """Return the latest batches, newest first."""
+
+    def summary(self, batch: str) -> Summary: ...
+    def jobs(self, batch: str) -> list[Job]: ...
+    def events(self, batch: str, index: int) -> list[Event]: ...
+
+
+def new_batch_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
+
+
+def no_such_batch(batch: str) -> RequestError:
+    return RequestError(
+        f"There is no batch {batch!r}.",
+        hint="`graphkiln batches` lists them. Check GRAPHKILN_BROKER and GRAPHKILN_STORE; "
+        "the records of old batches expire.",
+    )
+
+
+def retention_seconds() -> int:
+    """Return how long the records of a finished batch are kept."""
+    try:
+        return max(1, round(parse_seconds(os.environ.get("GRAPHKILN_KEEP") or "30d")))
+    except ValueError as error:
+        raise RequestError(f"GRAPHKILN_KEEP: {error}.", "Correct it, or unset it.") from None
+
+
+def count_states(jobs: Sequence[Job]) -> dict[str, int]:
+    counts: dict[str, int] = dict.fromkeys([*STATES, "cached"], 0)
+    for job in jobs:
+        counts[job.state] += 1
+        counts["cached"] += job.cached
+    return counts
+
+
+def to_fields(record: Any) -> dict[str, Any]:
+    """Return a record's fields as JSON values, without those that are None."""
+    return {
+        name: to_fields(value) if isinstance(value, Spec | Failure) else value
+        for name, value in vars(record).items()
+        if value is not None
+    }
+
+
+def from_fields(kind: type[_Record], fields: Mapping[str, Any]) -> _Record:
+    """Build a record. Unknown fields, which a later release may have added, are passed over."""
+    known = kind.__annotations__
+    return kind(**{name: value for name, value in fields.items() if name in known})
+
+
+def job_from_fields(fields: Mapping[str, Any]) -> Job:
+    job = from_fields(Job, fields)
+    job.spec = from_fields(Spec, fields["spec"])
+    job.error = from_fields(Failure, fields["error"]) if "error" in fields else None
+    return job

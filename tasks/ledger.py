@@ -1,0 +1,98 @@
+"""Reading the farm's records in Redis. Nothing here changes them."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from graphkiln.tasks.broker import PREFIX, Broker
+from graphkiln.tasks.jobs import (
+    STATES,
+    Event,
+    Job,
+    Summary,
+    from_fields,
+    job_from_fields,
+    no_such_batch,
+)
+from graphkiln.tasks.queues import PRIORITY_SEPARATOR
+
+CHUNK = 1000
+"""Jobs handled in one call, so that a huge batch never holds Redis up for more than a moment."""
+
+# One string for a thousand jobs: parsing as many separate replies takes ten times as long.
+_READ_JOBS = """
+local jobs = {}
+for index = ARGV[1], ARGV[2] do
+  local job, spec = redis.call("HGET", KEYS[1], index), redis.call("HGET", KEYS[2], index)
+  if job then table.insert(jobs, '{"spec":' .. spec .. "," .. string.sub(job, 2)) end
+end
+return "[" .. table.concat(jobs, ",") .. "]"
+"""
+
+
+def batch_key(batch: str, part: str = "") -> str:
+    if not batch.replace("-", "").isalnum():
+        raise no_such_batch(batch)
+    return f"{PREFIX}batch:{batch}{part}"
+
+
+class RedisLedger:
+    def __init__(self, broker: Broker) -> None:
+        self.broker = broker
+        self.redis = broker.connect()
+
+    def batches(self, limit: int) -> list[Summary]:
+        return self._summaries(self.redis.zrange(f"{PREFIX}batches", 0, limit - 1, desc=True))
+
+    def open_batches(self) -> list[Summary]:
+        """Return the batches that have not ended."""
+        return self._summaries(sorted(self.redis.smembers(f"{PREFIX}open")))
+
+    def summary(self, batch: str) -> Summary:
+        for summary in self._summaries([batch]):
+            return summary
+        raise no_such_batch(batch)
+
+    def jobs(self, batch: str) -> list[Job]:
+        keys = batch_key(batch, ":jobs"), batch_key(batch, ":specs")
+        jobs: list[Job] = []
+        for start in range(0, self.summary(batch).total, CHUNK):
+            text = self.redis.eval(_READ_JOBS, 2, *keys, start, start + CHUNK - 1)
+            jobs += map(job_from_fields, json.loads(text))
+        return jobs
+
+    def events(self, batch: str, index: int) -> list[Event]:
+        text = self.redis.hget(batch_key(batch, ":events"), index) or ""
+        return [from_fields(Event, fields) for fields in json.loads(f"[{text}]")]
+
+    def depths(self) -> dict[str, int]:
+        """Count the jobs in each of Celery's queues. Each batch offers at most 64 at a time."""
+        lines = list(self.redis.smembers(f"{PREFIX}lines"))
+        with self.redis.pipeline(transaction=False) as pipe:
+            for line in lines:
+                pipe.zcard(f"{PREFIX}line:{line}")
+            sizes = pipe.execute()
+        depths: Counter[str] = Counter()
+        for line, size in zip(lines, sizes, strict=True):
+            depths[line.partition(PRIORITY_SEPARATOR)[0]] += size
+        return dict(+depths)
+
+    def holds_jobs(self, worker: str) -> bool:
+        return bool(self.redis.exists(f"{PREFIX}load:{worker}"))
+
+    def metrics(self) -> dict[str, float]:
+        """Return totals: jobs:STATE, stages:ran|cached:STAGE, seconds:STAGE, retries:KIND."""
+        totals = self.redis.hgetall(f"{PREFIX}metrics")
+        return {name: float(totals[name]) for name in sorted(totals)}
+
+    def _summaries(self, batches: Iterable[str]) -> list[Summary]:
+        with self.redis.pipeline(transaction=False) as pipe:
+            for batch in batches:
+                pipe.hgetall(batch_key(batch))
+            return [_summary(header) for header in pipe.execute() if header]
+
+
+def _summary(header: Mapping[str, str]) -> Summary:
+    times = {name: float(header[name]) for name in ("submitted", "finished") if name in header}
+    counts = {name: int(header[name]) for name in (*STATES, "cached")}
+    return from_fields(Summary, {**header, **times, "counts": counts})

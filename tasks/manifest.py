@@ -1,0 +1,309 @@
+"""From a manifest to its jobs: the matrix of models, profiles, precisions and targets."""
+
+import copy
+import glob
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from itertools import product
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import unquote
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from graphkiln.pipeline import locations
+from graphkiln.pipeline.options.faults import suggest
+from graphkiln.pipeline.options.parse import resolve_options
+from graphkiln.tasks import manifest_schema as schema
+from graphkiln.tasks.delivery import MOST_NAME_BYTES, path_part
+from graphkiln.tasks.jobs import Priority, Spec
+from graphkiln.tasks.manifest_file import ManifestError, ManifestFile, Place
+
+MOST_JOBS = 1_000_000
+
+_Layers = Sequence[tuple[Place, schema.Profile]]
+"""Settings with their places in the file. Later ones override earlier ones."""
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A job whose files have not been read yet."""
+
+    spec: Spec
+    location: str
+    data: str | None
+    line: int  # Of its model, in the manifest.
+
+
+@dataclass(frozen=True)
+class Expansion:
+    path: Path
+    priority: Priority
+    jobs: Sequence[Wanted]
+    notes: Sequence[str]
+
+
+@dataclass(frozen=True)
+class _Variant:
+    fields: Mapping[str, Any]  # Of `Spec`.
+    data: str | None
+
+
+def expand_manifest(path: str | os.PathLike[str]) -> Expansion:
+    """Return a manifest's jobs, or raise `ManifestError` with all its faults."""
+    file = ManifestFile(Path(path).expanduser())
+    manifest = _validate(file)
+    matrix = _Matrix(file, manifest)
+    for index, model in enumerate(manifest.models):
+        matrix.add(("models", index), model)
+    if not matrix.jobs and not file.faults:
+        file.fault(("exclude",), "Every job is excluded.", "Exclude less.")
+    if file.faults:
+        raise ManifestError.of(file.faults)
+    return Expansion(file.path.absolute(), manifest.priority, matrix.jobs, list(matrix.notes))
+
+
+def _validate(file: ManifestFile) -> schema.Manifest:
+    """Return the manifest without its faulty values, so that the rest can be checked too."""
+    try:
+        return schema.Manifest.model_validate(file.content)
+    except ValidationError as error:
+        content = copy.deepcopy(file.content)
+        for details in error.errors():
+            file.fault(details["loc"], *_explain(details))
+            _drop(content, details["loc"])
+    try:
+        return schema.Manifest.model_validate(content)
+    except ValidationError:
+        raise ManifestError.of(file.faults) from None
+
+
+def _drop(content: Any, place: Place) -> None:
+    for step in place[:-1]:
+        inside = isinstance(content, list) and isinstance(step, int)
+        if inside or (isinstance(content, dict) and step in content):
+            content = content[step]
+    if place and isinstance(content, dict):
+        content.pop(place[-1], None)
+
+
+def _explain(details: ErrorDetails) -> tuple[str, str]:
+    place = details["loc"]
+    key = next((step for step in reversed(place) if isinstance(step, str)), "The manifest")
+    example = "The least that a manifest says is `models: [model.onnx]`."
+    match details["type"]:
+        case "extra_forbidden":
+            hint = suggest(key, _keys_at(place[:-1]), "Compiler options go under `options`.")
+            return f"There is no key {key!r} here.", hint
+        case "missing":
+            return f"{key!r} is missing.", example
+        case "value_error":
+            return f"{key}: {details['ctx']['error']}.", ""
+        case "model_type" | "dict_type":
+            given = repr(details["input"])[:60]
+            return f"{key} should be keys with values, not {given}.", "" if place else example
+        case "too_short" | "string_too_short":
+            return f"{key} is empty.", "Give it a value."
+    problem = details["msg"].partition(", unable")[0]
+    return f"{key}: {problem.replace('Input', repr(details['input'])[:60], 1)}.", ""
+
+
+def _keys_at(place: Place) -> list[str]:
+    section: type[schema.Section] = schema.Manifest
+    if place[-2:-1] == ("profiles",):
+        section = schema.Profile
+    elif place:
+        key = next(step for step in reversed(place) if isinstance(step, str))
+        sections: dict[str, type[schema.Section]] = {
+            "models": schema.Model,
+            "limits": schema.Limits,
+            "exclude": schema.Exclusion,
+        }
+        section = sections.get(key, schema.Defaults)
+    return [name for name, info in section.model_fields.items() if not info.alias]
+
+
+class _Matrix:
+    def __init__(self, file: ManifestFile, manifest: schema.Manifest) -> None:
+        self._file = file
+        self._manifest = manifest
+        self._folder = file.path.absolute().parent
+        self._named: dict[str, str] = {}
+        self.jobs: list[Wanted] = []
+        self.notes: dict[str, None] = {}
+
+    def add(self, place: Place, model: schema.Model) -> None:
+        variants = list(self._variants(place, model))
+        files = self._find(place, model.path)
+        if len(self.jobs) + len(files) * len(variants) > MOST_JOBS:
+            self._file.fault(place, f"This makes more than {MOST_JOBS:,} jobs.", "Split the batch.")
+            raise ManifestError.of(self._file.faults)
+        exclusions = [*(self._manifest.exclude or ()), *(model.exclude or ())]
+        line = self._file.line(place)
+        for location in files:
+            name, shown = _name_of(model.name, location), locations.shown(location)
+            specs = [Spec(model=name, location=shown, **variant.fields) for variant in variants]
+            kept = [
+                Wanted(spec, location, variant.data, line)
+                for spec, variant in zip(specs, variants, strict=True)
+                if not any(self._matches(exclusion, spec) for exclusion in exclusions)
+            ]
+            if kept:
+                self._take_name((*place, "name"), name, shown)
+                self.jobs += kept
+
+    def _variants(self, place: Place, model: schema.Model) -> Iterator[_Variant]:
+        defaults = self._manifest.defaults
+        base: _Layers = [(("defaults",), defaults), (place, model)]
+        home, owner = (place, model) if model.profiles else (("defaults",), defaults)
+        for profile, own in (owner.profiles or {"default": schema.Profile()}).items():
+            layers = [*base, ((*home, "profiles", profile), own)]
+            self._check_length(layers[-1][0], profile)
+            settings = _merge([self._settings(*layer) for layer in layers])
+            precisions = dict.fromkeys(settings.get("precisions", ["fp32"]))
+            for precision, target in product(
+                precisions, dict.fromkeys(settings.get("targets", ["host"]))
+            ):
+                fields = {
+                    "profile": profile,
+                    "precision": precision,
+                    "target": target,
+                    "options": self._resolve(layers, settings, precision, target),
+                    "tolerance": settings.get("tolerance"),
+                    "verify": settings.get("verify", True),
+                    "time_limit": settings.get("limits", {}).get("time"),
+                    "memory_limit": settings.get("limits", {}).get("memory"),
+                }
+                yield _Variant(fields, self._data(settings))
+
+    def _settings(self, place: Place, layer: schema.Profile) -> dict[str, Any]:
+        settings = layer.model_dump(exclude_none=True, include=set(schema.Profile.model_fields))
+        for one in ("target", "precision"):
+            if one in settings and f"{one}s" in settings:
+                self._file.fault((*place, one), f"Both {one} and {one}s are given.", "Keep one.")
+            elif one in settings:
+                settings[f"{one}s"] = settings.pop(one)
+            if one in settings.get("options", {}):
+                message = f"The {one} names the job, so it cannot be given under options."
+                self._file.fault((*place, "options", one), message, f"Write `{one}s:` instead.")
+        return settings
+
+    def _data(self, settings: Mapping[str, Any]) -> str | None:
+        if settings.get("verify", True):
+            return self._locate(settings["data"]) if "data" in settings else None
+        for unused in sorted(settings.keys() & {"data", "tolerance"}):
+            self.notes[f"`{unused}` has no effect on the jobs whose verify is false."] = None
+        return None
+
+    def _resolve(
+        self, layers: _Layers, settings: Mapping[str, Any], precision: str, target: str
+    ) -> dict[str, Any]:
+        keywords = settings.keys() & {"shapes", "dims", "options", "ge", "fallback"}
+        resolved = resolve_options(
+            **{keyword: settings[keyword] for keyword in keywords},
+            precision=precision,
+            target=target,
+            folder=self._folder,
+            strict=False,
+        )
+        for fault in resolved.faults:
+            self._file.fault(_place_of(fault.key, layers), fault.headline, fault.hint)
+        self.notes |= dict.fromkeys(resolved.notes)
+        return resolved.options
+
+    def _locate(self, path: str) -> str:
+        if locations.is_url(path):
+            return path
+        local = self._folder / os.path.expanduser(path)  # noqa: PTH111 (keeps an unknown ~name)
+        return str(local) if os.path.lexists(local) else str(local).replace("\\", "/")
+
+    def _find(self, place: Place, path: str) -> list[str]:
+        """Return the files that a path stands for. A missing one fails its own jobs, later."""
+        location = self._locate(path)
+        if not glob.has_magic(path) or path.startswith("http") or os.path.lexists(location):
+            return [location]
+        try:
+            found = _glob_url(path) if locations.is_url(path) else self._glob(path)
+        except Exception as error:  # Each remote file system has errors of its own.
+            cause = str(error).replace(path, locations.shown(path)).partition("\n")[0]
+            message = f"{locations.shown(path)} cannot be listed: {cause}"
+            self._file.fault((*place, "path"), message, "Check the address and your access to it.")
+            return []
+        if not found:
+            message = f"No file matches {locations.shown(path)}."
+            self._file.fault((*place, "path"), message, f"Paths start from {self._folder}.")
+        return sorted(found)
+
+    def _glob(self, pattern: str) -> list[str]:
+        pattern = os.path.expanduser(pattern.replace("\\", "/"))  # noqa: PTH111
+        # Path.glob takes no absolute pattern, and matches hidden files.
+        found = glob.glob(pattern, root_dir=self._folder, recursive=True)  # noqa: PTH207
+        return [str(self._folder / name) for name in found]
+
+    def _matches(self, exclusion: schema.Exclusion, spec: Spec) -> bool:
+        patterns = {name: pattern for name, pattern in vars(exclusion).items() if pattern}
+        path = patterns.pop("path", None)
+        if path:
+            tail = path.replace("\\", "/").removeprefix("./")
+            if not fnmatchcase(spec.location, tail) and not fnmatchcase(spec.location, f"*/{tail}"):
+                return False
+        return bool(path or patterns) and all(
+            fnmatchcase(getattr(spec, name), pattern) for name, pattern in patterns.items()
+        )
+
+    def _take_name(self, place: Place, name: str, location: str) -> None:
+        self._check_length(place, name)
+        folded = name.casefold()  # On macOS, Net and net are one folder.
+        if folded in self._named:
+            self._file.fault(
+                place,
+                f"Two models are named {name!r}: {self._named[folded]} and {location}.",
+                'Give each its own `name`. For a glob, write name: "{folder}-{stem}".',
+            )
+        self._named[folded] = location
+
+    def _check_length(self, place: Place, name: str) -> None:
+        if len(os.fsencode(path_part(name))) > MOST_NAME_BYTES:
+            message = f"The name {name[:40]!r}... is too long for a file."
+            self._file.fault(place, message, f"Keep it within {MOST_NAME_BYTES} bytes.")
+
+
+def _name_of(template: str, location: str) -> str:
+    path = PurePosixPath(
+        unquote(locations.shown(location)) if locations.is_url(location) else location
+    )
+    return template.replace("{stem}", path.stem).replace("{folder}", path.parent.name)
+
+
+def _glob_url(pattern: str) -> list[str]:
+    from fsspec import url_to_fs
+
+    system, path = url_to_fs(pattern, use_listings_cache=False)
+    return [system.unstrip_protocol(name) for name in system.glob(path)]
+
+
+def _merge(layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Mappings merge key by key; any other value replaces the earlier one."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+            merged[key] = _merge([merged[key], value]) if both else value
+    return merged
+
+
+def _place_of(key: str, layers: _Layers) -> Place:
+    """Find where an option was set."""
+    for place, layer in reversed(layers):
+        if key in (layer.options or {}):
+            return (*place, "options", key)
+        for scope, keys in (layer.ge or {}).items():
+            if isinstance(keys, Mapping) and key in keys:
+                return (*place, "ge", scope, key)
+        for name in (key, f"{key}s"):
+            if name in layer.model_fields_set:
+                return (*place, name)
+    return layers[1][0]

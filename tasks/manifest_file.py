@@ -1,0 +1,153 @@
+"""Reading a manifest's YAML or JSON, so that each value can be traced to its line."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from graphkiln.runtime.errors import RequestError
+
+Place = tuple[str | int, ...]
+"""The keys and indices that lead to a value."""
+
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_TAG = "tag:yaml.org,2002:"
+_TEXT_KEYS = {"path", "name", "data", "model", "profile"}
+_MOST_BYTES = 64 << 20
+_MOST_VALUES = 5_000_000  # With aliases expanded.
+_MOST_DEPTH = 32
+_MOST_FAULTS_SHOWN = 50
+
+
+@dataclass(frozen=True, order=True)
+class Fault:
+    file: str
+    line: int
+    message: str
+    hint: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.message}"
+
+
+class ManifestError(RequestError):
+    faults: Sequence[Fault] = ()
+
+    @classmethod
+    def of(cls, faults: Iterable[Fault]) -> "ManifestError":
+        found = sorted(set(faults))
+        error = cls(str(found[0]), found[0].hint)
+        if len(found) > 1:
+            lines = [f"\n  {fault} {fault.hint}".rstrip() for fault in found[:_MOST_FAULTS_SHOWN]]
+            hint = "Mend each of them." + (" `plan --json` lists all." * (len(lines) < len(found)))
+            error = cls(f"The manifest has {len(found)} faults:{''.join(lines)}", hint)
+        error.faults = found
+        return error
+
+
+class ManifestFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.faults: list[Fault] = []
+        self._sizes: dict[int, int] = {}
+        self._root: Any = None
+        self.content = self._parse(self._read())
+
+    def fault(self, place: Place, message: str, hint: str = "") -> None:
+        self.faults.append(Fault(str(self.path), self.line(place), message, hint))
+
+    def line(self, place: Place) -> int:
+        """Return the line of the value at this place, or of the nearest one that holds it."""
+        node, line = self._root, 0
+        for step in place:
+            if isinstance(node, yaml.MappingNode):
+                for key, value in reversed(node.value):
+                    if key.value == step:
+                        node, line = value, key.start_mark.line
+                        break
+            elif isinstance(node, yaml.SequenceNode) and isinstance(step, int):
+                node = node.value[step]
+                line = node.start_mark.line
+        return line + 1
+
+    def _read(self) -> bytes:
+        try:
+            with self.path.open("rb") as file:
+                text = file.read(_MOST_BYTES + 1)
+        except OSError as error:
+            raise RequestError(
+                f"The manifest {self.path} cannot be read: {error.strerror}.",
+                hint="Name a YAML or JSON file that lists the models.",
+            ) from None
+        if len(text) > _MOST_BYTES or self.path.suffix in (".onnx", ".pb", ".kiln"):
+            raise RequestError(
+                f"{self.path} is not a manifest: it is a model, or larger than 64 MiB.",
+                hint="List models in a YAML file, as `models: [models/*.onnx]`, "
+                "or build a single one with `graphkiln compile`.",
+            )
+        return text
+
+    def _parse(self, text: bytes) -> Any:
+        try:
+            _limit_depth(text)
+            loader = _Loader(text)
+            self._root = loader.get_single_node()
+            if self._root is not None and self._prepare(self._root) > _MOST_VALUES:
+                raise RecursionError
+            return None if self._root is None else loader.construct_document(self._root)
+        except yaml.MarkedYAMLError as error:
+            mark = error.problem_mark or error.context_mark
+            line = mark.line + 1 if mark else 1
+            message = f"This is not valid YAML or JSON: {error.context or ''} {error.problem}."
+            hint = "Indent with spaces, and put quotes around text that holds : or starts with *."
+        except yaml.reader.ReaderError as error:
+            line = text.count(b"\n", 0, error.position) + 1
+            message = f"The text is not UTF-8 or UTF-16: {error.reason}."
+            hint = "Save the file as UTF-8."
+        except (RecursionError, ValueError):
+            line, message = 1, "The manifest nests too deeply, or its aliases expand too far."
+            hint = "Write it more plainly."
+        raise ManifestError.of([Fault(str(self.path), line, " ".join(message.split()), hint)])
+
+    def _prepare(self, node: Any, is_text: bool = False) -> int:
+        """Undo YAML's guesses at types, find repeated keys, and count the values under a node."""
+        if isinstance(node, yaml.ScalarNode):
+            kind = node.tag.removeprefix(_TAG)
+            # YAML 1.1 reads 010 as eight, 0x3 as three, 1:30 as ninety and a model `no` as false.
+            odd = kind == "int" and not re.fullmatch(r"[-+]?(0|[1-9][0-9_]{0,30})", node.value)
+            if odd or kind in ("timestamp", "value") or (is_text and kind not in ("merge", "null")):
+                node.tag = f"{_TAG}str"
+            return 1
+        if id(node) not in self._sizes:
+            if isinstance(node, yaml.SequenceNode):
+                size = sum(self._prepare(item) for item in node.value)
+            else:
+                size = sum(
+                    self._prepare(key, True) + self._prepare(value, str(key.value) in _TEXT_KEYS)
+                    for key, value in node.value
+                )
+                self._check_keys(key for key, _ in node.value)
+            self._sizes[id(node)] = size + 1
+        return self._sizes[id(node)]
+
+    def _check_keys(self, keys: Iterable[Any]) -> None:
+        seen: dict[str, Any] = {}
+        for key in keys:
+            first = seen.setdefault(str(key.value), key)
+            if first is not key and key.value != "<<":
+                message = f"{key.value!r} was given already, on line {first.start_mark.line + 1}."
+                line = key.start_mark.line + 1
+                self.faults.append(Fault(str(self.path), line, message, "Give it once."))
+
+
+def _limit_depth(text: bytes) -> None:
+    """Refuse deep nesting, which would overflow the stack of libyaml's composer."""
+    depth = 0
+    for event in yaml.parse(text, _Loader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > _MOST_DEPTH:
+            raise RecursionError

@@ -1,0 +1,69 @@
+"""What submitting a manifest would build, and why."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from graphkiln.pipeline import stages
+from graphkiln.pipeline.fingerprint import compiler_fingerprint
+from graphkiln.store import Store
+from graphkiln.tasks.comparison import changed_inputs
+from graphkiln.tasks.jobs import STAGE_NAMES, Failure, Job, Ledger, Summary
+from graphkiln.tasks.manifest import Expansion
+from graphkiln.tasks.steps import request_of, take_step
+
+_BATCHES_SEARCHED = 1000
+
+
+def plan_document(
+    expansion: Expansion, jobs: Sequence[Job], store: Store, ledger: Ledger
+) -> dict[str, Any]:
+    """Compare prepared jobs with the cache, and with the manifest's last batch."""
+    manifest, batches = str(expansion.path), ledger.batches(_BATCHES_SEARCHED)
+    last = next((summary for summary in batches if summary.manifest == manifest), None)
+    earlier = {job.spec.label: job for job in ledger.jobs(last.id)} if last else {}
+    rows = [
+        {**_plan(job, earlier.get(job.spec.label), last, store), "line": wanted.line}
+        for job, wanted in zip(jobs, expansion.jobs, strict=True)
+    ]
+    actions = [row["action"] for row in rows]
+    return {
+        "manifest": manifest,
+        "compared_with": last and last.id,
+        "counts": {name: actions.count(name) for name in ("cached", "build", "verify", "fail")},
+        "jobs": rows,
+    }
+
+
+def _plan(job: Job, earlier: Job | None, last: Summary | None, store: Store) -> dict[str, Any]:
+    spec, error, stage = job.spec, job.error, None
+    if job.state == "queued" and job.stage == 0:
+        first = stages.first_uncached(request_of(spec), store)
+        stage = STAGE_NAMES[-1] if first is None else first.name
+        if first is stages.CHECK:  # It reads no weights, and finds faults now, not on the farm.
+            step = take_step(0, spec, spec.source, store)
+            error = step if isinstance(step, Failure) else None
+            stage = STAGE_NAMES[1]
+    elif job.state == "queued":
+        stage = STAGE_NAMES[job.stage]
+    action = "fail" if error else {None: "cached", "verify": "verify"}.get(stage, "build")
+    return {
+        "model": spec.model,
+        "profile": spec.profile,
+        "precision": spec.precision,
+        "target": spec.target,
+        "action": action,
+        "cached": action in ("cached", "verify"),
+        "from_stage": None if error else stage,
+        "why": _why(job, earlier, last) if action in ("build", "verify") else None,
+        "error": error and vars(error),
+    }
+
+
+def _why(job: Job, earlier: Job | None, last: Summary | None) -> str:
+    if earlier is None or last is None:
+        return "new"
+    if changes := changed_inputs(earlier.spec, job.spec, last.compiler != compiler_fingerprint()):
+        return f"{', '.join(changes)} changed"
+    if earlier.state != "succeeded":
+        return f"last time: {earlier.state}"
+    return "no longer in the store" if earlier.verified or not job.stage else "not verified yet"

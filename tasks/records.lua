@@ -1,0 +1,398 @@
+-- Every change to a job. Redis runs each call alone, so a job is in exactly one place at a time:
+--
+--   backlog  its batch's list of jobs that Celery has not been given yet
+--   outbox   a chain is to be sent for it, when its time comes
+--   line     a message for its next stage is in one of Celery's lists
+--   lease    a worker is running that stage
+--   twin     it waits for an identical job that has started
+--
+-- or it has ended. A message counts only if it names the job's present stage and epoch, and a
+-- worker's word only if it holds the lease's token. All else is a duplicate, and is refused.
+
+local PREFIX, command, given = ARGV[1], ARGV[2], cjson.decode(ARGV[3])
+
+local STAGES = { [0] = "check", "preprocess", "placement", "fusion", "build", "verify" }
+local VERIFY = 5
+local LEASE_SECONDS = 10
+local MOST_LOST_WORKERS = 5
+-- How many of a batch's jobs wait in Celery's lists. A short queue lets batches take turns, and
+-- makes a huge batch cheap to submit and to cancel.
+local WINDOW = 64
+local LEVELS = { high = 1, normal = 4, low = 7 }
+
+local call = redis.call
+local clock = call("TIME")
+local now = clock[1] + math.floor(clock[2] / 1000) / 1000
+
+local function key(name) return PREFIX .. name end
+local function batch_key(batch, part) return PREFIX .. "batch:" .. batch .. (part or "") end
+local PARTS = { "", ":specs", ":jobs", ":events", ":backlog" }
+
+---------------------------------------------------------------------------------------------------
+-- Records
+
+local function load(id)
+  local batch, index = string.match(id, "^(.*)/(%d+)$")
+  local text = batch and call("HGET", batch_key(batch, ":jobs"), index)
+  if not text then return nil end
+  local job = cjson.decode(text)
+  job.batch, job.id = batch, id
+  return job
+end
+
+local function save(job)
+  local batch, id = job.batch, job.id
+  job.batch, job.id = nil, nil
+  call("HSET", batch_key(batch, ":jobs"), job.index, cjson.encode(job))
+  job.batch, job.id = batch, id
+end
+
+local function count(batch, name, step) return call("HINCRBY", batch_key(batch), name, step) end
+local function tally(name, step) call("HINCRBYFLOAT", key("metrics"), name, step or 1) end
+
+local function log(job, event)
+  event.time = now
+  local events = batch_key(job.batch, ":events")
+  local before = call("HGET", events, job.index)
+  call("HSET", events, job.index, (before and before .. "," or "") .. cjson.encode(event))
+end
+
+local function queue_of(job, stage)
+  local queue = call("HGET", batch_key(job.batch), "queues") .. STAGES[stage]
+  return (stage == VERIFY and job.verify_on) and queue .. "." .. job.verify_on or queue
+end
+
+-- Jobs that have started come first. Then a batch's first ten jobs, then its first hundred, so
+-- that a small batch overtakes a large one of the same priority.
+local function priority_of(job)
+  if job.started then return 0 end
+  local level = LEVELS[call("HGET", batch_key(job.batch), "priority")]
+  return level + math.min(#tostring(job.rank), 3) - 1
+end
+
+---------------------------------------------------------------------------------------------------
+-- Moving a job
+
+local function leave(job)
+  if job.place == "outbox" then
+    call("ZREM", key("outbox"), job.id)
+    count(job.batch, "offered", -1)
+  elseif job.place == "line" then
+    call("ZREM", key("line:" .. job.line), job.id)
+    count(job.batch, "offered", -1)
+  elseif job.place == "lease" then
+    call("ZREM", key("leases"), job.id)
+    call("HDEL", key("load:" .. job.worker), job.id)
+  elseif job.place == "twin" then
+    call("SREM", key("twins:" .. job.identity), job.id)
+  end
+  job.place, job.line, job.token = nil, nil, nil
+end
+
+local function set_state(job, state)
+  if job.state == state then return end
+  count(job.batch, job.state, -1)
+  count(job.batch, state, 1)
+  job.state = state
+end
+
+local function to_backlog(job, push)
+  leave(job)
+  set_state(job, "queued")
+  job.place, job.epoch = "backlog", job.epoch + 1
+  call(push, batch_key(job.batch, ":backlog"), job.index)
+  save(job)
+end
+
+local function to_outbox(job, delay)
+  leave(job)
+  set_state(job, "queued")
+  job.place = "outbox"
+  call("ZADD", key("outbox"), now + delay, job.id)
+  count(job.batch, "offered", 1)
+  save(job)
+end
+
+local function to_line(job)
+  leave(job)
+  set_state(job, "queued")
+  local queue, priority = queue_of(job, job.stage), priority_of(job)
+  job.place, job.line = "line", priority == 0 and queue or queue .. ":" .. priority -- As kombu does.
+  call("ZADD", key("line:" .. job.line), now, job.id)
+  call("SADD", key("lines"), job.line)
+  count(job.batch, "offered", 1)
+  save(job)
+end
+
+local function top_up(batch)
+  while count(batch, "offered", 0) < WINDOW do
+    local index = call("LPOP", batch_key(batch, ":backlog"))
+    if not index then return end
+    local job = load(batch .. "/" .. index)
+    if job.place == "backlog" then to_outbox(job, 0) end
+  end
+end
+
+local function close_if_done(batch)
+  if count(batch, "queued", 0) + count(batch, "running", 0) > 0 then return end
+  if call("HSETNX", batch_key(batch), "finished", now) == 0 then return end
+  call("DEL", batch_key(batch, ":backlog"))
+  call("SREM", key("open"), batch)
+  call("SADD", key("closed"), batch)
+  local keep = call("HGET", batch_key(batch), "keep")
+  for _, part in ipairs(PARTS) do call("EXPIRE", batch_key(batch, part), keep) end
+  call("ZADD", key("expiries"), now + keep, batch)
+end
+
+local function release_twins(job)
+  if call("HGET", key("building"), job.identity) ~= job.id then return end
+  call("HDEL", key("building"), job.identity)
+  for _, id in ipairs(call("SMEMBERS", key("twins:" .. job.identity))) do
+    local twin = load(id)
+    to_backlog(twin, "LPUSH")
+    top_up(twin.batch)
+  end
+end
+
+local function finish(job, state, failure)
+  leave(job)
+  set_state(job, state)
+  job.error, job.finished = failure, now
+  save(job)
+  log(job, { what = state, stage = failure and failure.stage, note = failure and failure.message })
+  if state == "succeeded" and not job.built then count(job.batch, "cached", 1) end
+  tally("jobs:" .. state)
+  release_twins(job)
+  close_if_done(job.batch)
+end
+
+-- Try the job again, unless `failure.kind` has now stopped it `limit` times.
+local function set_back(job, failure, limit, delay)
+  job.setbacks = job.setbacks or {}
+  job.setbacks[failure.kind] = (job.setbacks[failure.kind] or 0) + 1
+  if job.setbacks[failure.kind] >= limit then
+    finish(job, "failed", failure)
+    return top_up(job.batch)
+  end
+  if failure.kind == "damage" then job.stage, job.output = 0, nil end
+  job.epoch, job.attempts = job.epoch + 1, job.attempts + 1
+  tally("retries:" .. failure.kind)
+  to_outbox(job, delay)
+end
+
+local function held()
+  local job = load(given.job)
+  return job and job.token == given.token and job or nil
+end
+
+local function fits(job)
+  local others = call("HVALS", key("load:" .. given.worker))
+  local free = given.memory
+  for _, bytes in ipairs(others) do free = free - bytes end
+  return #others == 0 or job.memory <= free
+end
+
+---------------------------------------------------------------------------------------------------
+-- Commands
+
+local commands = {}
+
+-- The submitter has written the records, to expire soon. This makes the batch exist, all at once.
+function commands.open()
+  local batch = given.batch
+  if call("ZSCORE", key("batches"), batch) then return true end
+  if call("HLEN", batch_key(batch, ":jobs")) ~= given.total then return false end
+  for _, part in ipairs(PARTS) do call("PERSIST", batch_key(batch, part)) end
+  call("ZADD", key("batches"), now, batch)
+  call("SADD", key("open"), batch)
+  tally("jobs:cached at submission", count(batch, "cached", 0))
+  top_up(batch)
+  close_if_done(batch)
+  return true
+end
+
+function commands.claim()
+  local job = load(given.job)
+  if not job or job.stage ~= given.stage or job.epoch ~= given.epoch then return false end
+  if call("HGET", batch_key(job.batch), "compiler") ~= given.compiler then return false end
+  local claimed = job.token == given.token -- Our reply to an earlier call was lost.
+  if not claimed and job.place ~= "line" and job.place ~= "outbox" then return false end
+  call("HSETNX", key("building"), job.identity, job.id)
+  if call("HGET", key("building"), job.identity) ~= job.id then
+    leave(job)
+    job.place = "twin"
+    call("SADD", key("twins:" .. job.identity), job.id)
+  elseif claimed or fits(job) then
+    leave(job)
+    set_state(job, "running")
+    job.place, job.token, job.worker = "lease", given.token, given.worker
+    job.started = job.started or now
+    call("ZADD", key("leases"), now + LEASE_SECONDS, job.id)
+    call("HSET", key("load:" .. job.worker), job.id, job.memory)
+  else
+    job.epoch = job.epoch + 1
+    to_outbox(job, 1)
+  end
+  save(job)
+  top_up(job.batch)
+  return job.place == "lease"
+    and { spec = call("HGET", batch_key(job.batch, ":specs"), job.index), input = job.output }
+end
+
+function commands.renew()
+  return held() ~= nil and call("ZADD", key("leases"), now + LEASE_SECONDS, given.job) >= 0
+end
+
+-- Returns whether the chain is to go on.
+function commands.commit()
+  local job = held()
+  if not job then return false end
+  for name, value in pairs(given.changes) do job[name] = value end
+  log(job, given.event)
+  tally("stages:" .. given.event.what .. ":" .. given.event.stage)
+  tally("seconds:" .. given.event.stage, given.event.seconds)
+  if given.last then
+    finish(job, "succeeded")
+    top_up(job.batch)
+    return false
+  end
+  job.stage = job.stage + 1
+  to_line(job)
+  return true
+end
+
+function commands.fail()
+  local job = held()
+  if not job then return false end
+  log(job, given.event)
+  set_back(job, given.failure, given.limit, given.delay)
+  return true
+end
+
+local function interrupt(job, note)
+  log(job, { what = "interrupted", stage = STAGES[job.stage], worker = job.worker, note = note })
+end
+
+local function lose_worker(job)
+  interrupt(job, "The worker was lost.")
+  set_back(job, {
+    stage = STAGES[job.stage],
+    kind = "worker",
+    message = "Quarantined: " .. MOST_LOST_WORKERS .. " workers were lost while running this job.",
+    hint = "It may be exhausting their memory. Set `limits: {memory: ...}` in the manifest.",
+  }, MOST_LOST_WORKERS, 0)
+end
+
+function commands.release()
+  for _, id in ipairs(call("HKEYS", key("load:" .. given.worker))) do
+    local job = load(id)
+    if given.blame then
+      lose_worker(job)
+    else
+      interrupt(job, "The worker was stopped.")
+      job.epoch = job.epoch + 1
+      to_outbox(job, 0)
+    end
+  end
+  return true
+end
+
+local function each_job(act)
+  local changed = 0
+  for index = given.first, given.last do
+    local job = load(given.batch .. "/" .. index)
+    if job and act(job) then changed = changed + 1 end
+  end
+  return changed
+end
+
+function commands.cancel()
+  local changed = each_job(function(job)
+    if job.place then finish(job, "cancelled") return true end
+  end)
+  if changed > 0 then top_up(given.batch) end
+  return changed
+end
+
+function commands.retry()
+  local batch = given.batch
+  local changed = each_job(function(job)
+    -- A job without an identity has no source: only a new submission can read the file again.
+    if (job.state ~= "failed" and job.state ~= "cancelled") or job.identity == "" then return end
+    job.stage, job.attempts = 0, job.attempts + 1
+    job.output, job.error, job.setbacks, job.started, job.finished = nil, nil, nil, nil, nil
+    log(job, { what = "retried" })
+    to_backlog(job, "RPUSH")
+    return true
+  end)
+  if changed == 0 then return 0 end
+  for _, part in ipairs(PARTS) do call("PERSIST", batch_key(batch, part)) end
+  call("HDEL", batch_key(batch), "finished")
+  call("ZREM", key("expiries"), batch)
+  call("SREM", key("closed"), batch)
+  call("SADD", key("open"), batch)
+  top_up(batch)
+  return changed
+end
+
+local function reap_leases()
+  for _, id in ipairs(call("ZRANGE", key("leases"), "-inf", now, "BYSCORE", "LIMIT", 0, 500)) do
+    lose_worker(load(id))
+  end
+end
+
+-- Celery loses a message if its sender or its taker dies at the wrong moment. The line then holds
+-- more jobs than the list holds messages, and the lost ones come to be its oldest. A message may
+-- also just be on its way, so a job is sent again only if it looks lost twice running.
+local function resend_lost()
+  local suspected = {}
+  for _, mark in ipairs(call("SMEMBERS", key("suspects"))) do suspected[mark] = true end
+  call("DEL", key("suspects"))
+  for _, line in ipairs(call("SMEMBERS", key("lines"))) do
+    local waiting = call("ZCARD", key("line:" .. line))
+    if waiting == 0 then call("SREM", key("lines"), line) end
+    local missing = waiting - call("LLEN", line)
+    local oldest = missing > 0 and call("ZRANGE", key("line:" .. line), 0, missing - 1, "WITHSCORES")
+    for place = 1, oldest and #oldest or 0, 2 do
+      local mark = oldest[place] .. " " .. oldest[place + 1]
+      if suspected[mark] then
+        tally("retries:message")
+        to_outbox(load(oldest[place]), 0)
+      else
+        call("SADD", key("suspects"), mark)
+      end
+    end
+  end
+end
+
+local function forget_expired()
+  for _, batch in ipairs(call("ZRANGE", key("expiries"), "-inf", now, "BYSCORE")) do
+    call("ZREM", key("batches"), batch)
+    call("ZREM", key("expiries"), batch)
+  end
+end
+
+function commands.sweep()
+  if not call("SET", key("swept"), now, "NX", "PX", 1500) then return false end
+  if given.settled then reap_leases() end
+  resend_lost()
+  forget_expired()
+  return true
+end
+
+-- Whoever called is told which chains to send. If it dies first, `resend_lost` notices.
+local function empty_outbox()
+  local chains = {}
+  for _, id in ipairs(call("ZRANGE", key("outbox"), "-inf", now, "BYSCORE", "LIMIT", 0, 256)) do
+    local job, queues = load(id), {}
+    to_line(job)
+    for stage = job.stage, job.last do table.insert(queues, queue_of(job, stage)) end
+    table.insert(chains, {
+      job = id, stage = job.stage, epoch = job.epoch, priority = priority_of(job), queues = queues,
+    })
+  end
+  return chains
+end
+
+local result = commands[command]()
+return cjson.encode({ result = result, chains = empty_outbox() })

@@ -1,0 +1,149 @@
+"""Changing job records in Redis. The rules are in records.lua; this is their Python face."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import redis
+
+from graphkiln.runtime.errors import UnreachableError
+from graphkiln.store import Key
+from graphkiln.tasks.broker import PREFIX, Broker
+from graphkiln.tasks.jobs import (
+    STAGE_NAMES,
+    Event,
+    Failure,
+    Job,
+    Spec,
+    Summary,
+    count_states,
+    from_fields,
+    retention_seconds,
+    to_fields,
+)
+from graphkiln.tasks.ledger import CHUNK, RedisLedger, batch_key
+from graphkiln.tasks.queues import Chain, queue_prefix
+
+_UNOPENED_SECONDS = 600  # What a submitter wrote before it died is gone after this long.
+_SETTLING_SECONDS = 5  # After a restart of Redis, workers get this long to renew their leases.
+
+
+@dataclass(frozen=True)
+class Lease:
+    job: str
+    token: str
+    spec: Spec
+    input: Key
+
+
+class Records(RedisLedger):
+    def __init__(self, broker: Broker, send: Callable[[Sequence[Chain]], None] | None = None):
+        super().__init__(broker)
+        self._script = self.redis.register_script(Path(__file__).with_suffix(".lua").read_text())
+        if send:
+            self._send = send
+
+    def open_batch(self, summary: Summary, jobs: Sequence[Job]) -> None:
+        """Record a batch and start it. If this stops half-way, the batch never existed."""
+        queued = [job.index for job in jobs if job.state == "queued"]
+        ranks = {index: rank for rank, index in enumerate(queued)}
+        for start in range(0, len(jobs), CHUNK):
+            self._write(summary.id, jobs[start : start + CHUNK], ranks)
+        header = {**to_fields(summary), **count_states(jobs), "keep": retention_seconds()}
+        header["queues"] = queue_prefix(summary.compiler)
+        del header["counts"]
+        with self.redis.pipeline() as pipe:
+            pipe.hset(batch_key(summary.id), mapping=header)
+            pipe.expire(batch_key(summary.id), _UNOPENED_SECONDS).execute()
+        if not self._call("open", batch=summary.id, total=len(jobs)):
+            raise UnreachableError(
+                f"The broker at {self.broker.shown} lost records while they were being written.",
+                hint="Submit again. `graphkiln doctor` checks its persistence and eviction.",
+            )
+
+    def cancel(self, batch: str) -> int:
+        # From the end, so that cancelling one job does not send the next.
+        return sum(self._call("cancel", **span) for span in reversed(self._spans(batch)))
+
+    def retry(self, batch: str) -> int:
+        return sum(self._call("retry", **span) for span in self._spans(batch))
+
+    def claim(self, job: str, stage: int, epoch: int, token: str, **worker: Any) -> Lease | None:
+        """Take a job's stage. `worker` gives the taker's name, compiler and memory."""
+        found = self._call("claim", job=job, stage=stage, epoch=epoch, token=token, **worker)
+        if not found:
+            return None
+        spec = from_fields(Spec, json.loads(found["spec"]))
+        return Lease(job, token, spec, found.get("input", spec.source))
+
+    def renew(self, lease: Lease) -> bool:
+        return bool(self._call("renew", job=lease.job, token=lease.token))
+
+    def commit(self, lease: Lease, changes: Mapping[str, Any], event: Event, last: bool) -> bool:
+        """Record a stage's result. Return whether the job's chain is to go on."""
+        given = {"changes": changes, "event": to_fields(event), "last": last}
+        return bool(self._call("commit", job=lease.job, token=lease.token, **given))
+
+    def fail(self, lease: Lease, failure: Failure, event: Event, limit: int, delay: float) -> None:
+        """Try again after `delay`, unless this kind of failure has now happened `limit` times."""
+        given = {"failure": to_fields(failure), "event": to_fields(event)}
+        self._call("fail", job=lease.job, token=lease.token, limit=limit, delay=delay, **given)
+
+    def release(self, worker: str, blame: bool) -> None:
+        """Hand back a worker's jobs. With `blame`, each counts it as a worker lost."""
+        self._call("release", worker=worker, blame=blame)
+
+    def sweep(self) -> bool:
+        """Restart the jobs whose worker or message is lost, unless somebody has just done so."""
+        settled = True
+        with suppress(redis.ResponseError):  # Some hosted servers withhold INFO.
+            settled = self.redis.info("server")["uptime_in_seconds"] >= _SETTLING_SECONDS
+        return bool(self._call("sweep", settled=settled))
+
+    def take_closed(self) -> list[str]:
+        """Return batches that have ended. Each is returned to one caller."""
+        return list(self.redis.spop(f"{PREFIX}closed", 100))
+
+    @cached_property
+    def _send(self) -> Callable[[Sequence[Chain]], None]:
+        from graphkiln.tasks.app import create_app, send_chains  # A fully cached batch needs none.
+
+        app = create_app(self.broker)
+        return lambda chains: send_chains(app, chains)
+
+    def _call(self, command: str, **given: Any) -> Any:
+        reply = json.loads(self._script(args=[PREFIX, command, _encode(given)]))
+        if reply["chains"]:
+            self._send([Chain(**chain) for chain in reply["chains"]])
+        return reply["result"]
+
+    def _spans(self, batch: str) -> list[dict[str, Any]]:
+        starts = range(0, self.summary(batch).total, CHUNK)
+        return [{"batch": batch, "first": start, "last": start + CHUNK - 1} for start in starts]
+
+    def _write(self, batch: str, jobs: Sequence[Job], ranks: Mapping[int, int]) -> None:
+        specs, records = {}, {}
+        for job in jobs:
+            fields = to_fields(job)
+            specs[job.index] = _encode(fields.pop("spec"))
+            if job.index in ranks:
+                last = len(STAGE_NAMES) - (1 if job.spec.verify else 2)
+                fields.update(place="backlog", epoch=0, last=last, rank=ranks[job.index])
+            records[job.index] = _encode(fields)
+        with self.redis.pipeline() as pipe:
+            pipe.hset(batch_key(batch, ":specs"), mapping=specs)
+            pipe.hset(batch_key(batch, ":jobs"), mapping=records)
+            if queued := [job.index for job in jobs if job.index in ranks]:
+                pipe.rpush(batch_key(batch, ":backlog"), *queued)
+            for part in (":specs", ":jobs", ":backlog"):
+                pipe.expire(batch_key(batch, part), _UNOPENED_SECONDS)
+            pipe.execute()
+
+
+def _encode(fields: Any) -> str:
+    # Unescaped, because Lua's decoder refuses the lone surrogates of undecodable file names.
+    return json.dumps(fields, ensure_ascii=False, separators=(",", ":"))

@@ -1,0 +1,102 @@
+"""The workers and schedulers that are alive, and which jobs no worker can take."""
+
+import json
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from graphkiln.tasks.broker import PREFIX
+from graphkiln.tasks.jobs import STAGE_NAMES, Job, Summary, from_fields, to_fields
+from graphkiln.tasks.ledger import RedisLedger
+from graphkiln.tasks.queues import queue_name, queue_prefix, queues_served
+
+_ALIVE_SECONDS = 10
+
+
+@dataclass
+class Worker:
+    name: str
+    pid: int
+    release: str
+    compiler: str
+    store: str
+    stages: Sequence[str]
+    targets: Sequence[str]  # Those that its CPU runs, and so can verify.
+    slots: int
+    memory: int
+    started: float
+    draining: bool = False
+    jobs: list[str] = field(default_factory=list)  # Running now, as BATCH/INDEX.
+
+    @property
+    def queues(self) -> list[str]:
+        return queues_served(self.compiler, self.stages, self.targets)
+
+
+def worker_name() -> str:
+    return f"graphkiln-{os.getpid()}@{socket.gethostname()}"
+
+
+def announce(ledger: RedisLedger, worker: Worker) -> None:
+    with ledger.redis.pipeline() as pipe:
+        pipe.set(f"{PREFIX}worker:{worker.name}", json.dumps(to_fields(worker)), ex=_ALIVE_SECONDS)
+        pipe.sadd(f"{PREFIX}workers", worker.name).execute()
+
+
+def withdraw(ledger: RedisLedger, name: str) -> None:
+    with ledger.redis.pipeline() as pipe:
+        pipe.delete(f"{PREFIX}worker:{name}").srem(f"{PREFIX}workers", name).execute()
+
+
+def forget_dead(ledger: RedisLedger) -> None:
+    names = set(ledger.redis.smembers(f"{PREFIX}workers"))
+    if dead := names - {worker.name for worker in list_workers(ledger)}:
+        ledger.redis.srem(f"{PREFIX}workers", *dead)
+
+
+def list_workers(ledger: RedisLedger) -> list[Worker]:
+    with ledger.redis.pipeline(transaction=False) as pipe:
+        for name in sorted(ledger.redis.smembers(f"{PREFIX}workers")):
+            pipe.get(f"{PREFIX}worker:{name}").hkeys(f"{PREFIX}load:{name}")
+        replies = pipe.execute()
+    return [
+        from_fields(Worker, {**json.loads(text), "jobs": sorted(jobs)})
+        for text, jobs in zip(replies[::2], replies[1::2], strict=True)
+        if text
+    ]
+
+
+def announce_scheduler(ledger: RedisLedger, host: str) -> None:
+    now = ledger.redis.time()[0]
+    with ledger.redis.pipeline() as pipe:
+        pipe.zremrangebyscore(f"{PREFIX}schedulers", 0, now)
+        pipe.zadd(f"{PREFIX}schedulers", {host: now + _ALIVE_SECONDS}).execute()
+
+
+def scheduler_hosts(ledger: RedisLedger) -> list[str]:
+    return list(ledger.redis.zrangebyscore(f"{PREFIX}schedulers", ledger.redis.time()[0], "inf"))
+
+
+def queue_of(summary: Summary, job: Job) -> str:
+    return queue_name(summary.compiler, STAGE_NAMES[job.stage], job.verify_on)
+
+
+def why_unserved(queue: str, workers: Sequence[Worker]) -> str | None:
+    """Say why no worker takes from this queue, or return None if one does."""
+    workers = [worker for worker in workers if not worker.draining]
+    if not workers:
+        return "No worker is running. Start one with `graphkiln worker`."
+    _, compiler, stage, *target = queue.split(".", 3)
+    peers = [worker for worker in workers if queue.startswith(queue_prefix(worker.compiler))]
+    if not peers:
+        others = ", ".join(sorted({f"{w.compiler[:12]} ({w.release})" for w in workers}))
+        return (
+            f"It needs compiler {compiler}, and the workers have {others}. Install the same "
+            "GraphKiln and libraries on both sides; `graphkiln doctor` shows the version."
+        )
+    if not any(stage in worker.stages for worker in peers):
+        return f"No worker takes the {stage} stage. Start one: `graphkiln worker --stages {stage}`."
+    if not any(queue in worker.queues for worker in peers):
+        return f"No worker's CPU can run {target[0]} to verify it. Start a worker on one that can."
+    return None

@@ -1,0 +1,43 @@
+"""Sizes and durations, as people write and read them."""
+
+import re
+
+_BYTES = {
+    "": 1,
+    **{unit: 1000**power for power, unit in enumerate("kmgt", 1)},
+    **{f"{unit}i": 1024**power for power, unit in enumerate("kmgt", 1)},
+}
+_SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+
+
+def parse_bytes(value: object) -> int:
+    amount = _amount(str(value).strip().lower().removesuffix("b"), _BYTES)
+    if amount is None:
+        raise ValueError(f"{value!r} is not a size such as 500MB or 8GiB")
+    return round(amount)
+
+
+def parse_seconds(value: object) -> float:
+    amount = _amount(str(value).strip().lower(), _SECONDS)
+    if amount is None:
+        raise ValueError(f"{value!r} is not a duration such as 90s, 30m, 2h or 7d")
+    return amount
+
+
+def show_bytes(count: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def show_seconds(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
+        if seconds >= size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds * 1000:.0f} ms"
+
+
+def _amount(text: str, units: dict[str, int]) -> float | None:
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?)\s*([a-z]*)", text)
+    return float(match[1]) * units[match[2]] if match and match[2] in units else None

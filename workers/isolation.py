@@ -1,0 +1,197 @@
+"""Running stages in a forked child, so that a crash, a hang or a leak costs one job at most.
+
+A child serves one stage after another for as long as it stays sound and small. A new one for each
+stage would pay for the fork, its page faults and ONNX Runtime's start six times for every job.
+"""
+
+import faulthandler
+import gc
+import os
+import re
+import signal
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from pkgutil import resolve_name
+
+from graphkiln.pipeline import stages
+from graphkiln.pipeline.fingerprint import compiler_fingerprint
+from graphkiln.store import Key, Store
+from graphkiln.tasks.jobs import STAGE_NAMES, Event, Failure, Spec
+from graphkiln.tasks.steps import Step, take_step
+from graphkiln.tasks.units import show_bytes, show_seconds
+from graphkiln.workers import processes
+
+POLL_SECONDS = 0.2
+DEFAULT_STAGE_SECONDS = 3600.0
+
+_MOST_GROWTH = 256 << 20
+_MOST_STAGES = 2000
+_LOG_BYTES = 4000
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float
+    memory: int
+
+
+@dataclass(frozen=True)
+class Report:
+    outcome: Step | Failure
+    event: Event
+
+
+def preload_compiler() -> None:
+    """Import the stages once, so that every child starts with them."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    compiler_fingerprint()
+    for stage in (*stages.STAGES, stages.VERIFY):
+        resolve_name(stage.function)
+    gc.freeze()  # Or the collector would touch, and so copy, every page in every child.
+
+
+def default_memory() -> int:
+    """Return what a worker's stages may use together, leaving a fifth for everything else."""
+    return processes.usable_memory() * 4 // 5
+
+
+class Sandbox:
+    def __init__(self, store: Store, worker: str, limits: Limits) -> None:
+        self._store, self._worker, self._defaults = store, worker, limits
+        self._child: _Child | None = None
+
+    def start(self, stage: int, spec: Spec, previous: Key) -> None:
+        if self._child and self._child.pipe.poll():  # It died while idle: no job is to blame.
+            self.close()
+        self._child = self._child or _Child(self._store)
+        self._stage, self._spec = STAGE_NAMES[stage], spec
+        self._limits = Limits(
+            spec.time_limit or self._defaults.seconds, spec.memory_limit or self._defaults.memory
+        )
+        self._started = self._polled = time.monotonic()
+        self._peak = 0
+        with suppress(OSError):  # Then `poll` finds it dead.
+            self._child.pipe.send((stage, spec, previous))
+
+    @property
+    def pipe(self) -> Connection:
+        """Becomes readable when the stage ends."""
+        assert self._child
+        return self._child.pipe
+
+    @property
+    def needs_a_look(self) -> bool:
+        return time.monotonic() - self._polled >= POLL_SECONDS
+
+    def poll(self, timeout: float = POLL_SECONDS) -> Report | None:
+        """Wait a little for the stage that was started, and hold it to its limits."""
+        child = self._child
+        assert child
+        left = self._started + self._limits.seconds - time.monotonic()
+        ended = child.pipe.poll(max(0, min(timeout, left)))
+        memory = processes.private_memory(child.pid, with_descendants=not ended)
+        self._peak, self._polled = max(self._peak, memory), time.monotonic()
+        outcome = self._breach(ended) or (self._receive(child) if ended else None)
+        if outcome is None:
+            return None
+        report = Report(outcome, self._event(outcome, child.take_log()))
+        child.stages += 1
+        sound = isinstance(outcome, Step) or outcome.kind == "error"
+        worn = memory > child.first_memory + _MOST_GROWTH or child.stages >= _MOST_STAGES
+        if not sound or worn or self._spec.options.get("custom_op_libraries"):
+            self.close()  # A user's library cannot be unloaded.
+        return report
+
+    def close(self) -> None:
+        if self._child:
+            self._child.end()
+            self._child = None
+
+    def _breach(self, ended: bool) -> Failure | None:
+        if self._peak > self._limits.memory:
+            message = f"The stage went over its memory limit of {show_bytes(self._limits.memory)}."
+            hint = "Raise `limits: {memory: ...}` in the manifest, or the worker's --memory."
+            return Failure(self._stage, message, hint, "memory")
+        if not ended and time.monotonic() - self._started >= self._limits.seconds:
+            message = f"The stage went over its time limit of {show_seconds(self._limits.seconds)}."
+            hint = "Raise `limits: {time: ...}` in the manifest, or the worker's --time-limit."
+            return Failure(self._stage, message, hint, "time")
+        return None
+
+    def _receive(self, child: "_Child") -> Step | Failure:
+        with suppress(EOFError, OSError):
+            outcome: Step | Failure = child.pipe.recv()
+            return outcome
+        status = child.wait()
+        cause = f"exit status {status}" if status >= 0 else signal.strsignal(-status)
+        hint = (
+            "`graphkiln logs` shows where. If no custom-op library is to blame, please report it."
+        )
+        if status == -signal.SIGKILL:
+            hint = "The system kills a process when memory runs out. Try a lower --concurrency."
+        return Failure(self._stage, f"The stage crashed: {cause}.", hint, "crash")
+
+    def _event(self, outcome: Step | Failure, log: str) -> Event:
+        if isinstance(outcome, Step):
+            what, note = "cached" if outcome.cached else "ran", ""
+        else:
+            what, note = "interrupted", outcome.message
+        seconds = round(time.monotonic() - self._started, 3)
+        return Event(time.time(), what, self._stage, self._worker, seconds, self._peak, note, log)
+
+
+class _Child:
+    def __init__(self, store: Store) -> None:
+        self.pipe, far_end = Pipe()
+        self.stages = 0
+        self.first_memory = processes.private_memory(os.getpid())
+        self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 (closed in `end`)
+        self._reaped = False
+        self.pid = processes.fork(lambda: self._serve(far_end, store))
+        far_end.close()
+
+    def take_log(self) -> str:
+        size = self._log.seek(0, os.SEEK_END)
+        if size == 0:
+            return ""
+        self._log.seek(max(0, size - 16 * _LOG_BYTES))
+        text = self._log.read(16 * _LOG_BYTES).decode(errors="replace")
+        self._log.truncate(0)
+        # A crash's trace runs from the fault outwards, and on through the worker's own frames.
+        return re.sub(r"(?s)(Fatal Python error.*? in _take_step\n).*", r"\1", text)[-_LOG_BYTES:]
+
+    def wait(self) -> int:
+        self._kill()
+        self._reaped = True
+        return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+
+    def end(self) -> None:
+        if not self._reaped:
+            self.wait()
+        self.pipe.close()
+        self._log.close()
+
+    def _kill(self) -> None:
+        os.kill(self.pid, signal.SIGKILL)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)  # A compiler that it started.
+
+    def _serve(self, pipe: Connection, store: Store) -> None:
+        self.pipe.close()
+        for descriptor in (1, 2):
+            os.dup2(self._log.fileno(), descriptor)
+        faulthandler.enable(2, all_threads=False)
+        with suppress(OSError):  # If memory runs out, the system is to kill us, not the worker.
+            Path("/proc/self/oom_score_adj").write_text("900")
+        with suppress(EOFError):
+            while True:
+                stage, spec, previous = pipe.recv()
+                outcome = take_step(stage, spec, previous, store)
+                sys.stdout.flush()
+                sys.stderr.flush()
+                pipe.send(outcome)

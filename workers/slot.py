@@ -1,0 +1,82 @@
+"""One of a worker's slots: it claims a stage, runs it under a lease, and records the outcome."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+import redis
+
+from graphkiln.pipeline.fingerprint import compiler_fingerprint
+from graphkiln.tasks.jobs import Failure
+from graphkiln.tasks.records import Lease, Records
+from graphkiln.tasks.steps import retry_policy
+from graphkiln.tasks.units import show_seconds
+from graphkiln.workers.isolation import Report, Sandbox
+
+_RENEWAL_SECONDS = 1
+_PATIENCE_SECONDS = 120
+
+_Reply = TypeVar("_Reply")
+_log = logging.getLogger(__name__)
+
+
+class Slot:
+    def __init__(self, records: Records, sandbox: Sandbox, worker: str, memory: int) -> None:
+        self._records, self._sandbox = records, sandbox
+        self._taker = {"worker": worker, "memory": memory, "compiler": compiler_fingerprint()}
+
+    def attempt(self, job: str, stage: int, epoch: int) -> bool:
+        """Run a job's stage, if it is ours to run. Return whether its chain is to go on."""
+        token = os.urandom(8).hex()
+        lease = _insist(lambda: self._records.claim(job, stage, epoch, token, **self._taker))
+        if lease is None:
+            return False
+        report = self._run(lease, stage)
+        if report is None:
+            _log.info("%s: stopped, because it was cancelled or given to another", lease.spec.label)
+            return False
+        outcome, event = report.outcome, report.event
+        if isinstance(outcome, Failure):
+            _log.warning("%s: %s: %s", lease.spec.label, event.stage, outcome.message)
+            policy = retry_policy(outcome)
+            _insist(
+                lambda: self._records.fail(lease, policy.failure, event, policy.tries, policy.pause)
+            )
+            return False
+        took = show_seconds(event.seconds or 0)
+        _log.info("%s: %s %s in %s", lease.spec.label, event.stage, event.what, took)
+        changes, last = outcome.changes, outcome.last
+        return bool(_insist(lambda: self._records.commit(lease, changes, event, last)))
+
+    def _run(self, lease: Lease, stage: int) -> Report | None:
+        """Wait for the stage, renewing its lease. Return None if the lease is taken from us."""
+        report = None
+        try:
+            self._sandbox.start(stage, lease.spec, lease.input)
+            renewed = time.monotonic()
+            while (report := self._sandbox.poll()) is None:
+                if time.monotonic() - renewed >= _RENEWAL_SECONDS:
+                    with suppress(redis.RedisError):  # While Redis is away, nobody takes the job.
+                        if not self._records.renew(lease):
+                            break
+                    renewed = time.monotonic()
+        finally:
+            if report is None:
+                self._sandbox.close()
+        return report
+
+
+def _insist(call: Callable[[], _Reply]) -> _Reply | None:
+    """Wait out a restart of Redis. If it stays away, the reaper sees to the job afterwards."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            return call()
+        except redis.RedisError as error:
+            if time.monotonic() > deadline:
+                _log.error("Gave up waiting for the broker: %s", error)
+                return None
+            time.sleep(0.5)

@@ -1,0 +1,140 @@
+"""`graphkiln worker`: it keeps a Celery engine running, and does the farm's housekeeping."""
+
+import logging
+import os
+import signal
+import sys
+import time
+from functools import partial
+
+import graphkiln
+from graphkiln.pipeline.codegen.targets import TARGETS
+from graphkiln.pipeline.fingerprint import compiler_fingerprint, compiler_has_changed
+from graphkiln.store import Store, upkeep
+from graphkiln.tasks import roster
+from graphkiln.tasks.broker import Broker
+from graphkiln.tasks.records import Records
+from graphkiln.workers import processes
+from graphkiln.workers.engine import Gauges, Settings, run_engine
+from graphkiln.workers.farm import unpin_closed
+from graphkiln.workers.service import Service, restart
+
+_TICK_SECONDS = 0.1
+_CHORE_SECONDS = 1
+_STUCK_SECONDS = 60
+_TRIM_SECONDS = 300
+
+_log = logging.getLogger(__name__)
+
+
+class Supervisor:
+    def __init__(
+        self, broker: Broker, store: Store, settings: Settings, copies: int, parent: int | None
+    ) -> None:
+        """`copies` bounds the local copies of a remote store. The worker ends with `parent`."""
+        self._store, self._copies, self._parent = store, copies, parent
+        self._records = Records(broker)
+        self._service = Service(broker, quiet=parent is not None)
+        self._gauges = Gauges.shared()
+        self._me = roster.Worker(
+            name=settings.name,
+            pid=os.getpid(),
+            release=graphkiln.__version__,
+            compiler=compiler_fingerprint(),
+            store=store.shown,
+            stages=settings.stages,
+            targets=[name for name, target in TARGETS.items() if target.runs_here],
+            slots=settings.least_slots,
+            memory=settings.limits.memory,
+            started=time.time(),
+        )
+        self._run_engine = partial(
+            run_engine, broker, store, settings, self._me.queues, self._gauges
+        )
+        self._engine: int | None = None
+        self._trimmed = self._unblocked = time.monotonic()
+
+    def run(self) -> None:
+        """Work until told to stop. Once drains; twice, or SIGQUIT, hands the jobs back at once."""
+        try:
+            while True:
+                self._gauges.ready = False
+                self._engine = processes.fork(self._run_engine)
+                self._watch()
+                self._end_engine()
+                if self._me.draining or self._must_quit():
+                    break
+                if self._parent and not self._gauges.ready:
+                    sys.exit(1)  # The submitter reports why.
+                _log.warning("The Celery engine has stopped. Starting it again.")
+                time.sleep(1)
+        finally:
+            self._end_engine()
+            with self._service.enduring():
+                roster.withdraw(self._records, self._me.name)
+        if not self._service.signals and not self._parent:  # It drained for a new compiler.
+            restart()
+        _log.info("Stopped.")
+
+    def _watch(self) -> None:
+        """Do the chores until the engine ends, or must be ended."""
+        assert self._engine
+        due, greeted = 0.0, False
+        while not self._must_quit():
+            if os.waitpid(self._engine, os.WNOHANG)[0]:
+                self._engine = None
+                return
+            if self._service.signals and not self._me.draining:
+                self._drain("Finishing the running stages. Signal again to stop at once.")
+            if self._gauges.ready and not greeted:
+                me, due, greeted = self._me, 0.0, True
+                _log.info("%s is ready: compiler %.12s, store %s", me.name, me.compiler, me.store)
+            if time.monotonic() >= due:
+                due = time.monotonic() + _CHORE_SECONDS
+                if not self._me.draining and not self._parent and compiler_has_changed():
+                    self._drain("The compiler's files have changed. Draining, to start afresh.")
+                with self._service.enduring():
+                    self._do_chores()
+                    if self._is_stuck():
+                        return
+            time.sleep(_TICK_SECONDS)
+
+    def _must_quit(self) -> bool:
+        return self._service.signals > 1 or self._parent not in (None, os.getppid())
+
+    def _drain(self, reason: str) -> None:
+        assert self._engine
+        _log.info(reason)
+        self._me.draining = True
+        os.kill(self._engine, signal.SIGTERM)
+
+    def _end_engine(self) -> None:
+        if self._engine:
+            processes.kill_family(self._engine)
+            self._engine = None
+        with self._service.enduring():
+            self._records.release(
+                self._me.name, blame=not self._me.draining and not self._must_quit()
+            )
+
+    def _do_chores(self) -> None:
+        if self._gauges.ready:
+            self._me.slots = self._gauges.slots
+            roster.announce(self._records, self._me)
+        if self._records.sweep():
+            roster.forget_dead(self._records)
+            unpin_closed(self._records, self._store)
+        if time.monotonic() - self._trimmed > _TRIM_SECONDS:
+            self._trimmed = time.monotonic()
+            upkeep.trim_copies(self._store, self._copies, min_age=_TRIM_SECONDS)
+
+    def _is_stuck(self) -> bool:
+        """Celery has been known to stop taking messages after it reconnects."""
+        quiet_since = max(self._gauges.active, self._unblocked)
+        if not self._gauges.ready or time.monotonic() - quiet_since < _STUCK_SECONDS / 6:
+            return False
+        offered = self._records.depths().keys() & self._me.queues
+        if not offered or self._records.holds_jobs(self._me.name):
+            self._unblocked = time.monotonic()
+            return False
+        return time.monotonic() - quiet_since > _STUCK_SECONDS
