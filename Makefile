@@ -9,7 +9,7 @@ export PATH := $(BIN):$(PATH):$(CURDIR)/.tools/bin
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: help install redis demo test lint format wheel-check clean
+.PHONY: help install redis demo test lint format schema wheel-check clean
 .PHONY: runtime-check test-aarch64 corpus benchmarks
 
 help: ## List the targets.
@@ -45,6 +45,9 @@ lint: $(INSTALLED) ## Run ruff, mypy and import-linter.
 format: $(INSTALLED) ## Format the code and sort its imports.
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
+
+schema: $(INSTALLED) ## Write docs/batch.schema.json from the manifest's models.
+	$(BIN)/python -m graphkiln.tasks.manifest_schema > docs/batch.schema.json
 
 wheel-check: $(INSTALLED) ## Install from a wheel and from git, and run a batch outside the checkout.
 	scripts/check-install $(BIN)/python

@@ -2,15 +2,17 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -20,6 +22,10 @@ from onnx import helper, numpy_helper
 
 from graphkiln.pipeline.codegen import toolchain
 from graphkiln.pipeline.codegen.targets import find_target
+from graphkiln.pipeline.options.parse import resolve_options
+from graphkiln.pipeline.sources import capture
+from graphkiln.pipeline.stages import Request, run_request
+from graphkiln.store import Store
 from graphkiln.tasks import roster
 from graphkiln.tasks.broker import Broker
 from graphkiln.tasks.jobs import Event
@@ -72,6 +78,16 @@ def write_model(path: Path, seed: int) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(model.SerializeToString())
     return path
+
+
+def warm_store(folder: Path, like: Path | None = None) -> Path:
+    """Make a store that holds the compiled kernel library, as one in use does."""
+    if like:
+        return Path(shutil.copytree(like, folder))
+    store = Store(folder)
+    source = capture(str(write_model(folder / "first.onnx", 10**6)), store)
+    run_request(Request(source.key, resolve_options().options, verify=False), store)
+    return folder
 
 
 def _write_library(path: Path, body: str) -> dict[str, Any]:
@@ -164,13 +180,21 @@ class Rig:
     def entry(self, worker: Process) -> roster.Worker | None:
         return next((w for w in roster.list_workers(self.ledger) if w.pid == worker.pid), None)
 
-    def run(self, *arguments: object, **environment: str) -> Any:
-        """Run a command in a process of its own, and return its JSON."""
-        command = [*GRAPHKILN, *map(str, arguments), "--json"]
-        variables = {**os.environ, **self.settings, **environment}
-        done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+    def command(self, *arguments: object, stdout: int = subprocess.PIPE) -> Any:
+        """Run a command to its end, in a process of its own."""
+        command, variables = [*GRAPHKILN, *map(str, arguments)], {**os.environ, **self.settings}
+        return subprocess.run(
+            command, env=variables, stdout=stdout, stderr=subprocess.PIPE, text=True, check=False
+        )
+
+    def run(self, *arguments: object) -> Any:
+        done = self.command(*arguments, "--json")
         assert done.returncode in (0, 1) and "Traceback" not in done.stderr, done.stderr
         return json.loads(done.stdout)
+
+    def environment(self) -> AbstractContextManager[object]:
+        """Point this process at the rig."""
+        return mock.patch.dict(os.environ, self.settings)
 
     def events(self, batch: str) -> list[list[Event]]:
         return [self.ledger.events(batch, job.index) for job in self.ledger.jobs(batch)]

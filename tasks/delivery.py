@@ -1,5 +1,6 @@
 """Writing a batch's models and its report into a folder."""
 
+import hashlib
 import json
 import re
 import tempfile
@@ -45,7 +46,7 @@ def deliver(status: Mapping[str, Any], jobs: Sequence[Job], folder: Path, store:
     try:
         with tempfile.TemporaryDirectory(prefix=".graphkiln-", dir=folder) as name:
             drafts = Path(name)
-            files = _copy_out(jobs, drafts, store)
+            files = _copy_out(jobs, status["jobs"], drafts, store)
             (drafts / _REPORT).write_text(to_json(status))
             for file in (*files, drafts / _REPORT):
                 place = folder / file.relative_to(drafts)
@@ -65,21 +66,35 @@ def to_json(document: Mapping[str, Any]) -> str:
     return head.replace('\n  "jobs": []', f'\n  "jobs": [\n{jobs}\n  ]', 1) + "\n"
 
 
-def _copy_out(jobs: Sequence[Job], folder: Path, store: Store) -> list[Path]:
-    files, lost = [], []
-    for job in jobs:
-        if job.artefact:
-            file = folder / file_of(job.spec)
-            file.parent.mkdir(exist_ok=True)
-            try:
-                store.export(job.artefact, file)
-                files.append(file)
-            except DamagedError:
-                lost.append(job.spec.label)
+def _copy_out(
+    jobs: Sequence[Job], entries: Sequence[dict[str, Any]], folder: Path, store: Store
+) -> list[Path]:
+    """Write the models, and make their entries in the report describe the files as written."""
+    from graphkiln.pipeline import delivery  # `status` needs this module, but not the compiler.
+    from graphkiln.tasks.steps import request_of
+
+    files: dict[Path, None] = {}  # Variants may share a file of weights.
+    lost = []
+    for job, entry in zip(jobs, entries, strict=True):
+        if job.artefact is None:
+            continue
+        path = folder / file_of(job.spec)
+        path.parent.mkdir(exist_ok=True)
+        try:
+            _, *others = delivery.deliver(job.artefact, request_of(job.spec), store, path)
+        except DamagedError:
+            lost.append(job.spec.label)
+            continue
+        files |= dict.fromkeys([*others, path])
+        if others:  # Its weights may have been moved out.
+            with path.open("rb") as file:
+                entry["sha256"] = hashlib.file_digest(file, "sha256").hexdigest()
+            entry["bytes"] = path.stat().st_size
+            entry["other_files"] = [other.relative_to(folder).as_posix() for other in others]
     if lost:
         raise DamagedError(
             f"The store at {store.shown} has lost or damaged {len(lost)} of the models, such as "
             f"{lost[0]}. Nothing was written.",
             hint="Submit the manifest again: only those are rebuilt.",
         )
-    return files
+    return list(files)

@@ -1,5 +1,6 @@
 """What a manifest may say. docs/batch.schema.json is generated from these models."""
 
+import json
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -120,3 +121,7 @@ class Manifest(Section):
         BeforeValidator(_one_or_more, json_schema_input_type=str | Model | list[str | Model]),
     ]
     exclude: Exclusions | None = None
+
+
+if __name__ == "__main__":
+    print(json.dumps(Manifest.model_json_schema(), indent=2))

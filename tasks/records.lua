@@ -34,7 +34,7 @@ local PARTS = { "", ":specs", ":jobs", ":events", ":backlog" }
 local function load(id)
   local batch, index = string.match(id, "^(.*)/(%d+)$")
   local text = batch and call("HGET", batch_key(batch, ":jobs"), index)
-  if not text then return nil end
+  if not text or call("HEXISTS", batch_key(batch), "queues") == 0 then return nil end
   local job = cjson.decode(text)
   job.batch, job.id = batch, id
   return job
@@ -45,6 +45,24 @@ local function save(job)
   job.batch, job.id = nil, nil
   call("HSET", batch_key(batch, ":jobs"), job.index, cjson.encode(job))
   job.batch, job.id = batch, id
+end
+
+-- Yields the jobs that an index lists. One whose record was evicted, or deleted by hand, is struck
+-- off with `remove`, so that it cannot hold up the others.
+local function listed(ids, remove, index)
+  local place = 0
+  return function()
+    while place < #ids do
+      place = place + 1
+      local job = load(ids[place])
+      if job then return job end
+      call(remove, index, ids[place])
+    end
+  end
+end
+
+local function due(index, most)
+  return listed(call("ZRANGE", index, "-inf", now, "BYSCORE", "LIMIT", 0, most), "ZREM", index)
 end
 
 local function count(batch, name, step) return call("HINCRBY", batch_key(batch), name, step) end
@@ -129,7 +147,7 @@ local function top_up(batch)
     local index = call("LPOP", batch_key(batch, ":backlog"))
     if not index then return end
     local job = load(batch .. "/" .. index)
-    if job.place == "backlog" then to_outbox(job, 0) end
+    if job and job.place == "backlog" then to_outbox(job, 0) end
   end
 end
 
@@ -144,11 +162,10 @@ local function close_if_done(batch)
   call("ZADD", key("expiries"), now + keep, batch)
 end
 
-local function release_twins(job)
-  if call("HGET", key("building"), job.identity) ~= job.id then return end
-  call("HDEL", key("building"), job.identity)
-  for _, id in ipairs(call("SMEMBERS", key("twins:" .. job.identity))) do
-    local twin = load(id)
+local function release_twins(identity)
+  call("HDEL", key("building"), identity)
+  local twins = key("twins:" .. identity)
+  for twin in listed(call("SMEMBERS", twins), "SREM", twins) do
     to_backlog(twin, "LPUSH")
     top_up(twin.batch)
   end
@@ -162,7 +179,7 @@ local function finish(job, state, failure)
   log(job, { what = state, stage = failure and failure.stage, note = failure and failure.message })
   if state == "succeeded" and not job.built then count(job.batch, "cached", 1) end
   tally("jobs:" .. state)
-  release_twins(job)
+  if call("HGET", key("building"), job.identity) == job.id then release_twins(job.identity) end
   close_if_done(job.batch)
 end
 
@@ -284,8 +301,8 @@ local function lose_worker(job)
 end
 
 function commands.release()
-  for _, id in ipairs(call("HKEYS", key("load:" .. given.worker))) do
-    local job = load(id)
+  local held_jobs = key("load:" .. given.worker)
+  for job in listed(call("HKEYS", held_jobs), "HDEL", held_jobs) do
     if given.blame then
       lose_worker(job)
     else
@@ -336,8 +353,13 @@ function commands.retry()
 end
 
 local function reap_leases()
-  for _, id in ipairs(call("ZRANGE", key("leases"), "-inf", now, "BYSCORE", "LIMIT", 0, 500)) do
-    lose_worker(load(id))
+  for job in due(key("leases"), 500) do lose_worker(job) end
+end
+
+local function release_orphaned_twins()
+  local some = call("HRANDFIELD", key("building"), 50, "WITHVALUES")
+  for place = 1, #some, 2 do
+    if not load(some[place + 1]) then release_twins(some[place]) end
   end
 end
 
@@ -357,7 +379,7 @@ local function resend_lost()
       local mark = oldest[place] .. " " .. oldest[place + 1]
       if suspected[mark] then
         tally("retries:message")
-        to_outbox(load(oldest[place]), 0)
+        for job in listed({ oldest[place] }, "ZREM", key("line:" .. line)) do to_outbox(job, 0) end
       else
         call("SADD", key("suspects"), mark)
       end
@@ -376,6 +398,7 @@ function commands.sweep()
   if not call("SET", key("swept"), now, "NX", "PX", 1500) then return false end
   if given.settled then reap_leases() end
   resend_lost()
+  release_orphaned_twins()
   forget_expired()
   return true
 end
@@ -383,12 +406,13 @@ end
 -- Whoever called is told which chains to send. If it dies first, `resend_lost` notices.
 local function empty_outbox()
   local chains = {}
-  for _, id in ipairs(call("ZRANGE", key("outbox"), "-inf", now, "BYSCORE", "LIMIT", 0, 256)) do
-    local job, queues = load(id), {}
+  for job in due(key("outbox"), 256) do
+    local queues = {}
     to_line(job)
     for stage = job.stage, job.last do table.insert(queues, queue_of(job, stage)) end
     table.insert(chains, {
-      job = id, stage = job.stage, epoch = job.epoch, priority = priority_of(job), queues = queues,
+      job = job.id, stage = job.stage, epoch = job.epoch,
+      priority = priority_of(job), queues = queues,
     })
   end
   return chains

@@ -8,7 +8,6 @@ import typer
 
 from graphkiln.cli.batch_output import bar, print_status, tally, watching
 from graphkiln.cli.output import Json, err, out, print_note
-from graphkiln.files import check_destination, writing
 from graphkiln.runtime.errors import GraphKilnError, RequestError
 from graphkiln.tasks.delivery import make_folder, to_json
 from graphkiln.tasks.jobs import Priority, new_batch_id
@@ -39,15 +38,17 @@ class _Outputs:
         if self.folder:
             make_folder(self.folder)
         if self.junit:
+            from graphkiln.files import check_destination
+
             check_destination(self.junit)
 
     def write(self, status: dict[str, Any]) -> None:
         """Show the status, and exit with 1 if the batch has failed."""
-        from graphkiln.tasks.report import junit_report
-
         if self.junit:
-            with writing(self.junit) as place:
-                place.write_bytes(junit_report(status))
+            from graphkiln.files import publish
+            from graphkiln.tasks.report import junit_report
+
+            publish(self.junit, junit_report(status))
         if self.as_json:
             print(to_json(status), end="", flush=True)
         else:

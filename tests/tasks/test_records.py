@@ -1,0 +1,204 @@
+"""The rules of records.lua, in a real Redis. The tests carry, lose and repeat the messages."""
+
+import random
+import time
+from dataclasses import replace
+from itertools import count
+
+import pytest
+
+from graphkiln.runtime.errors import RequestError
+from graphkiln.tasks.broker import PREFIX
+from graphkiln.tasks.jobs import Event, Failure, Job, Spec, Summary, count_states
+from graphkiln.tasks.records import Records
+
+SPEC = Spec("model", "default", "fp32", "host", "model.onnx", {}, source="source")
+ENDS = ("succeeded", "failed", "cancelled")
+
+
+class Desk:
+    def __init__(self, ledger):
+        self.messages = []
+        self.records = Records(ledger.broker, self.messages.extend)
+        self.tokens = map(str, count())
+
+    def open(self, batch, identities, priority="normal", memory=0):
+        jobs = [
+            Job(i, SPEC, identity=str(name), memory=memory) for i, name in enumerate(identities)
+        ]
+        self.records.open_batch(Summary(batch, "m.yaml", "v1", time.time(), priority), jobs)
+
+    def claim(self, message, worker="w", compiler="v1"):
+        taker = {"worker": worker, "compiler": compiler, "memory": 100}
+        token = next(self.tokens)
+        return self.records.claim(message.job, message.stage, message.epoch, token, **taker)
+
+    def commit(self, message, lease):
+        event = Event(0, "ran", str(message.stage), seconds=0)
+        if goes_on := self.records.commit(lease, {"built": True}, event, message.stage == 5):
+            self.messages.append(replace(message, stage=message.stage + 1))
+        return goes_on
+
+    def crash(self, lease):
+        self.records.fail(lease, Failure("build", "Crashed.", kind="crash"), Event(0, "x"), 3, 0)
+
+    def drain(self):
+        while self.messages:
+            message = self.messages.pop()
+            if lease := self.claim(message):
+                self.commit(message, lease)
+
+    def sweep(self, expire=False):
+        redis = self.records.redis
+        for job in redis.zrange(f"{PREFIX}leases", 0, -1) if expire else ():
+            redis.zadd(f"{PREFIX}leases", {job: 0})
+        redis.delete(f"{PREFIX}swept")
+        self.records._call("sweep", settled=True)
+
+    def states(self, batch):
+        return [job.state for job in self.records.jobs(batch)]
+
+
+@pytest.fixture
+def desk(ledger):
+    return Desk(ledger)
+
+
+def test_a_stage_is_claimed_once_and_only_by_its_own_compiler(desk):
+    desk.open("b", "a")
+    (message,) = desk.messages
+    assert desk.claim(message, compiler="v2") is None
+    assert desk.claim(message).spec == replace(SPEC, needs=[])
+    assert desk.claim(message) is None
+
+
+def test_a_worker_whose_lease_was_reaped_is_fenced_out(desk):
+    desk.open("b", "a")
+    first = desk.messages.pop()
+    stale = desk.claim(first)
+    desk.sweep()
+    assert not desk.messages
+    desk.sweep(expire=True)
+    fresh = desk.claim(desk.messages.pop(), "other")
+    assert not desk.records.renew(stale) and not desk.commit(first, stale)
+    assert desk.records.renew(fresh)
+
+
+def test_a_job_that_keeps_losing_workers_is_quarantined(desk):
+    desk.open("b", "a")
+    while desk.messages:
+        desk.claim(desk.messages.pop())
+        desk.sweep(expire=True)
+    (job,) = desk.records.jobs("b")
+    assert (job.state, job.error.kind, job.attempts) == ("failed", "worker", 5)
+
+
+def test_a_lost_message_is_sent_again_after_two_sweeps(desk):
+    desk.open("b", "a")
+    lost = desk.messages.pop()
+    desk.sweep()
+    assert not desk.messages
+    desk.sweep()
+    assert desk.messages == [lost]
+
+
+def test_a_large_batch_offers_a_window_and_a_small_one_goes_before_it(desk):
+    desk.open("large", range(1000))
+    assert len(desk.messages) == 64
+    desk.claim(desk.messages[0])
+    assert len(desk.messages) == 65
+    large = desk.messages[-1].priority
+    for priority in ("high", "normal", "low"):
+        desk.open(priority, [priority], priority)
+    high, normal, low = (message.priority for message in desk.messages[-3:])
+    assert 0 < high < normal < large < low
+
+
+def test_a_twin_waits_and_takes_over_if_the_first_is_cancelled(desk):
+    desk.open("first", "a")
+    desk.open("second", "a")
+    assert desk.claim(desk.messages.pop(0))
+    assert desk.claim(desk.messages.pop(0)) is None
+    assert not desk.messages
+    desk.records.cancel("first")
+    desk.drain()
+    assert desk.states("first") + desk.states("second") == ["cancelled", "succeeded"]
+
+
+def test_a_worker_takes_no_more_than_its_memory_holds(desk):
+    desk.open("b", "abc", memory=60)
+    first, second, third = desk.messages
+    assert desk.claim(first)
+    assert desk.claim(second) is None
+    assert desk.claim(third, "other")
+    assert desk.states("b") == ["running", "queued", "running"]
+
+
+def test_a_submitter_that_dies_leaves_no_batch(desk, monkeypatch):
+    monkeypatch.setattr(desk.records, "_call", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        desk.open("b", range(10))
+    assert desk.records.batches(10) == []
+    assert all(desk.records.redis.ttl(key) > 0 for key in desk.records.redis.scan_iter())
+
+
+def test_records_expire_once_the_batch_has_ended(desk, monkeypatch):
+    monkeypatch.setenv("GRAPHKILN_KEEP", "1s")
+    desk.open("b", "a")
+    assert desk.records.redis.ttl(f"{PREFIX}batch:b") == -1
+    desk.drain()
+    time.sleep(1.1)
+    desk.sweep()
+    with pytest.raises(RequestError, match="no batch"):
+        desk.records.jobs("b")
+    assert not desk.records.redis.keys("*batch*")
+
+
+def test_the_farm_goes_on_if_a_running_batch_is_deleted_by_hand(desk):
+    desk.open("gone", "abc")
+    desk.open("twin", "a")
+    desk.claim(desk.messages[0])
+    desk.claim(desk.messages[-1])
+    desk.messages.clear()
+    desk.records.redis.delete(*desk.records.redis.keys("*batch:gone*"))
+    for _ in range(3):
+        desk.sweep(expire=True)
+    desk.drain()
+    assert desk.states("twin") == ["succeeded"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_every_job_ends_once_whatever_befalls_its_messages(desk, seed):
+    chance, held = random.Random(seed), []
+    batches = {"one": range(70), "two": range(60, 80)}
+    for batch, identities in batches.items():
+        desk.open(batch, identities)
+    for _ in range(700):
+        luck = chance.random()
+        if luck < 0.5 and desk.messages:
+            message = desk.messages.pop(chance.randrange(len(desk.messages)))
+            desk.messages += [message] * (chance.random() < 0.1)
+            if chance.random() > 0.05 and (lease := desk.claim(message, chance.choice("uvw"))):
+                held.append((message, lease))
+        elif luck < 0.97 and held:
+            message, lease = held.pop(chance.randrange(len(held)))
+            desk.commit(message, lease) if chance.random() > 0.1 else desk.crash(lease)
+        elif luck > 0.995:
+            chance.choice([desk.records.cancel, desk.records.retry])("two")
+        elif luck > 0.985:
+            desk.sweep(expire=True)
+    while desk.records.open_batches():
+        desk.sweep(expire=True)
+        desk.drain()
+    for batch in batches:
+        jobs = desk.records.jobs(batch)
+        assert desk.records.summary(batch).counts == count_states(jobs)
+        for job in jobs:
+            story = [(event.what, event.stage) for event in desk.records.events(batch, job.index)]
+            while ("retried", "") in story:
+                story = story[story.index(("retried", "")) + 1 :]
+            assert [what for what, _ in story if what in ENDS] == [job.state]
+            ran = "".join(stage for what, stage in story if what == "ran")
+            assert ran == ("012345" if job.state == "succeeded" else "012345"[: len(ran)])
+    for name in ("leases", "outbox", "building", "line:*", "load:*", "twins:*"):
+        assert not desk.records.redis.keys(PREFIX + name)
