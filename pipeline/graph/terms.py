@@ -1,0 +1,83 @@
+"""Immutable, interned expression nodes: the base of symbolic dimensions and of the loop IR.
+
+Equal terms are one object, so comparing, hashing and finding common subexpressions are free.
+"""
+
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+from weakref import WeakValueDictionary
+
+_interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+
+
+class Term:
+    args: tuple[Any, ...]
+    children: tuple["Term", ...]
+    variables: frozenset["Term"]  # The free loop variables.
+    loads: bool  # Whether it reads memory.
+    weight: int  # The size of the term, were it written out as a tree.
+    digest: int  # Orders terms alike in every process, which their addresses would not.
+
+    def __new__(cls, *args: Any) -> Self:
+        key = (cls, *args)
+        term: Self | None = _interned.get(key)
+        if term is None:
+            term = object.__new__(cls)
+            term.args = args
+            term.children = children = term.find_children()
+            term.variables = frozenset().union(*[child.variables for child in children])
+            term.loads = any([child.loads for child in children])
+            term.weight = 1 + sum([child.weight for child in children])
+            term.digest = _digest((cls.__name__, *args))
+            term.derive()
+            term = _interned.setdefault(key, term)
+        return term
+
+    def find_children(self) -> tuple["Term", ...]:
+        return tuple([arg for arg in self.args if isinstance(arg, Term)])
+
+    def derive(self) -> None:
+        """Set the attributes that follow from `args`."""
+
+    def rebuild(self, change: Callable[[Any], Any]) -> Any:
+        """Return this term with `change` applied to each child, simplified."""
+        return self.simplified(*[change(a) if isinstance(a, Term) else a for a in self.args])
+
+    @classmethod
+    def simplified(cls, *args: Any) -> Any:
+        return cls(*args)
+
+
+def _digest(item: object) -> int:
+    if isinstance(item, Term):
+        return item.digest
+    if isinstance(item, tuple):
+        return hash(tuple([_digest(part) for part in item]))
+    if isinstance(item, str):
+        return zlib.crc32(item.encode())
+    return 2 * item if isinstance(item, int) else 0  # Doubled, as hash(-1) == hash(-2).
+
+
+def walk(roots: Iterable[object], stop: Callable[[Term], bool] | None = None) -> Iterator[Term]:
+    """Yield each term under `roots` once, children first, without entering those that `stop`."""
+    seen: set[Term] = set()
+    stack = [(root, False) for root in reversed(list(roots)) if isinstance(root, Term)]
+    while stack:
+        term, entered = stack.pop()
+        if entered:
+            yield term
+        elif term not in seen:
+            seen.add(term)
+            stack.append((term, True))
+            if stop is None or not stop(term):
+                stack.extend([(child, False) for child in reversed(term.children)])
+
+
+def substitute(item: Any, values: dict[Any, Any]) -> Any:
+    """Replace loop variables, all at once. `values` also collects the results, for reuse."""
+    if not isinstance(item, Term) or not item.variables:
+        return item
+    if item not in values:
+        values[item] = item.rebuild(lambda child: substitute(child, values))
+    return values[item]
