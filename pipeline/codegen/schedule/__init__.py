@@ -1,0 +1,1 @@
+"""Decides which tensors reach memory and how they lie there, and turns the rest into loops."""

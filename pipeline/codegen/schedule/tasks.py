@@ -1,0 +1,104 @@
+"""The scheduled form of a model: buffers, and the tasks that read and write them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from graphkiln.pipeline.codegen.ir.scalars import Scalar
+from graphkiln.pipeline.codegen.ir.tensor import Tensor
+from graphkiln.pipeline.codegen.ir.trace import Step
+from graphkiln.pipeline.graph import dims
+from graphkiln.pipeline.graph.dims import Dim, Shape, Variable
+from graphkiln.pipeline.graph.model import Node
+from graphkiln.pipeline.graph.terms import walk
+
+
+@dataclass(eq=False)
+class Buffer:
+    """The memory of one tensor, which others may share. The tensor's kind says where it is."""
+
+    tensor: Tensor
+    reuses: "Buffer | None" = None  # A dead buffer that this one overwrites in place.
+
+    @property
+    def home(self) -> "Buffer":
+        return self.reuses or self
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a tensor's elements lie. Offsets and strides count elements."""
+
+    buffer: Buffer
+    offset: Dim
+    strides: Shape
+
+    def address(self, index: Sequence[Dim]) -> Dim:
+        return dims.total([self.offset, *(i * s for i, s in zip(index, self.strides, strict=True))])
+
+
+class Load(Scalar):
+    """`Load(dtype, buffer, address)`."""
+
+    def derive(self) -> None:
+        super().derive()
+        self.loads = True
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.args[1]  # type: ignore[no-any-return]
+
+    @property
+    def address(self) -> Dim:
+        return self.args[2]  # type: ignore[no-any-return]
+
+
+@dataclass(eq=False)
+class LoopTask:
+    """Nested loops, outermost first, around one store."""
+
+    loops: tuple[Variable, ...]
+    buffer: Buffer
+    address: Dim
+    value: Scalar
+    nodes: list[Node]
+    combine: str | None = None
+    ordered: bool = False
+    # With these, `value` is reduced by `combine`, inside all the loops but the innermost.
+    reduced: tuple[Variable, ...] = ()
+
+    @property
+    def loads(self) -> list[Load]:
+        terms = walk([self.value, self.address], stop=lambda term: not term.loads)
+        return [term for term in terms if isinstance(term, Load)]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return list(dict.fromkeys(load.buffer for load in self.loads))
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.buffer]
+
+
+@dataclass(eq=False)
+class StepTask:
+    """Any other step, with the places of its operands and results."""
+
+    step: Step
+    operands: list[Place] = field(default_factory=list)
+    results: list[Place] = field(default_factory=list)
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [self.step.node]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [place.buffer for place in self.operands]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [place.buffer for place in self.results]
+
+
+Task = LoopTask | StepTask
