@@ -16,6 +16,7 @@ class Frontend:
     read_signature: str  # (Source, Store) -> Signature
     import_graph: str  # (Source, Store) -> Graph
     open_reference: str  # (Source, Options, Store) -> verify.reference.Reference
+    framework: str  # A name in `frameworks`.
 
 
 FRONTENDS = {
@@ -23,6 +24,7 @@ FRONTENDS = {
         "graphkiln.pipeline.frontends.onnx_file:read_signature",
         "graphkiln.pipeline.frontends.onnx_file:import_graph",
         "graphkiln.pipeline.verify.onnx_reference:OnnxReference",
+        "onnxruntime",
     ),
 }
 

@@ -39,6 +39,8 @@ class Options(BaseModel):
     """How weights are stored."""
     constant_folding: Annotated[bool, _PREPROCESS] = True
     """Compute at compile time what does not depend on the inputs."""
+    dead_code_elimination: Annotated[bool, _PREPROCESS] = True
+    """Replace an If whose condition is constant by the branch that it takes."""
     custom_op_libraries: Annotated[list[str], Names, _PREPROCESS] = []
     """ONNX Runtime custom-op libraries. They must be at these paths where the model runs."""
     file_digests: Annotated[dict[str, str], _PREPROCESS] = {}

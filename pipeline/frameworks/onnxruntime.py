@@ -1,0 +1,153 @@
+"""ONNX Runtime, for the nodes of an ONNX model that are not compiled."""
+
+import os
+import re
+from typing import Any
+
+import onnx
+from onnx import TensorProto, TypeProto
+
+from graphkiln.pipeline.frontends.onnx_export import export_model, size_name
+from graphkiln.pipeline.graph import dims
+from graphkiln.pipeline.graph.dims import Dim, Symbol
+from graphkiln.pipeline.graph.dtypes import BY_CODE
+from graphkiln.pipeline.graph.model import Graph, Node, Value
+from graphkiln.pipeline.options.model import Options
+from graphkiln.runtime.errors import BuildError
+
+# Each holds a generator, whose sequence would otherwise change with what is clustered beside it.
+_STAND_ALONE = frozenset(
+    ["RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial"]
+)
+_MAX_FUNCTION_BYTES = 2**31 - 2**20  # Protobuf's limit.
+
+
+class OnnxRuntime:
+    title = "ONNX Runtime"
+
+    def __init__(self, options: Options) -> None:
+        self._libraries = options.custom_op_libraries
+
+    def infer(self, node: Node) -> None:
+        model = _alone(node)
+        for output in model.graph.output:
+            output.ClearField("type")
+        found = [output.type for output in _infer_shapes(model).graph.output]
+        if not all(kind.WhichOneof("value") for kind in found):
+            found = self._ask_types(model) or found
+        known = {size_name(s): s for v in node.reads for s in v.shape if not isinstance(s, int)}
+        binds: list[Symbol] = []
+        for value, kind in zip(node.results, found, strict=True):
+            _adopt(value, _with_declared_rank(kind, value), known, binds, node.name)
+        node.binds = tuple(binds)
+
+    def refuse(self, node: Node) -> str | None:
+        for value in (*node.reads, *node.results):
+            if value.dtype and not value.constant and value.dtype.numpy.kind not in "biuf":
+                return f"ONNX Runtime cannot exchange {value.dtype} tensors"
+        try:
+            self._session(_alone(node))
+        except Exception as error:  # Its exceptions share no narrower base.
+            return f"ONNX Runtime says: {_gist(error)}"
+        return None
+
+    def stands_alone(self, node: Node) -> bool:
+        return node.op in _STAND_ALONE
+
+    def serialise(self, function: Graph) -> bytes:
+        constants = [value.constant for value in function.outer_values() if value.constant]
+        if sum(weight.nbytes for weight in constants) > _MAX_FUNCTION_BYTES:
+            raise BuildError(
+                f"The nodes left to ONNX Runtime, from {function.nodes[0].label} on, hold over 2 GB.",
+                hint="Pin fewer nodes to it, or raise min_cluster_size so that each runs alone.",
+            )
+        return export_model(function).SerializeToString(deterministic=True)
+
+    def _ask_types(self, model: onnx.ModelProto) -> list[TypeProto] | None:
+        """ONNX does not know contributed and custom operators, but ONNX Runtime may."""
+        try:
+            outputs = self._session(model).get_outputs()
+        except Exception:  # Placement asks again, and reports the reason.
+            return None
+        return [_parse_type(output.type, output.shape) for output in outputs]
+
+    def _session(self, model: onnx.ModelProto) -> Any:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        import onnxruntime
+
+        settings = onnxruntime.SessionOptions()
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        settings.intra_op_num_threads, settings.log_severity_level = 1, 4
+        for library in self._libraries:
+            settings.register_custom_ops_library(library)
+        providers = ["CPUExecutionProvider"]
+        return onnxruntime.InferenceSession(model.SerializeToString(), settings, providers)
+
+
+def _alone(node: Node) -> onnx.ModelProto:
+    return export_model(Graph([], node.results, [node]), weights=False)
+
+
+def _infer_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
+    try:
+        return onnx.shape_inference.infer_shapes(model)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return model
+
+
+def _with_declared_rank(kind: TypeProto, value: Value) -> TypeProto:
+    """Fall back on what the model declares, but not on its sizes, which options may change."""
+    declared = TypeProto.FromString(value.declared)
+    if kind.WhichOneof("value") and (
+        kind.tensor_type.HasField("shape") or not kind.HasField("tensor_type")
+    ):
+        return kind
+    if not declared.WhichOneof("value"):
+        return kind
+    for size in declared.tensor_type.shape.dim:
+        size.Clear()
+    return declared
+
+
+def _adopt(
+    value: Value, kind: TypeProto, known: dict[str, Any], binds: list[Symbol], node: str
+) -> None:
+    tensor = kind.tensor_type
+    value.declared, value.elements, value.derived_from = kind.SerializeToString(), None, None
+    value.dtype = BY_CODE.get(tensor.elem_type) if tensor.HasField("shape") else None
+    shape: list[Dim] = []
+    for size in tensor.shape.dim if value.dtype else ():
+        if size.HasField("dim_value") and size.dim_value >= 0:
+            shape.append(size.dim_value)
+        elif size.dim_param in known:
+            shape.append(known[size.dim_param])
+        else:
+            binds.append(Symbol(f"{node}#size{len(binds)}", 0, dims.MAX_SIZE))
+            shape.append(binds[-1])
+    value.shape = tuple(shape)
+
+
+def _parse_type(text: str, shape: list[Any]) -> TypeProto:
+    kind, _, inner = text.removesuffix(")").partition("(")
+    if kind == "tensor":
+        # ONNX Runtime reports a scalar and an unknown rank alike, as no dimensions.
+        return onnx.helper.make_tensor_type_proto(_element(inner), shape or None)
+    if kind == "map":
+        key, _, item = inner.partition(",")
+        return onnx.helper.make_map_type_proto(_element(key), _parse_type(item, []))
+    wrap = (
+        onnx.helper.make_sequence_type_proto
+        if kind == "seq"
+        else onnx.helper.make_optional_type_proto
+    )
+    return wrap(_parse_type(inner, []))
+
+
+def _element(name: str) -> int:
+    return int(TensorProto.DataType.Value(name.upper()))
+
+
+def _gist(error: Exception) -> str:
+    """Drop the status codes and the C++ source location from ONNX Runtime's message."""
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error).strip())
+    return re.sub(r"/\S+\.(cc|h):\d+ .*?\) (const )?(?=[A-Z\[])", "", text).splitlines()[0][:300]

@@ -1,0 +1,115 @@
+"""Applies fusion rules: checks each proposal, edits the graph, and carries provenance over."""
+
+from collections.abc import Sequence
+
+from graphkiln.pipeline.codegen.ir import Invalid
+from graphkiln.pipeline.fusion.rule import Fuse, Refuse, Rule
+from graphkiln.pipeline.graph import edit
+from graphkiln.pipeline.graph.model import OWN_DOMAIN, Graph, Node, Value
+from graphkiln.pipeline.preprocess.inference import try_lowering
+from graphkiln.runtime.description import Fusion
+
+
+def apply_rules(graph: Graph, rules: Sequence[Rule]) -> list[Fusion]:
+    """Apply rules to one graph, which must be linked, and return what fired and what did not."""
+    log: list[Fusion] = []
+    for rule in sorted(rules, key=lambda rule: (rule.order, rule.name)):
+        editor = _Editor(graph)
+        for node in [n for n in graph.nodes if n.op in rule.roots and n.engine == "native"]:
+            decision = rule.decide(node) if rule.decide and node not in editor.removed else None
+            outcome = editor.fuse(decision) if isinstance(decision, Fuse) else decision
+            if isinstance(outcome, Refuse):
+                log.append(Fusion(rule.name, node.sources, outcome.reason))
+            elif outcome is not None:
+                log.append(Fusion(rule.name, outcome.sources))
+        editor.commit()
+    return log
+
+
+class _Editor:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._positions = {node: position for position, node in enumerate(graph.nodes)}
+        self._added: list[Node] = []
+        self.removed: set[Node] = set()
+
+    def fuse(self, plan: Fuse) -> Node | Refuse:
+        outputs = list(plan.outputs or plan.covers[-1].results)
+        replaced = list(dict.fromkeys(value.producer for value in outputs if value.producer))
+        if reason := self._objection(plan, outputs, replaced):
+            return Refuse(reason)
+        sources = tuple(dict.fromkeys(name for node in plan.covers for name in node.sources))
+        name = f"{replaced[-1].name}~{plan.op}"
+        node = Node(plan.op, list(plan.inputs), [*outputs], plan.attributes, name, OWN_DOMAIN)
+        node.sources, node.engine = sources, "native"
+        if reason := _mismatch(node):
+            return Refuse(reason)
+        self._positions[node] = max(self._positions[old] for old in replaced)
+        self._added.append(node)
+        for value in node.reads:
+            value.readers.append(node)
+        gone = self._remove(replaced)
+        node.checks = tuple(dict.fromkeys(check for old in gone for check in old.checks))
+        for value in outputs:
+            value.producer = node
+        return node
+
+    def commit(self) -> None:
+        if self._added:
+            kept = (n for n in (*self._graph.nodes, *self._added) if n not in self.removed)
+            self._graph.nodes = sorted(kept, key=self._positions.__getitem__)
+            edit.sort(self._graph)
+
+    def _objection(self, plan: Fuse, outputs: list[Value], replaced: list[Node]) -> str | None:
+        if any(node not in self._positions for node in plan.covers):
+            return "its nodes lie on both sides of a branch or a loop"
+        if any(node.engine != "native" for node in plan.covers):
+            return "its nodes are placed on different engines"
+        if any(node.binds for node in replaced):
+            return "its result's shape is found at run time"
+        others = (value for node in replaced for value in node.results if value not in outputs)
+        if any(value.readers or value.is_output for value in others):
+            return "another output of its nodes is needed"
+        if len(replaced) > 1 and self._depends(plan.inputs, set(replaced)):
+            return "one of its inputs depends on one of its outputs"
+        return None
+
+    def _depends(self, inputs: Sequence[Value | None], nodes: set[Node]) -> bool:
+        earliest = min(self._positions[node] for node in nodes)
+        stack, seen = [value for value in inputs if value], set()
+        while stack:
+            maker = stack.pop().producer
+            if maker in nodes:
+                return True
+            if maker and maker not in seen and self._positions.get(maker, -1) > earliest:
+                seen.add(maker)
+                stack += maker.reads
+        return False
+
+    def _remove(self, nodes: list[Node]) -> list[Node]:
+        """Remove nodes, and those that only they needed. One that finds sizes must stay."""
+        gone = list(nodes)
+        self.removed.update(nodes)
+        for node in gone:
+            for value in node.reads:
+                value.readers.remove(node)
+                maker = value.producer
+                if maker in self._positions and maker not in self.removed and not maker.binds:
+                    if not any(v.readers or v.is_output for v in maker.results):
+                        self.removed.add(maker)
+                        gone.append(maker)
+        return gone
+
+
+def _mismatch(node: Node) -> str | None:
+    """Lower the new node, which may decline, and see that it makes what it replaces."""
+    try:
+        lowered = try_lowering(node, lambda graph: None)
+    except Invalid as reason:
+        return str(reason)
+    if isinstance(lowered, str):
+        return lowered
+    for value, tensor in zip(node.results, lowered.outputs, strict=True):
+        if tensor is None or (tensor.dtype, tensor.shape) != (value.dtype, value.shape):
+            return f"it would make {tensor}, not {value.dtype}{list(value.shape)}"
+    return None

@@ -1,0 +1,93 @@
+"""How a fusion rule is written. A rule decides and explains; only the driver edits the graph."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from graphkiln.pipeline.graph.model import Node, Value
+
+
+@dataclass(frozen=True)
+class Fuse:
+    """Make `outputs` with one node, of an operator that is lowered in the compiler's own domain.
+
+    `covers` are the nodes that it stands for, in the order in which they run; `outputs` defaults
+    to those of the last. A covered node that something else still reads stays as well.
+    """
+
+    op: str
+    covers: Sequence[Node]
+    inputs: Sequence[Value | None]
+    attributes: dict[str, Any] = field(default_factory=dict)  # Numbers, text, Dims and lists.
+    outputs: Sequence[Value] = ()
+
+
+@dataclass(frozen=True)
+class Refuse:
+    """The pattern is there, but fusing it would be wrong or would not pay."""
+
+    reason: str
+
+
+Decide = Callable[[Node], Fuse | Refuse | None]
+D = TypeVar("D", bound=Decide)
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    about: str
+    roots: tuple[str, ...] = ()
+    decide: Decide | None = None  # None for a pass of the stage itself.
+    order: int = 0
+
+
+RULES = {
+    rule.name: rule
+    for rule in [
+        Rule("loop_chains", "Let pointwise, view and reduction nodes share loops."),
+        Rule("framework_clusters", "Make each run of framework nodes one function."),
+    ]
+}
+
+
+def fusion(*, root: str | Sequence[str], order: int = 0) -> Callable[[D], D]:
+    """Register a rule under its function's name, to be tried on each native node of these ops.
+
+    Each rule sees the whole graph in turn, those of lower `order` first.
+    """
+
+    def register(decide: D) -> D:
+        roots = (root,) if isinstance(root, str) else tuple(root)
+        about = (decide.__doc__ or "").partition("\n")[0]
+        RULES[decide.__name__] = Rule(decide.__name__, about, roots, decide, order)
+        return decide
+
+    return register
+
+
+def producer(value: Value | None, *ops: str) -> Node | None:
+    """Return the native node that makes a value, if it is of one of these ops."""
+    node = value.producer if value else None
+    return node if node and node.op in ops and node.engine == "native" else None
+
+
+def only_reader(value: Value, *ops: str) -> Node | None:
+    """Return the native node that alone reads a value, if it is of one of these ops."""
+    node = data_readers(value)[0] if has_one_reader(value) else None
+    return node if node and node.op in ops and node.engine == "native" else None
+
+
+def data_readers(value: Value) -> list[Node]:
+    """Return the distinct nodes that read a value's elements; Shape and Size need none of them."""
+    return [node for node in dict.fromkeys(value.readers) if node.op not in ("Shape", "Size")]
+
+
+def has_one_reader(value: Value) -> bool:
+    return len(data_readers(value)) == 1 and not value.is_output
+
+
+def scalar_constant(value: Value | None) -> float | None:
+    """Return a constant's one element. Mind that its rank can still broadcast a result."""
+    weight = value.constant if value else None
+    return float(weight.array().item()) if weight and weight.size == 1 else None

@@ -1,0 +1,39 @@
+"""The fusion stage: the rules, then loop chains, then framework functions."""
+
+from collections.abc import Iterator
+from itertools import count
+
+from graphkiln.pipeline.frameworks import open_framework
+from graphkiln.pipeline.fusion.chains import group_loop_chains
+from graphkiln.pipeline.fusion.clusters import cluster_framework_nodes
+from graphkiln.pipeline.fusion.driver import apply_rules
+from graphkiln.pipeline.fusion.rules import RULES
+from graphkiln.pipeline.graph.codec import load_program, save_program
+from graphkiln.pipeline.graph.model import Graph
+from graphkiln.pipeline.options.model import Options
+from graphkiln.store import Entry, Key, Store
+
+
+def fuse(previous: Key, options: Options, store: Store) -> Entry:
+    program = load_program(previous, store)
+    framework = open_framework(program.framework, options)
+    switches = options.fusions
+    on = {
+        name: rule for name, rule in RULES.items() if switches.get(name, switches.get("all", True))
+    }
+    min_size = options.min_cluster_size if "framework_clusters" in on else None
+    for gear in program.gears:
+        groups = count()
+        for graph in list(_compiled_graphs(gear.graph)):
+            gear.fusions += apply_rules(graph, list(on.values()))
+            if "loop_chains" in on:
+                gear.fusions += group_loop_chains(graph, groups)
+            gear.fusions += cluster_framework_nodes(graph, framework, min_size, store)
+    return save_program(program, store)
+
+
+def _compiled_graphs(graph: Graph) -> Iterator[Graph]:
+    yield graph
+    for node in graph.nodes:
+        for inner in node.subgraphs if node.engine != "framework" else ():
+            yield from _compiled_graphs(inner)

@@ -1,0 +1,79 @@
+"""The table of lowerings, by operator and opset."""
+
+import inspect
+import pkgutil
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import Any, Protocol, TypeVar
+
+from graphkiln.pipeline import ops
+from graphkiln.pipeline.codegen.ir import Tensor
+from graphkiln.pipeline.graph.model import Graph
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Lowering:
+    function: Callable[..., Tensor | Sequence[Tensor | None]]
+    since: int
+    widens: bool
+    keywords: frozenset[str]
+    required: frozenset[str]
+
+
+class Subgraph(Protocol):
+    """What a lowering receives for a graph attribute."""
+
+    graph: Graph
+    varying: set[tuple[int, int]]  # The inputs and axes whose sizes change between iterations.
+
+    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Lower the graph here. It may be called once."""
+
+
+class SizesVary(Exception):
+    """Asks for a loop to be lowered again, with more inputs and axes counted as varying."""
+
+    def __init__(self, varying: set[tuple[int, int]]) -> None:
+        self.varying = varying
+
+
+_LOWERINGS: dict[tuple[str, str], list[Lowering]] = defaultdict(list)
+
+
+def lowering(*names: str, since: int = 1, domain: str = "", widen: bool = True) -> Callable[[F], F]:
+    """Register a function as the meaning of operators, from one opset until another takes over.
+
+    Inputs are positional, with None for one left out. Attributes are keywords with the
+    specification's defaults; a node with any other attribute is declined. The keyword
+    `output_count`, if there is one, receives the number of the node's outputs.
+
+    With `widen`, narrow floats arrive as float32, and results are rounded to the node's types.
+    """
+
+    def register(function: F) -> F:
+        parameters = inspect.signature(function).parameters.values()
+        keywords = [p for p in parameters if p.kind == p.KEYWORD_ONLY]
+        required = frozenset(p.name for p in keywords if p.default is p.empty)
+        entry = Lowering(function, since, widen, frozenset(p.name for p in keywords), required)
+        for name in names:
+            _LOWERINGS[domain, name].append(entry)
+        return function
+
+    return register
+
+
+def find_lowering(domain: str, op: str, version: int) -> Lowering | None:
+    entries = [entry for entry in all_lowerings().get((domain, op), ()) if entry.since <= version]
+    return max(entries, key=lambda entry: entry.since, default=None)
+
+
+@cache
+def all_lowerings() -> dict[tuple[str, str], list[Lowering]]:
+    for module in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}."):
+        import_module(module.name)
+    return _LOWERINGS

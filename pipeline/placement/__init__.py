@@ -1,0 +1,1 @@
+"""Stage 3: gives each node to the cheapest engine that takes it."""
