@@ -76,7 +76,7 @@ def random_feeds(model, **sizes):
 
 
 def check(model, *feeds, tolerance=2e-5, **keywords):
-    """Compile, compare with ONNX Runtime on each set of feeds, and return the gear's description."""
+    """Compile, compare with ONNX Runtime on each set of feeds, and describe the first gear."""
     with build(model, **keywords) as compiled:
         for inputs in feeds or [random_feeds(model)]:
             assert_same(compiled.run(inputs), reference(model, inputs), tolerance)

@@ -61,7 +61,7 @@ class _Lowerer:
     def _native(self, node: Node) -> Sequence[Tensor | None]:
         for check in node.checks:  # A fused node also has those of the nodes that it replaced.
             Guard(check)
-        inputs = [value and self.present(value) for value in node.inputs]
+        inputs = [self.present(value) if value else None for value in node.inputs]
         return lower_node(node, inputs, lambda graph: _Subgraph(self, graph, set(node.varying)))
 
     def _framework(self, node: Node) -> Sequence[Tensor | None]:

@@ -22,7 +22,7 @@ class Framework(Protocol):
         """Tell whether a node must be a function of its own."""
 
     def serialise(self, function: Graph) -> bytes:
-        """Write a cluster as the runtime will hand it to the framework, the same bytes each time."""
+        """Write a cluster as the runtime will hand it to the framework, alike each time."""
 
 
 def open_framework(name: str, options: Options) -> Framework:

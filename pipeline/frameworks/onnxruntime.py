@@ -58,7 +58,7 @@ class OnnxRuntime:
         constants = [value.constant for value in function.outer_values() if value.constant]
         if sum(weight.nbytes for weight in constants) > _MAX_FUNCTION_BYTES:
             raise BuildError(
-                f"The nodes left to ONNX Runtime, from {function.nodes[0].label} on, hold over 2 GB.",
+                f"The function that starts with {function.nodes[0].label} holds over 2 GB.",
                 hint="Pin fewer nodes to it, or raise min_cluster_size so that each runs alone.",
             )
         return export_model(function).SerializeToString(deterministic=True)

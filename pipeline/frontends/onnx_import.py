@@ -25,7 +25,7 @@ def import_model(model: onnx.ModelProto, store: Store) -> Graph:
     standard = any(node.domain in ("", "ai.onnx") for node in model.graph.node)
     if standard and not OLDEST_OPSET <= opsets.get("", 0) <= newest:
         raise ModelError(
-            f"The model uses opset {opsets.get('', 0)}; GraphKiln reads {OLDEST_OPSET} to {newest}.",
+            f"The model's opset is {opsets.get('')}; GraphKiln reads {OLDEST_OPSET} to {newest}.",
             hint="Export it again with such an opset, or convert it with onnx.version_converter.",
         )
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
@@ -42,7 +42,7 @@ def import_function(function: FunctionProto, caller: NodeProto, opsets: Mapping[
     importer = _Importer({}, None)
     inputs = {name: Value(name) for name in caller.input if name}
     outputs = {name: Value(name) for name in caller.output if name}
-    nodes = importer.inline(function, caller, _Scope(ChainMap(inputs | outputs), opsets), "")
+    nodes = importer.inline(function, caller, _Scope({**inputs, **outputs}, opsets), "")
     return Graph(list(inputs.values()), list(outputs.values()), nodes)
 
 
@@ -84,7 +84,7 @@ class _Importer:
     def graph(self, proto: GraphProto, outer: _Scope, defaults: bool = False) -> Graph:
         own: dict[str, Value | None] = {}
         scope = replace(outer, values=ChainMap(own, outer.values))
-        tensors = [*proto.initializer, *proto.sparse_initializer]
+        tensors: list[Any] = [*proto.initializer, *proto.sparse_initializer]
         stored = {
             (t.values if isinstance(t, onnx.SparseTensorProto) else t).name: t for t in tensors
         }

@@ -94,11 +94,14 @@ class _Editor:
             for value in node.reads:
                 value.readers.remove(node)
                 maker = value.producer
-                if maker in self._positions and maker not in self.removed and not maker.binds:
-                    if not any(v.readers or v.is_output for v in maker.results):
-                        self.removed.add(maker)
-                        gone.append(maker)
+                if maker in self._positions and maker not in self.removed and _is_idle(maker):
+                    self.removed.add(maker)
+                    gone.append(maker)
         return gone
+
+
+def _is_idle(node: Node) -> bool:
+    return not (node.binds or any(value.readers or value.is_output for value in node.results))
 
 
 def _mismatch(node: Node) -> str | None:

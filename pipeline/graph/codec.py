@@ -125,4 +125,4 @@ class _Reader:
         if tag < 0:
             return parts if tag == _LIST else tuple(parts) if tag == _TUPLE else Check(*parts)
         kind: Any = _RECORDS[tag]
-        return kind(*parts, self._store) if kind is Weight else kind(*parts)
+        return kind(*parts, self._store) if _RECORDS[tag] is Weight else kind(*parts)

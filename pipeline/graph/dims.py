@@ -293,7 +293,7 @@ def symbols_in(items: Iterable[object]) -> Iterator[Symbol]:
 
 
 def coefficient(dim: Dim, variable: Variable) -> Dim | None:
-    """Return how much `dim` grows per step of `variable`, or None if that is not the same always."""
+    """Return how much `dim` grows per step of `variable`, or None if that varies."""
     found = []
     for monomial, factor in terms_of(dim):
         if any(variable in atom.variables for atom in monomial):

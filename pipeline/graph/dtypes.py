@@ -48,7 +48,8 @@ class DType:
         if self.kind == "bool":
             return 0, 1
         if self.is_float:
-            return float(ml_dtypes.finfo(self.numpy).min), float(ml_dtypes.finfo(self.numpy).max)
+            info = ml_dtypes.finfo(self.numpy)  # type: ignore[no-untyped-call]
+            return float(info.min), float(info.max)
         least = -(2 ** (self.bits - 1)) if self.kind == "int" else 0
         return least, least + 2**self.bits - 1
 

@@ -5,7 +5,7 @@ Equal terms are one object, so comparing, hashing and finding common subexpressi
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self
+from typing import Any, Self, cast
 from weakref import WeakValueDictionary
 
 _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
@@ -27,11 +27,11 @@ class Term:
             term.args = args
             term.children = children = term.find_children()
             term.variables = frozenset().union(*[child.variables for child in children])
-            term.loads = any([child.loads for child in children])
+            term.loads = True in [child.loads for child in children]
             term.weight = 1 + sum([child.weight for child in children])
             term.digest = _digest((cls.__name__, *args))
             term.derive()
-            term = _interned.setdefault(key, term)
+            term = cast(Self, _interned.setdefault(key, term))
         return term
 
     def find_children(self) -> tuple["Term", ...]:

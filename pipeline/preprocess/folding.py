@@ -21,9 +21,8 @@ def unchanged_input(node: Node, lowered: Lowered, result: Tensor) -> Value | Non
         if tensor is result:
             return value
         alike = tensor is not None and tensor.shape == result.shape
-        if tensor and alike and isinstance(result, Map) and result.is_view:
-            if tensor[result.index] is result.body:
-                return value
+        if tensor and alike and isinstance(result, Map) and tensor[result.index] is result.body:
+            return value
     return None
 
 

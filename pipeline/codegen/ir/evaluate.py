@@ -218,7 +218,8 @@ class _Grid:
         corner = dims.static(substitute(i, origin) for i in read.index)
         if corner is None:
             return None
-        first = array[(*(slice(i, i + 1) for i in corner), ...)]
+        element: Any = (*(slice(i, i + 1) for i in corner), ...)
+        first = array[element]
         shape = [size if step else 1 for size, step in zip(self.shape, strides, strict=True)]
         bits = first.view(f"u{array.itemsize}")  # as_strided does not know ml_dtypes' types.
         return np.lib.stride_tricks.as_strided(bits, shape, strides, False, False).view(array.dtype)

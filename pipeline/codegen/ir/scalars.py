@@ -27,9 +27,6 @@ class Arithmetic:
     def apply(cls, op: str, *operands: Any) -> Self:
         raise NotImplementedError
 
-    def cast(self, dtype: DType) -> Self:
-        raise NotImplementedError
-
     def __add__(self, other: Self | Number) -> Self:
         return self.apply("add", self, other)
 
@@ -102,7 +99,7 @@ class Scalar(Term, Arithmetic):
         values = [scalar(operand, dtype) for operand in rest]
         return Apply.simplified(BOOL if PRIMITIVES[op].compares else dtype, op, *head, *values)
 
-    def cast(self, dtype: DType) -> Any:
+    def cast(self, dtype: DType) -> "Scalar":
         if dtype is self.dtype:
             return self
         # A narrow type converts only to and from its wide one.
@@ -223,8 +220,7 @@ def scalar(value: Scalar | Number, dtype: DType) -> Scalar:
     if isinstance(value, Scalar):
         return value
     if isinstance(value, Expr):
-        converted: Scalar = Position(INT64, value).cast(dtype)
-        return converted
+        return Position(INT64, value).cast(dtype)
     return literal(value, dtype)
 
 

@@ -80,7 +80,7 @@ class Tensor(Step, Arithmetic):
     def apply(cls, op: str, *operands: Any) -> Any:
         return pointwise(lambda *elements: Scalar.apply(op, *elements), *operands)
 
-    def cast(self, dtype: DType) -> Any:
+    def cast(self, dtype: DType) -> "Tensor":
         return self if dtype is self.dtype else pointwise(lambda x: x.cast(dtype), self)
 
     def __repr__(self) -> str:

@@ -209,7 +209,7 @@ class _Scheduler:
         return tensor in self._fleeting or isinstance(tensor, Put) or _is_overwritten(tensor)
 
     def _window(self, nest: Nest, tensor: Tensor) -> Place | None:
-        """Return the part of a copy's destination that is the whole of `tensor`, if there is one."""
+        """Return the part of a copy's destination that is all of `tensor`, if there is one."""
         read, destination = nest.value, self._place(nest.owner)
         address = destination.address(nest.target)
         assert isinstance(read, Read)

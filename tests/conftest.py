@@ -1,0 +1,15 @@
+import os
+
+import pytest
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_store(tmp_path_factory):
+    """Keep the tests off the user's store and farm. They share one, to compile each kernel once."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GRAPHKILN_STORE", str(tmp_path_factory.mktemp("store")))
+        patch.delenv("GRAPHKILN_BROKER", raising=False)
+        yield
