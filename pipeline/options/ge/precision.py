@@ -72,7 +72,7 @@ class _Mixlist(BaseModel):
 class _Calibration(BaseModel):
     model_config = ConfigDict(extra="forbid")
     input_data_dir: str
-    input_shape: Annotated[str, Field(pattern=r"^([^;]+:( *[0-9]{1,9} *,?)*;? *)+$")]
+    input_shape: str
     # These say where Ascend's calibration runs.
     infer_soc: str = ""
     config_file: str = ""
@@ -192,6 +192,10 @@ def calibration(ge: Settings) -> Plain:
             raise ge.conflict(_CALIBRATE, key, "E10047")
     paths = [ge.path(path.strip()) for path in settings.calibration.input_data_dir.split(",")]
     shapes = [s.rpartition(":") for s in settings.calibration.input_shape.split(";") if s.strip()]
+    if not all(
+        name.strip() and re.fullmatch(r"[0-9,\s]{0,99}", sizes) for name, _, sizes in shapes
+    ):
+        raise file.bad(("calibration", "input_shape"), "it is not of the form a:1,3;b:1,4")
     if len(paths) != len(shapes):
         raise file.bad(("calibration", "input_data_dir"), "it needs one path for each input_shape")
     samples = {

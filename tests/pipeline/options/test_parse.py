@@ -1,0 +1,129 @@
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from graphkiln.pipeline.options.faults import OptionsError
+from graphkiln.pipeline.options.listing import with_tables
+from graphkiln.pipeline.options.model import Options
+from graphkiln.pipeline.options.parse import parse_options, resolve_options
+
+
+def plain(**keywords):
+    options = resolve_options(**keywords).options
+    return {name: value for name, value in options.items() if name != "target"}
+
+
+@pytest.mark.parametrize(
+    "shape", ["1,3,8", "1x3x8", " [1, 3, 8] ", "(1,3,8,)", (1, 3, 8), np.array([1, 3, 8])], ids=repr
+)
+def test_a_shape_has_one_form_however_it_is_written(shape):
+    assert plain(shapes={"x": shape}) == {"shapes": {"x": [1, 3, 8]}}
+
+
+@pytest.mark.parametrize(
+    ("given", "sizes"),
+    [("4", 4), ([4], 4), ("4..4", 4), ("1, 2,4", [1, 2, 4]), ("1 .. 9", "1..9"), ("2..", "2..")],
+)
+def test_a_dimension_is_a_size_gears_or_a_range(given, sizes):
+    assert plain(dims={"n": given}) == {"dims": {"n": sizes}}
+
+
+@pytest.mark.parametrize("given", [True, -1, 1.5, "9..1", "1,1", [], "many", 2**40, {"a": 1}])
+def test_anything_else_is_no_dimension(given):
+    with pytest.raises(OptionsError, match=r"dims\.n"):
+        plain(dims={"n": given})
+
+
+def test_text_gives_lists_mappings_and_switches():
+    options = {
+        "outputs": "a, b",
+        "exclude_engines": "host",
+        "pin": "scope/x:0:native",
+        "pin./a.b/c": "framework",
+        "reuse_memory": "off",
+    }
+    assert plain(options=options) == {
+        "outputs": ["a", "b"],
+        "exclude_engines": ["host"],
+        "pin": {"/a.b/c": "framework", "scope/x:0": "native"},
+        "reuse_memory": False,
+    }
+
+
+def test_equal_requests_are_recorded_alike():
+    one = resolve_options(dims={"a": 1, "b": "2"}, options={"max_streams": 8, "save_original": 1})
+    other = resolve_options(options={"dims": "b:2,a:1"})
+    assert parse_options(one.options).recorded() == parse_options(other.options).recorded()
+    assert one.options["target"] != "host"
+
+
+def test_every_fault_is_reported_at_once_with_near_names():
+    with pytest.raises(OptionsError) as caught:
+        resolve_options(
+            target="z80",
+            precision="fp64",
+            fallback=False,
+            options={
+                "max_stream": 1,
+                "max_streams": 99,
+                "pin": {"a": "framework"},
+                "ge.oo.levl": 1,
+            },
+        )
+    keys = {"target", "precision", "max_stream", "max_streams", "pin", "ge.oo.levl"}
+    assert {fault.key for fault in caught.value.faults} == keys
+    assert "Did you mean 'max_streams'?" in caught.value.message
+    assert "Did you mean 'ge.oo.level'?" in caught.value.message
+
+
+def test_an_option_given_twice_must_agree():
+    with pytest.raises(OptionsError, match="both 'aarch64' and 'x86-64-v2'"):
+        resolve_options(target="aarch64", options={"target": "x86-64-v2"})
+
+
+def test_a_library_is_part_of_the_request_by_its_content(tmp_path):
+    def request():
+        return resolve_options(options={"custom_op_libraries": "ops.so"}, folder=tmp_path).options
+
+    with pytest.raises(OptionsError, match=r"ops\.so, which cannot be read"):
+        request()
+    (tmp_path / "ops.so").write_bytes(b"one")
+    before = request()
+    (tmp_path / "ops.so").write_bytes(b"two")
+    assert request() != before
+
+
+def test_an_option_that_the_caller_cannot_honour_says_so():
+    resolved = resolve_options(options={"cache": False})
+    assert "cache" not in resolved.options
+    assert "has no effect" in resolved.notes[0]
+
+
+ANYTHING = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.text('01x,.:;-[]{}"a ', max_size=9),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("a0", max_size=2), inner),
+    max_leaves=5,
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=400)
+@given(st.sampled_from(list(Options.model_fields)), ANYTHING)
+def test_any_value_is_refused_or_takes_a_form_that_is_stable(name, value):
+    with suppress(OptionsError):
+        options = resolve_options(options={name: value}).options
+        assert resolve_options(options=options).options == options
+
+
+@pytest.mark.parametrize("page", ["options.md", "graphengine-keys.md"])
+def test_the_tables_in_the_docs_are_up_to_date(page):
+    text = (Path(__file__).parents[3] / "docs" / page).read_text("utf-8")
+    assert "<!-- generated" in text
+    assert text == with_tables(text), "Run: python -m graphkiln.pipeline.options.listing docs"

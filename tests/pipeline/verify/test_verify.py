@@ -1,0 +1,154 @@
+"""Judging a model. A second source, run by ONNX Runtime, stands for a right or wrong build."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+from graphkiln.pipeline.options.model import Options
+from graphkiln.pipeline.sources import capture, load_source
+from graphkiln.pipeline.verify import inputs
+from graphkiln.pipeline.verify.compare import difference
+from graphkiln.pipeline.verify.data import capture_data, encode_arrays, read_data
+from graphkiln.pipeline.verify.reference import open_reference
+from graphkiln.pipeline.verify.trial import Judge, Nondeterministic, Unsteady
+from graphkiln.runtime.description import FreeDimension, Gear, Port
+from graphkiln.runtime.errors import RequestError, VerificationError
+from graphkiln.store import open_store
+
+
+def f32(*values):
+    return np.array(values, np.float32)
+
+
+@pytest.fixture
+def reference(tmp_path):
+    store = open_store(str(tmp_path / "store"))
+
+    def make(text, options=None, **weights):
+        model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}')
+        model.graph.initializer.extend(numpy_helper.from_array(v, k) for k, v in weights.items())
+        onnx.save(model, tmp_path / "m.onnx")
+        source = load_source(capture(str(tmp_path / "m.onnx"), store).key, store)
+        return open_reference(source, options or Options(), store)
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("got", "expected", "error"),
+    [
+        (f32(100, 1.5), f32(100, 1), 0.005),
+        (f32(np.inf, np.nan, 3), f32(np.inf, np.nan, 2), 0.5),
+        (f32(1, 0), f32(1, np.nan), np.inf),
+        (f32(-np.inf), f32(np.inf), np.inf),
+        (f32(1), np.ones(1), np.inf),
+        (f32(1, 1), f32(1), np.inf),
+        (np.array([2**60 + 1]), np.array([2**60]), np.inf),
+        (f32(), f32(), 0),
+        ([{"a": 1.0}], [{"a": 2.0}], 0.5),
+        (np.array(["a"], object), np.array(["b"], object), np.inf),
+    ],
+)
+def test_the_error_is_relative_to_the_largest_finite_magnitude(got, expected, error):
+    assert difference(got, expected).error == pytest.approx(error)
+
+
+SCALE = "g (float[n] x) => (float[n] y) { y = Mul(x, k) }"
+ARGMAX = "g (float[n,2] x) => (int64[n,1] y) { a = Mul(x, k)  y = ArgMax<axis=1>(a) }"
+
+
+def test_an_error_past_the_tolerance_names_the_output_and_the_place(reference):
+    source, feeds = reference(SCALE, k=f32(1)), {"x": f32(1, 2)}
+    close = Judge(reference(SCALE, k=f32(1.0001)), source, 2e-4, "").compare(feeds)
+    assert close.error == pytest.approx(1e-4, rel=0.01)
+    with pytest.raises(VerificationError, match=r"'y' is off by 0.0003: at \[1\]"):
+        Judge(reference(SCALE, k=f32(1.0003)), source, 2e-4, "").compare(feeds)
+
+
+def test_a_tight_tolerance_is_not_waived_as_unsteadiness(reference):
+    judge = Judge(reference(SCALE, k=f32(1.000001)), reference(SCALE, k=f32(1)), 1e-9, "")
+    with pytest.raises(VerificationError):
+        judge.compare({"x": f32(1, 2)})
+
+
+def test_argmax_may_differ_on_a_near_tie_and_nowhere_else(reference):
+    source, rows = reference(ARGMAX, k=f32(1, 1)), [[1.0000002, 1], [1.01, 1], [0, 5]]
+    feeds = {"x": np.array(rows, np.float32)}
+    assert Judge(reference(ARGMAX, k=f32(1, 1.000001)), source, 2e-4, "").compare(feeds).error == 0
+    with pytest.raises(VerificationError, match="differs in 2 of 3"):
+        Judge(reference(ARGMAX, k=f32(1, 1.02)), source, 2e-4, "").compare(feeds)
+
+
+def test_a_near_tie_behind_integer_inputs_is_found_by_shaking_the_weights(reference):
+    text = "g (int64[n] i) => (int64[n,1] y) { a = Gather(k, i)  y = ArgMax<axis=1>(a) }"
+    table = np.tile(f32(1.0000002, 1), (200, 1))
+    judge = Judge(reference(text, k=table[:, ::-1].copy()), reference(text, k=table), 2e-4, "")
+    assert judge.compare({"i": np.array([0])}).error == 0
+
+
+def test_cancellation_is_unsteady_but_excuses_no_gross_error(reference):
+    text = "g (float[n] x) => (float[n] y) { y = Sub(x, k) }"
+    source, feeds = reference(text, k=f32(1)), {"x": f32(1.0001, 1.0002)}
+    with pytest.raises(Unsteady):
+        Judge(reference(text, k=f32(1.0000002)), source, 2e-4, "").compare(feeds)
+    with pytest.raises(VerificationError):
+        Judge(reference(text, k=f32(1.001)), source, 2e-4, "").compare(feeds)
+
+
+def test_a_random_source_cannot_be_compared(reference):
+    source = reference("g (float[n] x) => (float[n] y) { y = RandomNormalLike(x) }")
+    with pytest.raises(Nondeterministic):
+        Judge(reference(SCALE, k=f32(1)), source, 2e-4, "").compare({"x": f32(1, 2)})
+
+
+def test_the_reference_is_cut_where_the_build_is(reference):
+    text = "g (float[1] x, float[1] z) => (float[1] y) { a = Neg(x)  y = Add(a, z) }"
+    assert reference(text, Options(outputs=["a"])).run({"x": f32(2)}) == {"a": f32(-2)}
+
+
+def gear(**ports):
+    declared = tuple(Port(name, dtype, shape) for name, (dtype, shape) in ports.items())
+    names = dict.fromkeys(s for port in declared for s in port.shape if isinstance(s, str))
+    return Gear("", declared, (), tuple(map(FreeDimension, names)), (), (), (), (), ())
+
+
+def test_generated_ids_lie_in_their_table_and_masks_are_padded(reference):
+    source = reference(
+        """g (int32[b,n] ids) => (float[b,n,1] y) {
+            wide = Cast<to=7>(ids)
+            y = Gather(table, wide)
+        }""",
+        table=np.zeros((5, 1), np.float32),
+    )
+    ports = gear(ids=("int32", ("b", "n")), attention_mask=("int64", ("b", "n"))).inputs
+    feeds = inputs.make_feeds(ports, {"b": 9, "n": 20}, "noise", source.index_limits, {})
+    assert set(feeds["ids"].flat) == {0, 1, 2, 3, 4}
+    assert set(feeds["attention_mask"].flat) == {0, 1}
+    assert feeds["attention_mask"][:, 0].all()
+    assert (np.diff(feeds["attention_mask"]) <= 0).all()
+
+
+def test_a_decoder_s_mask_covers_its_past_and_its_new_tokens():
+    decoder = gear(
+        ids=("int64", ("batch", "length")),
+        mask=("int64", ("batch", "past_length + 1")),
+        key=("float32", ("batch", 2, "past_length", 4)),
+    )
+    for sizes in inputs.guess_sizes(decoder):
+        assert sizes["past_length + 1"] == sizes["past_length"] + sizes["length"]
+
+
+def test_data_is_stored_by_its_contents_under_any_name(tmp_path):
+    store, arrays = open_store(str(tmp_path)), {"file": f32(1), "a/b:0": np.array(["é"], object)}
+    (tmp_path / "d.npz").write_bytes(encode_arrays(arrays))
+    assert read_data(tmp_path / "d.npz") == arrays
+    assert capture_data(tmp_path / "d.npz", store) == capture_data(arrays, store)
+
+
+def test_data_that_is_no_plain_npz_is_refused(tmp_path):
+    np.save(tmp_path / "one.npy", f32(1))
+    np.savez(tmp_path / "objects.npz", x=np.array([{}]))
+    for name, cause in {"one.npy": "not an .npz", "objects.npz": "objects", "no": "exist"}.items():
+        with pytest.raises(RequestError, match=cause):
+            read_data(tmp_path / name)
