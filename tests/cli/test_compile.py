@@ -1,0 +1,134 @@
+"""`compile`, `run`, `inspect` and `verify`, and the Python API beneath them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import graphkiln
+from tests.commands import command, files_here, save_model
+
+W = np.random.default_rng(0).standard_normal((24, 16)).astype(np.float32)
+DENSE = "g (float[n,24] x) => (float[n,16] y) { p = MatMul(x, w)  y = Relu(p) }"
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_model(DENSE, w=W)
+
+
+def test_a_model_is_compiled_run_inspected_and_verified():
+    built = command("compile", "m.onnx", "-o", "out/m.kiln", "--dim", "n=1,3", "--json").json
+    assert built["verified"]
+    assert built["cases"] == ["x=1x24", "x=3x24"]
+
+    x = np.ones((3, 24), np.float32)
+    np.savez("in.npz", x=x)
+    command("run", "out/m.kiln", "--data", "in.npz", "-o", "out.npz")
+    np.testing.assert_allclose(np.load("out.npz")["y"], np.maximum(x @ W, 0), atol=1e-5)
+
+    described = command("inspect", "out/m.kiln", "--json").json
+    assert described["inputs"] == [{"name": "x", "dtype": "float32", "shape": [[1, 3], 24]}]
+    assert described["engines"] == {"native": 2, "host": 0, "framework": 0}
+    assert "fired" in command("inspect", "out/m.kiln", "--nodes").out
+
+    assert "is verified" in command("verify", "out/m.kiln", "--against", "m.onnx").out
+    save_model(DENSE, "other.onnx", w=W * 1.01)
+    refusal = command("verify", "out/m.kiln", "--against", "other.onnx", status=1).err
+    assert "Output 'y' is off by" in refusal
+
+
+def test_a_dynamic_model_is_verified_at_two_shapes_and_first_on_the_data():
+    np.savez("in.npz", x=np.ones((5, 24)))
+    cases = command("compile", "m.onnx", "--data", "in.npz", "--json").json["cases"]
+    assert len(cases) == 2
+    assert cases[0] == "x=5x24"
+    assert command("compile", "m.onnx", "--json").json["cached"]
+
+
+def test_inspect_says_why_a_node_fell_back():
+    graphkiln.compile("m.onnx", options={"pin": {"y": "framework"}})
+    assert "pinned" in command("inspect", "m.kiln").out
+
+
+def test_the_same_request_gives_the_same_bytes_from_two_empty_stores():
+    """Each build is a process of its own, so that sets and dicts hash differently."""
+    for seed in ("1", "2"):
+        Path(seed).mkdir()
+        source = save_model(DENSE, f"{seed}/model {seed}.onnx", w=W)
+        arguments = ["compile", source, "-o", f"{seed}.kiln", "--option", f"store={seed}/store"]
+        subprocess.run(
+            [sys.executable, "-m", "graphkiln", *arguments, "--no-verify"],
+            env={**os.environ, "PYTHONHASHSEED": seed, "PYTHONPATH": str(ROOT)},
+            check=True,
+        )
+    assert Path("1.kiln").read_bytes() == Path("2.kiln").read_bytes()
+
+
+def test_a_model_that_fails_verification_replaces_nothing():
+    save_model("g (float[99] x) => (float[99] y) { t = Tanh(x)  y = Erf(t) }")
+    Path("m.kiln").write_text("the last good one")
+    assert "does not match" in command("compile", "m.onnx", "--tolerance", "0", status=1).err
+    assert Path("m.kiln").read_text() == "the last good one"
+
+
+def test_a_model_that_cannot_be_checked_is_written_with_a_warning():
+    save_model("g (float[9] x) => (float[9] y) { r = RandomNormalLike(x)  y = Mul(x, r) }")
+    assert command("compile", "m.onnx", "--json").json["verified"] in (True, False)
+    with pytest.warns(UserWarning, match="unverified: this machine cannot run macos-arm64"):
+        assert graphkiln.compile(save_model(DENSE, w=W), target="macos-arm64").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["absent.onnx"], "does not exist"),
+        (["cycle.onnx"], "cycle"),
+        (["m.onnx", "--shape", "z=1,24"], "no input 'z'"),
+        (["m.onnx", "--shape", "1,24"], "has no NAME="),
+        (["m.onnx", "--option", "outputs=q"], "no tensor 'q'"),
+        (["m.onnx", "--option", "fusions.nothing=off"], "no fusion rule 'nothing'"),
+        (["m.onnx", "--data", "wrong.npz"], "fits no shape"),
+        (["m.onnx", "--tolerance", "nan"], "tolerance is nan"),
+        (["m.onnx", "-o", "m.onnx"], "also an input"),
+        (["m.onnx", "-o", "."], "is a folder"),
+        (["m.onnx", "--shapes", "x=1,24"], "No such option"),
+    ],
+)
+def test_bad_input_gets_its_cause_and_a_remedy_and_leaves_nothing(arguments, cause):
+    save_model("g (float[1] x) => (float[1] y) { a = Add(x, y)  y = Neg(a) }", "cycle.onnx")
+    np.savez("wrong.npz", x=np.ones((1, 25)))
+    before = files_here()
+    outcome = command("compile", *arguments, "--json", status=2)
+    assert cause in outcome.err
+    assert cause in outcome.json["error"]["message"]
+    assert outcome.json["error"]["hint"]
+    assert files_here() == before
+
+
+def test_faults_of_the_options_and_against_the_model_come_together():
+    with pytest.raises(graphkiln.GraphKilnError, match=r"(?s)2 faults.*'fuzions'.*'m'"):
+        graphkiln.compile("m.onnx", dims={"m": 1}, options={"fuzions": {}})
+
+
+def test_help_loads_neither_the_compiler_nor_the_farm():
+    script = (
+        "import sys, graphkiln.cli\n"
+        "try: graphkiln.cli.main(['--help'])\n"
+        "finally: print({'onnx', 'onnxruntime', 'celery', 'numpy'} & sys.modules.keys())"
+    )
+    shown = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert "compile" in shown.stdout
+    assert shown.stdout.endswith("set()\n")
+
+
+def test_options_are_searched_by_any_word():
+    found = command("options", "--json", "stream").json
+    assert "max_streams" in [option["name"] for option in found["options"]]
+    assert "ge.enableSingleStream" in [key["key"] for key in found["ge"]]
+    assert "No effect" in command("options", "hcomParallel").out
