@@ -9,7 +9,7 @@ export PATH := $(BIN):$(PATH):$(CURDIR)/.tools/bin
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: help install redis demo test lint format schema wheel-check clean
+.PHONY: help install redis demo test lint format schema wheel-check docs-check clean
 .PHONY: runtime-check test-aarch64 corpus benchmarks
 
 help: ## List the targets.
@@ -69,6 +69,9 @@ benchmarks: $(INSTALLED) ## Measure beside the peers, and rewrite docs/benchmark
 	$(PYTHON) -m venv build/iree
 	build/iree/bin/pip install --quiet --requirement benchmarks/requirements-iree.txt
 	$(BIN)/python -m benchmarks all --iree build/iree --write
+
+docs-check: $(INSTALLED) ## Run the examples of the getting-started page.
+	$(BIN)/python scripts/check-docs docs/getting-started.md
 
 clean: ## Remove the environment and all that was built. The store stays.
 	rm -rf $(VENV) .tools build dist out .*_cache .hypothesis
