@@ -105,8 +105,8 @@ def build(
     """Do the work of `compile`, calling `announce` as each of `STEPS` starts."""
     location = _location(model, "model")
     default = f"{PurePosixPath(locations.shown(location)).stem}.kiln"
-    path = Path(default if output is None else _location(output, "output")).expanduser()
-    check_destination(path, Path(location))
+    path = locations.local(default if output is None else _location(output, "output"))
+    check_destination(path, locations.local(location))
     check_tolerance(tolerance)
     options = Options.model_validate(resolved.options)
     with _store_for(options) as store:

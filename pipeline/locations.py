@@ -17,6 +17,11 @@ def is_url(location: str) -> bool:
     return re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", location) is not None
 
 
+def local(location: str) -> Path:
+    """Expand a leading ~, unless it names no user: then it is part of a file's name."""
+    return Path(os.path.expanduser(location))  # noqa: PTH111
+
+
 def shown(location: str) -> str:
     """Return a location fit for messages: without a URL's password or signed query."""
     return re.sub(r"(?<=://)[^/@]*:[^/@]*@|\?.*", "", location) if is_url(location) else location
@@ -53,7 +58,7 @@ def beside(model: str, relative: str) -> str:
         return urljoin(model, quote(str(path)))
     if not escapes and is_url(model):
         return f"{model.rpartition('/')[0]}/{path}"
-    file = Path(model).expanduser()
+    file = local(model)
     # In a Hugging Face cache both the model and its data are links into one other folder.
     folders = (file.parent.resolve(), file.resolve().parent)
     if escapes or not any(map((file.parent / path).resolve().is_relative_to, folders)):
@@ -67,7 +72,7 @@ def beside(model: str, relative: str) -> str:
 def _open(location: str) -> IO[bytes]:
     file: IO[bytes]
     if not is_url(location):
-        file = Path(location).expanduser().open("rb")
+        file = local(location).open("rb")
     elif location.startswith(("http://", "https://")):
         from urllib.request import urlopen
 

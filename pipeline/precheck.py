@@ -1,5 +1,7 @@
 """ATC's pre-check: can each operator be compiled? The answer has check_result.json's layout."""
 
+import re
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
@@ -29,11 +31,11 @@ def failed_report(
     location: str, error: GraphKilnError, ops: Mapping[str, str] | None = None
 ) -> dict[str, Any]:
     code = _UNSUPPORTED_TYPE if isinstance(error, BuildError) else _BAD_PARAMETER
-    lines = [line.strip(" -") for line in error.message.splitlines()]
-    entries = [
-        _entry(name, op, [{"code": code, "message": line} for line in lines if repr(name) in line])
-        for name, op in (ops or {}).items()
-    ]
+    causes = defaultdict(list)
+    for line in error.message.splitlines():  # Each is about the first node that it quotes.
+        if quoted := re.search("'([^']*)'", line):
+            causes[quoted[1]].append({"code": code, "message": line.strip()})
+    entries = [_entry(name, op, causes[name]) for name, op in (ops or {}).items()]
     return _layout(location, entries, [{"code": code, "message": error.message}])
 
 

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from itertools import chain
-from pathlib import Path
 
 from graphkiln.pipeline import locations
 from graphkiln.runtime.errors import ModelError
@@ -74,6 +73,6 @@ def _put(location: str, role: str, mistakes: Iterable[_LookAlike], store: Store)
         # An ONNX file opens with its IR version, and then may spell anything.
         if head.startswith(magic, offset) and not head.startswith(b"\x08"):
             raise ModelError(f"{locations.shown(location)} is {kind}.", f"{remedy}.")
-    if not locations.is_url(location) and (path := Path(location).expanduser()).is_file():
+    if not locations.is_url(location) and (path := locations.local(location)).is_file():
         return store.put_file(path)
     return store.put_stream(chain([head], chunks))

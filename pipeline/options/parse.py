@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from graphkiln.pipeline.codegen.targets import find_target
+from graphkiln.pipeline.locations import local
 from graphkiln.pipeline.options.faults import Fault, problem_of, refuse, suggest
 from graphkiln.pipeline.options.ge.catalogue import KEYS
 from graphkiln.pipeline.options.model import Options
@@ -144,9 +145,7 @@ class _Reading:
         """Make paths absolute, and record what the files hold."""
         if not options.custom_op_libraries:
             return {}
-        paths = [
-            (self._folder / Path(p).expanduser()).absolute() for p in options.custom_op_libraries
-        ]
+        paths = [(self._folder / local(p)).absolute() for p in options.custom_op_libraries]
         digests = {str(path): self._digest(path, "custom_op_libraries") for path in sorted(paths)}
         return {"custom_op_libraries": list(map(str, paths)), "file_digests": digests}
 

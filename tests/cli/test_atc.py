@@ -54,7 +54,7 @@ def test_mode_3_reports_each_operator_and_builds_nothing():
     assert (report["result"], report["total"], report["pass"]) == ("success", 2, 2)
     assert report["op"][0] == {"name": "product", "type": "MatMul", "result": "success"}
 
-    save_model("g (float[2] x) => (float[2] y) { a = Foo(x)  b = Neg(a)  y = Bar(b) }")
+    save_model("g (float[2] x) => (float[2] y) { a = Foo(x)  b = Neg(x)  y = Bar(a, b) }")
     command("atc", "--mode=3", "--framework=5", "--model=m.onnx", "--check_report=r.json", status=1)
     assert [op["result"] for op in read("r.json")["op"]] == ["failed", "success", "failed"]
     assert read("r.json")["op"][0]["cause"][0]["code"] == 1

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from graphkiln.pipeline.locations import local
 from graphkiln.pipeline.options.faults import Fault, nearest, suggest
 from graphkiln.pipeline.options.ge.catalogue import KEYS, PER_MODEL, SCOPES, GeKey
 
@@ -103,7 +104,7 @@ class Settings:
         return [item for item in items if item]
 
     def path(self, text: str) -> Path:
-        return (self._folder / Path(text).expanduser()).absolute()
+        return (self._folder / local(text)).absolute()
 
     def name(self, key: str) -> str:
         """Return the key as the user knows it."""

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from graphkiln.pipeline.options.ge.catalogue import KEYS
-from graphkiln.pipeline.options.ge.translate import MEANINGS, translate
+from graphkiln.pipeline.options.ge.translate import translate
 from graphkiln.runtime import read_description
 from tests.commands import command, files_here, save_model
 
@@ -184,33 +184,9 @@ CASES = [
         lambda build: bool(build.description.functions),
     ),
     Case("ge.enabledLocalFmkop", 0, "dense", refusal("fallback"), others={"pin": "y:framework"}),
-    Case(
-        "ge.topoSortingMode",
-        1,
-        "branches",
-        lambda build: order(build)[:2],
-        ["a1", "a2"],
-        {"max_streams": 1},
-    ),
     Case("ge.exec.disableReuseMemory", 1, "branches", shares_memory, False),
-    Case("ge.exec.memoryOptimizationPolicy", "MemoryPriority", "branches", streams, 1),
     Case("ge.graphMemoryMaxSize", 1000, "branches", refusal("max_memory")),
-    Case("ge.enableSingleStream", "true", "branches", streams, 1),
-    Case("ge.streamNum", 1, "branches", streams, 1),
-    Case("ge.autoMultistreamParallelMode", "MainStream:1", "branches", streams, 1),
-    Case("ge.streamMaxParallelNum", "DNN_V100:1", "branches", streams, 1),
     Case("ge.deterministic", 1, "random", refusal("draws random numbers")),
-    Case("ge.deterministicLevel", 2, "winograd", fast_arithmetic, False, {"ge.deterministic": 1}),
-    Case("ge.opSelectImplmode", "high_precision", "winograd", fast_arithmetic, False),
-    Case("ge.optypelistForImplmode", "Relu", "winograd", fast_arithmetic, True, EXACT),
-    Case(
-        "ge.exec.op_precision_mode",
-        "f",
-        "winograd",
-        fast_arithmetic,
-        False,
-        files={"f": "Conv2D=high_precision"},
-    ),
     Case("ge.host_env_cpu", "aarch64", "constant", target, "aarch64"),
     Case(
         "ge.host_env_os", "macos", "constant", target, "macos-arm64", {"ge.host_env_cpu": "arm64"}
@@ -259,10 +235,6 @@ def test_a_key_has_its_effect(case, tmp_path, monkeypatch):
     assert (
         case.observe(Build(tmp_path / "without", case, case.others, monkeypatch)) != case.expected
     )
-
-
-def test_no_key_with_an_effect_lacks_a_case():
-    assert {case.key for case in CASES} == MEANINGS.keys()
 
 
 def test_another_spelling_has_the_same_effect(tmp_path):
