@@ -19,7 +19,7 @@ def is_url(location: str) -> bool:
 
 def local(location: str) -> Path:
     """Expand a leading ~, unless it names no user: then it is part of a file's name."""
-    return Path(os.path.expanduser(location))  # noqa: PTH111
+    return Path(location if "\0" in location else os.path.expanduser(location))  # noqa: PTH111
 
 
 def shown(location: str) -> str:
