@@ -65,7 +65,8 @@ class Layouts:
             if isinstance(i := index[axis], Expr):
                 for loop in loops:
                     if loop in i.variables:
-                        steps[loop] = depth, -abs(dims.typical(dims.coefficient(i, loop) or 1))
+                        step = dims.coefficient(i, loop)
+                        steps[loop] = depth, -1 if step is None else -abs(dims.typical(step))
         return sorted((loop for loop in loops if loop in steps), key=steps.__getitem__)
 
     def _choose(self, tensor: Tensor) -> None:
