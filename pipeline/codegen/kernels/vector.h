@@ -1,8 +1,5 @@
 /* Vectors of LANES floats, and the elementary functions on them.
- *
- * Every function passes NaN on and gives the limit at infinity. The coefficients are minimax fits;
- * each function states its largest error, which tests/pipeline/codegen/kernels checks.
- */
+ * Every function passes NaN on and gives the limit at infinity. */
 #ifndef KILN_VECTOR_H
 #define KILN_VECTOR_H
 
@@ -82,43 +79,12 @@ KILN_INLINE float vector_largest(vector x) { return __builtin_reduce_max(x); }
 /* Adding this rounds a small float to an integer, which is left in the low bits of the sum. */
 #define ROUNDING_SHIFT 0x1.8p23f
 
-/* Relative error 2e-7; results too small for a normal float are subnormal, as they should be. */
-KILN_INLINE vector vector_exp(vector x) {
-    x = vector_clamp(x, -104.0f, 89.0f);
-    vector shifted = x * 1.44269504f + ROUNDING_SHIFT;
-    vector n = shifted - ROUNDING_SHIFT;
-    vector r = x - n * 0.693359375f; /* log 2 in two parts; this product is exact. */
-    r = r + n * 2.12194440e-4f;
-    vector p = 0.00138145467f * r + 0.00836874637f;
-    p = ((p * r + 0.0416683908f) * r + 0.166665204f) * r + 0.499999934f;
-    p = (p * r + 1.0f) * r + 1.0f;
-    /* 2^n may lie outside the normal floats, but its two halves do not. */
-    int_vector power = (int_vector)shifted - (int_vector)vector_splat(ROUNDING_SHIFT);
-    int_vector half = power >> 1;
-    return p * (vector)((half + 127) << 23) * (vector)((power - half + 127) << 23);
-}
-
-/* Relative error 5e-7. */
-KILN_INLINE vector vector_erf(vector x) {
-    x = vector_clamp(x, -4.0f, 4.0f);
-    vector s = x * x;
-    vector p = (2.02590476e-6f * s + 2.84687843e-4f) * s + 0.00380817136f;
-    p = ((p * s + 0.052875476f) * s + 0.191550554f) * s + 1.12837914f;
-    vector q = (3.78317732e-5f * s + 0.00117072794f) * s + 0.0150551094f;
-    q = ((q * s + 0.114559722f) * s + 0.503089934f) * s + 1.0f;
-    return vector_clamp(x * p / q, -1.0f, 1.0f);
-}
-
-/* Relative error 5e-7. */
-KILN_INLINE vector vector_tanh(vector x) {
-    x = vector_clamp(x, -10.0f, 10.0f);
-    vector s = x * x;
-    vector p = (1.31775126e-8f * s + 2.04811811e-5f) * s + 0.00348781076f;
-    p = (p * s + 0.13374475f) * s + 1.0f;
-    vector q = (7.70404256e-7f * s + 3.27291968e-4f) * s + 0.0258473875f;
-    q = (q * s + 0.467077887f) * s + 1.0f;
-    return vector_clamp(x * p / q, -1.0f, 1.0f);
-}
+/* vector_exp, vector_erf and vector_tanh. */
+#define REAL vector
+#define WHOLE int_vector
+#define CLAMP vector_clamp
+#define ELEMENTARY(name) KILN_INLINE vector vector_##name
+#include "elementary.h"
 
 /* Relative error 3e-7. */
 KILN_INLINE vector vector_sigmoid(vector x) { return 1.0f / (1.0f + vector_exp(-x)); }
