@@ -3,8 +3,9 @@
 from functools import partial, reduce
 
 from graphkiln.pipeline.codegen import ir
-from graphkiln.pipeline.codegen.ir import Tensor, Unsupported
-from graphkiln.pipeline.graph.dtypes import BY_CODE, FLOAT64, DType
+from graphkiln.pipeline.codegen.ir import Tensor
+from graphkiln.pipeline.graph.dtypes import FLOAT64
+from graphkiln.pipeline.ops.casts import dtype_of as dtype_of
 from graphkiln.pipeline.ops.registry import lowering
 
 _PRIMITIVES = {
@@ -91,22 +92,3 @@ def is_nan(x: Tensor) -> Tensor:
 @lowering("Where", widen=False)
 def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return ir.where(condition, a, b)
-
-
-def dtype_of(code: int) -> DType:
-    if code not in BY_CODE:
-        raise Unsupported("it makes a tensor that is not numeric")
-    return BY_CODE[code]
-
-
-@lowering("Cast", widen=False)
-def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    dtype = dtype_of(to)
-    if dtype.is_float and dtype.bits <= 8:
-        raise Unsupported(f"conversion to {dtype} is not supported")
-    return x.cast(dtype)
-
-
-@lowering("CastLike", widen=False)
-def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return cast(x, to=like.dtype.code, saturate=saturate, round_mode=round_mode)
