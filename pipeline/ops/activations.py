@@ -1,11 +1,18 @@
 """Activation functions."""
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 from graphkiln.pipeline.codegen import ir
-from graphkiln.pipeline.codegen.ir import Invalid, Tensor
+from graphkiln.pipeline.codegen.ir import Invalid, Scalar, Tensor
 from graphkiln.pipeline.graph import dims
+from graphkiln.pipeline.graph.dtypes import FLOAT64
+from graphkiln.pipeline.ops.reductions import position_of
 from graphkiln.pipeline.ops.registry import lowering
+
+T = TypeVar("T", Scalar, Tensor)
 
 
 @lowering("Relu")
@@ -18,6 +25,72 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
     return ir.where(x < 0, x * alpha, x)
 
 
+@lowering("PRelu", since=7)
+def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
+    return ir.where(x < 0, x * ir.broadcast_to(slope, x.shape), x)
+
+
+@lowering("ThresholdedRelu")
+def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return ir.where(x > alpha, x, 0)
+
+
+@lowering("Elu")
+def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return ir.where(x < 0, _expm1(x) * alpha, x)
+
+
+@lowering("Selu")
+def selu(
+    x: Tensor, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805
+) -> Tensor:
+    return elu(x, alpha=alpha) * gamma
+
+
+@lowering("Celu")
+def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return ir.where(x < 0, _expm1(x / alpha) * alpha, x)
+
+
+def _expm1(x: Tensor) -> Tensor:
+    """Unlike libm's, this vectorises. Near 0, where exp(x) - 1 cancels, it takes the series."""
+    if x.dtype is FLOAT64:
+        return ir.apply("expm1", x)
+    series = x + x * x * (x * (x * (1 / 24) + 1 / 6) + 0.5)
+    return ir.where(abs(x) < 0.08, series, ir.exp(x) - 1)
+
+
+@lowering("Softplus")
+def softplus(x: Tensor) -> Tensor:
+    return ir.maximum(x, 0) + log1p(ir.exp(-abs(x)))
+
+
+def log1p(x: T) -> T:
+    """Unlike libm's, this vectorises. The ratio undoes the rounding of 1 + x, which is finite."""
+    rounded = 1 + x
+    return ir.where(ir.equal(rounded, 1), x, ir.log(rounded) * (x / (rounded - 1)))
+
+
+@lowering("Mish")
+def mish(x: Tensor) -> Tensor:
+    # tanh(log(1 + e)) is n / (n + 2) with n = e * (e + 2), and is 1 to the last bit from x = 20.
+    e = ir.exp(ir.minimum(x, 20))
+    n = e * (e + 2)
+    return x * (n / (n + 2))
+
+
+@lowering("Softsign")
+def softsign(x: Tensor) -> Tensor:
+    return x / (1 + abs(x))
+
+
+@lowering("Shrink")
+def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    real = x if x.dtype.is_float else x.cast(FLOAT64)
+    shrunk = ir.where(real < -lambd, real + bias, ir.where(real > lambd, real - bias, 0))
+    return shrunk.cast(x.dtype)
+
+
 @lowering("Sigmoid")
 def sigmoid(x: Tensor) -> Tensor:
     return ir.sigmoid(x)
@@ -26,6 +99,11 @@ def sigmoid(x: Tensor) -> Tensor:
 @lowering("HardSigmoid")
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return ir.clip(x * alpha + beta, 0, 1)
+
+
+@lowering("HardSwish")
+def hard_swish(x: Tensor) -> Tensor:
+    return x * hard_sigmoid(x, alpha=1 / 6)
 
 
 @lowering("Gelu")
@@ -55,8 +133,31 @@ def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     return weights * (1 / ir.reduce_sum(weights, axis, keepdims=True))
 
 
-@lowering("Softmax")
-def softmax_of_trailing_axes(x: Tensor, *, axis: int = 1) -> Tensor:
+@lowering("LogSoftmax", since=13)
+def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    peak = ir.reduce_max(x, axis, keepdims=True)
+    # Subtracting twice is cheaper than storing the difference, and lets a row's loops fuse.
+    return (x - peak) - ir.log(ir.reduce_sum(ir.exp(x - peak), axis, keepdims=True))
+
+
+@lowering("Hardmax", since=13)
+def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    axis = ir.normal_axis(axis, x.rank)
+    first = position_of("maximum", x, axis)
+    return ir.Map(
+        x.shape, lambda *i: ir.equal(first[ir.replaced(i, axis, 0)], i[axis]).cast(x.dtype)
+    )
+
+
+def _over_trailing_axes(
+    function: Callable[[Tensor], Tensor], x: Tensor, *, axis: int = 1
+) -> Tensor:
+    """Before opset 13, these operators take all the axes from `axis` on as one."""
     axis = ir.normal_axis(axis, x.rank)
     rows = ir.reshape(x, [*x.shape[:axis], dims.product(x.shape[axis:])])
-    return ir.reshape(softmax(rows), x.shape)
+    return ir.reshape(function(rows), x.shape)
+
+
+lowering("Softmax")(partial(_over_trailing_axes, softmax))
+lowering("LogSoftmax")(partial(_over_trailing_axes, log_softmax))
+lowering("Hardmax")(partial(_over_trailing_axes, hardmax))

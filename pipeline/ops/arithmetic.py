@@ -1,11 +1,11 @@
 """Pointwise arithmetic, comparison and logic."""
 
+import math
 from functools import partial, reduce
 
 from graphkiln.pipeline.codegen import ir
-from graphkiln.pipeline.codegen.ir import Tensor
+from graphkiln.pipeline.codegen.ir import Invalid, Tensor
 from graphkiln.pipeline.graph.dtypes import FLOAT64
-from graphkiln.pipeline.ops.casts import dtype_of as dtype_of
 from graphkiln.pipeline.ops.registry import lowering
 
 _PRIMITIVES = {
@@ -54,6 +54,40 @@ def require_divisor(b: Tensor) -> None:
         ir.require_all(~ir.equal(b, 0), "an integer is divided by zero")
 
 
+@lowering("Mod")
+def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    require_divisor(b)
+    rest = ir.apply("remainder", a, b)
+    if fmod:
+        return rest
+    rest = ir.where(_has_other_sign(rest, b), rest + b, rest)
+    if not a.dtype.is_float:
+        return rest
+    return ir.where(ir.equal(rest, 0), ir.where(b < 0, -abs(rest), abs(rest)), rest)
+
+
+def floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    """Divide integers, rounding down."""
+    return a / b - _has_other_sign(ir.apply("remainder", a, b), b).cast(a.dtype)
+
+
+def _has_other_sign(rest: Tensor, divisor: Tensor) -> Tensor:
+    return ((rest < 0) & (divisor > 0)) | ((rest > 0) & (divisor < 0))
+
+
+@lowering("BitShift")
+def shift(x: Tensor, counts: Tensor, *, direction: str) -> Tensor:
+    if direction not in ("LEFT", "RIGHT"):
+        raise Invalid(f"there is no direction {direction!r}")
+    return ir.apply(f"shift_{direction.lower()}", x, counts)
+
+
+@lowering("Sign")
+def sign(x: Tensor) -> Tensor:
+    signs = (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)
+    return ir.where(ir.is_nan(x), x, signs) if x.dtype.is_float else signs
+
+
 @lowering("Pow")
 def power(x: Tensor, y: Tensor) -> Tensor:
     exponent = ir.known(y) if y.size == 1 else None
@@ -82,6 +116,17 @@ def minimum(*inputs: Tensor) -> Tensor:
 @lowering("Sum")
 def total(*inputs: Tensor) -> Tensor:
     return reduce(Tensor.__add__, inputs)
+
+
+@lowering("Mean")
+def mean(*inputs: Tensor) -> Tensor:
+    return total(*inputs) / len(inputs)
+
+
+@lowering("IsInf")
+def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    above = ir.equal(x, math.inf) & bool(detect_positive)
+    return above | (ir.equal(x, -math.inf) & bool(detect_negative))
 
 
 @lowering("IsNaN")

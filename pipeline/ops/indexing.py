@@ -1,12 +1,12 @@
 """Operators that pick elements by position."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from graphkiln.pipeline.codegen import ir
-from graphkiln.pipeline.codegen.ir import Invalid, Scalar, Tensor
+from graphkiln.pipeline.codegen.ir import Index, Invalid, Tensor
 from graphkiln.pipeline.graph import dims
-from graphkiln.pipeline.graph.dims import Dim
-from graphkiln.pipeline.graph.dtypes import INT64
+from graphkiln.pipeline.graph.dims import Dim, Shape
+from graphkiln.pipeline.graph.dtypes import BOOL, INT64
 from graphkiln.pipeline.ops.registry import lowering
 
 _ENDLESS = 2**62  # No axis is this long, so a slice that ends here or beyond runs to the end.
@@ -35,24 +35,73 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return ir.Map(shape, lambda *i: x[(*i[:axis], ir.lookup(places[i[axis:end]], size), *i[end:])])
 
 
+@lowering("GatherElements", widen=False)
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    place = element_locator(x, indices, axis)
+    return ir.Map(indices.shape, lambda *i: x[place(i)])
+
+
+def element_locator(x: Tensor, indices: Tensor, axis: int) -> Callable[[Index], Index]:
+    """Check indices along one axis. Return the function from their positions to those in `x`."""
+    axis = ir.normal_axis(axis, x.rank)
+    ir.require_equal(x.rank, indices.rank, "the ranks of its data and its indices")
+    for other in range(x.rank):
+        if other != axis:
+            reason = f"its indices are longer than its data on axis {other}"
+            ir.require(x.shape[other] - indices.shape[other], reason)
+    places = checked_indices(indices, x.shape[axis])
+    return lambda i: ir.replaced(i, axis, ir.lookup(places[i], x.shape[axis]))
+
+
 @lowering("GatherND", widen=False)
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
-    depth, outer = indices.shape[-1], indices.shape[:-1]
-    if not isinstance(depth, int):
-        raise ir.Unsupported("the rank of its result is not known at compile time")
-    if batch_dims + depth > x.rank:
-        raise Invalid(f"its indices have {depth} coordinates, which is too many")
+    outer = indices.shape[:-1]
+    if not 0 <= batch_dims < min(x.rank, indices.rank):
+        raise Invalid(f"its inputs do not have {batch_dims} batch axes and one more")
     for axis in range(batch_dims):
         ir.require_equal(x.shape[axis], outer[axis], "its inputs' batch sizes")
-    sizes = x.shape[batch_dims : batch_dims + depth]
-    places = [checked_indices(ir.narrow(indices, -1, n, 1), size) for n, size in enumerate(sizes)]
+    place, rest = tuple_locator(x.shape[batch_dims:], indices)
+    n = len(outer)
+    return ir.Map((*outer, *rest), lambda *i: x[(*i[:batch_dims], *place(i[:n]), *i[n:])])
 
-    def element(*i: Dim) -> Scalar:
-        at = (*i[: len(outer)], 0)
-        found = (ir.lookup(place[at], size) for place, size in zip(places, sizes, strict=True))
-        return x[(*i[:batch_dims], *found, *i[len(outer) :])]
 
-    return ir.Map((*outer, *x.shape[batch_dims + depth :]), element)
+def tuple_locator(shape: Shape, indices: Tensor) -> tuple[Callable[[Index], Index], Shape]:
+    """Check rows of coordinates. Return the function that reads one, and the axes left over."""
+    depth = indices.shape[-1]
+    if not isinstance(depth, int):
+        raise ir.Unsupported("the number of coordinates in its indices is not constant")
+    if depth > len(shape):
+        raise Invalid(f"its indices have {depth} coordinates, which is too many")
+    columns = [checked_indices(ir.narrow(indices, -1, n, 1), shape[n]) for n in range(depth)]
+
+    def place(row: Index) -> Index:
+        return tuple(ir.lookup(column[(*row, 0)], shape[n]) for n, column in enumerate(columns))
+
+    return place, shape[depth:]
+
+
+@lowering("NonZero")
+def non_zero(x: Tensor) -> Tensor:
+    found = ir.true_positions(ir.reshape(x.cast(BOOL), [x.size]))
+    result = ir.Assembly(INT64, [x.rank, found.size])
+    for axis in range(x.rank):
+        steps = found / dims.product(x.shape[axis + 1 :]) if axis < x.rank - 1 else found
+        row = ir.apply("remainder", steps, x.shape[axis]) if axis else steps
+        result.place(ir.unsqueeze(row, 0), [axis, 0])
+    return result
+
+
+@lowering("Compress", widen=False)
+def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    x = ir.reshape(x, [x.size]) if axis is None else x
+    n = ir.normal_axis(axis or 0, x.rank)
+    ir.require_equal(condition.rank, 1, "the rank of its condition and 1")
+    size = x.shape[n]
+    found = ir.true_positions(ir.narrow(condition, 0, 0, dims.minimum(condition.size, size)))
+    return ir.Map(
+        ir.replaced(x.shape, n, found.size),
+        lambda *i: x[ir.replaced(i, n, ir.lookup(found[i[n]], size))],
+    )
 
 
 @lowering("Slice", widen=False)
@@ -75,8 +124,7 @@ def slice_(
 def _slice(
     x: Tensor, starts: Sequence[Dim], ends: Sequence[Dim], axes: Sequence[int], steps: Sequence[Dim]
 ) -> Tensor:
-    if len({ir.normal_axis(axis, x.rank) for axis in axes}) < len(axes):
-        raise Invalid(f"the axes {list(axes)} repeat")
+    axes = ir.distinct_axes(axes, x.rank)
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         ir.require(-dims.equals(step, 0), "a step is 0")
         size, step = x.shape[axis], dims.clamp(step, -_ENDLESS // 2, _ENDLESS // 2)

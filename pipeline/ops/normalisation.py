@@ -2,7 +2,7 @@
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Tensor, Unsupported
-from graphkiln.pipeline.ops.arithmetic import dtype_of
+from graphkiln.pipeline.ops.casts import dtype_of
 from graphkiln.pipeline.ops.registry import lowering
 
 

@@ -10,14 +10,8 @@ from graphkiln.pipeline.graph.dtypes import FLOAT32, FLOAT64, INT64
 from graphkiln.pipeline.ops.registry import lowering
 
 
-def as_size(size: Dim, what: str) -> Dim:
-    """Require a number not to be negative, and return it in a form that shows this."""
-    ir.require(size, f"{what} is negative")
-    return size if dims.low(size) >= 0 else dims.maximum(size, 0)
-
-
 def read_shape(shape: Tensor) -> list[Dim]:
-    return [as_size(size, "a size") for size in ir.read_ints(shape)]
+    return [ir.as_size(size, "a size") for size in ir.read_ints(shape)]
 
 
 @lowering("Identity", widen=False)
@@ -76,7 +70,7 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     chosen = (
         dims.choose(flag, x.size // rest, size) for flag, size in zip(open_axes, given, strict=True)
     )
-    return ir.reshape(x, [as_size(size, "a size") for size in chosen])
+    return ir.reshape(x, [ir.as_size(size, "a size") for size in chosen])
 
 
 def _unless_zero(size: Dim, copied: Dim | None) -> Dim:
@@ -151,7 +145,7 @@ def split_by_attribute(
     if len(sizes) != output_count:
         raise Invalid(f"it has {len(sizes)} sizes for {output_count} outputs")
     ir.require_equal(dims.total(sizes), size, "the sum of its parts and the size of its axis")
-    counts = [as_size(count, "a part's size") for count in sizes]
+    counts = [ir.as_size(count, "a part's size") for count in sizes]
     return [ir.narrow(x, axis, dims.total(counts[:n]), count) for n, count in enumerate(counts)]
 
 

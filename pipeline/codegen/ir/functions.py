@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import TypeVar
 
 from graphkiln.pipeline.codegen.ir.scalars import Bitcast, Lookup, Number, Scalar, identity, scalar
@@ -156,15 +157,16 @@ def reduce_mean(x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
     return sums / dims.product(x.shape[axis] for axis in sorted({a % x.rank for a in listed}))
 
 
-def scan(op: str, x: Tensor, axis: int) -> Tensor:
-    """Return the running results of add, multiply, maximum or minimum along an axis."""
+def scan(op: str | Callable[[Scalar, Scalar], Scalar], x: Tensor, axis: int) -> Tensor:
+    """Return the running results along an axis of a primitive, or of a function of two scalars."""
+    combine = partial(apply, op) if isinstance(op, str) else op
     axis = normal_axis(axis, x.rank)
     result = Assembly(x.dtype, x.shape)
     result.place(x)
 
     def step(*index: Dim) -> tuple[Index, Scalar]:
         after = replaced(index, axis, index[axis] + 1)
-        return after, apply(op, result[index], result[after])
+        return after, combine(result[index], result[after])
 
     result.write(replaced(x.shape, axis, dims.maximum(x.shape[axis] - 1, 0)), step, ordered=True)
     return result

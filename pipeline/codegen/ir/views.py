@@ -98,9 +98,7 @@ def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
 
 def unsqueeze(x: Tensor, *axes: int) -> Tensor:
     rank = x.rank + len(axes)
-    new = {normal_axis(axis, rank) for axis in axes}
-    if len(new) < len(axes):
-        raise Invalid(f"the axes {list(axes)} repeat")
+    new = distinct_axes(axes, rank)
     kept = [axis for axis in range(rank) if axis not in new]
     shape = [1 if axis in new else x.shape[kept.index(axis)] for axis in range(rank)]
     return Map(shape, lambda *i: x[[i[axis] for axis in kept]])
@@ -151,17 +149,38 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     return result
 
 
-def pad(x: Tensor, before: Sequence[Dim], after: Sequence[Dim], value: Scalar | Number) -> Tensor:
-    """Surround a tensor with a value. The caller sees to it that no amount is negative."""
+def pad(
+    x: Tensor, before: Sequence[Dim], after: Sequence[Dim], value: Tensor | Scalar | Number
+) -> Tensor:
+    """Surround a tensor with a value, or with the border of a tensor of the result's shape.
+
+    The caller sees to it that no amount is negative.
+    """
     if all(amount == 0 for amount in (*before, *after)):
         return x
     shape = [a + size + b for a, size, b in zip(before, x.shape, after, strict=True)]
+    border = value if isinstance(value, Tensor) else full(shape, value, x.dtype)
     result = Assembly(x.dtype, shape)
     result.place(x, before)
-    for axis in range(x.rank):
-        # The slabs of later axes stop short of those already filled.
-        for start, count in (0, before[axis]), (before[axis] + x.shape[axis], after[axis]):
+    for axis, size in enumerate(x.shape):
+        for start, count in (0, before[axis]), (before[axis] + size, after[axis]):
             if count != 0:
-                slab = full([*x.shape[:axis], count, *shape[axis + 1 :]], value, x.dtype)
-                result.place(slab, [*before[:axis], start, *[0] * (x.rank - axis - 1)])
+                corner = [*before[:axis], start, *[0] * (x.rank - axis - 1)]
+                result.place(narrow(border, axis, start, count), corner)
+        # The slabs of later axes stop short of those already filled.
+        border = narrow(border, axis, before[axis], size)
     return result
+
+
+def flip(x: Tensor, axis: int) -> Tensor:
+    size = x.shape[normal_axis(axis, x.rank)]
+    return narrow(x, axis, size - 1, size, -1)
+
+
+def distinct_axes(axes: Iterable[int], rank: int) -> list[int]:
+    """Count axes from the front, and require that none repeats."""
+    listed = list(axes)
+    normal = [normal_axis(axis, rank) for axis in listed]
+    if len(set(normal)) < len(normal):
+        raise Invalid(f"the axes {listed} repeat")
+    return normal
