@@ -1,27 +1,91 @@
-"""Matrix products."""
+"""Matrix products. They are written as loops, and call a kernel where there is one."""
 
 from graphkiln.pipeline.codegen import ir
-from graphkiln.pipeline.codegen.ir import Index, Scalar, Tensor
+from graphkiln.pipeline.codegen.ir import Field, Index, Operand, Scalar, Tensor
+from graphkiln.pipeline.codegen.packing.gemm import STORAGES
+from graphkiln.pipeline.graph import dims
+from graphkiln.pipeline.graph.dims import Dim, Shape
+from graphkiln.pipeline.graph.dtypes import FLOAT32, INT8, INT32, UINT8
+from graphkiln.pipeline.ops.linear import Part, integer_linear, linear
 from graphkiln.pipeline.ops.registry import lowering
 
+_BATCH_RANK = 4  # KILN_BATCH_RANK
+_TINY = 32  # A right operand of so few elements fills too little of a tile.
 
-@lowering("MatMul")
+
+def is_tiny(depth: Dim, columns: Dim) -> bool:
+    """Tell whether a product is better left to loops, which can fuse with their neighbours."""
+    return dims.proves(_TINY - depth * columns)
+
+
+@lowering("MatMul", widen=False)
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     rows = ir.unsqueeze(a, 0) if a.rank == 1 else a
     columns = ir.unsqueeze(b, 1) if b.rank == 1 else b
-    depth = ir.require_equal(rows.shape[-1], columns.shape[-2], "the inner sizes of its matrices")
-    batch = ir.broadcast_shapes(rows.shape[:-2], columns.shape[:-2])
-    left = ir.broadcast_to(rows, (*batch, *rows.shape[-2:]))
-    right = ir.broadcast_to(columns, (*batch, *columns.shape[-2:]))
+    if a.dtype.wide is FLOAT32:
+        product = _float_product(rows.cast(FLOAT32), columns).cast(a.dtype)
+    else:
+        product = _loops(*_aligned(rows, columns))
+    return ir.reshape(product, (*product.shape[:-2], *a.shape[-2:-1], *b.shape[1:][-1:]))
 
+
+def _float_product(a: Tensor, b: Tensor, *, transposed: bool = False) -> Tensor:
+    """Multiply in float32. A narrow `b` stays narrow if it is packed."""
+    packable = ir.is_weight(b) and b.rank == 2 and b.dtype.name in STORAGES
+    b = ir.transpose(b, [1, 0]) if transposed else b
+    left, right = _aligned(a, b.cast(FLOAT32))
+    loops = _loops(left, right)
+    if is_tiny(*b.shape[-2:]) or 0 in loops.shape:
+        return loops
+    if packable and b.shape[1] != 1:
+        return linear(a, [Part(b)], twins=[loops])
+    return _batched(left, right, loops)
+
+
+def _aligned(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    ir.require_equal(a.shape[-1], b.shape[-2], "the inner sizes of its matrices")
+    batch = ir.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return ir.broadcast_to(a, (*batch, *a.shape[-2:])), ir.broadcast_to(b, (*batch, *b.shape[-2:]))
+
+
+def _loops(left: Tensor, right: Tensor) -> Tensor:
     def term(i: Index, k: Index) -> Scalar:
         return left[(*i[:-1], *k)] * right[(*i[:-2], *k, i[-1])]
 
-    product = ir.reduction("add", (*left.shape[:-1], right.shape[-1]), [depth], term)
-    return ir.reshape(product, (*batch, *a.shape[-2:-1], *b.shape[1:][-1:]))
+    depth = left.shape[-1] if isinstance(left.shape[-1], int) else right.shape[-2]
+    return ir.reduction("add", (*left.shape[:-1], right.shape[-1]), [depth], term)
 
 
-@lowering("Gemm")
+def _batched(left: Tensor, right: Tensor, loops: Tensor) -> Tensor:
+    *batch, rows, columns = loops.shape
+    if len(batch) > _BATCH_RANK:
+        batch = [dims.product(batch[: 1 - _BATCH_RANK]), *batch[1 - _BATCH_RANK :]]
+
+    def flat(x: Tensor) -> Tensor:
+        return ir.reshape(x, (*batch, *x.shape[-2:]))
+
+    def strides(name: str, *last: str | None) -> tuple[str | None, ...]:
+        return (*(f"{name}_batch_strides[{axis}]" for axis in range(len(batch))), *last)
+
+    depth = left.shape[-1]
+    fields: dict[str, Field] = {"rows": rows, "depth": depth, "columns": columns}
+    fields |= {"batch_rank": len(batch)} | {f"batches[{n}]": size for n, size in enumerate(batch)}
+    shape: Shape = (*batch, rows, columns)
+    (y,) = ir.call(
+        "matmul",
+        [
+            Operand("a", flat(left), strides("a", "a_row_stride", "a_step_stride")),
+            Operand("b", flat(right), strides("b", "b_step_stride", "b_column_stride")),
+        ],
+        [ir.Out("c", FLOAT32, shape, strides("c", "c_stride", None))],
+        fields,
+        flops=2 * loops.size * depth,
+        twins=[flat(loops)],
+    )
+    return ir.reshape(y, loops.shape)
+
+
+@lowering("Gemm", widen=False)
 def gemm(
     a: Tensor,
     b: Tensor,
@@ -32,8 +96,59 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    y = matmul(
-        ir.transpose(a, [1, 0] if transA else [0, 1]), ir.transpose(b, [1, 0] if transB else [0, 1])
-    )
+    if (a.rank, b.rank) != (2, 2):
+        raise ir.Invalid("its first two inputs must be matrices")
+    left = ir.transpose(a, [1, 0] if transA else [0, 1]).cast(a.dtype.wide)
+    if left.dtype is FLOAT32:
+        y = _float_product(left, b, transposed=bool(transB))
+    elif left.dtype.is_float or (alpha % 1, beta % 1) == (0, 0):
+        y = matmul(left, ir.transpose(b, [1, 0] if transB else [0, 1]))
+    else:
+        raise ir.Unsupported("it scales integers by a fraction")
     y = y if alpha == 1 else y * alpha
-    return y + ir.broadcast_to(c if beta == 1 else c * beta, y.shape) if c and beta else y
+    if c and beta:
+        y += ir.broadcast_to(c.cast(y.dtype) if beta == 1 else c.cast(y.dtype) * beta, y.shape)
+    return y.cast(a.dtype)
+
+
+@lowering("MatMulInteger")
+def matmul_integer(
+    a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
+) -> Tensor:
+    left, right = a.cast(INT32), b.cast(INT32)
+    left = left - _per_row(a_zero_point, a).cast(INT32) if a_zero_point else left
+    right = right - b_zero_point.cast(INT32) if b_zero_point else right
+    loops = matmul(left, right)
+    constant = ir.is_weight(b) and (b_zero_point is None or ir.is_weight(b_zero_point))
+    plain = b.rank == 2 and (a_zero_point is None or a_zero_point.size == 1)
+    if not (constant and plain and {a.dtype, b.dtype} <= {INT8, UINT8}) or is_tiny(*b.shape):
+        return loops
+    part = Part(b, zero_points=b_zero_point)
+    return integer_linear(a, [part], zero_point=a_zero_point, twins=[loops])
+
+
+@lowering("QLinearMatMul", widen=False)
+def qlinear_matmul(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero_point: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero_point: Tensor,
+    y_scale: Tensor,
+    y_zero_point: Tensor,
+) -> Tensor:
+    if not all(x.dtype.is_integer for x in (a, b, y_zero_point)):
+        raise ir.Unsupported("its operands are not integers")
+    sums = matmul_integer(a, b, a_zero_point, b_zero_point)
+    scales = _per_row(a_scale, a).cast(FLOAT32) * b_scale.cast(FLOAT32)
+    steps = ir.round_even(sums.cast(FLOAT32) * (scales / _per_row(y_scale, a).cast(FLOAT32)))
+    shifted = ir.broadcast_to(steps + _per_row(y_zero_point, a).cast(FLOAT32), sums.shape)
+    return ir.clip(shifted, *y_zero_point.dtype.limits).cast(y_zero_point.dtype)
+
+
+def _per_row(values: Tensor, a: Tensor) -> Tensor:
+    """A vector that goes with the left operand has an entry for each row."""
+    if values.size == 1:
+        return ir.reshape(values, [])
+    return ir.unsqueeze(values, 1) if values.rank == 1 and a.rank > 1 else values

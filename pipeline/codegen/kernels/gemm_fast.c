@@ -54,7 +54,7 @@ static int strassen_pays(const kiln_gemm_arguments *g) {
 }
 
 int kiln_gemm_fast_pays(const kiln_context *context, const kiln_gemm_arguments *g) {
-    if (!g->depth_energies) return 0;
+    if (!g->depth_energies || g->depth_energies[0] < 0) return 0;
     return strassen_pays(g) || (may_pair(context) && g->rows >= 24);
 }
 

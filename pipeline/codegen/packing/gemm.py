@@ -29,7 +29,7 @@ class Storage(IntEnum):
     INT8 = 3
 
 
-_STORAGES = {
+STORAGES = {
     "float32": Storage.FP32,
     "float16": Storage.FP16,
     "bfloat16": Storage.BF16,
@@ -58,6 +58,12 @@ class PackedMatrix:
         }
 
 
+def may_be_fast(depth: int, columns: int, plain_arithmetic: bool) -> bool:
+    """Tell whether a matrix is packed with the scales and energies that fast arithmetic needs."""
+    large = depth >= _FAST_DEPTH and columns >= _FAST_COLUMNS and depth % _FAST_DEPTH_UNIT == 0
+    return large and not plain_arithmetic
+
+
 def pack_weights(
     matrix: NDArray[Any],
     target: Target,
@@ -70,14 +76,13 @@ def pack_weights(
     It is float32, float16, bfloat16 or int8, and stands for `matrix * column_scales`.
     """
     depth, columns = matrix.shape
-    storage = _STORAGES[matrix.dtype.name]
-    large = depth >= _FAST_DEPTH and columns >= _FAST_COLUMNS and depth % _FAST_DEPTH_UNIT == 0
-    balance = _measure(matrix) if large and not plain_arithmetic else None
-    if balance is None:
+    storage = STORAGES[matrix.dtype.name]
+    if not may_be_fast(depth, columns, plain_arithmetic):
         scales = None if column_scales is None else _padded(column_scales, target.panel)
         return PackedMatrix(depth, columns, pack_panels(matrix, target.panel), storage, scales)
 
-    norms, energies = balance
+    unbalanced = np.ones(columns, np.float32), np.full(depth, -1, np.float32)
+    norms, energies = _measure(matrix) or unbalanced
     width = 2 * target.panel  # Fast arithmetic takes panels two at a time.
     factors = _padded(1 / np.where(norms > 0, norms, np.float32(1)), width)
     weights = np.zeros((len(factors) // target.panel, depth, target.panel), matrix.dtype)

@@ -12,8 +12,8 @@ _PAIR_LIMIT = 128  # 255 times this much still fits 16 bits.
 
 def pack_integer_weights(
     matrix: NDArray[Any], zero_points: NDArray[Any], scales: NDArray[Any] | None, target: Target
-) -> dict[str, int | NDArray[Any]]:
-    """Return the fields that describe a `[depth, columns]` matrix of int8 or uint8.
+) -> dict[str, NDArray[Any]]:
+    """Return the arrays that describe a `[depth, columns]` matrix of int8 or uint8.
 
     There is one zero point and one scale for the whole matrix, or one for each column.
     """
@@ -22,9 +22,7 @@ def pack_integer_weights(
     centred = np.pad(centred, ((0, -depth % 4), (0, -columns % target.panel)))
     steps = centred.reshape(len(centred) // 4, 4, centred.shape[1] // target.panel, target.panel)
     panels = [_split_steps(panel) for panel in steps.transpose(2, 0, 3, 1)]
-    fields: dict[str, int | NDArray[Any]] = {
-        "depth": depth,
-        "columns": columns,
+    fields = {
         "weights": np.concatenate([np.empty(0, np.int8), *(w.ravel() for w, _ in panels)]),
         "repeat_starts": np.cumsum([0, *(len(r) for _, r in panels)], dtype=np.int32),
         "repeats": np.array([step for _, repeats in panels for step in repeats], np.int32),

@@ -10,7 +10,8 @@ INPUTS = {"float32": 0, "uint8": 1, "int8": 2}
 
 def multiply(a, b, zero_points, scales=None, target=TARGET, **fields):
     packed = pack_integer_weights(b, zero_points, scales, target)
-    fields |= {k: v if isinstance(v, int) else guarded(v) for k, v in packed.items()}
+    fields |= {name: guarded(array) for name, array in packed.items()}
+    fields |= {"depth": len(b), "columns": b.shape[1]}
     c = guarded(np.full((len(a), b.shape[1]), 7, np.int32 if scales is None else np.float32))
     fields |= {"rows": len(a), "a": guarded(a), "input": INPUTS[a.dtype.name]}
     call("integer_gemm", fields | {"c": c, "c_stride": c.shape[1]}, threads=2, target=target)

@@ -1,0 +1,142 @@
+"""Attention, found from its Softmax outwards."""
+
+import math
+from dataclasses import dataclass, field
+
+from graphkiln.pipeline.fusion.rule import (
+    Fuse,
+    Refuse,
+    data_readers,
+    fusion,
+    has_one_reader,
+    only_reader,
+    producer,
+    scalar_constant,
+)
+from graphkiln.pipeline.graph.dims import Shape
+from graphkiln.pipeline.graph.dtypes import FLOAT32
+from graphkiln.pipeline.graph.model import Node, Value
+
+_MOST_STEPS = 8  # Between the first product and the Softmax.
+
+
+@dataclass
+class _Masks:
+    scale: float = 1.0
+    keep: Value | None = None
+    fill: float = 0.0
+    keep_is_inverted: bool = False
+    biases: list[Value] = field(default_factory=list)
+    early_biases: int = 0
+    shape: Shape | None = None  # That of the scores where they are masked.
+
+
+@fusion(root="Softmax", order=5)
+def attention(softmax: Node) -> Fuse | Refuse | None:
+    """Run two products and the masked Softmax between them in tiles, never storing the scores."""
+    before, after = _path_from_product(softmax.input(0)), _path_to_product(softmax.output)
+    if before is None or after is None:
+        return None
+    first, last, scores = before[0], after[-1], softmax.output
+    if softmax.attributes.get("axis", -1 if softmax.version >= 13 else 1) % scores.rank != (
+        scores.rank - 1
+    ):
+        return Refuse("the Softmax is not along the keys")
+    if scores.dtype is not FLOAT32 or min(v.rank for v in (*first.reads, *last.reads)) < 2:
+        return Refuse("its operands are not float32 matrices")
+    covers = [*before, softmax, *after]
+    inner = [node.output for node in covers[:-1]]
+    if any(value.is_output or set(data_readers(value)) - set(covers) for value in inner):
+        return Refuse("the scores or the weights are needed elsewhere")
+    if last.input(0).shape != first.output.shape or last.input(1) in inner:
+        return Refuse("the weights are not shaped like the scores")
+    masks = _read_masks(before)
+    if isinstance(masks, Refuse):
+        return masks
+    (query, query_scale, query_nodes), (key, key_scale, key_nodes) = map(_unscaled, first.reads)
+    attributes = {
+        "batch": list((masks.shape or first.output.shape)[:-2]),
+        "early_biases": masks.early_biases,
+        "scale": masks.scale * query_scale * key_scale,
+        "fill": masks.fill,
+        "keep_is_inverted": int(masks.keep_is_inverted),
+        "nan_weighs_nothing": int(any(node.op == "IsNaN" for node in after)),
+    }
+    inputs = [query, key, last.input(1), masks.keep, *masks.biases]
+    return Fuse("TiledAttention", [*query_nodes, *key_nodes, *covers], inputs, attributes)
+
+
+def _path_from_product(scores: Value, steps: int = _MOST_STEPS) -> list[Node] | None:
+    """Return a MatMul and the nodes that lead from it to `scores`."""
+    node = producer(scores, "MatMul", "Mul", "Div", "Add", "Where", "Reshape")
+    if node is None or steps < 0:
+        return None
+    if node.op == "MatMul":
+        return [node]
+    for value in node.reads[:1] if node.op in ("Div", "Reshape") else node.reads:
+        regrouped = node.op == "Reshape" and value.shape[-2:] == scores.shape[-2:]
+        if value.dtype is scores.dtype and (value.shape == scores.shape or regrouped):
+            path = _path_from_product(value, steps - 1)
+            if path:
+                return [*path, node]
+    return None
+
+
+def _path_to_product(weights: Value) -> list[Node] | None:
+    """Return the nodes that lead from a Softmax to the MatMul that it weighs the values with."""
+    path: list[Node] = []
+    for where in data_readers(weights):
+        test = producer(where.inputs[0], "IsNaN") if where.op == "Where" else None
+        zero = test and test.inputs[0] is weights and scalar_constant(where.inputs[1]) == 0
+        if test and zero and where.inputs[2] is weights and where.output.shape == weights.shape:
+            path, weights = [test, where], where.output
+            break
+    while (view := only_reader(weights, "Reshape")) and view.output.shape[-1:] == weights.shape[-1:]:
+        path, weights = [*path, view], view.output
+    products = [n for n in data_readers(weights) if n.op == "MatMul" and n.inputs[0] is weights]
+    return [*path, products[0]] if products else None
+
+
+def _read_masks(path: list[Node]) -> _Masks | Refuse:
+    masks = _Masks()
+    for source, node in zip(path, path[1:], strict=False):
+        scores = source.output
+        others = [value for value in node.reads if value is not scores]
+        if len(others) != len(node.reads) - 1:
+            return Refuse("the scores are combined with themselves")
+        if node.op in ("Mul", "Div"):
+            factor = _factor(node, others[0])
+            if factor is None or masks.shape is not None:
+                return Refuse("the scores are scaled by a tensor, or after a mask")
+            masks.scale *= factor
+        elif node.op != "Reshape":
+            if masks.shape not in (None, scores.shape):
+                return Refuse("the scores are reshaped between their masks")
+            masks.shape = scores.shape
+            if node.op == "Add":
+                masks.biases.append(others[0])
+            elif masks.keep or (fill := scalar_constant(others[1])) is None:
+                return Refuse("the scores are selected twice, or replaced by a tensor")
+            else:
+                masks.keep, masks.fill, masks.early_biases = others[0], fill, len(masks.biases)
+                masks.keep_is_inverted = node.inputs[2] is scores
+    if any(node.output in (masks.keep, *masks.biases) for node in path):
+        return Refuse("the scores are combined with themselves")
+    return masks
+
+
+def _factor(node: Node, constant: Value) -> float | None:
+    """Return what a Mul or a Div by a constant multiplies by, if that is an ordinary number."""
+    number = scalar_constant(constant)
+    if number is None or not math.isfinite(number) or not 1e-12 < abs(number) < 1e12:
+        return None
+    return number if node.op == "Mul" else 1 / number if constant is node.inputs[1] else None
+
+
+def _unscaled(value: Value) -> tuple[Value, float, list[Node]]:
+    """Take a constant factor off a query or a key."""
+    node = producer(value, "Mul", "Div") if has_one_reader(value) else None
+    for inner, constant in (node.reads, node.reads[::-1]) if node else ():
+        if node and inner.shape == value.shape and (factor := _factor(node, constant)):
+            return inner, factor, [node]
+    return value, 1.0, []

@@ -1,0 +1,193 @@
+"""Products with constant matrices. Every rule here makes the operator Linear of ops/linear.py."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from graphkiln.pipeline.codegen.packing.epilogue import Activation, Epilogue
+from graphkiln.pipeline.fusion.epilogues import RESHAPES, is_per_channel, match_tail
+from graphkiln.pipeline.fusion.matrices import StoredMatrix, stored_matrix
+from graphkiln.pipeline.fusion.rule import Fuse, Refuse, data_readers, fusion, only_reader, producer
+from graphkiln.pipeline.graph import dims
+from graphkiln.pipeline.graph.dims import Dim
+from graphkiln.pipeline.graph.dtypes import FLOAT32, INT8, UINT8
+from graphkiln.pipeline.graph.model import Node, Value
+from graphkiln.pipeline.ops.matmul import is_tiny
+
+_MOST_INTEGER_DEPTH = 2**31 // 255**2  # No sum of so many products overflows.
+_LEADING_INPUTS = 4  # Of Linear, before those of its parts.
+_PART_ATTRIBUTES = ("transposed", "alphas", "betas", "shapes")
+
+
+@dataclass(frozen=True)
+class _Product:
+    covers: list[Node]
+    x: Value
+    matrix: StoredMatrix
+    bias: Value | None = None
+    residual: Value | None = None
+    alpha: float = 1.0
+    beta: float = 1.0
+    integer: bool = False
+    x_scale: Value | None = None
+    x_zero_point: Value | None = None
+
+
+@fusion(root=("MatMul", "Gemm"), order=7)
+def linear(node: Node) -> Fuse | Refuse | None:
+    """Give a product with a constant matrix its bias, its residual and its activation."""
+    product = _plain_product(node, zero_points=False)
+    return _with_tail(product) if isinstance(product, _Product) else product
+
+
+@fusion(root=("MatMul", "Gemm"), order=6)
+def quantized_linear(node: Node) -> Fuse | Refuse | None:
+    """Multiply two dequantised operands as integers."""
+    dequantize = producer(node.inputs[0], "DequantizeLinear")
+    product = _plain_product(node, zero_points=True) if dequantize else None
+    if not (dequantize and isinstance(product, _Product) and product.matrix.scales):
+        return None
+    x, scale = dequantize.input(0), dequantize.input(1)
+    if x.dtype not in (INT8, UINT8) or scale.dtype is not FLOAT32 or not _is_scalar(scale):
+        return Refuse("its left operand is not 8 bits with one float32 scale")
+    if not dims.proves(_MOST_INTEGER_DEPTH - x.shape[-1]):
+        return Refuse("its sums could overflow 32 bits")
+    covers, zero_point = [dequantize, *product.covers], dequantize.optional_input(2)
+    return _with_tail(
+        replace(product, covers=covers, x=x, integer=True, x_scale=scale, x_zero_point=zero_point)
+    )
+
+
+@fusion(root="MatMulInteger", order=6)
+def dynamically_quantized_linear(node: Node) -> Fuse | Refuse | None:
+    """Quantise, multiply and rescale in one kernel."""
+    quantize = producer(node.inputs[0], "DynamicQuantizeLinear")
+    cast = only_reader(node.output, "Cast")
+    rescale = cast and only_reader(cast.output, "Mul")
+    if not (quantize and cast and rescale and cast.output.dtype is FLOAT32):
+        return None
+    both = producer(next((v for v in rescale.reads if v is not cast.output), None), "Mul")
+    _, x_scale, x_zero_point = quantize.outputs
+    if not (both and x_scale in both.inputs and node.optional_input(2) is x_zero_point is not None):
+        return Refuse("it is not rescaled by the scale and the zero point that quantised it")
+    weights, zero_points = node.input(1), node.optional_input(3)
+    scales = both.input(1 if both.inputs[0] is x_scale else 0)
+    if weights.rank != 2 or not all(v.is_weight for v in (weights, scales, zero_points) if v):
+        return Refuse("its weights are not a constant matrix")
+    by_column = _is_scalar(scales) or is_per_channel(scales, node.output, -1)
+    if not by_column or rescale.output.shape != node.output.shape:
+        return Refuse("its scales do not go by column")
+    matrix = StoredMatrix(weights, False, (), scales, zero_points)
+    covers = [quantize, both, node, cast, rescale]
+    return _with_tail(_Product(covers, quantize.input(0), matrix, integer=True))
+
+
+def _is_scalar(value: Value) -> bool:
+    return dims.product(value.shape) == 1
+
+
+def _plain_product(node: Node, *, zero_points: bool) -> _Product | Refuse | None:
+    x, weights, attributes = node.input(0), node.input(1), node.attributes
+    if not weights.is_weight or weights.rank != 2 or x.dtype is not FLOAT32:
+        return None
+    if is_tiny(*weights.shape) or node.output.shape[-1] == 1:
+        return None
+    if attributes.get("transA"):
+        return Refuse("its left operand is transposed")
+    transposed = bool(attributes.get("transB"))
+    matrix = stored_matrix(weights, transposed=transposed, zero_points=zero_points)
+    alpha, beta = attributes.get("alpha", 1.0), attributes.get("beta", 1.0)
+    product = _Product([*matrix.covers, node], x, matrix, alpha=alpha, beta=beta)
+    term = node.optional_input(2) if beta else None
+    if term is None:
+        return replace(product, beta=1.0)
+    if _is_scalar(term) or is_per_channel(term, node.output, -1):
+        return replace(product, bias=term)
+    if term.shape == node.output.shape and beta == 1:
+        return replace(product, residual=term)
+    return Refuse("what it adds is neither a bias nor a residual")
+
+
+def _with_tail(product: _Product) -> Fuse:
+    result, matrix = product.covers[-1].output, product.matrix
+    tail = match_tail(result, -1, bias=not product.bias, residual=not product.residual)
+    residual, epilogue = product.residual or tail.residual, tail.epilogue
+    alpha, beta = product.alpha, product.beta
+    plain_factor = epilogue.activation == Activation.IDENTITY and not epilogue.shift
+    if plain_factor and epilogue.scale and not residual:  # So that it can merge with its siblings.
+        alpha, beta, epilogue = alpha * epilogue.scale, beta * epilogue.scale, Epilogue()
+    x, covers = product.x, [*product.covers, *tail.covers]
+    # Before its rows were flattened, their shape says where the batch items lie.
+    while (view := producer(x, *RESHAPES)) and not view.binds:
+        if view.input(0).shape[-1:] != x.shape[-1:] or view.input(0).rank <= x.rank:
+            break
+        x, covers = view.input(0), [view, *covers]
+    inputs = [x, product.x_scale, product.x_zero_point, residual]
+    inputs += [matrix.weights, matrix.scales, matrix.zero_points, product.bias or tail.bias]
+    attributes = {
+        "transposed": [int(matrix.transposed)],
+        "alphas": [alpha],
+        "betas": [beta],
+        "shapes": [list(tail.output.shape)],
+        "epilogue": epilogue.numbers(),
+        "integer": int(product.integer),
+        "batch": _batch_size(x),
+    }
+    return Fuse("Linear", covers, inputs, attributes)
+
+
+def _batch_size(value: Value) -> Dim:
+    """Return the first size of an input that a value comes from."""
+    while node := value.producer:
+        if node.op == "Linear" and node.engine == "native":
+            batch: Dim = node.attributes["batch"]
+            return batch
+        varying = [v for v in node.reads if v.constant is None and v.derived_from is None]
+        if not varying:
+            break
+        value = max(varying, key=lambda v: (v.elements is None, dims.typical_size(v.shape)))
+    return value.shape[0] if value.rank > 1 else 0
+
+
+@fusion(root="Linear", order=30)
+def merged_linears(node: Node) -> Fuse | None:
+    """Make one product of those that share a left operand, such as queries, keys and values."""
+    kind = _kind(node)
+    readers = data_readers(node.input(0))
+    siblings = [n for n in readers if (n.op, n.domain) == (node.op, node.domain) and _kind(n) == kind]
+    if kind is None or len(siblings) < 2:
+        return None
+    inputs = [*node.inputs[:_LEADING_INPUTS]]
+    inputs += [value for sibling in siblings for value in sibling.inputs[_LEADING_INPUTS:]]
+    attributes = node.attributes | {
+        name: [entry for sibling in siblings for entry in sibling.attributes[name]]
+        for name in _PART_ATTRIBUTES
+    }
+    return Fuse("Linear", siblings, inputs, attributes, [v for n in siblings for v in n.results])
+
+
+def _kind(node: Node) -> tuple[Any, ...] | None:
+    """Return what products must share to merge, or None for one that is better left alone."""
+    *left, residual = node.inputs[:_LEADING_INPUTS]
+    constant = all(value.is_weight for value in node.inputs[_LEADING_INPUTS:] if value)
+    if residual or not constant or any(value.is_output for value in node.results):
+        return None
+    storage = node.input(_LEADING_INPUTS).dtype
+    return (*left, storage, node.attributes["integer"], *node.attributes["epilogue"])
+
+
+@fusion(root="Gather", order=31)
+def tied_embedding(gather: Node) -> Fuse | None:
+    """Look embeddings up in the packed copy that a product has of the same table."""
+    table, to = gather.input(0), gather.output.dtype
+    if not table.is_weight or table.rank != 2 or gather.attributes.get("axis", 0) % 2 or not to:
+        return None
+    matrix = stored_matrix(table, transposed=True)
+    for reader in data_readers(matrix.weights):
+        attributes = reader.attributes
+        if reader.op == "Linear" and reader.engine == "native" and not attributes["integer"]:
+            alike = attributes["transposed"] == [matrix.transposed]
+            if alike and reader.inputs[_LEADING_INPUTS] is matrix.weights:
+                inputs = [matrix.weights, matrix.scales, gather.input(1)]
+                own = {"transposed": int(matrix.transposed), "to": to.code}
+                return Fuse("GatherPacked", [*matrix.covers, gather], inputs, own)
+    return None

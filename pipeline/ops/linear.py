@@ -1,0 +1,259 @@
+"""Products with constant matrices, which are packed at compile time."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from graphkiln.pipeline.codegen import ir
+from graphkiln.pipeline.codegen.ir import CName, Field, Operand, Scalar, Tensor
+from graphkiln.pipeline.codegen.ir.evaluate import evaluate
+from graphkiln.pipeline.codegen.ir.knowledge import Packed
+from graphkiln.pipeline.codegen.packing.epilogue import Epilogue
+from graphkiln.pipeline.codegen.packing.gemm import STORAGES, may_be_fast, pack_weights
+from graphkiln.pipeline.codegen.packing.integer_gemm import pack_integer_weights
+from graphkiln.pipeline.graph import dims
+from graphkiln.pipeline.graph.dims import Dim, Shape
+from graphkiln.pipeline.graph.dtypes import BY_CODE, FLOAT32, INT8, INT32, UINT8, Array, DType
+from graphkiln.pipeline.graph.model import OWN_DOMAIN
+from graphkiln.pipeline.ops.indexing import checked_indices
+from graphkiln.pipeline.ops.registry import lowering
+
+_NO_EPILOGUE = Epilogue()
+_ANY_SIZE = (2,)  # Stands for the shape of an array that only a kernel reads.
+_INTEGER_INPUTS = {
+    FLOAT32: "KILN_QUANTIZE_DYNAMICALLY",
+    UINT8: "KILN_UNSIGNED_BYTES",
+    INT8: "KILN_SIGNED_BYTES",
+}
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some columns of a product: `alpha * x @ ((weights - zero_points) * scales) + beta * bias`."""
+
+    weights: Tensor  # [depth, columns]
+    scales: Tensor | None = None  # One, or one for each column; so too the zero points.
+    zero_points: Tensor | None = None  # Only for `integer_linear`.
+    bias: Tensor | None = None
+    alpha: float = 1.0
+    beta: float = 1.0
+
+    @property
+    def columns(self) -> int:
+        columns = self.weights.shape[1]
+        assert isinstance(columns, int)
+        return columns
+
+
+def linear(
+    x: Tensor,
+    parts: Sequence[Part],
+    *,
+    residual: Tensor | None = None,
+    epilogue: Epilogue = _NO_EPILOGUE,
+    item_rows: Dim = 0,
+    twins: Sequence[Tensor] = (),
+) -> Tensor:
+    """Multiply the last axis of a float32 `x` by the parts, side by side.
+
+    Runs of `item_rows` rows belong to one batch item; 0 keeps every row apart.
+    """
+    depth = ir.require_equal(x.shape[-1], parts[0].weights.shape[0], "its matrices' inner sizes")
+    a = ir.reshape(x, [dims.product(x.shape[:-1]), depth])
+    operands = [Operand("a", a, ("a_stride", None))]
+    operands += [Operand(name, array) for name, array in _float_weights(parts).items()]
+    storage = CName(f"KILN_{STORAGES[parts[0].weights.dtype.name].name}")
+    fields: dict[str, Field] = {"storage": storage, "item_rows": item_rows}
+    return _call("gemm", x, parts, operands, fields, residual, epilogue, FLOAT32, twins)
+
+
+def integer_linear(
+    x: Tensor,
+    parts: Sequence[Part],
+    *,
+    scale: Tensor | None = None,
+    zero_point: Tensor | None = None,
+    residual: Tensor | None = None,
+    epilogue: Epilogue = _NO_EPILOGUE,
+    twins: Sequence[Tensor] = (),
+) -> Tensor:
+    """The same in 8 bits. A float32 `x` is quantised as DynamicQuantizeLinear would do it.
+
+    The result is float32 if the parts have scales, and otherwise the int32 sums.
+    """
+    ir.require_equal(x.shape[-1], parts[0].weights.shape[0], "its matrices' inner sizes")
+    target, scaled = ir.settings().target, parts[0].scales is not None
+
+    def pack() -> Mapping[str, Array]:
+        zeros = [_per_column(part.zero_points, part, 0) for part in parts]
+        matrix, scales = _joined_weights(parts), _joined_scales(parts) if scaled else None
+        return pack_integer_weights(matrix, np.concatenate(zeros), scales, target)
+
+    types = {"weights": INT8, "repeat_starts": INT32, "repeats": INT32, "column_sums": INT32}
+    types |= {"column_scales": FLOAT32} if scaled else {}
+    arrays = packed_together({name: (dtype, _ANY_SIZE) for name, dtype in types.items()}, pack)
+    given = {"a": x, "a_scale": scale, "a_zero_point": zero_point, **arrays}
+    operands = [Operand(name, tensor) for name, tensor in given.items() if tensor]
+    fields: dict[str, Field] = {"input": CName(_INTEGER_INPUTS[x.dtype])}
+    dtype = FLOAT32 if scaled else INT32
+    return _call("integer_gemm", x, parts, operands, fields, residual, epilogue, dtype, twins)
+
+
+def packed_together(
+    types: Mapping[str, tuple[DType, tuple[int, ...]]], pack: Callable[[], Mapping[str, Any]]
+) -> dict[str, Tensor]:
+    """Like `ir.packed`, for arrays that one function makes. Only "weights" is not kept."""
+    made: dict[str, Array] = {}
+
+    def load(name: str) -> Array:
+        if name not in made:
+            made.update(pack())
+        return made.pop(name) if name == "weights" else made[name]
+
+    return {name: Packed(*kind, partial(load, name)) for name, kind in types.items()}
+
+
+def epilogue_fields(epilogue: Epilogue) -> dict[str, Field]:
+    return {f"epilogue.{name}": value for name, value in epilogue.fields().items()}
+
+
+def _call(
+    kernel: str,
+    x: Tensor,
+    parts: Sequence[Part],
+    operands: list[Operand],
+    fields: dict[str, Field],
+    residual: Tensor | None,
+    epilogue: Epilogue,
+    dtype: DType,
+    twins: Sequence[Tensor],
+) -> Tensor:
+    rows, depth = dims.product(x.shape[:-1]), parts[0].weights.shape[0]
+    columns = sum(part.columns for part in parts)
+    if any(part.bias for part in parts):
+        operands.append(Operand("epilogue.bias", _joined_bias(parts)))
+    if residual:
+        term = ir.reshape(residual, [rows, columns])
+        operands.append(Operand("epilogue.residual", term, ("epilogue.residual_stride", None)))
+    (y,) = ir.call(
+        kernel,
+        operands,
+        [ir.Out("c", dtype, (rows, columns), ("c_stride", None))],
+        {"rows": rows, "depth": depth, "columns": columns, **fields, **epilogue_fields(epilogue)},
+        flops=2 * rows * depth * columns,
+        twins=[ir.reshape(twin, [rows, columns]) for twin in twins],
+    )
+    return ir.reshape(y, (*x.shape[:-1], columns))
+
+
+def _float_weights(parts: Sequence[Part]) -> dict[str, Tensor]:
+    settings, dtype = ir.settings(), parts[0].weights.dtype
+    plain, panel = settings.options.plain_arithmetic, settings.target.panel
+    depth, columns = parts[0].weights.shape[0], sum(part.columns for part in parts)
+    assert isinstance(depth, int)
+    fast = may_be_fast(depth, columns, plain)
+    scaled = any(part.scales or part.alpha != 1 for part in parts)
+
+    def pack() -> Mapping[str, Any]:
+        matrix, scales = _joined_weights(parts), _joined_scales(parts) if scaled else None
+        packed = pack_weights(matrix, settings.target, plain_arithmetic=plain, column_scales=scales)
+        return packed.fields()
+
+    stored = columns + -columns % (2 * panel if fast else panel)
+    types = {"weights": (dtype, (stored // panel, depth, panel))}
+    extras = {
+        "column_scales": stored if fast or scaled else 0,
+        "widening_scales": stored if fast and dtype is not FLOAT32 else 0,
+        "depth_energies": depth if fast else 0,
+    }
+    return packed_together(types | {k: (FLOAT32, (n,)) for k, n in extras.items() if n}, pack)
+
+
+def _joined_weights(parts: Sequence[Part]) -> Array:
+    matrices = [evaluate(part.weights) for part in parts]
+    return matrices[0] if len(parts) == 1 else np.concatenate(matrices, axis=1)
+
+
+def _joined_scales(parts: Sequence[Part]) -> Array:
+    scales = [_per_column(part.scales, part, 1).astype(np.float32) * part.alpha for part in parts]
+    return np.concatenate(scales)
+
+
+def _per_column(values: Tensor | None, part: Part, default: int) -> Array:
+    return np.broadcast_to(evaluate(values).ravel() if values else default, part.columns)
+
+
+def _joined_bias(parts: Sequence[Part]) -> Tensor:
+    biases = []
+    for part in parts:
+        bias = ir.reshape(part.bias, [part.bias.size]) if part.bias else ir.full([], 0, FLOAT32)
+        biases.append(ir.broadcast_to(bias if part.beta == 1 else bias * part.beta, [part.columns]))
+    if all(part.bias is None or ir.is_weight(part.bias) for part in parts):
+        shape = [sum(part.columns for part in parts)]
+        return ir.packed(FLOAT32, shape, lambda *arrays: np.concatenate(arrays), *biases)
+    return ir.concat(biases, 0)
+
+
+@lowering("Linear", domain=OWN_DOMAIN, widen=False)
+def fused_linear(
+    x: Tensor,
+    x_scale: Tensor | None,
+    x_zero_point: Tensor | None,
+    residual: Tensor | None,
+    *operands: Any,
+    transposed: Sequence[int],
+    alphas: Sequence[float],
+    betas: Sequence[float],
+    shapes: Sequence[Shape],
+    epilogue: Sequence[float],
+    integer: int,
+    batch: Dim,
+) -> list[Tensor]:
+    """Each output is a part, and has four operands: weights, scales, zero points and bias."""
+    parts = []
+    for n, (flip, alpha, beta) in enumerate(zip(transposed, alphas, betas, strict=True)):
+        weights, scales, zero_points, bias = operands[4 * n : 4 * n + 4]
+        matrix = ir.transpose(weights, [1, 0]) if flip else weights
+        parts.append(Part(matrix, scales, zero_points, bias, alpha, beta))
+    finish = Epilogue.of(epilogue)
+    if integer:
+        y = integer_linear(
+            x, parts, scale=x_scale, zero_point=x_zero_point, residual=residual, epilogue=finish
+        )
+    else:
+        y = linear(x, parts, residual=residual, epilogue=finish, item_rows=_item_rows(x, batch))
+    outputs, start = [], 0
+    for part, shape in zip(parts, shapes, strict=True):
+        outputs.append(ir.reshape(ir.narrow(y, -1, start, part.columns), shape))
+        start += part.columns
+    return outputs
+
+
+def _item_rows(x: Tensor, batch: Dim) -> Dim:
+    """Count the consecutive rows that surely belong to one of the model's batch items."""
+    if batch == 1:
+        return dims.product(x.shape[:-1])
+    return 0 if x.rank < 3 or batch in x.shape[1:-1] else dims.product(x.shape[1:-1])
+
+
+@lowering("GatherPacked", domain=OWN_DOMAIN, widen=False)
+def gather_packed(
+    weights: Tensor, scales: Tensor | None, indices: Tensor, *, transposed: int, to: int
+) -> Tensor:
+    """Look up columns of a matrix in the form that `linear` stores it, so that it is stored once."""
+    part = Part(ir.transpose(weights, [1, 0]) if transposed else weights)
+    stored = _float_weights([part])
+    panels, places = stored["weights"], checked_indices(indices, part.columns)
+    factors = stored.get("column_scales") if weights.dtype is FLOAT32 else None
+    if scales:
+        factors = ir.broadcast_to(ir.reshape(scales, [scales.size]), [part.columns])
+
+    def element(*index: Dim) -> Scalar:
+        column, width = ir.lookup(places[index[:-1]], part.columns), panels.shape[2]
+        value = panels[column // width, index[-1], column % width].cast(BY_CODE[to])
+        return value * factors[column] if factors else value
+
+    return ir.Map((*indices.shape, panels.shape[1]), element)
