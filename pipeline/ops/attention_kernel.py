@@ -43,7 +43,11 @@ def attend(
     fields: dict[str, Field] = {"batches": batches, "heads": heads, "queries": queries}
     fields |= {"keys": keys, "depth": depth, "value_depth": value_depth}
     fields |= {"group": 1 if shared == heads else heads // shared}
-    fields |= {"scale": float(scale), "fill": float(fill), "keep_is_inverted": int(keep_is_inverted)}
+    fields |= {
+        "scale": float(scale),
+        "fill": float(fill),
+        "keep_is_inverted": int(keep_is_inverted),
+    }
     # Nearly every model joins the heads next, so that is how they are stored.
     shape = (batches, queries, heads, value_depth)
     (output,) = ir.call(

@@ -91,7 +91,9 @@ def _path_to_product(weights: Value) -> list[Node] | None:
         if test and zero and where.inputs[2] is weights and where.output.shape == weights.shape:
             path, weights = [test, where], where.output
             break
-    while (view := only_reader(weights, "Reshape")) and view.output.shape[-1:] == weights.shape[-1:]:
+    while (view := only_reader(weights, "Reshape")) and view.output.shape[-1:] == weights.shape[
+        -1:
+    ]:
         path, weights = [*path, view], view.output
     products = [n for n in data_readers(weights) if n.op == "MatMul" and n.inputs[0] is weights]
     return [*path, products[0]] if products else None

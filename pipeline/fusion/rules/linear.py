@@ -58,27 +58,32 @@ def quantized_linear(node: Node) -> Fuse | Refuse | None:
 
 
 @fusion(root="MatMulInteger", order=6)
-def dynamically_quantized_linear(node: Node) -> Fuse | Refuse | None:
-    """Quantise, multiply and rescale in one kernel."""
-    quantize = producer(node.inputs[0], "DynamicQuantizeLinear")
+def rescaled_integer_linear(node: Node) -> Fuse | Refuse | None:
+    """Rescale an integer product in its kernel, and quantise there too if that is dynamic."""
     cast = only_reader(node.output, "Cast")
     rescale = cast and only_reader(cast.output, "Mul")
-    if not (quantize and cast and rescale and cast.output.dtype is FLOAT32):
+    if not (cast and rescale and cast.output.dtype is FLOAT32):
         return None
-    both = producer(next((v for v in rescale.reads if v is not cast.output), None), "Mul")
-    _, x_scale, x_zero_point = quantize.outputs
-    if not (both and x_scale in both.inputs and node.optional_input(2) is x_zero_point is not None):
-        return Refuse("it is not rescaled by the scale and the zero point that quantised it")
-    weights, zero_points = node.input(1), node.optional_input(3)
-    scales = both.input(1 if both.inputs[0] is x_scale else 0)
+    x, weights = node.input(0), node.input(1)
+    x_zero_point, zero_points = node.optional_input(2), node.optional_input(3)
+    scales = rescale.input(1 if rescale.inputs[0] is cast.output else 0)
+    covers, x_scale = [node, cast, rescale], None
+    if not scales.is_weight and (both := producer(scales, "Mul")):
+        x_scale, scales = sorted(both.reads, key=lambda value: value.is_weight)
+        covers.insert(0, both)
     if weights.rank != 2 or not all(v.is_weight for v in (weights, scales, zero_points) if v):
-        return Refuse("its weights are not a constant matrix")
+        return Refuse("its weights are not a constant matrix with constant scales")
     by_column = _is_scalar(scales) or is_per_channel(scales, node.output, -1)
-    if not by_column or rescale.output.shape != node.output.shape:
+    by_tensor = all(_is_scalar(value) for value in (x_scale, x_zero_point) if value)
+    if not (by_column and by_tensor) or rescale.output.shape != node.output.shape:
         return Refuse("its scales do not go by column")
+    quantize = producer(x, "DynamicQuantizeLinear")
+    if quantize and quantize.outputs == [x, x_scale, x_zero_point] and x_scale and x_zero_point:
+        x, x_scale, x_zero_point, covers = quantize.input(0), None, None, [quantize, *covers]
     matrix = StoredMatrix(weights, False, (), scales, zero_points)
-    covers = [quantize, both, node, cast, rescale]
-    return _with_tail(_Product(covers, quantize.input(0), matrix, integer=True))
+    return _with_tail(
+        _Product(covers, x, matrix, integer=True, x_scale=x_scale, x_zero_point=x_zero_point)
+    )
 
 
 def _is_scalar(value: Value) -> bool:
@@ -153,7 +158,9 @@ def merged_linears(node: Node) -> Fuse | None:
     """Make one product of those that share a left operand, such as queries, keys and values."""
     kind = _kind(node)
     readers = data_readers(node.input(0))
-    siblings = [n for n in readers if (n.op, n.domain) == (node.op, node.domain) and _kind(n) == kind]
+    siblings = [
+        n for n in readers if (n.op, n.domain) == (node.op, node.domain) and _kind(n) == kind
+    ]
     if kind is None or len(siblings) < 2:
         return None
     inputs = [*node.inputs[:_LEADING_INPUTS]]
