@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
-from graphkiln.pipeline.codegen.packing.convolution import pack_depthwise, pack_direct
+from graphkiln.pipeline.codegen.packing.convolution import pack_filters
 from graphkiln.pipeline.codegen.packing.epilogue import Activation, Epilogue
 from tests.kernel_harness import TARGET, build, context, guarded, pointer
 
@@ -24,11 +24,16 @@ _Epilogue = structure(
     activation=c_int32,
     **dict.fromkeys(["alpha", "beta", "scale", "shift"], c_float),
 )
-_HEAD = {"input": c_void_p, "window": _Window, "weights": c_void_p}
-_TAIL = {"output": c_void_p, "output_stride": c_int64, "epilogue": _Epilogue}
-_Direct = structure(**_HEAD, groups=c_int64, channels=c_int64, filters=c_int64, **_TAIL)
-_Depthwise = structure(**_HEAD, channels=c_int64, **_TAIL)
-_Winograd = structure(direct=_Direct, height=c_int64 * 3, width=c_int64 * 3)
+_Arguments = structure(
+    input=c_void_p,
+    window=_Window,
+    weights=c_void_p,
+    **dict.fromkeys(["groups", "channels", "filters"], c_int64),
+    output=c_void_p,
+    output_stride=c_int64,
+    epilogue=_Epilogue,
+    forms=c_int64 * 3 * 2,
+)
 
 _ACTIVATIONS = {
     Activation.IDENTITY: lambda x, _: x,
@@ -107,27 +112,28 @@ class Call:
         self.function = getattr(build(kernel, target=target), f"kiln_{kernel}")
         self.gap, self.front, self.buffers = problem.gap, front, []
         self.output = self._place(np.full(problem.shape, np.nan, np.float32), self.gap)
-        shared = {
-            "input": pointer(self._place(problem.input, self.gap)),
-            "window": self._window(problem),
-            "output": pointer(self.output),
-            "output_stride": problem.shape[-1] + self.gap,
-            "epilogue": _Epilogue(
-                bias=pointer(self._place(problem.bias)),
-                residual=pointer(self._place(problem.residual, self.gap)),
-                residual_stride=problem.shape[-1] + self.gap,
+        source = self._place(problem.input, self.gap)
+        groups, panel = (
+            (1, target.lanes) if kernel == "depthwise" else (problem.groups, target.panel)
+        )
+        shape = (groups, len(problem.weights) // groups, problem.channels, -1)
+        weights = pack_filters(problem.weights.reshape(shape), panel)
+        stride = problem.shape[-1] + self.gap
+        self.arguments = _Arguments(
+            pointer(source),
+            self._window(problem),
+            pointer(self._place(weights)),
+            *(problem.groups, problem.channels, problem.filters),
+            pointer(self.output),
+            stride,
+            _Epilogue(
+                pointer(self._place(problem.bias)),
+                pointer(self._place(problem.residual, self.gap)),
+                stride,
                 **problem.epilogue.fields(),
             ),
-        }
-        if kernel == "depthwise":
-            weights = pointer(self._place(pack_depthwise(problem.weights, target.lanes)))
-            self.arguments = _Depthwise(weights=weights, channels=problem.groups, **shared)
-            return
-        direct = pack_direct(problem.weights, problem.groups, target.panel)
-        sizes = {name: getattr(problem, name) for name in ["groups", "channels", "filters"]}
-        self.arguments = _Direct(weights=pointer(self._place(direct)), **sizes, **shared)
-        if kernel == "winograd":
-            self.arguments = _Winograd(self.arguments, *map(astuple, forms))
+            tuple(map(astuple, forms or ())),
+        )
 
     def run(self, threads=1):
         self.output[...] = 7

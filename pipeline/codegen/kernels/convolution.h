@@ -4,6 +4,12 @@
 
 #include "window.h"
 
+/* Winograd's F(outputs, points - outputs + 1) along one axis. A window that is longer, or strided,
+ * is cut into segments, which count as further channels. A segment's taps lie a stride apart. */
+typedef struct {
+    int64_t points, outputs, segments;
+} kiln_winograd_form;
+
 typedef struct {
     const float *input;
     kiln_window window;
@@ -13,6 +19,7 @@ typedef struct {
     float *output;
     int64_t output_stride;  /* From pixel to pixel. */
     kiln_epilogue epilogue; /* Its rows are the output's pixels. */
+    kiln_winograd_form height_form, width_form; /* Only kiln_winograd reads these. */
 } kiln_convolution_arguments;
 
 kiln_status kiln_convolution(const kiln_context *, const kiln_convolution_arguments *);

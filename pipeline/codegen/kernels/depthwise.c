@@ -90,7 +90,7 @@ KILN_INLINE void convolve_vector(int across, int step, const depthwise_plan *pla
 KILN_INLINE void convolve_runs(int across, int step, const depthwise_plan *plan, int64_t run,
                                int64_t end, const float **table) {
     const kiln_depthwise_arguments *a = plan->a;
-    int64_t width = a->window.width.outputs, channels = a->channels;
+    int64_t width = a->window.width.outputs, channels = a->groups;
     int64_t pixel = run / plan->line_runs * width + run % plan->line_runs * RUN;
     window_position at = kiln_window_position(&a->window, pixel);
     /* A clamp is applied in registers, and any other epilogue to what has been stored. */
@@ -142,9 +142,9 @@ kiln_status kiln_depthwise(const kiln_context *context, const kiln_depthwise_arg
     plan.rows = taps / plan.across;
     plan.line_runs = kiln_divide_up(a->window.width.outputs, RUN);
     plan.runs = pixels / a->window.width.outputs * plan.line_runs;
-    plan.blocks = kiln_min(kiln_divide_up(pixels * taps * a->channels, BLOCK_PRODUCTS), plan.runs);
+    plan.blocks = kiln_min(kiln_divide_up(pixels * taps * a->groups, BLOCK_PRODUCTS), plan.runs);
     int64_t entries = plan.rows * SPAN(plan.across, 2);
-    plan.scratch = kiln_window_scratch(context, a->channels, 0, entries * sizeof(float *));
+    plan.scratch = kiln_window_scratch(context, a->groups, 0, entries * sizeof(float *));
     if (!plan.scratch.padding) return KILN_OUT_OF_MEMORY;
     kiln_parallel_for(context, convolve_block, &plan, plan.blocks);
     return KILN_OK;

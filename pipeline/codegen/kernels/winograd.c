@@ -96,13 +96,13 @@ KILN_INLINE int64_t block_start(const winograd_plan *plan, int64_t block) {
 }
 
 KILN_INLINE const float *plain_weights(const winograd_plan *plan, int64_t filter, int64_t channel) {
-    const kiln_convolution_arguments *direct = &plan->layout.a->direct;
-    return direct->weights + filter * window_taps(&direct->window) * direct->channels +
+    const kiln_winograd_arguments *a = plan->layout.a;
+    return a->weights + filter * window_taps(&a->window) * a->channels +
            channel * PANEL;
 }
 
 KILN_INLINE int64_t strip_channels(const winograd_plan *plan, int64_t strip) {
-    return kiln_min(plan->layout.strip, plan->layout.a->direct.channels - strip * plan->layout.strip);
+    return kiln_min(plan->layout.strip, plan->layout.a->channels - strip * plan->layout.strip);
 }
 
 static void keep_weights(const void *arguments, int64_t item, int32_t thread) {
@@ -114,12 +114,12 @@ static void keep_weights(const void *arguments, int64_t item, int32_t thread) {
 
 /* The plain weights that follow a strip of the chunk that starts at `filter`. */
 static weight_stream next_strip(const winograd_plan *plan, int64_t filter, int64_t strip) {
-    const kiln_convolution_arguments *direct = &plan->layout.a->direct;
+    const kiln_winograd_arguments *a = plan->layout.a;
     if (++strip == plan->strips) strip = 0, filter += plan->chunk;
-    if (filter >= direct->filters) filter = 0;
+    if (filter >= a->filters) filter = 0;
     return start_stream(plain_weights(plan, filter, strip * plan->layout.strip),
-                        window_taps(&direct->window) * plan->chunk / PANEL,
-                        strip_channels(plan, strip) * PANEL, direct->channels * PANEL);
+                        window_taps(&a->window) * plan->chunk / PANEL,
+                        strip_channels(plan, strip) * PANEL, a->channels * PANEL);
 }
 
 static void finish_chunk(const winograd_plan *plan, int64_t block, int64_t chunk,
@@ -127,7 +127,7 @@ static void finish_chunk(const winograd_plan *plan, int64_t block, int64_t chunk
     const winograd_layout *layout = &plan->layout;
     int64_t first = block_start(plan, block), patches = block_start(plan, block + 1) - first;
     int64_t filter = chunk * plan->chunk;
-    int64_t filters = kiln_min(plan->chunk, layout->a->direct.filters - filter);
+    int64_t filters = kiln_min(plan->chunk, layout->a->filters - filter);
     float *products = plan->products + thread * plan->product_floats;
     for (int64_t strip = 0; strip < plan->strips; strip++, values += layout->value_strip_stride) {
         int64_t channels = strip_channels(plan, strip);
@@ -194,15 +194,15 @@ KILN_INLINE int64_t odd_lines(int64_t floats) {
 /* All that decides the order of the sums, and so may not depend on the threads. */
 static winograd_plan plan_strips(const kiln_winograd_arguments *a) {
     winograd_plan plan = {
-        .layout = {a, .down = count_patches(&a->direct.window.height, &a->height),
-                   .across = count_patches(&a->direct.window.width, &a->width)},
-        .points = a->height.points * a->width.points,
-        .segments = a->height.segments * a->width.segments,
-        .strips = kiln_divide_up(a->direct.channels, STRIP),
+        .layout = {a, .down = count_patches(&a->window.height, &a->height_form),
+                   .across = count_patches(&a->window.width, &a->width_form)},
+        .points = a->height_form.points * a->width_form.points,
+        .segments = a->height_form.segments * a->width_form.segments,
+        .strips = kiln_divide_up(a->channels, STRIP),
     };
     winograd_layout *layout = &plan.layout;
-    plan.patches = a->direct.window.images * layout->down * layout->across;
-    layout->strip = kiln_round_up(kiln_divide_up(a->direct.channels, plan.strips), LANES);
+    plan.patches = a->window.images * layout->down * layout->across;
+    layout->strip = kiln_round_up(kiln_divide_up(a->channels, plan.strips), LANES);
     int64_t channels = strip_channels(&plan, 0);
     layout->value_patch_stride = (plan.segments - 1) * channels + layout->strip;
     layout->weight_point_stride = odd_lines(plan.segments * channels * PANEL);
@@ -212,12 +212,12 @@ static winograd_plan plan_strips(const kiln_winograd_arguments *a) {
 }
 
 KILN_INLINE int64_t panel_strips(const winograd_plan *plan) {
-    return kiln_divide_up(plan->layout.a->direct.filters, PANEL) * plan->strips;
+    return kiln_divide_up(plan->layout.a->filters, PANEL) * plan->strips;
 }
 
 static void plan_blocks(winograd_plan *plan, int64_t threads) {
     winograd_layout *layout = &plan->layout;
-    int64_t filters = layout->a->direct.filters, patches = MOST_BLOCK_PATCHES;
+    int64_t filters = layout->a->filters, patches = MOST_BLOCK_PATCHES;
     plan->keeps_weights = plan->patches > 2 * MOST_BLOCK_PATCHES &&
                           panel_strips(plan) * plan->weight_floats <= MOST_KEPT_FLOATS;
     plan->chunk = plan->keeps_weights ? STRIP : kiln_max(PANEL, NARROW);
@@ -278,9 +278,9 @@ static kiln_status convolve_images(const kiln_context *context, const kiln_winog
         kiln_parallel_for(context, transform_shared_patch, &plan, plan.blocks * plan.block_patches);
         kiln_parallel_for(context, finish_shared_chunk, &plan, plan.blocks * plan.chunks);
     }
-    for (int64_t image = 0; image < a->direct.window.images && !status; image++) {
+    for (int64_t image = 0; image < a->window.images && !status; image++) {
         if (!spoilt[image]) continue;
-        kiln_convolution_arguments one = select_images(a->direct, image, 1);
+        kiln_convolution_arguments one = select_images(*a, image, 1);
         status = kiln_convolution(context, &one);
     }
     return status;
@@ -288,10 +288,9 @@ static kiln_status convolve_images(const kiln_context *context, const kiln_winog
 
 kiln_status kiln_winograd(const kiln_context *context, const kiln_winograd_arguments *a) {
     kiln_status status = KILN_OK;
-    kiln_winograd_arguments part = *a;
-    int64_t images = a->direct.window.images;
+    int64_t images = a->window.images;
     for (int64_t first = 0; first < images && !status; first += MOST_IMAGES) {
-        part.direct = select_images(a->direct, first, kiln_min(MOST_IMAGES, images - first));
+        kiln_winograd_arguments part = select_images(*a, first, kiln_min(MOST_IMAGES, images - first));
         status = convolve_images(context, &part);
     }
     return status;

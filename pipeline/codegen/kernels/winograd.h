@@ -12,16 +12,7 @@
 
 #include "convolution.h"
 
-/* F(outputs, points - outputs + 1) along one axis. A window that is longer than that, or strided,
- * is cut into segments, which count as further channels. A segment's taps lie a stride apart. */
-typedef struct {
-    int64_t points, outputs, segments;
-} kiln_winograd_form;
-
-typedef struct {
-    kiln_convolution_arguments direct;
-    kiln_winograd_form height, width;
-} kiln_winograd_arguments;
+typedef kiln_convolution_arguments kiln_winograd_arguments;
 
 kiln_status kiln_winograd(const kiln_context *, const kiln_winograd_arguments *);
 

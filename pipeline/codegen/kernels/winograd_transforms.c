@@ -37,8 +37,8 @@ KILN_INLINE patch_corner find_patch(const winograd_layout *layout, int64_t patch
     int64_t line = patch / layout->across;
     return (patch_corner){
         .image = line / layout->down,
-        .y = patch_start(&a->direct.window.height, &a->height, line % layout->down),
-        .x = patch_start(&a->direct.window.width, &a->width, patch % layout->across),
+        .y = patch_start(&a->window.height, &a->height_form, line % layout->down),
+        .x = patch_start(&a->window.width, &a->width_form, patch % layout->across),
     };
 }
 
@@ -70,8 +70,8 @@ KILN_INLINE void forward_pixels(int points, const winograd_layout *layout, const
         int inside = line && axis_holds(axis, position);
         from[i] = inside ? line + position * axis->pitch : layout->zeros;
     }
-    const kiln_axis *width = &layout->a->direct.window.width;
-    int64_t next_patch = layout->a->width.outputs * width->stride * width->dilation * width->pitch;
+    const kiln_axis *width = &layout->a->window.width;
+    int64_t next_patch = layout->a->width_form.outputs * width->stride * width->dilation * width->pitch;
     for (int64_t c = 0; c < channels; c += LINE_FLOATS)
         KILN_UNROLL for (int i = 0; i < points; i++) __builtin_prefetch(from[i] + next_patch + c);
     forward_channels(points, from, channels, to, stride);
@@ -79,10 +79,10 @@ KILN_INLINE void forward_pixels(int points, const winograd_layout *layout, const
 
 KILN_INLINE void forward_columns(int points, const winograd_layout *layout, const float *image,
                                  int64_t y, int64_t x, int64_t channels, strip_grid grid) {
-    const kiln_axis *width = &layout->a->direct.window.width;
-    for (int j = 0; j < layout->a->width.points; j++, x += width->stride * width->dilation) {
+    const kiln_axis *width = &layout->a->window.width;
+    for (int j = 0; j < layout->a->width_form.points; j++, x += width->stride * width->dilation) {
         const float *column = axis_holds(width, x) ? image + x * width->pitch : 0;
-        forward_pixels(points, layout, column, &layout->a->direct.window.height, y, channels,
+        forward_pixels(points, layout, column, &layout->a->window.height, y, channels,
                        grid[0][j], MOST_POINTS * STRIP);
     }
 }
@@ -90,7 +90,7 @@ KILN_INLINE void forward_columns(int points, const winograd_layout *layout, cons
 KILN_INLINE void forward_rows(int points, const winograd_layout *layout, strip_grid grid,
                               int64_t channels, float *to) {
     int64_t stride = layout->value_point_stride;
-    for (int i = 0; i < layout->a->height.points; i++, to += points * stride) {
+    for (int i = 0; i < layout->a->height_form.points; i++, to += points * stride) {
         const float *from[MOST_POINTS];
         KILN_UNROLL for (int j = 0; j < points; j++) from[j] = grid[i][j];
         forward_channels(points, from, kiln_round_up(channels, LANES), to, stride);
@@ -101,30 +101,30 @@ KILN_INLINE void forward_rows(int points, const winograd_layout *layout, strip_g
 static void forward_segment(const winograd_layout *layout, const float *image, int64_t y, int64_t x,
                             int64_t channels, float *to) {
     const kiln_winograd_arguments *a = layout->a;
-    const kiln_window *window = &a->direct.window;
-    if (a->height.points == 1) {
+    const kiln_window *window = &a->window;
+    if (a->height_form.points == 1) {
         const float *line = axis_holds(&window->height, y) ? image + y * window->height.pitch : 0;
-        FOR_POINTS(a->width.points, forward_pixels, layout, line, &window->width, x, channels, to,
+        FOR_POINTS(a->width_form.points, forward_pixels, layout, line, &window->width, x, channels, to,
                    layout->value_point_stride)
         return;
     }
     strip_grid grid;
-    FOR_POINTS(a->height.points, forward_columns, layout, image, y, x, channels, grid)
-    FOR_POINTS(a->width.points, forward_rows, layout, grid, channels, to)
+    FOR_POINTS(a->height_form.points, forward_columns, layout, image, y, x, channels, grid)
+    FOR_POINTS(a->width_form.points, forward_rows, layout, grid, channels, to)
 }
 
 void kiln_winograd_inputs(const winograd_layout *layout, int64_t patch, float *values) {
     const kiln_winograd_arguments *a = layout->a;
-    const kiln_window *window = &a->direct.window;
+    const kiln_window *window = &a->window;
     patch_corner corner = find_patch(layout, patch);
-    const float *image = a->direct.input + corner.image * window->image_pitch;
-    for (int64_t c = 0; c < a->direct.channels; c += layout->strip) {
-        int64_t channels = kiln_min(layout->strip, a->direct.channels - c);
+    const float *image = a->input + corner.image * window->image_pitch;
+    for (int64_t c = 0; c < a->channels; c += layout->strip) {
+        int64_t channels = kiln_min(layout->strip, a->channels - c);
         float *to = values;
-        for (int64_t i = 0; i < a->height.segments; i++) {
-            int64_t y = axis_input(&window->height, corner.y, first_tap(&window->height, &a->height, i));
-            for (int64_t j = 0; j < a->width.segments; j++, to += channels) {
-                int64_t x = axis_input(&window->width, corner.x, first_tap(&window->width, &a->width, j));
+        for (int64_t i = 0; i < a->height_form.segments; i++) {
+            int64_t y = axis_input(&window->height, corner.y, first_tap(&window->height, &a->height_form, i));
+            for (int64_t j = 0; j < a->width_form.segments; j++, to += channels) {
+                int64_t x = axis_input(&window->width, corner.x, first_tap(&window->width, &a->width_form, j));
                 forward_segment(layout, image + c, y, x, channels, to);
             }
         }
@@ -171,22 +171,22 @@ KILN_INLINE void evaluate_axis(int points, const float *const *from, int count, 
 static void evaluate_segment(const winograd_layout *layout, const float *panel, int64_t top,
                              int64_t left, int64_t floats, float *to) {
     const kiln_winograd_arguments *a = layout->a;
-    const kiln_axis *height = &a->direct.window.height, *width = &a->direct.window.width;
-    int down = form_taps(&a->height), across = form_taps(&a->width);
-    int64_t stride = layout->weight_point_stride, row_stride = a->width.points * stride;
+    const kiln_axis *height = &a->window.height, *width = &a->window.width;
+    int down = form_taps(&a->height_form), across = form_taps(&a->width_form);
+    int64_t stride = layout->weight_point_stride, row_stride = a->width_form.points * stride;
     const float *column[MOST_POINTS], *row[MOST_POINTS];
     for (int64_t j = 0, x = left; j < across; j++, x += width->stride) {
         for (int64_t i = 0, y = top; i < down; i++, y += height->stride) {
-            int64_t offset = (y * width->taps + x) * a->direct.channels * PANEL;
+            int64_t offset = (y * width->taps + x) * a->channels * PANEL;
             column[i] = y < height->taps && x < width->taps ? panel + offset : layout->zeros;
         }
-        row[j] = a->height.points == 1 ? column[0] : to + j * stride;
-        if (a->height.points > 1)
-            FOR_POINTS(a->height.points, evaluate_axis, column, down, floats, to + j * stride,
+        row[j] = a->height_form.points == 1 ? column[0] : to + j * stride;
+        if (a->height_form.points > 1)
+            FOR_POINTS(a->height_form.points, evaluate_axis, column, down, floats, to + j * stride,
                        row_stride)
     }
-    for (int i = 0; i < a->height.points; i++, to += row_stride) {
-        FOR_POINTS(a->width.points, evaluate_axis, row, across, floats, to, stride)
+    for (int i = 0; i < a->height_form.points; i++, to += row_stride) {
+        FOR_POINTS(a->width_form.points, evaluate_axis, row, across, floats, to, stride)
         for (int j = 0; j < across; j++) row[j] += row_stride;
     }
 }
@@ -198,26 +198,26 @@ KILN_INLINE int is_whole_three(const kiln_axis *axis, const kiln_winograd_form *
 void kiln_winograd_weights(const winograd_layout *layout, const float *panel, int64_t channels,
                            float *weights) {
     const kiln_winograd_arguments *a = layout->a;
-    const kiln_axis *height = &a->direct.window.height, *width = &a->direct.window.width;
+    const kiln_axis *height = &a->window.height, *width = &a->window.width;
     int64_t floats = channels * PANEL;
     KILN_UNROLL for (int points = 4; points <= 6; points += 2) {
-        if (is_whole_three(height, &a->height, points) && is_whole_three(width, &a->width, points)) {
-            evaluate_three_by_three(points, panel, a->direct.channels * PANEL, floats, weights,
+        if (is_whole_three(height, &a->height_form, points) && is_whole_three(width, &a->width_form, points)) {
+            evaluate_three_by_three(points, panel, a->channels * PANEL, floats, weights,
                                     layout->weight_point_stride);
             return;
         }
     }
-    for (int64_t i = 0; i < a->height.segments; i++)
-        for (int64_t j = 0; j < a->width.segments; j++, weights += floats)
-            evaluate_segment(layout, panel, first_tap(height, &a->height, i),
-                             first_tap(width, &a->width, j), floats, weights);
+    for (int64_t i = 0; i < a->height_form.segments; i++)
+        for (int64_t j = 0; j < a->width_form.segments; j++, weights += floats)
+            evaluate_segment(layout, panel, first_tap(height, &a->height_form, i),
+                             first_tap(width, &a->width_form, j), floats, weights);
 }
 
 /* ---- Outputs ---- */
 
 KILN_INLINE void backward_columns(int points, const kiln_winograd_arguments *a,
                                   const float *products, int64_t filters, strip_grid grid) {
-    int outputs = a->height.outputs, columns = a->width.points;
+    int outputs = a->height_form.outputs, columns = a->width_form.points;
     for (int j = 0; j < columns; j++) {
         for (int64_t f = 0; f < filters; f += LANES) {
             vector column[MOST_POINTS];
@@ -276,32 +276,32 @@ KILN_INLINE void prefetch_line(const output_line *line, const float *first, int6
 int kiln_winograd_outputs(const winograd_layout *layout, int64_t patch, const float *products,
                           int64_t filter, int64_t filters) {
     const kiln_winograd_arguments *a = layout->a;
-    const kiln_axis *height = &a->direct.window.height, *width = &a->direct.window.width;
-    const kiln_epilogue *epilogue = &a->direct.epilogue;
+    const kiln_axis *height = &a->window.height, *width = &a->window.width;
+    const kiln_epilogue *epilogue = &a->epilogue;
     strip_grid grid;
-    if (a->height.points > 1) {
-        FOR_POINTS(a->height.points, backward_columns, a, products, filters, grid)
+    if (a->height_form.points > 1) {
+        FOR_POINTS(a->height_form.points, backward_columns, a, products, filters, grid)
         products = grid[0][0];
     }
     patch_corner corner = find_patch(layout, patch);
     output_line line = {
-        .stride = a->direct.output_stride * width->dilation,
+        .stride = a->output_stride * width->dilation,
         .filters = filters,
-        .pixels = patch_extent(width, &a->width, corner.x),
-        .outputs = a->width.outputs,
+        .pixels = patch_extent(width, &a->width_form, corner.x),
+        .outputs = a->width_form.outputs,
         .epilogue = *epilogue,
     };
     line.epilogue.residual_stride *= width->dilation;
     if (epilogue->bias) line.epilogue.bias += filter;
     int64_t pixel = (corner.image * height->outputs + corner.y) * width->outputs + corner.x;
-    for (int i = patch_extent(height, &a->height, corner.y); i > 0; i--) {
-        line.output = a->direct.output + pixel * a->direct.output_stride + filter;
+    for (int i = patch_extent(height, &a->height_form, corner.y); i > 0; i--) {
+        line.output = a->output + pixel * a->output_stride + filter;
         prefetch_line(&line, line.output, line.stride);
         if (epilogue->residual) {
             line.epilogue.residual = epilogue->residual + pixel * epilogue->residual_stride + filter;
             prefetch_line(&line, line.epilogue.residual, line.epilogue.residual_stride);
         }
-        FOR_POINTS(a->width.points, backward_row, products, &line)
+        FOR_POINTS(a->width_form.points, backward_row, products, &line)
         if (!epilogue_is_light(epilogue) || epilogue->activation == KILN_CLIP) {
             kiln_epilogue rest = line.epilogue; /* A copy, so that `line` can stay in registers. */
             kiln_epilogue_finish(&rest, line.output, line.stride, 0, 0, line.pixels, filters);

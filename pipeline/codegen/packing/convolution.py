@@ -1,23 +1,20 @@
-"""Weights for kernels/convolution.h and depthwise.h, from ONNX's `[filter, channel, *taps]`."""
+"""The weights of kernels/convolution.h."""
+
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from graphkiln.pipeline.codegen.packing.panels import pack_panels
 
-Floats = NDArray[np.float32]
 
+def pack_filters(weights: NDArray[Any], panel: int) -> NDArray[Any]:
+    """Turn `[group, filter, channel, tap]` into `[group, panel, tap, channel, filter]`.
 
-def pack_direct(weights: Floats, groups: int, panel: int) -> Floats:
-    """Return `[group, panel, tap, channel, filter in the panel]`."""
-    filters, channels = weights.shape[:2]
-    matrices = weights.reshape(groups, filters // groups, -1).swapaxes(1, 2)
-    panels = pack_panels(matrices, panel)
+    Depthwise weights are packed as one group of one channel, in panels of one vector.
+    """
+    groups, filters, channels, taps = weights.shape
+    panels = pack_panels(weights.reshape(groups, filters, -1).swapaxes(1, 2), panel)
     # Two transpositions, each within the cache, are much faster than one.
-    by_channel = panels.reshape(*panels.shape[:2], channels, -1, panel)
+    by_channel = panels.reshape(groups, -1, channels, taps, panel)
     return np.ascontiguousarray(by_channel.swapaxes(2, 3))
-
-
-def pack_depthwise(weights: Floats, lanes: int) -> Floats:
-    """Return `[vector of channels, tap, lane]`."""
-    return pack_panels(weights.reshape(len(weights), -1).T, lanes)

@@ -1,0 +1,144 @@
+"""Rules that grow a convolution: by its padding, by what is linear after it, by an epilogue."""
+
+from typing import Any
+
+import numpy as np
+
+from graphkiln.pipeline.fusion.epilogues import is_per_channel, match_tail
+from graphkiln.pipeline.fusion.rule import Fuse, Refuse, data_readers, fusion, only_reader, producer
+from graphkiln.pipeline.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8
+from graphkiln.pipeline.graph.model import Node, Value
+
+_ROOTS = ("Conv", "ConvTranspose", "FusedConv")
+_AFFINE = ("Add", "Sub", "Mul", "Div", "BatchNormalization")
+_INPUT, _WEIGHTS, _BIAS, _RESIDUAL, _SCALES = range(5)
+
+
+@fusion(root="Conv", order=10)
+def pad_into_convolution(conv: Node) -> Fuse | Refuse | None:
+    """Let a convolution do the zero padding that comes before it."""
+    pad = producer(conv.input(_INPUT), "Pad")
+    if pad is None or conv.output.dtype is not FLOAT32:
+        return None
+    if pad.attributes.get("mode", "constant") != "constant" or not _pads_with_zero(pad):
+        return Refuse("the padding is not zero")
+    amounts, rank = _pad_amounts(pad), conv.output.rank
+    if amounts is None or min(amounts) < 0 or any(amounts[:2] + amounts[rank : rank + 2]):
+        return Refuse("the padding is not a constant margin around the image")
+    auto_pad = conv.attributes.get("auto_pad", "NOTSET")
+    if auto_pad.startswith("SAME"):
+        return Refuse("the convolution's own padding depends on the padded size")
+    added = amounts[2:rank] + amounts[rank + 2 :]
+    own = (auto_pad != "VALID" and conv.attributes.get("pads")) or [0] * len(added)
+    inputs, attributes = _fused_form(conv)
+    inputs[_INPUT] = pad.input(0)
+    attributes |= {"pads": [a + b for a, b in zip(added, own, strict=True)], "auto_pad": "NOTSET"}
+    return Fuse("FusedConv", [pad, conv], inputs, attributes)
+
+
+@fusion(root=_ROOTS, order=11)
+def narrow_weights_into_convolution(conv: Node) -> Fuse | Refuse | None:
+    """Keep a convolution's weights in the narrow type in which the model stores them."""
+    widen = producer(conv.input(_WEIGHTS), "Cast", "DequantizeLinear")
+    if widen is None or conv.output.dtype is not FLOAT32 or not widen.output.is_weight:
+        return None
+    inputs, attributes = _fused_form(conv)
+    stored, scales, zero = map(widen.optional_input, range(3))
+    if stored is None or stored.dtype not in ((INT8,) if scales else (FLOAT16, BFLOAT16)):
+        return None
+    if zero and (zero.constant is None or zero.constant.array().any()):
+        return Refuse("the weights have a zero point")
+    if scales and scales.rank > 0 and scales.shape != (1,):
+        filter_axis, axis = attributes.get("transposed", 0), widen.attributes.get("axis", 1)
+        if axis % stored.rank != filter_axis or scales.shape != conv.output.shape[1:2]:
+            return Refuse("the weights do not have one scale for each filter")
+    if scales and scales.dtype is not FLOAT32:
+        return Refuse("the scales are not float32")
+    inputs[_WEIGHTS], inputs[_SCALES] = stored, scales
+    return Fuse("FusedConv", [widen, conv], inputs, attributes)
+
+
+@fusion(root=_ROOTS, order=12)
+def affine_into_convolution(conv: Node) -> Fuse | Refuse | None:
+    """Fold BatchNormalization, scales and biases into a convolution's weights."""
+    if conv.output.dtype is not FLOAT32:
+        return None
+    covers, terms = [conv], []
+    while (node := only_reader(covers[-1].output, *_AFFINE)) and (
+        found := _affine_terms(node, covers[-1].output)
+    ):
+        covers.append(node)
+        terms += found
+    if not terms:
+        return _refuse_shared(conv.output, "BatchNormalization")
+    inputs, attributes = _fused_form(conv)
+    if not all(value.is_weight for value in inputs[_WEIGHTS:_RESIDUAL] if value):
+        return Refuse("the weights are not constant")
+    norms = [node for node in covers if node.op == "BatchNormalization"]
+    attributes["folds"] = [node.op for node in covers[1:]]
+    attributes["epsilons"] = [node.attributes.get("epsilon", 1e-5) for node in norms]
+    return Fuse("FusedConv", covers, [*inputs, *terms], attributes)
+
+
+@fusion(root=_ROOTS, order=13)
+def epilogue_into_convolution(conv: Node) -> Fuse | Refuse | None:
+    """Let a convolution's kernel add a residual and apply an activation."""
+    if conv.output.dtype is not FLOAT32:
+        return None
+    inputs, attributes = _fused_form(conv)
+    # A transposed convolution's pixels are interleaved only after its kernel has run.
+    residual = not attributes.get("transposed")
+    tail = match_tail(conv.output, 1 - conv.output.rank, bias=False, residual=residual)
+    if not tail.covers:
+        return _refuse_shared(conv.output, "Relu")
+    inputs[_RESIDUAL] = tail.residual
+    attributes["epilogue"] = tail.epilogue.numbers()
+    return Fuse("FusedConv", [conv, *tail.covers], inputs, attributes)
+
+
+def _fused_form(conv: Node) -> tuple[list[Value | None], dict[str, Any]]:
+    inputs = [*conv.inputs, *[None] * (_SCALES + 1 - len(conv.inputs))]
+    return inputs, conv.attributes | ({"transposed": 1} if conv.op == "ConvTranspose" else {})
+
+
+def _refuse_shared(value: Value, op: str) -> Refuse | None:
+    readers = data_readers(value)
+    if any(node.op == op for node in readers) and (readers[1:] or value.is_output):
+        return Refuse(f"the value before {op} is needed elsewhere")
+    return None
+
+
+def _pads_with_zero(pad: Node) -> bool:
+    fill = pad.optional_input(2)
+    if fill is None:
+        return not pad.attributes.get("value")
+    return fill.constant is not None and not fill.constant.array().any()
+
+
+def _pad_amounts(pad: Node) -> list[int] | None:
+    """Return the amounts before all the axes and then after them, if they are constant."""
+    given = [value.constant for value in (pad.optional_input(1), pad.optional_input(3)) if value]
+    if not all(given):
+        return None
+    lists = [weight.array().tolist() for weight in given if weight] or [pad.attributes["pads"]]
+    amounts = np.zeros((2, pad.output.rank), int)
+    amounts[:, lists[1] if lists[1:] else slice(None)] = np.reshape(lists[0], (2, -1))
+    return [int(amount) for amount in amounts.flat]
+
+
+def _affine_terms(node: Node, x: Value) -> list[Value]:
+    """Return the other operands of a node that scales or shifts each channel of `x`."""
+    terms = [value for value in node.reads if value is not x]
+    weights = [value.constant for value in terms if value.constant and value.dtype is FLOAT32]
+    if len(weights) != len(node.reads) - 1 or [v.shape for v in node.results] != [x.shape]:
+        return []
+    if node.op == "BatchNormalization":
+        inference = not node.attributes.get("training_mode")
+        fits = inference and all(term.shape == x.shape[1:2] for term in terms)
+    else:
+        fits = weights[0].size == 1 or is_per_channel(terms[0], x, 1 - x.rank)
+    if not fits or (node.op not in ("Add", "Mul") and node.input(0) is not x):
+        return []
+    # An infinite factor would turn sums of mixed signs into NaN.
+    finite = all(np.isfinite(weight.array()).all() for weight in weights)
+    return terms if finite and (node.op != "Div" or weights[0].array().all()) else []

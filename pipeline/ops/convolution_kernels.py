@@ -1,0 +1,195 @@
+"""One convolution, and the choice of the kernel that runs it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+
+from graphkiln.pipeline.codegen import ir
+from graphkiln.pipeline.codegen.ir import Field, Index, Operand, Scalar, Tensor
+from graphkiln.pipeline.codegen.packing.convolution import pack_filters
+from graphkiln.pipeline.codegen.packing.epilogue import Epilogue
+from graphkiln.pipeline.codegen.packing.winograd import Extent, Form, choose_forms
+from graphkiln.pipeline.graph import dims
+from graphkiln.pipeline.graph.dims import Dim, Shape
+from graphkiln.pipeline.graph.dtypes import FLOAT32, DType
+from graphkiln.pipeline.ops.windows import Axis, positions, read, unless_padding
+
+_AXES = ("depth", "height", "width")
+_PITCHES = ("window.image_pitch", *(f"window.{name}.pitch" for name in _AXES), None)
+_ABSENT = Axis(inputs=1, outputs=1, taps=1)
+_FEW_CHANNELS = 8  # With fewer, stepping from tap to tap costs about as much as the products.
+_LIKELY_SIDE = 60  # For a free size. A guess that is too large costs only some partial patches.
+
+
+@dataclass(frozen=True)
+class Filters:
+    weights: Tensor  # [group, filter, channel, *taps], perhaps of a narrow type.
+    bias: Tensor | None = None
+    scales: Tensor | None = None  # Each filter's weights are multiplied by its scale.
+    constant: bool = False  # The weights and the scales can be packed at compile time.
+
+    @property
+    def groups(self) -> Dim:
+        return self.weights.shape[0]
+
+    @property
+    def count(self) -> Dim:
+        return self.groups * self.weights.shape[1]
+
+    @property
+    def channels(self) -> Dim:
+        return self.weights.shape[2]
+
+    def widened(self, dtype: DType) -> Tensor:
+        wide = self.weights.cast(dtype)
+        shape = [*wide.shape[:2], *[1] * (wide.rank - 2)]
+        return wide * ir.reshape(self.scales, shape) if self.scales else wide
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """The images, the residual and the result have their channels on axis 1."""
+
+    x: Tensor
+    filters: Filters
+    axes: Sequence[Axis]
+    residual: Tensor | None = None
+    epilogue: Epilogue = field(default_factory=Epilogue)
+
+    @property
+    def shape(self) -> Shape:
+        return (self.x.shape[0], self.filters.count, *(axis.outputs for axis in self.axes))
+
+    @property
+    def is_bare(self) -> bool:
+        return self.residual is None and self.epilogue == Epilogue()
+
+    def lower(self) -> Tensor:
+        sizes = dims.static(self.filters.weights.shape)
+        if self.x.dtype is FLOAT32 and len(self.axes) <= len(_AXES) and sizes and all(sizes):
+            return _call_kernel(self)
+        if not self.is_bare:
+            raise ir.Unsupported("the convolution does not run in a kernel")
+        return _loops(self)
+
+
+def computed_now(x: Tensor) -> Tensor:
+    """Return an expression of weights as a constant."""
+    shape = dims.static(x.shape)
+    return x if shape is None else ir.packed(x.dtype, shape, lambda array: array, x)
+
+
+def _loops(c: Convolution) -> Tensor:
+    weights = c.filters.widened(c.x.dtype)
+
+    def term(index: Index, inner: Index) -> Scalar:
+        group, filter_ = ir.split_index(index[1], weights.shape[:2])
+        place = positions(c.axes, index[2:], inner[1:])
+        value = read(c.x, (index[0], group * c.filters.channels + inner[0]), c.axes, place)
+        return unless_padding(value, c.axes, place, 0) * weights[(group, filter_, *inner)]
+
+    sums = ir.reduction("add", c.shape, weights.shape[2:], term)
+    bias = c.filters.bias
+    return sums + ir.reshape(bias, [c.shape[1], *[1] * len(c.axes)]) if bias else sums
+
+
+def _call_kernel(c: Convolution) -> Tensor:
+    twins = [ir.move_axis(_loops(c), 1, -1)] if ir.is_weight(c.x) and c.is_bare else []
+    groups, filters, channels, *taps = dims.static(c.filters.weights.shape) or ()
+    absent = len(_AXES) - len(c.axes)
+    axes = [*[_ABSENT] * absent, *c.axes]
+    x = ir.move_axis(ir.unsqueeze(c.x, *range(2, 2 + absent)), 1, -1)
+    fields: dict[str, Field] = {"groups": groups, "channels": channels, "filters": filters}
+    kernel, pitches = "convolution", _PITCHES
+    if groups > 1 and channels == filters == 1:
+        kernel = "depthwise"
+    elif forms := _winograd_forms(c, *axes[1:]):
+        kernel = "winograd"
+        for name, form in zip(_AXES[1:], forms, strict=True):
+            fields |= {f"{name}_form.{key}": value for key, value in asdict(form).items()}
+    elif groups == 1 and channels < _FEW_CHANNELS and taps[-1] > 1 and axes[-1].dilation == 1:
+        # With dense, padded lines, a row of the window is one run of memory: a single long tap.
+        x, pitches = _pad_width(x, axes[-1]), (*_PITCHES[:-2], None, None)
+        axes[-1] = replace(axes[-1], inputs=x.shape[-2], taps=1, before=0)
+        fields |= {"channels": channels * taps[-1], "window.width.pitch": channels}
+    fields |= _window_fields(x.shape[0], axes)
+    fields |= {f"epilogue.{name}": value for name, value in c.epilogue.fields().items()}
+
+    pixels = [None] * len(c.axes)
+    weights = _packed(c.filters, depthwise=kernel == "depthwise")
+    operands = [Operand("input", x, pitches), Operand("weights", weights)]
+    if c.filters.bias:
+        operands.append(Operand("epilogue.bias", c.filters.bias))
+    if c.residual:
+        residual = ir.move_axis(ir.broadcast_to(c.residual, c.shape), 1, -1)
+        strides = (*pixels, "epilogue.residual_stride", None)
+        operands.append(Operand("epilogue.residual", residual, strides))
+    shape = (c.shape[0], *c.shape[2:], c.shape[1])
+    out = ir.Out("output", FLOAT32, shape, (*pixels, "output_stride", None))
+    flops = 2 * dims.product(shape) * channels * math.prod(taps)
+    (y,) = ir.call(kernel, operands, [out], fields, flops=flops, twins=twins)
+    return ir.move_axis(y, -1, 1)
+
+
+def _window_fields(images: Dim, axes: Sequence[Axis]) -> dict[str, Field]:
+    fields: dict[str, Field] = {"window.images": images}
+    for name, a in zip(_AXES, axes, strict=True):
+        sizes = {"inputs": a.inputs, "outputs": a.outputs, "taps": a.taps}
+        steps = {"stride": a.stride, "dilation": a.dilation, "pad": a.before}
+        fields |= {f"window.{name}.{key}": value for key, value in (sizes | steps).items()}
+    return fields
+
+
+def _winograd_forms(c: Convolution, height: Axis, width: Axis) -> tuple[Form, Form] | None:
+    if ir.settings().options.plain_arithmetic or c.filters.groups != 1 or len(c.axes) > 2:
+        return None
+
+    def extent(axis: Axis) -> Extent:
+        outputs = min(max(_LIKELY_SIDE, dims.low(axis.outputs)), dims.high(axis.outputs))
+        return Extent(outputs, dims.typical(axis.taps), axis.stride, axis.dilation)
+
+    images = max(dims.low(c.x.shape[0]), 1)
+    channels, filters = dims.typical(c.filters.channels), dims.typical(c.filters.count)
+    return choose_forms(images, extent(height), extent(width), channels, filters)
+
+
+def _pad_width(x: Tensor, width: Axis) -> Tensor:
+    if width.stays_inside:
+        return x
+    length = (width.outputs - 1) * width.stride + width.taps
+
+    def element(*index: Dim) -> Scalar:
+        place = index[-2] - width.before
+        value = x[(*index[:-2], dims.clamp(place, 0, width.inputs - 1), index[-1])]
+        return ir.where(ir.within(place, width.inputs), value, 0)
+
+    return ir.Map((*x.shape[:-2], length, x.shape[-1]), element)
+
+
+def _packed(filters: Filters, *, depthwise: bool) -> Tensor:
+    """Return the weights as a kernel reads them. Narrow ones are stored so, and widened each run."""
+    target = ir.settings().target
+    groups, share, channels, *window = dims.static(filters.weights.shape) or ()
+    taps, width = math.prod(window), target.lanes if depthwise else target.panel
+    if depthwise:
+        groups, share = 1, groups
+    plain = (groups, share, channels, taps)
+    shape = (groups, math.ceil(share / width), taps, channels, width)
+
+    def filter_at(panel: Dim, lane: Dim) -> Dim:
+        return dims.minimum(panel * width + lane, share - 1)
+
+    if not filters.constant:
+        flat = ir.reshape(filters.widened(FLOAT32), plain)
+        return ir.Map(shape, lambda g, p, t, c, lane: flat[g, filter_at(p, lane), c, t])
+
+    narrow = filters.weights.dtype is not FLOAT32
+    stored = filters.weights if narrow else filters.widened(FLOAT32)
+    wide = ir.packed(stored.dtype, shape, lambda w: pack_filters(w.reshape(plain), width), stored)
+    wide = wide.cast(FLOAT32)
+    if narrow and (scales := filters.scales):
+        lanes = (*shape[:2], 1, 1, width)
+        return wide * computed_now(
+            ir.Map(lanes, lambda g, p, _t, _c, lane: scales[g * share + filter_at(p, lane)])
+        )
+    return wide
