@@ -1,9 +1,26 @@
-"""Normalisations. The scheduler fuses each row's reductions with the loop over that row."""
+"""Normalisations. The scheduler fuses each row's reductions with the loop over that row.
+
+A variance is always taken about the mean: the mean of squares less the squared mean cancels. Each
+use subtracts the mean anew, which is cheaper than storing the difference.
+"""
+
+from collections.abc import Sequence
 
 from graphkiln.pipeline.codegen import ir
-from graphkiln.pipeline.codegen.ir import Tensor, Unsupported
+from graphkiln.pipeline.codegen.ir import Invalid, Tensor
+from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.ops.casts import dtype_of
 from graphkiln.pipeline.ops.registry import lowering
+
+
+def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Return the mean and the variance, with the axes kept."""
+    mean = ir.reduce_mean(x, axes, keepdims=True)
+    return mean, ir.reduce_mean(_squared_distance(x, mean), axes, keepdims=True)
+
+
+def _squared_distance(x: Tensor, centre: Tensor) -> Tensor:
+    return ir.pointwise(lambda a, b: (a - b) * (a - b), x, centre)
 
 
 @lowering("LayerNormalization")
@@ -16,16 +33,23 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Tensor]:
-    axes = range(ir.normal_axis(axis, x.rank), x.rank)
-    mean = ir.reduce_mean(x, axes, keepdims=True)
-    centred = x - mean
-    inverse = 1 / ir.sqrt(ir.reduce_mean(centred * centred, axes, keepdims=True) + epsilon)
-    y = centred * inverse * ir.broadcast_to(scale, x.shape)
-    y = y + ir.broadcast_to(bias, x.shape) if bias else y
+    mean, variance = moments(x, range(ir.normal_axis(axis, x.rank), x.rank))
+    inverse = 1 / ir.sqrt(variance + epsilon)
+    y = (x - mean) * inverse * ir.broadcast_to(scale.cast(x.dtype), x.shape)
+    y = y + ir.broadcast_to(bias.cast(x.dtype), x.shape) if bias else y
     return [y, mean.cast(dtype_of(stash_type)), inverse.cast(dtype_of(stash_type))]
 
 
-@lowering("BatchNormalization")
+@lowering("RMSNormalization")
+def rms_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    power = ir.reduce_mean(x * x, range(ir.normal_axis(axis, x.rank), x.rank), keepdims=True)
+    unit = x * (1 / ir.sqrt(power + epsilon))
+    return unit.cast(scale.dtype) * ir.broadcast_to(scale, x.shape)
+
+
+@lowering("BatchNormalization", since=7)
 def batch_normalization(
     x: Tensor,
     scale: Tensor,
@@ -37,13 +61,102 @@ def batch_normalization(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
-) -> Tensor:
-    if training_mode or not spatial:
-        raise Unsupported("only inference, with one statistic for each channel, is supported")
-    scale, bias, mean, variance = (per_channel(p, x) for p in (scale, bias, mean, variance))
-    return (x - mean) * (scale / ir.sqrt(variance + epsilon)) + bias
+) -> list[Tensor]:
+    def spread(p: Tensor) -> Tensor:
+        return per_channel(p, x) if spatial else ir.reshape(p.cast(x.dtype), x.shape[1:])
+
+    if training_mode:
+        centre, width = moments(x, [0, *range(2, x.rank)])
+        running = [
+            old * momentum + ir.reshape(new, old.shape).cast(old.dtype) * (1 - momentum)
+            for old, new in ((mean, centre), (variance, width))
+        ]
+    else:
+        centre, width, running = spread(mean), spread(variance), []
+    return [(x - centre) * (spread(scale) / ir.sqrt(width + epsilon)) + spread(bias), *running]
 
 
 def per_channel(vector: Tensor, x: Tensor) -> Tensor:
     """Shape a vector so that it broadcasts along axis 1 of `x`."""
     return ir.reshape(vector.cast(x.dtype), [*x.shape[1:2], *[1] * (x.rank - 2)])
+
+
+@lowering("InstanceNormalization", since=6)
+def instance_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
+) -> Tensor:
+    mean, variance = moments(x, range(2, x.rank))
+    gain = per_channel(scale, x) / ir.sqrt(variance + epsilon)
+    return (x - mean) * gain + per_channel(bias, x)
+
+
+@lowering("GroupNormalization", since=18)
+def group_normalization_by_group(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5
+) -> Tensor:
+    members = [num_groups, x.shape[1] // max(num_groups, 1)]
+    scale, bias = (ir.broadcast_to(ir.unsqueeze(p, 1), members) for p in (scale, bias))
+    return group_normalization(x, scale, bias, num_groups=num_groups, epsilon=epsilon)
+
+
+@lowering("GroupNormalization", since=21)
+def group_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Tensor:
+    ir.require(num_groups - 1, "its number of groups is not positive")
+    batch, channels, *space = x.shape
+    ir.require(-(channels % num_groups), f"{channels} channels do not make {num_groups} groups")
+    grouped = [batch, num_groups, channels // num_groups]
+
+    def group_mean(values: Tensor) -> Tensor:
+        # Summing each channel first keeps the long loops whole, wherever the channels lie.
+        sums = ir.reduce_sum(values, range(2, x.rank), keepdims=True)
+        totals = ir.reduce_sum(ir.reshape(sums, grouped), 2, keepdims=True)
+        each = ir.reshape(ir.broadcast_to(totals, grouped), sums.shape)
+        return each / dims.product([grouped[2], *space])
+
+    mean = group_mean(x)
+    gain = per_channel(scale, x) / ir.sqrt(group_mean(_squared_distance(x, mean)) + epsilon)
+    return (x - mean) * gain + per_channel(bias, x)
+
+
+@lowering("MeanVarianceNormalization")
+def mean_variance_normalization(
+    x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Tensor:
+    mean, variance = moments(x, axes or range(x.rank))
+    return (x - mean) / (ir.sqrt(variance) + epsilon)
+
+
+@lowering("LpNormalization")
+def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    if p not in (1, 2):
+        raise Invalid(f"its p is {p}, not 1 or 2")
+    total = ir.reduce_sum(abs(x) if p == 1 else x * x, axis, keepdims=True)
+    norm = total if p == 1 else ir.sqrt(total)
+    return ir.where(ir.equal(norm, 0), 0, x / norm)
+
+
+@lowering("LRN")
+def local_response_normalization(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    ir.require(size - 1, "its size is not positive")
+    before, after = (ir.replaced([0] * x.rank, 1, n) for n in ((size - 1) // 2, size // 2))
+    squares = ir.pad(x * x, before, after, 0)
+    sums = ir.reduction(
+        "add", x.shape, [size], lambda i, k: squares[ir.replaced(i, 1, i[1] + k[0])]
+    )
+    base = sums * (alpha / size) + bias
+    # libm's pow does not vectorise.
+    if beta == 0.75:
+        return x / (ir.sqrt(base) * ir.sqrt(ir.sqrt(base)))
+    if bias > 0 and alpha >= 0:
+        return x * ir.exp(ir.log(base) * -beta)
+    return x * ir.apply("power", base, -beta)

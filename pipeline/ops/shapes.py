@@ -1,4 +1,4 @@
-"""Operators that read, make or change shapes and leave the elements alone."""
+"""Operators that read or change shapes and leave the elements alone."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor, Unsupported
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
-from graphkiln.pipeline.graph.dtypes import FLOAT32, FLOAT64, INT64
+from graphkiln.pipeline.graph.dtypes import INT64
 from graphkiln.pipeline.ops.registry import lowering
 
 
@@ -27,26 +27,6 @@ def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
 @lowering("Size", widen=False)
 def size_of(x: Tensor) -> Tensor:
     return ir.full([], x.size, INT64)
-
-
-@lowering("ConstantOfShape", widen=False)
-def constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
-    element = ir.reshape(value, [])[()] if value else ir.scalar(0, FLOAT32)
-    return ir.full(read_shape(shape), element, element.dtype)
-
-
-@lowering("Range")
-def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
-    start, limit, delta = (ir.reshape(x, []) for x in (start, limit, delta))
-    ir.require_all(~ir.equal(delta, 0), "its step is zero")
-    if start.dtype.is_float:
-        steps = ir.ceil((limit - start).cast(FLOAT64) / delta.cast(FLOAT64))
-        (count,) = ir.read_ints(steps.cast(INT64))
-    else:
-        (first,), (last,), (step,) = map(ir.read_ints, (start, limit, delta))
-        sign = 2 * dims.holds(step) - 1
-        count = dims.ceil_div((last - first) * sign, dims.maximum(step * sign, 1))
-    return start + ir.arange(dims.maximum(count, 0), start.dtype) * delta
 
 
 @lowering("Reshape", widen=False)
