@@ -217,8 +217,13 @@ def reduce(g, x):
         return None
     axes, keep = g.random.sample(range(len(x.shape)), g.axis(x) + 1), g.chance(0.6)
     # The mean of nothing is not defined.
-    filled = all(x.shape[n] != 0 if isinstance(x.shape[n], int) else x.shape[n] in FREE and not g.empty for n in axes)
-    op = g.random.choice(["ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin"][: 4 if filled else 1])
+    filled = all(
+        x.shape[n] != 0 if isinstance(x.shape[n], int) else x.shape[n] in FREE and not g.empty
+        for n in axes
+    )
+    op = g.random.choice(
+        ["ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin"][: 4 if filled else 1]
+    )
     shape = [1 if n in axes else size for n, size in enumerate(x.shape) if keep or n not in axes]
     y = g.node(op, [x, g.constant(axes)], shape, keepdims=int(keep))
     return g.node("Sub", [x, y], x.shape) if keep and g.chance(0.4) else y
@@ -248,7 +253,11 @@ def window(g, x):
         return None
     if 0 in x.shape or any(isinstance(n, str) and n not in FREE for n in x.shape):
         return None
-    rank, reach, stride = len(x.shape) - 2, g.random.choice([0, 1, 1, 2]), g.random.choice([1, 1, 2])
+    rank, reach, stride = (
+        len(x.shape) - 2,
+        g.random.choice([0, 1, 1, 2]),
+        g.random.choice([1, 1, 2]),
+    )
     kernel = [2 * reach + 1] * rank
     form = {"kernel_shape": kernel, "pads": [reach] * 2 * rank, "strides": [stride] * rank}
     space = [n if stride == 1 else g.derived(n, lambda n: -(-n // 2)) for n in x.shape[2:]]
@@ -259,7 +268,9 @@ def window(g, x):
     count = group * g.random.choice([1, 1, 2] if group > 2 else [1, 3, 8, 16, 20])
     scale = (channels // group * math.prod(kernel)) ** -0.5
     inputs = [x, g.weights(count, channels // group, *kernel, scale=scale), g.weights(count)]
-    return g.node("Conv", inputs[: 2 + g.chance(0.7)], (x.shape[0], count, *space), group=group, **form)
+    return g.node(
+        "Conv", inputs[: 2 + g.chance(0.7)], (x.shape[0], count, *space), group=group, **form
+    )
 
 
 STEPS = [
@@ -280,7 +291,9 @@ def check_seed(seed):
             continue
     with build(model) as compiled:
         for feeds, wanted in cases:
-            for (name, want), have in zip(wanted.items(), compiled.run(feeds).values(), strict=True):
+            for (name, want), have in zip(
+                wanted.items(), compiled.run(feeds).values(), strict=True
+            ):
                 scale = max(np.abs(want).max(initial=0), 1)
                 assert have.shape == want.shape, f"{name}: {have.shape}, not {want.shape}"
                 np.testing.assert_allclose(have, want, rtol=0, atol=2e-4 * scale, err_msg=name)

@@ -8,23 +8,19 @@ import onnx
 from graphkiln.pipeline.build.driver import is_listed
 from graphkiln.pipeline.build.memory import Arena
 from graphkiln.pipeline.build.phases import step_of
+from graphkiln.pipeline.build.plan import Plan
 from graphkiln.pipeline.codegen.ir.calls import Call
 from graphkiln.pipeline.codegen.schedule.tasks import LoopTask, Task
 from graphkiln.pipeline.frontends.onnx_file import type_name
 from graphkiln.pipeline.graph import dims
-from graphkiln.pipeline.graph.model import GearGraph, Value
+from graphkiln.pipeline.graph.model import Value
 from graphkiln.runtime import description as d
 
 
 def describe_gear(
-    gear: GearGraph,
-    entry: str,
-    tasks: Sequence[Task],
-    arenas: Sequence[Arena],
-    faults: Iterable[str],
-    weights: Mapping[Hashable, int],
+    plan: Plan, entry: str, faults: Iterable[str], weights: Mapping[Hashable, int]
 ) -> d.Gear:
-    graph = gear.graph
+    gear, graph, tasks = plan.gear, plan.gear.graph, plan.tasks
     defaults = {v: d.Default(weights[v], v.default.shape) for v in graph.inputs if v.default}
     return d.Gear(
         entry=entry,
@@ -33,7 +29,7 @@ def describe_gear(
         dimensions=tuple(d.FreeDimension(s.name, s.low, s.high) for s in gear.dimensions),
         faults=tuple(faults),
         tasks=tuple(_describe_task(task) for task in tasks if is_listed(task)),
-        blocks=tuple(_describe_blocks(tasks, arenas)),
+        blocks=tuple(_describe_blocks(tasks, plan.arenas)),
         placements=tuple(gear.placements),
         fusions=tuple(gear.fusions),
     )
@@ -56,10 +52,12 @@ def _describe_task(task: Task) -> d.Task:
     sources = tuple(dict.fromkeys(name for node in task.nodes for name in node.sources))
     engine = task.nodes[0].engine
     if isinstance(step := step_of(task), Call):
-        return d.Task(step.kernel, engine, sources, flops=(dims.static([step.flops]) or [0])[0])
+        return d.Task(
+            step.kernel, engine, sources, task.stream, (dims.static([step.flops]) or [0])[0]
+        )
     if isinstance(task, LoopTask):
         ops = dict.fromkeys(node.op for node in task.nodes if node.sources)
-        return d.Task(f"loop({', '.join(ops) or 'copy'})", engine, sources)
+        return d.Task(f"loop({', '.join(ops) or 'copy'})", engine, sources, task.stream)
     return d.Task("framework", engine, sources)
 
 

@@ -1,10 +1,13 @@
 """Writes a gear's task list as C: one entry point that runs the whole model."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
+from itertools import islice
 
 from graphkiln.pipeline.build.memory import Arena, Block
 from graphkiln.pipeline.build.phases import step_of
+from graphkiln.pipeline.build.plan import Plan
 from graphkiln.pipeline.build.registers import Code
+from graphkiln.pipeline.build.streams import Fork
 from graphkiln.pipeline.codegen.ir import calls, control
 from graphkiln.pipeline.codegen.ir.tensor import Constant, Tensor
 from graphkiln.pipeline.codegen.ir.trace import Guard
@@ -12,7 +15,6 @@ from graphkiln.pipeline.codegen.render.expressions import c_float
 from graphkiln.pipeline.codegen.render.loops import render_loop
 from graphkiln.pipeline.codegen.schedule.tasks import Buffer, LoopTask, Place, StepTask, Task
 from graphkiln.pipeline.graph import dims
-from graphkiln.pipeline.graph.dims import Symbol
 
 
 def is_listed(task: Task) -> bool:
@@ -34,15 +36,20 @@ class Driver:
         self._slots: dict[control.Cell, str] = {}
         self._slot_count = self._listed = 0
 
-    def write(self, tasks: Sequence[Task], arenas: Sequence[Arena], free: Sequence[Symbol]) -> str:
+    def write(self, plan: Plan) -> str:
         code = self._code
-        for number, symbol in enumerate(free):
+        for number, symbol in enumerate(plan.gear.dimensions):
             code.register(symbol, f"f->dimensions[{number}]")
-        waiting = list(reversed(arenas))
-        for time, task in enumerate(tasks):
+        waiting = plan.arenas[::-1]
+        forks = {time: fork for fork in plan.forks for time in fork.span}
+        held: list[str] = []
+        for time, task in enumerate(plan.tasks):
             while waiting and waiting[-1].ready < time and not isinstance(step_of(task), Guard):
                 self._open_arena(waiting.pop())
-            self._task(task)
+            held += self._task(task)
+            if (fork := forks.get(time)) is None or time == fork.span[-1]:
+                code.emit(self._fork(fork, held) if fork else "".join(held))
+                held = []
         body = code.finish()
         counts = f"{code.size_count}, {code.pointer_count}, {len(self._cells)}"
         entry = (
@@ -53,22 +60,28 @@ class Driver:
         )
         return "\n".join([*code.functions, entry])
 
-    def _task(self, task: Task) -> None:
+    def _fork(self, fork: Fork, statements: list[str]) -> str:
+        rest, code = iter(statements), self._code
+        streams = [code.define([code.outline(list(islice(rest, n)))]) for n in fork.lengths]
+        listed = f"(kiln_stream *[]){{{', '.join(streams)}}}"
+        return f"KILN_TRY(kiln_run_streams(f, {listed}, {len(streams)}));"
+
+    def _task(self, task: Task) -> list[str]:
+        """Emit what must precede a task, and return its work, which may belong to a stream."""
         for buffer in task.writes:
             if isinstance(buffer.tensor, calls.Output | control.Put):
                 self._provide(buffer)
         if isinstance(task, LoopTask):
-            self._timed(self._loop(task))
+            work = self._loop(task)
         elif isinstance(task.step, calls.Call):
-            self._timed(self._call(task.step, task))
+            work = self._call(task.step, task)
         elif isinstance(task.step, control.RunFramework):
-            self._timed(self._framework(task.step, task))
+            work = self._framework(task.step, task)
         else:
             self._bookkeeping(task)
-
-    def _timed(self, work: str) -> None:
+            return []
         entry, self._listed = 2 * self._listed, self._listed + 1
-        self._code.emit(f"kiln_mark(f, {entry}); {work} kiln_mark(f, {entry + 1});")
+        return [f"kiln_mark(f, {entry}); {work} kiln_mark(f, {entry + 1});"]
 
     def _bookkeeping(self, task: StepTask) -> None:
         code = self._code

@@ -24,7 +24,9 @@ def in_workspace(buffer: Buffer) -> bool:
     return not (fetched or isinstance(tensor, Constant | Input | Output | Put))
 
 
-def find_lifetimes(tasks: Sequence[Task]) -> dict[Buffer, Lifetime]:
+def find_lifetimes(tasks: Sequence[Task], forks: Sequence[range]) -> dict[Buffer, Lifetime]:
+    """The tasks of a fork may run in any order, so what one uses is live during them all."""
+    spans = {time: span for span in forks for time in span}
     lifetimes: dict[Buffer, Lifetime] = {}
     opened: list[tuple[int, Begin, set[Buffer]]] = []
     for time, task in enumerate(tasks):
@@ -38,8 +40,9 @@ def find_lifetimes(tasks: Sequence[Task]) -> dict[Buffer, Lifetime]:
             if opened:
                 opened[-1][2].update(inside)
             used = [b for b in inside if isinstance(begin, Repeat) and lifetimes[b].first < start]
+        span = spans.get(time, (time,))
         for buffer in used:
-            lifetimes.setdefault(buffer, Lifetime(time, time)).last = time
+            lifetimes.setdefault(buffer, Lifetime(span[0], time)).last = span[-1]
         if opened:
             opened[-1][2].update(used)
     return lifetimes
@@ -47,6 +50,8 @@ def find_lifetimes(tasks: Sequence[Task]) -> dict[Buffer, Lifetime]:
 
 def overwrite_in_place(tasks: Sequence[Task], lifetimes: dict[Buffer, Lifetime]) -> None:
     """Let results take the memory of operands that die in making them, and join their lifetimes."""
+    for buffer in lifetimes:
+        buffer.reuses = None
     for time, task in enumerate(tasks):
         for new, old in _loop_pairs(task) if isinstance(task, LoopTask) else _call_pairs(task):
             alike = new.tensor.dtype is old.tensor.dtype and new.tensor.size == old.tensor.size

@@ -4,6 +4,7 @@ Several planners stack the buffers, at typical sizes, and the smallest plan wins
 symbolic, the driver keeps that plan's order of stacking and works the offsets out again.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -25,6 +26,11 @@ class Block:
     offset: int = 0
     rivals: list["Block"] = field(default_factory=list)  # Those that are live at the same time.
 
+    @property
+    def most_bytes(self) -> int:
+        tensor = self.buffer.tensor
+        return _aligned(math.prod(map(dims.high, tensor.shape)) * tensor.dtype.size)
+
 
 @dataclass
 class Arena:
@@ -38,6 +44,17 @@ class Arena:
     @property
     def is_static(self) -> bool:
         return all(dims.static(block.buffer.tensor.shape) is not None for block in self.blocks)
+
+    def most_bytes(self) -> int:
+        """Return the arena's size when every dimension is as large as it may be."""
+        ends: dict[Block, int] = {}
+        for block in self.blocks:
+            ends[block] = max((ends.get(r, 0) for r in block.rivals), default=0) + block.most_bytes
+        return max(ends.values())
+
+
+def _aligned(size: int) -> int:
+    return max(-(-size // ALIGNMENT), 1) * ALIGNMENT
 
 
 _PLANNERS: list[Callable[[Block], tuple[int, int]]] = [
@@ -58,7 +75,7 @@ def plan_memory(
     for buffer, life in lifetimes.items():
         tensor = buffer.tensor
         size = dims.typical_size(tensor.shape) * tensor.dtype.size
-        block = Block(buffer, life, max(-(-size // ALIGNMENT), 1) * ALIGNMENT)
+        block = Block(buffer, life, _aligned(size))
         phases[readiness.time_of(tensor.shape)].append(block)
     stack = _stack_tightly if reuse else _stack_apart
     return [Arena(ready, stack(phases[ready])) for ready in sorted(phases)]

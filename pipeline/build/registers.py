@@ -27,7 +27,8 @@ class Code:
         self._sizes: dict[Hashable, int] = {}
 
     def emit(self, statement: str) -> None:
-        self._regions[-1].statements.append(statement)
+        if statement:
+            self._regions[-1].statements.append(statement)
 
     def begin(self, header: str) -> None:
         self._regions.append(_Region(header))

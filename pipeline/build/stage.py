@@ -1,25 +1,19 @@
 """The model build, from a fused program to the bytes of a .kiln file."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
 
 from graphkiln import __version__
 from graphkiln.pipeline.build.describe import describe_gear, describe_port
 from graphkiln.pipeline.build.driver import Driver
-from graphkiln.pipeline.build.lifetimes import find_lifetimes, overwrite_in_place
-from graphkiln.pipeline.build.lower import lower_graph
-from graphkiln.pipeline.build.memory import Arena, plan_memory
-from graphkiln.pipeline.build.phases import hoist_guards
+from graphkiln.pipeline.build.plan import Plan, plan_gear
 from graphkiln.pipeline.build.weights import WeightTable
 from graphkiln.pipeline.codegen.ir.tensor import Constant
 from graphkiln.pipeline.codegen.ir.trace import Settings
 from graphkiln.pipeline.codegen.library import link_model
-from graphkiln.pipeline.codegen.schedule.scheduler import schedule
-from graphkiln.pipeline.codegen.schedule.tasks import Task
 from graphkiln.pipeline.codegen.targets import find_target
 from graphkiln.pipeline.graph.codec import load_program
 from graphkiln.pipeline.graph.dtypes import Array
-from graphkiln.pipeline.graph.model import GearGraph, Node, Program
+from graphkiln.pipeline.graph.model import Node, Program
 from graphkiln.pipeline.options.model import Options
 from graphkiln.runtime.container import write_model
 from graphkiln.runtime.description import Description, FrameworkFunction
@@ -28,18 +22,11 @@ from graphkiln.store import Entry, Key, Store
 _LOOPS_PER_UNIT = 24  # Units compile side by side; starting clang costs about two loops' time.
 
 
-@dataclass
-class _Plan:
-    gear: GearGraph
-    tasks: list[Task]
-    arenas: list[Arena]
-
-
 def build(previous: Key, options: Options, store: Store) -> Entry:
     program = load_program(previous, store)
     settings = Settings(find_target(options.target), options)
     functions: list[Node] = []
-    plans = [_plan(gear, settings, functions) for gear in program.gears]
+    plans = [plan_gear(gear, settings, functions) for gear in program.gears]
     weights = WeightTable(dict(_constants(plans)))
 
     def finish() -> tuple[Description, bytes, bytes]:
@@ -48,15 +35,7 @@ def build(previous: Key, options: Options, store: Store) -> Entry:
     return Entry(store.put_stream(write_model(weights.chunks(), finish)))
 
 
-def _plan(gear: GearGraph, settings: Settings, functions: list[Node]) -> _Plan:
-    tasks = hoist_guards(schedule(lower_graph(gear.graph, settings, functions), gear.dimensions))
-    lifetimes = find_lifetimes(tasks)
-    if settings.options.reuse_memory:
-        overwrite_in_place(tasks, lifetimes)
-    return _Plan(gear, tasks, plan_memory(tasks, lifetimes, settings.options.reuse_memory))
-
-
-def _constants(plans: Sequence[_Plan]) -> Iterator[tuple[Hashable, Callable[[], Array]]]:
+def _constants(plans: Sequence[Plan]) -> Iterator[tuple[Hashable, Callable[[], Array]]]:
     """Yield the constants in the order in which a run reads them."""
     for plan in plans:
         tensors = (buffer.tensor for task in plan.tasks for buffer in task.reads)
@@ -66,7 +45,7 @@ def _constants(plans: Sequence[_Plan]) -> Iterator[tuple[Hashable, Callable[[], 
 
 def _finish(
     program: Program,
-    plans: Sequence[_Plan],
+    plans: Sequence[Plan],
     functions: Sequence[Node],
     weights: WeightTable,
     settings: Settings,
@@ -77,10 +56,8 @@ def _finish(
     drivers, gears = [], []
     for number, plan in enumerate(plans):
         driver = Driver(entry := f"kiln_run_{number}", weights.offsets, loops, kernels)
-        drivers.append(driver.write(plan.tasks, plan.arenas, plan.gear.dimensions))
-        gears.append(
-            describe_gear(plan.gear, entry, plan.tasks, plan.arenas, driver.faults, weights.offsets)
-        )
+        drivers.append(driver.write(plan))
+        gears.append(describe_gear(plan, entry, driver.faults, weights.offsets))
     described, serialised = _pack_functions(functions, program.framework, settings.options)
     description = Description(
         target=settings.target.name,

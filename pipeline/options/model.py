@@ -64,6 +64,12 @@ class Options(BaseModel):
     """Do without Winograd and Strassen: smaller files, slower models."""
     reuse_memory: Annotated[bool, _BUILD] = True
     """Let tensors whose lifetimes do not overlap share memory."""
+    sort_order: Annotated[Literal["auto", "stable", "dfs", "bfs", "reverse_dfs"], _BUILD] = "auto"
+    """The order of the tasks. "stable" is the source's, as "auto" is without memory_priority."""
+    memory_priority: Annotated[bool, _BUILD] = False
+    """Try each sort order, on a single stream, and keep the one that needs the least memory."""
+    max_memory: Annotated[int | None, Field(gt=0), _BUILD] = None
+    """Fail if the memory planned for intermediate tensors could pass this many bytes."""
     max_streams: Annotated[int, Field(ge=1, le=64), _BUILD] = 8
     """How many independent branches may run side by side; 1 is a single stream."""
     profile: Annotated[str, _BUILD] = ""

@@ -50,6 +50,33 @@ void kiln_run_loop(const kiln_frame *frame, kiln_loop *loop, void *const *pointe
     kiln_parallel_for(frame->context, run_share, &shared, (count + shared.step - 1) / shared.step);
 }
 
+typedef struct {
+    const kiln_frame *frame;
+    kiln_stream *const *streams;
+    kiln_status *statuses;
+} stream_fork;
+
+static void run_stream(const void *arguments, int64_t item, int32_t thread) {
+    const stream_fork *fork = arguments;
+    kiln_frame frame = *fork->frame;
+    const kiln_context *shared = frame.context;
+    kiln_context context = {shared->services, shared->workspace, 1, item, shared->profile};
+    frame.context = &context;
+    fork->statuses[item] = fork->streams[item](&frame);
+}
+
+kiln_status kiln_run_streams(const kiln_frame *frame, kiln_stream *const *streams, int64_t count) {
+    /* Where most threads would be left idle, they do better to share each task. */
+    if (frame->context->threads == 1 || frame->context->threads > 4 * count) {
+        for (int64_t n = 0; n < count; n++) KILN_TRY(streams[n](frame));
+        return KILN_OK;
+    }
+    kiln_status statuses[KILN_FRAME_SLOT];
+    kiln_parallel_for(frame->context, run_stream, &(stream_fork){frame, streams, statuses}, count);
+    for (int64_t n = 0; n < count; n++) KILN_TRY(statuses[n]);
+    return KILN_OK;
+}
+
 int64_t kiln_bytes(int64_t element, int64_t rank, const int64_t *shape) {
     int64_t bytes = element;
     for (int64_t axis = 0; axis < rank; axis++) {

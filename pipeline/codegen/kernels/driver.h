@@ -46,6 +46,11 @@ void kiln_mark(const kiln_frame *, int64_t entry);
 void kiln_run_loop(const kiln_frame *, kiln_loop *, void *const *pointers, const int64_t *sizes,
                    int64_t count, int64_t work);
 
+typedef kiln_status kiln_stream(const kiln_frame *);
+
+/* Runs at most KILN_FRAME_SLOT streams side by side, each on one thread. */
+kiln_status kiln_run_streams(const kiln_frame *, kiln_stream *const *streams, int64_t count);
+
 /* A tensor's bytes. It saturates at a size that no allocation can meet, and never wraps. */
 int64_t kiln_bytes(int64_t element, int64_t rank, const int64_t *shape);
 

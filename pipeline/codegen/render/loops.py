@@ -35,7 +35,7 @@ class LoopFunction:
     buffers: list[Buffer]
     sizes: list[Dim]
     count: Dim
-    work: Dim  # Roughly, the instructions in all iterations; 0 only if there is nothing to do.
+    work: Dim
 
 
 @dataclass
@@ -82,7 +82,7 @@ class _Renderer:
             f"    NAME_body({', '.join(arguments)}, begin, end);",
             "}",
         ]
-        work = _work(self._task)
+        work = work_of(self._task)
         return LoopFunction("\n".join(text), list(self._buffers), list(self._sizes), count, work)
 
     def _elementwise(self) -> Dim:
@@ -243,7 +243,8 @@ def _shareable(task: LoopTask) -> int:
     return limit
 
 
-def _work(task: LoopTask) -> Dim:
+def work_of(task: LoopTask) -> Dim:
+    """Return roughly the scalar operations in a task: 0 only if it has nothing to do."""
     terms = list(walk([task.value], stop=_is_size))
     cost: Dim = 1 + sum(PRIMITIVES[t.args[1]].cost for t in terms if isinstance(t, Apply))
     cost += sum(isinstance(term, Load) for term in terms)

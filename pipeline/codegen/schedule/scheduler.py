@@ -96,6 +96,7 @@ class _Scheduler:
             return []
         if not forced:
             self._move_into_reader(tensor)
+        self._place(tensor).buffer.rewritten |= _is_overwritten(tensor)
         nests = self._nests_of(tensor)
         for nest in nests:
             self._note_reads(nest, [nest.value, *nest.target])

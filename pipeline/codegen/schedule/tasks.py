@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from graphkiln.pipeline.codegen.ir.scalars import Scalar
 from graphkiln.pipeline.codegen.ir.tensor import Tensor
@@ -17,6 +18,7 @@ class Buffer:
     """The memory of one tensor, which others may share. The tensor's kind says where it is."""
 
     tensor: Tensor
+    rewritten: bool = False  # Some of its elements are written more than once.
     reuses: "Buffer | None" = None  # A dead buffer that this one overwrites in place.
 
     @property
@@ -65,13 +67,14 @@ class LoopTask:
     ordered: bool = False
     # With these, `value` is reduced by `combine`, inside all the loops but the innermost.
     reduced: tuple[Variable, ...] = ()
+    stream: int = 0
 
     @property
     def loads(self) -> list[Load]:
         terms = walk([self.value, self.address], stop=lambda term: not term.loads)
         return [term for term in terms if isinstance(term, Load)]
 
-    @property
+    @cached_property
     def reads(self) -> list[Buffer]:
         return list(dict.fromkeys(load.buffer for load in self.loads))
 
@@ -87,6 +90,7 @@ class StepTask:
     step: Step
     operands: list[Place] = field(default_factory=list)
     results: list[Place] = field(default_factory=list)
+    stream: int = 0
 
     @property
     def nodes(self) -> list[Node]:

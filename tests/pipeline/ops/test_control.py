@@ -63,7 +63,13 @@ GROWING_LOOP = """g (int64 trips, bool go, float[1,N] x) => (float[?,N] rows, fl
 def test_a_loop_carries_growing_state_stacks_results_and_stops_early():
     feeds = [
         {"trips": i64(trips), "go": np.array(go), "x": normal(1, n)}
-        for trips, go, n in [(3, True, 4), (100, True, 9), (0, True, 2), (5, False, 2), (1, True, 1)]
+        for trips, go, n in [
+            (3, True, 4),
+            (100, True, 9),
+            (0, True, 2),
+            (5, False, 2),
+            (1, True, 1),
+        ]
     ]
     check(parse(GROWING_LOOP, limit=i64(40)), *feeds)
 
@@ -92,7 +98,9 @@ def test_a_loop_may_swap_its_state_and_nest_other_control_flow():
         two=i64(2),
         weights=normal(8, 8) / 3,
     )
-    check(model, *({"n": i64(n), "p": normal(2, 8), "q": normal(2, 8, seed=1)} for n in (0, 1, 2, 5)))
+    check(
+        model, *({"n": i64(n), "p": normal(2, 8), "q": normal(2, 8, seed=1)} for n in (0, 1, 2, 5))
+    )
 
 
 def test_scan_follows_its_axes_and_directions():

@@ -1,0 +1,64 @@
+"""A gear's plan: its tasks in order, its streams and its memory."""
+
+from dataclasses import dataclass
+
+from graphkiln.pipeline.build.lifetimes import find_lifetimes, overwrite_in_place
+from graphkiln.pipeline.build.lower import lower_graph
+from graphkiln.pipeline.build.memory import Arena, plan_memory
+from graphkiln.pipeline.build.ordering import ORDERS, reorder
+from graphkiln.pipeline.build.phases import hoist_guards
+from graphkiln.pipeline.build.streams import Fork, assign_streams
+from graphkiln.pipeline.codegen.ir.trace import Settings
+from graphkiln.pipeline.codegen.schedule.scheduler import schedule
+from graphkiln.pipeline.codegen.schedule.tasks import Task
+from graphkiln.pipeline.graph.model import GearGraph, Node
+from graphkiln.pipeline.options.model import Options
+from graphkiln.runtime.errors import BuildError
+
+
+@dataclass
+class Plan:
+    gear: GearGraph
+    tasks: list[Task]
+    forks: list[Fork]
+    arenas: list[Arena]
+
+    @property
+    def memory(self) -> int:
+        return sum(arena.size for arena in self.arenas)
+
+
+def plan_gear(gear: GearGraph, settings: Settings, functions: list[Node]) -> Plan:
+    options = settings.options
+    tasks = hoist_guards(schedule(lower_graph(gear.graph, settings, functions), gear.dimensions))
+    order = "stable" if options.sort_order == "auto" else options.sort_order
+    if options.memory_priority and options.sort_order == "auto":
+        order = min(ORDERS, key=lambda name: _plan(gear, reorder(tasks, name), options).memory)
+    plan = _plan(gear, reorder(tasks, order), options)
+    if options.max_memory is not None:
+        _check_memory(plan, options.max_memory)
+    return plan
+
+
+def _plan(gear: GearGraph, tasks: list[Task], options: Options) -> Plan:
+    tasks, forks = assign_streams(tasks, 1 if options.memory_priority else options.max_streams)
+    lifetimes = find_lifetimes(tasks, [fork.span for fork in forks])
+    if options.reuse_memory:
+        overwrite_in_place(tasks, lifetimes)
+    return Plan(gear, tasks, forks, plan_memory(tasks, lifetimes, options.reuse_memory))
+
+
+def _check_memory(plan: Plan, limit: int) -> None:
+    needed = sum(arena.most_bytes() for arena in plan.arenas)
+    if needed <= limit:
+        return
+    blocks = sorted((b for arena in plan.arenas for b in arena.blocks), key=lambda b: -b.most_bytes)
+    tensors = [block.buffer.tensor for block in blocks[:3]]
+    largest = ", ".join(f"{t.dtype}{list(t.shape)} of {t.node.label}" for t in tensors)
+    static = all(arena.is_static for arena in plan.arenas)
+    amount = f"takes {needed:,} bytes" if static else "can, at the largest shapes, take more"
+    raise BuildError(
+        f"max_memory is {limit:,} bytes, but the memory plan {amount}. "
+        f"Its largest tensors are {largest}.",
+        hint="Try --option memory_priority=on, smaller shapes, or a range for each free dimension.",
+    )
