@@ -21,7 +21,8 @@ class Stretch:
 def stretches(tasks: Sequence[Task]) -> Iterator[Stretch]:
     """Cut a task list up. A task that may not move is a stretch of its own."""
     for movable, run in groupby(tasks, key=_is_movable):
-        yield from map(_with_dependencies, [list(run)] if movable else [[task] for task in run])
+        members = list(run)
+        yield from map(_with_dependencies, [members] if movable else [[task] for task in members])
 
 
 def _is_movable(task: Task) -> bool:

@@ -6,6 +6,7 @@ keeps its shape at run time, and has two buffers: what was fetched outlives the 
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from graphkiln.pipeline.codegen.ir.calls import Copy, Opaque, Operand, Out, Result
@@ -13,6 +14,8 @@ from graphkiln.pipeline.codegen.ir.tensor import Tensor
 from graphkiln.pipeline.codegen.ir.trace import Step, current_trace, require_equal
 from graphkiln.pipeline.graph.dims import Dim, Symbol
 from graphkiln.pipeline.graph.dtypes import DType
+
+_counters: ContextVar[tuple[Symbol, ...]] = ContextVar("counters", default=())
 
 
 @dataclass(eq=False)
@@ -104,8 +107,17 @@ def repeat(limit: Dim, going: Cell | None = None) -> Iterator[Symbol]:
     """Run the steps made inside `limit` times, or until the boolean in `going` is false."""
     counter = current_trace().new_symbol(0, 2**63 - 1)
     Repeat(counter, limit, going)
-    yield counter
+    token = _counters.set((*_counters.get(), counter))
+    try:
+        yield counter
+    finally:
+        _counters.reset(token)
     End()
+
+
+def enclosing_counters() -> tuple[Symbol, ...]:
+    """Return the counters of the loops around a lowering. They may not decide a shape."""
+    return _counters.get()
 
 
 def fetch(cell: Cell, shape: Sequence[Dim | None]) -> Tensor:

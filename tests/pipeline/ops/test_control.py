@@ -45,7 +45,8 @@ def test_a_constant_condition_leaves_only_its_branch():
     assert {p.op for p in kept.placements} == {"If", "Tanh", "Exp"}
 
 
-GROWING_LOOP = """g (int64 trips, bool go, float[1,N] x) => (float[?,N] rows, float[1,N] last, float[?] sums) {
+GROWING_LOOP = """g (int64 trips, bool go, float[1,N] x)
+        => (float[?,N] rows, float[1,N] last, float[?] sums) {
     gain = Sigmoid (x)
     rows, last, sums = Loop (trips, go, x, x) <
         body = b (int64 i, bool c, float[?,N] seen, float[1,N] h)
