@@ -44,7 +44,7 @@ def scale(folder: Path) -> None:
                 f"{jobs:,} jobs: submit {submitting:.1f} s, status {asking[0]:.2f} s "
                 f"(as JSON {asking[1]:.2f} s), Redis {memory / 1000:.2f} kB a job"
             )
-            costs.append(np.array([submitting, max(asking), memory]) / jobs)
+            costs.append(np.array([submitting / jobs, max(asking) / jobs, memory]))
             _overtake(rig, status["batch"])
     ratios = ", ".join(f"{ratio:.2f}x" for ratio in costs[1] / costs[0])
     print(f"Cost per job at 100,000 against 10,000 (submit, status, memory): {ratios}")

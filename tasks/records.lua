@@ -220,6 +220,7 @@ function commands.open()
   if call("ZSCORE", key("batches"), batch) then return true end
   if call("HLEN", batch_key(batch, ":jobs")) ~= given.total then return false end
   for _, part in ipairs(PARTS) do call("PERSIST", batch_key(batch, part)) end
+  call("HSET", batch_key(batch), "submitted", now)
   call("ZADD", key("batches"), now, batch)
   call("SADD", key("open"), batch)
   tally("jobs:cached at submission", count(batch, "cached", 0))

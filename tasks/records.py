@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,8 @@ from graphkiln.tasks.jobs import (
 from graphkiln.tasks.ledger import CHUNK, RedisLedger, batch_key
 from graphkiln.tasks.queues import Chain, queue_prefix
 
+Send = Callable[[Sequence[Chain]], None]
+
 _UNOPENED_SECONDS = 600  # What a submitter wrote before it died is gone after this long.
 _SETTLING_SECONDS = 5  # After a restart of Redis, workers get this long to renew their leases.
 
@@ -41,15 +43,16 @@ class Lease:
 
 
 class Records(RedisLedger):
-    def __init__(self, broker: Broker, send: Callable[[Sequence[Chain]], None] | None = None):
+    def __init__(self, broker: Broker, send: Send | None = None) -> None:
         super().__init__(broker)
         self._script = self.redis.register_script(Path(__file__).with_suffix(".lua").read_text())
-        if send:
-            self._send = send
+        self._send = send
 
     def open_batch(self, summary: Summary, jobs: Sequence[Job]) -> None:
         """Record a batch and start it. If this stops half-way, the batch never existed."""
         queued = [job.index for job in jobs if job.state == "queued"]
+        if queued:
+            self._sender()  # Now, so that the messages follow the record without a pause.
         ranks = {index: rank for rank, index in enumerate(queued)}
         for start in range(0, len(jobs), CHUNK):
             self._write(summary.id, jobs[start : start + CHUNK], ranks)
@@ -108,17 +111,17 @@ class Records(RedisLedger):
         """Return batches that have ended. Each is returned to one caller."""
         return list(self.redis.spop(f"{PREFIX}closed", 100))
 
-    @cached_property
-    def _send(self) -> Callable[[Sequence[Chain]], None]:
-        from graphkiln.tasks.app import create_app, send_chains  # A fully cached batch needs none.
+    def _sender(self) -> Send:
+        if self._send is None:
+            from graphkiln.tasks.app import create_app, send_chains  # Many commands send nothing.
 
-        app = create_app(self.broker)
-        return lambda chains: send_chains(app, chains)
+            self._send = partial(send_chains, create_app(self.broker))
+        return self._send
 
     def _call(self, command: str, **given: Any) -> Any:
         reply = json.loads(self._script(args=[PREFIX, command, _encode(given)]))
         if reply["chains"]:
-            self._send([Chain(**chain) for chain in reply["chains"]])
+            self._sender()([Chain(**chain) for chain in reply["chains"]])
         return reply["result"]
 
     def _spans(self, batch: str) -> list[dict[str, Any]]:

@@ -2,13 +2,14 @@
 
 import errno
 import os
-import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from graphkiln.runtime.errors import UnreachableError
+
+_Result = TypeVar("_Result")
 
 
 class Listing(NamedTuple):
@@ -29,64 +30,79 @@ class Files(Protocol):
 class Folder:
     def __init__(self, root: Path) -> None:
         self.root = root
+        self._prefix = f"{root}/"
+
+    def locate(self, name: str) -> str:
+        return self._prefix + name
 
     def read(self, name: str) -> bytes | None:
-        with self.reporting():
-            try:
-                return (self.root / name).read_bytes()
-            except FileNotFoundError:
-                return None
+        try:
+            with open(self.locate(name), "rb", buffering=0) as file:
+                return file.readall()
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise self.explain(error) from None
 
     def write(self, name: str, data: bytes) -> None:
         with self.draft([data]) as draft:
             self.publish(draft, name)
 
     def delete(self, name: str) -> None:
-        with self.reporting():
-            (self.root / name).unlink(missing_ok=True)
+        with self.reporting(), suppress(FileNotFoundError):
+            os.unlink(self.locate(name))
 
     def list(self, prefix: str) -> Iterator[Listing]:
-        for path in (self.root / prefix).rglob("*"):
-            with suppress(FileNotFoundError):
-                status = path.stat()
-                if not path.is_dir():
+        for folder, _, names in os.walk(self.locate(prefix)):
+            for path in (os.path.join(folder, name) for name in names):
+                with suppress(FileNotFoundError):
+                    status = os.stat(path)
                     used = max(status.st_atime, status.st_mtime)
-                    yield Listing(path.relative_to(self.root).as_posix(), status.st_size, used)
+                    yield Listing(path.removeprefix(self._prefix), status.st_size, used)
 
     @contextmanager
-    def draft(self, chunks: Iterable[bytes | memoryview]) -> Iterator[Path]:
+    def draft(self, chunks: Iterable[bytes | memoryview]) -> Iterator[str]:
         """Write a file that nobody else sees. It is removed unless it is published."""
-        path = self.root / "drafts" / uuid.uuid4().hex
+        path = self.locate(f"drafts/{os.urandom(16).hex()}")
         try:
-            with self.reporting():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with path.open("xb") as file:
-                    file.writelines(chunks)
+            with _in_its_folder(path, lambda: open(path, "xb")) as file:
+                file.writelines(chunks)
             yield path
+        except OSError as error:
+            raise self.explain(error) from None
         finally:
             with suppress(OSError):
-                path.unlink()
+                os.unlink(path)
 
-    def publish(self, draft: Path, name: str) -> None:
-        place = self.root / name
-        with self.reporting():
-            place.parent.mkdir(parents=True, exist_ok=True)
-            draft.replace(place)
+    def publish(self, draft: str, name: str) -> None:
+        place = self.locate(name)
+        _in_its_folder(place, lambda: os.replace(draft, place))
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
-        """Turn the system's errors into ones that say what to do about the store."""
         try:
             yield
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise UnreachableError(
-                    f"There is no room in the store at {self.root.parent}: "
-                    f"{os.strerror(error.errno)}.",
-                    hint="Free some space, for example with `graphkiln cache gc --max-size 10GB`, "
-                    "or set GRAPHKILN_STORE to a larger disk.",
-                ) from None
-            raise UnreachableError(
-                f"The store at {self.root.parent} cannot be used: {error.strerror or error}.",
-                hint="Set GRAPHKILN_STORE to a folder that this user can write.",
-            ) from None
+            raise self.explain(error) from None
+
+    def explain(self, error: OSError) -> UnreachableError:
+        """Turn the system's error into one that says what to do about the store."""
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return UnreachableError(
+                f"There is no room in the store at {self.root.parent}: {error.strerror}.",
+                hint="Free some space, for example with `graphkiln cache gc --max-size 10GB`, "
+                "or set GRAPHKILN_STORE to a larger disk.",
+            )
+        return UnreachableError(
+            f"The store at {self.root.parent} cannot be used: {error.strerror or error}.",
+            hint="Set GRAPHKILN_STORE to a folder that this user can write.",
+        )
+
+
+def _in_its_folder(path: str, create: Callable[[], _Result]) -> _Result:
+    """Create a file, making its folder only if that turns out to be missing."""
+    try:
+        return create()
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return create()

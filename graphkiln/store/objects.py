@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -72,24 +71,22 @@ class Store:
     def put_file(self, path: Path) -> Key:
         """Store a file. Nothing is written if the store holds its bytes already."""
         with path.open("rb") as file:
-            head = file.read(_CHUNK)
-            if len(head) < _CHUNK:
-                return self.put(head)
-            file.seek(0)
+            if os.fstat(file.fileno()).st_size < _CHUNK:
+                return self.put(file.read())
             key = hashlib.file_digest(file, "sha256").hexdigest()
             if self._is_here(key):
                 self.share([key])
                 return key
-            file.seek(len(head))
-            return self.put_stream(chain([head], iter(lambda: file.read(_CHUNK), b"")))
+            file.seek(0)
+            return self.put_stream(iter(lambda: file.read(_CHUNK), b""))
 
     def get(self, key: Key) -> bytes:
         return bytes(self.map(key))
 
     def map(self, key: Key) -> memoryview:
         """Return an object's bytes, read-only, without loading them."""
-        path = self.path(key)
-        with self.folder.reporting(), suppress(FileNotFoundError), path.open("rb") as file:
+        path = self._fetch(key)
+        with self.folder.reporting(), suppress(FileNotFoundError), open(path, "rb", 0) as file:
             if os.fstat(file.fileno()).st_size <= mmap.PAGESIZE * 16:
                 return memoryview(file.read())  # Each map holds a file descriptor open.
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
@@ -97,14 +94,12 @@ class Store:
 
     def path(self, key: Key) -> Path:
         """Return a local file that holds the object. It must not be changed."""
-        if not self._is_here(key) and not self._download(key):
-            raise self._damaged(key)
-        return self.folder.root / object_name(key)
+        return Path(self._fetch(key))
 
     def size(self, key: Key) -> int:
         """Return an object's size without reading it, or 0 if it is not there."""
         with suppress(OSError):
-            return (self.folder.root / object_name(key)).stat().st_size
+            return os.stat(self.folder.locate(object_name(key))).st_size
         return (self.remote and self.remote.size(object_name(key))) or 0
 
     def export(self, key: Key, destination: Path) -> None:
@@ -135,7 +130,7 @@ class Store:
         if self.remote:
             for name in self.remote.lacks([object_name(key) for key in keys]):
                 if self._is_here(key_of(name)):
-                    self.remote.upload(self.folder.root / name, name)
+                    self.remote.upload(self.folder.locate(name), name)
 
     def lookup(self, cache_key: Key) -> Entry | None:
         """Return what was remembered, unless any of its objects is gone or damaged."""
@@ -145,7 +140,7 @@ class Store:
     def peek(self, cache_key: Key) -> Entry | None:
         """Return what was remembered, without looking at its objects."""
         keys = self.read_note(_name("cache", cache_key))
-        if isinstance(keys, list) and keys and all(_KEY.fullmatch(str(key)) for key in keys):
+        if isinstance(keys, list) and keys and all(map(is_key, keys)):
             return Entry(keys[0], tuple(keys[1:]))
         return None
 
@@ -163,16 +158,24 @@ class Store:
         self.files.write(name, json.dumps(document).encode())
 
     def _is_here(self, key: Key, trust_seal: bool = True) -> bool:
-        path = self.folder.root / object_name(key)
-        with self.folder.reporting(), suppress(FileNotFoundError):
-            if seals.is_sound(path, key, trust_seal):
+        try:
+            if seals.is_sound(self.folder.locate(object_name(key)), key, trust_seal):
                 return True
-            path.unlink()
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            raise self.folder.explain(error) from None
+        self.folder.delete(object_name(key))
         return False
 
-    def _keep(self, draft: Path, key: Key) -> None:
-        seals.seal(draft, key)
+    def _keep(self, draft: str, key: Key) -> None:
+        seals.seal(draft, key, os.stat(draft).st_size)
         self.folder.publish(draft, object_name(key))
+
+    def _fetch(self, key: Key) -> str:
+        if not self._is_here(key) and not self._download(key):
+            raise self._damaged(key)
+        return self.folder.locate(object_name(key))
 
     def _download(self, key: Key) -> bool:
         if not self.remote:
@@ -205,6 +208,10 @@ def open_store(location: str | None = None) -> Store:
     return Store(copies, Remote(location))
 
 
+def is_key(text: object) -> bool:
+    return isinstance(text, str) and _KEY.fullmatch(text) is not None
+
+
 def object_name(key: Key) -> str:
     return _name("objects", key)
 
@@ -214,7 +221,7 @@ def key_of(name: str) -> Key:
 
 
 def _name(kind: str, key: Key) -> str:
-    if not _KEY.fullmatch(key):
+    if not is_key(key):
         raise ValueError(f"{key!r} is not a key")
     return f"{kind}/{key[:2]}/{key}"
 

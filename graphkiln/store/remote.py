@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import fsspec
@@ -41,7 +40,8 @@ class Remote:
         for place, details in found.items():
             written = details.get("LastModified") or details.get("mtime") or time.time()
             used = written if isinstance(written, int | float) else written.timestamp()
-            yield Listing(prefix + place.removeprefix(path), details["size"], used)
+            if name := place.removeprefix(path).strip("/"):  # Some servers list the folder itself.
+                yield Listing(f"{prefix}/{name}", details["size"], used)
 
     def lacks(self, names: Sequence[str]) -> Sequence[str]:
         """Return those of these files that are not there."""
@@ -49,9 +49,9 @@ class Remote:
             sizes = pool.map(self.size, names)
             return [name for name, size in zip(names, sizes, strict=True) if size is None]
 
-    def upload(self, file: Path, name: str) -> None:
+    def upload(self, file: str, name: str) -> None:
         with self._open(name) as (system, path):
-            system.put_file(str(file), path)
+            system.put_file(file, path)
 
     def download(self, name: str) -> Iterator[bytes]:
         """Yield a file's bytes, or none if it is not there."""

@@ -12,28 +12,32 @@ import os
 import time
 import zlib
 from contextlib import suppress
-from pathlib import Path
 
 _ALWAYS_HASHED = 256 << 10  # Up to here, hashing costs about as much as opening the file.
 _TRUSTED_SECONDS = 3600
 _NANO = 10**9
 
 
-def is_sound(path: Path, key: str, trust_seal: bool = True) -> bool:
+def is_sound(path: str, key: str, trust_seal: bool = True) -> bool:
     """Say whether the file holds the bytes that its key names, and mark it as just used."""
-    status = path.stat()
-    if trust_seal and status.st_size > _ALWAYS_HASHED and _is_sealed(status, key):
-        _set_times(path, status.st_mtime_ns)
-        return True
-    with path.open("rb") as file:
-        if hashlib.file_digest(file, "sha256").hexdigest() != key:
-            return False
-    seal(path, key)
+    with open(path, "rb", buffering=0) as file:
+        status = os.fstat(file.fileno())
+        if status.st_size <= _ALWAYS_HASHED:
+            digest = hashlib.sha256(file.readall())
+        elif trust_seal and _is_sealed(status, key):
+            _set_times(path, status.st_mtime_ns)
+            return True
+        else:
+            digest = hashlib.file_digest(file, "sha256")
+    if digest.hexdigest() != key:
+        return False
+    if status.st_size > _ALWAYS_HASHED or time.time() - status.st_atime > 1:
+        seal(path, key, status.st_size)
     return True
 
 
-def seal(path: Path, key: str) -> None:
-    _set_times(path, _seal_time(int(time.time()), key, path.stat().st_size))
+def seal(path: str, key: str, size: int) -> None:
+    _set_times(path, _seal_time(int(time.time()), key, size))
 
 
 def _is_sealed(status: os.stat_result, key: str) -> bool:
@@ -48,6 +52,6 @@ def _seal_time(second: int, key: str, size: int) -> int:
     return second * _NANO + microseconds * 1000
 
 
-def _set_times(path: Path, modified: int) -> None:
+def _set_times(path: str, modified: int) -> None:
     with suppress(OSError):  # Only a file's owner may; for others the seal stays as it is.
         os.utime(path, ns=(time.time_ns(), modified))

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from urllib.parse import quote
 
 from graphkiln.runtime.errors import UnreachableError
-from graphkiln.store.objects import Key, Store, key_of
+from graphkiln.store.files import Listing
+from graphkiln.store.objects import Key, Store, is_key, key_of
 
 _ABANDONED_DRAFT_SECONDS = 3600
 _PINS_TRUSTED_SECONDS = 2
@@ -48,18 +49,18 @@ def unpin(store: Store, name: str) -> None:
 
 
 def measure(store: Store) -> Usage:
-    objects, pinned = list(store.files.list("objects")), _pinned(store)
+    objects, pinned = _keyed(store, "objects"), _pinned(store)
     return Usage(
         objects=len(objects),
         bytes=sum(file.size for file in objects),
         pinned_bytes=sum(file.size for file in objects if key_of(file.name) in pinned),
-        cache_entries=sum(1 for _ in store.files.list("cache")),
+        cache_entries=len(_keyed(store, "cache")),
     )
 
 
 def remove_damaged(store: Store) -> list[Key]:
     """Hash every object; return the keys of those that were damaged."""
-    keys = [key_of(file.name) for file in store.files.list("objects")]
+    keys = [key_of(file.name) for file in _keyed(store, "objects")]
     return [key for key in keys if not store.check(key)]
 
 
@@ -69,7 +70,7 @@ def collect(store: Store, max_bytes: int, min_age: float) -> Collection:
     Pinned objects stay, as do those used in the last `min_age` seconds. A job that still loses
     an intermediate result builds it again.
     """
-    objects = sorted(store.files.list("objects"), key=lambda file: file.used)
+    objects = sorted(_keyed(store, "objects"), key=lambda file: file.used)
     total = sum(file.size for file in objects)
     removed: set[Key] = set()
     freed = pinned_bytes = recent_bytes = 0
@@ -98,6 +99,11 @@ def trim_copies(store: Store, max_bytes: int, min_age: float) -> None:
         collect(Store(store.folder.root.parent), max_bytes, min_age)
 
 
+def _keyed(store: Store, kind: str) -> list[Listing]:
+    """List our files of a kind, without any that a file browser or a server has added."""
+    return [file for file in store.files.list(kind) if is_key(key_of(file.name))]
+
+
 def _last_use(store: Store, name: str, listed: float) -> float:
     try:
         return listed if store.remote else (store.folder.root / name).stat().st_atime
@@ -108,6 +114,8 @@ def _last_use(store: Store, name: str, listed: float) -> float:
 def _pinned(store: Store) -> set[Key]:
     keys: set[Key] = set()
     for file in store.files.list("pins"):
+        if not file.name.endswith(".json"):
+            continue
         note = store.read_note(file.name)
         if note is None:
             if store.files.read(file.name) is None:
@@ -128,7 +136,7 @@ def _pinned(store: Store) -> set[Key]:
 
 def _remove_leftovers(store: Store, removed: set[Key]) -> None:
     """Remove the cache entries of removed objects, and the drafts of processes that died."""
-    for file in list(store.files.list("cache")) if removed else []:
+    for file in _keyed(store, "cache") if removed else []:
         entry = store.peek(key_of(file.name))
         if entry is None or not removed.isdisjoint(entry.keys):
             store.files.delete(file.name)
@@ -138,4 +146,4 @@ def _remove_leftovers(store: Store, removed: set[Key]) -> None:
 
 
 def _pin_name(name: str) -> str:
-    return f"pins/{quote(name, safe='')}"
+    return f"pins/{quote(name, safe='')}.json"

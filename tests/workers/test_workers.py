@@ -1,0 +1,98 @@
+"""Workers that come, go, die and differ."""
+
+import os
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import graphkiln
+from benchmarks.farm_faults import fault_run
+from benchmarks.farm_rig import blocking_options, family, until, warm_store
+
+
+def the_job(rig, batch):
+    return rig.ledger.jobs(batch.id)[0]
+
+
+def submit_blocked(rig, count=1):
+    options = blocking_options(rig.folder / "gate")
+    batch = graphkiln.submit(rig.manifest([{"path": n, "options": options} for n in range(count)]))
+    until(lambda: (the_job(rig, batch).state, the_job(rig, batch).stage) == ("running", 5))
+    return batch
+
+
+def test_a_short_fault_run_loses_nothing(tmp_path, warm):
+    warm_store(tmp_path / "store", like=warm)
+    done, wrong = fault_run(tmp_path, jobs=40, faults=7, seed=1)
+    assert wrong == []
+    assert done.total() >= 5
+
+
+def test_a_long_stage_runs_once_through_a_restart_of_redis_and_a_drain(rig):
+    worker = rig.start_worker()
+    batch = submit_blocked(rig, count=2)
+    rig.redis.kill()
+    time.sleep(1)
+    rig.redis.start()
+    time.sleep(12)  # Past the lease that it had.
+    processes = family(worker.pid)
+    worker.terminate()
+    until(lambda: rig.entry(worker).draining)
+    (rig.folder / "gate").unlink()
+    assert worker.wait(60) == 0
+    first, second = rig.ledger.jobs(batch.id)
+    assert (first.state, first.attempts, second.state) == ("succeeded", 1, "queued")
+    assert rig.entry(worker) is None
+    until(lambda: not any(p.is_running() and p.status() != "zombie" for p in processes), 10)
+
+
+def test_a_worker_told_to_quit_hands_its_job_back_at_once(rig):
+    worker = rig.start_worker()
+    batch = submit_blocked(rig)
+    worker.send_signal(signal.SIGQUIT)
+    assert worker.wait(60) == 0
+    assert (the_job(rig, batch).state, the_job(rig, batch).attempts) == ("queued", 1)
+
+
+def test_a_job_that_no_worker_can_take_says_why(rig, cli, tmp_path):
+    batch = graphkiln.submit(rig.manifest([0]))
+
+    def waiting():
+        return batch.status()["jobs"][0]["waiting"] or ""
+
+    assert "No worker is running" in waiting()
+    other = tmp_path / "other/graphkiln"
+    shutil.copytree(Path(graphkiln.__file__).parent, other)
+    with (other / "pipeline/stages.py").open("a") as file:
+        file.write("# Another version.\n")
+    rig.start_worker(PYTHONPATH=str(other.parent), PYTHONSAFEPATH="1")
+    assert "It needs compiler" in waiting()
+    rig.start_worker("-c", "1", "--stages", "check,preprocess,placement,fusion")
+    until(lambda: "No worker takes the build stage" in waiting())
+    assert len({worker["compiler"] for worker in cli("workers", "--json").json["workers"]}) == 2
+    builder = rig.start_worker("-c", "1", "--stages", "build,verify")
+    (job,) = batch.wait()["jobs"]
+    assert (job["verified"], job["worker"]) == (True, rig.entry(builder).name)
+
+
+def test_autoscaling_follows_the_queue(rig):
+    worker = rig.start_worker("--autoscale", "3,0")
+    assert rig.entry(worker).slots == 0
+    batch = submit_blocked(rig, count=4)
+    until(lambda: len(rig.entry(worker).jobs) == rig.entry(worker).slots == 3)
+    (rig.folder / "gate").unlink()
+    assert batch.wait()["state"] == "succeeded"
+    until(lambda: rig.entry(worker).slots == 0, pause=0.5)
+
+
+def test_doctor_finds_unsafe_settings_and_an_absent_broker(rig, cli):
+    rig.ledger.redis.config_set("maxmemory-policy", "allkeys-lru")
+    rig.ledger.redis.config_set("appendonly", "no")
+    reply = cli("doctor")
+    assert reply.status == 1
+    assert all(words in reply.out for words in ("allkeys-lru", "appendonly", "no password"))
+    rig.redis.kill()
+    os.environ["GRAPHKILN_BROKER"] = rig.redis.url.replace("//", "//:hush@")
+    for reply in (cli("doctor"), cli("status", "--json"), cli("submit", rig.manifest([0]))):
+        assert reply.status == 3 and "hush" not in reply.out + reply.err
