@@ -1,9 +1,10 @@
 """The frameworks that run whatever is not compiled, as the compiler sees them."""
 
+from collections.abc import Callable, Mapping
 from pkgutil import resolve_name
 from typing import Protocol
 
-from graphkiln.pipeline.graph.model import Graph, Node
+from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.options.model import Options
 
 _FRAMEWORKS = {"onnxruntime": "graphkiln.pipeline.frameworks.onnxruntime:OnnxRuntime"}
@@ -11,6 +12,14 @@ _FRAMEWORKS = {"onnxruntime": "graphkiln.pipeline.frameworks.onnxruntime:OnnxRun
 
 class Framework(Protocol):
     title: str
+
+    def translate(
+        self, node: Node, makers: Mapping[Value, Node], sweep: Callable[[Graph], None]
+    ) -> list[Node] | None:
+        """Return ONNX-level nodes to replace one of the framework's own, whose inputs are typed.
+
+        `makers` has the nodes that precede it in its graph, and `sweep` types a subgraph.
+        """
 
     def infer(self, node: Node) -> None:
         """Give a node's outputs their types. Sizes not known become new symbols in `node.binds`."""
@@ -20,6 +29,9 @@ class Framework(Protocol):
 
     def stands_alone(self, node: Node) -> bool:
         """Tell whether a node must be a function of its own."""
+
+    def marks(self, function: Graph) -> dict[str, bool | tuple[str, ...]]:
+        """Return the fields of a cluster's `FrameworkFunction` that only the framework knows."""
 
     def serialise(self, function: Graph) -> bytes:
         """Write a cluster as the runtime will hand it to the framework, alike each time."""

@@ -5,6 +5,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from graphkiln.pipeline.graph.signature import Signature
+from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.sources import Source
 from graphkiln.store import Store
 
@@ -17,6 +18,7 @@ class Frontend:
     import_graph: str  # (Source, Store) -> Graph
     open_reference: str  # (Source, Options, Store) -> verify.reference.Reference
     framework: str  # A name in `frameworks`.
+    takes_options: bool = False  # Its first two functions also take Options, or None.
 
 
 FRONTENDS = {
@@ -29,10 +31,16 @@ FRONTENDS = {
 }
 
 
-def read_signature(source: Source, store: Store) -> Signature:
-    signature: Signature = resolve_name(FRONTENDS[source.format].read_signature)(source, store)
+def read_signature(source: Source, store: Store, options: Options | None = None) -> Signature:
+    """The options choose a TensorFlow model's signature and outputs, and so its inputs too."""
+    signature: Signature = _call(FRONTENDS[source.format].read_signature, source, store, options)
     return signature
 
 
-def import_graph(source: Source, store: Store) -> Any:
-    return resolve_name(FRONTENDS[source.format].import_graph)(source, store)
+def import_graph(source: Source, store: Store, options: Options | None = None) -> Any:
+    return _call(FRONTENDS[source.format].import_graph, source, store, options)
+
+
+def _call(function: str, source: Source, store: Store, options: Options | None) -> Any:
+    extra = [options] if FRONTENDS[source.format].takes_options else []
+    return resolve_name(function)(source, store, *extra)

@@ -51,8 +51,9 @@ def _function(members: Sequence[Node], framework: Framework, store: Store) -> No
         if value.is_output or not inside.issuperset(value.readers)
     ] or members[-1].results
     inputs = [v for v in Graph([], outputs, list(members)).outer_values() if not v.constant]
-    data = framework.serialise(Graph(inputs, outputs, list(members)))
-    attributes = {"function": Weight.of(np.frombuffer(data, np.uint8), store)}
+    function = Graph(inputs, outputs, list(members))
+    data = Weight.of(np.frombuffer(framework.serialise(function), np.uint8), store)
+    attributes = {"function": data, "marks": {}}
     node = Node("Function", [*inputs], [*outputs], attributes, members[0].name, OWN_DOMAIN)
     node.sources = tuple(name for member in members for name in member.sources)
     node.binds = tuple(symbol for member in members for symbol in member.binds)
