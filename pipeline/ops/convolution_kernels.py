@@ -12,6 +12,7 @@ from graphkiln.pipeline.codegen.packing.winograd import Extent, Form, choose_for
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Shape
 from graphkiln.pipeline.graph.dtypes import FLOAT32, DType
+from graphkiln.pipeline.ops.linear import Part, epilogue_fields, linear
 from graphkiln.pipeline.ops.windows import Axis, positions, read, unless_padding
 
 _AXES = ("depth", "height", "width")
@@ -64,10 +65,16 @@ class Convolution:
     def is_bare(self) -> bool:
         return self.residual is None and self.epilogue == Epilogue()
 
+    @property
+    def is_product(self) -> bool:
+        """Whether it multiplies pixels by one constant matrix."""
+        pointwise = all(axis.taps == 1 and axis.stays_inside for axis in self.axes)
+        return pointwise and self.filters.groups == 1 and self.filters.constant
+
     def lower(self) -> Tensor:
         sizes = dims.static(self.filters.weights.shape)
         if self.x.dtype is FLOAT32 and len(self.axes) <= len(_AXES) and sizes and all(sizes):
-            return _call_kernel(self)
+            return _multiply(self) if self.is_product else _call_kernel(self)
         if not self.is_bare:
             raise ir.Unsupported("the convolution does not run in a kernel")
         return _loops(self)
@@ -93,8 +100,32 @@ def _loops(c: Convolution) -> Tensor:
     return sums + ir.reshape(bias, [c.shape[1], *[1] * len(c.axes)]) if bias else sums
 
 
+def _twins(c: Convolution) -> list[Tensor]:
+    return [ir.move_axis(_loops(c), 1, -1)] if ir.is_weight(c.x) and c.is_bare else []
+
+
+def _multiply(c: Convolution) -> Tensor:
+    twins, x, filters = _twins(c), c.x, c.filters
+    for number, axis in enumerate(c.axes, 2):
+        x = ir.narrow(x, number, -axis.before, axis.outputs, axis.stride)
+    matrix = ir.transpose(ir.reshape(filters.weights, [filters.count, filters.channels]), [1, 0])
+    y = linear(
+        ir.move_axis(x, 1, -1),
+        [Part(matrix, filters.scales, bias=filters.bias)],
+        residual=_residual(c),
+        epilogue=c.epilogue,
+        item_rows=dims.product(c.shape[2:]),
+        twins=twins,
+    )
+    return ir.move_axis(y, -1, 1)
+
+
+def _residual(c: Convolution) -> Tensor | None:
+    return c.residual and ir.move_axis(ir.broadcast_to(c.residual, c.shape), 1, -1)
+
+
 def _call_kernel(c: Convolution) -> Tensor:
-    twins = [ir.move_axis(_loops(c), 1, -1)] if ir.is_weight(c.x) and c.is_bare else []
+    twins = _twins(c)
     groups, filters, channels, *taps = dims.static(c.filters.weights.shape) or ()
     absent = len(_AXES) - len(c.axes)
     axes = [*[_ABSENT] * absent, *c.axes]
@@ -112,16 +143,14 @@ def _call_kernel(c: Convolution) -> Tensor:
         x, pitches = _pad_width(x, axes[-1]), (*_PITCHES[:-2], None, None)
         axes[-1] = replace(axes[-1], inputs=x.shape[-2], taps=1, before=0)
         fields |= {"channels": channels * taps[-1], "window.width.pitch": channels}
-    fields |= _window_fields(x.shape[0], axes)
-    fields |= {f"epilogue.{name}": value for name, value in c.epilogue.fields().items()}
+    fields |= _window_fields(x.shape[0], axes) | epilogue_fields(c.epilogue)
 
     pixels = [None] * len(c.axes)
     weights = _packed(c.filters, depthwise=kernel == "depthwise")
     operands = [Operand("input", x, pitches), Operand("weights", weights)]
     if c.filters.bias:
         operands.append(Operand("epilogue.bias", c.filters.bias))
-    if c.residual:
-        residual = ir.move_axis(ir.broadcast_to(c.residual, c.shape), 1, -1)
+    if residual := _residual(c):
         strides = (*pixels, "epilogue.residual_stride", None)
         operands.append(Operand("epilogue.residual", residual, strides))
     shape = (c.shape[0], *c.shape[2:], c.shape[1])
@@ -167,7 +196,7 @@ def _pad_width(x: Tensor, width: Axis) -> Tensor:
 
 
 def _packed(filters: Filters, *, depthwise: bool) -> Tensor:
-    """Return the weights as a kernel reads them. Narrow ones are stored so, and widened each run."""
+    """Return the weights as a kernel reads them. Narrow ones are widened on each run."""
     target = ir.settings().target
     groups, share, channels, *window = dims.static(filters.weights.shape) or ()
     taps, width = math.prod(window), target.lanes if depthwise else target.panel

@@ -26,7 +26,8 @@ NORMALISE = "BatchNormalization(c, b, positive, b, positive)"
 
 
 def compiled(body, inputs="float[2,8,8,8] x"):
-    return check(model_of(inputs, body, **CONSTANTS))
+    model = model_of(inputs, body.replace(" \n ", "\n") + "\n", **CONSTANTS)
+    return check(model, options={"constant_folding": False})  # Or small weights are widened.
 
 
 def loops(gear):
