@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+
+from tests.ops_harness import assert_fails, lines, model_of
+from tests.support import build, check, reference
+
+EDGES = np.float32([-np.inf, -1e4, -30, -3, -0.5, -1e-4, -0.0, 0, 1e-4, 0.5, 2.5, 30, 1e4, np.inf])
+
+
+def test_activations_keep_their_relative_accuracy_at_the_edges():
+    names = ["Softplus", "Elu", "Selu", "Celu<alpha=2.0>", "Mish", "Softsign", "HardSwish"]
+    names += ["ThresholdedRelu", "Shrink<bias=1.5>", "Sign", "Sigmoid", "Round"]
+    model = model_of("float[n] x", lines("{}(x)", names))
+    x = EDGES[1:-1]
+    wide = x.astype(np.float64)
+    softplus = np.logaddexp(0, wide)
+    exact = [softplus, np.where(x < 0, np.expm1(np.minimum(wide, 0)), wide)]
+    with build(model) as compiled:
+        got = compiled.run({"x": x})
+    for have, want in zip(got.values(), exact, strict=False):
+        np.testing.assert_allclose(have, want, rtol=2e-6, atol=1e-37)
+    for name, want in reference(model, {"x": x}).items():
+        np.testing.assert_allclose(got[name], want, rtol=1e-5, atol=2e-7, err_msg=name)
+
+
+def test_constant_powers_agree_with_pow_on_zeros_and_infinities():
+    exponents = [-2.0, -1.0, -0.5, 0.5, 1.0, 2.0, 3.0, 4.0, 1.5]
+    with build(model_of("float[n] x", lines("Pow(x, {})", exponents))) as compiled:
+        got = compiled.run({"x": EDGES})
+    for have, exponent in zip(got.values(), exponents, strict=True):
+        with np.errstate(all="ignore"):
+            want = np.power(EDGES.astype(np.float64), np.full(EDGES.shape, exponent))
+        np.testing.assert_allclose(have, want, rtol=1e-6, err_msg=str(exponent))
+
+
+def test_integer_arithmetic_of_every_width():
+    types = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
+    names = ["Mod", "Mod<fmod=1>", "Div", "Sub", "BitwiseXor"]
+    body = "".join(lines(f"{{}}(a_{t}, b_{t})", names) + f"s_{t} = Sign(a_{t})\n" for t in types)
+    model = model_of(", ".join(f"{t}[n] a_{t}, {t}[n] b_{t}" for t in types), body)
+    columns = {"a": [-7, 7, -7, 7, 0, -6, 100], "b": [3, -3, -3, 3, -5, 3, 1]}
+    check(model, {f"{c}_{t}": np.array(v).astype(t) for t in types for c, v in columns.items()})
+
+
+@pytest.mark.parametrize("op", ["Div", "Mod"])
+def test_integer_division_by_zero_names_the_node(op):
+    with build(model_of("int32[n] a, int32[n] b", f"[share] y = {op}(a, b)")) as compiled:
+        a = np.int32([-(2**31), 4])
+        assert_fails(compiled, {"a": a, "b": np.int32([1, 0])}, "'share'.*divided by zero")
+        wrapped = compiled.run({"a": a, "b": np.int32([-1, 2])})["y"]
+    assert list(wrapped) == ([-(2**31), 2] if op == "Div" else [0, 0])
