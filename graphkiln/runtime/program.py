@@ -75,6 +75,7 @@ class Program:
         """Check the inputs. Return how to call the code, and a value or None for each port."""
         values = self._take_as_given(inputs)
         if values is None:
+            inputs = signature.with_full_names(inputs, self._ports)
             signature.check_names(inputs, self._ports)
             values = [signature.accept(port, inputs.get(port.name)) for port in self._ports]
             shapes = tuple([getattr(value, "shape", None) for value in values])
@@ -90,6 +91,7 @@ class Program:
         profile: Array | None = None,
     ) -> dict[str, Any]:
         if out is not None:
+            out = signature.with_full_names(out, call.gear.outputs)
             signature.check_buffers(out, call.gear.outputs, values)
         try:
             workspace = self._idle.pop()

@@ -21,6 +21,15 @@ def is_optional(port: Port) -> bool:
     return port.default is not None or port.dtype.startswith("optional(")
 
 
+def with_full_names(values: Mapping[str, Any], ports: Sequence[Port]) -> Mapping[str, Any]:
+    """Accept TensorFlow's `x` for `x:0`."""
+    if not isinstance(values, Mapping):
+        return values
+    names = {port.name for port in ports}
+    short = {n.removesuffix(":0"): n for n in names if n not in values}
+    return {n if n in names else short.get(n, n): value for n, value in values.items()}
+
+
 def check_names(inputs: object, ports: Sequence[Port]) -> None:
     names = [port.name for port in ports]
     listed = ", ".join(repr(p.name) + " (optional)" * is_optional(p) for p in ports) or "none"

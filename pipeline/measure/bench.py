@@ -18,7 +18,7 @@ from graphkiln.pipeline.verify.data import Arrays
 from graphkiln.runtime.description import Description, Gear
 from graphkiln.runtime.errors import InputError, RequestError
 from graphkiln.runtime.model import Model
-from graphkiln.runtime.signature import choose_gear
+from graphkiln.runtime.signature import choose_gear, with_full_names
 from graphkiln.store import Store
 
 
@@ -59,6 +59,7 @@ def open_rival(
 def choose_inputs(model: Model, data: Arrays, sizes: Mapping[str, int]) -> Arrays:
     """Complete the user's arrays, with these sizes of free dimensions, to inputs that run."""
     gears = model.description.gears
+    data = dict(with_full_names(data, gears[0].inputs))
     _check_request(gears, data, sizes)
     gear = next(gear for gear in gears if inputs.sizes_from(gear, data) is not None)
     known = {**sizes, **(inputs.sizes_from(gear, data) or {})}

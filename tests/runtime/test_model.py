@@ -85,6 +85,15 @@ def test_wrong_inputs_are_refused_and_do_no_harm(files, kind, inputs, message):
         assert_array_equal(model.run({"x": rows(2)})["y"], rows(2) + WEIGHTS)
 
 
+def test_tensorflows_names_may_leave_out_their_zero(tmp_path):
+    gear = adder(2)
+    gear = replace(gear, inputs=(replace(gear.inputs[0], name="x:0"), gear.inputs[1]))
+    model = load(write(tmp_path / "m.kiln", gear))
+    assert_array_equal(model.run({"x": rows(2)})["y"], rows(2) + WEIGHTS)
+    with pytest.raises(InputError, match="no input 'x'"):
+        model.run({"x": rows(2), "x:0": rows(2)})
+
+
 def test_a_dimension_must_agree_between_inputs(tmp_path):
     gear = adder("n")
     gear = replace(gear, inputs=(*gear.inputs, Port("mask", "bool", ("n",))))
