@@ -6,7 +6,7 @@ from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor, Unsupported
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
-from graphkiln.pipeline.graph.dtypes import INT64
+from graphkiln.pipeline.graph.dtypes import BOOL, INT64
 from graphkiln.pipeline.ops.registry import lowering
 
 
@@ -15,8 +15,14 @@ def read_shape(shape: Tensor) -> list[Dim]:
 
 
 @lowering("Identity", widen=False)
+@lowering("OptionalGetElement", since=18, widen=False)
 def identity(x: Tensor) -> Tensor:
     return x
+
+
+@lowering("OptionalHasElement", since=18, widen=False)
+def is_given(x: Tensor | None = None) -> Tensor:
+    return ir.full([], x is not None, BOOL)
 
 
 @lowering("Shape", widen=False)
