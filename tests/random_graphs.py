@@ -72,6 +72,9 @@ class Generator:
     def derived(self, size, function):
         return function(size) if isinstance(size, int) else self.name("size")
 
+    def is_filled(self, size):
+        return size > 0 if isinstance(size, int) else size in FREE and not self.empty
+
     def axis(self, x):
         return self.random.randrange(len(x.shape))
 
@@ -217,10 +220,7 @@ def reduce(g, x):
         return None
     axes, keep = g.random.sample(range(len(x.shape)), g.axis(x) + 1), g.chance(0.6)
     # The mean of nothing is not defined.
-    filled = all(
-        x.shape[n] != 0 if isinstance(x.shape[n], int) else x.shape[n] in FREE and not g.empty
-        for n in axes
-    )
+    filled = all(g.is_filled(x.shape[n]) for n in axes)
     op = g.random.choice(
         ["ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin"][: 4 if filled else 1]
     )
@@ -249,9 +249,9 @@ def matmul(g, x):
 
 
 def window(g, x):
-    if len(x.shape) not in (3, 4) or g.empty or not isinstance(channels := x.shape[1], int):
+    if len(x.shape) not in (3, 4) or not isinstance(channels := x.shape[1], int):
         return None
-    if 0 in x.shape or any(isinstance(n, str) and n not in FREE for n in x.shape):
+    if not all(map(g.is_filled, x.shape)):
         return None
     rank, reach, stride = (
         len(x.shape) - 2,

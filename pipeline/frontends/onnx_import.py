@@ -15,6 +15,8 @@ from graphkiln.pipeline.graph.model import Graph, Node, RawAttribute, Value
 from graphkiln.runtime.errors import ModelError
 from graphkiln.store import Store
 
+_Functions = Mapping[tuple[str, str, str], FunctionProto]
+
 OLDEST_OPSET = 7
 _AGAIN = "The file is not valid ONNX: export the model again."
 
@@ -29,6 +31,7 @@ def import_model(model: onnx.ModelProto, store: Store) -> Graph:
             hint="Export it again with such an opset, or convert it with onnx.version_converter.",
         )
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    _count_nodes(model.graph.node, functions, {}, 0)
     importer = _Importer(functions, store)
     # The main graph's names are the interface, so nothing nested may take one.
     importer.value_names.reserve(name for node in model.graph.node for name in node.output)
@@ -44,6 +47,23 @@ def import_function(function: FunctionProto, caller: NodeProto, opsets: Mapping[
     outputs = {name: Value(name) for name in caller.output if name}
     nodes = importer.inline(function, caller, _Scope({**inputs, **outputs}, opsets), "")
     return Graph(list(inputs.values()), list(outputs.values()), nodes)
+
+
+def _count_nodes(
+    nodes: Sequence[NodeProto], functions: _Functions, counts: dict[Any, int], depth: int
+) -> int:
+    """Check the limits without inlining, as a small file can expand exponentially."""
+    limits.check_depth(depth)
+    count = limits.check_nodes(len(nodes))
+    for node in nodes:
+        if (key := (node.domain, node.op_type, node.overload)) in functions:
+            if key not in counts:
+                counts[key] = _count_nodes(functions[key].node, functions, counts, depth + 1)
+            count += counts[key]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                count += _count_nodes(attribute.g.node, functions, counts, depth + 1)
+    return limits.check_nodes(count)
 
 
 @dataclass(frozen=True)
@@ -73,13 +93,10 @@ class _Names:
 
 
 class _Importer:
-    def __init__(
-        self, functions: Mapping[tuple[str, str, str], FunctionProto], store: Store | None
-    ) -> None:
+    def __init__(self, functions: _Functions, store: Store | None) -> None:
         self.value_names, self.node_names = _Names(), _Names()
         self._functions = functions
         self._store = store
-        self._node_count = 0
 
     def graph(self, proto: GraphProto, outer: _Scope, defaults: bool = False) -> Graph:
         own: dict[str, Value | None] = {}
@@ -133,7 +150,6 @@ class _Importer:
     def _nodes(
         self, protos: Sequence[NodeProto], own: dict[str, Value | None], scope: _Scope
     ) -> list[Node]:
-        self._node_count = limits.check_nodes(self._node_count + len(protos))
         for proto in protos:  # All first, as the nodes may be out of order.
             for name in filter(None, proto.output):
                 self._define(name, own, scope)

@@ -60,7 +60,8 @@ class _Writer:
         self.terms: list[Any] = []
         self.values: list[Any] = []
         self.needs: set[Key] = set()
-        self._numbers: dict[Term | Value, int] = {}
+        self._numbers: dict[Term, int] = {}
+        self._value_numbers: dict[Value, int] = {}
 
     def write(self, item: Any) -> Any:
         kind = type(item)
@@ -79,6 +80,8 @@ class _Writer:
             return [_VALUE, self._number_value(item)]
         if isinstance(item, Term):
             return [_TERM, self._number_term(item)]
+        if kind is GearGraph:  # Gears may share constants, but each needs its own readers.
+            self._value_numbers.clear()
         if kind is Weight and item.key:
             self.needs.add(item.key)
         return self._record(item)
@@ -88,10 +91,10 @@ class _Writer:
         return [_RECORDS.index(type(item)), *parts]
 
     def _number_value(self, value: Value) -> int:
-        if value not in self._numbers:
-            self._numbers[value] = len(self.values)
+        if value not in self._value_numbers:
+            self._value_numbers[value] = len(self.values)
             self.values.append(self._record(value))
-        return self._numbers[value]
+        return self._value_numbers[value]
 
     def _number_term(self, root: Term) -> int:
         for term in walk([root], stop=self._numbers.__contains__):

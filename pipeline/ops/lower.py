@@ -9,6 +9,7 @@ from onnx import AttributeProto, helper
 
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor, Unsupported
 from graphkiln.pipeline.codegen.ir.tensor import Constant
+from graphkiln.pipeline.codegen.ir.trace import current_trace, require_bounded
 from graphkiln.pipeline.graph.dtypes import FLOAT32
 from graphkiln.pipeline.graph.model import OWN_DOMAIN, Graph, Node, RawAttribute, Value
 from graphkiln.pipeline.graph.weights import Weight
@@ -36,6 +37,8 @@ def lower_node(
     for n, (value, result, dtype) in enumerate(zip(node.outputs, results, types, strict=True)):
         if value is not None and result is None:
             raise Unsupported(f"its output {n} is not supported")
+        if result is not None and current_trace().binds:
+            require_bounded(result.shape)
         if entry.widens and result and dtype and result.dtype is dtype.wide is FLOAT32:
             results[n] = result.cast(dtype)
     return results

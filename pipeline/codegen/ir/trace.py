@@ -5,7 +5,7 @@ rather than handed to every operator. It lasts for one lowering and holds nothin
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -14,7 +14,10 @@ from graphkiln.pipeline.codegen.targets import TARGETS, Target
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Symbol
 from graphkiln.pipeline.graph.model import Check, Node
+from graphkiln.pipeline.graph.terms import walk
 from graphkiln.pipeline.options.model import Options
+
+_MAX_ELEMENTS = 2**44
 
 
 class Unsupported(Exception):
@@ -104,3 +107,17 @@ def require_equal(a: Dim, b: Dim, what: str) -> Dim:
     if a != b:
         require(dims.equals(a, b) - 1, f"{what} differ ({a} and {b})")
     return b if isinstance(b, int) else a
+
+
+def require_bounded(shape: Sequence[Dim]) -> None:
+    """Require that a shape made from numbers that this node read has not wrapped around."""
+    unclamped = walk(shape, stop=lambda term: isinstance(term, dims.Min | dims.Holds))
+    read = set(_current.get().binds)
+    numbers = [term for term in unclamped if isinstance(term, Symbol) and term in read]
+    reason = "its result would not fit in memory"
+    for number in numbers:
+        require(dims.equals(dims.clamp(number, -_MAX_ELEMENTS, _MAX_ELEMENTS), number) - 1, reason)
+    room: Dim = _MAX_ELEMENTS
+    for size in shape if numbers else ():
+        room //= dims.maximum(size, 1)
+    require(room - 1, reason)
