@@ -235,7 +235,7 @@ def _interpolate(
     sources = ir.Map([axis.new], axis.source)
     grid = [2 * reach, axis.new]
     taps = ir.Map(grid, lambda k, i: ir.floor(sources[i]) + _real(k + 1 - reach))
-    weights = ir.Map(grid, lambda k, i: kernel(abs(taps[k, i] - sources[i]) * squeeze))
+    weights: Tensor = ir.Map(grid, lambda k, i: kernel(abs(taps[k, i] - sources[i]) * squeeze))
     if exclude_outside:
         weights = ir.where((taps >= 0) & (taps < axis.old), weights, 0)
     if exclude_outside or antialias:
