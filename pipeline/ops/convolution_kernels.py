@@ -19,6 +19,7 @@ _AXES = ("depth", "height", "width")
 _PITCHES = ("window.image_pitch", *(f"window.{name}.pitch" for name in _AXES), None)
 _ABSENT = Axis(inputs=1, outputs=1, taps=1)
 _FEW_CHANNELS = 8  # With fewer, stepping from tap to tap costs about as much as the products.
+_FEW_FILTERS = 4
 _LIKELY_SIDE = 60  # For a free size. A guess that is too large costs only some partial patches.
 
 
@@ -71,13 +72,24 @@ class Convolution:
         pointwise = all(axis.taps == 1 and axis.stays_inside for axis in self.axes)
         return pointwise and self.filters.groups == 1 and self.filters.constant
 
+    @property
+    def has_few_filters(self) -> bool:
+        """Whether a tile would be mostly padding, and every input is worth multiplying."""
+        few = self.filters.groups == 1 and dims.typical(self.filters.count) <= _FEW_FILTERS
+        taps = dims.typical_size(axis.taps for axis in self.axes)
+        dense = all(axis.stride == 1 for axis in self.axes)
+        return few and dense and 1 < taps <= dims.typical(self.filters.channels)
+
     def lower(self) -> Tensor:
         sizes = dims.static(self.filters.weights.shape)
-        if self.x.dtype is FLOAT32 and len(self.axes) <= len(_AXES) and sizes and all(sizes):
+        fits = self.x.dtype is FLOAT32 and len(self.axes) <= len(_AXES) and sizes and all(sizes)
+        if fits and not self.has_few_filters:
             return _multiply(self) if self.is_product else _call_kernel(self)
         if not self.is_bare:
-            raise ir.Unsupported("the convolution does not run in a kernel")
-        return _loops(self)
+            raise ir.Unsupported("the convolution ends in a generated loop")
+        sums = _sum_by_tap(self) if fits else _sum_in_loops(self)
+        bias = self.filters.bias
+        return sums + ir.reshape(bias, [self.shape[1], *[1] * len(self.axes)]) if bias else sums
 
 
 def computed_now(x: Tensor) -> Tensor:
@@ -86,7 +98,7 @@ def computed_now(x: Tensor) -> Tensor:
     return x if shape is None else ir.packed(x.dtype, shape, lambda array: array, x)
 
 
-def _loops(c: Convolution) -> Tensor:
+def _sum_in_loops(c: Convolution) -> Tensor:
     weights = c.filters.widened(c.x.dtype)
 
     def term(index: Index, inner: Index) -> Scalar:
@@ -95,13 +107,31 @@ def _loops(c: Convolution) -> Tensor:
         value = read(c.x, (index[0], group * c.filters.channels + inner[0]), c.axes, place)
         return unless_padding(value, c.axes, place, 0) * weights[(group, filter_, *inner)]
 
-    sums = ir.reduction("add", c.shape, weights.shape[2:], term)
-    bias = c.filters.bias
-    return sums + ir.reshape(bias, [c.shape[1], *[1] * len(c.axes)]) if bias else sums
+    return ir.reduction("add", c.shape, weights.shape[2:], term)
+
+
+def _sum_by_tap(c: Convolution) -> Tensor:
+    """Make each tap of each filter a pointwise filter, and add up their shifted results."""
+    count, window = c.filters.count, c.filters.weights.shape[3:]
+    shape = (1, count * dims.product(window), c.filters.channels, *[1] * len(window))
+    weights = ir.reshape(ir.move_axis(c.filters.widened(FLOAT32), 2, -1), shape)
+    pointwise = [Axis(axis.inputs, axis.inputs, taps=1) for axis in c.axes]
+    products = Convolution(c.x, Filters(weights, constant=c.filters.constant), pointwise).lower()
+
+    def term(index: Index, taps: Index) -> Scalar:
+        place = positions(c.axes, index[2:], taps)
+        column = ir.flat_index((index[1], *taps), (count, *window))
+        return unless_padding(read(products, (index[0], column), c.axes, place), c.axes, place, 0)
+
+    return ir.reduction("add", c.shape, window, term)
 
 
 def _twins(c: Convolution) -> list[Tensor]:
-    return [ir.move_axis(_loops(c), 1, -1)] if ir.is_weight(c.x) and c.is_bare else []
+    """Return the kernel's result as loops, if it may be folded."""
+    if not (ir.is_weight(c.x) and c.is_bare):
+        return []
+    sums = ir.move_axis(_sum_in_loops(c), 1, -1)
+    return [sums + c.filters.bias if c.filters.bias else sums]
 
 
 def _multiply(c: Convolution) -> Tensor:
@@ -174,7 +204,7 @@ def _winograd_forms(c: Convolution, height: Axis, width: Axis) -> tuple[Form, Fo
         return None
 
     def extent(axis: Axis) -> Extent:
-        outputs = min(max(_LIKELY_SIDE, dims.low(axis.outputs)), dims.high(axis.outputs))
+        outputs = min(max(_LIKELY_SIDE, dims.typical(axis.outputs)), dims.high(axis.outputs))
         return Extent(outputs, dims.typical(axis.taps), axis.stride, axis.dilation)
 
     images = max(dims.low(c.x.shape[0]), 1)

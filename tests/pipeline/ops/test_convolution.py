@@ -94,6 +94,12 @@ def test_weights_that_arrive_at_run_time():
     assert "depthwise" in kernels(gear)
 
 
+def test_very_few_filters_multiply_first_and_then_add_up_the_taps():
+    body = "c = Conv<pads=[1, 2, 0, 1], dilations=[1, 2]>(x, w, b) \n y = Relu(c)"
+    model = model_of("float[n,16,h,9] x", body, w=weights(2, 16, 3, 3), b=normal(2))
+    assert "gemm" in kernels(check_sizes(model, {"n": 2, "h": 7}))
+
+
 def test_half_precision_sums_in_float32():
     body = "a = Conv<pads=[1, 1, 1, 1]>(x, w, b) \n c = Conv(x, point)"
     half = np.float16
