@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from graphkiln.pipeline.codegen.ir import Invalid
 from graphkiln.pipeline.fusion.rule import Fuse, Refuse, Rule
-from graphkiln.pipeline.graph import edit
+from graphkiln.pipeline.graph import dims, edit
 from graphkiln.pipeline.graph.model import OWN_DOMAIN, Graph, Node, Value
 from graphkiln.pipeline.preprocess.inference import try_lowering
 from graphkiln.runtime.description import Fusion
@@ -49,7 +49,9 @@ class _Editor:
         for value in node.reads:
             value.readers.append(node)
         gone = self._remove(replaced)
-        node.checks = tuple(dict.fromkeys(check for old in gone for check in old.checks))
+        # The new node's lowering checks what it reads at run time itself.
+        checks = (check for old in gone for check in old.checks)
+        node.checks = tuple(dict.fromkeys(c for c in checks if not _uses_binds(c[:1], replaced)))
         for value in outputs:
             value.producer = node
         return node
@@ -65,7 +67,8 @@ class _Editor:
             return "its nodes lie on both sides of a branch or a loop"
         if any(node.engine != "native" for node in plan.covers):
             return "its nodes are placed on different engines"
-        if any(node.binds for node in replaced):
+        sizes = [size for value in outputs for size in (*value.shape, *(value.elements or ()))]
+        if _uses_binds(sizes, replaced):
             return "its result's shape is found at run time"
         others = (value for node in replaced for value in node.results if value not in outputs)
         if any(value.readers or value.is_output for value in others):
@@ -98,6 +101,11 @@ class _Editor:
                     self.removed.add(maker)
                     gone.append(maker)
         return gone
+
+
+def _uses_binds(sizes: Sequence[object], nodes: Sequence[Node]) -> bool:
+    bound = {symbol for node in nodes for symbol in node.binds}
+    return bool(bound) and not bound.isdisjoint(dims.symbols_in(sizes))
 
 
 def _is_idle(node: Node) -> bool:

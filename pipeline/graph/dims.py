@@ -218,8 +218,14 @@ class Broadcast(Atom):
     def simplified(cls, *args: Any) -> Dim:
         flat = [part for a in args for part in (a.args if isinstance(a, Broadcast) else [a])]
         sizes = _ordered(dict.fromkeys(size for size in flat if size != 1))
+        sizes = [size for size in sizes if not any(_is_cut_from(size, s) for s in sizes)]
         decided = [size for size in sizes if low(size) > 1 or size == 0]
         return decided[0] if decided else cls(*sizes) if len(sizes) > 1 else (*sizes, 1)[0]
+
+
+def _is_cut_from(size: Dim, other: Dim) -> bool:
+    """`min(n, other)` is 1 only if `other` is, or if n is: either way `other` decides."""
+    return isinstance(size, Min) and size.args[1] is other and low(size.args[0]) >= 1
 
 
 def minimum(a: Dim, b: Dim) -> Dim:

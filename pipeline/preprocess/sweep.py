@@ -13,6 +13,7 @@ from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.preprocess.folding import fold, note_knowledge, unchanged_input
 from graphkiln.pipeline.preprocess.inference import Lowered, adopt_type, invalid_node, try_lowering
+from graphkiln.pipeline.preprocess.sequences import Sequences
 from graphkiln.store import Store
 
 RANDOM_OPS = frozenset(
@@ -34,6 +35,7 @@ class _Sweep:
         self._replacements: dict[Value, Value] = {}
         self._seen: dict[Hashable, Node] = {}
         self._readings: Counter[Value] = Counter()
+        self._sequences = Sequences()
 
     def run(self) -> None:
         graph = self._graph
@@ -45,6 +47,8 @@ class _Sweep:
             edit.replace_reads(node, self._replacements)
             if (branch := self._taken_branch(node)) is not None:
                 waiting += branch[::-1]
+            elif (plainer := self._sequences.rewrite(node)) is not None:
+                waiting += plainer[::-1]
             elif not self._repeats_earlier(node):
                 self._infer(node)
                 graph.nodes.append(node)

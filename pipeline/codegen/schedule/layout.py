@@ -65,8 +65,7 @@ class Layouts:
             if isinstance(i := index[axis], Expr):
                 for loop in loops:
                     if loop in i.variables:
-                        step = dims.coefficient(i, loop)
-                        steps[loop] = depth, -1 if step is None else -abs(dims.typical(step))
+                        steps[loop] = depth, -_usual_step(i, loop)
         return sorted((loop for loop in loops if loop in steps), key=steps.__getitem__)
 
     def _choose(self, tensor: Tensor) -> None:
@@ -89,6 +88,14 @@ class Layouts:
         }
         moved = iter(sorted(depths, key=depths.__getitem__))
         self._orders[tensor] = tuple(next(moved) if a in depths else a for a in range(tensor.rank))
+
+
+def _usual_step(index: Expr, loop: Variable) -> int:
+    """Return how far an index moves with a loop, leaving out the jumps of a remainder."""
+    step = dims.coefficient(index, loop)
+    if step is None:
+        step = dict(index.terms).get((loop,), 1)
+    return abs(dims.typical(step))
 
 
 def _importance(read: Read) -> tuple[int, bool, int]:

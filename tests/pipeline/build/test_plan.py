@@ -24,12 +24,13 @@ def branches(count=6, depth=3):
     for b in range(count):
         for n in range(depth):
             weights[f"w{b}_{n}"] = normal(64, 64, seed=b * depth + n) / 8
-            source = f"h{b}_{n - 1}" if n else "x"
+            source = f"h{b}_{n - 1}" if n else f"x{b}"
             nodes += [f"m{b}_{n} = MatMul ({source}, w{b}_{n})", f"h{b}_{n} = Sin (m{b}_{n})"]
     joined = ", ".join(f"h{b}_{depth - 1}" for b in range(count))
     nodes += [f"all = Concat <axis = 1> ({joined})", "y = Softmax (all)"]
     body = "\n".join(nodes)
-    return parse(f"g (float[16,64] x) => (float[16,?] y) {{ {body} }}", **weights)
+    inputs = ", ".join(f"float[16,64] x{b}" for b in range(count))
+    return parse(f"g ({inputs}) => (float[16,?] y) {{ {body} }}", **weights)
 
 
 def assert_no_overlap(gear):
