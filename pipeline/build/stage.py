@@ -96,9 +96,8 @@ def _pack_functions(
         inputs = tuple(describe_port(value, value.name) for value in node.reads)
         outputs = tuple(describe_port(value, value.name) for value in node.results)
         libraries = tuple(options.custom_op_libraries)
+        place, marks = (offsets[data], len(data)), node.attributes["marks"]
         described.append(
-            FrameworkFunction(
-                framework, offsets[data], len(data), inputs, outputs, node.sources, libraries
-            )
+            FrameworkFunction(framework, *place, inputs, outputs, node.sources, libraries, **marks)
         )
     return tuple(described), b"".join(offsets)

@@ -28,6 +28,9 @@ class OnnxRuntime:
     def __init__(self, options: Options) -> None:
         self._libraries = options.custom_op_libraries
 
+    def translate(self, node: Node, makers: object, sweep: object) -> None:
+        """An ONNX model's nodes are ONNX-level already."""
+
     def infer(self, node: Node) -> None:
         model = _alone(node)
         for output in model.graph.output:
@@ -53,6 +56,9 @@ class OnnxRuntime:
 
     def stands_alone(self, node: Node) -> bool:
         return node.op in _STAND_ALONE
+
+    def marks(self, function: Graph) -> dict[str, bool | tuple[str, ...]]:
+        return {}
 
     def serialise(self, function: Graph) -> bytes:
         constants = [value.constant for value in function.outer_values() if value.constant]

@@ -23,3 +23,4 @@ class Signature:
     nodes: frozenset[str]  # What may be pinned.
     results: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # By node.
     ops: Mapping[str, str] = field(default_factory=dict)  # By node, in subgraphs and functions too.
+    notes: tuple[str, ...] = ()  # What the user should know of how it was arrived at.

@@ -16,10 +16,10 @@ from graphkiln.store import Entry, Key, Store
 
 def preprocess(previous: Key, options: Options, store: Store) -> Entry:
     source = load_source(previous, store)
-    signature = read_signature(source, store)
+    signature = read_signature(source, store, options)
     outputs = chosen_outputs(signature, options) if options.outputs else []
-    imported = import_graph(source, store)
-    program = Program(source.model, FRONTENDS[source.format].framework, [])
+    imported = import_graph(source, store, options)
+    program = Program(source.model, FRONTENDS[source.format].framework, [], [*signature.notes])
     framework = open_framework(program.framework, options)
     gears = resolve_gears(signature, options)
     for shapes in gears:

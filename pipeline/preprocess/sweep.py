@@ -36,6 +36,7 @@ class _Sweep:
         self._seen: dict[Hashable, Node] = {}
         self._readings: Counter[Value] = Counter()
         self._sequences = Sequences()
+        self._makers: dict[Value, Node] = {}
 
     def run(self) -> None:
         graph = self._graph
@@ -49,11 +50,21 @@ class _Sweep:
                 waiting += branch[::-1]
             elif (plainer := self._sequences.rewrite(node)) is not None:
                 waiting += plainer[::-1]
+            elif (parts := self._translated(node)) is not None:
+                waiting += parts[::-1]
             elif not self._repeats_earlier(node):
                 self._infer(node)
+                self._makers.update(dict.fromkeys(node.results, node))
                 graph.nodes.append(node)
         graph.outputs = [self._replacements.get(value, value) for value in graph.outputs]
         edit.prune(graph)
+
+    def _translated(self, node: Node) -> list[Node] | None:
+        parts = self._framework.translate(node, self._makers, self._sweep_subgraph)
+        if parts is not None:
+            self._readings.subtract(node.reads)
+            self._readings.update(value for part in parts for value in part.reads)
+        return parts
 
     def _infer(self, node: Node) -> None:
         try:
