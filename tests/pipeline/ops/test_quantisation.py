@@ -20,7 +20,8 @@ def round_trips(dtypes, attributes, scale):
         for n, dtype in enumerate(dtypes)
     }
     nodes = "".join(
-        f"q{z} = QuantizeLinear{attributes}(x, s, {z}) y{z} = DequantizeLinear{attributes}(q{z}, s, {z}) "
+        f"q{z} = QuantizeLinear{attributes}(x, s, {z})\n"
+        f"y{z} = DequantizeLinear{attributes}(q{z}, s, {z})\n"
         for z in zeros
     )
     outputs = ", ".join(f"float[3,10,n] y{z}" for z in zeros)

@@ -1,0 +1,25 @@
+"""What lowerings with many inputs do to each of them."""
+
+from collections.abc import Sequence
+
+from graphkiln.pipeline.codegen import ir
+from graphkiln.pipeline.codegen.ir import Tensor
+from graphkiln.pipeline.graph import dims
+from graphkiln.pipeline.graph.dims import Dim
+
+
+def with_shape(x: Tensor, shape: Sequence[Dim], name: str) -> Tensor:
+    """Require a tensor to have a shape, and return it with its sizes spelled that way."""
+    reason = f"its {name} must have the shape {list(shape)}, not {list(x.shape)}"
+    ir.require(dims.equals(x.rank, len(shape)) - 1, reason)
+    for size, wanted in zip(x.shape, shape, strict=True):
+        ir.require(dims.equals(size, wanted) - 1, reason)
+    return x if x.shape == tuple(shape) else ir.Map(shape, lambda *index: x[index])
+
+
+def as_weight(x: Tensor, *sources: Tensor | None) -> Tensor:
+    """Return a tensor as one that kernels can pack, if all that it is computed from are weights."""
+    shape = dims.static(x.shape)
+    if shape is None or not all(ir.is_weight(source) for source in sources if source):
+        return x
+    return ir.packed(x.dtype, shape, lambda array: array, x)

@@ -1,0 +1,285 @@
+"""RNN, GRU and LSTM. One product projects the whole input; only the state's is left in the loop."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from graphkiln.pipeline.codegen import ir
+from graphkiln.pipeline.codegen.ir import Invalid, Tensor
+from graphkiln.pipeline.codegen.ir.control import Append, Cell, Clear, Put, fetch, repeat
+from graphkiln.pipeline.graph.dims import Dim
+from graphkiln.pipeline.graph.dtypes import INT64
+from graphkiln.pipeline.ops import activations
+from graphkiln.pipeline.ops.matmul import matmul
+from graphkiln.pipeline.ops.operands import as_weight, with_shape
+from graphkiln.pipeline.ops.registry import lowering
+
+Activation = Callable[[Tensor], Tensor]
+
+_DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+
+# With the parameters that each takes from the node's lists, while those last.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
+    "relu": (activations.relu, ()),
+    "tanh": (ir.tanh, ()),
+    "sigmoid": (ir.sigmoid, ()),
+    "softsign": (activations.softsign, ()),
+    "softplus": (activations.softplus, ()),
+    "leakyrelu": (activations.leaky_relu, ("alpha",)),
+    "thresholdedrelu": (activations.thresholded_relu, ("alpha",)),
+    "elu": (activations.elu, ("alpha",)),
+    "hardsigmoid": (activations.hard_sigmoid, ("alpha", "beta")),
+    "affine": (lambda x, alpha=1.0, beta=0.0: x * alpha + beta, ("alpha", "beta")),
+    "scaledtanh": (lambda x, alpha=1.0, beta=1.0: ir.tanh(x * beta) * alpha, ("alpha", "beta")),
+}
+
+
+@dataclass(frozen=True)
+class _Direction:
+    """What one pass over the sequence computes with."""
+
+    number: int
+    hidden: Dim
+    weights: Tensor  # Of all directions, as the node has them.
+    bias: Tensor  # The state's.
+    activations: Sequence[Activation]
+    clip: float | None
+
+    def project(self, state: Tensor, first: int, count: int) -> Tensor:
+        """Return what the state adds to some of the gates."""
+        span = first * self.hidden, count * self.hidden
+        return _times(state, self.weights, self.number, *span) + ir.narrow(self.bias, 0, *span)
+
+    def gate(self, gates: Tensor, number: int) -> Tensor:
+        return ir.narrow(gates, -1, number * self.hidden, self.hidden)
+
+    def activate(self, which: int, x: Tensor) -> Tensor:
+        return self.activations[which](
+            x if self.clip is None else ir.clip(x, -self.clip, self.clip)
+        )
+
+
+Step = Callable[..., list[Tensor]]
+"""From a direction, the projected input at one time and the states, to the next states."""
+
+
+@lowering("RNN", since=7)
+def rnn(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial: Tensor | None = None,
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int = 0,
+    layout: int = 0,
+) -> list[Tensor]:
+    def step(d: _Direction, given: Tensor, state: Tensor) -> list[Tensor]:
+        return [d.activate(0, given + d.project(state, 0, 1))]
+
+    functions = _functions(activations, ["tanh"], direction, activation_alpha, activation_beta)
+    layer = _Layer(1, w, r, bias, functions, clip, direction, hidden_size)
+    return layer.run(step, x, lengths, [initial], batch_first=bool(layout))
+
+
+@lowering("GRU", since=7)
+def gru(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial: Tensor | None = None,
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int = 0,
+    layout: int = 0,
+    linear_before_reset: int = 0,
+) -> list[Tensor]:
+    def step(d: _Direction, given: Tensor, state: Tensor) -> list[Tensor]:
+        fed_back = d.project(state, 0, 3 if linear_before_reset else 2)
+        update, reset = (d.activate(0, d.gate(given, n) + d.gate(fed_back, n)) for n in range(2))
+        recalled = (
+            reset * d.gate(fed_back, 2) if linear_before_reset else d.project(reset * state, 2, 1)
+        )
+        return [(1 - update) * d.activate(1, d.gate(given, 2) + recalled) + update * state]
+
+    defaults = ["sigmoid", "tanh"]
+    functions = _functions(activations, defaults, direction, activation_alpha, activation_beta)
+    layer = _Layer(3, w, r, bias, functions, clip, direction, hidden_size)
+    return layer.run(step, x, lengths, [initial], batch_first=bool(layout))
+
+
+@lowering("LSTM", since=7)
+def lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial: Tensor | None = None,
+    initial_cell: Tensor | None = None,
+    peepholes: Tensor | None = None,
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int = 0,
+    input_forget: int = 0,
+    layout: int = 0,
+) -> list[Tensor]:
+    def step(d: _Direction, given: Tensor, state: Tensor, memory: Tensor) -> list[Tensor]:
+        gates = given + d.project(state, 0, 4)
+
+        def opening(number: int, seen: Tensor) -> Tensor:
+            gate = d.gate(gates, number)
+            peeped = peepholes and d.gate(_row(peepholes, d.number), number) * seen
+            return d.activate(0, gate + peeped if peeped else gate)
+
+        admitted = opening(0, memory)
+        retained = 1 - admitted if input_forget else opening(2, memory)
+        memory = retained * memory + admitted * d.activate(1, d.gate(gates, 3))
+        return [opening(1, memory) * d.activations[2](memory), memory]
+
+    defaults = ["sigmoid", "tanh", "tanh"]
+    functions = _functions(activations, defaults, direction, activation_alpha, activation_beta)
+    layer = _Layer(4, w, r, bias, functions, clip, direction, hidden_size)
+    if peepholes:
+        with_shape(peepholes, (len(functions), 3 * r.shape[-1]), "peepholes")
+    return layer.run(step, x, lengths, [initial, initial_cell], batch_first=bool(layout))
+
+
+def _functions(
+    names: Sequence[str],
+    defaults: list[str],
+    direction: str,
+    alphas: Sequence[float],
+    betas: Sequence[float],
+) -> list[list[Activation]]:
+    """Return the activations of each direction."""
+    if direction not in _DIRECTIONS:
+        raise Invalid(f"there is no direction {direction!r}")
+    passes = len(_DIRECTIONS[direction])
+    names = names or defaults * passes
+    if len(names) < len(defaults) * passes:
+        raise Invalid(f"it needs {len(defaults) * passes} activations, not {len(names)}")
+    parameters = {"alpha": list(alphas), "beta": list(betas)}
+
+    def functions() -> Iterator[Activation]:
+        for name in names:
+            if name.lower() not in _ACTIVATIONS:
+                raise Invalid(f"there is no activation {name!r}")
+            function, taken = _ACTIVATIONS[name.lower()]
+            yield partial(
+                function, **{key: parameters[key].pop(0) for key in taken if parameters[key]}
+            )
+
+    each = functions()
+    return [[next(each) for _ in defaults] for _ in range(passes)]
+
+
+@dataclass(frozen=True)
+class _Layer:
+    gates: int
+    input_weights: Tensor
+    state_weights: Tensor
+    bias: Tensor | None
+    activations: Sequence[Sequence[Activation]]
+    clip: float | None
+    direction: str
+    hidden_size: int
+
+    def run(
+        self,
+        step: Step,
+        x: Tensor,
+        lengths: Tensor | None,
+        initial: Sequence[Tensor | None],
+        *,
+        batch_first: bool,
+    ) -> list[Tensor]:
+        """Return the outputs at every time, and then the last states."""
+
+        def swapped(tensor: Tensor) -> Tensor:
+            return ir.transpose(tensor, [1, 0, 2] if batch_first else [0, 1, 2])
+
+        x, hidden = swapped(x), self.hidden_size or self.state_weights.shape[-1]
+        shape = (len(self.activations), x.shape[1], hidden)
+        states = [swapped(state) if state else ir.full(shape, 0, x.dtype) for state in initial]
+        width = self.gates * hidden
+        bias = self.bias or ir.full([shape[0], 2 * width], 0, x.dtype)
+        with_shape(self.input_weights, (shape[0], width, x.shape[2]), "input weights")
+        with_shape(self.state_weights, (shape[0], width, hidden), "recurrence weights")
+        with_shape(bias, (shape[0], 2 * width), "bias")
+        states = [with_shape(state, shape, "initial state") for state in states]
+        if lengths:
+            lengths = with_shape(lengths, [x.shape[1]], "sequence lengths").cast(INT64)
+            fits = (lengths >= 0) & (lengths <= x.shape[0])
+            ir.require_all(fits, "a sequence length is negative or longer than its input")
+        passes = []
+        for n, backwards in enumerate(_DIRECTIONS[self.direction]):
+            given_bias, state_bias = (ir.narrow(_row(bias, n), 0, at, width) for at in (0, width))
+            d = _Direction(
+                n, hidden, self.state_weights, state_bias, self.activations[n], self.clip
+            )
+            given = _times(x, self.input_weights, n, 0, width)
+            starts = [_row(state, n) for state in states]
+            passes.append(
+                _one_pass(partial(step, d), given, given_bias, starts, lengths, backwards)
+            )
+        y, *last = (
+            ir.concat([ir.unsqueeze(x, -3) for x in xs], -3) for xs in zip(*passes, strict=True)
+        )
+        return [ir.move_axis(y, 2, 0) if batch_first else y, *map(swapped, last)]
+
+
+def _one_pass(
+    step: Step,
+    given: Tensor,
+    bias: Tensor,
+    initial: Sequence[Tensor],
+    lengths: Tensor | None,
+    backwards: bool,
+) -> list[Tensor]:
+    times, shape = given.shape[0], initial[0].shape
+    cells = [Put(Cell(given.dtype, 2), state).cell for state in initial]
+    outputs = Cell(given.dtype, 3)
+    Clear([outputs])
+    with repeat(times) as counter:
+        time = times - 1 - counter if backwards else counter
+        before = [fetch(cell, shape) for cell in cells]
+        after = step(_row(given, time) + bias, *before)
+        output = after[0]
+        if lengths:  # Past its end a sequence holds its state, so a backward pass starts there.
+            alive = ir.unsqueeze(lengths, 1) > time
+            after = [ir.where(alive, new, old) for new, old in zip(after, before, strict=True)]
+            output = ir.where(alive, output, 0)
+        Append(outputs, output)
+        for cell, state in zip(cells, after, strict=True):
+            Put(cell, state)
+    y, last = fetch(outputs, (times, *shape)), [fetch(cell, shape) for cell in cells]
+    if lengths:
+        last = [ir.where(ir.unsqueeze(lengths, 1) > 0, state, 0) for state in last]
+    return [ir.flip(y, 0) if backwards else y, *last]
+
+
+def _times(x: Tensor, weights: Tensor, direction: int, first: Dim, count: Dim) -> Tensor:
+    """Multiply by the transpose of some rows of one direction's weights."""
+    matrix = ir.transpose(ir.narrow(_row(weights, direction), 0, first, count), [1, 0])
+    return matmul(x, as_weight(matrix, weights))
+
+
+def _row(x: Tensor, number: Dim) -> Tensor:
+    return ir.Map(x.shape[1:], lambda *index: x[(number, *index)])
