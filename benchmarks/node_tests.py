@@ -6,6 +6,7 @@ a wrong value or crashes.
 """
 
 import argparse
+import copy
 import fnmatch
 import importlib
 import multiprocessing
@@ -21,10 +22,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx.backend.test.case import node as onnx_cases
 from onnx.backend.test.case.test_case import TestCase
@@ -43,6 +45,7 @@ KINDS = {
 FAULTS = ("wrong", "crashed")
 
 _SECONDS_PER_CASE = 300
+_LONGEST_SHAPE = 8
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,40 @@ def load_cases(families: Sequence[str] = ("*",)) -> list[TestCase]:
             with warnings.catch_warnings(action="ignore"):
                 importlib.import_module(module.name)
     return sorted(onnx_cases._NodeTestCases, key=lambda case: case.name)
+
+
+def with_free_sizes(case: TestCase) -> TestCase:
+    """Make each dimension a free one of its own, except in short vectors such as shapes."""
+    assert case.model
+    model = copy.deepcopy(case.model)
+    del model.graph.value_info[:]
+    for port in model.graph.output:
+        if port.type.HasField("tensor_type"):
+            port.type.tensor_type.ClearField("shape")
+    for number, port in enumerate(model.graph.input):
+        shape = port.type.tensor_type.shape.dim
+        if len(shape) > 1 or any(size.dim_value > _LONGEST_SHAPE for size in shape):
+            for axis, size in enumerate(shape):
+                size.dim_param = f"size_{number}_{axis}"
+    return replace(case, model=model)
+
+
+def with_constant_inputs(case: TestCase) -> TestCase:
+    """Make the numeric inputs initializers, so that the compiler folds the model."""
+    assert case.model and case.data_sets
+    model, (given, wanted), left = copy.deepcopy(case.model), case.data_sets[0], []
+    for port, value in zip(case.model.graph.input, _arrays(given), strict=True):
+        if port.type.HasField("tensor_type") and np.asarray(value).dtype.kind not in "OSU":
+            model.graph.input.remove(port)
+            model.graph.initializer.append(
+                onnx.numpy_helper.from_array(np.asarray(value), port.name)
+            )
+        else:
+            left.append(value)
+    return replace(case, model=model, data_sets=[(left, wanted)])
+
+
+VARIANTS = {"given": lambda case: case, "free": with_free_sizes, "constant": with_constant_inputs}
 
 
 def run_case(case: TestCase) -> Outcome:
@@ -118,6 +155,8 @@ def _run_guarded(case: TestCase) -> Outcome:
     signal.alarm(_SECONDS_PER_CASE)
     outcome = run_case(case)
     signal.alarm(0)
+    mark = f"\n{outcome.name} {outcome.kind}\n" if outcome.kind in FAULTS else "."
+    print(mark, end="", file=sys.stderr, flush=True)
     return outcome
 
 
@@ -129,9 +168,6 @@ def _run_isolated(cases: Sequence[TestCase]) -> list[Outcome]:
             try:
                 for case in cases[len(outcomes) :]:
                     outcomes.append(child.submit(_run_guarded, case).result())
-                    print(
-                        outcomes[-1].kind[0].replace("n", "."), end="", file=sys.stderr, flush=True
-                    )
             except BrokenProcessPool:
                 outcomes.append(Outcome(case.name, "crashed", "The process died or hung."))
     return outcomes
@@ -158,10 +194,10 @@ def main() -> int:
     parser.add_argument("-k", dest="pattern", default="", help="a regular expression for names")
     parser.add_argument("-j", dest="jobs", type=int, default=1, help="processes to run in")
     parser.add_argument("--list", type=Path, help="write each case's outcome to this file")
+    parser.add_argument("--inputs", choices=VARIANTS, default="given", help="vary the cases")
     arguments = parser.parse_args()
-    cases = [
-        case for case in load_cases(arguments.families) if re.search(arguments.pattern, case.name)
-    ]
+    chosen = (c for c in load_cases(arguments.families) if re.search(arguments.pattern, c.name))
+    cases = list(map(VARIANTS[arguments.inputs], chosen))
     if not cases:
         parser.error("no case matches")
     with tempfile.TemporaryDirectory() as store, ThreadPoolExecutor(arguments.jobs) as threads:

@@ -49,3 +49,14 @@ def test_integer_division_by_zero_names_the_node(op):
         assert_fails(compiled, {"a": a, "b": np.int32([1, 0])}, "'share'.*divided by zero")
         wrapped = compiled.run({"a": a, "b": np.int32([-1, 2])})["y"]
     assert list(wrapped) == ([-(2**31), 2] if op == "Div" else [0, 0])
+
+
+def test_circular_functions_are_right_to_the_last_bit_but_one_over_all_of_float32():
+    anywhere = np.random.default_rng(0).integers(0, 2**32, 200_000, np.uint32).view(np.float32)
+    near_roots = np.float32(np.arange(-2000, 2000) * np.pi / 2)
+    x = np.concatenate([anywhere, near_roots, EDGES, np.float32([16367173 * 2.0**72])])
+    with build(model_of("float[n] x", lines("{}(x)", ["Sin", "Cos", "Tan"]))) as compiled:
+        got = compiled.run({"x": x})
+    for have, function in zip(got.values(), [np.sin, np.cos, np.tan], strict=True):
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_allclose(have, function(x.astype(np.float64)), 2e-7, atol=1e-45)

@@ -1,0 +1,62 @@
+"""Sin, Cos and Tan. In float32 they are plain arithmetic, which vectorises where libm's do not."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+
+from graphkiln.pipeline.codegen import ir
+from graphkiln.pipeline.codegen.ir import Scalar, Tensor
+from graphkiln.pipeline.graph.dtypes import FLOAT32, FLOAT64
+from graphkiln.pipeline.ops.registry import lowering
+
+# 1 / (2 pi) to 203 binary places, in pieces of 29 bits: a float32 times each is exact in float64.
+_TURNS_PER_RADIAN = 0x145F306DC9C882A53F84EAFA3EA69BB81B6C52B3278872083FC
+_PIECES = [
+    math.ldexp(_TURNS_PER_RADIAN >> (203 - end) & (2**29 - 1), -end) for end in range(29, 146, 29)
+]
+_TAIL = math.ldexp(_TURNS_PER_RADIAN & (2**58 - 1), -203)  # Too small to make a whole turn.
+# Taylor's series, highest power first. Over a quarter turn it is within 7e-10.
+_SERIES = [(-1) ** (n // 2) * math.tau**n / math.factorial(n) for n in range(13, 0, -2)]
+
+
+def _turns(x: Scalar) -> Scalar:
+    """Return an angle as a part of a turn, from -1/2 to 1/2. Even the largest loses nothing."""
+    wide = x.cast(FLOAT64)
+    parts = (_fraction(wide * piece) for piece in _PIECES)
+    return _fraction(reduce(Scalar.__add__, parts) + wide * _TAIL)
+
+
+def _fraction(x: Scalar) -> Scalar:
+    return x - ir.round_even(x)
+
+
+def _series(t: Scalar) -> Scalar:
+    square = t * t
+    return t * reduce(
+        lambda total, c: total * square + c, _SERIES[2:], square * _SERIES[0] + _SERIES[1]
+    )
+
+
+def _sine(x: Scalar) -> Scalar:
+    t = _turns(x)
+    mirrored = ir.where(t > 0.25, 0.5 - t, ir.where(t < -0.25, -0.5 - t, t))
+    return ir.where(ir.equal(x, 0), x.cast(FLOAT64), _series(mirrored))  # Zero keeps its sign.
+
+
+def _cosine(x: Scalar) -> Scalar:
+    return _series(0.25 - abs(_turns(x)))
+
+
+def _tangent(x: Scalar) -> Scalar:
+    return _sine(x) / _cosine(x)
+
+
+def _circular(primitive: str, in_double: Callable[[Scalar], Scalar], x: Tensor) -> Tensor:
+    if x.dtype is not FLOAT32:
+        return ir.apply(primitive, x)
+    return ir.pointwise(lambda element: in_double(element).cast(FLOAT32), x)
+
+
+lowering("Sin")(partial(_circular, "sin", _sine))
+lowering("Cos")(partial(_circular, "cos", _cosine))
+lowering("Tan")(partial(_circular, "tan", _tangent))
