@@ -93,7 +93,7 @@ def integer_linear(
         return pack_integer_weights(matrix, np.concatenate(zeros), scales, target)
 
     types = {"weights": INT8, "repeat_starts": INT32, "repeats": INT32, "column_sums": INT32}
-    types |= {"column_scales": FLOAT32} if scaled else {}
+    types |= {"is_small": UINT8} | ({"column_scales": FLOAT32} if scaled else {})
     arrays = packed_together({name: (dtype, _ANY_SIZE) for name, dtype in types.items()}, pack)
     given = {"a": x, "a_scale": scale, "a_zero_point": zero_point, **arrays}
     operands = [Operand(name, tensor) for name, tensor in given.items() if tensor]
@@ -243,7 +243,7 @@ def _item_rows(x: Tensor, batch: Dim) -> Dim:
 def gather_packed(
     weights: Tensor, scales: Tensor | None, indices: Tensor, *, transposed: int, to: int
 ) -> Tensor:
-    """Look up columns of a matrix in the form that `linear` stores it, so that it is stored once."""
+    """Look up columns of a matrix as `linear` packs it, so that the file holds it once."""
     part = Part(ir.transpose(weights, [1, 0]) if transposed else weights)
     stored = _float_weights([part])
     panels, places = stored["weights"], checked_indices(indices, part.columns)

@@ -1,9 +1,10 @@
 /* x86 multiplies bytes fastest with an instruction that adds each two products in 16 bits, and
- * saturates. The packer splits any weights that could make it do so, so the sums are exact. */
+ * saturates. The packer splits any weights that could make it do so, so the sums are exact. Where
+ * the weights are small enough, two steps are added in 16 bits before they are widened. */
 #include "integer_gemm.h"
 #include "strip.h"
 
-#define HEIGHT (TILE_ROWS - 1) /* The products need registers of their own. */
+#define HEIGHT (TILE_ROWS - 2) /* The products need registers of their own. */
 #define MOST_ROWS 160          /* Of an item. */
 #define SPAN 16384             /* Elements of A that one item prepares. */
 
@@ -30,17 +31,24 @@ typedef struct {
 #define X86_BUILTIN(name) __builtin_ia32_##name##128
 #endif
 
-/* In each lane, the sum of four unsigned bytes of `a` times four signed ones of `b`. */
-KILN_INLINE int_vector multiply_bytes(int_vector a, int_vector b) {
+/* In each word, the sum of two unsigned bytes of `a` times two signed ones of `b`. */
+KILN_INLINE word_vector multiply_bytes(int_vector a, int_vector b) {
 #ifdef X86_BUILTIN
-    word_vector pairs = (word_vector)X86_BUILTIN(pmaddubsw)((byte_vector)a, (byte_vector)b);
-    return (int_vector)X86_BUILTIN(pmaddwd)(pairs, (word_vector)1);
+    return (word_vector)X86_BUILTIN(pmaddubsw)((byte_vector)a, (byte_vector)b);
 #else
     unsigned_word_vector x = (unsigned_word_vector)a;
     word_vector y = (word_vector)b;
-    word_vector pairs = (word_vector)(x & 255) * (y << 8 >> 8) + (word_vector)(x >> 8) * (y >> 8);
-    return __builtin_convertvector(pairs.even, int_vector) +
-           __builtin_convertvector(pairs.odd, int_vector);
+    return (word_vector)(x & 255) * (y << 8 >> 8) + (word_vector)(x >> 8) * (y >> 8);
+#endif
+}
+
+/* Adds both words of each lane to its sum. */
+KILN_INLINE int_vector add_words(int_vector sums, word_vector words) {
+#ifdef X86_BUILTIN
+    return sums + (int_vector)X86_BUILTIN(pmaddwd)(words, (word_vector)1);
+#else
+    return sums + __builtin_convertvector(words.even, int_vector) +
+           __builtin_convertvector(words.odd, int_vector);
 #endif
 }
 
@@ -110,40 +118,69 @@ typedef struct {
     const step_vector *weights;
     const int32_t *repeats;
     int64_t repeat_count, column, columns;
-    const char *ahead; /* The next panel, which each step prefetches `pace` bytes of. */
+    const char *ahead; /* The next panel, prefetched `pace` bytes in each step. */
     int64_t pace;
 } strip;
 
-KILN_INLINE void run_step(int rows, int_vector sums[][TILE_VECTORS], const int32_t *a,
-                          int64_t stride, const step_vector *b) {
-    int_vector left, right[TILE_VECTORS];
-    TILE_EACH(1, r, v) right[v] = b[v];
-    TILE_EACH(rows, r, v) {
-        if (v == 0) left = a[r * stride];
-        sums[r][v] += multiply_bytes(left, right[v]);
-#if defined(__AVX2__) && LANES == 8
-        /* Otherwise the compiler reorders the sums until it runs out of registers. */
-        __asm__ volatile("" : "+x"(sums[r][v]));
-#endif
+/* Adds `count` steps, one or two, to a row's sums. */
+KILN_INLINE void run_row(int count, int_vector *sums, const int32_t *a,
+                         int_vector b[][TILE_VECTORS]) {
+    int_vector left[2] = {a[0], a[count - 1]};
+#if defined(__AVX2__) && LANES == 8 && TILE_VECTORS == 2
+    /* Two steps fill every register. Of seven orders this was the fastest on Zen 3, by up to 6%. */
+    static const word_vector ones = 1;
+    int_vector x, y;
+    if (count == 2) {
+        __asm__ volatile("vpmaddubsw %6, %2, %4; vpmaddubsw %8, %3, %5; vpaddw %5, %4, %4;"
+                         "vpmaddubsw %7, %2, %2; vpmaddubsw %9, %3, %3; vpmaddwd %10, %4, %4;"
+                         "vpaddw %3, %2, %2; vpaddd %4, %0, %0;"
+                         "vpmaddwd %10, %2, %2; vpaddd %2, %1, %1"
+                         : "+x"(sums[0]), "+x"(sums[1]), "+x"(left[0]), "+x"(left[1]), "=&x"(x),
+                           "=&x"(y)
+                         : "x"(b[0][0]), "x"(b[0][1]), "x"(b[1][0]), "x"(b[1][1]), "m"(ones));
+        return;
     }
+#endif
+    KILN_UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+        word_vector words = multiply_bytes(left[0], b[0][v]);
+        if (count == 2) words += multiply_bytes(left[1], b[1][v]);
+        sums[v] = add_words(sums[v], words);
+    }
+}
+
+KILN_INLINE void run_steps(int count, int rows, int_vector sums[][TILE_VECTORS], const int32_t *a,
+                           int64_t stride, const step_vector *weights) {
+    int_vector b[2][TILE_VECTORS];
+    TILE_EACH(count, u, v) b[u][v] = weights[u * TILE_VECTORS + v];
+    KILN_UNROLL for (int r = 0; r < rows; r++) run_row(count, sums[r], a + r * stride, b);
+}
+
+KILN_INLINE void run_depth(int count, int rows, int_vector sums[][TILE_VECTORS], const plan *p,
+                           strip *s, const int32_t *a) {
+    const int64_t stride = p->stride, pace = s->pace * count;
+    const int32_t *end = a + p->steps;
+    const step_vector *b = s->weights;
+    const char *ahead = s->ahead;
+    _Pragma("nounroll") for (; a < end; a += count, b += count * TILE_VECTORS, ahead += pace) {
+        __builtin_prefetch(ahead, 0, 2);
+        run_steps(count, rows, sums, a, stride, b);
+    }
+    s->ahead = ahead;
 }
 
 KILN_INLINE void run_tile(int rows, const plan *p, strip *s, int64_t row) {
     const kiln_integer_gemm_arguments *g = p->gemm;
     int_vector sums[TILE_ROWS][TILE_VECTORS];
-    const step_vector *b = s->weights, *column_sums = (const void *)(g->column_sums + s->column);
+    const step_vector *column_sums = (const void *)(g->column_sums + s->column);
     TILE_EACH(rows, r, v) sums[r][v] = -(int32_t)p->zero_point * column_sums[v];
     const int32_t *a = p->bytes + row * p->stride;
-    const int64_t stride = p->stride, pace = s->pace;
-    const char *ahead = s->ahead;
-    const int32_t *end = a + p->steps;
-    _Pragma("nounroll") for (const int32_t *at = a; at < end; at++, b += TILE_VECTORS) {
-        __builtin_prefetch(ahead += pace, 0, 2);
-        run_step(rows, sums, at, stride, b);
-    }
-    s->ahead = ahead;
+    if (g->is_small[s->column / PANEL])
+        run_depth(2, rows, sums, p, s, a);
+    else
+        run_depth(1, rows, sums, p, s, a);
+    const step_vector *b = s->weights + p->steps * TILE_VECTORS;
     _Pragma("nounroll") for (int64_t i = 0; i < s->repeat_count; i++, b += TILE_VECTORS)
-        run_step(rows, sums, a + s->repeats[i], stride, b);
+        run_steps(1, rows, sums, a + s->repeats[i], p->stride, b);
 
     tile t;
     float *c = (float *)g->c + row * g->c_stride + s->column;
@@ -185,8 +222,9 @@ static void run_block(const void *arguments, int64_t item, int32_t thread) {
 
 kiln_status kiln_integer_gemm(const kiln_context *context, const kiln_integer_gemm_arguments *g) {
     if (g->rows == 0 || g->columns == 0) return KILN_OK;
-    plan p = {g, .steps = kiln_divide_up(g->depth, 4), .scale = g->a_scale ? *g->a_scale : 1};
-    p.stride = (kiln_divide_up(p.steps, LINE_FLOATS) | 1) * LINE_FLOATS; /* Odd, to use all cache sets. */
+    plan p = {g, .steps = kiln_round_up(g->depth, 8) / 4, .scale = g->a_scale ? *g->a_scale : 1};
+    /* An odd number of cache lines spreads the rows over all of the cache's sets. */
+    p.stride = (kiln_divide_up(p.steps, LINE_FLOATS) | 1) * LINE_FLOATS;
     p.span_rows = kiln_divide_up(SPAN, kiln_max(g->depth, 1));
     int64_t spans = kiln_divide_up(g->rows, p.span_rows);
     p.bytes = kiln_scratch(context, (g->rows * p.stride + 2 * spans) * 4);

@@ -18,10 +18,11 @@ typedef struct {
     const float *a_scale;
 
     /* A step is four adjacent elements of the depth, and its weights are [PANEL][4]. Each panel
-     * has every step in order, and then the repeats: steps whose weights were too large for one. */
+     * has an even number of steps, and then its repeats: the rest of weights that were too large. */
     const int8_t *weights;
     const int32_t *repeat_starts; /* Where each panel's repeats start, and the last one's end. */
     const int32_t *repeats;       /* The number of each repeated step. */
+    const uint8_t *is_small;      /* For each panel: whether every two steps fit 16 bits. */
     const int32_t *column_sums;
 
     /* With scales, C is epilogue(sums * a_scale * column_scales) in fp32. Without, the sums. */

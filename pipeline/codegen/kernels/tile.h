@@ -46,22 +46,30 @@ KILN_INLINE void tile_clear(tile *t, int rows) {
     TILE_EACH(rows, r, v) t->sums[r][v] = vector_splat(0);
 }
 
-/* Adds a block of memory; a stride of 0 repeats one row. `columns` may exceed PANEL. */
+/* Adds a block of memory; a stride of 0 repeats one row. `columns` may exceed PANEL.
+ * Narrower blocks pass through a buffer: unrolled, their masks would be most of the code. */
 KILN_INLINE void tile_add(tile *t, int rows, const float *from, int64_t stride, int64_t columns) {
-    if (columns >= PANEL) {
-        TILE_EACH(rows, r, v) t->sums[r][v] += vector_load(from + r * stride + v * LANES);
-    } else {
-        TILE_EACH(rows, r, v)
-        t->sums[r][v] += vector_load_first(from + r * stride + v * LANES, columns - v * LANES);
+    tile part;
+    if (__builtin_expect(columns < PANEL, 0)) {
+        _Pragma("nounroll") for (int r = 0; r < (stride ? rows : 1); r++) {
+            TILE_EACH(1, one, v)
+            part.sums[r][v] = vector_load_first(from + r * stride + v * LANES, columns - v * LANES);
+        }
+        from = (const float *)&part, stride = stride ? PANEL : 0;
     }
+    TILE_EACH(rows, r, v) t->sums[r][v] += vector_load(from + r * stride + v * LANES);
 }
 
 KILN_INLINE void tile_store(const tile *t, int rows, float *to, int64_t stride, int64_t columns) {
-    if (columns >= PANEL) {
+    if (__builtin_expect(columns >= PANEL, 1)) {
         TILE_EACH(rows, r, v) vector_store(to + r * stride + v * LANES, t->sums[r][v]);
-    } else {
-        TILE_EACH(rows, r, v)
-        vector_store_first(to + r * stride + v * LANES, t->sums[r][v], columns - v * LANES);
+        return;
+    }
+    tile part;
+    TILE_EACH(rows, r, v) part.sums[r][v] = t->sums[r][v];
+    _Pragma("nounroll") for (int r = 0; r < rows; r++) {
+        TILE_EACH(1, one, v)
+        vector_store_first(to + r * stride + v * LANES, part.sums[r][v], columns - v * LANES);
     }
 }
 

@@ -7,7 +7,10 @@ from numpy.typing import NDArray
 
 from graphkiln.pipeline.codegen.targets import Target
 
-_PAIR_LIMIT = 128  # 255 times this much still fits 16 bits.
+_WORD_LIMIT = 128  # 255 times this much still fits 16 bits.
+_MOST_CROWDED = 0.1  # Adding steps in twos saves a sixth, less the share of steps that it repeats.
+
+Integers = NDArray[Any]
 
 
 def pack_integer_weights(
@@ -19,13 +22,25 @@ def pack_integer_weights(
     """
     depth, columns = matrix.shape
     centred = matrix.astype(np.int16) - zero_points.astype(np.int16).ravel()
-    centred = np.pad(centred, ((0, -depth % 4), (0, -columns % target.panel)))
-    steps = centred.reshape(len(centred) // 4, 4, centred.shape[1] // target.panel, target.panel)
-    panels = [_split_steps(panel) for panel in steps.transpose(2, 0, 3, 1)]
+    centred = np.pad(centred, ((0, -depth % 8), (0, -columns % target.panel)))
+    panels = centred.shape[1] // target.panel
+    steps = centred.reshape(len(centred) // 4, 4, panels, target.panel)
+    weights, repeats, is_small = [np.empty((0, 4, target.panel), np.int8)], [], []
+    for panel in range(panels):
+        main = steps[:, :, panel].copy()
+        crowded = _crowded_steps(main)
+        is_small.append(len(crowded) <= _MOST_CROWDED * len(main))
+        moved = crowded if is_small[-1] else crowded[:0]
+        all_steps = np.concatenate([main, main[moved]])
+        all_steps[moved] = 0
+        parts, numbers = _split_steps(all_steps, np.concatenate([np.arange(len(main)), moved]))
+        weights.append(parts)
+        repeats.append(numbers[len(main) :])
     fields = {
-        "weights": np.concatenate([np.empty(0, np.int8), *(w.ravel() for w, _ in panels)]),
-        "repeat_starts": np.cumsum([0, *(len(r) for _, r in panels)], dtype=np.int32),
-        "repeats": np.array([step for _, repeats in panels for step in repeats], np.int32),
+        "weights": _interleaved(np.concatenate(weights)),
+        "repeat_starts": np.cumsum([0, *map(len, repeats)], dtype=np.int32),
+        "repeats": np.concatenate([np.empty(0, np.int32), *repeats], dtype=np.int32),
+        "is_small": np.array(is_small, np.uint8),
         "column_sums": centred.sum(axis=0, dtype=np.int32),
     }
     if scales is not None:
@@ -34,21 +49,31 @@ def pack_integer_weights(
     return fields
 
 
-def _split_steps(steps: NDArray[np.int16]) -> tuple[NDArray[np.int8], list[int]]:
-    """Split `[step, column, 4]` into parts that cannot saturate, and number the repeated steps."""
-    parts = []
-    repeats: list[int] = []
-    numbers = np.arange(len(steps))
+def _crowded_steps(steps: Integers) -> Integers:
+    """Number the odd steps whose sums would not fit 16 bits beside those of the step before."""
+    words = steps.reshape(len(steps) // 2, 2, 2, 2, steps.shape[2])
+    sizes, sums = (
+        x[:, 0, :, 0] + x[:, 0, :, 1] + x[:, 1, :, 0] + x[:, 1, :, 1] for x in (abs(words), words)
+    )
+    # This is twice the greater of the positive weights' sum and the negative weights'.
+    return 2 * np.flatnonzero((sizes + abs(sums) > 2 * _WORD_LIMIT).any(axis=(1, 2))) + 1
+
+
+def _split_steps(steps: Integers, numbers: Integers) -> tuple[Integers, Integers]:
+    """Split `[step, 4, column]` into parts that cannot saturate, and number all the parts."""
+    parts, part_numbers = [], []
     while True:
-        first, second = steps[..., 0::2], steps[..., 1::2]
-        too_large = (abs(first + second) > _PAIR_LIMIT) | (
-            np.maximum(abs(first), abs(second)) > 127
-        )
-        large = too_large.any(axis=(1, 2))
-        part = steps.copy()
-        part[large] = steps[large].clip(-_PAIR_LIMIT // 2, _PAIR_LIMIT // 2)
-        parts.append(part.astype(np.int8))
+        too_large = abs(steps[:, 0::2] + steps[:, 1::2]) > _WORD_LIMIT
+        large = too_large.any(axis=(1, 2)) | (abs(steps) > 127).any(axis=(1, 2))
+        part = steps.astype(np.int8)
+        part[large] = steps[large].clip(-_WORD_LIMIT // 2, _WORD_LIMIT // 2)
+        parts.append(part)
+        part_numbers.append(numbers)
         if not large.any():
-            return np.concatenate(parts), repeats
+            return np.concatenate(parts), np.concatenate(part_numbers)
         steps, numbers = steps[large] - part[large], numbers[large]
-        repeats += numbers.tolist()
+
+
+def _interleaved(steps: Integers) -> Integers:
+    """Turn `[step, 4, column]` into `[step, column, 4]`, faster than NumPy's transposing copy."""
+    return np.stack([steps[:, n] for n in range(4)], axis=-1)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from graphkiln.pipeline.fusion.rule import (
     Fuse,
@@ -101,7 +102,7 @@ def _path_to_product(weights: Value) -> list[Node] | None:
 
 def _read_masks(path: list[Node]) -> _Masks | Refuse:
     masks = _Masks()
-    for source, node in zip(path, path[1:], strict=False):
+    for source, node in pairwise(path):
         scores = source.output
         others = [value for value in node.reads if value is not scores]
         if len(others) != len(node.reads) - 1:

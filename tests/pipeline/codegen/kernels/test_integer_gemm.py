@@ -40,6 +40,14 @@ def test_the_largest_products_do_not_saturate():
     assert (multiply(a, b, np.int8([127])) == 512 * 255 * -255).all()
 
 
+@pytest.mark.parametrize("spread", [5, 20, 24])
+def test_small_weights_with_a_few_large_ones_do_not_saturate(spread):
+    b = (normal(1024, 64) * spread).astype(np.int8)
+    b[8:16, 3], b[100:102, 40] = 127, -128
+    a = np.where(np.concatenate([b.T > 0, b.T < 0]), 255, 0).astype(np.uint8)
+    np.testing.assert_array_equal(multiply(a, b, np.int8([0])), a.astype(float) @ b)
+
+
 @pytest.mark.parametrize("offset", [0, 10, -10])
 def test_dynamic_quantisation_follows_the_onnx_definition(offset):
     a, scales, bias = normal(70, 301) + offset, normal(37), guarded(normal(37))
