@@ -95,7 +95,7 @@ def integer_linear(
     types = {"weights": INT8, "repeat_starts": INT32, "repeats": INT32, "column_sums": INT32}
     types |= {"is_small": UINT8} | ({"column_scales": FLOAT32} if scaled else {})
     arrays = packed_together({name: (dtype, _ANY_SIZE) for name, dtype in types.items()}, pack)
-    given = {"a": x, "a_scale": scale, "a_zero_point": zero_point, **arrays}
+    given = {"a": x, "a_scale": _stored(scale), "a_zero_point": _stored(zero_point), **arrays}
     operands = [Operand(name, tensor) for name, tensor in given.items() if tensor]
     fields: dict[str, Field] = {"input": CName(_INTEGER_INPUTS[x.dtype])}
     dtype = FLOAT32 if scaled else INT32
@@ -170,6 +170,11 @@ def _float_weights(parts: Sequence[Part]) -> dict[str, Tensor]:
         "depth_energies": depth if fast else 0,
     }
     return packed_together(types | {k: (FLOAT32, (n,)) for k, n in extras.items() if n}, pack)
+
+
+def _stored(x: Tensor | None) -> Tensor | None:
+    """Keep a constant of one element in memory; as a literal it would need a loop to store it."""
+    return ir.packed(x.dtype, [1], np.array, x) if x and ir.is_weight(x) else x
 
 
 def _joined_weights(parts: Sequence[Part]) -> Array:

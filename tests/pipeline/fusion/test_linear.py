@@ -1,7 +1,11 @@
+import re
+
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
+import graphkiln
 from tests.support import build, check, fired, kernels, normal, parse, random_feeds, refusals
 
 NUMBERS = {
@@ -40,7 +44,7 @@ LOOKALIKES = [
     "d = Div(p, three) e = Erf(d) a = Add(e, one) m = Mul(p, a) y = Mul(m, half)",
     "d = Div(p, root) e = Erf(d) a = Add(e, three) m = Mul(p, a) y = Mul(m, half)",
     "a = Add(p, one) s = Sigmoid(a) y = Mul(p, s)",
-    "s = Sigmoid(p) y = Div(p, s)",
+    "s = Tanh(p) y = Mul(p, s)",
     "r = Relu(p) y = Add(r, p)",
 ]
 
@@ -54,14 +58,25 @@ def layer(body, outputs="float[2,5,20] y"):
     return parse(text, **CONSTANTS)
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_an_activation_joins_the_product_in_any_spelling(activation):
-    assert kernels(check(layer(activation))) == ["gemm"]
+def layers(bodies):
+    """Put the bodies side by side in one model, each after a product of its own."""
+    lines = [
+        re.sub(r"\b(?![bx]\b)[a-y]\b", rf"\g<0>{n}", f"o = MatMul(x, W) p = Add(b, o) {body}")
+        for n, body in enumerate(bodies)
+    ]
+    weights = {f"W{n}": normal(24, 20, seed=n) / 3 for n in range(len(bodies))}
+    text = " ".join(line.replace("W)", f"W{n})") for n, line in enumerate(lines))
+    outputs = ", ".join(f"float[5,20] y{n}" for n in range(len(bodies)))
+    return parse(f"g (float[5,24] x) => ({outputs}) {{ {text} }}", **CONSTANTS, **weights)
 
 
-@pytest.mark.parametrize("lookalike", LOOKALIKES)
-def test_what_only_looks_like_an_activation_stays_apart(lookalike):
-    assert len(kernels(check(layer(lookalike)))) > 1
+def test_an_activation_joins_the_product_in_any_spelling():
+    assert kernels(check(layers(ACTIVATIONS))) == ["gemm"] * len(ACTIVATIONS)
+
+
+def test_what_only_looks_like_an_activation_stays_apart():
+    loops = [kernel for kernel in kernels(check(layers(LOOKALIKES))) if kernel != "gemm"]
+    assert len(loops) == len(LOOKALIKES)
 
 
 @pytest.mark.parametrize("body", ["s = Add(p, skip) y = Relu(s)", "r = Relu(p) y = Add(skip, r)"])
@@ -118,28 +133,30 @@ def test_plain_arithmetic_is_exact_on_small_integers():
         np.testing.assert_array_equal(compiled.run({"x": x})["y"], x @ w)
 
 
+CODE_BYTES = 150_000
 TABLES = {
-    "table = Identity(stored)": normal(300, 128),
-    "table = Cast<to = 1>(stored)": normal(300, 128, dtype=ml_dtypes.bfloat16),
-    "table = DequantizeLinear<axis = 0>(stored, scales)": (normal(300, 128) * 30).astype(np.int8),
+    "table = Identity(stored)": normal(3000, 128),
+    "table = Cast<to = 1>(stored)": normal(3000, 128, dtype=ml_dtypes.bfloat16),
+    "table = DequantizeLinear<axis = 0>(stored, scales)": (normal(3000, 128) * 30).astype(np.int8),
 }
 
 
 @pytest.mark.parametrize("widening", TABLES)
-def test_a_tied_embedding_is_stored_once_and_as_narrow_as_it_came(widening):
+def test_a_tied_embedding_is_stored_once_and_as_narrow_as_it_came(widening, tmp_path):
     model = parse(
-        f"""g (int64[1,40] ids) => (float[1,40,128] rows, float[1,40,300] y) {{
+        f"""g (int64[1,40] ids) => (float[1,40,128] rows, float[1,40,3000] y) {{
             {widening}
             rows = Gather(table, ids)
             columns = Transpose(table)
             y = MatMul(rows, columns)
         }}""",
         stored=TABLES[widening],
-        scales=abs(normal(300)),
+        scales=abs(normal(3000)),
     )
-    ids = {"ids": np.arange(-300, 300, 15)[None]}
-    with build(model) as compiled:
-        assert weight_bytes(compiled) < 1.25 * TABLES[widening].nbytes
+    ids = {"ids": np.arange(-3000, 3000, 150)[None]}
+    onnx.save(model, source := tmp_path / "tied.onnx")
+    size = graphkiln.compile(source, tmp_path / "tied.kiln", verify=False).stat().st_size
+    assert size < 1.25 * TABLES[widening].nbytes + CODE_BYTES
     assert "tied_embedding" in fired(check(model, ids))
 
 
