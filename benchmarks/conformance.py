@@ -1,0 +1,173 @@
+"""Compile real models without fallback, and compare them with ONNX Runtime at several shapes.
+
+python -m benchmarks.conformance [corpus] [light] [decoder] [MODEL ...]
+"""
+
+import math
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import numpy_helper
+
+import graphkiln
+from benchmarks.corpus import FOLDER, MODELS, Model
+
+Feed = dict[str, Any]
+Row = tuple[str, float, float]  # What was compared, its error, and the error allowed.
+
+TOLERANCE, QUANTISED_TOLERANCE = 2e-4, 3e-2
+DECODER_STEPS = 32
+
+_TEXT = [(1, 7), (3, 50), (1, 256)]
+_OTHER_SHAPES = {
+    "piper-ljspeech": [(1, 9), (2, 31), (1, 100)],
+    "ppocr-det": [(1, 3, 320, 480), (2, 3, 256, 256), (1, 3, 736, 352)],
+    "ppocr-rec": [(1, 3, 48, 96), (3, 3, 48, 200), (2, 3, 48, 648)],
+}
+
+
+def reference(path: Path) -> Any:
+    settings = onnxruntime.SessionOptions()
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    settings.log_severity_level = 3
+    return onnxruntime.InferenceSession(path, settings)
+
+
+def native(path: Path, folder: Path, **keywords: Any) -> Any:
+    output = graphkiln.compile(path, folder / "m.kiln", fallback=False, verify=False, **keywords)
+    return graphkiln.load(output)
+
+
+def error(ours: dict[str, Any], theirs: list[Any]) -> float:
+    """Return the largest difference over the largest magnitude; infinity for another shape."""
+    errors = [
+        np.abs(a - b).max(initial=0) / np.abs(b).max(initial=1e-30)
+        if a.shape == b.shape
+        else np.inf
+        for a, b in zip(ours.values(), theirs, strict=True)
+    ]
+    return float(np.max(errors))
+
+
+def other_feeds(model: Model) -> Iterator[Feed]:
+    """Yield inputs at three other shapes, in which the later part of each row is padding."""
+    first = model.inputs[0].shape
+    shapes = _TEXT if len(first) == 2 else [(batch, *first[1:]) for batch in (2, 3, 5)]
+    for shape in _OTHER_SHAPES.get(model.name, shapes):
+        inputs = [replace(i, shape=shape) if i.shape == first else i for i in model.inputs]
+        feed = replace(model, inputs=inputs).feed()
+        lengths = shape[1] * (np.arange(shape[0]) + 3) // (shape[0] + 3)
+        if "attention_mask" in feed:
+            feed["attention_mask"] = (np.arange(shape[1]) < lengths[:, None]).astype(np.int64)
+        if "input_lengths" in feed:
+            feed["input_lengths"] = lengths
+        yield feed
+
+
+def check_corpus_model(model: Model, folder: Path) -> Iterator[Row]:
+    session, allowed = reference(model.path), QUANTISED_TOLERANCE if model.quantised else TOLERANCE
+    feed = model.feed()
+    wanted = session.run(None, feed)
+    with native(model.path, folder, shapes=model.shapes) as static:
+        yield f"{model.name}, static", error(static.run(feed), wanted), allowed
+    with native(model.path, folder) as dynamic:
+        yield f"{model.name}, dynamic", error(dynamic.run(feed), wanted), allowed
+        for feed in other_feeds(model):
+            shape = "x".join(map(str, next(iter(feed.values())).shape))
+            found = error(dynamic.run(feed), session.run(None, feed))
+            yield f"{model.name}, dynamic at {shape}", found, allowed
+
+
+def with_random_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Replace each ConstantOfShape by seeded weights, scaled so that the signal lasts."""
+    graph, random = model.graph, np.random.default_rng(0)
+    shapes = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    gains = {n.input[i] for n in graph.node if n.op_type == "BatchNormalization" for i in (1, 4)}
+    # Some models scale channels with a Mul, by an unsqueezed weight.
+    factors = {name for node in graph.node if node.op_type == "Mul" for name in node.input}
+    gains |= {node.input[0] for node in graph.node if node.output[0] in factors}
+    for node in [node for node in graph.node if node.op_type == "ConstantOfShape"]:
+        shape = tuple(shapes[node.input[0]])
+        values = random.standard_normal(shape, np.float32)
+        if node.output[0] in gains:
+            values = random.uniform(0.7, 1.1, shape).astype(np.float32)
+        else:
+            rows = next((size for size in shape if size > 1), 1)
+            values *= math.sqrt(1.5 * rows / math.prod(shape)) if len(shape) > 1 else 0.05
+        graph.initializer.append(numpy_helper.from_array(values, node.output[0]))
+        graph.node.remove(node)
+    constants = {tensor.name for tensor in graph.initializer}
+    for value in [value for value in graph.input if value.name in constants]:
+        graph.input.remove(value)
+    model.ir_version = max(model.ir_version, 4)
+    return model
+
+
+def check_light_models(folder: Path) -> Iterator[Row]:
+    for path in sorted((Path(onnx.__file__).parent / "backend/test/data/light").glob("*.onnx")):
+        onnx.save(with_random_weights(onnx.load(path)), source := folder / "light.onnx")
+        session, random = reference(source), np.random.default_rng(1)
+        (port,) = session.get_inputs()
+        feeds = [{port.name: random.uniform(-n, n, port.shape).astype(np.float32)} for n in (1, 2)]
+        wanted = [session.run(None, feed) for feed in feeds]
+        if error({"": wanted[0][0]}, wanted[1]) < 100 * TOLERANCE:
+            sys.exit(f"The output of {path.stem} ignores its input, so it would prove nothing.")
+        with native(source, folder) as compiled:
+            errors = [error(compiled.run(f), w) for f, w in zip(feeds, wanted, strict=True)]
+        yield path.stem, max(errors), TOLERANCE
+
+
+def check_decoder(folder: Path) -> Iterator[Row]:
+    """Each runtime is fed its own keys and values, so errors may add up from step to step."""
+    path = FOLDER / "distilgpt2-decoder.onnx"
+    if not path.exists():
+        sys.exit(f"There is no {path}. Run: python -m benchmarks.make_decoder")
+    session, errors = reference(path), []
+    ports = session.get_inputs()[2:]
+    names = [port.name for port in ports]
+    ours = theirs = [np.zeros((2, p.shape[1], 0, p.shape[3]), np.float32) for p in ports]
+    ids = np.array([[464, 2068, 7586, 21831], [7454, 2402, 257, 640]])
+    with native(path, folder) as compiled:
+        for _ in range(DECODER_STEPS):
+            mask = np.ones((2, ours[0].shape[2] + ids.shape[1]), np.int64)
+            feed = {"input_ids": ids, "attention_mask": mask}
+            got = compiled.run(feed | dict(zip(names, ours, strict=True)))
+            wanted = session.run(None, feed | dict(zip(names, theirs, strict=True)))
+            errors.append(error(got, wanted))
+            ours, theirs, ids = list(got.values())[1:], wanted[1:], wanted[0][:, -1:].argmax(-1)
+    yield f"distilgpt2 with past keys and values, {DECODER_STEPS} steps", max(errors), TOLERANCE
+
+
+def rows(names: list[str], folder: Path) -> Iterator[Row]:
+    for name, model in MODELS.items():
+        if name in names or "corpus" in names:
+            yield from check_corpus_model(model, folder)
+    if "light" in names:
+        yield from check_light_models(folder)
+    if "decoder" in names:
+        yield from check_decoder(folder)
+
+
+def main() -> None:
+    names = sys.argv[1:] or ["corpus", "light", "decoder"]
+    if not {"corpus", "light", "decoder", *MODELS}.issuperset(names):
+        sys.exit(f"{__doc__}\nmodels: {' '.join(MODELS)}")
+    warnings.simplefilter("ignore")
+    failed = 0
+    with tempfile.TemporaryDirectory() as folder:
+        for what, found, allowed in rows(names, Path(folder)):
+            failed += not (passed := found <= allowed)
+            print(f"{what:58}{found:9.1e}  {'ok' if passed else 'FAILED'}", flush=True)
+    sys.exit(failed and f"{failed} comparisons failed.")
+
+
+if __name__ == "__main__":
+    main()
