@@ -36,7 +36,7 @@ def engine_of(schema: OpSchema) -> str:
 
 
 def table() -> str:
-    engines = {key: NATIVE for key in all_lowerings() if key[0] not in ("", OWN_DOMAIN)}
+    engines = {key: NATIVE for key in all_lowerings() if key[0] != OWN_DOMAIN}
     engines |= {(s.domain, s.name): engine_of(s) for s in onnx.defs.get_all_schemas()}
     names = defaultdict(list)
     for (domain, name), engine in sorted(engines.items()):

@@ -40,7 +40,7 @@ def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return ir.where(x < 0, _expm1(x) * alpha, x)
 
 
-@lowering("Selu")
+@lowering("Selu", since=6)
 def selu(
     x: Tensor, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805
 ) -> Tensor:

@@ -126,7 +126,7 @@ def group_normalization(
     return (x - mean) * gain + per_channel(bias, x)
 
 
-@lowering("MeanVarianceNormalization")
+@lowering("MeanVarianceNormalization", since=9)
 def mean_variance_normalization(
     x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Tensor:

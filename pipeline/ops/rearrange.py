@@ -91,6 +91,8 @@ def center_crop_pad(x: Tensor, shape: Tensor, *, axes: Sequence[int] = ()) -> Te
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
     counts = [ir.as_size(count, "a count") for count in ir.read_ints(repeats)]
     ir.require_equal(len(counts), x.rank, "the number of its counts and its rank")
+    for count in counts:  # So that the products below cannot overflow.
+        ir.require(dims.MAX_SIZE - count, "a count is too large")
     pairs = list(zip(counts, x.shape, strict=True))
     copies = ir.Map([n for pair in pairs for n in pair], lambda *i: x[i[1::2]])
     return ir.reshape(copies, [count * size for count, size in pairs])
