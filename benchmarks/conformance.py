@@ -73,21 +73,36 @@ def other_feeds(model: Model) -> Iterator[Feed]:
 
 
 def check_corpus_model(model: Model, folder: Path) -> Iterator[Row]:
-    session, allowed = reference(model.path), QUANTISED_TOLERANCE if model.quantised else TOLERANCE
-    feed = model.feed()
-    wanted = session.run(None, feed)
-    with native(model.path, folder, shapes=model.shapes) as static:
-        yield f"{model.name}, static", error(static.run(feed), wanted), allowed
-    with native(model.path, folder) as dynamic:
-        yield f"{model.name}, dynamic", error(dynamic.run(feed), wanted), allowed
-        for feed in other_feeds(model):
-            shape = "x".join(map(str, next(iter(feed.values())).shape))
-            found = error(dynamic.run(feed), session.run(None, feed))
-            yield f"{model.name}, dynamic at {shape}", found, allowed
+    session = reference(model.path)
+    for kind, shapes in ("static", model.shapes), ("dynamic", {}):
+        with native(model.path, folder, shapes=shapes) as compiled:
+            for feed in [model.feed(), *([] if shapes else other_feeds(model))]:
+                shape = "x".join(map(str, next(iter(feed.values())).shape))
+                what = f"{model.name}, {kind}, at {shape}"
+                if model.quantised:
+                    yield quantised_row(what, model, compiled, session, feed)
+                else:
+                    yield what, error(compiled.run(feed), session.run(None, feed)), TOLERANCE
 
 
-def with_random_weights(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Replace each ConstantOfShape by seeded weights, scaled so that the signal lasts."""
+def quantised_row(what: str, model: Model, compiled: Any, session: Any, feed: Feed) -> Row:
+    """Give the median error over several texts, and beside it ONNX Runtime's against itself.
+
+    One activation that rounds the other way changes all later layers, so on long inputs even
+    ONNX Runtime, with its optimisations on and off, is further apart than the tolerance.
+    """
+    optimised, ours, theirs = onnxruntime.InferenceSession(model.path), [], []
+    for shift in range(9):
+        shifted = {**feed, "input_ids": np.roll(feed["input_ids"], shift)}
+        wanted = session.run(None, shifted)
+        ours.append(error(compiled.run(shifted), wanted))
+        theirs.append(error(dict(enumerate(optimised.run(None, shifted))), wanted))
+    own = f"{what} (ONNX Runtime: {np.median(theirs):.1e})"
+    return own, float(np.median(ours)), QUANTISED_TOLERANCE
+
+
+def with_random_weights(model: onnx.ModelProto, power: float) -> onnx.ModelProto:
+    """Replace each ConstantOfShape by seeded weights that multiply the signal's power so."""
     graph, random = model.graph, np.random.default_rng(0)
     shapes = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     gains = {n.input[i] for n in graph.node if n.op_type == "BatchNormalization" for i in (1, 4)}
@@ -101,24 +116,34 @@ def with_random_weights(model: onnx.ModelProto) -> onnx.ModelProto:
             values = random.uniform(0.7, 1.1, shape).astype(np.float32)
         else:
             rows = next((size for size in shape if size > 1), 1)
-            values *= math.sqrt(1.5 * rows / math.prod(shape)) if len(shape) > 1 else 0.05
+            values *= math.sqrt(power * rows / math.prod(shape)) if len(shape) > 1 else 0.05
         graph.initializer.append(numpy_helper.from_array(values, node.output[0]))
         graph.node.remove(node)
     constants = {tensor.name for tensor in graph.initializer}
     for value in [value for value in graph.input if value.name in constants]:
         graph.input.remove(value)
+    if graph.node[-1].op_type == "Softmax":  # It would hide errors in all but the largest scores.
+        graph.output.add(name=graph.node[-1].input[0])
     model.ir_version = max(model.ir_version, 4)
     return model
 
 
 def check_light_models(folder: Path) -> Iterator[Row]:
     for path in sorted((Path(onnx.__file__).parent / "backend/test/data/light").glob("*.onnx")):
-        onnx.save(with_random_weights(onnx.load(path)), source := folder / "light.onnx")
-        session, random = reference(source), np.random.default_rng(1)
-        (port,) = session.get_inputs()
-        feeds = [{port.name: random.uniform(-n, n, port.shape).astype(np.float32)} for n in (1, 2)]
-        wanted = [session.run(None, feed) for feed in feeds]
-        if error({"": wanted[0][0]}, wanted[1]) < 100 * TOLERANCE:
+        # Some keep batch statistics that were gathered on pixels of 0 to 255.
+        for power, brightness in (1.2, 1), (2, 1), (2, 128):
+            onnx.save(with_random_weights(onnx.load(path), power), source := folder / "light.onnx")
+            session, random = reference(source), np.random.default_rng(1)
+            (port,) = session.get_inputs()
+            images = [
+                random.uniform(-n, n, port.shape).astype(np.float32)
+                for n in (brightness, 2 * brightness)
+            ]
+            feeds = [{port.name: image} for image in images]
+            wanted = [session.run(None, feed) for feed in feeds]
+            if error({"": wanted[0][-1]}, wanted[1][-1:]) > 100 * TOLERANCE:
+                break
+        else:
             sys.exit(f"The output of {path.stem} ignores its input, so it would prove nothing.")
         with native(source, folder) as compiled:
             errors = [error(compiled.run(f), w) for f, w in zip(feeds, wanted, strict=True)]
