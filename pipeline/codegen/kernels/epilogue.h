@@ -33,6 +33,15 @@ typedef struct {
     float scale, shift; /* Both apply unless scale is 0. */
 } kiln_epilogue;
 
+/* The normal distribution's tail is 1 / p^16, where p is a minimax fit. Absolute error 6e-7. */
+KILN_INLINE vector vector_gelu(vector x) {
+    vector t = vector_abs(vector_min(vector_splat(16), x));
+    vector p = ((6.56063139e-6f * t + 4.36789051e-5f) * t + 6.08767841e-5f) * t + 0.00339527521f;
+    p = ((p * t + 0.022092849f) * t + 0.0520718321f) * t + 1.04427385f;
+    KILN_UNROLL for (int i = 0; i < 4; i++) p *= p;
+    return vector_max(vector_splat(0), x) - t / p;
+}
+
 KILN_INLINE vector vector_activate(vector x, kiln_activation activation, float alpha, float beta) {
     switch (activation) {
     case KILN_IDENTITY: return x;
@@ -44,7 +53,7 @@ KILN_INLINE vector vector_activate(vector x, kiln_activation activation, float a
     case KILN_SIGMOID: return vector_sigmoid(x);
     case KILN_SILU: return x / (1.0f + vector_exp(x * -alpha));
     case KILN_TANH: return vector_tanh(x);
-    case KILN_GELU: return x * (0.5f * vector_erf(x * 0.707106781f) + 0.5f);
+    case KILN_GELU: return vector_gelu(x);
     case KILN_GELU_TANH:
         return x * (0.5f * vector_tanh(x * (0.0356774081f * (x * x) + 0.797884561f)) + 0.5f);
     }
