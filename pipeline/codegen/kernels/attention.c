@@ -8,7 +8,7 @@
 #include "strip.h"
 
 #define KEY_BLOCK 132      /* A multiple of TILE_ROWS that takes 128 keys at once. */
-#define MOST_PANELS 8      /* Of queries in an item; they share each block of K and V. */
+#define MOST_PANELS 16     /* Of queries in an item; they share each block of K and V. */
 #define FEW_QUERIES 2      /* So few would waste most of a panel. */
 #define LOWEST -0x1.fffffep127f
 
@@ -48,6 +48,8 @@ typedef struct {
     int64_t first, count;
     const float *values;
     int64_t value_stride;
+    const float *ahead; /* A column of cache lines of the next block, prefetched meanwhile. */
+    int64_t ahead_stride;
     enum { UNCHECKED, ALL_MODEST, NOT_MODEST } size;
 } key_block;
 
@@ -200,7 +202,11 @@ static void weigh(const head *h, query_panel *q, key_block *b, int64_t keys, vec
         find_largest(0, 1, 0, b, keys, largest);
     else
         find_largest(0, 0, 0, b, keys, largest);
+    const float *ahead = b->ahead;
+    const int64_t ahead_stride = b->ahead_stride;
     for (float *row = b->scores; row < b->scores + keys * PANEL; row += PANEL) {
+        __builtin_prefetch(ahead, 0, 2);
+        ahead += ahead_stride;
         EACH_VECTOR(v) {
             vector x = weight(vector_load(row + v * LANES) - largest[v]);
             vector_store(row + v * LANES, x);
@@ -218,8 +224,15 @@ KILN_INLINE void value_tile(int rows, const float *values, int64_t stride, const
                             int64_t keys, const vector *shrink, float *sums) {
     tile t;
     tile_clear(&t, rows);
-    _Pragma("unroll 2") for (int64_t key = 0; key < keys; key++, values += stride, weights += PANEL)
-        TILE_EACH(rows, r, v) t.sums[r][v] += values[r] * vector_load(weights + v * LANES);
+    const float *end = weights + keys * PANEL, *starts[TILE_ROWS];
+    KILN_UNROLL for (int r = 0; r < rows; r++) starts[r] = values + r;
+    int64_t at = 0;
+    _Pragma("nounroll") for (; weights + 4 * PANEL <= end; weights += 4 * PANEL) {
+        KILN_UNROLL for (int u = 0; u < 4; u++, at += stride)
+            tile_step(&t, rows, starts, at, weights + u * PANEL);
+    }
+    _Pragma("nounroll") for (; weights < end; weights += PANEL, at += stride)
+        tile_step(&t, rows, starts, at, weights);
     if (shrink)
         TILE_EACH(rows, r, v) t.sums[r][v] += shrink[v] * vector_load(sums + r * PANEL + v * LANES);
     tile_store(&t, rows, sums, PANEL, PANEL);
@@ -293,6 +306,15 @@ static void copy_values(const head *h, key_block *b, float *to) {
             vector_store(to, vector_load_first(from + c, depth - c));
 }
 
+/* Each of an item's panels prefetches one line of every row of the next block of K or of V. */
+static void look_ahead(const head *h, key_block *b, int64_t panel) {
+    const kiln_attention_arguments *a = h->a;
+    int64_t next = b->first + b->count, column = panel / 2 * LINE_FLOATS;
+    int wanted = next < a->keys && column < (panel % 2 ? a->value_depth : a->depth);
+    b->ahead_stride = !wanted ? 0 : panel % 2 ? a->value_strides.row : a->key_strides.row;
+    b->ahead = !wanted ? b->scores : (panel % 2 ? h->value : h->key) + next * b->ahead_stride + column;
+}
+
 static void run_item(const void *arguments, int64_t item, int32_t thread) {
     const plan *p = arguments;
     const kiln_attention_arguments *a = p->attention;
@@ -317,7 +339,10 @@ static void run_item(const void *arguments, int64_t item, int32_t thread) {
         b.count = kiln_min(block_keys, a->keys - b.first);
         b.size = UNCHECKED;
         copy_values(&h, &b, spare);
-        for (int i = 0; i < count; i++) attend_block(&h, &panels[i], &b);
+        for (int i = 0; i < count; i++) {
+            look_ahead(&h, &b, i);
+            attend_block(&h, &panels[i], &b);
+        }
     }
     for (int i = 0; i < count; i++) finish_panel(&h, &panels[i], spare);
 }

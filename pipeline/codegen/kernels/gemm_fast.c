@@ -190,7 +190,22 @@ typedef struct {
     int continues;
     const char *ahead; /* Advances by `pace` bytes in each round of the tile's loop. */
     int64_t pace;
+    const kiln_gemm_arguments *gemm;
+    int64_t row, end, column; /* What is still to be prefetched of the result and the residual. */
 } product_state;
+
+/* A few rows for each tile, so that `store_band` does not wait for memory. */
+KILN_INLINE void prefetch_results(product_state *s) {
+    const kiln_gemm_arguments *g = s->gemm;
+    const kiln_epilogue *e = &g->epilogue;
+    for (int64_t end = kiln_min(s->end, s->row + 3); s->row < end; s->row++) {
+        KILN_UNROLL for (int at = 0; at < WIDTH; at += LINE_FLOATS) {
+            __builtin_prefetch(g->c + s->row * g->c_stride + s->column + at, 0, 2);
+            if (e->residual)
+                __builtin_prefetch(e->residual + s->row * e->residual_stride + s->column + at, 0, 2);
+        }
+    }
+}
 
 KILN_INLINE void multiply_band(int paired, product_state *s, const float *a, const float *block,
                                float *sums) {
@@ -198,6 +213,7 @@ KILN_INLINE void multiply_band(int paired, product_state *s, const float *a, con
     const int64_t pace = s->pace;
     const float *end = block + s->depth * PANEL;
     for (int64_t left = s->tiles; left > 0; left--, sums += HEIGHT * PANEL) {
+        prefetch_results(s);
         tile t;
         TILE_EACH(HEIGHT, r, v) t.sums[r][v] = paired && v < TILE_VECTORS / 2 ? a[r] : 0;
         a += HEADER;
@@ -318,7 +334,8 @@ KILN_INLINE void store_band(int strassen, const plan *p, const line *lines, cons
     }
 }
 
-static void finish_band(const plan *p, const line *lines, const float *sums, int64_t column) {
+static void finish_band(const plan *p, const line *lines, const float *sums, int64_t end,
+                        int64_t column) {
     const kiln_gemm_arguments *g = p->gemm;
     int64_t columns = kiln_min(WIDTH, g->columns - column);
     if (columns < WIDTH)
@@ -328,9 +345,7 @@ static void finish_band(const plan *p, const line *lines, const float *sums, int
         p->strassen ? store_band(1, p, lines, sums, column, WIDTH)
                     : store_band(0, p, lines, sums, column, WIDTH);
 
-    int64_t first = lines[1].rows[0], end = first, run = 0; /* `run` rows took no part. */
-    for (int64_t i = 1; i < p->tiles * HEIGHT; i++)
-        end = kiln_max(end, kiln_max(lines[i].rows[0], lines[i].rows[1]) + 1);
+    int64_t first = lines[1].rows[0], run = 0; /* `run` rows took no part. */
     kiln_epilogue_finish(&g->epilogue, g->c + first * g->c_stride + column, g->c_stride, first,
                          column, end - first, columns);
     for (int64_t i = 1; i < p->tiles * HEIGHT; i++) {
@@ -354,14 +369,19 @@ static void run_band(const void *arguments, int64_t item, int32_t thread) {
     float *sums = p->workspaces + thread * p->thread_floats;
     float *buffers = sums + 7 * p->tiles * HEIGHT * PANEL;
     const float *a = p->packed + band * p->band_floats;
-    product_state s = {.tiles = p->tiles};
+    const line *lines = p->line_table + band * p->tiles * HEIGHT;
+    const line *last = lines + p->tiles * HEIGHT - 1;
+    while (last->rows[0] < 0) last--;
+    product_state s = {.tiles = p->tiles, .gemm = g, .column = panel * PANEL};
+    s.end = kiln_max(last->rows[0], last->rows[1]) + 1;
     for (int64_t k = 0; k < g->depth; k += s.depth << p->strassen) {
         s.depth = kiln_min(p->block_depth, (g->depth - k) >> p->strassen);
         s.continues = k > 0;
+        s.row = k + (s.depth << p->strassen) == g->depth ? lines[1].rows[0] : s.end;
         multiply_chunk(p, &s, a, panel, k, sums, buffers);
         a += (p->strassen ? 7 : 1) * p->tiles * (HEADER + s.depth * HEIGHT);
     }
-    finish_band(p, p->line_table + band * p->tiles * HEIGHT, sums, panel * PANEL);
+    finish_band(p, lines, sums, s.end, s.column);
 }
 
 kiln_status kiln_gemm_fast(const kiln_context *context, const kiln_gemm_arguments *g) {
