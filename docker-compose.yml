@@ -1,6 +1,7 @@
 # A farm on one machine. docs/operations.md explains it.
 #
 #   echo "REDIS_PASSWORD=$(openssl rand -hex 24)" > .env
+#   echo "DASHBOARD_TOKEN=$(openssl rand -hex 24)" >> .env
 #   docker compose up --detach --scale worker=4
 #   docker compose run --rm cli submit batch.yaml --wait
 
@@ -12,7 +13,7 @@ x-graphkiln: &graphkiln
   restart: unless-stopped
   cap_drop: [ALL]
   security_opt: [no-new-privileges:true]
-  environment:
+  environment: &environment
     GRAPHKILN_BROKER: redis://:${REDIS_PASSWORD:?Set REDIS_PASSWORD in .env}@redis:6379/0
     GRAPHKILN_STORE: /store
   depends_on:
@@ -61,6 +62,18 @@ services:
     healthcheck:
       <<: *health
       test: [CMD, graphkiln, scheduler, --check]
+
+  dashboard:
+    <<: *graphkiln
+    command: [graphkiln, serve, --host, 0.0.0.0, --port, "8700"]
+    environment:
+      <<: *environment
+      GRAPHKILN_TOKEN: ${DASHBOARD_TOKEN:?Set DASHBOARD_TOKEN in .env}
+    ports: ["127.0.0.1:8700:8700"]
+    volumes: [store:/store:ro]
+    healthcheck:
+      <<: *health
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8700/healthz')"]
 
   cli:
     <<: *graphkiln

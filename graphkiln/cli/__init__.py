@@ -40,6 +40,7 @@ COMMANDS: dict[str, dict[str, str]] = {
         "scheduler": "farm:scheduler",
         "schedule": "schedule:app",
         "cache": "cache:app",
+        "serve": "serve:serve",
         "doctor": "farm:doctor",
     },
 }

@@ -11,8 +11,10 @@ import typer
 from rich.table import Table
 
 from graphkiln.cli.arguments import KilnFile
-from graphkiln.cli.output import Json, out, print_json, readable_size, table
+from graphkiln.cli.output import Json, err, out, print_json, readable_size, table
+from graphkiln.files import check_destination, publish
 from graphkiln.runtime.description import Description, FreeDimension, Gear, Port
+from graphkiln.runtime.errors import RequestError
 
 _NAMES_SHOWN = 3
 
@@ -20,16 +22,38 @@ _NAMES_SHOWN = 3
 def inspect(
     model: KilnFile,
     nodes: Annotated[bool, typer.Option("--nodes", help="List every node and task.")] = False,
+    html: Annotated[
+        bool, typer.Option("--html", help="Write a page. This runs the model, for its profile.")
+    ] = False,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="PAGE.html", help="By default, MODEL.html."),
+    ] = None,
+    no_profile: Annotated[
+        bool, typer.Option("--no-profile", help="Write the page without running the model.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Show a compiled model's inputs and outputs, engines, fusions and memory."""
     from graphkiln.runtime import read_description
 
+    if (output or no_profile) and not html:
+        raise RequestError("--output and --no-profile apply only to the page.", "Add --html.")
     description = read_description(model)
+    if html:
+        _write_page(model, description, output or Path(f"{model.stem}.html"), not no_profile)
     if as_json:
         print_json(document(model, description))
-    else:
+    elif not html:
         print_description(model, description, nodes)
+
+
+def _write_page(model: Path, description: Description, page: Path, run: bool) -> None:
+    from graphkiln.dashboard.model_page import model_page
+
+    check_destination(page, model)
+    publish(page, model_page(model, description, run))
+    err.print(f"Wrote {page}", soft_wrap=True)
 
 
 def count_engines(description: Description) -> dict[str, int]:
@@ -117,7 +141,9 @@ def _working_bytes(gear: Gear) -> int:
 
 
 def _range(free: FreeDimension) -> str:
-    return f"{free.name} ({free.low}..{'' if free.high is None else free.high})"
+    from graphkiln.runtime.signature import is_unbounded
+
+    return f"{free.name} ({free.low}..{'' if is_unbounded(free) else free.high})"
 
 
 def _ports(gears: Sequence[Gear]) -> Table:

@@ -9,6 +9,8 @@ from .arrays import Array, find_dtype
 from .description import FreeDimension, Gear, Port, Size
 from .errors import InputError
 
+_LARGEST_SIZE = 2**31 - 1
+
 Shape = tuple[int, ...] | None
 """The shape of an input as given: None if it was left out, or is not a tensor."""
 
@@ -114,12 +116,27 @@ def choose_gear(gears: Sequence[Gear], shapes: Sequence[Shape]) -> tuple[int, li
                 raise
     ports = gears[0].inputs
     given = show_shapes(ports, shapes)
-    offered = [show_shapes(ports, [port.shape for port in gear.inputs]) for gear in gears]
     raise InputError(
         f"No gear of the model takes these shapes: {given}.",
         hint="Pad the inputs to one of these, or compile with a range of sizes:\n  "
-        + "\n  ".join(offered),
+        + "\n  ".join(map(show_gear, gears)),
     )
+
+
+def show_gear(gear: Gear) -> str:
+    """Return the shapes that a gear takes."""
+    limited = [free for free in gear.dimensions if free.low or not is_unbounded(free)]
+    ranges = "".join(f", {free.name} {_show_range(free)}" for free in limited)
+    return show_shapes(gear.inputs, [port.shape for port in gear.inputs]) + ranges
+
+
+def is_unbounded(free: FreeDimension) -> bool:
+    """Return whether a dimension has no limit but the one that the compiler sets for all."""
+    return free.high is None or free.high >= _LARGEST_SIZE
+
+
+def _show_range(free: FreeDimension) -> str:
+    return f"{free.low} or more" if is_unbounded(free) else f"from {free.low} to {free.high}"
 
 
 def show_shapes(ports: Sequence[Port], shapes: Sequence[Sequence[Size] | None]) -> str:
@@ -162,7 +179,7 @@ def fits(shape: Sequence[int], declared: Sequence[Size]) -> bool:
 
 def _within_range(free: FreeDimension, size: int, port: Port) -> int:
     if size < free.low or (free.high is not None and size > free.high):
-        allowed = f"{free.low} or more" if free.high is None else f"{free.low} to {free.high}"
+        allowed = _show_range(free) if size < free.low else f"from {free.low} to {free.high}"
         raise InputError(
             f"Dimension {free.name!r} of input {port.name!r} is {size}, "
             f"but the model takes {allowed}.",

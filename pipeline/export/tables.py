@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from graphkiln.runtime.arrays import find_dtype
 from graphkiln.runtime.container import WEIGHTS_OFFSET
 from graphkiln.runtime.description import Description, FreeDimension, Gear, Port, Size
-from graphkiln.runtime.signature import show_shapes
+from graphkiln.runtime.signature import show_gear
 
 _ESCAPES = [f"\\x{byte:02x}" for byte in range(256)]
 
@@ -17,7 +17,7 @@ def render_tables(
     description: Description, code: bytes, weights_signature: bytes, weights_file_bytes: int
 ) -> str:
     gears, first = description.gears, description.gears[0]
-    accepted = "; or ".join(map(_accepted_shapes, gears))
+    accepted = "; or ".join(map(show_gear, gears))
     level = description.target.partition("x86-64-v")[2]
     constants = {
         "TARGET_NAME": _string(description.target),
@@ -39,14 +39,6 @@ def render_tables(
     lines = [f"#define {name} {value}" for name, value in constants.items()]
     lines += [f"static const {declared}[] = {value};" for declared, value in arrays.items()]
     return "\n".join(lines)
-
-
-def _accepted_shapes(gear: Gear) -> str:
-    ranges = [
-        f", {free.name} from {free.low}" + ("" if free.high is None else f" to {free.high}")
-        for free in gear.dimensions
-    ]
-    return show_shapes(gear.inputs, [port.shape for port in gear.inputs]) + "".join(ranges)
 
 
 def _port(port: Port, dimensions: Sequence[FreeDimension]) -> str:

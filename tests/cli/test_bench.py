@@ -58,7 +58,7 @@ def test_a_model_is_timed_alone_on_the_users_data(bench, tmp_path):
     [
         (["--dim=n"], "a name and one size"),
         (["--dim=m=1"], "no free dimension 'm'"),
-        (["--dim=n=6000"], "takes 1 to 5000"),
+        (["--dim=n=6000"], "takes from 1 to 5000"),
         (["--dim=n=6", "--data=five.npz"], "gives 'n' the size 5"),
         (["--data=flat.npz"], "has shape [15]"),
         (["--data=other.npz"], "'z', which is no input"),

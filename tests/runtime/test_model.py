@@ -74,7 +74,7 @@ def test_any_layout_of_the_right_values_is_accepted(files, x):
         ("static", {"x": rows(2).ravel()}, r"shape \[6\]"),
         ("static", {"x": rows(2) - 1}, "x starts with -1"),
         ("gears", {"x": rows(3)}, r"(?s)No gear .* x \[3, 3\].* x \[4, 3\]"),
-        ("dynamic", {"x": rows(0)}, "'n' of input 'x' is 0, but the model takes 1 to 5000"),
+        ("dynamic", {"x": rows(0)}, "'n' of input 'x' is 0, but the model takes from 1 to 5000"),
         ("dynamic", {"x": rows(5001)}, "is 5001"),
     ],
 )
@@ -92,6 +92,11 @@ def test_tensorflows_names_may_leave_out_their_zero(tmp_path):
     assert_array_equal(model.run({"x": rows(2)})["y"], rows(2) + WEIGHTS)
     with pytest.raises(InputError, match="no input 'x'"):
         model.run({"x": rows(2), "x:0": rows(2)})
+
+
+def test_a_refusal_by_every_gear_gives_their_ranges(tmp_path):
+    with pytest.raises(InputError, match=r"x \[n, 3\], bias \[3\], n from 1 to 5000"):
+        load(write(tmp_path / "m.kiln", adder(2), adder("n"))).run({"x": rows(0)})
 
 
 def test_a_dimension_must_agree_between_inputs(tmp_path):

@@ -24,9 +24,11 @@ def needs(program):
 @needs("docker-compose")
 def test_the_services_of_docker_compose_make_a_farm(tmp_path, warm):
     command = ["docker-compose", "--profile", "cli", "config", "--format", "json"]
-    variables = {**os.environ, "REDIS_PASSWORD": "hush"}
+    variables = {**os.environ, "REDIS_PASSWORD": "hush", "DASHBOARD_TOKEN": "hush-hush"}
     services = json.loads(subprocess.check_output(command, cwd=PROJECT, env=variables))["services"]
-    assert not any("ports" in service for service in services.values())
+    published = [port for service in services.values() for port in service.get("ports", [])]
+    assert [(port["host_ip"], port["target"]) for port in published] == [("127.0.0.1", 8700)]
+    assert services["dashboard"]["environment"]["GRAPHKILN_TOKEN"] == "hush-hush"
     # Only the network and the volumes differ from the containers'.
     port = str(free_port())
     url = services["worker"]["environment"]["GRAPHKILN_BROKER"]

@@ -1,0 +1,88 @@
+"""What the dashboard knows, as JSON documents. Each page shows one of them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from graphkiln.runtime.errors import RequestError
+from graphkiln.tasks import roster
+from graphkiln.tasks.jobs import STAGE_NAMES
+from graphkiln.tasks.ledger import RedisLedger
+from graphkiln.tasks.report import Document, status_document, summary_document
+from graphkiln.tasks.schedules import Schedule, Schedules
+from graphkiln.workers.farm import Farm
+from graphkiln.workers.runs import run_document, schedule_document
+
+_RUNS_SHOWN = 100
+
+
+def redis_ledger(farm: Farm) -> RedisLedger | None:
+    """A farm without Redis has batches, but no workers, queues or schedules."""
+    return farm.records if isinstance(farm.records, RedisLedger) else None
+
+
+def batches(farm: Farm, limit: int) -> Document:
+    found = farm.ledger.batches(limit + 1)
+    return {"batches": [*map(summary_document, found[:limit])], "more": len(found) > limit}
+
+
+def batch(farm: Farm, batch: str) -> Document:
+    return farm.status(farm.find(batch))
+
+
+def job(farm: Farm, batch: str, index: int) -> Document:
+    batch = farm.find(batch)
+    if not (found := farm.ledger.jobs(batch)[index : index + 1]):
+        raise RequestError(f"Batch {batch} has no job {index}.", "Choose one from its page.")
+    return {
+        **status_document(farm.ledger.summary(batch), found, farm.workers())["jobs"][0],
+        "batch": batch,
+        "options": found[0].spec.options,
+        "events": [vars(event) for event in farm.ledger.events(batch, index)],
+    }
+
+
+def workers(farm: Farm) -> Document:
+    ledger = redis_ledger(farm)
+    found = roster.list_workers(ledger) if ledger else []
+    totals = ledger.metrics() if ledger else {}
+    return {
+        "shared": farm.is_shared,
+        "workers": [vars(worker) for worker in found],
+        "queues": [
+            {"name": name, "depth": depth, "unserved": roster.why_unserved(name, found)}
+            for name, depth in sorted((ledger.depths() if ledger else {}).items())
+        ],
+        "stages": [_stage(name, totals) for name in STAGE_NAMES],
+        "retries": totals_under("retries:", totals),
+    }
+
+
+def totals_under(prefix: str, totals: Mapping[str, float]) -> dict[str, int]:
+    return {name[len(prefix) :]: int(n) for name, n in totals.items() if name.startswith(prefix)}
+
+
+def _stage(name: str, totals: Mapping[str, float]) -> dict[str, Any]:
+    counts = {how: int(totals.get(f"stages:{how}:{name}", 0)) for how in ("ran", "cached")}
+    return {"name": name, **counts, "seconds": totals.get(f"seconds:{name}", 0.0)}
+
+
+def schedules(farm: Farm) -> Document:
+    if not (ledger := redis_ledger(farm)):
+        return {"schedules": [], "schedulers": []}
+    book = Schedules(ledger)
+    found = [_schedule(book, each, 1) for each in book.all()]
+    return {"schedules": found, "schedulers": roster.scheduler_hosts(ledger)}
+
+
+def schedule(farm: Farm, name: str) -> Document:
+    if not (ledger := redis_ledger(farm)):
+        raise RequestError(f"There is no schedule {name!r}.", "Schedules need Redis.")
+    book = Schedules(ledger)
+    return _schedule(book, book.get(name), _RUNS_SHOWN)
+
+
+def _schedule(book: Schedules, schedule: Schedule, most_runs: int) -> Document:
+    runs = book.history(schedule.name, most_runs)
+    return schedule_document(schedule, next(iter(runs), None)) | {
+        "runs": [*map(run_document, runs)]
+    }

@@ -1,0 +1,85 @@
+"""The farm's state and totals as Prometheus metrics."""
+
+from collections.abc import Iterator, Mapping
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
+from prometheus_client.registry import Collector
+
+from graphkiln.dashboard import documents
+from graphkiln.tasks.ledger import RedisLedger
+from graphkiln.tasks.report import Document
+from graphkiln.workers.farm import Farm
+
+_LATEST_BATCHES = 100  # Without Redis there is no list of the open ones.
+
+
+class FarmCollector(Collector):
+    def __init__(self, farm: Farm) -> None:
+        self._farm = farm
+
+    def collect(self) -> Iterator[Metric]:
+        ledger = documents.redis_ledger(self._farm)
+        batches = ledger.open_batches() if ledger else self._farm.ledger.batches(_LATEST_BATCHES)
+        batches = [batch for batch in batches if batch.finished is None]
+        jobs = {state: sum(b.counts[state] for b in batches) for state in ("queued", "running")}
+        yield GaugeMetricFamily("graphkiln_open_batches", "Unfinished batches.", len(batches))
+        yield _by("state", jobs, GaugeMetricFamily, "graphkiln_jobs", "Unfinished jobs.")
+        if ledger:
+            state = documents.workers(self._farm)
+            yield from _workers(state)
+            yield from _totals(state, ledger)
+            yield from _schedules(documents.schedules(self._farm))
+
+
+def _workers(state: Document) -> Iterator[Metric]:
+    workers = state["workers"]
+    busy = sum(len(worker["jobs"]) for worker in workers)
+    slots = {"busy": busy, "idle": max(sum(worker["slots"] for worker in workers) - busy, 0)}
+    depths = {stage["name"]: 0 for stage in state["stages"]}
+    for queue in state["queues"]:
+        depths[queue["name"].split(".")[2]] += queue["depth"]
+    yield GaugeMetricFamily("graphkiln_workers", "Workers alive.", len(workers))
+    yield _by("state", slots, GaugeMetricFamily, "graphkiln_slots", "The workers' slots.")
+    yield _by(
+        "stage", depths, GaugeMetricFamily, "graphkiln_queue_depth", "Jobs in Celery's queues."
+    )
+
+
+def _totals(state: Document, ledger: RedisLedger) -> Iterator[Metric]:
+    seconds = SummaryMetricFamily("graphkiln_stage_seconds", "Finished stages.", labels=["stage"])
+    for stage in state["stages"]:
+        seconds.add_metric([stage["name"]], stage["ran"] + stage["cached"], stage["seconds"])
+    yield seconds
+    ended = dict.fromkeys(["succeeded", "failed", "cancelled"], 0)
+    ended |= documents.totals_under("jobs:", ledger.metrics())
+    hits = {stage["name"]: stage["cached"] for stage in state["stages"]}
+    hits["submission"] = ended.pop("cached at submission", 0)
+    ended["succeeded"] += hits["submission"]
+    counter = CounterMetricFamily
+    yield _by("stage", hits, counter, "graphkiln_cache_hits", "Work answered from the cache.")
+    yield _by("state", ended, counter, "graphkiln_jobs_ended", "Jobs that ended.")
+    yield _by("cause", state["retries"], counter, "graphkiln_retries", "Stages that were retried.")
+
+
+def _schedules(state: Document) -> Iterator[Metric]:
+    failing = {
+        each["name"]: bool(each["last"] and each["last"]["outcome"] == "failed")
+        for each in state["schedules"]
+    }
+    yield GaugeMetricFamily("graphkiln_schedulers", "Schedulers alive.", len(state["schedulers"]))
+    about = "1 if the last run failed."
+    yield _by("schedule", failing, GaugeMetricFamily, "graphkiln_schedule_failing", about)
+
+
+def _by(
+    label: str,
+    values: Mapping[str, float],
+    kind: type[GaugeMetricFamily | CounterMetricFamily],
+    name: str,
+    about: str,
+) -> Metric:
+    family = kind(name, about, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family

@@ -1,0 +1,39 @@
+"""Turns a template and a document into HTML. Everything from a document is escaped."""
+
+from functools import cache
+from typing import Any
+
+import jinja2
+
+from graphkiln import __version__
+from graphkiln.dashboard import layout
+from graphkiln.tasks.report import timestamp
+from graphkiln.tasks.units import show_bytes, show_seconds
+
+
+def render(template: str, /, **values: Any) -> bytes:
+    text = _environment().get_template(f"templates/{template}.html").render(values)
+    return text.encode(errors="backslashreplace")  # Names may come from undecodable file names.
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals["version"] = __version__
+    environment.filters.update(
+        bytes=show_bytes,
+        count="{:,}".format,
+        failed_indexes=layout.failed_indexes,
+        outcome=layout.outcome,
+        seconds=show_seconds,
+        segments=layout.progress_segments,
+        timeline=layout.arrange_timeline,
+        timestamp=timestamp,
+    )
+    return environment
