@@ -20,6 +20,7 @@ _PITCHES = ("window.image_pitch", *(f"window.{name}.pitch" for name in _AXES), N
 _ABSENT = Axis(inputs=1, outputs=1, taps=1)
 _FEW_CHANNELS = 8  # With fewer, stepping from tap to tap costs about as much as the products.
 _FEW_FILTERS = 4
+_THIN_MATRIX, _MANY_PIXELS = 128, 1024
 _LIKELY_SIDE = 60  # For a free size. A guess that is too large costs only some partial patches.
 
 
@@ -68,9 +69,13 @@ class Convolution:
 
     @property
     def is_product(self) -> bool:
-        """Whether it multiplies pixels by one constant matrix."""
+        """Whether it multiplies pixels by one constant matrix, and GEMM does that best."""
         pointwise = all(axis.taps == 1 and axis.stays_inside for axis in self.axes)
-        return pointwise and self.filters.groups == 1 and self.filters.constant
+        if not (pointwise and self.filters.groups == 1 and self.filters.constant):
+            return False
+        # Where the weights are small beside the images, the direct kernel prefetches better.
+        thinnest = min(dims.typical(self.filters.channels), dims.typical(self.filters.count))
+        return thinnest >= _THIN_MATRIX or math.prod(map(_likely, self.shape[2:])) < _MANY_PIXELS
 
     @property
     def has_few_filters(self) -> bool:
@@ -204,12 +209,15 @@ def _winograd_forms(c: Convolution, height: Axis, width: Axis) -> tuple[Form, Fo
         return None
 
     def extent(axis: Axis) -> Extent:
-        outputs = min(max(_LIKELY_SIDE, dims.typical(axis.outputs)), dims.high(axis.outputs))
-        return Extent(outputs, dims.typical(axis.taps), axis.stride, axis.dilation)
+        return Extent(_likely(axis.outputs), dims.typical(axis.taps), axis.stride, axis.dilation)
 
     images = max(dims.low(c.x.shape[0]), 1)
     channels, filters = dims.typical(c.filters.channels), dims.typical(c.filters.count)
     return choose_forms(images, extent(height), extent(width), channels, filters)
+
+
+def _likely(side: Dim) -> int:
+    return min(max(_LIKELY_SIDE, dims.typical(side)), dims.high(side))
 
 
 def _pad_width(x: Tensor, width: Axis) -> Tensor:

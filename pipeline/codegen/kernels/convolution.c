@@ -1,39 +1,53 @@
 #include "convolution.h"
 
-/* A work item passes each of its panels over one block of pixels. The block's inputs should stay
- * in the second-level cache, and it should have enough pixels to hide the fetching of weights. */
-#define BLOCK_FLOATS (32 * 1024)
-#define FEWEST_BLOCK_PIXELS 96
-#define MOST_BLOCK_PIXELS 240
-/* Weights of up to this size stay in that cache from one block to the next. */
-#ifndef RESIDENT_FLOATS
-#define RESIDENT_FLOATS (48 * 1024)
-#endif
+/* A work item passes each of its panels over one block of pixels.
+ *
+ * Small weights stay in the second-level cache, and the images are what comes from memory: blocks
+ * are short, and each prefetches the pixels of the next. With large weights each panel prefetches
+ * the next, and blocks are as tall as that cache allows, to hide the time that this takes. */
+#define MOST_RESIDENT_FLOATS (48 * 1024)
+#define SHORT_BLOCK_PIXELS 48
+#define TALL_BLOCK_PIXELS 108
 
 typedef struct {
     const kiln_convolution_arguments *a;
+    kiln_epilogue early; /* What tiles apply. A heavier activation is left to whole blocks. */
     window_scratch scratch;
-    int64_t pixels, taps;
+    int64_t pixels, taps, panels;
+    int resident;         /* Whether the weights are small. */
     int64_t blocks;       /* Of pixels. */
     int64_t panel_shares; /* Work items for each block. */
 } convolution_plan;
 
 typedef struct {
     const float *weights, *ahead;
-    int prefetches_input;    /* Instead of the next panel. */
+    int64_t lead;            /* From an input to the one to prefetch instead of `ahead`, or 0. */
     int64_t channel;         /* The first that its group reads. */
     int64_t column, columns; /* Its first filter, and how many its group has from there on. */
 } panel_view;
+
+KILN_INLINE void prefetch_tile(int rows, const float *first, int64_t stride) {
+    KILN_UNROLL for (int r = 0; r < rows; r++)
+        KILN_UNROLL for (int f = 0; f < PANEL; f += LINE_FLOATS)
+            __builtin_prefetch(first + (SHORT_BLOCK_PIXELS + r) * stride + f, 0, 2);
+}
 
 KILN_INLINE void convolve_tile(int rows, int vectors, const convolution_plan *plan,
                                panel_view *panel, const float *const *table, int64_t pixel) {
     const kiln_convolution_arguments *a = plan->a;
     const float *weights = panel->weights, *ahead = panel->ahead;
+    float *output = a->output + pixel * a->output_stride + panel->column;
+    if (plan->resident) {
+        int64_t stride = a->epilogue.residual_stride;
+        prefetch_tile(rows, output, a->output_stride);
+        if (a->epilogue.residual)
+            prefetch_tile(rows, a->epilogue.residual + pixel * stride + panel->column, stride);
+    }
     tile t;
     tile_begin(&t, rows, &a->epilogue, panel->column, panel->columns);
     for (int64_t tap = 0, line = 0; tap < plan->taps; tap++, table += TILE_ROWS) {
-        if (panel->prefetches_input && tap == line) {
-            ahead = table[0] + 2 * TILE_ROWS * a->window.width.stride * a->window.width.pitch;
+        if (panel->lead && tap == line) {
+            ahead = table[0] + panel->lead;
             line += a->window.width.taps;
         }
         const float *left[TILE_ROWS];
@@ -44,9 +58,19 @@ KILN_INLINE void convolve_tile(int rows, int vectors, const convolution_plan *pl
     panel->ahead = ahead;
     /* Sums that are overwritten here are never computed. */
     TILE_EACH(rows, r, v) if (v >= vectors) t.sums[r][v] = vector_splat(0);
-    float *output = a->output + pixel * a->output_stride + panel->column;
-    tile_finish(&t, rows, &a->epilogue, output, a->output_stride, pixel, panel->column,
-                panel->columns);
+    if (vectors == 1 && panel->columns == LANES) /* A constant here spares the masks. */
+        tile_finish(&t, rows, &plan->early, output, a->output_stride, pixel, panel->column, LANES);
+    else
+        tile_finish(&t, rows, &plan->early, output, a->output_stride, pixel, panel->column,
+                    kiln_min(panel->columns, vectors * LANES));
+}
+
+/* Each of the first panels prefetches a part of the inputs, as much as its tiles have time for. */
+static int64_t input_lead(const convolution_plan *plan, int64_t panel) {
+    const kiln_axis *width = &plan->a->window.width;
+    int64_t step = width->stride * width->pitch;
+    int64_t start = panel * width->taps * (plan->a->channels / 4) * LINE_FLOATS;
+    return plan->resident && start < TILE_ROWS * step ? SHORT_BLOCK_PIXELS * step + start : 0;
 }
 
 static void convolve_panel(const convolution_plan *plan, int64_t number, const float *const *table,
@@ -58,7 +82,7 @@ static void convolve_panel(const convolution_plan *plan, int64_t number, const f
     panel_view panel = {
         .weights = a->weights + number * floats,
         .ahead = a->weights + (number + 1) * floats,
-        .prefetches_input = number == 0 && a->groups * group_panels * floats <= RESIDENT_FLOATS,
+        .lead = input_lead(plan, number),
         .channel = group * a->channels,
         .column = group * a->filters + filter,
         .columns = a->filters - filter,
@@ -71,6 +95,20 @@ static void convolve_panel(const convolution_plan *plan, int64_t number, const f
         else
             TILE_FOR_ROWS(rows, convolve_tile, TILE_VECTORS, plan, &panel, table, pixel)
     }
+}
+
+KILN_INLINE int64_t first_column(const kiln_convolution_arguments *a, int64_t panel) {
+    int64_t group_panels = kiln_divide_up(a->filters, PANEL);
+    return panel / group_panels * a->filters + panel % group_panels * PANEL;
+}
+
+static void activate_block(const kiln_convolution_arguments *a, int64_t pixel, int64_t pixels,
+                           int64_t column, int64_t columns) {
+    float *block = a->output + pixel * a->output_stride + column;
+    if (columns == a->output_stride && !a->epilogue.residual_is_late)
+        kiln_epilogue_finish(&a->epilogue, block, 0, 0, 0, 1, pixels * columns);
+    else
+        kiln_epilogue_finish(&a->epilogue, block, a->output_stride, pixel, column, pixels, columns);
 }
 
 static void convolve_block(const void *arguments, int64_t item, int32_t thread) {
@@ -87,30 +125,42 @@ static void convolve_block(const void *arguments, int64_t item, int32_t thread) 
         kiln_window_locate(&a->window, a->input, plan->scratch.padding, &at, rows, entry);
     }
 
-    int64_t panels = a->groups * kiln_divide_up(a->filters, PANEL);
-    int64_t last = share_start(panels, 1, plan->panel_shares, share + 1);
-    for (int64_t panel = share_start(panels, 1, plan->panel_shares, share); panel < last; panel++)
-        convolve_panel(plan, panel, table, first, end);
+    int64_t panel = share_start(plan->panels, 1, plan->panel_shares, share);
+    int64_t last = share_start(plan->panels, 1, plan->panel_shares, share + 1);
+    int64_t column = first_column(a, panel);
+    for (; panel < last; panel++) convolve_panel(plan, panel, table, first, end);
+    if (!epilogue_is_light(&a->epilogue))
+        activate_block(a, first, end - first, column, first_column(a, last) - column);
+}
+
+static kiln_epilogue early_part(kiln_epilogue whole) {
+    if (epilogue_is_light(&whole)) return whole;
+    const float *residual = whole.residual_is_late ? 0 : whole.residual;
+    return (kiln_epilogue){.residual = residual, .residual_stride = whole.residual_stride};
 }
 
 kiln_status kiln_convolution(const kiln_context *context, const kiln_convolution_arguments *a) {
-    convolution_plan plan = {a, .pixels = window_pixels(&a->window), .taps = window_taps(&a->window)};
+    convolution_plan plan = {
+        a,
+        .early = early_part(a->epilogue),
+        .pixels = window_pixels(&a->window),
+        .taps = window_taps(&a->window),
+        .panels = a->groups * kiln_divide_up(a->filters, PANEL),
+        .panel_shares = 1,
+    };
     if (!plan.pixels) return KILN_OK;
-    int64_t channels = a->groups * a->channels;
-    int64_t panels = a->groups * kiln_divide_up(a->filters, PANEL);
-    int64_t block_pixels = kiln_max(FEWEST_BLOCK_PIXELS, BLOCK_FLOATS / channels);
-    block_pixels = kiln_min(block_pixels, MOST_BLOCK_PIXELS);
+    plan.resident = plan.panels * PANEL * plan.taps * a->channels <= MOST_RESIDENT_FLOATS;
+    int64_t block_pixels = plan.resident ? SHORT_BLOCK_PIXELS : TALL_BLOCK_PIXELS;
     plan.blocks = kiln_divide_up(plan.pixels, block_pixels);
-    plan.panel_shares = 1;
     /* Threads split whichever is larger, so that less is read by all of them. */
-    if (plan.taps * a->filters > 4 * plan.pixels && panels >= 2 * context->threads)
+    if (plan.taps * a->filters > 4 * plan.pixels && plan.panels >= 2 * context->threads)
         plan.panel_shares = context->threads;
     else
         plan.blocks = kiln_min(kiln_round_up(plan.blocks, context->threads),
                                kiln_divide_up(plan.pixels, TILE_ROWS));
 
-    int64_t entries = kiln_round_up(block_pixels, TILE_ROWS) * plan.taps;
-    plan.scratch = kiln_window_scratch(context, channels, 0, entries * sizeof(float *));
+    int64_t table_bytes = kiln_round_up(block_pixels, TILE_ROWS) * plan.taps * sizeof(float *);
+    plan.scratch = kiln_window_scratch(context, a->groups * a->channels, 0, table_bytes);
     if (!plan.scratch.padding) return KILN_OUT_OF_MEMORY;
     kiln_parallel_for(context, convolve_block, &plan, plan.blocks * plan.panel_shares);
     return KILN_OK;

@@ -191,8 +191,10 @@ static void evaluate_segment(const winograd_layout *layout, const float *panel, 
     }
 }
 
-KILN_INLINE int is_whole_three(const kiln_axis *axis, const kiln_winograd_form *form, int points) {
-    return axis->taps == 3 && form->segments == 1 && form->points == points && form_taps(form) == 3;
+KILN_INLINE int is_three_by_three(const kiln_winograd_arguments *a, int points) {
+    const kiln_winograd_form *height = &a->height_form, *width = &a->width_form;
+    return a->window.height.taps == 3 && height->points == points && form_taps(height) == 3 &&
+           a->window.width.taps == 3 && width->points == points && form_taps(width) == 3;
 }
 
 void kiln_winograd_weights(const winograd_layout *layout, const float *panel, int64_t channels,
@@ -200,12 +202,10 @@ void kiln_winograd_weights(const winograd_layout *layout, const float *panel, in
     const kiln_winograd_arguments *a = layout->a;
     const kiln_axis *height = &a->window.height, *width = &a->window.width;
     int64_t floats = channels * PANEL;
-    KILN_UNROLL for (int points = 4; points <= 6; points += 2) {
-        if (is_whole_three(height, &a->height_form, points) && is_whole_three(width, &a->width_form, points)) {
-            evaluate_three_by_three(points, panel, a->channels * PANEL, floats, weights,
-                                    layout->weight_point_stride);
-            return;
-        }
+    if (height->stride == 1 && width->stride == 1 && is_three_by_three(a, 6)) {
+        evaluate_three_by_three(6, panel, a->channels * PANEL, floats, weights,
+                                layout->weight_point_stride);
+        return;
     }
     for (int64_t i = 0; i < a->height_form.segments; i++)
         for (int64_t j = 0; j < a->width_form.segments; j++, weights += floats)

@@ -10,9 +10,10 @@ _MOST_POINTS = 36  # Of a patch. Rounding errors grow quickly with more.
 
 # Costs in multiply-adds, from profiles of ResNet's and HiFi-GAN's layers with AVX2 on Zen 3.
 _PASS_COST = 14  # To transform one value along one axis, for 1 to 8 channels alike.
-_WEIGHT_COST = 4  # To transform one weight.
+_WEIGHT_COST = 6  # To transform one weight.
 _STORE_COST = 4  # To start and store one sum.
-_MARGIN = 0.9  # A smaller saving is not worth the rounding errors.
+_TAP_COST = 2  # For the direct kernel to step to the next tap.
+_MARGIN = 0.85  # A smaller saving is not worth the rounding errors.
 
 
 @dataclass(frozen=True)
@@ -65,5 +66,5 @@ def choose_forms(
         (pair for pair in pairs if pair[0].points * pair[1].points <= _MOST_POINTS), key=cost
     )
     pixels = images * height.outputs * width.outputs
-    direct = pixels * (height.taps * width.taps * channels + _STORE_COST) * filters
+    direct = pixels * (height.taps * width.taps * (channels + _TAP_COST) + _STORE_COST) * filters
     return best if cost(best) < _MARGIN * direct else None
