@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Scalar, Tensor
+from graphkiln.pipeline.codegen.ir.control import enclosing_counters
 from graphkiln.pipeline.codegen.ir.trace import current_trace
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
@@ -32,11 +33,14 @@ def _uniform(shape: Sequence[Dim], dtype: DType, seed: float | None) -> Tensor:
     identity = current_trace().node.name.encode() if seed is None else struct.pack("<f", seed)
     fields = {"seed": zlib.crc32(identity) << 31, "is_fresh": int(seed is None)}
     (key,) = ir.call("random_key", [], [ir.Out("key", UINT64, ())], fields)
+    stream = _hashed(key[()])
+    for counter in enclosing_counters():  # Each iteration of a Loop draws anew.
+        stream = _hashed(stream + ir.scalar(counter, UINT64))
     digits, whole = (24, INT32) if dtype is FLOAT32 else (53, INT64)
 
     def element(*index: Dim) -> Scalar:
         number = ir.scalar(ir.flat_index(index, shape), UINT64)
-        bits = _hashed(_hashed(key[()]) + (number + 1) * _GOLDEN_STEP)
+        bits = _hashed(stream + (number + 1) * _GOLDEN_STEP)
         return ir.apply("shift_right", bits, 64 - digits).cast(whole).cast(dtype) * 0.5**digits
 
     return ir.Map(shape, element)

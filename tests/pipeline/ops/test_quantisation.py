@@ -3,12 +3,8 @@ import numpy as np
 import pytest
 
 from graphkiln import GraphKilnError
+from tests.contrib_harness import codes
 from tests.support import build, check, kernels, normal, parse
-
-
-def codes(dtype, *shape):
-    limits = ml_dtypes.iinfo(dtype)
-    return np.random.default_rng(shape).integers(limits.min, limits.max + 1, shape).astype(dtype)
 
 
 def round_trips(dtypes, attributes, scale):

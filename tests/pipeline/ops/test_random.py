@@ -75,3 +75,17 @@ def test_dropout_drops_only_in_training():
 def test_dropout_in_inference_costs_nothing(opset):
     model = parse("g (float[9] x) => (float[9] y) { t = Dropout(x) y = Relu(t) }", opset)
     assert len(check(model).tasks) == 1
+
+
+def test_each_iteration_of_a_loop_draws_anew_even_with_a_seed():
+    model = parse(
+        """g (int64 n) => (float[n,4] rows) {
+        rows = Loop(n, yes) <body = b (int64 i, bool going) => (bool still, float[4] row) {
+            still = Identity(going)
+            row = RandomUniform<shape=[4], seed=1.0>()
+        }>
+    }""",
+        yes=True,
+    )
+    with build(model) as compiled:
+        assert len(np.unique(compiled.run({"n": np.array(5)})["rows"])) == 20

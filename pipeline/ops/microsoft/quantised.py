@@ -1,0 +1,172 @@
+"""Operators on bytes. A quantised operand is three inputs: its codes, a scale and a zero point."""
+
+from graphkiln.pipeline.codegen import ir
+from graphkiln.pipeline.codegen.ir import Invalid, Tensor
+from graphkiln.pipeline.graph.dtypes import FLOAT32, DType
+from graphkiln.pipeline.ops import activations, pooling
+from graphkiln.pipeline.ops.linear import Part, integer_linear
+from graphkiln.pipeline.ops.matmul import matmul_integer
+from graphkiln.pipeline.ops.microsoft import DOMAIN
+from graphkiln.pipeline.ops.operands import as_weight
+from graphkiln.pipeline.ops.quantisation import centred, dynamic_quantize_linear, to_codes
+from graphkiln.pipeline.ops.registry import lowering
+from graphkiln.pipeline.ops.windows import Ints
+
+
+def _real(codes: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
+    steps: Tensor = centred(codes, zero_point and ir.reshape(zero_point, [])).cast(FLOAT32)
+    return steps * ir.reshape(scale, [])
+
+
+def _codes(x: Tensor, dtype: DType, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
+    return to_codes(x / ir.reshape(scale, []), zero_point and ir.reshape(zero_point, []), dtype)
+
+
+@lowering("QLinearAdd", domain=DOMAIN)
+def add(*inputs: Tensor) -> Tensor:
+    return _codes(_real(*inputs[:3]) + _real(*inputs[3:6]), inputs[0].dtype, *inputs[6:])
+
+
+@lowering("QLinearMul", domain=DOMAIN)
+def multiply(*inputs: Tensor) -> Tensor:
+    return _codes(_real(*inputs[:3]) * _real(*inputs[3:6]), inputs[0].dtype, *inputs[6:])
+
+
+@lowering("QLinearWhere", domain=DOMAIN)
+def where(condition: Tensor, *inputs: Tensor) -> Tensor:
+    chosen = ir.where(condition, _real(*inputs[:3]), _real(*inputs[3:6]))
+    return _codes(chosen, inputs[0].dtype, *inputs[6:])
+
+
+@lowering("QLinearConcat", domain=DOMAIN)
+def concat(scale: Tensor, zero_point: Tensor, *inputs: Tensor, axis: int) -> Tensor:
+    parts = (_real(*inputs[n : n + 3]) for n in range(0, len(inputs), 3))
+    return ir.concat([_codes(x, zero_point.dtype, scale, zero_point) for x in parts], axis)
+
+
+@lowering("QLinearSigmoid", domain=DOMAIN)
+def sigmoid(*inputs: Tensor) -> Tensor:
+    return _codes(ir.sigmoid(_real(*inputs[:3])), inputs[0].dtype, *inputs[3:])
+
+
+@lowering("QLinearLeakyRelu", domain=DOMAIN)
+def leaky_relu(*inputs: Tensor, alpha: float = 0.01) -> Tensor:
+    y = activations.leaky_relu(_real(*inputs[:3]), alpha=alpha)
+    return _codes(y, inputs[0].dtype, *inputs[3:])
+
+
+@lowering("QLinearSoftmax", domain=DOMAIN)
+def softmax(*inputs: Tensor, opset: int, axis: int = -1) -> Tensor:
+    x = _real(*inputs[:3])
+    first = ir.normal_axis(axis, x.rank)
+    axes = [first] if opset >= 13 else range(first, x.rank)
+    weights = ir.exp(x - ir.reduce_max(x, axes, keepdims=True))
+    return _codes(
+        weights / ir.reduce_sum(weights, axes, keepdims=True), inputs[0].dtype, *inputs[3:]
+    )
+
+
+@lowering("QLinearGlobalAveragePool", domain=DOMAIN)
+def global_average_pool(*inputs: Tensor, channels_last: int = 0) -> Tensor:
+    axes = range(1, inputs[0].rank - 1) if channels_last else range(2, inputs[0].rank)
+    y = ir.reduce_mean(_real(*inputs[:3]), axes, keepdims=True)
+    return _codes(y, inputs[0].dtype, *inputs[3:])
+
+
+@lowering("QLinearAveragePool", domain=DOMAIN)
+def average_pool(
+    *inputs: Tensor,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    channels_last: int = 0,
+    count_include_pad: int = 0,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    channels = -1 if channels_last else 1
+    y = pooling.average_pool(
+        ir.move_axis(_real(*inputs[:3]), channels, 1),
+        kernel_shape=kernel_shape,
+        auto_pad=auto_pad,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+        pads=pads,
+        strides=strides,
+    )
+    return _codes(ir.move_axis(y, 1, channels), inputs[0].dtype, *inputs[3:])
+
+
+@lowering("QGemm", domain=DOMAIN)
+def gemm(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero_point: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero_point: Tensor,
+    c: Tensor | None = None,
+    y_scale: Tensor | None = None,
+    y_zero_point: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    left = ir.transpose(a, [1, 0] if transA else [0, 1])
+    right = as_weight(ir.transpose(b, [1, 0] if transB else [0, 1]), b)
+    sums = matmul_integer(left, right, a_zero_point, b_zero_point)
+    steps: Tensor = (sums + ir.broadcast_to(c, sums.shape) if c else sums).cast(FLOAT32)
+    scales = ir.reshape(a_scale, []) * b_scale * alpha
+    if y_scale is None and y_zero_point is None:
+        return steps * scales
+    if y_scale is None or y_zero_point is None:
+        raise Invalid("its result needs both a scale and a zero point, or neither")
+    steps *= scales / ir.reshape(y_scale, [])
+    return to_codes(steps, ir.reshape(y_zero_point, []), y_zero_point.dtype)
+
+
+@lowering("MatMulIntegerToFloat", domain=DOMAIN, widen=False)
+def matmul_integer_to_float(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    a_zero_point: Tensor | None = None,
+    b_zero_point: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    plain = a_scale.size == 1 and (a_zero_point is None or a_zero_point.size == 1)
+    if plain and (part := _packable(b, b_scale, b_zero_point, bias)):
+        return integer_linear(a, [part], scale=a_scale, zero_point=a_zero_point)
+    sums = matmul_integer(a, b, a_zero_point, b_zero_point).cast(FLOAT32)
+    scales = a_scale.cast(FLOAT32) * b_scale.cast(FLOAT32)
+    y = sums * ir.broadcast_to(ir.reshape(scales, []) if scales.size == 1 else scales, sums.shape)
+    result: Tensor = (y + ir.broadcast_to(bias.cast(FLOAT32), y.shape) if bias else y).cast(
+        a_scale.dtype
+    )
+    return result
+
+
+@lowering("DynamicQuantizeMatMul", domain=DOMAIN)
+def dynamic_quantize_matmul(
+    a: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero_point: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    if part := _packable(b, b_scale, b_zero_point, bias):
+        return integer_linear(a, [part])
+    codes, scale, zero_point = dynamic_quantize_linear(a)
+    return matmul_integer_to_float(codes, b, scale, b_scale, zero_point, b_zero_point, bias)
+
+
+def _packable(
+    b: Tensor, scales: Tensor, zero_points: Tensor | None, bias: Tensor | None
+) -> Part | None:
+    given = [x for x in (scales, zero_points) if x]
+    if b.rank != 2 or b.size == 0 or scales.dtype is not FLOAT32:
+        return None
+    fixed = all(map(ir.is_weight, [b, *given])) and all(x.size in (1, b.shape[1]) for x in given)
+    return Part(b, scales, zero_points, bias) if fixed else None

@@ -1,0 +1,92 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tests.contrib_harness import assert_nearly_same_codes, codes, contrib_model
+from tests.support import check, kernels, normal
+
+SCALES = {"s": np.float32(0.031), "t": np.float32(0.047), "u": np.float32(0.071)}
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_operators_on_codes(dtype):
+    kind, zero = dtype.__name__, dtype(np.iinfo(dtype).min + 120)
+    model = contrib_model(
+        f"{kind}[n,4,h,6] a, {kind}[n,4,h,6] b, bool[6] pick",
+        """sum = ms.QLinearAdd(a, s, z, b, t, z, u, z)
+        product = ms.QLinearMul(a, s, z, b, t, z, u, z)
+        chosen = ms.QLinearWhere(pick, a, s, z, b, t, z, u, z)
+        joined = ms.QLinearConcat<axis=2>(u, z, a, s, z, b, u, z)
+        sigmoid = ms.QLinearSigmoid(a, s, z, fine, z)
+        leaky = ms.QLinearLeakyRelu<alpha=0.3>(a, s, z, t, z)
+        softmax = ms.QLinearSoftmax<opset=13, axis=1>(a, s, z, byte, least)
+        trailing = ms.QLinearSoftmax<opset=11, axis=2>(a, s, z, byte, least)
+        mean = ms.QLinearGlobalAveragePool<channels_last=1>(a, s, z, fine, z)
+        pooled = ms.QLinearAveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(a, s, z, t, z)""",
+        z=zero,
+        least=dtype(np.iinfo(dtype).min),
+        fine=np.float32(0.0123),
+        byte=np.float32(1 / 256),
+        **SCALES,
+    )
+    a, b = codes(dtype, 2, 2, 4, 15, 6)
+    assert_nearly_same_codes(model, {"a": a, "b": b, "pick": normal(6) > 0})
+
+
+def test_products_use_the_integer_kernel_and_take_run_time_weights_too():
+    model = contrib_model(
+        "float[m,40] x, uint8[m,40] a, int8[40,24] given",
+        """dynamic = ms.DynamicQuantizeMatMul(x, w, each, "", bias)
+        late = ms.DynamicQuantizeMatMul(x, given, s, wz)
+        scaled = ms.MatMulIntegerToFloat(a, w, s, each, z, wz, bias)
+        real = ms.QGemm<transB=1, alpha=0.5>(a, s, z, flipped, t, wz, offsets)
+        bytes = ms.QGemm(a, s, z, w, t, wz, offsets, coarse, z)""",
+        w=codes(np.int8, 40, 24) // 2,  # ONNX Runtime saturates on larger weights, with AVX2.
+        flipped=codes(np.int8, 24, 40) // 2,
+        each=abs(normal(24)),
+        bias=normal(24),
+        offsets=codes(np.int16, 24).astype(np.int32),
+        z=np.uint8(100),
+        wz=np.int8(3),
+        coarse=np.float32(0.7),
+        **SCALES,
+    )
+    feeds = {"x": normal(7, 40), "a": codes(np.uint8, 7, 40), "given": codes(np.int8, 40, 24) // 2}
+    assert kernels(check(model, feeds)).count("integer_gemm") == 4
+
+
+@pytest.mark.parametrize(("bits", "block", "depth"), [(4, 32, 608), (8, 16, 41), (2, 64, 192)])
+def test_matmul_n_bits(bits, block, depth):
+    blocks, node = (
+        -(-depth // block),
+        f"MatMulNBits<K={depth}, N=37, bits={bits}, block_size={block}>",
+    )
+    model = contrib_model(
+        f"float[n,m,{depth}] a, float[37,{blocks}] given",
+        f"""symmetric = ms.{node}(a, b, scales)
+        shifted = ms.{node}(a, b, scales, zeros, "", bias)
+        late = ms.{node}(a, b, given, zeros)""",
+        b=codes(np.uint8, 37, blocks, block * bits // 8),
+        scales=normal(37, blocks),
+        zeros=codes(np.uint8, 37, -(-blocks * bits // 8)),
+        bias=normal(37),
+    )
+    rows = [(1, 1), (2, 7), (1, 2)]
+    gear = check(model, *({"a": normal(*n, depth), "given": normal(37, blocks)} for n in rows))
+    assert kernels(gear).count("block_gemm") == 2
+
+
+def test_gather_of_blocks():
+    model = contrib_model(
+        "int64[n,2] ids",
+        """nibbles = ms.GatherBlockQuantized<block_size=16>(signed, ids, scales, zeros)
+        across = ms.GatherBlockQuantized<block_size=16, gather_axis=1>(signed, ids, scales)
+        bytes = ms.GatherBlockQuantized<block_size=16>(packed, ids, scales, packed_zeros)
+        middle = ms.GatherBlockQuantized<block_size=16>(packed, ids, scales)""",
+        signed=codes(ml_dtypes.int4, 9, 48),
+        zeros=codes(ml_dtypes.int4, 9, 3),
+        packed=codes(np.uint8, 9, 24),
+        packed_zeros=codes(np.uint8, 9, 2),
+        scales=normal(9, 3),
+    )
+    check(model, {"ids": np.array([[0, 8], [-1, 3], [5, 100]])})
