@@ -13,6 +13,7 @@ from .arrays import Array
 from .container import PROVENANCE, Container, FilePath, Kind
 from .cpu import usable_cores
 from .description import Description, Gear
+from .dumps import Dumper
 from .errors import RequestError
 from .program import Program
 from .variants import check_cpu, choose_variant
@@ -28,6 +29,7 @@ class Model:
         self._encoded_description = container.read(Kind.DESCRIPTION)
         outline = schema.decode(self._encoded_description, skip=PROVENANCE)
         check_cpu(self.path, outline)
+        self.dumper = Dumper.asked_for(outline.options)
         self._program: Program | None = Program(container, weights, outline, threads)
 
     @cached_property
@@ -43,7 +45,8 @@ class Model:
         """
         program = self._program or self._refuse_closed()
         call, values = program.prepare(inputs)
-        return program.run(call, values, out)
+        outputs = program.run(call, values, out)
+        return self.dumper.take(outputs) if self.dumper else outputs
 
     def profile(self, inputs: Mapping[str, Any]) -> tuple[Gear, Array]:
         """Run once. Return the gear used, and a start and an end in nanoseconds for each task.

@@ -10,6 +10,7 @@ from graphkiln.pipeline.codegen.targets import Target, find_target
 from graphkiln.pipeline.export.tables import render_tables
 from graphkiln.runtime.container import PROVENANCE, WEIGHTS_OFFSET, Container, Kind
 from graphkiln.runtime.description import Description
+from graphkiln.runtime.dumps import is_dump
 from graphkiln.runtime.errors import RequestError
 from graphkiln.runtime.weights import file_signature, open_weights
 from graphkiln.store import Store
@@ -52,6 +53,11 @@ def _check_exportable(path: Path, description: Description) -> None:
             hint="`graphkiln inspect` says why. A model must compile with --no-fallback.",
         )
     gear = description.gears[0]
+    if any(is_dump(port.name) for port in gear.outputs):
+        raise RequestError(
+            f"{path} cannot be exported: it writes tensor dumps, which needs Python.",
+            hint="Compile it without the option `dump`.",
+        )
     if opaque := [port for port in (*gear.inputs, *gear.outputs) if port.opaque]:
         raise RequestError(
             f"{path} cannot be exported: {opaque[0].name!r} is a {opaque[0].dtype}, "

@@ -10,6 +10,7 @@ from graphkiln.cli import main
 from graphkiln.pipeline.codegen.targets import TARGETS
 from graphkiln.runtime import load
 from graphkiln.runtime.description import FrameworkFunction, Port
+from graphkiln.runtime.dumps import dump_name
 from tests.runtime.handmade import adder, rows, write
 
 needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
@@ -164,7 +165,9 @@ def test_a_foreign_target_exports(tmp_path, target, library, magic):
 def test_what_needs_python_is_refused_and_nothing_is_written(tmp_path, capsys):
     function = FrameworkFunction("onnxruntime", 0, 0, (), (), ("odd one",))
     words = replace(adder(2), outputs=(Port("words", "string", (1,), opaque=True),))
+    dumping = replace(adder(2), outputs=(Port(dump_name("node", "output", 0), "float32", (2, 3)),))
     for path, arguments, message in [
+        (write(tmp_path / "d.kiln", dumping), [], "tensor dumps"),
         (write(tmp_path / "a.kiln", adder(2), functions=[function]), [], "'odd one'"),
         (write(tmp_path / "b.kiln", words), [], "'words' is a string"),
         (write(tmp_path / "c.kiln", adder(2)), ["--name", "a;b"], "cannot be named"),
