@@ -9,6 +9,7 @@ from graphkiln.pipeline.build.driver import is_listed
 from graphkiln.pipeline.build.memory import Arena
 from graphkiln.pipeline.build.phases import step_of
 from graphkiln.pipeline.build.plan import Plan
+from graphkiln.pipeline.build.units import EntryPoint
 from graphkiln.pipeline.codegen.ir.calls import Call
 from graphkiln.pipeline.codegen.schedule.tasks import LoopTask, Task
 from graphkiln.pipeline.frontends.onnx_file import type_name
@@ -17,17 +18,15 @@ from graphkiln.pipeline.graph.model import Value
 from graphkiln.runtime import description as d
 
 
-def describe_gear(
-    plan: Plan, entry: str, faults: Iterable[str], weights: Mapping[Hashable, int]
-) -> d.Gear:
+def describe_gear(plan: Plan, entry: EntryPoint, weights: Mapping[Hashable, int]) -> d.Gear:
     gear, graph, tasks = plan.gear, plan.gear.graph, plan.tasks
     defaults = {v: d.Default(weights[v], v.default.shape) for v in graph.inputs if v.default}
     return d.Gear(
-        entry=entry,
+        entry=entry.name,
         inputs=tuple(describe_port(v, v.name, defaults.get(v)) for v in graph.inputs),
         outputs=tuple(map(describe_port, graph.outputs, gear.output_names)),
         dimensions=tuple(d.FreeDimension(s.name, s.low, s.high) for s in gear.dimensions),
-        faults=tuple(faults),
+        faults=entry.faults,
         tasks=tuple(_describe_task(task) for task in tasks if is_listed(task)),
         blocks=tuple(_describe_blocks(tasks, plan.arenas)),
         placements=tuple(gear.placements),

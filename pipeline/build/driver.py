@@ -23,7 +23,7 @@ def is_listed(task: Task) -> bool:
 
 
 class Driver:
-    """`loops` and `kernels` collect what the drivers of all gears call."""
+    """`weights` numbers the constants. `loops` and `kernels` collect what all gears call."""
 
     def __init__(
         self, name: str, weights: Mapping[Hashable, int], loops: dict[str, str], kernels: set[str]
@@ -197,7 +197,7 @@ class Driver:
     def _address(self, buffer: Buffer) -> str:
         tensor = buffer.tensor
         if isinstance(tensor, Constant):
-            return f"(char *)(f->weights + {self._weights[tensor]})"
+            return f"(char *)(f->weights + kiln_weight_offsets[{self._weights[tensor]}])"
         if isinstance(tensor, calls.Input):
             return f"(char *)f->inputs[{tensor.number}]"
         return self._addresses[buffer.home]

@@ -13,6 +13,7 @@ class WeightTable:
     def __init__(self, loaders: Mapping[Hashable, Callable[[], Array]]) -> None:
         self._loaders = loaders
         self._digests: dict[Hashable, bytes] = {}
+        self.numbers = {key: number for number, key in enumerate(loaders)}
         self.offsets: dict[Hashable, int] = {}  # Whole once `chunks` has run out.
 
     def chunks(self) -> Iterator[bytes | memoryview]:

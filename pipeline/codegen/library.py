@@ -30,9 +30,16 @@ def link_model(
     The kernel `x` is kernels/x.c. Including its header x.h is another way to ask for it.
     A source in several parts is compiled in parallel.
     """
+    return link(compile_model(source, kernels, target, store), target, resident_as=resident_as)
+
+
+def compile_model(
+    source: str | Sequence[str], kernels: Collection[str], target: Target, store: Store
+) -> list[bytes]:
+    """Return the objects that `link_model` links."""
     units = [source] if isinstance(source, str) else list(source)
     units += [_read(f"{name}.c") for name in _needed_kernels(units, {*kernels, *_ALWAYS})]
-    return link(_compile_all(units, target, store), target, resident_as=resident_as)
+    return compile_units(units, target, store)
 
 
 def _needed_kernels(units: Iterable[str], named: Collection[str]) -> list[str]:
@@ -47,7 +54,7 @@ def _needed_kernels(units: Iterable[str], named: Collection[str]) -> list[str]:
     return sorted(needed)
 
 
-def _compile_all(units: Sequence[str], target: Target, store: Store) -> list[bytes]:
+def compile_units(units: Sequence[str], target: Target, store: Store) -> list[bytes]:
     keys = [_cache_key(unit, target) for unit in units]
     objects = {key: store.get(entry.key) for key in keys if (entry := store.lookup(key))}
     missing = {key: unit for key, unit in zip(keys, units, strict=True) if key not in objects}

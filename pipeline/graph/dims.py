@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import Any
 
 from graphkiln.pipeline.graph.terms import Term, walk
@@ -34,6 +34,8 @@ class Expr(Term):
     def __mul__(self, other: Dim) -> Dim:
         if other == 1:
             return self
+        if isinstance(other, int):
+            return _collect([(monomial, factor * other) for monomial, factor in self.terms])
         return _collect(
             (_sorted(left + right), a * b) for left, a in self.terms for right, b in terms_of(other)
         )
@@ -262,8 +264,10 @@ def total(dims: Iterable[Dim]) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    one: Dim = 1
-    return reduce(lambda a, b: a * b, dims, one)
+    result: Dim = 1
+    for dim in dims:
+        result *= dim
+    return result
 
 
 def low(dim: Dim) -> int:

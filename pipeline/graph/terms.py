@@ -25,10 +25,12 @@ class Term:
         if term is None:
             term = object.__new__(cls)
             term.args = args
-            term.children = children = term.find_children()
-            term.variables = frozenset().union(*[child.variables for child in children])
-            term.loads = True in [child.loads for child in children]
-            term.weight = 1 + sum([child.weight for child in children])
+            term.children = term.find_children()
+            term.variables, term.loads, term.weight = frozenset(), False, 1
+            for child in term.children:
+                term.variables |= child.variables
+                term.loads |= child.loads
+                term.weight += child.weight
             term.digest = _digest((cls.__name__, *args))
             term.derive()
             term = cast(Self, _interned.setdefault(key, term))
@@ -49,14 +51,18 @@ class Term:
         return cls(*args)
 
 
-def _digest(item: object) -> int:
-    if isinstance(item, Term):
-        return item.digest
-    if isinstance(item, tuple):
-        return hash(tuple([_digest(part) for part in item]))
-    if isinstance(item, str):
-        return zlib.crc32(item.encode())
-    return 2 * item if isinstance(item, int) else 0  # Doubled, as hash(-1) == hash(-2).
+def _digest(items: tuple[Any, ...]) -> int:
+    numbers = []
+    for item in items:
+        if isinstance(item, Term):
+            numbers.append(item.digest)
+        elif isinstance(item, int):
+            numbers.append(2 * item)  # Doubled, as hash(-1) == hash(-2).
+        elif isinstance(item, tuple):
+            numbers.append(_digest(item))
+        elif isinstance(item, str):
+            numbers.append(zlib.crc32(item.encode()))
+    return hash(tuple(numbers))
 
 
 def walk(roots: Iterable[object], stop: Callable[[Term], bool] | None = None) -> Iterator[Term]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,11 @@ _VIEW_WEIGHT = 200  # Chains of reshapes and transposes make indices grow expone
 
 def counters(shape: Iterable[Dim], first: int = 0) -> Index:
     """Return an index that runs over a shape."""
+    return _counters(tuple(shape), first)
+
+
+@lru_cache(maxsize=1 << 10)
+def _counters(shape: Shape, first: int) -> Index:
     return tuple([0 if size == 1 else Variable(n, size) for n, size in enumerate(shape, first)])
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from graphkiln.pipeline.codegen.ir.scalars import Scalar
 from graphkiln.pipeline.codegen.ir.tensor import Tensor
@@ -35,7 +35,12 @@ class Place:
     strides: Shape
 
     def address(self, index: Sequence[Dim]) -> Dim:
-        return dims.total([self.offset, *(i * s for i, s in zip(index, self.strides, strict=True))])
+        return _address(tuple(index), self.strides) + self.offset
+
+
+@lru_cache(maxsize=1 << 10)
+def _address(index: tuple[Dim, ...], strides: Shape) -> Dim:
+    return dims.total(i * stride for i, stride in zip(index, strides, strict=True))
 
 
 class Load(Scalar):
