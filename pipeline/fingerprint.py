@@ -1,6 +1,7 @@
 """Which compiler this is: a hash of its own files and of its libraries' versions."""
 
 import hashlib
+import os
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 _LIBRARIES = ("ml-dtypes", "numpy", "onnx", "onnxruntime", "protobuf", "ziglang")
 _SUFFIXES = (".py", ".c", ".h", ".tsv", ".json", ".proto")
 
-_Stamps = dict[Path, tuple[int, int] | None]
+_Stamps = dict[str, tuple[int, int] | None]
 
 
 def compiler_fingerprint() -> str:
@@ -31,7 +32,7 @@ def _survey() -> tuple[str, _Stamps]:
     for folder in ("pipeline", "runtime"):
         for path in sorted((package / folder).rglob("[!.]*.*")):
             if path.suffix in _SUFFIXES:
-                stamps[path] = _stamp(path)
+                stamps[str(path)] = _stamp(str(path))
                 digest.update(path.relative_to(package).as_posix().encode())
                 digest.update(hashlib.sha256(path.read_bytes()).digest())
     for library in _LIBRARIES:
@@ -39,9 +40,9 @@ def _survey() -> tuple[str, _Stamps]:
     return digest.hexdigest(), stamps
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
+def _stamp(path: str) -> tuple[int, int] | None:
     try:
-        status = path.stat()
+        status = os.stat(path)  # noqa: PTH116 (hundreds of files, at every stage)
     except FileNotFoundError:
         return None
     return status.st_mtime_ns, status.st_size

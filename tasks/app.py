@@ -6,7 +6,6 @@ from typing import Any
 
 import celery
 import redis
-from celery.exceptions import Ignore
 from kombu.exceptions import KombuError
 
 from graphkiln.tasks.broker import Broker
@@ -30,12 +29,12 @@ def create_app(broker: Broker) -> Any:
         broker_connection_max_retries=None,
         broker_channel_error_retry=True,
         broker_transport_options={
-            "priority_steps": list(range(10)),
+            "priority_steps": list(range(7)),
             "sep": PRIORITY_SEPARATOR,
             "socket_timeout": 10,
             "socket_connect_timeout": 5,
             "socket_keepalive": not broker.url.startswith("unix:"),
-            "unacked_mutex_expire": 10,
+            "ack_emulation": False,  # The reaper restores lost messages, and sooner than kombu.
         },
         task_serializer="msgpack",
         accept_content=["msgpack", "json"],  # Celery's own events and commands are JSON.
@@ -53,12 +52,12 @@ def create_app(broker: Broker) -> Any:
 
 
 def define_stage_tasks(app: Any, attempt: Attempt) -> None:
-    def run_stage(job: str, stage: int, epoch: int) -> None:
+    def run_stage(task: Any, job: str, stage: int, epoch: int) -> None:
         if not attempt(job, stage, epoch):
-            raise Ignore  # Ends this chain: the job has ended, or another chain carries it now.
+            task.request.chain = None  # The job has ended, or another chain carries it now.
 
     for name in STAGE_NAMES:
-        app.task(name=f"graphkiln.{name}", shared=False)(run_stage)
+        app.task(name=f"graphkiln.{name}", bind=True, shared=False, typing=False)(run_stage)
 
 
 def send_chains(app: Any, chains: Sequence[Chain]) -> None:
@@ -76,6 +75,9 @@ def _links(app: Any, chain: Chain) -> list[Any]:
             args=(chain.job, stage, chain.epoch),
             immutable=True,
             queue=queue,
+            declare=[],  # A Redis list needs no declaring.
+            argsrepr=chain.job,
+            kwargsrepr="",
             priority=chain.priority if stage == chain.stage else 0,
         )
         for stage, queue in enumerate(chain.queues, chain.stage)

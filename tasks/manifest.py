@@ -223,7 +223,8 @@ class _Matrix:
     def _find(self, place: Place, path: str) -> list[str]:
         """Return the files that a path stands for. A missing one fails its own jobs, later."""
         location = self._locate(path)
-        if not glob.has_magic(path) or path.startswith("http") or os.path.lexists(location):
+        on_the_web = path.startswith(("http://", "https://"))
+        if not glob.has_magic(path) or on_the_web or os.path.lexists(location):
             return [location]
         try:
             found = _glob_url(path) if locations.is_url(path) else self._glob(path)

@@ -18,7 +18,7 @@ local MOST_LOST_WORKERS = 5
 -- How many of a batch's jobs wait in Celery's lists. A short queue lets batches take turns, and
 -- makes a huge batch cheap to submit and to cancel.
 local WINDOW = 64
-local LEVELS = { high = 1, normal = 4, low = 7 }
+local LEVELS = { high = 1, normal = 3, low = 5 }
 
 local call = redis.call
 local clock = call("TIME")
@@ -80,12 +80,12 @@ local function queue_of(job, stage)
   return (stage == VERIFY and job.verify_on) and queue .. "." .. job.verify_on or queue
 end
 
--- Jobs that have started come first. Then a batch's first ten jobs, then its first hundred, so
--- that a small batch overtakes a large one of the same priority.
+-- Jobs that have started come first. Then a batch's first ten jobs before its others, so that a
+-- small batch overtakes a large one of the same priority.
 local function priority_of(job)
   if job.started then return 0 end
   local level = LEVELS[call("HGET", batch_key(job.batch), "priority")]
-  return level + math.min(#tostring(job.rank), 3) - 1
+  return level + (job.rank < 10 and 0 or 1)
 end
 
 ---------------------------------------------------------------------------------------------------

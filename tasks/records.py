@@ -30,6 +30,7 @@ from graphkiln.tasks.queues import Chain, queue_prefix
 
 Send = Callable[[Sequence[Chain]], None]
 
+_PARTS = (":specs", ":jobs", ":backlog")
 _UNOPENED_SECONDS = 600  # What a submitter wrote before it died is gone after this long.
 _SETTLING_SECONDS = 5  # After a restart of Redis, workers get this long to renew their leases.
 
@@ -54,8 +55,12 @@ class Records(RedisLedger):
         if queued:
             self._sender()  # Now, so that the messages follow the record without a pause.
         ranks = {index: rank for rank, index in enumerate(queued)}
-        for start in range(0, len(jobs), CHUNK):
-            self._write(summary.id, jobs[start : start + CHUNK], ranks)
+        try:
+            for start in range(0, len(jobs), CHUNK):
+                self._write(summary.id, jobs[start : start + CHUNK], ranks)
+        except redis.ResponseError:  # If Redis is full, running batches need the room back now.
+            self.redis.delete(*(batch_key(summary.id, part) for part in _PARTS))
+            raise
         header = {**to_fields(summary), **count_states(jobs), "keep": retention_seconds()}
         header["queues"] = queue_prefix(summary.compiler)
         del header["counts"]
@@ -142,7 +147,7 @@ class Records(RedisLedger):
             pipe.hset(batch_key(batch, ":jobs"), mapping=records)
             if queued := [job.index for job in jobs if job.index in ranks]:
                 pipe.rpush(batch_key(batch, ":backlog"), *queued)
-            for part in (":specs", ":jobs", ":backlog"):
+            for part in _PARTS:
                 pipe.expire(batch_key(batch, part), _UNOPENED_SECONDS)
             pipe.execute()
 

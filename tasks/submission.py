@@ -24,7 +24,9 @@ _Result = TypeVar("_Result")
 Progress = Callable[[int, int], object]
 """Hears how many of how many files have been read."""
 
-_MEMORY_PER_SOURCE_BYTE = 5
+# The corpus peaks at 140 to 750 MB (`python -m benchmarks.farm corpus`); shapes matter too.
+_MEMORY_PER_JOB = 300 * 10**6
+_MEMORY_PER_SOURCE_BYTE = 3
 _TRANSFERS_AT_ONCE = 8
 _PIN_SECONDS = 30 * 86400  # Reached only if the batch never ends.
 
@@ -90,7 +92,7 @@ def _prepare(
         wanted.spec, source=source.key, needs=source.needs, data=data.key if data else None
     )
     job = Job(index, spec, identity=request_of(spec).cache_key)
-    job.memory = _MEMORY_PER_SOURCE_BYTE * sum(map(store.size, source.needs))
+    job.memory = _MEMORY_PER_JOB + _MEMORY_PER_SOURCE_BYTE * sum(map(store.size, source.needs))
     if step := find_step(spec, store):
         job = replace(job, **step.changes, stage=STAGE_NAMES.index("verify"))
         job.state = "succeeded" if step.last else "queued"
@@ -108,6 +110,9 @@ def _try(read: Callable[[], Entry]) -> Entry | Failure:
         raise
     except GraphKilnError as error:
         return Failure("source", error.message, error.hint)
+    except Exception as error:  # Whatever one file does to its reader, the others are built.
+        hint = "This is a fault in GraphKiln. Please report it, with the file if you can."
+        return Failure("source", f"{type(error).__name__}: {error}", hint, "bug")
 
 
 def _map(

@@ -1,21 +1,14 @@
-"""The three kinds of farm behind one interface: a shared broker, a private Redis, and no Redis."""
+"""What commands ask of a farm, and the usual kind: one with a broker and workers of its own."""
 
-import fcntl
-import os
-import signal
-import socket
-import subprocess
-import sys
-import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import redis
 
-from graphkiln.runtime.errors import GraphKilnError, RequestError, UnreachableError
+from graphkiln.runtime.errors import UnreachableError
 from graphkiln.store import Store, open_store, upkeep
 from graphkiln.tasks import roster
 from graphkiln.tasks.broker import Broker
@@ -25,7 +18,6 @@ from graphkiln.tasks.queues import queue_prefix
 from graphkiln.tasks.records import Records
 from graphkiln.tasks.report import Document, status_document
 from graphkiln.workers.file_records import FileRecords
-from graphkiln.workers.private_redis import StartError, find_server, is_free, private_redis
 
 Watcher = Callable[[Summary, str | None], object]
 """Hears of a batch's progress, and why it is held up if it is."""
@@ -101,26 +93,28 @@ class Farm(ABC):
         self, batch: str, watcher: Watcher = lambda summary, why: None, timeout: float | None = None
     ) -> Summary:
         """Wait until the batch has ended or the time is up, riding out a restart of Redis."""
-        started = answered = time.monotonic()
-        summary = self.ledger.summary(batch)
+        started = answered = due = time.monotonic()
+        summary, why = self.ledger.summary(batch), None
         while summary.finished is None:
             if timeout is not None and time.monotonic() - started >= timeout:
                 return summary
-            time.sleep(min(0.25, 0.02 + (time.monotonic() - started) / 50))
             try:
-                why = self._tend(summary)
+                if time.monotonic() >= due:
+                    why, due = self._tend(summary), time.monotonic() + 1
+                time.sleep(min(0.2, 0.02 + (time.monotonic() - started) / 20))
                 summary, answered = self.ledger.summary(batch), time.monotonic()
             except (redis.ConnectionError, redis.TimeoutError):
                 if time.monotonic() - answered > _PATIENCE_SECONDS:
                     raise
                 why = "The broker does not answer. Trying again."
+                time.sleep(0.2)
             watcher(summary, why)
         unpin_closed(self.records, self.store)
         return summary
 
     @abstractmethod
     def _tend(self, summary: Summary) -> str | None:
-        """Called while we wait for a batch. Return why it is held up, if it is."""
+        """Called each second while we wait for a batch. Return why it is held up, if it is."""
 
 
 class SharedFarm(Farm):
@@ -139,140 +133,23 @@ class SharedFarm(Farm):
         return roster.list_workers(self.records)
 
     def _tend(self, summary: Summary) -> str | None:
-        workers, prefix = self.workers(), queue_prefix(summary.compiler)
-        queues = (queue for queue in self.records.depths() if queue.startswith(prefix))
-        return next(filter(None, (roster.why_unserved(queue, workers) for queue in queues)), None)
-
-
-class _OwnFarm(Farm):
-    """A farm whose workers are started by whoever submits, and end with them."""
-
-    def __init__(self, store: Store, home: Path) -> None:
-        super().__init__(store)
-        self._owners = home / "owners"
-        self._crew: _Crew | None = None
-        with store.folder.reporting():
-            self._owners.mkdir(parents=True, exist_ok=True)
-        self._cancel_orphans()
-
-    @contextmanager
-    def attending(self, batch: str) -> Iterator[None]:
-        with tempfile.NamedTemporaryFile(dir=self._owners, prefix=".", delete=False) as owner:
-            fcntl.flock(owner, fcntl.LOCK_EX)  # Before it has its name, or it would seem orphaned.
-            Path(owner.name).replace(self._owners / batch)
-            self._attended = batch
-            try:
-                yield
-            finally:
-                if self._crew:
-                    self._crew.stop()
-                self._attended = self._crew = None
-                self._abandon(batch)
-
-    def _tend(self, summary: Summary) -> str | None:
-        if not self.attends(summary.id):
-            self._cancel_orphans()
-        elif self._crew is None:
-            self._crew = self._start_crew(summary)
-        elif self._crew.has_failed():
-            raise GraphKilnError(
-                f"The workers stopped unexpectedly: {self._crew.last_words()}",
-                hint="Submit again: what was built is kept. `graphkiln doctor` checks the set-up.",
-            )
-        return None
-
-    @abstractmethod
-    def _start_crew(self, summary: Summary) -> "_Crew": ...
-
-    def _cancel_orphans(self) -> None:
-        """Cancel the batches whose submitter was killed, which nobody would ever finish."""
-        for owner in self._owners.glob("[!.]*"):
-            if is_free(owner):
-                self._abandon(owner.name)
-
-    def _abandon(self, batch: str) -> None:
-        with suppress(RequestError):  # It never came to be.
-            if self.ledger.summary(batch).finished is None:
-                self.cancel(batch)
-        (self._owners / batch).unlink(missing_ok=True)
-
-
-class PrivateFarm(_OwnFarm):
-    records: Records
-
-    def __init__(self, store: Store, home: Path, broker: Broker) -> None:
-        self.records = Records(broker)
-        super().__init__(store, home)
-
-    def _start_crew(self, summary: Summary) -> "_Crew":
-        slots = min(_cores(), summary.total - summary.ended)
-        options = ["--concurrency", str(max(1, slots)), "--parent", str(os.getpid())]
-        return _Crew(["graphkiln", "worker", *options], GRAPHKILN_BROKER=self.records.broker.url)
-
-
-class ServerlessFarm(_OwnFarm):
-    records: FileRecords
-    note = "No redis-server is on PATH, so the stages run in local processes, without Celery."
-
-    def __init__(self, store: Store, home: Path) -> None:
-        self.records = FileRecords(home / "batches")
-        super().__init__(store, home)
-
-    def _start_crew(self, summary: Summary) -> "_Crew":
-        arguments = [str(self.records.root), summary.id, str(_cores()), str(os.getpid())]
-        return _Crew(["graphkiln.workers.serverless", *arguments])
-
-
-class _Crew:
-    """The process that does a batch's work for an `_OwnFarm`."""
-
-    def __init__(self, module: Sequence[str], **environment: str) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `stop`)
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", *module],  # -P: the user's files must not shadow modules.
-            env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **environment},
-            stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=self._log,
-            start_new_session=True,
-        )
-
-    def has_failed(self) -> bool:
-        return bool(self._process.poll())
-
-    def last_words(self) -> str:
-        self._log.seek(0)
-        lines = self._log.read().decode(errors="replace").strip().splitlines()
-        return lines[-1] if lines else f"exit status {self._process.returncode}"
-
-    def stop(self) -> None:
-        self._process.send_signal(signal.SIGQUIT)
-        try:
-            self._process.wait(10)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
-        self._log.close()
+        return why_held_up(self.records, summary, self.workers())
 
 
 @contextmanager
 def open_farm() -> Iterator[Farm]:
     """Open the farm that the environment names, or else this machine's own."""
     store, broker = open_store(), Broker.from_environment()
-    # A store may be shared by machines, which cannot share a socket.
-    home = store.folder.root / "farms" / socket.gethostname()
-    with ExitStack() as stack:
-        if broker:
-            stack.enter_context(broker.reporting())
-            farm = SharedFarm(store, broker)
-            farm.records.redis.ping()
+    if broker is None:
+        from graphkiln.workers.own_farms import open_own_farm  # It builds on this module.
+
+        with open_own_farm(store) as farm:
             yield farm
-        elif server := find_server():
-            broker = _enter_private_redis(stack, server, home / "redis", store)
-            stack.enter_context(broker.reporting())
-            yield PrivateFarm(store, home / "redis", broker)
-        else:
-            yield ServerlessFarm(store, home / "files")
+        return
+    with broker.reporting():
+        farm = SharedFarm(store, broker)
+        farm.records.redis.ping()
+        yield farm
 
 
 def redis_records(farm: Farm) -> Records:
@@ -283,27 +160,17 @@ def redis_records(farm: Farm) -> Records:
 
 
 def unpin_closed(records: Records | FileRecords, store: Store) -> None:
-    """Let the store collect what ended batches used. A schedule sees to its own."""
-    for batch in records.take_closed():
-        with suppress(RequestError):  # Its records have expired already.
-            if records.summary(batch).schedule:
-                continue
+    """Let the store collect what ended batches used. A schedule's run does so when it concludes."""
+    closed = set(records.take_closed())
+    if closed and isinstance(records, Records):
+        from graphkiln.tasks.schedules import Schedules
+
+        closed -= {schedule.run.batch for schedule in Schedules(records).all() if schedule.run}
+    for batch in closed:
         upkeep.unpin(store, f"batch-{batch}")
 
 
-def _enter_private_redis(stack: ExitStack, server: str, folder: Path, store: Store) -> Broker:
-    try:
-        with store.folder.reporting():
-            return Broker(f"unix://{stack.enter_context(private_redis(server, folder))}")
-    except StartError as error:
-        raise UnreachableError(
-            f"The private Redis did not start: {error}",
-            hint=f"Redis 6.2 or newer is needed. Removing {folder} loses only the records of "
-            "batches and schedules.",
-        ) from None
-
-
-def _cores() -> int:
-    from graphkiln.runtime.cpu import usable_cores
-
-    return usable_cores()
+def why_held_up(records: Records, summary: Summary, workers: list[roster.Worker]) -> str | None:
+    prefix = queue_prefix(summary.compiler)
+    queues = (queue for queue in records.depths() if queue.startswith(prefix))
+    return next(filter(None, (roster.why_unserved(queue, workers) for queue in queues)), None)

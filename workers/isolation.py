@@ -8,6 +8,7 @@ import faulthandler
 import gc
 import os
 import re
+import select
 import signal
 import sys
 import tempfile
@@ -66,7 +67,7 @@ class Sandbox:
         self._child: _Child | None = None
 
     def start(self, stage: int, spec: Spec, previous: Key) -> None:
-        if self._child and self._child.pipe.poll():  # It died while idle: no job is to blame.
+        if self._child and self._child.poller.poll(0):  # It died while idle: no job is to blame.
             self.close()
         self._child = self._child or _Child(self._store)
         self._stage, self._spec = STAGE_NAMES[stage], spec
@@ -93,7 +94,7 @@ class Sandbox:
         child = self._child
         assert child
         left = self._started + self._limits.seconds - time.monotonic()
-        ended = child.pipe.poll(max(0, min(timeout, left)))
+        ended = bool(child.poller.poll(1000 * max(0, min(timeout, left))))
         memory = processes.private_memory(child.pid, with_descendants=not ended)
         self._peak, self._polled = max(self._peak, memory), time.monotonic()
         outcome = self._breach(ended) or (self._receive(child) if ended else None)
@@ -148,6 +149,8 @@ class Sandbox:
 class _Child:
     def __init__(self, store: Store) -> None:
         self.pipe, far_end = Pipe()
+        self.poller = select.poll()
+        self.poller.register(self.pipe, select.POLLIN)
         self.stages = 0
         self.first_memory = processes.private_memory(os.getpid())
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 (closed in `end`)

@@ -13,7 +13,6 @@ from graphkiln.pipeline.fingerprint import compiler_fingerprint
 from graphkiln.tasks.jobs import Failure
 from graphkiln.tasks.records import Lease, Records
 from graphkiln.tasks.steps import retry_policy
-from graphkiln.tasks.units import show_seconds
 from graphkiln.workers.isolation import Report, Sandbox
 
 _RENEWAL_SECONDS = 1
@@ -46,9 +45,9 @@ class Slot:
                 lambda: self._records.fail(lease, policy.failure, event, policy.tries, policy.pause)
             )
             return False
-        took = show_seconds(event.seconds or 0)
-        _log.info("%s: %s %s in %s", lease.spec.label, event.stage, event.what, took)
         changes, last = outcome.changes, outcome.last
+        if last:
+            _log.info("%s: done (job %s)", lease.spec.label, job)
         return bool(_insist(lambda: self._records.commit(lease, changes, event, last)))
 
     def _run(self, lease: Lease, stage: int) -> Report | None:

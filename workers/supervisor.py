@@ -100,7 +100,8 @@ class Supervisor:
             time.sleep(_TICK_SECONDS)
 
     def _must_quit(self) -> bool:
-        return self._service.signals > 1 or self._parent not in (None, os.getppid())
+        hurried = self._service.signals > (1 if self._gauges.ready else 0)
+        return hurried or self._parent not in (None, os.getppid())
 
     def _drain(self, reason: str) -> None:
         assert self._engine

@@ -7,7 +7,7 @@ from itertools import count
 
 import pytest
 
-from graphkiln.runtime.errors import RequestError
+from graphkiln.runtime.errors import RequestError, UnreachableError
 from graphkiln.tasks.broker import PREFIX
 from graphkiln.tasks.jobs import Event, Failure, Job, Spec, Summary, count_states
 from graphkiln.tasks.records import Records
@@ -202,3 +202,14 @@ def test_every_job_ends_once_whatever_befalls_its_messages(desk, seed):
             assert ran == ("012345" if job.state == "succeeded" else "012345"[: len(ran)])
     for name in ("leases", "outbox", "building", "line:*", "load:*", "twins:*"):
         assert not desk.records.redis.keys(PREFIX + name)
+
+
+def test_a_batch_that_does_not_fit_in_redis_is_refused_and_leaves_nothing(desk):
+    redis = desk.records.redis
+    redis.config_set("maxmemory", redis.info("memory")["used_memory"] + 1_000_000)
+    try:
+        with pytest.raises(UnreachableError, match="memory"), desk.records.broker.reporting():
+            desk.open("b", range(20_000))
+    finally:
+        redis.config_set("maxmemory", 0)
+    assert redis.dbsize() == 0
