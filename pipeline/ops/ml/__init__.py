@@ -1,0 +1,3 @@
+"""The numeric operators of classical machine learning."""
+
+DOMAIN = "ai.onnx.ml"

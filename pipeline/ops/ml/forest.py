@@ -1,0 +1,136 @@
+"""Decision trees, in the form that kernels/forest.h walks."""
+
+import graphlib
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from graphkiln.pipeline.codegen import ir
+from graphkiln.pipeline.codegen.ir import CName, Field, Invalid, Operand, Out, Tensor
+from graphkiln.pipeline.graph.dtypes import BOOL, FLOAT64, INT32
+
+_LESS, _EQUAL, _GREATER, _MISSING = 1, 2, 4, 8
+
+# The outcomes that take the true branch, in the order of ONNX's numbers for the modes.
+MODES = {
+    "BRANCH_LEQ": _LESS | _EQUAL,
+    "BRANCH_LT": _LESS,
+    "BRANCH_GTE": _GREATER | _EQUAL,
+    "BRANCH_GT": _GREATER,
+    "BRANCH_EQ": _EQUAL,
+    "BRANCH_NEQ": _LESS | _GREATER | _MISSING,
+    "BRANCH_MEMBER": _EQUAL,
+}
+_AGGREGATES = {"SUM": "KILN_SUM", "AVERAGE": "KILN_SUM", "MIN": "KILN_LEAST", "MAX": "KILN_MOST"}
+
+Test = tuple[str, int, float]  # A mode, a feature and a threshold.
+Vote = tuple[int, float]  # A target and a weight.
+
+
+class _Branch(NamedTuple):
+    feature: int
+    outcomes: int
+    no: int  # A branch's number, or the complement of a leaf's.
+    yes: int
+
+
+@dataclass(frozen=True)
+class Forest:
+    roots: Sequence[int]
+    branches: Sequence[_Branch]
+    thresholds: Sequence[float]
+    leaves: Sequence[Sequence[Vote]]
+
+    @classmethod
+    def by_numbers(
+        cls,
+        roots: Sequence[int],
+        children: Sequence[tuple[int, int]],
+        tests: Sequence[Test],
+        missing_is_true: Sequence[int],
+        leaves: Sequence[Sequence[Vote]],
+        members: Sequence[float] = (),
+    ) -> "Forest":
+        """`members` holds the set of each test of membership, with a NaN after it."""
+        links = [*roots, *(child for pair in children for child in pair)]
+        if not all(-len(leaves) <= link < len(children) for link in links):
+            raise Invalid("a tree refers to a node that does not exist")
+        try:
+            graphlib.TopologicalSorter(dict(enumerate(children))).prepare()
+        except graphlib.CycleError:
+            raise Invalid("a tree has a cycle") from None
+        flags = missing_is_true or [0] * len(tests)
+        branches = [
+            _Branch(feature, MODES.get(mode, 0) | _MISSING * bool(flag), no, yes)
+            for (mode, feature, _), flag, (yes, no) in zip(tests, flags, children, strict=True)
+        ]
+        thresholds, values = [threshold for _, _, threshold in tests], iter(members)
+        for number, (mode, _, _) in enumerate(tests):
+            if mode == "BRANCH_MEMBER":  # It becomes a chain of tests of equality.
+                first = branches[number]
+                branches[number] = first._replace(outcomes=first.outcomes & _MISSING)
+                for member in itertools.takewhile(lambda value: not math.isnan(value), values):
+                    branches.append(first._replace(no=branches[number].no))
+                    thresholds.append(member)
+                    branches[number] = branches[number]._replace(no=len(branches) - 1)
+        return cls(roots, branches, thresholds, leaves)
+
+    @classmethod
+    def by_names(
+        cls,
+        nodes: Sequence[tuple[int, int, int, int]],
+        tests: Sequence[Test],
+        missing_is_true: Sequence[int],
+        votes: Sequence[tuple[int, int, int, float]],
+    ) -> "Forest":
+        """A node is its tree, its id and its children's; a vote starts with its leaf's two."""
+        if unknown := {mode for mode, _, _ in tests} - {*MODES, "LEAF"}:
+            raise Invalid(f"there is no mode {min(unknown)!r}")
+        inner = [n for n, (mode, _, _) in enumerate(tests) if mode != "LEAF"]
+        ends = [n for n, (mode, _, _) in enumerate(tests) if mode == "LEAF"]
+        links = {nodes[n][:2]: link for link, n in enumerate(inner)}
+        links |= {nodes[n][:2]: ~link for link, n in enumerate(ends)}
+        roots: dict[int, int] = {}
+        for tree, node, _, _ in nodes:
+            roots.setdefault(tree, links[tree, node])
+        leaves: list[list[Vote]] = [[] for _ in ends]
+        for tree, node, target, weight in votes:
+            if links.get((tree, node), 0) < 0:
+                leaves[~links[tree, node]].append((target, weight))
+        children = [
+            (links.get((tree, yes), len(nodes)), links.get((tree, no), len(nodes)))
+            for tree, _, yes, no in (nodes[n] for n in inner)
+        ]
+        flags = [missing_is_true[n] for n in inner] if missing_is_true else ()
+        return cls.by_numbers([*roots.values()], children, [tests[n] for n in inner], flags, leaves)
+
+    def run(self, x: Tensor, targets: int, aggregate: str) -> list[Tensor]:
+        """Return each row's float64 scores, and whether any leaf voted for each."""
+        votes = [vote for leaf in self.leaves for vote in leaf]
+        if aggregate not in _AGGREGATES:
+            raise Invalid(f"there is no aggregate function {aggregate!r}")
+        if not all(0 <= target < targets for target, _ in votes):
+            raise Invalid(f"a leaf votes for a target that is not among the {targets}")
+        features = [branch.feature for branch in self.branches]
+        ir.require(min(features, default=0), "a feature's number is negative")
+        ir.require(x.shape[1] - 1 - max(features, default=-1), "it has too few features")
+        tables = {
+            "roots": ir.constant(self.roots, INT32),
+            "branches": ir.constant(self.branches, INT32),
+            "thresholds": ir.constant(self.thresholds, FLOAT64),
+            "vote_starts": ir.constant([0, *itertools.accumulate(map(len, self.leaves))], INT32),
+            "vote_targets": ir.constant([target for target, _ in votes], INT32),
+            "vote_weights": ir.constant([weight for _, weight in votes], FLOAT64),
+        }
+        fields: dict[str, Field] = {"rows": x.shape[0], "features": x.shape[1], "targets": targets}
+        fields |= {"trees": len(self.roots), "aggregate": CName(_AGGREGATES[aggregate])}
+        shape = (x.shape[0], targets)
+        scores, voted = ir.call(
+            "forest",
+            [Operand("x", x.cast(FLOAT64)), *itertools.starmap(Operand, tables.items())],
+            [Out("scores", FLOAT64, shape), Out("voted", BOOL, shape)],
+            fields,
+        )
+        return [scores / len(self.roots) if aggregate == "AVERAGE" else scores, voted]
