@@ -83,8 +83,10 @@ KILN_INLINE void convolve_vector(int across, int step, const depthwise_plan *pla
     vector sums[RUN];
     sum_vector(across, step, plan, table, channel, count, sums);
     prefetch_run(output + RUN * stride, 1, channel);
-    KILN_UNROLL for (int r = 0; r < RUN; r++, output += stride)
-        if (r < pixels) vector_store_first(output + channel, vector_clamp(sums[r], low, high), count);
+    KILN_UNROLL for (int r = 0; r < RUN; r++, output += stride) {
+        if (r < pixels)
+            vector_store_first(output + channel, vector_clamp(sums[r], low, high), count);
+    }
 }
 
 KILN_INLINE void convolve_runs(int across, int step, const depthwise_plan *plan, int64_t run,
@@ -109,7 +111,8 @@ KILN_INLINE void convolve_runs(int across, int step, const depthwise_plan *plan,
             convolve_vector(across, step, plan, table, output, pixels, c, LANES, low, high);
         if (c < channels)
             convolve_vector(across, step, plan, table, output, pixels, c, channels - c, low, high);
-        if (!clamps) kiln_epilogue_apply(&rest, output, a->output_stride, pixel, 0, pixels, channels);
+        if (!clamps)
+            kiln_epilogue_apply(&rest, output, a->output_stride, pixel, 0, pixels, channels);
         window_advance(&a->window, &at, pixels);
         pixel += pixels;
     }

@@ -3,19 +3,11 @@
 /* Small weights are transformed once and kept, and each block of patches then keeps its values
  * and products in the second-level cache if it can. Otherwise every block transforms the weights
  * again, so blocks are taller. */
-#ifndef MOST_KEPT_FLOATS
 #define MOST_KEPT_FLOATS (768 * 1024)
-#endif
 #define BLOCK_FLOATS (64 * 1024)
-#ifndef FEWEST_BLOCK_PATCHES
-#define FEWEST_BLOCK_PATCHES 18
-#endif
-#ifndef MOST_BLOCK_PATCHES
-#define MOST_BLOCK_PATCHES 72
-#endif
-#ifndef NARROW
-#define NARROW 32
-#endif
+#define FEWEST_BLOCK_PATCHES 18 /* 12 and 30 were slower on ResNet's layers, on Zen 3. */
+#define MOST_BLOCK_PATCHES 72   /* With 36, 128 channels at 28 x 28 took 7% longer there. */
+#define NARROW_CHUNK 32         /* Tall blocks have fewer filters, and leave more items to share. */
 
 #define MOST_IMAGES 256 /* At a time, since each has a flag on the stack. */
 
@@ -47,6 +39,16 @@ KILN_INLINE weight_stream start_stream(const float *first, int64_t runs, int64_t
     return (weight_stream){first, first + floats, runs, floats, stride};
 }
 
+/* Returns `idle` once the stream has ended. */
+KILN_INLINE const float *next_run(weight_stream *stream, const float *idle) {
+    if (--stream->runs <= 0) {
+        stream->end = 0;
+        return idle;
+    }
+    stream->end += stream->stride;
+    return stream->end - stream->floats;
+}
+
 /* One strip of one panel, times one block. */
 typedef struct {
     const float *values, *weights;
@@ -59,9 +61,10 @@ KILN_INLINE void multiply_tile(int rows, int vectors, const winograd_layout *lay
                                const strip_product *s, int64_t patch, const float **ahead) {
     const float *values = s->values + patch * layout->value_patch_stride;
     float *products = s->products + patch * layout->product_patch_stride;
+    int64_t stride = layout->value_patch_stride;
     tile t;
     tile_clear(&t, rows);
-    *ahead = tile_multiply(&t, rows, values, layout->value_patch_stride, s->weights, s->depth, *ahead);
+    *ahead = tile_multiply(&t, rows, values, stride, s->weights, s->depth, *ahead);
     if (s->continues) tile_add(&t, rows, products, layout->product_patch_stride, vectors * LANES);
     tile_store(&t, rows, products, layout->product_patch_stride, vectors * LANES);
 }
@@ -71,11 +74,7 @@ static void multiply_strip(const winograd_plan *plan, strip_product s, weight_st
     const float *ahead = stream->next;
     for (int64_t point = 0; point < plan->points; point++) {
         for (int64_t patch = 0, rows; patch < s.patches; patch += rows) {
-            if (ahead >= stream->end) {
-                if (--stream->runs > 0) stream->end += stream->stride;
-                ahead = stream->runs > 0 ? stream->end - stream->floats : s.weights;
-                if (stream->runs <= 0) stream->end = 0;
-            }
+            if (ahead >= stream->end) ahead = next_run(stream, s.weights);
             rows = tile_height(s.patches - patch);
             if (rows == TILE_ROWS && s.filters <= LANES)
                 multiply_tile(TILE_ROWS, 1, &layout, &s, patch, &ahead);
@@ -95,21 +94,28 @@ KILN_INLINE int64_t block_start(const winograd_plan *plan, int64_t block) {
     return share_start(plan->patches, TILE_ROWS, plan->blocks, block);
 }
 
-KILN_INLINE const float *plain_weights(const winograd_plan *plan, int64_t filter, int64_t channel) {
-    const kiln_winograd_arguments *a = plan->layout.a;
-    return a->weights + filter * window_taps(&a->window) * a->channels +
-           channel * PANEL;
+KILN_INLINE int64_t strip_channels(const winograd_plan *plan, int64_t strip) {
+    const winograd_layout *layout = &plan->layout;
+    return kiln_min(layout->strip, layout->a->channels - strip * layout->strip);
 }
 
-KILN_INLINE int64_t strip_channels(const winograd_plan *plan, int64_t strip) {
-    return kiln_min(plan->layout.strip, plan->layout.a->channels - strip * plan->layout.strip);
+KILN_INLINE const float *plain_weights(const winograd_plan *plan, int64_t filter, int64_t strip) {
+    const kiln_winograd_arguments *a = plan->layout.a;
+    int64_t panel = filter * window_taps(&a->window) * a->channels;
+    return a->weights + panel + strip * plan->layout.strip * PANEL;
+}
+
+static const float *transform_weights(const winograd_plan *plan, int64_t filter, int64_t strip,
+                                      int64_t part) {
+    float *weights = plan->weights + part * plan->weight_floats;
+    kiln_winograd_weights(&plan->layout, plain_weights(plan, filter, strip),
+                          strip_channels(plan, strip), weights);
+    return weights;
 }
 
 static void keep_weights(const void *arguments, int64_t item, int32_t thread) {
     const winograd_plan *plan = arguments;
-    int64_t filter = item / plan->strips * PANEL, strip = item % plan->strips;
-    kiln_winograd_weights(&plan->layout, plain_weights(plan, filter, strip * plan->layout.strip),
-                          strip_channels(plan, strip), plan->weights + item * plan->weight_floats);
+    transform_weights(plan, item / plan->strips * PANEL, item % plan->strips, item);
 }
 
 /* The plain weights that follow a strip of the chunk that starts at `filter`. */
@@ -117,39 +123,49 @@ static weight_stream next_strip(const winograd_plan *plan, int64_t filter, int64
     const kiln_winograd_arguments *a = plan->layout.a;
     if (++strip == plan->strips) strip = 0, filter += plan->chunk;
     if (filter >= a->filters) filter = 0;
-    return start_stream(plain_weights(plan, filter, strip * plan->layout.strip),
+    return start_stream(plain_weights(plan, filter, strip),
                         window_taps(&a->window) * plan->chunk / PANEL,
                         strip_channels(plan, strip) * PANEL, a->channels * PANEL);
+}
+
+/* Multiplies one strip by each panel of a chunk. `s` is set up for the first of them. */
+static void multiply_panels(const winograd_plan *plan, strip_product s, int64_t filter,
+                            int64_t strip, int32_t thread) {
+    weight_stream stream = next_strip(plan, filter, strip);
+    for (; s.filters > 0; filter += PANEL, s.filters -= PANEL, s.products += PANEL) {
+        if (plan->keeps_weights) {
+            int64_t part = filter / PANEL * plan->strips + strip;
+            s.weights = plan->weights + part * plan->weight_floats;
+            const float *second_point = s.weights + plan->layout.weight_point_stride;
+            stream = start_stream(second_point, 1, plan->weight_floats, 0);
+        } else {
+            s.weights = transform_weights(plan, filter, strip, thread);
+        }
+        multiply_strip(plan, s, &stream);
+    }
 }
 
 static void finish_chunk(const winograd_plan *plan, int64_t block, int64_t chunk,
                          const float *values, int32_t thread) {
     const winograd_layout *layout = &plan->layout;
-    int64_t first = block_start(plan, block), patches = block_start(plan, block + 1) - first;
+    int64_t first = block_start(plan, block), end = block_start(plan, block + 1);
     int64_t filter = chunk * plan->chunk;
-    int64_t filters = kiln_min(plan->chunk, layout->a->filters - filter);
-    float *products = plan->products + thread * plan->product_floats;
-    for (int64_t strip = 0; strip < plan->strips; strip++, values += layout->value_strip_stride) {
-        int64_t channels = strip_channels(plan, strip);
-        weight_stream stream = next_strip(plan, filter, strip);
-        for (int64_t f = 0; f < filters; f += PANEL) {
-            int64_t part = plan->keeps_weights ? (filter + f) / PANEL * plan->strips + strip : thread;
-            float *weights = plan->weights + part * plan->weight_floats;
-            if (plan->keeps_weights)
-                stream = start_stream(weights + layout->weight_point_stride, 1, plan->weight_floats, 0);
-            else
-                kiln_winograd_weights(layout, plain_weights(plan, filter + f, strip * layout->strip),
-                                      channels, weights);
-            strip_product s = {values, weights, products + f, .patches = patches,
-                               .depth = channels * plan->segments, .filters = filters - f,
-                               .continues = strip > 0};
-            multiply_strip(plan, s, &stream);
-        }
+    strip_product s = {
+        .values = values,
+        .products = plan->products + thread * plan->product_floats,
+        .patches = end - first,
+        .filters = kiln_min(plan->chunk, layout->a->filters - filter),
+    };
+    for (int64_t strip = 0; strip < plan->strips; strip++) {
+        s.depth = strip_channels(plan, strip) * plan->segments;
+        multiply_panels(plan, s, filter, strip, thread);
+        s.values += layout->value_strip_stride;
+        s.continues = 1;
     }
-    for (int64_t patch = first; patch < first + patches; patch++) {
-        if (!kiln_winograd_outputs(layout, patch, products, filter, filters))
-            __atomic_store_n(&plan->spoilt[patch / (layout->down * layout->across)], 1, __ATOMIC_RELAXED);
-        products += layout->product_patch_stride;
+    for (int64_t patch = first; patch < end; patch++, s.products += layout->product_patch_stride) {
+        if (kiln_winograd_outputs(layout, patch, s.products, filter, s.filters)) continue;
+        int64_t image = patch / (layout->down * layout->across);
+        __atomic_store_n(&plan->spoilt[image], 1, __ATOMIC_RELAXED);
     }
 }
 
@@ -157,8 +173,9 @@ static void convolve_block(const void *arguments, int64_t block, int32_t thread)
     const winograd_plan *plan = arguments;
     float *values = plan->values + thread * plan->value_floats;
     int64_t first = block_start(plan, block), patches = block_start(plan, block + 1) - first;
+    int64_t stride = plan->layout.value_patch_stride;
     for (int64_t i = 0; i < patches; i++)
-        kiln_winograd_inputs(&plan->layout, first + i, values + i * plan->layout.value_patch_stride);
+        kiln_winograd_inputs(&plan->layout, first + i, values + i * stride);
     for (int64_t chunk = 0; chunk < plan->chunks; chunk++)
         finish_chunk(plan, block, chunk, values, thread);
 }
@@ -220,7 +237,7 @@ static void plan_blocks(winograd_plan *plan, int64_t threads) {
     int64_t filters = layout->a->filters, patches = MOST_BLOCK_PATCHES;
     plan->keeps_weights = plan->patches > 2 * MOST_BLOCK_PATCHES &&
                           panel_strips(plan) * plan->weight_floats <= MOST_KEPT_FLOATS;
-    plan->chunk = plan->keeps_weights ? STRIP : kiln_max(PANEL, NARROW);
+    plan->chunk = plan->keeps_weights ? STRIP : kiln_max(PANEL, NARROW_CHUNK);
     plan->chunks = kiln_divide_up(filters, plan->chunk);
     if (plan->keeps_weights) {
         int64_t floats = plan->strips * layout->value_patch_stride + kiln_min(filters, STRIP);
@@ -290,7 +307,8 @@ kiln_status kiln_winograd(const kiln_context *context, const kiln_winograd_argum
     kiln_status status = KILN_OK;
     int64_t images = a->window.images;
     for (int64_t first = 0; first < images && !status; first += MOST_IMAGES) {
-        kiln_winograd_arguments part = select_images(*a, first, kiln_min(MOST_IMAGES, images - first));
+        int64_t count = kiln_min(MOST_IMAGES, images - first);
+        kiln_winograd_arguments part = select_images(*a, first, count);
         status = convolve_images(context, &part);
     }
     return status;

@@ -71,7 +71,8 @@ KILN_INLINE void forward_pixels(int points, const winograd_layout *layout, const
         from[i] = inside ? line + position * axis->pitch : layout->zeros;
     }
     const kiln_axis *width = &layout->a->window.width;
-    int64_t next_patch = layout->a->width_form.outputs * width->stride * width->dilation * width->pitch;
+    int64_t step = width->stride * width->dilation * width->pitch;
+    int64_t next_patch = layout->a->width_form.outputs * step;
     for (int64_t c = 0; c < channels; c += LINE_FLOATS)
         KILN_UNROLL for (int i = 0; i < points; i++) __builtin_prefetch(from[i] + next_patch + c);
     forward_channels(points, from, channels, to, stride);
@@ -104,8 +105,8 @@ static void forward_segment(const winograd_layout *layout, const float *image, i
     const kiln_window *window = &a->window;
     if (a->height_form.points == 1) {
         const float *line = axis_holds(&window->height, y) ? image + y * window->height.pitch : 0;
-        FOR_POINTS(a->width_form.points, forward_pixels, layout, line, &window->width, x, channels, to,
-                   layout->value_point_stride)
+        FOR_POINTS(a->width_form.points, forward_pixels, layout, line, &window->width, x, channels,
+                   to, layout->value_point_stride)
         return;
     }
     strip_grid grid;
@@ -115,16 +116,16 @@ static void forward_segment(const winograd_layout *layout, const float *image, i
 
 void kiln_winograd_inputs(const winograd_layout *layout, int64_t patch, float *values) {
     const kiln_winograd_arguments *a = layout->a;
-    const kiln_window *window = &a->window;
+    const kiln_axis *height = &a->window.height, *width = &a->window.width;
     patch_corner corner = find_patch(layout, patch);
-    const float *image = a->input + corner.image * window->image_pitch;
+    const float *image = a->input + corner.image * a->window.image_pitch;
     for (int64_t c = 0; c < a->channels; c += layout->strip) {
         int64_t channels = kiln_min(layout->strip, a->channels - c);
         float *to = values;
         for (int64_t i = 0; i < a->height_form.segments; i++) {
-            int64_t y = axis_input(&window->height, corner.y, first_tap(&window->height, &a->height_form, i));
+            int64_t y = axis_input(height, corner.y, first_tap(height, &a->height_form, i));
             for (int64_t j = 0; j < a->width_form.segments; j++, to += channels) {
-                int64_t x = axis_input(&window->width, corner.x, first_tap(&window->width, &a->width_form, j));
+                int64_t x = axis_input(width, corner.x, first_tap(width, &a->width_form, j));
                 forward_segment(layout, image + c, y, x, channels, to);
             }
         }
@@ -298,7 +299,8 @@ int kiln_winograd_outputs(const winograd_layout *layout, int64_t patch, const fl
         line.output = a->output + pixel * a->output_stride + filter;
         prefetch_line(&line, line.output, line.stride);
         if (epilogue->residual) {
-            line.epilogue.residual = epilogue->residual + pixel * epilogue->residual_stride + filter;
+            int64_t offset = pixel * epilogue->residual_stride + filter;
+            line.epilogue.residual = epilogue->residual + offset;
             prefetch_line(&line, line.epilogue.residual, line.epilogue.residual_stride);
         }
         FOR_POINTS(a->width_form.points, backward_row, products, &line)
