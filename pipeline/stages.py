@@ -30,7 +30,15 @@ class Request:
     @property
     def cache_key(self) -> Key:
         """Where its artefact is remembered, so that one look-up stands for all five stages."""
-        return _cache_key("artefact", self.source, self.options)
+        tuned_on = (self.data, self.tolerance) if self.is_tuned else ()
+        return _cache_key("artefact", self.source, self.options, *tuned_on)
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether its precision is calibrated, or fitted to its tolerance."""
+        narrow = self.options.get("precision", "fp32") != "fp32"
+        calibrated = self.options.get("calibrate") or self.options.get("calibration")
+        return bool(calibrated) or (narrow and self.tolerance is not None)
 
 
 @dataclass(frozen=True)
@@ -72,7 +80,10 @@ def run_request(
 
 
 def run_stage(stage: Stage, previous: Key, request: Request, store: Store) -> Outcome:
-    options = parse_options(request.options)
+    if request.is_tuned and stage is not CHECK and not store.lookup(_plan_key(request)):
+        tune = resolve_name("graphkiln.pipeline.tuning:tune")
+        store.remember(_plan_key(request), tune(request, store))
+    options = _options_of(request, stage, store)
     cache_key = _stage_key(stage, previous, options)
     entry = store.lookup(cache_key)
     cached = entry is not None
@@ -115,9 +126,11 @@ def find_verdict(artefact: Key, request: Request, store: Store) -> Verdict | Non
 
 def first_uncached(request: Request, store: Store) -> Stage | None:
     """Return the first compile stage whose result is not in the cache."""
-    options, previous = parse_options(request.options), request.source
+    previous = request.source
     for stage in STAGES:
-        entry = store.lookup(_stage_key(stage, previous, options))
+        if stage is PREPROCESS and request.is_tuned and not store.lookup(_plan_key(request)):
+            return stage
+        entry = store.lookup(_stage_key(stage, previous, _options_of(request, stage, store)))
         if entry is None:
             return stage
         previous = entry.key
@@ -142,6 +155,18 @@ def _run_request(request: Request, store: Store, announce: Callable[[Stage], obj
 def _remember(cache_key: Key, entry: Entry, store: Store) -> None:
     if not compiler_has_changed():
         store.remember(cache_key, entry)
+
+
+def _options_of(request: Request, stage: Stage, store: Store) -> Options:
+    """Return the request's options, with what tuning found."""
+    plan = request.is_tuned and stage is not CHECK and store.lookup(_plan_key(request))
+    return parse_options({**request.options, **(json.loads(store.get(plan.key)) if plan else {})})
+
+
+def _plan_key(request: Request) -> Key:
+    """One plan serves every target."""
+    options = {**request.options, "target": None}
+    return _cache_key("plan", request.source, options, request.data, request.tolerance)
 
 
 def _stage_key(stage: Stage, previous: Key, options: Options) -> Key:
