@@ -10,7 +10,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: help install redis demo test lint format schema wheel-check docs-check clean
-.PHONY: runtime-check test-aarch64 corpus benchmarks
+.PHONY: runtime-check test-aarch64 corpus benchmarks random-graphs conformance
 
 help: ## List the targets.
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -58,10 +58,17 @@ runtime-check: $(INSTALLED) ## Install the runtime alone, and run MiniLM from th
 test-aarch64: $(INSTALLED) ## Run the kernels' tests under qemu-user.
 	scripts/test-aarch64
 
+random-graphs: $(INSTALLED) ## Check 5,000 random graphs against ONNX Runtime.
+	$(BIN)/python -m tests.random_graphs 5000
+
+conformance: $(INSTALLED) ## Check real models at several shapes, without fallback. Needs the corpus.
+	$(BIN)/python -m benchmarks.conformance
+
 corpus: ## Download and export the benchmarks' models.
 	$(PYTHON) -m venv build/corpus-tools
 	build/corpus-tools/bin/pip install --quiet --requirement benchmarks/requirements-corpus.txt
 	build/corpus-tools/bin/python -m benchmarks.make_corpus
+	build/corpus-tools/bin/python -m benchmarks.make_decoder
 
 benchmarks: $(INSTALLED) ## Measure beside the peers, and rewrite docs/benchmarks.md. Needs the corpus.
 	$(BIN)/python -m pip install --quiet --requirement benchmarks/requirements.txt

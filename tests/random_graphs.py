@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from tests.kernel_harness import guarded
 from tests.support import build, normal, reference
 
 FREE = ("N", "M")
@@ -291,9 +292,9 @@ def check_seed(seed):
             continue
     with build(model) as compiled:
         for feeds, wanted in cases:
-            for (name, want), have in zip(
-                wanted.items(), compiled.run(feeds).values(), strict=True
-            ):
+            fenced = {name: guarded(x, front=bool(seed % 2)) for name, x in feeds.items()}
+            results = compiled.run(fenced).values()
+            for (name, want), have in zip(wanted.items(), results, strict=True):
                 scale = max(np.abs(want).max(initial=0), 1)
                 assert have.shape == want.shape, f"{name}: {have.shape}, not {want.shape}"
                 np.testing.assert_allclose(have, want, rtol=0, atol=2e-4 * scale, err_msg=name)

@@ -28,7 +28,8 @@ def output_types(
     schema = find_schema(domain, op, version)
     if schema is None:  # Other domains' operators mostly give the type of their first input.
         return (next(filter(None, inputs), None),) * outputs
-    if not schema.min_input <= len(inputs) <= schema.max_input:
+    inputs += (None,) * (schema.min_input - len(inputs))
+    if len(inputs) > schema.max_input:
         raise Invalid(f"it cannot take {len(inputs)} inputs")
     if not schema.min_output <= outputs <= schema.max_output:
         raise Invalid(f"it cannot have {outputs} outputs")

@@ -80,6 +80,12 @@ def test_concat_split_and_outputs_need_no_copies():
     assert (len(gear.tasks), gear.blocks) == (4, ())
 
 
+@pytest.mark.parametrize("shape", ["N,512", "512,256", "3,100,1024"])
+def test_transposes_whose_strides_collide_in_the_cache_are_right_in_tiles(shape):
+    model = parse(f"g (float[{shape}] x) => (float[] y) {{ t = Transpose (x)\n y = Relu (t) }}")
+    check(model, random_feeds(model, N=48))
+
+
 def test_a_scatter_leaves_its_source_intact_for_other_readers():
     model = parse(
         """g (float[4,3] x, float[1,3] row) => (float[4,3] y) {

@@ -1,5 +1,6 @@
 import numpy as np
 import onnx
+import onnxruntime_extensions
 import pytest
 
 import graphkiln
@@ -97,6 +98,20 @@ def test_a_map_can_be_an_input():
         domains=["ai.onnx.ml"],
     )
     check(model, {"features": {"b": 2.0}}, fallback=True)
+
+
+def test_a_custom_operator_runs_from_the_library_that_is_named():
+    model = parse(
+        """g (float[4] x) => (float[4] y) {
+            t = Tanh (x)
+            negative, positive = ai.onnx.contrib.NegPos (t)
+            y = Sub (positive, negative)
+        }""",
+        domains=["ai.onnx.contrib"],
+    )
+    options = {"custom_op_libraries": [onnxruntime_extensions.get_library_path()]}
+    with build(model, fallback=True, verify=True, options=options) as compiled:
+        assert_same(compiled.run({"x": normal(4)}), {"y": abs(np.tanh(normal(4)))})
 
 
 def test_an_input_of_unknown_rank_runs_in_the_framework_until_it_is_given_a_shape():

@@ -104,6 +104,17 @@ def test_a_loop_may_swap_its_state_and_nest_other_control_flow():
     )
 
 
+def test_a_loop_needs_neither_a_condition_nor_state():
+    model = parse("""g (int64 n) => (int64[?] squares) {
+        squares = Loop (n, "") <
+            body = b (int64 i, bool c) => (bool c2, int64 square) {
+                c2 = Identity (c)
+                square = Mul (i, i)
+            }>
+    }""")
+    check(model, {"n": i64(5)})
+
+
 def test_scan_follows_its_axes_and_directions():
     model = parse(
         """g (float[3] h, float[3,T] x, float[T,3] y) => (float[3] last, float[3,T] all) {
