@@ -13,6 +13,7 @@ _EXPORTS = {
     "GraphKilnError": "graphkiln.runtime.errors:GraphKilnError",
     "backend": "graphkiln.backend",
     "compile": "graphkiln.api:compile",
+    "image_settings": "graphkiln.pipeline.options.image_settings:image_settings",
     "load": "graphkiln.runtime:load",
     "submit": "graphkiln.workers.batch:submit",
 }

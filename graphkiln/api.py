@@ -62,11 +62,12 @@ def compile(
         dims: Free dimensions by name: a size, a list of gears, or a range such as "1..512".
             Any that is not given stays dynamic.
         target: The CPU to compile for.
-        precision: How weights are stored.
+        precision: How weights are stored: fp32, fp16, bf16, int8, mixed_fp16 or mixed_bf16.
         options: Any that `graphkiln options` lists.
         ge: GraphEngine's options by scope: build, global, session and graph.
         data: Inputs to verify with: an .npz file, or arrays by name. Others are generated.
         tolerance: The largest error allowed, relative to an output's largest magnitude.
+            With a narrow precision, the nodes that break it are kept in fp32.
         verify: Compare the result with the source model before writing it.
         fallback: Let the source framework run the nodes that cannot be compiled.
 
@@ -130,8 +131,9 @@ def capture_checked(location: str, resolved: Resolved, store: Store) -> Key:
         return capture(location, store).key
     faults = list(resolved.faults)
     try:
-        signature = read_signature(load_source(capture(location, store).key, store), store)
-        faults += find_faults(signature, Options.model_validate(resolved.options))
+        source = load_source(capture(location, store).key, store)
+        options = Options.model_validate(resolved.options)
+        faults += find_faults(read_signature(source, store, options), options)
     except GraphKilnError:
         pass  # The model's own fault will show once the options are mended.
     raise options_error(faults)

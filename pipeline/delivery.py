@@ -33,6 +33,10 @@ def deliver(
     if options.save_original:
         name = f"{prefix}{options.original_name}" if options.original_name else ""
         written += _save_original(request.source, store, path, name)
+    if options.dump_graphs:
+        from graphkiln.pipeline.graph_dumps import write_graphs  # Which imports the compiler.
+
+        written += write_graphs(request, store, path.with_name(f"{prefix}graphs"))
     store.export(artefact, path)
     if options.external_weights != "off":
         written.append(path.parent / "weight" / _weights_name(path, options.external_weights))
@@ -68,7 +72,9 @@ def _save_original(key: Key, store: Store, beside: Path, name: str) -> list[Path
     """Write the source as it was captured. One of several files gets a folder of its own."""
     source = load_source(key, store)
     name = name or f"{beside.stem}_original.{'onnx' if source.format == 'onnx' else 'pb'}"
-    model = beside.with_name(Path(name).stem) / name if source.files else beside.with_name(name)
+    model, folder = beside.with_name(name), beside.with_name(Path(name).stem)
+    if source.files or source.format == "saved_model":
+        model = folder / ("saved_model.pb" if source.format == "saved_model" else name)
     files = {Path(locations.beside(str(model), file)): part for file, part in source.files.items()}
     for path, part in {model: source.model, **files}.items():
         path.parent.mkdir(parents=True, exist_ok=True)

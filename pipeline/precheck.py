@@ -8,6 +8,7 @@ from typing import Any
 
 from graphkiln.pipeline import locations, stages
 from graphkiln.pipeline.frontends import read_signature
+from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.sources import load_source
 from graphkiln.runtime.errors import BuildError, GraphKilnError, ModelError
 from graphkiln.store import Store
@@ -17,7 +18,8 @@ _UNSUPPORTED_TYPE, _BAD_PARAMETER = 1, 2
 
 def report(location: str, request: stages.Request, store: Store) -> dict[str, Any]:
     """Run the stages up to placement, and lay a failure on the nodes that it names."""
-    ops = read_signature(load_source(request.source, store), store).ops
+    options = Options.model_validate(request.options)
+    ops = read_signature(load_source(request.source, store), store, options).ops
     key = request.source
     try:
         for stage in (stages.CHECK, stages.PREPROCESS, stages.PLACEMENT):

@@ -55,9 +55,12 @@ def capture(location: str, store: Store) -> Entry:
         file: _put(locations.beside(location, file), "The external data", [_LFS_POINTER], store)
         for file in external_files(store.map(model), name)
     }
-    record = {"version": _RECORD_VERSION, **asdict(Source("onnx", model, files))}
-    key = store.put(json.dumps(record, sort_keys=True).encode())
-    return Entry(key, (model, *files.values()))
+    return save_source(Source("onnx", model, files), store)
+
+
+def save_source(source: Source, store: Store) -> Entry:
+    record = json.dumps({"version": _RECORD_VERSION, **asdict(source)}, sort_keys=True)
+    return Entry(store.put(record.encode()), (source.model, *source.files.values()))
 
 
 def load_source(key: Key, store: Store) -> Source:

@@ -35,7 +35,9 @@ def compile_model(
         _repeatable("--dim", "NAME=SIZE", "A free dimension: 8, gears 1,2,4 or a range 1..512."),
     ] = None,
     target: Annotated[str, typer.Option(help="The CPU to compile for.")] = "host",
-    precision: Annotated[str, typer.Option(help="How weights are stored.")] = "fp32",
+    precision: Annotated[
+        str, typer.Option(help="fp32, fp16, bf16, int8, mixed_fp16 or mixed_bf16.")
+    ] = "fp32",
     options: Annotated[
         list[str] | None, _repeatable("--option", "KEY=VALUE", "See `graphkiln options`.")
     ] = None,

@@ -119,12 +119,15 @@ def print_description(path: Path, description: Description, every_node: bool = F
 
 
 def _merged(gears: Sequence[Sequence[Port]]) -> list[dict[str, Any]]:
+    from graphkiln.runtime.dumps import is_dump
+
     merged = []
     for ports in zip(*gears, strict=True):
         shapes = [port.shape for port in ports if port.shape is not None]
         axes = [list(dict.fromkeys(sizes)) for sizes in zip(*shapes, strict=False)]
         shape = [sizes[0] if len(sizes) == 1 else sizes for sizes in axes] if shapes else None
-        first = ports[0]
+        if is_dump((first := ports[0]).name):
+            continue
         marks = {"optional": first.default is not None, "host_only": first.host_only}
         merged.append(
             {"name": first.name, "dtype": first.dtype, "shape": shape}
@@ -147,6 +150,8 @@ def _range(free: FreeDimension) -> str:
 
 
 def _ports(gears: Sequence[Gear]) -> Table:
+    from graphkiln.runtime.dumps import is_dump
+
     listing = table("", "name", "dtype", "shape" if len(gears) == 1 else "shape in each gear")
     for side in ("input", "output"):
         for ports in zip(*(getattr(gear, f"{side}s") for gear in gears), strict=True):
@@ -155,7 +160,8 @@ def _ports(gears: Sequence[Gear]) -> Table:
                 for port in ports
             )
             role = side if ports[0].default is None else "optional input"
-            listing.add_row(role, ports[0].name, ports[0].dtype, " ".join(shapes))
+            if not is_dump(ports[0].name):
+                listing.add_row(role, ports[0].name, ports[0].dtype, " ".join(shapes))
     return listing
 
 

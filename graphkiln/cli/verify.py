@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from graphkiln.cli.arguments import DataFile, KilnFile, Tolerance
-from graphkiln.cli.output import Json, out, print_json, print_note, progress
+from graphkiln.cli.output import Json, out, print_json, print_note, progress, table
 
 
 def verify(
@@ -14,13 +14,18 @@ def verify(
     against: Annotated[str, typer.Option(metavar="SOURCE", help="The source model, or its URL.")],
     data: DataFile = None,
     tolerance: Tolerance = None,
+    per_layer: Annotated[
+        bool, typer.Option("--per-layer", help="Also find the first source node that differs.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Compare a compiled model with its source. Exits with 1 unless they are shown to match."""
     from graphkiln.api import check_tolerance
     from graphkiln.pipeline.sources import capture, load_source
     from graphkiln.pipeline.verify.data import read_data
+    from graphkiln.pipeline.verify.layers import blame, compare_layers
     from graphkiln.pipeline.verify.stage import verify_file
+    from graphkiln.pipeline.verify.trial import Mismatch
     from graphkiln.runtime import read_description
     from graphkiln.store import open_store
 
@@ -28,17 +33,33 @@ def verify(
     description = read_description(model)
     arrays = {} if data is None else read_data(data)
     store = open_store()
-    with progress(["capture", "verify"]) as announce:
+    with progress(["capture", "verify", "layers"]) as announce:
         announce("capture")
-        source = load_source(capture(against, store).key, store)
+        key = capture(against, store).key
+        source = load_source(key, store)
         if source.model != description.source_sha256:
             print_note(f"{model} was compiled from another file than this source.")
         announce("verify")
-        verdict = verify_file(model, source, store, arrays, tolerance)
+        try:
+            verdict = verify_file(model, source, store, arrays, tolerance)
+        except Mismatch as mismatch:
+            if not per_layer:
+                raise
+            announce("layers")
+            raise blame(mismatch, compare_layers(model, key, store, arrays)) from None
+        layers = compare_layers(model, key, store, arrays) if per_layer and verdict.verified else []
     if as_json:
-        print_json(asdict(verdict))
+        listed = [
+            {**vars(layer), "difference": min(layer.difference.error, 1e30)} for layer in layers
+        ]
+        print_json(asdict(verdict) | ({"layers": listed} if per_layer else {}))
     else:
+        listing = table("node", "op", "error")
+        for layer in layers:
+            listing.add_row(layer.node, layer.op, f"{layer.difference.error:.1e}")
         cases = "".join(f"\n  {case}" for case in verdict.cases if case)
+        if layers:
+            out.print(listing)
         out.print(f"{model} is {verdict}{cases}", soft_wrap=True)
     if not verdict.verified:
         raise typer.Exit(1)

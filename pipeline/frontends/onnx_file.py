@@ -247,6 +247,8 @@ def _onnx_type_name(kind: onnx.TypeProto) -> str:
         case "map_type":
             key, value = kind.map_type.key_type, kind.map_type.value_type
             return f"map({_element_name(key)},{_onnx_type_name(value)})"
+        case "opaque_type":  # TensorFlow's variant, for one.
+            return kind.opaque_type.name
     return "undefined"
 
 

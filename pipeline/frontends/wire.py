@@ -26,15 +26,15 @@ class Field(NamedTuple):
 def fields(data: memoryview, start: int, end: int) -> Iterator[Field]:
     """Yield the fields of the message that fills data[start:end]."""
     while start < end:
-        tag, payload = _read_varint(data, start, end)
+        tag, payload = read_varint(data, start, end)
         number, kind = tag >> 3, tag & 7
         if number == 0 or kind not in (_VARINT, _DELIMITED, *_FIXED_BYTES):
             raise MalformedError
         if kind == _DELIMITED:
-            length, payload = _read_varint(data, payload, end)
+            length, payload = read_varint(data, payload, end)
             stop = payload + length
         elif kind == _VARINT:
-            stop = _read_varint(data, payload, end)[1]
+            stop = read_varint(data, payload, end)[1]
         else:
             stop = payload + _FIXED_BYTES[kind]
         if stop > end:
@@ -48,7 +48,7 @@ def delimited(number: int, payload: bytes) -> bytes:
     return _varint(number << 3 | _DELIMITED) + _varint(len(payload)) + payload
 
 
-def _read_varint(data: memoryview, position: int, end: int) -> tuple[int, int]:
+def read_varint(data: memoryview, position: int, end: int) -> tuple[int, int]:
     value = shift = 0
     while position < end:
         byte = data[position]

@@ -1,13 +1,20 @@
 """The one typed model of what a user can ask of a build."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt
 
-from graphkiln.pipeline.options.values import Names, Pairs, Shape, Size, Sizes
+from graphkiln.pipeline.options.images import Image
+from graphkiln.pipeline.options.values import Names, Pairs, Shape, Size, Sizes, Span
 
 EngineName = Literal["native", "host", "framework"]
+Storage = Literal["fp32", "fp16", "bf16", "int8"]
+ElementType = Literal[
+    "float16", "bfloat16", "float32", "float64",
+    "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,18 @@ class ReadFrom:
 _PREPROCESS, _PLACEMENT, _FUSION, _BUILD = map(
     ReadFrom, ["preprocess", "placement", "fusion", "build"]
 )
+
+
+class RawSamples(BaseModel):
+    """Arrays with no header, in a file or in the files of a folder."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+    path: str
+    shape: Annotated[list[PositiveInt], Names, Field(min_length=1)]
+
+    def files(self) -> list[Path]:
+        path = Path(self.path)
+        return sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]
 
 
 class Options(BaseModel):
@@ -35,8 +54,41 @@ class Options(BaseModel):
     """Let `shapes` replace the sizes that the model fixes."""
     outputs: Annotated[list[str], Names, _PREPROCESS] = []
     """Tensors to return instead of the model's outputs."""
-    precision: Annotated[Literal["fp32"], _PREPROCESS] = "fp32"
-    """How weights are stored."""
+    images: Annotated[dict[str, Annotated[Image, Pairs]], Pairs, _PREPROCESS] = {}
+    """Preprocessing by input name, after which that input takes uint8 NHWC images."""
+    input_types: Annotated[dict[str, ElementType], Pairs, _PREPROCESS] = {}
+    """Other types for inputs, by name; "all" stands for the float ones."""
+    output_types: Annotated[dict[str, ElementType], Pairs, _PREPROCESS] = {}
+    """Other types for outputs, by name or for "all"."""
+
+    precision: Annotated[Literal[Storage, "mixed_fp16", "mixed_bf16"], _PREPROCESS] = "fp32"
+    """How weights are stored. Sums are always in fp32 or int32."""
+    node_precisions: Annotated[dict[str, Storage], Pairs, _PREPROCESS] = {}
+    """Precisions by source node name, over all others."""
+    op_precisions: Annotated[dict[str, Literal[Storage, "follow"]], Pairs, _PREPROCESS] = {}
+    """Precisions by ONNX operator; "follow" takes that of the node before."""
+    calibrate: Annotated[bool, _PREPROCESS] = False
+    """Measure `activation_ranges` on `data`, so that int8 matrix products run in integers."""
+    calibration: Annotated[dict[str, RawSamples], Pairs, _PREPROCESS] = {}
+    """Calibrate on headerless files instead: a `path` and a `shape` for each input."""
+    activation_ranges: Annotated[
+        dict[str, tuple[FiniteFloat, FiniteFloat]], Pairs, _PREPROCESS
+    ] = {}
+    """The least and the greatest input of int8 matrix products, by node name."""
+
+    check_overflow: Annotated[bool, _PREPROCESS] = False
+    """Fail a run at the first node that makes infinity or NaN from finite inputs."""
+    dump: Annotated[str, _PREPROCESS] = ""
+    """A folder to which each run writes the source nodes' tensors."""
+    dump_nodes: Annotated[list[str], Names, _PREPROCESS] = []
+    """Dump only these nodes."""
+    dump_side: Annotated[Literal["output", "input", "all"], _PREPROCESS] = "output"
+    """Which tensors of each node to dump."""
+    dump_runs: Annotated[list[Span], Names, _BUILD] = []
+    """Dump only these runs, counted from 0 after loading: numbers, or ranges such as "3..5"."""
+    dump_statistics: Annotated[bool, _BUILD] = False
+    """Dump a table of each tensor's range and mean, not its elements."""
+
     constant_folding: Annotated[bool, _PREPROCESS] = True
     """Compute at compile time what does not depend on the inputs."""
     dead_code_elimination: Annotated[bool, _PREPROCESS] = True
@@ -90,12 +142,20 @@ class Options(BaseModel):
     """The file name for it. By default, the result's with `_original`."""
     fusion_report: bool = False
     """Write fusion_result.json beside the result: how often each rule matched and fired."""
+    dump_graphs: bool = False
+    """Write graphs/ beside the result: the graph as imported and after each stage, for Netron."""
     store: str = ""
     """The store to use in place of GRAPHKILN_STORE. Not for batches."""
     cache: bool = True
     """Off, build everything anew in a temporary store. Not for batches."""
     summary: Literal["none", "brief", "full"] = "brief"
     """What `graphkiln compile` prints at the end; full is what `inspect` shows."""
+
+    @property
+    def narrow_storages(self) -> set[str]:
+        """The precisions under fp32 that some node may get."""
+        asked = self.precision, *self.node_precisions.values(), *self.op_precisions.values()
+        return {name.removeprefix("mixed_") for name in asked} - {"fp32", "follow"}
 
     def recorded(self) -> str:
         """Return, as JSON for a .kiln file, the options that the stages read and that are set."""

@@ -139,22 +139,35 @@ class _Reading:
             resolved["target"] = find_target(options.target).name
         except RequestError as error:
             self.faults.append(Fault("target", error.message, error.hint))
+        self.notes += _idle_options(options)
         return resolved | self._files(options)
 
     def _files(self, options: Options) -> dict[str, Any]:
         """Make paths absolute, and record what the files hold."""
-        if not options.custom_op_libraries:
-            return {}
-        paths = [(self._folder / local(p)).absolute() for p in options.custom_op_libraries]
-        digests = {str(path): self._digest(path, "custom_op_libraries") for path in sorted(paths)}
-        return {"custom_op_libraries": list(map(str, paths)), "file_digests": digests}
+        libraries = [self._absolute(name) for name in options.custom_op_libraries]
+        calibration = {
+            name: raw.model_copy(update={"path": str(self._absolute(raw.path))})
+            for name, raw in options.calibration.items()
+        }
+        files = dict.fromkeys(libraries, "custom_op_libraries")
+        files |= {path: "calibration" for raw in calibration.values() for path in raw.files()}
+        found = {
+            "custom_op_libraries": list(map(str, libraries)),
+            "calibration": {name: raw.model_dump() for name, raw in calibration.items()},
+            "file_digests": {str(path): self._digest(path, files[path]) for path in sorted(files)},
+        }
+        return {name: value for name, value in found.items() if value}
+
+    def _absolute(self, path: str) -> Path:
+        return (self._folder / local(path)).absolute()
 
     def _digest(self, path: Path, key: str) -> str:
         try:
             with path.open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()
-        except OSError as error:
-            message = f"{key} names {path}, which cannot be read: {error.strerror}."
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", error)
+            message = f"{key} names {path}, which cannot be read: {reason}."
             self.faults.append(Fault(key, message, "Check the path."))
             return ""
 
@@ -184,7 +197,18 @@ def _explain(details: ErrorDetails) -> Fault:
     return Fault(key, f"Option {place}: {problem_of(details)}.", _FIELDS[key].description or "")
 
 
+def _idle_options(options: Options) -> Iterator[str]:
+    """Name the options that have no effect without another."""
+    needs = dict.fromkeys(["dump_nodes", "dump_side", "dump_runs", "dump_statistics"], "dump")
+    for name, needed in {**needs, "original_name": "save_original"}.items():
+        if getattr(options, name) != _FIELDS[name].default and not getattr(options, needed):
+            yield f"{name} has no effect without {needed}."
+
+
 def _conflicts(options: Options) -> Iterator[Fault]:
+    for name in ("calibrate", "calibration", "activation_ranges"):
+        if getattr(options, name) and "int8" not in options.narrow_storages:
+            yield Fault(name, f"{name} is only for int8.", "Add --precision int8.")
     if "native" in options.exclude_engines and (
         "framework" in options.exclude_engines or not options.fallback
     ):

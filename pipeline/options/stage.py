@@ -6,6 +6,7 @@ from pkgutil import resolve_name
 
 from graphkiln.pipeline.frontends import read_signature
 from graphkiln.pipeline.graph.signature import Signature
+from graphkiln.pipeline.options.boundary import boundary_faults
 from graphkiln.pipeline.options.faults import Fault, refuse, suggest
 from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.options.outputs import find_tensor
@@ -18,7 +19,7 @@ _RANDOM = re.compile("Random|Bernoulli|Multinomial|TruncatedNormal")
 
 def check(source: Key, options: Options, store: Store) -> Entry:
     record = load_source(source, store)
-    faults = find_faults(read_signature(record, store), options)
+    faults = find_faults(read_signature(record, store, options), options)
     found = "onnx" if record.format == "onnx" else "tensorflow"
     if options.source_format not in ("auto", found):
         message = f"The model's format is {found}, not {options.source_format}."
@@ -30,10 +31,18 @@ def check(source: Key, options: Options, store: Store) -> Entry:
 
 
 def find_faults(signature: Signature, options: Options) -> list[Fault]:
-    faults = try_gears(signature, options)[1]
+    gears, faults = try_gears(signature, options)
+    faults += boundary_faults(signature, options, gears)
     absent = [name for name in options.outputs if find_tensor(signature, name) is None]
     faults += _unknown("outputs", absent, signature.tensors, "The model has no tensor")
     faults += _unknown("pin", options.pin, signature.nodes, "The model has no node")
+    for key in ("node_precisions", "activation_ranges", "dump_nodes"):
+        faults += _unknown(
+            key,
+            getattr(options, key),
+            signature.nodes | signature.ops.keys(),
+            "The model has no node",
+        )
     if options.fusions:
         rules = ["all", *resolve_name("graphkiln.pipeline.fusion.rules:RULES")]
         faults += _unknown("fusions", options.fusions, rules, "There is no fusion rule")

@@ -60,8 +60,7 @@ def _dimension(value: Any) -> int | str:
         return -1
     if isinstance(value, str) and re.fullmatch(r"[^\W\d].*", value):
         return value
-    span = _range(value) if isinstance(value, str) else None
-    return _size(value) if span is None else span
+    return _span(value)
 
 
 def _shape(value: Any) -> list[int | str]:
@@ -79,6 +78,11 @@ def _sizes(value: Any) -> int | list[int] | str:
     if len(set(sizes)) < len(sizes):
         raise ValueError(f"{sizes} holds a gear twice")
     return sizes if len(sizes) > 1 else sizes[0]
+
+
+def _span(value: Any) -> int | str:
+    span = _range(value) if isinstance(value, str) else None
+    return _size(value) if span is None else span
 
 
 def _json(text: str) -> Any:
@@ -120,6 +124,7 @@ def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]
 
 Size = Annotated[int, BeforeValidator(_size)]
 Sizes = Annotated[int | list[int] | str, BeforeValidator(_sizes)]
+Span = Annotated[int | str, BeforeValidator(_span)]
 Shape = Annotated[list[int | str], BeforeValidator(_shape)]
 Names = BeforeValidator(_names)
 """Marks a list that may also be given as one value, or as text."""

@@ -5,10 +5,14 @@ from graphkiln.pipeline.frontends import FRONTENDS, import_graph, read_signature
 from graphkiln.pipeline.graph import edit
 from graphkiln.pipeline.graph.codec import save_program
 from graphkiln.pipeline.graph.model import Program
+from graphkiln.pipeline.options.boundary import images_of, input_types_of, output_types_of
 from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.options.outputs import chosen_outputs
 from graphkiln.pipeline.options.shapes import resolve_gears
+from graphkiln.pipeline.preprocess.boundary import convert_inputs, convert_outputs
+from graphkiln.pipeline.preprocess.debugging import check_overflow, expose_dumps
 from graphkiln.pipeline.preprocess.interface import apply_interface
+from graphkiln.pipeline.preprocess.precision import Narrower
 from graphkiln.pipeline.preprocess.sweep import sweep
 from graphkiln.pipeline.sources import load_source
 from graphkiln.store import Entry, Key, Store
@@ -22,8 +26,23 @@ def preprocess(previous: Key, options: Options, store: Store) -> Entry:
     program = Program(source.model, FRONTENDS[source.format].framework, [], [*signature.notes])
     framework = open_framework(program.framework, options)
     gears = resolve_gears(signature, options)
+    narrower = Narrower(options, store)
     for shapes in gears:
         gear = apply_interface(edit.clone(imported) if gears[1:] else imported, shapes, outputs)
+        convert_inputs(gear, images_of(signature, options), input_types_of(signature, options))
+        convert_outputs(gear, output_types_of(signature, options))
         sweep(gear.graph, framework, options, store)
+        if options.dump:
+            program.notes += expose_dumps(gear, options)
+        if options.check_overflow:
+            check_overflow(gear.graph)
+        if options.narrow_storages:
+            narrower.narrow(gear.graph)
+        if options.check_overflow or options.narrow_storages:
+            sweep(
+                gear.graph, framework, options.model_copy(update={"constant_folding": False}), store
+            )
         program.gears.append(gear)
+    program.notes += narrower.notes() if options.narrow_storages else []
+    program.notes = list(dict.fromkeys(program.notes))
     return save_program(program, store)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-TOLERANCES = {"fp32": 2e-4, "fp16": 1e-2, "quantised": 3e-2, "bf16": 6e-2}
+TOLERANCES = {"fp32": 2e-4, "fp16": 1e-2, "quantised": 3e-2, "bf16": 6e-2, "int8": 1.5e-1}
 """By the source's arithmetic and by the precision asked for; the larger one holds."""
 
 

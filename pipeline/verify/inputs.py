@@ -52,6 +52,13 @@ _GUESSES = (
 )
 
 
+def sizes_to_try(gear: Gear, data: Arrays) -> Iterator[Sizes]:
+    """Yield the data's sizes, if it fits the gear, and then guesses."""
+    guesses = list(guess_sizes(gear))
+    yield (first := {**guesses[0], **(sizes_from(gear, data) or {})})
+    yield from (sizes for sizes in guesses if sizes != first)
+
+
 def guess_sizes(gear: Gear) -> Iterator[Sizes]:
     """Yield distinct sizes for a gear's free dimensions, the likeliest first."""
     seen: list[Sizes] = []
@@ -121,10 +128,15 @@ def sizes_from(gear: Gear, data: Arrays) -> Sizes | None:
 
 
 def make_feeds(
-    ports: Sequence[Port], sizes: Sizes, style: str, limits: Mapping[str, int], data: Arrays
+    ports: Sequence[Port],
+    sizes: Sizes,
+    style: str,
+    limits: Mapping[str, int],
+    data: Arrays,
+    seed: int = 0,
 ) -> Arrays:
     """Take each input from `data` where its shape fits, and generate the others."""
-    rng = np.random.default_rng([STYLES.index(style), *sizes.values()])
+    rng = np.random.default_rng([seed, STYLES.index(style), *sizes.values()])
     shapes = {port.name: shape_of(port, sizes) for port in ports}
     length = next((shape[1] for shape in shapes.values() if len(shape) > 1), 1)
     feeds: Arrays = {}

@@ -1,33 +1,43 @@
 """Verifying a built model: every gear, and two shapes of a dynamic one."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from graphkiln.pipeline.codegen.targets import find_target
 from graphkiln.pipeline.emulation.guest import CannotEmulate, find_emulator
 from graphkiln.pipeline.emulation.model import emulate
-from graphkiln.pipeline.options.faults import suggest
 from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.sources import Source, load_source
 from graphkiln.pipeline.verify import inputs
+from graphkiln.pipeline.verify.boundary import Counterpart
 from graphkiln.pipeline.verify.compare import TOLERANCES
 from graphkiln.pipeline.verify.data import Arrays, decode_arrays
-from graphkiln.pipeline.verify.reference import ReferenceFailure, open_reference
-from graphkiln.pipeline.verify.trial import Judge, Nondeterministic, Unsteady, describe
+from graphkiln.pipeline.verify.reference import ReferenceFailure
+from graphkiln.pipeline.verify.samples import fit_samples
+from graphkiln.pipeline.verify.trial import (
+    Doubt,
+    Judge,
+    Match,
+    Nondeterministic,
+    Runnable,
+    Unsteady,
+    describe,
+)
 from graphkiln.pipeline.verify.verdict import Verdict
-from graphkiln.runtime import cpu, load, read_description
+from graphkiln.runtime import Model, cpu, load, read_description
 from graphkiln.runtime.description import Gear
-from graphkiln.runtime.errors import RequestError
+from graphkiln.runtime.dumps import without_dumps
+from graphkiln.runtime.errors import InputError
 from graphkiln.store import Key, Store
 
 if TYPE_CHECKING:
     from graphkiln.pipeline.stages import Request
 
 _SHAPES_PER_GEAR = 2
+_MOST_DOUBTS = 16  # Half of all inputs may raise one.
 _MOST_UNSTEADY_CASES = 6  # Each costs several runs of the reference.
 
 
@@ -43,16 +53,17 @@ def verify_file(
     """Compare a .kiln file with its source, and raise `VerificationError` if they differ."""
     description = read_description(path)
     options = Options.model_validate(json.loads(description.options))
-    data = _fit_data(data, description.gears)
+    data = fit_samples(data, description.gears, several=options.calibrate)[0]
     missing = cpu.missing_features(description.cpu_features)
     try:
         if missing:
             find_emulator(find_target(description.target))
-        reference = open_reference(source, options, store)
+        reference = Counterpart(source, options, store)
         if tolerance is None:
-            tolerance = max(TOLERANCES[reference.arithmetic], TOLERANCES[options.precision])
+            tolerance = max(TOLERANCES[k] for k in {reference.arithmetic, *options.narrow_storages})
         with emulate(path) if missing else load(path, threads=2) as model:
-            session = _Session(Judge(model, reference, tolerance, _hint(options)), data)
+            judge = Judge(_Undebugged(model), reference, tolerance, _hint(options))
+            session = _Session(judge, reference, data)
             reason = next(iter(session.check(description.gears)), "")
     except CannotEmulate as obstacle:
         return Verdict(False, f"this machine cannot run {description.target}, and {obstacle}")
@@ -65,18 +76,37 @@ def verify_file(
 
 
 def _hint(options: Options) -> str:
-    if options.precision != "fp32":
-        return "Choose a wider precision, or accept the error with --tolerance."
+    if options.narrow_storages:
+        return "Give --tolerance, and the nodes that break it are found and kept in fp32."
     return (
         "If the error is small, try --option plain_arithmetic=on, or accept it with --tolerance. "
-        "If the model needs particular inputs, give them with --data."
+        "If the model needs particular inputs, give them with --data. "
+        "`graphkiln verify --per-layer` finds the first node that differs."
     )
 
 
+class _Undebugged:
+    """A model without what a debugging build adds to its runs."""
+
+    def __init__(self, model: Runnable) -> None:
+        self._model = model
+        if isinstance(model, Model):
+            model.dumper = None
+
+    def run(self, feeds: Arrays) -> Arrays:
+        try:
+            return without_dumps(self._model.run(feeds))
+        except InputError as error:
+            if error.message.startswith("OverflowCheck"):
+                raise Unsteady(error.message.rstrip(".")) from None
+            raise
+
+
 class _Session:
-    def __init__(self, judge: Judge, data: Arrays) -> None:
+    def __init__(self, judge: Judge, reference: Counterpart, data: Arrays) -> None:
         self.errors: dict[str, float] = {}  # By the shapes compared.
         self._judge = judge
+        self._reference = reference
         self._data = data
         self._data_ran = not data
         self._failures: list[ReferenceFailure] = []
@@ -94,25 +124,25 @@ class _Session:
         return reasons
 
     def _check_gear(self, gear: Gear) -> bool:
-        guesses = list(inputs.guess_sizes(gear))
-        first = {**guesses[0], **(inputs.sizes_from(gear, self._data) or {})}
+        candidates = list(inputs.sizes_to_try(gear, self._data))
         compared = 0
-        for sizes in [first, *(sizes for sizes in guesses if sizes != first)]:
+        for sizes in candidates:
             compared += self._check_shape(gear, sizes, self._data)
             if compared == _SHAPES_PER_GEAR or len(self._unsteady) >= _MOST_UNSTEADY_CASES:
                 break
         if self._data and self._unsteady and not compared:
-            return self._check_shape(gear, first, {})
+            return self._check_shape(gear, candidates[0], {})
         return compared > 0
 
     def _check_shape(self, gear: Gear, sizes: inputs.Sizes, data: Arrays) -> bool:
         """Compare at one shape, with further values until the outputs tell something."""
-        limits, compared = self._judge.reference.index_limits, False
+        compared = False
         for style in inputs.STYLES:
-            feeds = inputs.make_feeds(gear.inputs, sizes, style, limits, data)
+            feeds = self._reference.make_feeds(gear, sizes, style, data)
             given = {name for name in feeds if feeds[name] is data.get(name)}
             try:
-                match = self._judge.compare(feeds)
+                remake = partial(self._reference.make_feeds, gear, sizes, style)
+                match = self._compare(feeds, remake, {} if given == feeds.keys() else data)
             except ReferenceFailure as failure:
                 self._failures.append(failure)
             except Unsteady as unsteady:
@@ -128,35 +158,15 @@ class _Session:
                 break  # Nothing was generated, so another style changes nothing.
         return compared
 
-
-def _fit_data(data: Arrays, gears: Sequence[Gear]) -> Arrays:
-    """Check the user's arrays against the model, and give them its types."""
-    ports = {port.name: port for port in gears[0].inputs}
-    fitted = {}
-    for name, array in data.items():
-        if name not in ports:
-            raise RequestError(f"The data holds {name!r}, which is no input.", suggest(name, ports))
-        dtype = np.dtype(object if ports[name].opaque else ports[name].dtype)
-        fitted[name] = array if "(" in ports[name].dtype else _convert(name, array, dtype)
-    if all(inputs.sizes_from(gear, fitted) is None for gear in gears):
-        wanted = ", ".join(f"{name}={list(ports[name].shape or ())}" for name in data)
-        raise RequestError(
-            f"The data ({describe(fitted)}) fits no shape that the model was compiled for.",
-            f"Give arrays such as {wanted}, or compile for the data's shapes.",
-        )
-    return fitted
-
-
-def _convert(name: str, value: object, dtype: np.dtype) -> object:
-    array = np.asarray(value)
-    if dtype.kind == "O" or array.dtype.kind in "biuf":
-        with np.errstate(all="ignore"):
-            converted = array.astype(dtype)
-        if "float" in dtype.name or np.array_equal(converted, array):
-            return converted
-    elif array.dtype == dtype:
-        return array
-    raise RequestError(
-        f"The data's {name!r} is {array.dtype}, with values that are not {dtype}.",
-        f"Save it as {dtype}.",
-    )
+    def _compare(
+        self, feeds: Arrays, remake: Callable[[Arrays, int], Arrays], data: Arrays
+    ) -> Match:
+        """Settle a doubt on other values of the same kind."""
+        doubts = []
+        for seed in range(1, _MOST_DOUBTS + 1):
+            try:
+                return self._judge.compare(feeds)
+            except Doubt as doubt:
+                doubts.append(doubt)
+                feeds = remake(data, seed)
+        raise doubts[0].mismatch

@@ -12,10 +12,24 @@ from graphkiln.runtime.errors import GraphKilnError, VerificationError
 
 # A model is shaken by this share of the tolerance: 1e-5 for fp32, which rounding can reach.
 _NOISE_SHARE = 1 / 20
+# With quantised activations, one rounding that falls the other way moves all that follows. On
+# minilm-int8, ONNX Runtime differs from itself by up to 8e-2, and by over 3e-2 on 6 inputs of 16.
+_LARGEST_CHANCE_ERROR = 0.15
 
 
 class Runnable(Protocol):
     def run(self, feeds: Arrays, /) -> Arrays: ...
+
+
+class Mismatch(VerificationError):
+    tolerance = 0.0
+
+
+class Doubt(Exception):
+    """A mismatch that may be chance. It stands unless the model matches on other inputs."""
+
+    def __init__(self, mismatch: Mismatch) -> None:
+        self.mismatch = mismatch
 
 
 class Unsteady(Exception):
@@ -59,11 +73,15 @@ class Judge:
         errors = [d.error for name, d in differences.items() if name not in wrong]
         return Match(max(errors, default=0.0), _is_telling(expected))
 
-    def _mismatch(self, detail: str, feeds: Arrays) -> VerificationError:
+    def _mismatch(self, detail: str, feeds: Arrays) -> Mismatch:
         inputs = f" The inputs were {describe(feeds)}." if feeds else ""
-        return VerificationError(
-            f"The model does not match its source. {detail}{inputs}", self.hint
-        )
+        mismatch = Mismatch(f"The model does not match its source. {detail}{inputs}", self.hint)
+        mismatch.tolerance = self.tolerance
+        return mismatch
+
+    def _off(self, name: str, found: Difference, feeds: Arrays) -> Mismatch:
+        limit = f" The tolerance is {self.tolerance:g}." if found.error < np.inf else ""
+        return self._mismatch(f"Output {name!r} {found.detail}.{limit}", feeds)
 
     def _expect_repeatable(self, feeds: Arrays, expected: Arrays) -> None:
         for _ in range(3):  # A few random bits may well come out the same once.
@@ -74,8 +92,15 @@ class Judge:
     def _expect_excuse(
         self, feeds: Arrays, got: Arrays, expected: Arrays, wrong: dict[str, Difference]
     ) -> None:
-        """Raise `Unsteady` or `VerificationError`, unless all differences are near-ties."""
+        """Raise `Doubt`, `Unsteady` or `Mismatch`, unless all differences are near-ties."""
         usual = TOLERANCES[self.reference.arithmetic]
+        name, worst = max(wrong.items(), key=lambda item: item[1].error)
+        if (
+            self.reference.arithmetic == "quantised"
+            and usual <= self.tolerance
+            and worst.error <= _LARGEST_CHANCE_ERROR
+        ):
+            raise Doubt(self._off(name, worst, feeds))
         discrete = not any(is_float(expected[name]) for name in wrong)
         noise = _NOISE_SHARE * (max(usual, self.tolerance) if discrete else usual)
         # A tolerance tighter than usual is the user's demand, which unsteadiness does not waive.
@@ -88,8 +113,7 @@ class Judge:
                 continue
             spread = max((difference(other, expected[name]).error for other in others), default=0)
             if found.error > 2 * spread or _comparable(got[name], expected[name], *others):
-                limit = f" The tolerance is {self.tolerance:g}." if found.error < np.inf else ""
-                raise self._mismatch(f"Output {name!r} {found.detail}.{limit}", feeds)
+                raise self._off(name, found, feeds)
             unsteady = f"the source's output {name!r} is too sensitive to rounding to compare"
         if unsteady:
             raise Unsteady(unsteady)

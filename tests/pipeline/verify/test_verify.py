@@ -5,6 +5,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
+import graphkiln
 from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.sources import capture, load_source
 from graphkiln.pipeline.verify import inputs
@@ -15,6 +16,7 @@ from graphkiln.pipeline.verify.trial import Judge, Nondeterministic, Unsteady
 from graphkiln.runtime.description import FreeDimension, Gear, Port
 from graphkiln.runtime.errors import RequestError, VerificationError
 from graphkiln.store import open_store
+from tests.commands import command, save_model
 
 
 def f32(*values):
@@ -152,3 +154,16 @@ def test_data_that_is_no_plain_npz_is_refused(tmp_path):
     for name, cause in {"one.npy": "not an .npz", "objects.npz": "objects", "no": "exist"}.items():
         with pytest.raises(RequestError, match=cause):
             read_data(tmp_path / name)
+
+
+def test_a_quantised_model_fails_only_if_it_differs_on_every_input(tmp_path):
+    text = """g (float[64] x) => (float[64] y) {
+        q, s, z = DynamicQuantizeLinear(x)  d = DequantizeLinear(q, s, z)  y = Mul(d, k)
+    }"""
+    gains = np.full(64, 1.0, np.float32)
+    graphkiln.compile(save_model(text, tmp_path / "m.onnx", k=gains), tmp_path / "m.kiln")
+    gains[:2] = 1.1  # It shows only where one of these two elements is large.
+    save_model(text, tmp_path / "sometimes.onnx", k=gains)
+    save_model(text, tmp_path / "always.onnx", k=gains * 1.05)
+    command("verify", tmp_path / "m.kiln", "--against", tmp_path / "sometimes.onnx")
+    command("verify", tmp_path / "m.kiln", "--against", tmp_path / "always.onnx", status=1)

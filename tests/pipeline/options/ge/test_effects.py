@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import graphkiln
 from graphkiln.pipeline.options.ge.catalogue import KEYS
-from graphkiln.pipeline.options.ge.translate import translate
+from graphkiln.pipeline.options.ge.translate import MEANINGS, translate
 from graphkiln.runtime import read_description
 from tests.commands import command, files_here, save_model
 
@@ -25,6 +26,7 @@ MODELS = {
         {"w": normal(32, 32)},
     ),
     "image": ("g (float[n,c,h,w] x) => (float[n,c,h,w] y) { y = Neg(x) }", {}),
+    "pixels": ("g (float[1,3,2,2] x) => (float[1,3,2,2] y) { y = Neg(x) }", {}),
     "constant": ("g (float[4] x) => (float[4] y) { e = Exp(k)  y = Mul(x, e) }", {"k": normal(4)}),
     "random": ("g (float[4] x) => (float[4] y) { y = RandomNormalLike(x) }", {}),
     "condition": (
@@ -35,10 +37,9 @@ MODELS = {
         {"always": np.array(True)},
     ),
     "branches": (
-        """g (float[64,256] x) => (float[64,256] y) {
-            a1 = MatMul(x, w)   b1 = MatMul(x, v)
-            a2 = MatMul(a1, v)  b2 = MatMul(b1, w)
-            a3 = MatMul(a2, w)  b3 = MatMul(b2, v)
+        """g (float[8,256] x) => (float[8,256] y) {
+            a1 = MatMul(x, w)  a2 = MatMul(a1, v)  a3 = MatMul(a2, w)
+            b1 = MatMul(x, v)  b2 = MatMul(b1, w)  b3 = MatMul(b2, v)
             y = Mul(a3, b3)
         }""",
         {"w": normal(256, 256), "v": normal(256, 256).T.copy()},
@@ -119,6 +120,30 @@ def profiles(build):
     return [name for name in files_here() if "json" in name and json.loads(Path(name).read_text())]
 
 
+def stored(build):
+    return " ".join(build.description.notes)
+
+
+def stored_in(kind):
+    return lambda build: f"1 in {kind}" in stored(build)
+
+
+def takes(build):
+    return build.gear.inputs[0].dtype
+
+
+def dumps(build):
+    model = graphkiln.load("m.kiln")
+    for _ in range(2):
+        model.run({"x": normal(1, 32)})
+    return [name.removeprefix("d/") for name in files_here() if name.startswith("d/")]
+
+
+def overflows(build):
+    np.savez("in.npz", x=np.full((1, 32), 3e38, np.float32))
+    return "'product'" in command("run", "m.kiln", "--data", "in.npz", status=None).err
+
+
 def refusal(words):
     return lambda build: build.outcome.status != 0 and words in build.outcome.err
 
@@ -140,7 +165,82 @@ class Case:
 
 EXACT = {"ge.opSelectImplmode": "high_precision"}
 IMAGE_GEARS = {"ge.inputShape": "x:1,-1,-1,3", "ge.dynamicImageSize": "4,6;8,2"}
+MIXED, HALF = {"precision_mode": "allow_mix_precision"}, {"precision": "fp16"}
+DUMP = {"ge.exec.enableDump": 1, "ge.exec.dumpPath": "d"}
+ONE_DUMP = {**DUMP, "ge.exec.dumpLayer": "y", "ge.exec.dumpStep": 0}
 CASES = [
+    Case(
+        "ge.insertOpFile",
+        "f",
+        "pixels",
+        takes,
+        "uint8",
+        files={"f": "aipp_op { aipp_mode: static input_format: RGB888_U8 }"},
+    ),
+    Case("ge.INPUT_NODES_SET_FP16", "x", "dense", takes, "float16"),
+    Case(
+        "ge.outputDatatype", "FP16", "dense", lambda build: build.gear.outputs[0].dtype, "float16"
+    ),
+    Case("ge.exec.precision_mode", "force_fp16", "dense", stored_in("fp16")),
+    Case("ge.exec.precision_mode_v2", "mixed_bfloat16", "dense", stored_in("bf16")),
+    Case(
+        "ge.exec.modify_mixlist",
+        "f",
+        "dense",
+        stored_in("fp32"),
+        others=MIXED,
+        files={"f": '{"black-list": {"to-add": ["MatMulV2"]}}'},
+    ),
+    Case("keep_dtype", "f", "dense", stored_in("fp32"), others=HALF, files={"f": "product"}),
+    Case(
+        "ge.customizeDtypes",
+        "f",
+        "dense",
+        stored_in("fp16"),
+        files={"f": "product::InputDtype:float16,float16,OutputDtype:float16"},
+    ),
+    Case("ge.enableCompressWeight", "true", "dense", stored_in("int8")),
+    Case("ge.compressFlag", 1, "dense", stored_in("int8")),
+    Case("compress_weight_conf", "f", "dense", stored_in("int8"), files={"f": "product"}),
+    Case(
+        "ge.compressionOptimizeConf",
+        "f",
+        "dense",
+        lambda build: "calibrated" in stored(build),
+        files={
+            "f": "calibration: {\ninput_data_dir: x.bin\ninput_shape: x:1,32\n}",
+            "x.bin": "?" * 256,
+        },
+    ),
+    Case(
+        "ge.exec.enableDump",
+        1,
+        "dense",
+        lambda build: len(dumps(build)),
+        4,
+        {"ge.exec.dumpPath": "d"},
+    ),
+    Case(
+        "ge.exec.dumpPath",
+        "d",
+        "dense",
+        lambda build: build.outcome.status,
+        0,
+        {"ge.exec.enableDump": 1},
+    ),
+    Case("ge.exec.dumpLayer", "y", "dense", dumps, ["0/y.output0.npy", "1/y.output0.npy"], DUMP),
+    Case(
+        "ge.exec.dumpStep",
+        "1-3",
+        "dense",
+        dumps,
+        ["1/product.output0.npy", "1/y.output0.npy"],
+        DUMP,
+    ),
+    Case("ge.exec.dumpMode", "input", "dense", dumps, ["0/y.input0.npy"], ONE_DUMP),
+    Case("ge.exec.dumpData", "stats", "dense", dumps, ["0/statistics.csv"], ONE_DUMP),
+    Case("ge.exec.enableDumpDebug", 1, "dense", overflows),
+    Case("ge.status_check", 1, "dense", overflows),
     Case("ge.inputShape", "x:2,32", "dense", shapes, [(2, 32)]),
     Case("input_shape_range", "x:[2~9,32]", "dense", ranges, [(2, 9)]),
     Case("ge.exec.dataInputsShapeRange", "[2~9,32]", "dense", ranges, [(2, 9)]),
@@ -184,9 +284,33 @@ CASES = [
         lambda build: bool(build.description.functions),
     ),
     Case("ge.enabledLocalFmkop", 0, "dense", refusal("fallback"), others={"pin": "y:framework"}),
-    Case("ge.exec.disableReuseMemory", 1, "branches", shares_memory, False),
+    Case(
+        "ge.topoSortingMode",
+        0,
+        "branches",
+        lambda build: order(build)[1:3],
+        ["a2", "b2"],
+        {"max_streams": 1},
+    ),
+    Case("ge.exec.disableReuseMemory", 1, "branches", shares_memory, False, {"max_streams": 1}),
+    Case("ge.exec.memoryOptimizationPolicy", "MemoryPriority", "branches", streams, 1),
     Case("ge.graphMemoryMaxSize", 1000, "branches", refusal("max_memory")),
+    Case("ge.enableSingleStream", "true", "branches", streams, 1),
+    Case("ge.streamNum", 1, "branches", streams, 1),
+    Case("ge.autoMultistreamParallelMode", "MainStream:1", "branches", streams, 1),
+    Case("ge.streamMaxParallelNum", "DNN_V100:1", "branches", streams, 1),
     Case("ge.deterministic", 1, "random", refusal("draws random numbers")),
+    Case("ge.deterministicLevel", 2, "winograd", fast_arithmetic, False, {"ge.deterministic": 1}),
+    Case("ge.opSelectImplmode", "high_precision", "winograd", fast_arithmetic, False),
+    Case("ge.optypelistForImplmode", "Relu", "winograd", fast_arithmetic, True, EXACT),
+    Case(
+        "ge.exec.op_precision_mode",
+        "f",
+        "winograd",
+        fast_arithmetic,
+        False,
+        files={"f": "Conv2D=high_precision"},
+    ),
     Case("ge.host_env_cpu", "aarch64", "constant", target, "aarch64"),
     Case(
         "ge.host_env_os", "macos", "constant", target, "macos-arm64", {"ge.host_env_cpu": "arm64"}
@@ -235,6 +359,10 @@ def test_a_key_has_its_effect(case, tmp_path, monkeypatch):
     assert (
         case.observe(Build(tmp_path / "without", case, case.others, monkeypatch)) != case.expected
     )
+
+
+def test_no_key_with_an_effect_lacks_a_case():
+    assert {case.key for case in CASES} == MEANINGS.keys()
 
 
 def test_another_spelling_has_the_same_effect(tmp_path):

@@ -1,0 +1,53 @@
+"""The graph as each stage leaves it, in ONNX files that Netron opens."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from graphkiln.pipeline import stages
+from graphkiln.pipeline.frontends import import_graph
+from graphkiln.pipeline.frontends.onnx_export import export_model, value_info
+from graphkiln.pipeline.graph.codec import load_program
+from graphkiln.pipeline.graph.model import OWN_DOMAIN, Graph
+from graphkiln.pipeline.graph.weights import Weight
+from graphkiln.pipeline.options.parse import parse_options
+from graphkiln.pipeline.sources import load_source
+from graphkiln.runtime.weights import replace_file
+from graphkiln.store import Store
+
+
+def write_graphs(request: stages.Request, store: Store, folder: Path) -> list[Path]:
+    """The graphs come from the stages' stored results, so a cache hit dumps them too."""
+    paths = []
+    for name, graph in _graphs(request, store):
+        paths.append(folder / f"{name}.onnx")
+        replace_file(paths[-1], [_for_viewing(graph)])
+    return paths
+
+
+def _graphs(request: stages.Request, store: Store) -> Iterator[tuple[str, Graph]]:
+    yield (
+        "1-imported",
+        import_graph(load_source(request.source, store), store, parse_options(request.options)),
+    )
+    key = request.source
+    for number, stage in enumerate([stages.PREPROCESS, stages.PLACEMENT, stages.FUSION], 2):
+        key = stages.run_stage(stage, key, request, store).key
+        gears = load_program(key, store).gears
+        for index, gear in enumerate(gears):
+            yield f"{number}-{stage.name}" + (f"-gear{index}" if gears[1:] else ""), gear.graph
+
+
+def _for_viewing(graph: Graph) -> bytes:
+    for node in graph.all_nodes():
+        if node.domain == OWN_DOMAIN:  # Its attributes may be symbolic, or whole functions.
+            node.attributes = {
+                name: f"{item.nbytes} bytes" if isinstance(item, Weight) else str(item)
+                for name, item in node.attributes.items()
+            }
+    model = export_model(graph, weights=False)
+    inner = (value for node in graph.nodes for value in node.results if value not in graph.outputs)
+    model.graph.value_info.extend(value_info(value) for value in inner if value.dtype)
+    for node, proto in zip(graph.nodes, model.graph.node, strict=True):
+        engine = f"Runs on the {node.engine} engine. " if node.engine else ""
+        proto.doc_string = f"{engine}Source nodes: {', '.join(node.sources) or 'none'}."
+    return model.SerializeToString()

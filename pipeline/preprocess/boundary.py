@@ -1,0 +1,107 @@
+"""What the options put around the source's graph: image preprocessing, and other element types."""
+
+from collections.abc import Mapping
+
+import onnx
+
+from graphkiln.pipeline.graph.dims import Dim, Symbol
+from graphkiln.pipeline.graph.dtypes import BY_NAME, FLOAT32, UINT8, DType
+from graphkiln.pipeline.graph.model import OWN_DOMAIN, GearGraph, Graph, Node, Value
+from graphkiln.pipeline.options import image_settings
+from graphkiln.pipeline.options.images import Image, fit_image, settings_name
+from graphkiln.runtime.description import Size
+from graphkiln.runtime.errors import RequestError
+
+_DEFAULT_OPSET = 13
+
+
+def convert_inputs(gear: GearGraph, images: Mapping[str, Image], types: Mapping[str, str]) -> None:
+    """Feed the inputs named from new ones of the same names. Call it before shapes are inferred."""
+    graph, added = gear.graph, []
+    for index, inner in enumerate(list(graph.inputs)):
+        name = inner.name
+        if name in images:
+            node = _image_node(gear, inner, images[name])
+        elif name in types and types[name] != (inner.dtype and inner.dtype.name):
+            node = cast_node(graph, _port(name, BY_NAME[types[name]], _sizes(inner)), inner)
+        else:
+            continue
+        graph.inputs[index], *extra = node.reads
+        added += extra
+        inner.name, inner.default = f"{name}~converted", None
+        graph.nodes.insert(0, node)
+    graph.inputs += added
+    if images:
+        in_use = [size for value in graph.inputs for size in value.shape]
+        gear.dimensions = [symbol for symbol in gear.dimensions if symbol in in_use]
+
+
+def convert_outputs(gear: GearGraph, types: Mapping[str, str]) -> None:
+    """Cast the outputs named. The new nodes have yet to be swept."""
+    graph = gear.graph
+    for index, name in enumerate(gear.output_names):
+        if name in types:
+            inner = graph.outputs[index]
+            graph.outputs[index] = Value(f"{name}~{types[name]}", BY_NAME[types[name]])
+            graph.nodes.append(cast_node(graph, inner, graph.outputs[index]))
+
+
+def standard_opset(graph: Graph) -> int:
+    """Return the opset in which a new node can share a framework function with the graph's own."""
+    return next((node.version for node in graph.nodes if not node.domain), _DEFAULT_OPSET)
+
+
+def cast_node(graph: Graph, source: Value, result: Value) -> Node:
+    assert result.dtype is not None
+    version = standard_opset(graph)
+    if "bfloat16" in (result.dtype.name, source.dtype and source.dtype.name):
+        version = max(version, _DEFAULT_OPSET)
+    attributes = {"to": result.dtype.code}
+    return Node("Cast", [source], [result], attributes, f"{result.name}~cast", "", version)
+
+
+def _sizes(value: Value) -> tuple[Dim, ...]:
+    if value.dtype is None or value.default is not None:
+        raise RequestError(
+            f"Input {value.name!r} cannot be converted: it is optional, or no numeric tensor.",
+            hint="If its rank is not declared, give its shape.",
+        )
+    return value.shape
+
+
+def _port(name: str, dtype: DType, shape: tuple[Dim, ...]) -> Value:
+    declared = onnx.helper.make_tensor_type_proto(dtype.code, list(map(_named, shape)))
+    return Value(name, dtype, shape, declared.SerializeToString())
+
+
+def _named(size: Dim) -> Size:
+    assert isinstance(size, int | Symbol)
+    return size if isinstance(size, int) else size.name
+
+
+def _image_node(gear: GearGraph, result: Value, image: Image) -> Node:
+    name, symbols = result.name, {symbol.name: symbol for symbol in gear.dimensions}
+    geometry = fit_image(image, tuple(map(_named, _sizes(result))))
+    shape, taken = (
+        tuple(size if isinstance(size, int) else symbols[size] for size in sizes)
+        for sizes in (geometry.result, geometry.images)
+    )
+    assert result.dtype is not None
+    attributes = {
+        "shape": list(shape),
+        "channels_last": int(geometry.channels_last),
+        "to": result.dtype.code,
+    }
+    inputs: list[Value | None]
+    if image.dynamic_bytes:
+        gear.dimensions.append(length := Symbol(f"{name}_bytes", 1, image.dynamic_bytes))
+        settings = _port(settings_name(name), FLOAT32, (*taken, image_settings.LENGTH))
+        op, inputs = "DynamicImage", [_port(name, UINT8, (*taken, length)), settings]
+    else:
+        row = image_settings.settings_row(image, image.size or (0, 0), geometry.window)
+        op, inputs, attributes = (
+            "Image",
+            [_port(name, UINT8, taken)],
+            {**attributes, "settings": row},
+        )
+    return Node(op, inputs, [result], attributes, f"{name}~image", OWN_DOMAIN)

@@ -1,0 +1,223 @@
+"""Calibration, and the search for the nodes that must stay in fp32. Both sit above the stages.
+
+They measure one probe: the fp32 model with its weights, and the rounding of each product's input,
+made into inputs. So any plan can be tried by a run, with no build.
+"""
+
+import json
+import math
+from bisect import bisect_left
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from graphkiln.pipeline import stages
+from graphkiln.pipeline.build.stage import build
+from graphkiln.pipeline.frameworks import open_framework
+from graphkiln.pipeline.frontends import read_signature
+from graphkiln.pipeline.fusion.stage import fuse
+from graphkiln.pipeline.graph.codec import load_program, save_program
+from graphkiln.pipeline.graph.dtypes import BOOL, FLOAT32, UINT8, Array
+from graphkiln.pipeline.graph.model import GearGraph, Value
+from graphkiln.pipeline.options.model import Options, RawSamples
+from graphkiln.pipeline.options.parse import parse_options
+from graphkiln.pipeline.placement.stage import place
+from graphkiln.pipeline.preprocess import precision
+from graphkiln.pipeline.preprocess.precision import Use, standard_node
+from graphkiln.pipeline.preprocess.sweep import sweep
+from graphkiln.pipeline.sources import load_source
+from graphkiln.pipeline.verify import inputs
+from graphkiln.pipeline.verify.boundary import Boundary
+from graphkiln.pipeline.verify.compare import difference
+from graphkiln.pipeline.verify.data import Arrays, decode_arrays
+from graphkiln.pipeline.verify.reference import ReferenceFailure, open_reference
+from graphkiln.pipeline.verify.samples import fit_samples
+from graphkiln.runtime import load
+from graphkiln.runtime.arrays import find_dtype
+from graphkiln.runtime.errors import BuildError, InputError, RequestError
+from graphkiln.store import Entry, Store
+
+_MARGIN = 0.9  # The built model rounds a little differently from the probe.
+_RANGE_STEPS = 8  # To an octave. So coarse, ranges seldom depend on the CPU that measured them.
+_PLAN_OPTIONS = ("precision", "node_precisions", "op_precisions", "activation_ranges")
+_LEFT_OUT = (*_PLAN_OPTIONS, "calibrate", "calibration", "dump", "check_overflow", "max_memory")
+
+
+def tune(request: stages.Request, store: Store) -> Entry:
+    """Return, as JSON, the options that replace the request's own."""
+    options = parse_options(request.options)
+    probe = _Probe(request, options, store)
+    data = decode_arrays(store.get(request.data)) if request.data else {}
+    found: dict[str, Any] = {}
+    if options.calibrate or options.calibration:
+        samples = probe.fit(probe.read_raw(options.calibration) or data, several=True)
+        if not samples[0]:
+            raise RequestError("There is no data to calibrate with.", "Give it with --data.")
+        probe.calibrate(samples)
+        found["activation_ranges"] = dict(sorted(probe.ranges.items()))
+    if request.tolerance is not None:
+        cases = list(probe.cases(probe.fit(data, options.calibrate)[0]))
+        kept = _search(probe, cases, _MARGIN * request.tolerance)
+        found["node_precisions"] = {**options.node_precisions, **dict.fromkeys(kept, "fp32")}
+    return Entry(store.put(json.dumps(found).encode()))
+
+
+def _search(probe: "_Probe", cases: list[Arrays], limit: float) -> list[str]:
+    """Return as few of the most harmful nodes as must stay in fp32 to meet the limit."""
+    exact = [probe.run(feeds, ()) for feeds in cases]
+
+    def error(narrow: Collection[str]) -> float:
+        return difference([probe.run(feeds, narrow) for feeds in cases], exact).error
+
+    names = list(probe.uses)
+    if error(names) <= limit:
+        return []
+    names.sort(key=lambda name: -error([name]))
+    return names[: bisect_left(range(len(names)), True, 1, key=lambda n: error(names[n:]) <= limit)]
+
+
+class _Probe:
+    def __init__(self, request: stages.Request, options: Options, store: Store) -> None:
+        kept = {name: value for name, value in request.options.items() if name not in _LEFT_OUT}
+        wide = replace(request, options={**kept, "target": "host"})
+        settings = parse_options(wide.options)
+        program = load_program(
+            stages.run_stage(stages.PREPROCESS, wide.source, wide, store).key, store
+        )
+        self.uses: dict[str, Use] = {}
+        self.ranges = dict(options.activation_ranges)
+        self._weights: dict[str, tuple[Array, Array]] = {}  # As they are, and as rounded.
+        self._watched: set[str] = set()
+        self._outputs = list(program.gears[0].output_names)
+        self._own_inputs = len(program.gears[0].graph.inputs)
+        plans = [precision.plan_precisions(gear.graph, options) for gear in program.gears]
+        for gear, plan in zip(program.gears, plans, strict=True):
+            for use in precision.weight_uses(gear.graph):
+                self._adopt(use, plan[use.node], options)
+        for gear in program.gears:
+            self._open_up(gear)
+            sweep(gear.graph, open_framework(program.framework, settings), settings, store)
+        key = save_program(program, store).key
+        for stage in (place, fuse, build):
+            key = stage(key, settings, store).key
+        self._model = load(store.path(key), threads=2)
+        self._gears = [
+            replace(gear, inputs=gear.inputs[: self._own_inputs])
+            for gear in self._model.description.gears
+        ]
+        source = load_source(request.source, store)
+        self._boundary = Boundary(read_signature(source, store, options), options)
+        try:
+            self._limits = open_reference(source, options, store).index_limits
+        except ReferenceFailure:
+            self._limits = {}
+
+    def run(self, feeds: Arrays, narrow: Collection[str]) -> Arrays:
+        outputs = self._run(feeds, narrow)
+        return {name: outputs[name] for name in self._outputs}
+
+    def fit(self, data: Arrays, several: bool) -> list[Arrays]:
+        return fit_samples(data, self._gears, several)
+
+    def cases(self, data: Arrays, shapes: int = 2) -> Iterator[Arrays]:
+        """Yield the inputs that verification will start from."""
+        for gear in self._gears:
+            candidates = (
+                self._boundary.make_feeds(gear, sizes, "noise", self._limits, data)
+                for sizes in inputs.sizes_to_try(gear, data)
+            )
+            if not (found := list(islice(filter(self._accepts, candidates), shapes))):
+                raise BuildError("No inputs were found to tune the precision on.", "Give --data.")
+            yield from found
+
+    def calibrate(self, samples: list[Arrays]) -> None:
+        seen: dict[str, tuple[float, float]] = {}
+        for sample in samples:
+            gear = next(g for g in self._gears if inputs.sizes_from(g, sample) is not None)
+            sizes = next(inputs.sizes_to_try(gear, sample))
+            feeds = self._boundary.make_feeds(gear, sizes, "noise", self._limits, sample)
+            outputs = self._run(feeds, ())
+            for name in self._watched:
+                values, (low, high) = outputs[f"{name}~input"], seen.get(name, (0, 0))
+                finite = values[np.isfinite(values)]
+                seen[name] = float(finite.min(initial=low)), float(finite.max(initial=high))
+        measured = {name: (-_coarse(-low), _coarse(high)) for name, (low, high) in seen.items()}
+        self.ranges = measured | self.ranges
+
+    def read_raw(self, files: Mapping[str, RawSamples]) -> Arrays:
+        """Read ATC's calibration files, each of which holds whole samples with no header."""
+        ports, data = {port.name: port for port in self._gears[0].inputs}, {}
+        for name, raw in files.items():
+            dtype = find_dtype(ports[name].dtype if name in ports else "uint8")
+            try:
+                content = b"".join(path.read_bytes() for path in raw.files())
+                samples = np.frombuffer(content, dtype).reshape(-1, *raw.shape)
+                data[name] = np.concatenate(samples)
+            except (OSError, ValueError) as error:
+                raise RequestError(
+                    f"The calibration data for {name!r} in {raw.path} cannot be read: {error}.",
+                    f"It must hold whole {dtype} arrays of shape {raw.shape}, with no header.",
+                ) from None
+        return data
+
+    def _adopt(self, use: Use, kind: str, options: Options) -> None:
+        if kind == "fp32" or use.name in self.uses:
+            return
+        if parts := precision.narrowed(use.stored.array(), kind, use.axis):
+            rounded = parts[0].astype(np.float32) * (1 if parts[1] is None else parts[1])
+            exact, rounded = (
+                np.require(array.T if use.transposed else array, requirements=("C", "A"))
+                for array in (use.stored.array(), rounded)
+            )
+            self.uses[use.name], self._weights[use.name] = use, (exact, rounded)
+            quantises = options.calibrate or options.calibration or use.name in self.ranges
+            if quantises and kind == "int8" and precision.can_quantise_input(use):
+                self._watched.add(use.name)
+
+    def _open_up(self, gear: GearGraph) -> None:
+        """Give every gear the same further inputs and outputs."""
+        graph = gear.graph
+        here = {use.name: use for use in precision.weight_uses(graph)}
+        for name, (exact, _) in self._weights.items():
+            graph.inputs.append(weights := Value(f"{name}~weights", FLOAT32, exact.shape))
+            if name in here:
+                here[name].node.inputs[here[name].position] = weights
+        for name in sorted(self._watched):
+            roles = {"step": FLOAT32, "zero": UINT8, "rounds": BOOL}
+            step, zero, rounds = (Value(f"{name}~{role}", dtype) for role, dtype in roles.items())
+            graph.inputs += [step, zero, rounds]
+            gear.output_names.append(f"{name}~input")
+            graph.outputs.append(x := here[name].node.input(0) if name in here else step)
+            if name in here:
+                small, rounded, chosen = (Value(f"{name}~{n}") for n in range(3))
+                node, position = here[name].node, graph.nodes.index(here[name].node)
+                graph.nodes[position:position] = [
+                    standard_node("QuantizeLinear", [x, step, zero], small),
+                    standard_node("DequantizeLinear", [small, step, zero], rounded),
+                    standard_node("Where", [rounds, rounded, x], chosen),
+                ]
+                node.inputs[0] = chosen
+
+    def _run(self, feeds: Arrays, narrow: Collection[str]) -> Arrays:
+        plan = {f"{name}~weights": pair[name in narrow] for name, pair in self._weights.items()}
+        for name in self._watched:
+            step, zero = precision.input_quantisation(self.ranges.get(name, (0, 0)))
+            settings = {"step": step, "zero": zero, "rounds": name in narrow}
+            plan |= {f"{name}~{role}": np.asarray(value) for role, value in settings.items()}
+        return self._model.run(feeds | plan)
+
+    def _accepts(self, feeds: Arrays) -> bool:
+        try:
+            self._run(feeds, ())
+        except InputError:
+            return False
+        return True
+
+
+def _coarse(bound: float) -> float:
+    if bound <= 0:
+        return 0.0
+    return float(f"{2 ** (math.ceil(math.log2(bound) * _RANGE_STEPS) / _RANGE_STEPS):.4g}")

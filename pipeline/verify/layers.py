@@ -1,0 +1,110 @@
+"""Verification node by node, to find where a model first departs from its source."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from graphkiln.pipeline import stages
+from graphkiln.pipeline.frontends import read_signature
+from graphkiln.pipeline.graph.codec import load_program
+from graphkiln.pipeline.options.model import Options
+from graphkiln.pipeline.sources import Source, load_source, save_source
+from graphkiln.pipeline.verify import inputs
+from graphkiln.pipeline.verify.boundary import Counterpart
+from graphkiln.pipeline.verify.compare import Difference, difference
+from graphkiln.pipeline.verify.data import Arrays
+from graphkiln.pipeline.verify.reference import ReferenceFailure
+from graphkiln.pipeline.verify.samples import fit_samples
+from graphkiln.pipeline.verify.trial import Mismatch
+from graphkiln.runtime import load, read_description
+from graphkiln.runtime.errors import VerificationError
+from graphkiln.store import Key, Store
+
+_NOT_FOR_LAYERS = {"outputs", "output_types", "dump", "check_overflow", "max_memory", "target"}
+
+
+@dataclass(frozen=True)
+class Layer:
+    node: str
+    op: str
+    tensor: str
+    difference: Difference
+
+
+def compare_layers(path: Path, against: Key, store: Store, data: Arrays) -> list[Layer]:
+    """Build the model again with every node's results as outputs, and compare each of them."""
+    description = read_description(path)
+    recorded = Options.model_validate_json(description.options)
+    options = recorded.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_FOR_LAYERS)
+    # Its plan is among its options already.
+    options = {**options, "target": "host", "calibrate": False, "calibration": {}}
+    source = load_source(against, store)
+    own = _own_source(description.source_sha256, source, store)
+    request = stages.Request(own, {**options, "outputs": recorded.outputs}, verify=False)
+    program = load_program(stages.run_stage(stages.PREPROCESS, own, request, store).key, store)
+    results = [value for node in program.gears[0].graph.nodes for value in node.results]
+    signature = read_signature(source, store, recorded)
+    nodes = {tensor: node for node, tensors in signature.results.items() for tensor in tensors}
+    options["outputs"] = [
+        v.name for v in results if v.name in nodes and v.dtype and not v.is_weight
+    ]
+    built = stages.run_request(stages.Request(own, options, verify=False), store).artefact
+    got, expected = _run_both(
+        store.path(built), source, Options.model_validate(options), store, data
+    )
+    return [
+        Layer(
+            nodes[name],
+            signature.ops.get(nodes[name], ""),
+            name,
+            difference(got[name], expected[name]),
+        )
+        for name in options["outputs"]
+    ]
+
+
+def blame(mismatch: Mismatch, layers: list[Layer]) -> VerificationError:
+    """Add to a mismatch the first node that shows it."""
+    for layer in layers:
+        if layer.difference.error > mismatch.tolerance:
+            return VerificationError(
+                f"{mismatch.message}\nThe first node that differs is {layer.op} {layer.node!r}: "
+                f"its result {layer.tensor!r} {layer.difference.detail}.",
+                f"If its weights are the source's, try --option node_precisions.{layer.node}=fp32 "
+                f"or --option pin.{layer.node}=framework.",
+            )
+    return VerificationError(
+        f"{mismatch.message}\nNo node differs when the model is built again without fusing them.",
+        "Either the file comes from another source, or a fusion that `graphkiln inspect` lists is "
+        "at fault: --option fusions.NAME=off switches one off.",
+    )
+
+
+def _own_source(model: Key, against: Source, store: Store) -> Key:
+    """The source that the model was built from, if the store still has it."""
+    is_held = model != against.model and store.check(model)
+    return save_source(
+        Source(against.format, model, against.files) if is_held else against, store
+    ).key
+
+
+def _run_both(
+    path: Path, source: Source, options: Options, store: Store, data: Arrays
+) -> tuple[Arrays, Arrays]:
+    with load(path, threads=2) as model:
+        gears = model.description.gears
+        data = fit_samples(data, gears, several=True)[0]
+        gear = next(gear for gear in gears if inputs.sizes_from(gear, data) is not None)
+        failure = None
+        try:
+            reference = Counterpart(source, options, store)
+        except ReferenceFailure as error:
+            raise VerificationError(f"The layers cannot be compared. {error}.") from None
+        for sizes in inputs.sizes_to_try(gear, data):
+            feeds = reference.make_feeds(gear, sizes, "noise", data)
+            try:
+                expected = reference.run(feeds)
+            except ReferenceFailure as error:
+                failure = failure or error
+            else:
+                return model.run(feeds), expected
+    raise VerificationError(f"The layers cannot be compared. {failure}.", "Give --data.")

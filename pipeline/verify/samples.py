@@ -1,0 +1,62 @@
+"""The user's arrays, checked against a built model and given its types."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphkiln.pipeline.options.faults import suggest
+from graphkiln.pipeline.verify import inputs
+from graphkiln.pipeline.verify.data import Arrays
+from graphkiln.pipeline.verify.trial import describe
+from graphkiln.runtime.arrays import find_dtype
+from graphkiln.runtime.description import Gear, Port
+from graphkiln.runtime.errors import RequestError
+
+
+def fit_samples(data: Arrays, gears: Sequence[Gear], several: bool = False) -> list[Arrays]:
+    """Return the data as one sample or, with `several`, cut along axis 0 into batches that fit."""
+    ports = {port.name: port for port in gears[0].inputs}
+    data = {
+        name if name in ports or f"{name}:0" not in ports else f"{name}:0": array
+        for name, array in data.items()
+    }
+    if unknown := [name for name in data if name not in ports]:
+        message = f"The data holds {unknown[0]!r}, which is no input."
+        raise RequestError(message, suggest(unknown[0], ports))
+    data = {name: _convert(ports[name], array) for name, array in data.items()}
+    lengths = {np.shape(array)[:1] for array in data.values()}
+    total = sum(lengths.pop()) if several and len(lengths) == 1 else 0
+    for step in range(1, total):
+        starts = range(0, total - step + 1, step)
+        if _fits({name: array[:step] for name, array in data.items()}, gears):
+            return [{name: array[n : n + step] for name, array in data.items()} for n in starts]
+    if _fits(data, gears):
+        return [data]
+    wanted = ", ".join(f"{name}={list(ports[name].shape or ())}" for name in data)
+    raise RequestError(
+        f"The data ({describe(data)}) fits no shape that the model was compiled for.",
+        f"Give arrays such as {wanted}, or compile for the data's shapes.",
+    )
+
+
+def _fits(sample: Arrays, gears: Sequence[Gear]) -> bool:
+    return any(inputs.sizes_from(gear, sample) is not None for gear in gears)
+
+
+def _convert(port: Port, value: Any) -> Any:
+    if "(" in port.dtype:
+        return value
+    array = np.asarray(value)
+    dtype = np.dtype(object) if port.dtype == "string" else find_dtype(port.dtype)
+    if array.dtype == dtype or dtype.kind == "O":
+        return array.astype(dtype)
+    if array.dtype.kind in "biuf":
+        with np.errstate(all="ignore"):
+            converted = array.astype(dtype)
+        if "float" in dtype.name or np.array_equal(converted, array):
+            return converted
+    raise RequestError(
+        f"The data's {port.name!r} is {array.dtype}, with values that are not {dtype}.",
+        f"Save it as {dtype}.",
+    )

@@ -1,0 +1,111 @@
+import json
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+
+import graphkiln
+from tests.support import assert_same, build, kernels, normal, parse, reference
+
+TIED = """g (int64[n] ids) => (float[n,1000] y) {
+    [embed] e = Gather(table, ids)
+    [dense] d = Gemm<transB=1>(e, w, b)
+    t = Transpose(table)
+    [head] y = MatMul(d, t)
+}"""
+WEIGHTS = {"table": normal(1000, 256), "w": normal(256, 256), "b": normal(256)}
+IDS = {"ids": np.array([3, 999, -1, 0])}
+
+
+def rounded(matrix, precision):
+    if precision == "int8":
+        scales = np.abs(matrix).max(axis=1, keepdims=True) / np.float32(127)
+        return np.rint(matrix / scales) * scales
+    return matrix.astype({"fp16": np.float16, "bf16": ml_dtypes.bfloat16}[precision]).astype("f")
+
+
+def options_of(model):
+    return json.loads(model.description.options)
+
+
+@pytest.mark.parametrize(("precision", "share"), [("fp16", 0.5), ("bf16", 0.5), ("int8", 0.25)])
+def test_weights_are_stored_once_and_narrow_and_nothing_else_is_rounded(tmp_path, precision, share):
+    onnx.save(parse(TIED, **WEIGHTS), source := tmp_path / "m.onnx")
+    path = graphkiln.compile(source, tmp_path / "m.kiln", precision=precision, fallback=False)
+    assert path.stat().st_size < share * source.stat().st_size + 200_000  # For the code.
+    narrow = {name: rounded(w, precision) if w.ndim == 2 else w for name, w in WEIGHTS.items()}
+    assert_same(graphkiln.load(path).run(IDS), reference(parse(TIED, **narrow), IDS))
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_a_convolution_s_weights_are_narrowed_by_output_channel(precision):
+    text = "g (float[1,8,9,9] x) => (float[1,16,7,7] y) { y = Conv(x, w) }"
+    w, feeds = normal(16, 8, 3, 3), {"x": normal(1, 8, 9, 9)}
+    narrow = rounded(w.reshape(16, -1), precision).reshape(w.shape)
+    got = build(parse(text, w=w), precision=precision).run(feeds)
+    assert_same(got, reference(parse(text, w=narrow), feeds))
+
+
+@pytest.mark.parametrize(
+    ("precision", "options", "notes"),
+    [
+        ("mixed_fp16", {}, "2 in fp16, 1 in fp32. Kept in fp32: embed."),
+        ("fp16", {"op_precisions": "Gemm:fp32,MatMul:follow"}, "Kept in fp32: dense, head."),
+        (
+            "int8",
+            {"op_precisions": "Gemm:fp32", "node_precisions": "dense:bf16"},
+            "1 in bf16, 2 in",
+        ),
+    ],
+)
+def test_a_node_s_precision_beats_its_op_s_which_beats_the_mode(precision, options, notes):
+    model = build(parse(TIED, **WEIGHTS), precision=precision, options=options, verify=True)
+    assert notes in " ".join(model.description.notes)
+
+
+def test_weights_beyond_float16_stay_as_they_are():
+    model = parse("g (float[2,8] x) => (float[2,8] y) { y = MatMul(x, w) }", w=normal(8, 8) * 1e5)
+    assert (
+        "Too large to narrow: y." in build(model, precision="fp16", verify=True).description.notes
+    )
+
+
+CHAIN = """g (float[n,32] x) => (float[n,32] y) {
+    a = MatMul(x, first)  b = MatMul(a, delicate)  c = Sub(b, a)  y = MatMul(c, last)
+}"""
+
+
+def test_a_tolerance_keeps_in_fp32_the_nodes_that_break_it_and_no_others():
+    # Near the identity, rounding swamps what is left after the subtraction.
+    delicate = np.eye(32, dtype="f") + normal(32, 32, seed=1) / 1000
+    model = parse(CHAIN, first=normal(32, 32), delicate=delicate, last=normal(32, 32, seed=2))
+    with pytest.raises(graphkiln.GraphKilnError, match="does not match"):
+        build(model, precision="int8", verify=True)
+    tuned = build(model, precision="int8", tolerance=0.03, verify=True)
+    assert options_of(tuned)["node_precisions"] == {"b": "fp32"}
+    assert "Kept in fp32: b." in tuned.description.notes
+    assert "node_precisions" not in options_of(build(model, precision="int8", tolerance=10))
+
+
+def test_calibration_measures_every_sample_and_computes_in_integers():
+    text = "g (float[4,64] x) => (float[4,64] y) { p = Gemm<transB=1>(x, w, b)  y = Relu(p) }"
+    model, x = parse(text, w=normal(64, 64), b=normal(64)), normal(40, 64).clip(-2, 2)
+    x[-1, 0] = 4
+    keywords = {"precision": "int8", "options": {"calibrate": True}}
+    calibrated = build(model, data={"x": x}, verify=True, **keywords)
+    assert options_of(calibrated)["activation_ranges"] == {"p": [-2, 4]}
+    assert any("integer" in kernel for kernel in kernels(calibrated.description.gears[0]))
+    assert_same(calibrated.run({"x": x[-4:]}), reference(model, {"x": x[-4:]}), 0.02)
+    with pytest.raises(graphkiln.GraphKilnError, match="no data to calibrate"):
+        build(model, **keywords)
+
+
+def test_inputs_and_outputs_take_other_types():
+    model = parse(
+        "g (float[3] x, int64[3] k) => (float[3] y, int64[3] j) { y = Neg(x)  j = Neg(k) }"
+    )
+    options = {"input_types": "all:float16,k:int32", "output_types": {"y": "float16"}}
+    feeds = {"x": np.array([1, 0.1, -3], np.float16), "k": np.arange(3, dtype=np.int32)}
+    got = build(model, options=options, verify=True).run(feeds)
+    assert_same(got, {"y": -feeds["x"], "j": -np.arange(3)}, 0)
