@@ -10,7 +10,8 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: help install redis demo test lint format schema wheel-check docs-check clean
-.PHONY: runtime-check test-aarch64 corpus benchmarks random-graphs conformance
+.PHONY: runtime-check test-aarch64 corpus benchmarks
+.PHONY: random-graphs conformance node-tests operators
 
 help: ## List the targets.
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -57,6 +58,12 @@ runtime-check: $(INSTALLED) ## Install the runtime alone, and run MiniLM from th
 
 test-aarch64: $(INSTALLED) ## Run the kernels' tests under qemu-user.
 	scripts/test-aarch64
+
+node-tests: $(INSTALLED) ## Run all of ONNX's node tests; pytest runs a sample.
+	$(BIN)/python -m benchmarks.node_tests -j 2
+
+operators: $(INSTALLED) ## Write the table in docs/operators.md from the lowerings.
+	$(BIN)/python -m benchmarks.operator_table
 
 random-graphs: $(INSTALLED) ## Check 5,000 random graphs against ONNX Runtime.
 	$(BIN)/python -m tests.random_graphs 5000
