@@ -1,8 +1,10 @@
 """The table of stages and their cached runner, shared by `compile` and the Celery tasks."""
 
+import gc
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pkgutil import resolve_name
 from typing import Any
@@ -15,6 +17,8 @@ from graphkiln.store import DamagedError, Entry, Key, Store
 
 StageFunction = Callable[[Key, Options, Store], Entry]
 """Takes the previous stage's result, which for the first two stages is the captured source."""
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 @dataclass(frozen=True)
@@ -80,16 +84,14 @@ def run_request(
 
 
 def run_stage(stage: Stage, previous: Key, request: Request, store: Store) -> Outcome:
-    if request.is_tuned and stage is not CHECK and not store.lookup(_plan_key(request)):
-        tune = resolve_name("graphkiln.pipeline.tuning:tune")
-        store.remember(_plan_key(request), tune(request, store))
     options = _options_of(request, stage, store)
     cache_key = _stage_key(stage, previous, options)
     entry = store.lookup(cache_key)
     cached = entry is not None
     if entry is None:
         function: StageFunction = resolve_name(stage.function)
-        entry = function(previous, options, store)
+        with _collecting_seldom():
+            entry = function(previous, options, store)
         _remember(cache_key, entry, store)
     if stage is BUILD:
         _remember(request.cache_key, entry, store)
@@ -152,15 +154,33 @@ def _run_request(request: Request, store: Store, announce: Callable[[Stage], obj
     return Result(key, run_verify(key, request, store), cached)
 
 
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """A graph is many small objects that live long: looking for cycles took 15% of the time."""
+    thresholds = gc.get_threshold()
+    if 0 < thresholds[0] < _OBJECTS_BETWEEN_COLLECTIONS:
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        if thresholds[0] < _OBJECTS_BETWEEN_COLLECTIONS:  # Or another thread's stage raised it.
+            gc.set_threshold(*thresholds)
+
+
 def _remember(cache_key: Key, entry: Entry, store: Store) -> None:
     if not compiler_has_changed():
         store.remember(cache_key, entry)
 
 
 def _options_of(request: Request, stage: Stage, store: Store) -> Options:
-    """Return the request's options, with what tuning found."""
-    plan = request.is_tuned and stage is not CHECK and store.lookup(_plan_key(request))
-    return parse_options({**request.options, **(json.loads(store.get(plan.key)) if plan else {})})
+    """Return the request's options, with what tuning finds."""
+    if stage is CHECK or not request.is_tuned:
+        return parse_options(request.options)
+    plan = store.lookup(_plan_key(request))
+    if plan is None:
+        plan = resolve_name("graphkiln.pipeline.tuning:tune")(request, store)
+        _remember(_plan_key(request), plan, store)
+    return parse_options({**request.options, **json.loads(store.get(plan.key))})
 
 
 def _plan_key(request: Request) -> Key:

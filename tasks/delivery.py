@@ -52,9 +52,10 @@ def deliver(status: Mapping[str, Any], jobs: Sequence[Job], folder: Path, store:
                 place = folder / file.relative_to(drafts)
                 place.parent.mkdir(parents=True, exist_ok=True)
                 file.replace(place)
-    except OSError as error:
+    except (OSError, UnicodeEncodeError) as error:
+        cause = getattr(error, "strerror", "the locale cannot spell a name; set PYTHONUTF8=1")
         raise GraphKilnError(
-            f"The models cannot be written to {folder}: {error.strerror}.",
+            f"The models cannot be written to {folder}: {cause}.",
             hint=f"Mend that, then: graphkiln fetch {status['batch']} -o DIR",
         ) from None
 

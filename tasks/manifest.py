@@ -17,6 +17,7 @@ from pydantic_core import ErrorDetails
 from graphkiln.pipeline import locations
 from graphkiln.pipeline.options.faults import suggest
 from graphkiln.pipeline.options.parse import resolve_options
+from graphkiln.pipeline.stages import Request
 from graphkiln.tasks import manifest_schema as schema
 from graphkiln.tasks.delivery import MOST_NAME_BYTES, path_part
 from graphkiln.tasks.jobs import Priority, Spec
@@ -177,7 +178,7 @@ class _Matrix:
                     "time_limit": settings.get("limits", {}).get("time"),
                     "memory_limit": settings.get("limits", {}).get("memory"),
                 }
-                yield _Variant(fields, self._data(settings))
+                yield _Variant(fields, self._data(settings, fields))
 
     def _settings(self, place: Place, layer: schema.Profile) -> dict[str, Any]:
         settings = layer.model_dump(exclude_none=True, include=set(schema.Profile.model_fields))
@@ -191,11 +192,14 @@ class _Matrix:
                 self._file.fault((*place, "options", one), message, f"Write `{one}s:` instead.")
         return settings
 
-    def _data(self, settings: Mapping[str, Any]) -> str | None:
-        if settings.get("verify", True):
+    def _data(self, settings: Mapping[str, Any], fields: Mapping[str, Any]) -> str | None:
+        tuned = Request("", fields["options"], tolerance=fields["tolerance"]).is_tuned
+        if fields["verify"] or tuned:
             return self._locate(settings["data"]) if "data" in settings else None
         for unused in sorted(settings.keys() & {"data", "tolerance"}):
-            self.notes[f"`{unused}` has no effect on the jobs whose verify is false."] = None
+            self.notes[f"`{unused}` has no effect on jobs that are neither verified nor tuned."] = (
+                None
+            )
         return None
 
     def _resolve(
@@ -267,7 +271,7 @@ class _Matrix:
         self._named[folded] = location
 
     def _check_length(self, place: Place, name: str) -> None:
-        if len(os.fsencode(path_part(name))) > MOST_NAME_BYTES:
+        if len(path_part(name).encode(errors="replace")) > MOST_NAME_BYTES:
             message = f"The name {name[:40]!r}... is too long for a file."
             self._file.fault(place, message, f"Keep it within {MOST_NAME_BYTES} bytes.")
 

@@ -1,5 +1,6 @@
 """Reading a manifest's YAML or JSON, so that each value can be traced to its line."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -54,7 +55,7 @@ class ManifestFile:
         self.faults: list[Fault] = []
         self._sizes: dict[int, int] = {}
         self._root: Any = None
-        self.content = self._parse(self._read())
+        self.content = self._parse(_without_surrogates(self._read()))
 
     def fault(self, place: Place, message: str, hint: str = "") -> None:
         self.faults.append(Fault(str(self.path), self.line(place), message, hint))
@@ -141,6 +142,18 @@ class ManifestFile:
                 message = f"{key.value!r} was given already, on line {first.start_mark.line + 1}."
                 line = key.start_mark.line + 1
                 self.faults.append(Fault(str(self.path), line, message, "Give it once."))
+
+
+def _without_surrogates(text: bytes) -> bytes:
+    """JSON escapes an emoji as two surrogates, the one part of it that libyaml refuses."""
+    if not re.search(rb"\\u[dD][89abAB]", text):
+        return text
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    escapes = rb"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F].."
+    return re.sub(escapes, lambda found: b"\\U%08x" % ord(json.loads(b'"%b"' % found[0])), text)
 
 
 def _limit_depth(text: bytes) -> None:

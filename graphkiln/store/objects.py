@@ -6,6 +6,7 @@ import mmap
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ Key = str
 
 _KEY = re.compile(r"[0-9a-f]{64}")
 _CHUNK = 4 << 20
+_WORTH_A_THREAD = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Store:
         return key
 
     def put_stream(self, chunks: Iterable[bytes | memoryview]) -> Key:
-        """Store an object that need not fit in memory."""
+        """Store an object that need not fit in memory. A chunk must not be changed once given."""
         digest = hashlib.sha256()
         with self.folder.draft(_hashed(chunks, digest)) as draft:
             key = digest.hexdigest()
@@ -73,12 +75,19 @@ class Store:
         with path.open("rb") as file:
             if os.fstat(file.fileno()).st_size < _CHUNK:
                 return self.put(file.read())
-            key = hashlib.file_digest(file, "sha256").hexdigest()
-            if self._is_here(key):
-                self.share([key])
-                return key
+            # A file of a known size and end is probably here, and is hashed before it is written.
+            size = file.seek(-_CHUNK // 64, os.SEEK_END)
+            hint = hashlib.sha256(b"file %d %b" % (size, file.read())).hexdigest()
+            if self.peek(hint):
+                file.seek(0)
+                key = hashlib.file_digest(file, "sha256").hexdigest()
+                if self._is_here(key):
+                    self.share([key])
+                    return key
             file.seek(0)
-            return self.put_stream(iter(lambda: file.read(_CHUNK), b""))
+            key = self.put_stream(iter(lambda: file.read(_CHUNK), b""))
+        self.remember(hint, Entry(key))
+        return key
 
     def get(self, key: Key) -> bytes:
         return bytes(self.map(key))
@@ -227,6 +236,16 @@ def _name(kind: str, key: Key) -> str:
 
 
 def _hashed(chunks: Iterable[bytes | memoryview], digest: Any) -> Iterator[bytes | memoryview]:
-    for chunk in chunks:
-        digest.update(chunk)
-        yield chunk
+    """Pass chunks on. A large one is hashed in a thread, while it is written and the next made."""
+    with ThreadPoolExecutor(1) as pool:
+        hashing: Future[None] | None = None
+        for chunk in chunks:
+            if hashing:
+                hashing.result()
+            if memoryview(chunk).nbytes > _WORTH_A_THREAD:
+                hashing = pool.submit(digest.update, chunk)
+            else:
+                digest.update(chunk)
+            yield chunk
+        if hashing:
+            hashing.result()

@@ -1,3 +1,4 @@
+import hashlib
 import os
 import resource
 import signal
@@ -121,3 +122,11 @@ def test_a_remote_store_is_shared_without_a_common_folder(tmp_path, monkeypatch)
     assert first.lookup(CACHE_KEY) is None
     first.put(LARGE)
     assert third.get(key) == LARGE
+
+
+def test_large_files_that_differ_only_at_the_start_are_told_apart(store, tmp_path):
+    for first in (b"a", b"b", b"a"):
+        content = first + LARGE * 9
+        (tmp_path / "file").write_bytes(content)
+        assert store.put_file(tmp_path / "file") == hashlib.sha256(content).hexdigest()
+    assert upkeep.measure(store).objects == 2

@@ -90,6 +90,8 @@ def test_a_manifest_gives_the_same_jobs_however_it_was_saved(expand, saved):
 def test_json_and_a_single_model_are_read(expand):
     document = json.dumps({"models": [{"path": "other.onnx", "tolerance": 1e-5}]}, indent="\t")
     assert expand(document)[0].tolerance == 1e-5
+    name = "\N{FIRE} \\ud83d\\ude00"
+    assert expand(json.dumps({"models": {"path": "other.onnx", "name": name}}))[0].model == name
     assert expand("models: other.onnx") == expand("models:\n  path: other.onnx\n  dims:")
 
 
