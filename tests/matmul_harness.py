@@ -77,6 +77,7 @@ def activate(x, activation, alpha=0.0, beta=0.0):
         Activation.SILU: lambda: x / (1 + np.exp(-alpha * x)),
         Activation.TANH: lambda: np.tanh(x),
         Activation.GELU: lambda: x * (1 + erf(x / 2**0.5)) / 2,
+        Activation.PRECISE_GELU: lambda: x * (1 + erf(x / 2**0.5)) / 2,
         Activation.GELU_TANH: lambda: (
             x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
         ),

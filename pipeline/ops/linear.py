@@ -1,7 +1,7 @@
 """Products with constant matrices, which are packed at compile time."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import CName, Field, Operand, Scalar, Tensor
 from graphkiln.pipeline.codegen.ir.evaluate import evaluate
 from graphkiln.pipeline.codegen.ir.knowledge import Packed
-from graphkiln.pipeline.codegen.packing.epilogue import Epilogue
+from graphkiln.pipeline.codegen.packing.epilogue import Activation, Epilogue
 from graphkiln.pipeline.codegen.packing.gemm import STORAGES, may_be_fast, pack_weights
 from graphkiln.pipeline.codegen.packing.integer_gemm import pack_integer_weights
 from graphkiln.pipeline.graph import dims
@@ -99,6 +99,8 @@ def integer_linear(
     operands = [Operand(name, tensor) for name, tensor in given.items() if tensor]
     fields: dict[str, Field] = {"input": CName(_INTEGER_INPUTS[x.dtype])}
     dtype = FLOAT32 if scaled else INT32
+    if epilogue.activation == Activation.GELU:  # Each rounding that differs grows layer by layer.
+        epilogue = replace(epilogue, activation=Activation.PRECISE_GELU)
     return _call("integer_gemm", x, parts, operands, fields, residual, epilogue, dtype, twins)
 
 

@@ -16,6 +16,7 @@
  * are within MODEST, and the query turns out to have a score above VISIBLE. */
 #define HIDDEN -1e30f
 #define MODEST 1e9f
+#define MODEST_SCALE 1e3f
 #define VISIBLE -1e29f
 
 typedef struct {
@@ -35,11 +36,17 @@ typedef struct {
 /* The running state of PANEL queries. */
 typedef struct {
     int64_t first, count;
-    float *queries; /* [depth][PANEL], scaled. */
+    float *queries; /* [depth][PANEL] */
     float *sums;    /* [value_depth][PANEL] */
     vector largest[TILE_VECTORS], total[TILE_VECTORS];
     int started, skipped;
 } query_panel;
+
+/* One cache line in each row of a matrix. */
+typedef struct {
+    const float *start;
+    int64_t stride;
+} line_column;
 
 /* The keys in hand, and one panel's scores and masks for them. */
 typedef struct {
@@ -48,8 +55,7 @@ typedef struct {
     int64_t first, count;
     const float *values;
     int64_t value_stride;
-    const float *ahead; /* A column of cache lines of the next block, prefetched meanwhile. */
-    int64_t ahead_stride;
+    line_column ahead[2]; /* Prefetched while the scores are computed. */
     enum { UNCHECKED, ALL_MODEST, NOT_MODEST } size;
 } key_block;
 
@@ -162,7 +168,8 @@ static int64_t visible_keys(const head *h, const query_panel *q, key_block *b) {
     if (keys == b->count) return keys;
     if (b->size == UNCHECKED) {
         const float *key = h->key + b->first * a->key_strides.row;
-        int modest = is_modest(key, a->key_strides.row, b->count, a->depth) &&
+        int modest = __builtin_fabsf(a->scale) <= MODEST_SCALE &&
+                     is_modest(key, a->key_strides.row, b->count, a->depth) &&
                      is_modest(b->values, b->value_stride, b->count, a->value_depth);
         b->size = modest ? ALL_MODEST : NOT_MODEST;
     }
@@ -179,14 +186,15 @@ KILN_INLINE void score_tile(int rows, const float *keys, int64_t stride, const f
     tile_store(&t, rows, scores, PANEL, PANEL);
 }
 
-/* Masks the scores and raises `largest` to theirs. */
-KILN_INLINE void find_largest(int keep, int bias, float fill, key_block *b, int64_t keys,
+/* Scales and masks the scores, and raises `largest` to theirs. */
+KILN_INLINE void find_largest(int keep, int bias, const head *h, key_block *b, int64_t keys,
                               vector *largest) {
+    const float scale = h->a->scale, fill = h->a->fill;
     for (int64_t key = 0; key < keys; key++) {
         EACH_VECTOR(v) {
             int64_t at = key * PANEL + v * LANES;
-            vector score = apply_masks(keep, bias, fill, b, at, vector_load(b->scores + at));
-            if (keep || bias) vector_store(b->scores + at, score);
+            vector score = apply_masks(keep, bias, fill, b, at, vector_load(b->scores + at) * scale);
+            vector_store(b->scores + at, score);
             largest[v] = vector_max(score, largest[v]);
         }
     }
@@ -197,16 +205,12 @@ static void weigh(const head *h, query_panel *q, key_block *b, int64_t keys, vec
     vector largest[TILE_VECTORS], total[TILE_VECTORS];
     EACH_VECTOR(v) largest[v] = q->largest[v], total[v] = 0;
     if (h->keep)
-        find_largest(1, h->bias != 0, h->a->fill, b, keys, largest);
+        find_largest(1, h->bias != 0, h, b, keys, largest);
     else if (h->bias)
-        find_largest(0, 1, 0, b, keys, largest);
+        find_largest(0, 1, h, b, keys, largest);
     else
-        find_largest(0, 0, 0, b, keys, largest);
-    const float *ahead = b->ahead;
-    const int64_t ahead_stride = b->ahead_stride;
+        find_largest(0, 0, h, b, keys, largest);
     for (float *row = b->scores; row < b->scores + keys * PANEL; row += PANEL) {
-        __builtin_prefetch(ahead, 0, 2);
-        ahead += ahead_stride;
         EACH_VECTOR(v) {
             vector x = weight(vector_load(row + v * LANES) - largest[v]);
             vector_store(row + v * LANES, x);
@@ -249,6 +253,10 @@ static void attend_block(const head *h, query_panel *q, key_block *b) {
     }
     for (int64_t key = 0, rows; key < keys; key += rows) {
         rows = tile_height(keys - key);
+        for (int i = 0; i < 2 && b->ahead[i].start; i++) {
+            KILN_UNROLL for (int r = 0; r < TILE_ROWS; r++)
+                __builtin_prefetch(b->ahead[i].start + (key + r) * b->ahead[i].stride, 0, 2);
+        }
         TILE_FOR_ROWS(rows, score_tile, h->key + (b->first + key) * stride, stride, q->queries,
                       a->depth, b->scores + key * PANEL)
     }
@@ -268,8 +276,6 @@ static void begin_panel(const head *h, query_panel *q) {
     const kiln_attention_arguments *a = h->a;
     int64_t stride = a->query_strides.row;
     kiln_pack_panel(q->queries, h->query + q->first * stride, 1, stride, a->depth, q->count);
-    for (float *x = q->queries, scale = a->scale; x < q->queries + a->depth * PANEL; x += LANES)
-        vector_store(x, vector_load(x) * scale);
     EACH_VECTOR(v) q->largest[v] = LOWEST;
 }
 
@@ -306,19 +312,32 @@ static void copy_values(const head *h, key_block *b, float *to) {
             vector_store(to, vector_load_first(from + c, depth - c));
 }
 
-/* Each of an item's panels prefetches one line of every row of the next block of K or of V. */
-static void look_ahead(const head *h, key_block *b, int64_t panel) {
+static line_column lines_at(const float *matrix, int64_t stride, int64_t row, int64_t column) {
+    return (line_column){matrix + row * stride + column, stride};
+}
+
+/* Rows that lie far apart defeat the hardware's prefetching. So an item's panels take turns at
+ * the columns of lines that are needed next: of K and V, and at its end of the output and Q. */
+static line_column look_ahead(const plan *p, int64_t item, const head *h, const head *next,
+                              int64_t key, int64_t turn) {
     const kiln_attention_arguments *a = h->a;
-    int64_t next = b->first + b->count, column = panel / 2 * LINE_FLOATS;
-    int wanted = next < a->keys && column < (panel % 2 ? a->value_depth : a->depth);
-    b->ahead_stride = !wanted ? 0 : panel % 2 ? a->value_strides.row : a->key_strides.row;
-    b->ahead = !wanted ? b->scores : (panel % 2 ? h->value : h->key) + next * b->ahead_stride + column;
+    int64_t column = turn / 4 * LINE_FLOATS, last = key == a->keys;
+    if (column >= a->depth || (turn % 4 >= 2 && !last)) return (line_column){0};
+    switch (turn % 4) {
+    case 0: return lines_at((last ? next : h)->key, a->key_strides.row, last ? 0 : key, column);
+    case 1: return lines_at((last ? next : h)->value, a->value_strides.row, last ? 0 : key, column);
+    case 2:
+        return lines_at(h->output, a->output_strides.row, item % p->parts * p->item_queries, column);
+    default:
+        return lines_at(next->query, a->query_strides.row, (item + 1) % p->parts * p->item_queries,
+                        column);
+    }
 }
 
 static void run_item(const void *arguments, int64_t item, int32_t thread) {
     const plan *p = arguments;
     const kiln_attention_arguments *a = p->attention;
-    head h = find_head(a, item / p->parts);
+    head h = find_head(a, item / p->parts), next = find_head(a, (item + 1) / p->parts);
     float *spare = p->workspaces + thread * p->thread_floats;
     int64_t first = item % p->parts * p->item_queries;
     int64_t end = kiln_min(a->queries, first + p->item_queries);
@@ -340,7 +359,8 @@ static void run_item(const void *arguments, int64_t item, int32_t thread) {
         b.size = UNCHECKED;
         copy_values(&h, &b, spare);
         for (int i = 0; i < count; i++) {
-            look_ahead(&h, &b, i);
+            for (int j = 0; j < 2; j++)
+                b.ahead[j] = look_ahead(p, item, &h, &next, b.first + b.count, i + j * count);
             attend_block(&h, &panels[i], &b);
         }
     }

@@ -59,6 +59,7 @@ void kiln_epilogue_finish(const kiln_epilogue *epilogue, float *block, int64_t s
         CASE(KILN_TANH);
         CASE(KILN_GELU);
         CASE(KILN_GELU_TANH);
+        CASE(KILN_PRECISE_GELU);
     }
 #undef CASE
     if (epilogue->residual && epilogue->residual_is_late)

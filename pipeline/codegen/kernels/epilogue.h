@@ -21,6 +21,7 @@ typedef enum {
     KILN_TANH,
     KILN_GELU,
     KILN_GELU_TANH,
+    KILN_PRECISE_GELU, /* Slower, for results that will be rounded to integers. */
 } kiln_activation;
 
 typedef struct {
@@ -54,6 +55,7 @@ KILN_INLINE vector vector_activate(vector x, kiln_activation activation, float a
     case KILN_SILU: return x / (1.0f + vector_exp(x * -alpha));
     case KILN_TANH: return vector_tanh(x);
     case KILN_GELU: return vector_gelu(x);
+    case KILN_PRECISE_GELU: return x * 0.5f * (vector_erf(x * 0.707106781f) + 1.0f);
     case KILN_GELU_TANH:
         return x * (0.5f * vector_tanh(x * (0.0356774081f * (x * x) + 0.797884561f)) + 0.5f);
     }

@@ -2,27 +2,34 @@
 
 typedef float quad __attribute__((ext_vector_type(4), aligned(4)));
 
-KILN_INLINE void transpose_quads(float *to, int64_t to_stride, const float *from, int64_t stride) {
-    quad x[4];
-    KILN_UNROLL for (int i = 0; i < 4; i++) x[i] = *(const quad *)(from + i * stride);
-    quad low01 = __builtin_shufflevector(x[0], x[1], 0, 4, 1, 5);
-    quad low23 = __builtin_shufflevector(x[2], x[3], 0, 4, 1, 5);
-    quad high01 = __builtin_shufflevector(x[0], x[1], 2, 6, 3, 7);
-    quad high23 = __builtin_shufflevector(x[2], x[3], 2, 6, 3, 7);
-    *(quad *)to = __builtin_shufflevector(low01, low23, 0, 1, 4, 5);
-    *(quad *)(to + to_stride) = __builtin_shufflevector(low01, low23, 2, 3, 6, 7);
-    *(quad *)(to + 2 * to_stride) = __builtin_shufflevector(high01, high23, 0, 1, 4, 5);
-    *(quad *)(to + 3 * to_stride) = __builtin_shufflevector(high01, high23, 2, 3, 6, 7);
+/* Transposes 8 x 4, as two squares in the halves of the vectors. */
+KILN_INLINE void transpose_octets(float *to, int64_t to_stride, const float *from, int64_t stride) {
+    typedef float octet __attribute__((ext_vector_type(8), aligned(4)));
+    octet x[4], low[2], high[2];
+    KILN_UNROLL for (int i = 0; i < 4; i++) {
+        quad upper = *(const quad *)(from + i * stride);
+        quad lower = *(const quad *)(from + (i + 4) * stride);
+        x[i] = __builtin_shufflevector(upper, lower, 0, 1, 2, 3, 4, 5, 6, 7);
+    }
+    KILN_UNROLL for (int i = 0; i < 2; i++) {
+        low[i] = __builtin_shufflevector(x[2 * i], x[2 * i + 1], 0, 8, 1, 9, 4, 12, 5, 13);
+        high[i] = __builtin_shufflevector(x[2 * i], x[2 * i + 1], 2, 10, 3, 11, 6, 14, 7, 15);
+    }
+    KILN_UNROLL for (int i = 0; i < 2; i++, to += 2 * to_stride) {
+        const octet *y = i ? high : low;
+        *(octet *)to = __builtin_shufflevector(y[0], y[1], 0, 1, 8, 9, 4, 5, 12, 13);
+        *(octet *)(to + to_stride) = __builtin_shufflevector(y[0], y[1], 2, 3, 10, 11, 6, 7, 14, 15);
+    }
 }
 
 void kiln_transpose(float *to, int64_t to_stride, const float *from, int64_t from_stride,
                     int64_t rows, int64_t columns) {
-    int64_t whole_rows = rows & -4, whole_columns = columns & -4;
-    for (int64_t i = 0; i < whole_rows; i += 4)
+    int64_t whole_rows = rows & -8, whole_columns = columns & -4;
+    for (int64_t i = 0; i < whole_rows; i += 8)
         for (int64_t j = 0; j < whole_columns; j += 4)
-            transpose_quads(to + j * to_stride + i, to_stride, from + i * from_stride + j,
-                            from_stride);
-    for (int64_t i = 0; i < rows; i++) {
+            transpose_octets(to + j * to_stride + i, to_stride, from + i * from_stride + j,
+                             from_stride);
+    for (int64_t i = whole_columns < columns ? 0 : whole_rows; i < rows; i++) {
         KILN_SCALAR for (int64_t j = i < whole_rows ? whole_columns : 0; j < columns; j++)
             to[j * to_stride + i] = from[i * from_stride + j];
     }

@@ -19,6 +19,7 @@ class Activation(IntEnum):
     TANH = 8
     GELU = 9
     GELU_TANH = 10
+    PRECISE_GELU = 11
 
 
 @dataclass(frozen=True)
