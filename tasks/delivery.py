@@ -63,8 +63,9 @@ def deliver(status: Mapping[str, Any], jobs: Sequence[Job], folder: Path, store:
 def to_json(document: Mapping[str, Any]) -> str:
     """Write a document with one job on each line. `indent` is ten times slower on large ones."""
     head = json.dumps({**document, "jobs": []}, indent=2)
-    jobs = ",\n".join(f"    {json.dumps(job)}" for job in document["jobs"])
-    return head.replace('\n  "jobs": []', f'\n  "jobs": [\n{jobs}\n  ]', 1) + "\n"
+    # Quotes within a text are escaped, so this matches only where a job starts.
+    jobs = json.dumps(document["jobs"])[1:-1].replace(', {"model": ', ',\n    {"model": ')
+    return head.replace('\n  "jobs": []', f'\n  "jobs": [\n    {jobs}\n  ]', 1) + "\n"
 
 
 def _copy_out(

@@ -19,14 +19,15 @@ from graphkiln.tasks.queues import PRIORITY_SEPARATOR
 CHUNK = 1000
 """Jobs handled in one call, so that a huge batch never holds Redis up for more than a moment."""
 
-# One string for a thousand jobs: parsing as many separate replies takes ten times as long.
+# Two strings for a thousand jobs: parsing as many separate replies takes ten times as long.
 _READ_JOBS = """
-local jobs = {}
-for index = ARGV[1], ARGV[2] do
-  local job, spec = redis.call("HGET", KEYS[1], index), redis.call("HGET", KEYS[2], index)
-  if job then table.insert(jobs, '{"spec":' .. spec .. "," .. string.sub(job, 2)) end
+local indices = {}
+for index = ARGV[1], ARGV[2] do table.insert(indices, string.format("%d", index)) end
+local function read(key)
+  local texts = redis.call("HMGET", key, unpack(indices))
+  return texts[1] and "[" .. table.concat(texts, ",") .. "]" or "[]"
 end
-return "[" .. table.concat(jobs, ",") .. "]"
+return { read(KEYS[1]), read(KEYS[2]) }
 """
 
 
@@ -56,9 +57,12 @@ class RedisLedger:
     def jobs(self, batch: str) -> list[Job]:
         keys = batch_key(batch, ":jobs"), batch_key(batch, ":specs")
         jobs: list[Job] = []
-        for start in range(0, self.summary(batch).total, CHUNK):
-            text = self.redis.eval(_READ_JOBS, 2, *keys, start, start + CHUNK - 1)
-            jobs += map(job_from_fields, json.loads(text))
+        total = self.summary(batch).total
+        for start in range(0, total, CHUNK):
+            texts = self.redis.eval(_READ_JOBS, 2, *keys, start, min(start + CHUNK, total) - 1)
+            for fields, spec in zip(*map(json.loads, texts), strict=True):
+                fields["spec"] = spec
+                jobs.append(job_from_fields(fields))
         return jobs
 
     def events(self, batch: str, index: int) -> list[Event]:
