@@ -39,10 +39,19 @@ KINDS = {
     "fallback": "pass only with fallback on",
     "refused": "are refused with a reason",
     "random": "run, but expect the draws of NumPy's generator",
+    "differs": "differ from the expected value for a known reason",
     "wrong": "give a wrong value",
     "crashed": "crash",
 }
 FAULTS = ("wrong", "crashed")
+
+# These still do not pass. docs/operators.md says more.
+KNOWN_DIFFERENCES = {
+    "test_attention_4d_causal_fp16_expanded": "expects a Softmax rounded to float16 at every step",
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "expects ceil_mode's overhang to count as padding; ONNX Runtime does not count it either"
+    ),
+}
 
 _SECONDS_PER_CASE = 300
 _LONGEST_SHAPE = 8
@@ -121,15 +130,20 @@ def _attempt(case: TestCase, fallback: bool) -> Outcome:
                 return Outcome(case.name, "random")
             _compare(case, got, wanted)
     except (AssertionError, AttributeError, TypeError) as error:
+        if case.name in KNOWN_DIFFERENCES:
+            return Outcome(case.name, "differs", KNOWN_DIFFERENCES[case.name])
         return Outcome(case.name, "wrong", " ".join(str(error).split())[:400])
     return Outcome(case.name, "native")
 
 
 def _compare(case: TestCase, got: Sequence[Any], wanted: Sequence[Any]) -> None:
-    # ONNX's runner would not notice that a sequence is too short.
+    # ONNX's runner would not notice that a sequence is too short, and fails on scalars in one.
+    assert len(got) == len(wanted), f"There are {len(got)} values, not {len(wanted)}."
     for have, want in zip(got, wanted, strict=True):
-        assert not isinstance(want, list) or len(have) == len(want), "A sequence's length differs."
-    Runner.assert_similar_outputs(wanted, got, case.rtol, case.atol)
+        if isinstance(want, list):
+            _compare(case, have, want)
+        else:
+            Runner.assert_similar_outputs([want], [have], case.rtol, case.atol)
 
 
 def _is_random(case: TestCase, got: Sequence[Any], wanted: Sequence[Any]) -> bool:

@@ -2,17 +2,24 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import TypeVar
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Scalar, Tensor
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dtypes import FLOAT64
+from graphkiln.pipeline.graph.model import OWN_DOMAIN
 from graphkiln.pipeline.ops.reductions import position_of
 from graphkiln.pipeline.ops.registry import lowering
 
 T = TypeVar("T", Scalar, Tensor)
+
+# A minimax fit to the normal tail over exp(-x * x / 2), within 2e-7 of it for x from 0 to 15.
+_NORMAL_TAIL = (
+    *(0.0351803602, -0.15514894, 0.202827368, -0.0504540186),
+    *(0.126863737, 0.100423894, 0.120672994, 0.119634514),
+)
 
 
 @lowering("Relu")
@@ -108,11 +115,22 @@ def hard_swish(x: Tensor) -> Tensor:
 
 @lowering("Gelu")
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    # Neither form adds 1 to a function near -1, so small results keep their digits.
     if approximate == "tanh":
-        return x * 0.5 * (1 + ir.tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)))
+        return x * ir.sigmoid((x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
     if approximate != "none":
         raise Invalid(f"there is no approximation {approximate!r}")
-    return x * 0.5 * (1 + ir.erf(x * math.sqrt(0.5)))
+    if x.dtype is FLOAT64:
+        return x * 0.5 * (1 + ir.erf(x * math.sqrt(0.5)))
+    return ir.pointwise(lambda element: element * _normal_probability(element), x)
+
+
+def _normal_probability(x: Scalar) -> Scalar:
+    """Return the area under the standard normal curve up to `x`."""
+    t = 1 / (1 + abs(x) * 0.3)
+    ratio = reduce(lambda total, c: (total + c) * t, _NORMAL_TAIL[1:], t * _NORMAL_TAIL[0])
+    tail = ir.exp(x * x * -0.5) * ratio
+    return ir.where(x < 0, tail, 1 - tail)
 
 
 @lowering("Clip")
@@ -134,10 +152,14 @@ def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 
 
 @lowering("LogSoftmax", since=13)
+@lowering("LogSoftmax", domain=OWN_DOMAIN)
 def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    # The peak's own term, 1, is kept out of the sum: beside it, small terms would round away.
+    # Each use subtracts the peak anew, which is cheaper than storing the difference.
     peak = ir.reduce_max(x, axis, keepdims=True)
-    # Subtracting twice is cheaper than storing the difference, and lets a row's loops fuse.
-    return (x - peak) - ir.log(ir.reduce_sum(ir.exp(x - peak), axis, keepdims=True))
+    lower = ir.pointwise(lambda d: ir.where(ir.equal(d, 0), 0, ir.exp(d)), x - peak)
+    ties = ir.reduce_sum(ir.equal(x - peak, 0).cast(x.dtype), axis, keepdims=True)
+    return (x - peak) - log1p(ir.reduce_sum(lower, axis, keepdims=True) + (ties - 1))
 
 
 @lowering("Hardmax", since=13)

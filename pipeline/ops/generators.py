@@ -48,3 +48,26 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -
         return ir.where(ir.equal(places[ir.replaced(i, axis)], i[axis]), pair[1], pair[0])
 
     return ir.Map([*indices.shape[:axis], size, *indices.shape[axis:]], element)
+
+
+@lowering("AffineGrid")
+def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
+    batch, _, *space = read_shape(size)
+    count = len(space)
+    matrices = ir.reshape(theta, [batch, count, count + 1])
+
+    def coordinates(length: Dim) -> Tensor:
+        doubled = ir.arange(length, theta.dtype) * 2
+        if align_corners:
+            return doubled / dims.maximum(length - 1, 1) - 1
+        return (doubled + 1) / length - 1
+
+    axes = [coordinates(length) for length in space]
+
+    def element(n: Dim, *i: Dim) -> Scalar:
+        total = matrices[n, i[-1], count]
+        for axis, values in enumerate(axes):  # The matrices' columns run x, y, z.
+            total += matrices[n, i[-1], count - 1 - axis] * values[i[axis]]
+        return total
+
+    return ir.Map([batch, *space, count], element)

@@ -56,6 +56,8 @@ def function_body(node: Node, inputs: Sequence[Tensor | None]) -> Graph | None:
     schema: Any = find_schema(node.domain, node.op, node.version)
     if schema is None or not (schema.has_function or schema.has_context_dependent_function):
         return None
+    if node.domain or node.subgraphs:  # The body's opset, or the values that it reads, are unknown.
+        return None
     caller = export_node(node)
     caller.input[:] = [f"in{n}" if x else "" for n, x in enumerate(inputs)]
     caller.output[:] = [f"out{n}" if y else "" for n, y in enumerate(node.outputs)]

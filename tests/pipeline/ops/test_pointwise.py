@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 
@@ -60,3 +62,15 @@ def test_circular_functions_are_right_to_the_last_bit_but_one_over_all_of_float3
     for have, function in zip(got.values(), [np.sin, np.cos, np.tan], strict=True):
         with np.errstate(invalid="ignore"):
             np.testing.assert_allclose(have, function(x.astype(np.float64)), 2e-7, atol=1e-45)
+
+
+def test_gelu_keeps_its_digits_far_below_zero():
+    x = np.linspace(-9, 9, 1001, dtype=np.float32)
+    model = model_of("float[n] x", lines('Gelu<approximate="{}">(x)', ["none", "tanh"]))
+    with build(model) as compiled:
+        exact, approximate = compiled.run({"x": x}).values()
+    wanted = [v * math.erfc(-v / math.sqrt(2)) / 2 for v in x.tolist()]
+    np.testing.assert_allclose(exact, wanted, rtol=4e-6)
+    wide = x.astype(np.float64)
+    inner = math.sqrt(8 / math.pi) * (wide + 0.044715 * wide**3)
+    np.testing.assert_allclose(approximate, wide / (1 + np.exp(-inner)), rtol=2e-5)
