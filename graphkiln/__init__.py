@@ -4,7 +4,12 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from graphkiln import backend as backend
+    from graphkiln.api import compile as compile
+    from graphkiln.pipeline.options.image_settings import image_settings as image_settings
+    from graphkiln.runtime import load as load
     from graphkiln.runtime.errors import GraphKilnError as GraphKilnError
+    from graphkiln.workers.batch import submit as submit
 
 __version__ = "0.1.0"
 

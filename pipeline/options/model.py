@@ -100,9 +100,9 @@ class Options(BaseModel):
 
     fallback: Annotated[bool, _PLACEMENT] = True
     """Let the source framework run the nodes that cannot be compiled."""
-    exclude_engines: Annotated[list[EngineName], Names, _PLACEMENT] = []
+    exclude_engines: Annotated[list[EngineName], Names, _PREPROCESS] = []
     """Engines that take no node."""
-    pin: Annotated[dict[str, EngineName], Pairs, _PLACEMENT] = {}
+    pin: Annotated[dict[str, EngineName], Pairs, _PREPROCESS] = {}
     """Engines by source node name."""
 
     fusions: Annotated[dict[str, bool], Pairs, _FUSION] = {}

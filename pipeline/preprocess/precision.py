@@ -85,6 +85,9 @@ def plan_precisions(graph: Graph, options: Options) -> dict[Node, str]:
         if plan[node] == "follow":
             makers = (value.producer for value in node.reads if not value.is_weight)
             plan[node] = next((plan.get(maker, "fp32") for maker in makers if maker), "fp32")
+        pins = {options.pin.get(source) for source in node.sources}
+        if "framework" in pins or "native" in options.exclude_engines:
+            plan[node] = "fp32"  # The framework gets the source's own nodes and weights.
     return plan
 
 

@@ -51,6 +51,7 @@ def test_a_convolution_s_weights_are_narrowed_by_output_channel(precision):
     ("precision", "options", "notes"),
     [
         ("mixed_fp16", {}, "2 in fp16, 1 in fp32. Kept in fp32: embed."),
+        ("fp16", {"pin": "head:framework"}, "Kept in fp32: head."),
         ("fp16", {"op_precisions": "Gemm:fp32,MatMul:follow"}, "Kept in fp32: dense, head."),
         (
             "int8",
@@ -60,7 +61,9 @@ def test_a_convolution_s_weights_are_narrowed_by_output_channel(precision):
     ],
 )
 def test_a_node_s_precision_beats_its_op_s_which_beats_the_mode(precision, options, notes):
-    model = build(parse(TIED, **WEIGHTS), precision=precision, options=options, verify=True)
+    model = build(
+        parse(TIED, **WEIGHTS), precision=precision, options=options, fallback=True, verify=True
+    )
     assert notes in " ".join(model.description.notes)
 
 
