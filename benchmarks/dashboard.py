@@ -21,6 +21,8 @@ WIDTHS = {"wide": 1200, "narrow": 390}
 MODELS = ("churn", "fraud-eu", "fraud-us", "ranker", "spam")
 VARIANTS = {"profiles": {f"batch{size}": {"dims": {"batch": size}} for size in (1, 8, 64)}}
 
+_HIDE_TEXT = "text => document.body.innerHTML = document.body.innerHTML.replaceAll(text, '')"
+
 
 def fill(rig: Rig) -> tuple[str, str]:
     """Run a schedule, and then leave a batch half done. Return the two batches."""
@@ -46,13 +48,14 @@ def time_opening(browser: Browser, url: str) -> float:
     return seconds
 
 
-def photograph(browser: Browser, pages: Mapping[str, str], folder: Path) -> None:
+def photograph(browser: Browser, pages: Mapping[str, str], folder: Path, work: str) -> None:
     for scheme, size in product(("light", "dark"), WIDTHS):
         page = browser.new_page(
             color_scheme=scheme, viewport={"width": WIDTHS[size], "height": 400}
         )
         for name, url in pages.items():
             page.goto(url)
+            page.evaluate(_HIDE_TEXT, f"{work}/")
             page.screenshot(path=folder / f"{name}-{scheme}-{size}.png", full_page=True)
         page.close()
 
@@ -75,7 +78,10 @@ def main(screenshots: str | None = None) -> None:
             paths |= {"batch": f"batches/{running}", "job": f"batches/{ended}/jobs/0"}
             paths["schedule"] = "schedules/nightly"
             photograph(
-                browser, {name: f"{url}/{path}" for name, path in paths.items()}, Path(screenshots)
+                browser,
+                {name: f"{url}/{path}" for name, path in paths.items()},
+                Path(screenshots),
+                work,
             )
 
 
