@@ -14,41 +14,17 @@
  * from entries that meet small weights, takes no part and is computed in plain arithmetic.
  */
 #include "gemm_fast.h"
-#include "strip.h"
+#include "bands.h"
 
-#define HEIGHT (TILE_ROWS - 1) /* Pairing needs the registers of one row. */
-#define STEP 8                 /* The depth of one round of the tile's loop. */
-#define HEADER 16              /* Floats before a packed tile; they hold each row's sum of a0 a1. */
 #define MOST_LINES 160         /* In a band. */
+#define LEAST_LINES 72         /* In a band, if it is cut only to give each thread one. */
 #define WIDTH (2 * PANEL)
-#define MOST_IMBALANCE 256.0f /* In energy: it costs four bits. */
-
-typedef float octet __attribute__((ext_vector_type(STEP), aligned(4)));
-
-/* One row of a product's left operand, made from one row of A or, for Strassen, two. */
-typedef struct {
-    int64_t rows[2]; /* Negative if absent. */
-    float scales[2]; /* What the row was divided by; negative if it takes no part. */
-} line;
-
-/* A band is the lines that meet a block of weights while it is in the first-level cache. Its
- * first line is zero, so its products are the sums of b0 b1. A round packs some bands, then
- * multiplies them. */
-typedef struct {
-    const kiln_gemm_arguments *gemm;
-    int paired, strassen;
-    int64_t item_rows, item_lines, lines;
-    int64_t tiles, block_depth, band_floats, thread_floats;
-    int64_t first_band; /* Of this round. */
-    line *line_table;   /* [band][tiles * HEIGHT] */
-    float *packed;      /* [band][chunk][product][tile]: a header, then [step][HEIGHT][STEP]. */
-    float *workspaces;  /* One for each thread. */
-} plan;
 
 static int may_pair(const kiln_context *context) {
     return LANES == 8 && context->services->cpu_traits & KILN_SEPARATE_ADDERS;
 }
 
+/* Below these sizes the extra passes over A, B and C cost more than the eighth that is saved. */
 static int strassen_pays(const kiln_gemm_arguments *g) {
     return g->item_rows >= 16 && g->rows >= 96 && g->depth >= 256 && g->columns >= 256;
 }
@@ -56,103 +32,6 @@ static int strassen_pays(const kiln_gemm_arguments *g) {
 int kiln_gemm_fast_pays(const kiln_context *context, const kiln_gemm_arguments *g) {
     if (!g->depth_energies || g->depth_energies[0] < 0) return 0;
     return strassen_pays(g) || (may_pair(context) && g->rows >= 24);
-}
-
-/* ---- Packing A ---- */
-
-KILN_INLINE octet octet_load(const float *from) { return *(const octet *)from; }
-
-KILN_INLINE float octet_sum(octet x) {
-    return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
-}
-
-/* A power of two near the row's norm, 0 for a row of zeros, or -1 if it takes no part. */
-static float row_scale(const float *a, const float *energies, int64_t depth) {
-    octet own[2] = {0, 0}, met[2] = {0, 0};
-    for (int64_t k = 0; k < depth; k += 2 * STEP) {
-        KILN_UNROLL for (int u = 0; u < 2; u++) {
-            octet x = octet_load(a + k + u * STEP), square = x * x;
-            own[u] += square;
-            met[u] += square * octet_load(energies + k + u * STEP);
-        }
-    }
-    float energy = octet_sum(own[0] + own[1]);
-    if (energy == 0) {
-        for (int64_t k = 0; k < depth; k++)
-            if (a[k] != 0) return -1;
-        return 0;
-    }
-    if (!(energy > 0x1p-80f && energy < 0x1p80f)) return -1;
-    if (energy > MOST_IMBALANCE * octet_sum(met[0] + met[1])) return -1;
-    int32_t exponent = __builtin_bit_cast(int32_t, energy) >> 23;
-    return __builtin_bit_cast(float, (exponent + 128) / 2 << 23);
-}
-
-static line describe_line(const plan *p, int64_t band, int64_t place) {
-    const kiln_gemm_arguments *g = p->gemm;
-    line l = {{-1, -1}, {0, 0}};
-    int64_t number = band * (p->tiles * HEIGHT - 1) + place - 1;
-    if (place == 0 || number >= p->lines) return l;
-    int64_t within = number % p->item_lines << p->strassen;
-    for (int half = 0; half <= p->strassen && within + half < p->item_rows; half++) {
-        l.rows[half] = number / p->item_lines * p->item_rows + within + half;
-        l.scales[half] = row_scale(g->a + l.rows[half] * g->a_stride, g->depth_energies, g->depth);
-    }
-    return l;
-}
-
-/* Packs one chunk of a line. Products lie `stride` apart, in the order of `multiply_chunk`. */
-KILN_INLINE void pack_chunk(int strassen, const float *const *rows, const float *factors,
-                            int64_t depth, float *to, int64_t stride, int64_t r) {
-    const int products = strassen ? 7 : 1;
-    octet terms[7] = {0};
-    for (int64_t k = 0; k < depth; k += STEP) {
-        octet a11 = octet_load(rows[0] + k) * factors[0], operands[7] = {a11};
-        if (strassen) {
-            octet a12 = octet_load(rows[0] + depth + k) * factors[0];
-            octet a21 = octet_load(rows[1] + k) * factors[1];
-            octet a22 = octet_load(rows[1] + depth + k) * factors[1];
-            operands[1] = a21 + a22;
-            operands[2] = operands[1] - a11;
-            operands[3] = a22;
-            operands[4] = a12;
-            operands[5] = a11 - a21;
-            operands[6] = a12 - operands[2];
-        }
-        KILN_UNROLL for (int i = 0; i < products; i++) {
-            *(octet *)(to + i * stride + HEADER + k * HEIGHT + r * STEP) = operands[i];
-            terms[i] += operands[i] * operands[i].s10325476;
-        }
-    }
-    KILN_UNROLL for (int i = 0; i < products; i++) to[i * stride + r] = -0.5f * octet_sum(terms[i]);
-}
-
-static void pack_tile(const void *arguments, int64_t item, int32_t thread) {
-    static const float zeros[2 * BLOCK_DEPTH];
-    const plan *p = arguments;
-    const kiln_gemm_arguments *g = p->gemm;
-    int64_t band = item / p->tiles, number = item % p->tiles;
-    for (int64_t r = 0; r < HEIGHT; r++) {
-        line l = describe_line(p, p->first_band + band, number * HEIGHT + r);
-        p->line_table[item * HEIGHT + r] = l;
-        float *chunk = p->packed + band * p->band_floats;
-        for (int64_t k = 0, depth; k < g->depth; k += depth << p->strassen) {
-            depth = kiln_min(p->block_depth, (g->depth - k) >> p->strassen);
-            const float *rows[2];
-            float factors[2];
-            for (int half = 0; half < 2; half++) {
-                int takes_part = l.scales[half] > 0;
-                rows[half] = takes_part ? g->a + l.rows[half] * g->a_stride + k : zeros;
-                factors[half] = takes_part ? 1 / l.scales[half] : 0;
-            }
-            int64_t floats = HEADER + depth * HEIGHT, stride = p->tiles * floats;
-            if (p->strassen)
-                pack_chunk(1, rows, factors, depth, chunk + number * floats, stride, r);
-            else
-                pack_chunk(0, rows, factors, depth, chunk + number * floats, stride, r);
-            chunk += (p->strassen ? 7 : 1) * stride;
-        }
-    }
 }
 
 /* ---- Products ---- */
@@ -389,7 +268,10 @@ kiln_status kiln_gemm_fast(const kiln_context *context, const kiln_gemm_argument
     p.item_rows = p.strassen ? g->item_rows : g->rows;
     p.item_lines = (p.item_rows + p.strassen) >> p.strassen;
     p.lines = g->rows / p.item_rows * p.item_lines;
-    p.tiles = kiln_divide_up(even_part(p.lines, MOST_LINES - 1, 1) + 1, HEIGHT);
+    /* With lines enough, each thread has bands of its own, which then stay in its cache. */
+    int64_t together = kiln_max(1, kiln_min(context->threads, p.lines / LEAST_LINES));
+    p.rounds = kiln_divide_up(p.lines, (MOST_LINES - 1) * together);
+    p.tiles = kiln_divide_up(kiln_divide_up(p.lines, p.rounds * together) + 1, HEIGHT);
     int64_t depth = g->depth >> p.strassen;
     p.block_depth = even_part(depth, BLOCK_DEPTH, STEP);
     int64_t tile_floats = kiln_divide_up(depth, p.block_depth) * HEADER + depth * HEIGHT;
@@ -398,16 +280,16 @@ kiln_status kiln_gemm_fast(const kiln_context *context, const kiln_gemm_argument
 
     int64_t bands = kiln_divide_up(p.lines, p.tiles * HEIGHT - 1);
     int64_t across = kiln_divide_up(g->columns, WIDTH);
-    int64_t round = kiln_min(bands, context->threads);
-    int64_t floats = round * p.band_floats + context->threads * p.thread_floats;
-    p.packed = kiln_scratch(context, floats * 4 + round * p.tiles * HEIGHT * (int64_t)sizeof(line));
+    int64_t floats = together * p.band_floats + context->threads * p.thread_floats;
+    int64_t table_bytes = together * p.tiles * HEIGHT * (int64_t)sizeof(line);
+    p.packed = kiln_scratch(context, floats * 4 + table_bytes);
     if (!p.packed) return KILN_OUT_OF_MEMORY;
-    p.workspaces = p.packed + round * p.band_floats;
+    p.workspaces = p.packed + together * p.band_floats;
     p.line_table = (line *)(p.packed + floats);
-    for (; p.first_band < bands; p.first_band += round) {
-        round = kiln_min(round, bands - p.first_band);
-        kiln_parallel_for(context, pack_tile, &p, round * p.tiles);
-        kiln_parallel_for(context, run_band, &p, round * across);
+    for (; p.round < p.rounds; p.round++) {
+        int64_t count = kiln_divide_up(bands - p.round, p.rounds);
+        kiln_parallel_for(context, kiln_pack_band_tile, &p, count * p.tiles);
+        kiln_parallel_for(context, run_band, &p, count * across);
     }
     return KILN_OK;
 }
