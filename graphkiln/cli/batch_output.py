@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from rich.text import Text
 
@@ -34,8 +35,9 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
-def local_time(stamp: str | None) -> str:
-    return f"{datetime.fromisoformat(stamp).astimezone():%Y-%m-%d %H:%M:%S}" if stamp else ""
+def local_time(stamp: str, zone: str | None = None) -> str:
+    moment = datetime.fromisoformat(stamp).astimezone(ZoneInfo(zone) if zone else None)
+    return f"{moment:%Y-%m-%d %H:%M:%S}"
 
 
 def variant(job: Mapping[str, Any]) -> str:

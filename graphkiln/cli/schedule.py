@@ -105,16 +105,16 @@ def history(
     from graphkiln.workers.runs import run_document
 
     with _runs() as runs:
-        runs.settled(name)
+        zone = runs.settled(name).zone
         found = [run_document(one) for one in runs.schedules.history(name, limit)]
         _warn_if_unserved(runs)
     if as_json:
         return print_json({"schedule": name, "runs": found})
-    rows = table("Due", "Outcome", "Batch", "Note")
+    rows = table(f"Due ({zone})", "Outcome", "Batch", "Note")
     rows.columns[2].no_wrap = True
     for one in found:
         note = printable(one["note"])
-        rows.add_row(local_time(one["due"]), styled(one["outcome"]), one["batch"], note)
+        rows.add_row(local_time(one["due"], zone), styled(one["outcome"]), one["batch"], note)
     return out.print(rows if found else f"{name} has not run yet.")
 
 
@@ -155,7 +155,8 @@ def _show(runs: "Runs", names: list[str], as_json: bool) -> None:
         return print_json({"schedules": found})
     rows = table("Name", "When", "Next", "Last run", "Channel")
     for one in found:
-        due = "paused" if one["paused"] else local_time(one["next"]) + " (overdue)" * one["overdue"]
+        due = "paused" if one["paused"] else local_time(one["next"], one["tz"])
+        due += " (overdue)" * one["overdue"]
         last = styled(one["last"]["outcome"]) if one["last"] else ""
         rows.add_row(one["name"], f"{one['cron']} {one['tz']}", due, last, one["channel"])
         if one["webhook_error"]:

@@ -53,7 +53,11 @@ class Folder:
             os.unlink(self.locate(name))
 
     def list(self, prefix: str) -> Iterator[Listing]:
-        for folder, _, names in os.walk(self.locate(prefix)):
+        def refuse(error: OSError) -> None:  # Or pins that cannot be listed would seem absent.
+            if not isinstance(error, FileNotFoundError):
+                raise self.explain(error) from None
+
+        for folder, _, names in os.walk(self.locate(prefix), onerror=refuse):
             for path in (os.path.join(folder, name) for name in names):
                 with suppress(FileNotFoundError):
                     status = os.stat(path)

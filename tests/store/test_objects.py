@@ -130,3 +130,11 @@ def test_large_files_that_differ_only_at_the_start_are_told_apart(store, tmp_pat
         (tmp_path / "file").write_bytes(content)
         assert store.put_file(tmp_path / "file") == hashlib.sha256(content).hexdigest()
     assert upkeep.measure(store).objects == 2
+
+
+def test_nothing_is_collected_if_the_pins_cannot_be_read(store):
+    key = store.put(b"model")
+    store.files.write("pins", b"not a folder")
+    with pytest.raises(UnreachableError):
+        upkeep.collect(store, max_bytes=0, min_age=0)
+    assert store.holds([key])
