@@ -21,7 +21,7 @@ from graphkiln.pipeline.codegen.targets import find_target
 from graphkiln.pipeline.codegen.toolchain import KERNELS
 from graphkiln.store import open_store
 
-ROUNDS = 3
+MOST_COMPILE_ROUNDS = 3
 
 # A worker is warm once it has compiled something: here the same model, into another store.
 _WARM_COMPILE = """
@@ -77,7 +77,7 @@ def compile_time(settings: Settings, report: Report) -> None:
         }
         if settings.iree:
             runs["iree"] = _prepare_iree(model, settings.iree, settings.scratch())
-        seconds = _medians(runs, ROUNDS)
+        seconds = _medians(runs, min(settings.rounds, MOST_COMPILE_ROUNDS))
         ratios = [times(seconds[2] / ours) for ours in seconds[:2]] if settings.iree else []
         report.row(model.name, *(f"{each:.2f}" for each in seconds), *ratios)
 

@@ -33,6 +33,7 @@ void *calloc(size_t, size_t);
 void *realloc(void *, size_t);
 int posix_memalign(void **, size_t, size_t);
 void free(void *);
+int madvise(void *, size_t, int);
 
 struct timespec {
     int64_t seconds, nanoseconds;
@@ -41,9 +42,10 @@ int clock_gettime(int, struct timespec *);
 
 #ifdef __APPLE__
 enum { CLOCK_MONOTONIC = 6 };
+enum { MADV_HUGEPAGE = 0 }; /* There is no such advice; this is MADV_NORMAL. */
 int pthread_atfork(void (*)(void), void (*)(void), void (*)(void));
 #else
-enum { CLOCK_MONOTONIC = 1 };
+enum { CLOCK_MONOTONIC = 1, MADV_HUGEPAGE = 14 };
 /* glibc keeps pthread_atfork in a static archive, as a wrapper like this one. */
 int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *);
 static inline int pthread_atfork(void (*before)(void), void (*parent)(void), void (*child)(void)) {

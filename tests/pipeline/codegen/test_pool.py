@@ -126,4 +126,5 @@ def test_blocks_are_aligned_kept_and_refused_when_impossible(library):
         assert [allocate(kiln, slot, ctypes.c_int64(slot)) for slot in range(100)] == blocks
         assert not allocate(kiln, 0, ctypes.c_int64(-8))
         assert not allocate(kiln, 0, ctypes.c_int64(1 << 60))
-        assert allocate(kiln, 0, ctypes.c_int64(8))
+        assert not allocate(kiln, 0, ctypes.c_int64((1 << 63) - 1))
+        assert allocate(kiln, 0, ctypes.c_int64(3 << 20)) % (2 << 20) == 0
