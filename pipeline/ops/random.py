@@ -121,11 +121,16 @@ def multinomial(
 
 
 @lowering("Dropout", widen=False)
-def dropout_with_float_mask(x: Tensor, *, ratio: float = 0.5, is_test: int = 1) -> list[Tensor]:
+def dropout_by_attribute(x: Tensor, *, ratio: float = 0.5, is_test: int = 0) -> list[Tensor]:
     if is_test:
-        return [x, ir.full(x.shape, 1, x.dtype)]
+        return dropout_with_float_mask(x)
     y, mask = dropout(x, ir.constant(ratio, FLOAT32), ir.constant(True, BOOL))
     return [y, mask.cast(x.dtype)]
+
+
+@lowering("Dropout", since=7, widen=False)
+def dropout_with_float_mask(x: Tensor, *, ratio: float = 0.5) -> list[Tensor]:
+    return [x, ir.full(x.shape, 1, x.dtype)]
 
 
 @lowering("Dropout", since=10, widen=False)

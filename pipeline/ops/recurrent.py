@@ -18,6 +18,15 @@ Activation = Callable[[Tensor], Tensor]
 
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
+
+def _affine(x: Tensor, *, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    return x * alpha + beta
+
+
+def _scaled_tanh(x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    return ir.tanh(x * beta) * alpha
+
+
 # With the parameters that each takes from the node's lists, while those last.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
     "relu": (activations.relu, ()),
@@ -29,8 +38,8 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
     "thresholdedrelu": (activations.thresholded_relu, ("alpha",)),
     "elu": (activations.elu, ("alpha",)),
     "hardsigmoid": (activations.hard_sigmoid, ("alpha", "beta")),
-    "affine": (lambda x, alpha=1.0, beta=0.0: x * alpha + beta, ("alpha", "beta")),
-    "scaledtanh": (lambda x, alpha=1.0, beta=1.0: ir.tanh(x * beta) * alpha, ("alpha", "beta")),
+    "affine": (_affine, ("alpha", "beta")),
+    "scaledtanh": (_scaled_tanh, ("alpha", "beta")),
 }
 
 

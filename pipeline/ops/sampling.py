@@ -163,23 +163,28 @@ def col_to_im(
     sizes, taps = read_shape(image_shape), read_shape(block_shape)
     leading = (columns.shape[0], columns.shape[1] // dims.maximum(dims.product(taps), 1))
     image = ir.full((*leading, *sizes), 0, columns.dtype)
-    axes = Window.over(image, taps, strides, dilations, pads, "NOTSET").slide(sizes)
+    window = Window.over(image, taps, strides, dilations, pads, "NOTSET")
+    axes = window.slide(sizes)
     counts = [axis.outputs for axis in axes]
     wanted = (leading[0], leading[1] * dims.product(taps), dims.product(counts))
     columns = with_shape(columns, wanted, "columns")
+    ends = [size + pad for size, pad in zip(sizes, window.pads[len(axes) :], strict=True)]
+    padded = ir.Assembly(
+        columns.dtype, (*leading, *(a.before + n for a, n in zip(axes, ends, strict=True)))
+    )
+    padded.place(ir.full(padded.shape, 0, columns.dtype))
 
-    def term(index: Index, inner: Index) -> Scalar:
-        steps = [i - a.input(0, tap) for a, i, tap in zip(axes, index[2:], inner, strict=True)]
-        outputs = [
-            dims.clamp(n // a.stride, 0, a.outputs - 1) for a, n in zip(axes, steps, strict=True)
-        ]
-        hit = dims.product(map(dims.equals, positions(axes, tuple(outputs), inner), index[2:]))
-        row = ir.flat_index((index[1], *inner), (leading[1], *taps))
-        return ir.where(
-            ir.scalar(hit, BOOL), columns[index[0], row, ir.flat_index(outputs, counts)], 0
-        )
+    def store(item: Dim, channel: Dim, *index: Dim) -> tuple[Index, Scalar]:
+        tap, output = index[: len(axes)], index[len(axes) :]
+        place = (a.input(o, t) + a.before for a, o, t in zip(axes, output, tap, strict=True))
+        row = ir.flat_index((channel, *tap), (leading[1], *taps))
+        return (item, channel, *place), columns[item, row, ir.flat_index(output, counts)]
 
-    return ir.reduction("maximum" if columns.dtype is BOOL else "add", image.shape, taps, term)
+    padded.write(
+        (*leading, *taps, *counts), store, combine="or" if columns.dtype is BOOL else "add"
+    )
+    corner = (0, 0, *(axis.before for axis in axes))
+    return ir.Map(image.shape, lambda *i: padded[[a + b for a, b in zip(i, corner, strict=True)]])
 
 
 @lowering("MaxUnpool", widen=False)

@@ -58,7 +58,7 @@ def stft(
     size = _positive(size, "its frame length")
     ir.require(samples - size, "its signal is shorter than a frame")
     shape = (batch, dims.maximum(samples - size, 0) // hop + 1, size, parts)
-    frames = ir.Map(shape, lambda n, frame, i, part: signal[n, frame * hop + i, part])
+    frames: Tensor = ir.Map(shape, lambda n, frame, i, part: signal[n, frame * hop + i, part])
     frames = frames * ir.reshape(window, [size, 1]) if window else frames
     return _spectrum(frames, bool(onesided)).cast(x.dtype)
 

@@ -50,7 +50,13 @@ def attention(
         past = with_shape(past, (2, *past.shape[1:]), "past").cast(wide)
     pasts = [past and ir.reshape(ir.narrow(past, 0, n, 1), past.shape[1:]) for n in range(2)]
     y, keys, values = multi_head_attention(
-        *(query, key, value, None, mask, score_bias and score_bias.cast(wide), *pasts),
+        query,
+        key,
+        value,
+        mask=mask,
+        score_bias=score_bias and score_bias.cast(wide),
+        past_key=pasts[0],
+        past_value=pasts[1],
         num_heads=num_heads,
         mask_filter_value=mask_filter_value,
         scale=scale,

@@ -1,8 +1,7 @@
 """Operators that prepare features."""
 
+import math
 from collections.abc import Sequence
-
-import numpy as np
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor, Unsupported
@@ -51,7 +50,7 @@ def imputer(
     replaced_value_int64: int = 0,
 ) -> Tensor:
     replaced = replaced_value_float if x.dtype.is_float else replaced_value_int64
-    missing = ir.is_nan(x) if np.isnan(replaced) else ir.equal(x, replaced)
+    missing: Tensor = ir.is_nan(x) if math.isnan(replaced) else ir.equal(x, replaced)
     return ir.where(missing, _per_feature(imputed_value_floats or imputed_value_int64s, x), x)
 
 

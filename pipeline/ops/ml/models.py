@@ -17,7 +17,8 @@ from graphkiln.pipeline.ops.ml import DOMAIN
 from graphkiln.pipeline.ops.ml.forest import MODES, Forest
 from graphkiln.pipeline.ops.registry import lowering
 
-Ints, Floats = Sequence[int], Sequence[float]
+Ints = Sequence[int]
+Floats = Sequence[float]
 
 
 def _transformed(scores: Tensor, transform: str) -> Tensor:

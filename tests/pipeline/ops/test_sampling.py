@@ -61,3 +61,12 @@ def test_max_unpool():
     check(model, feeds)
     with build(model) as compiled:
         assert_fails(compiled, feeds | {"at": feeds["at"] + 3}, "outside its output")
+
+
+def test_volumes_fold_with_all_sizes_given_at_run_time():
+    model = model_of(
+        "float[1,10,12] x, int64[3] size, int64[3] block", "y = Col2Im(x, size, block)"
+    )
+    check(
+        model, {"x": normal(1, 10, 12), "size": np.array([3, 4, 5]), "block": np.array([1, 1, 5])}
+    )
