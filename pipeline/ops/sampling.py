@@ -13,7 +13,6 @@ from graphkiln.pipeline.graph.dtypes import BOOL, FLOAT64
 from graphkiln.pipeline.ops.matmul import matmul
 from graphkiln.pipeline.ops.operands import with_shape
 from graphkiln.pipeline.ops.registry import lowering
-from graphkiln.pipeline.ops.shapes import read_shape
 from graphkiln.pipeline.ops.windows import Axis, Ints, Window, positions
 
 _MODES = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}
@@ -160,8 +159,8 @@ def col_to_im(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    sizes, taps = read_shape(image_shape), read_shape(block_shape)
-    leading = (columns.shape[0], columns.shape[1] // dims.maximum(dims.product(taps), 1))
+    sizes, taps = _positive_sizes(image_shape), _positive_sizes(block_shape)
+    leading = (columns.shape[0], columns.shape[1] // dims.product(taps))
     image = ir.full((*leading, *sizes), 0, columns.dtype)
     window = Window.over(image, taps, strides, dilations, pads, "NOTSET")
     axes = window.slide(sizes)
@@ -185,6 +184,13 @@ def col_to_im(
     )
     corner = (0, 0, *(axis.before for axis in axes))
     return ir.Map(image.shape, lambda *i: padded[[a + b for a, b in zip(i, corner, strict=True)]])
+
+
+def _positive_sizes(sizes: Tensor) -> list[Dim]:
+    ir.require_all(
+        (sizes > 0) & (sizes <= dims.MAX_SIZE), f"a size is not from 1 to {dims.MAX_SIZE}"
+    )
+    return ir.read_ints(sizes, 1, dims.MAX_SIZE)
 
 
 @lowering("MaxUnpool", widen=False)
