@@ -96,15 +96,17 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    if (a.rank, b.rank) != (2, 2):
-        raise ir.Invalid("its first two inputs must be matrices")
-    left = ir.transpose(a, [1, 0] if transA else [0, 1]).cast(a.dtype.wide)
+    if a.rank == 0 or b.rank != 2:
+        raise ir.Invalid("its first input must have an axis, and its second must be a matrix")
+    left = ir.unsqueeze(a, 0) if a.rank == 1 else ir.move_axis(a, -1, -2) if transA else a
+    left = left.cast(a.dtype.wide)
     if left.dtype is FLOAT32:
         y = _float_product(left, b, transposed=bool(transB))
     elif left.dtype.is_float or (alpha % 1, beta % 1) == (0, 0):
         y = matmul(left, ir.transpose(b, [1, 0] if transB else [0, 1]))
     else:
         raise ir.Unsupported("it scales integers by a fraction")
+    y = ir.reshape(y, y.shape[1:]) if a.rank == 1 else y
     y = y if alpha == 1 else y * alpha
     if c and beta:
         y += ir.broadcast_to(c.cast(y.dtype) if beta == 1 else c.cast(y.dtype) * beta, y.shape)

@@ -193,7 +193,8 @@ KILN_INLINE void find_largest(int keep, int bias, const head *h, key_block *b, i
     for (int64_t key = 0; key < keys; key++) {
         EACH_VECTOR(v) {
             int64_t at = key * PANEL + v * LANES;
-            vector score = apply_masks(keep, bias, fill, b, at, vector_load(b->scores + at) * scale);
+            vector score = vector_load(b->scores + at) * scale;
+            score = apply_masks(keep, bias, fill, b, at, score);
             vector_store(b->scores + at, score);
             largest[v] = vector_max(score, largest[v]);
         }
@@ -289,12 +290,14 @@ static void finish_panel(const head *h, query_panel *q, float *scores) {
     kiln_transpose(h->output + q->first * stride, stride, q->sums, PANEL, a->value_depth, q->count);
     for (int64_t i = 0; i < q->count; i++) {
         float total = q->total[i / LANES][i % LANES], largest = q->largest[i / LANES][i % LANES];
-        if (!(total > 0) || (q->skipped && largest < VISIBLE)) attend_alone(h, q->first + i, scores);
+        if (!(total > 0) || (q->skipped && largest < VISIBLE))
+            attend_alone(h, q->first + i, scores);
     }
 }
 
 static head find_head(const kiln_attention_arguments *a, int64_t number) {
-    int64_t batch = number / a->heads, own = number % a->heads, shared = own / kiln_max(a->group, 1);
+    int64_t batch = number / a->heads, own = number % a->heads;
+    int64_t shared = own / kiln_max(a->group, 1);
 #define AT(name, index) (a->name + batch * a->name##_strides.batch + index * a->name##_strides.head)
     return (head){a, AT(query, own), AT(key, shared), AT(value, shared),
                   a->bias ? AT(bias, own) : 0, a->keep ? AT(keep, own) : 0, AT(output, own)};
@@ -323,14 +326,13 @@ static line_column look_ahead(const plan *p, int64_t item, const head *h, const 
     const kiln_attention_arguments *a = h->a;
     int64_t column = turn / 4 * LINE_FLOATS, last = key == a->keys;
     if (column >= a->depth || (turn % 4 >= 2 && !last)) return (line_column){0};
+    int64_t row = item % p->parts * p->item_queries;
+    int64_t next_row = (item + 1) % p->parts * p->item_queries;
     switch (turn % 4) {
     case 0: return lines_at((last ? next : h)->key, a->key_strides.row, last ? 0 : key, column);
     case 1: return lines_at((last ? next : h)->value, a->value_strides.row, last ? 0 : key, column);
-    case 2:
-        return lines_at(h->output, a->output_strides.row, item % p->parts * p->item_queries, column);
-    default:
-        return lines_at(next->query, a->query_strides.row, (item + 1) % p->parts * p->item_queries,
-                        column);
+    case 2: return lines_at(h->output, a->output_strides.row, row, column);
+    default: return lines_at(next->query, a->query_strides.row, next_row, column);
     }
 }
 

@@ -22,7 +22,7 @@ typedef struct {
     int paired, strassen;
     int64_t item_rows, item_lines, lines;
     int64_t tiles, block_depth, band_floats, thread_floats;
-    int64_t round, rounds; /* A round's bands lie `rounds` apart, so each thread keeps to its rows. */
+    int64_t round, rounds; /* A round's bands lie `rounds` apart, so a thread keeps its rows. */
     line *line_table;   /* [band][tiles * HEIGHT] */
     float *packed;      /* [band][chunk][product][tile]: a header, then [step][HEIGHT][STEP]. */
     float *workspaces;  /* One for each thread. */

@@ -55,7 +55,8 @@ KILN_INLINE void widen_rows(kiln_storage storage, const kiln_gemm_arguments *g, 
     for (int64_t step = start; step < start + steps;) {
         int64_t panel = step / g->depth, end = kiln_min(start + steps, (panel + 1) * g->depth);
         vector factors[TILE_VECTORS];
-        TILE_EACH(1, r, v) factors[v] = column_factors(g->widening_scales, panel * PANEL + v * LANES);
+        TILE_EACH(1, r, v)
+        factors[v] = column_factors(g->widening_scales, panel * PANEL + v * LANES);
         for (; step < end; step++, to += PANEL) {
             TILE_EACH(1, r, v)
             vector_store(to + v * LANES,
@@ -87,9 +88,10 @@ static void finish_row(const kiln_gemm_arguments *g, const vector *sums, int64_t
 KILN_INLINE void stream_panels(kiln_storage storage, const kiln_gemm_arguments *g, int64_t row,
                                const int64_t *panels) {
     const float *a = g->a + row * g->a_stride;
+    const int64_t panel_bytes = g->depth * PANEL * storage_bytes(storage);
     const char *weights[STREAMS];
     KILN_UNROLL for (int s = 0; s < STREAMS; s++)
-        weights[s] = (const char *)g->weights + panels[s] * g->depth * PANEL * storage_bytes(storage);
+        weights[s] = (const char *)g->weights + panels[s] * panel_bytes;
     tile t;
     tile_clear(&t, STREAMS);
     for (int64_t k = 0; k < g->depth; k++) {
@@ -109,7 +111,8 @@ static void stream_block(const kiln_gemm_arguments *g, int64_t row, int64_t rows
         int64_t panels[STREAMS] = {column / PANEL + i};
         for (int s = 1; s < STREAMS; s++)
             panels[s] = panels[s - 1] + (i + s * length < count ? length : 0);
-        for (int64_t r = row; r < row + rows; r++) FOR_STORAGE(g->storage, stream_panels, g, r, panels)
+        for (int64_t r = row; r < row + rows; r++)
+            FOR_STORAGE(g->storage, stream_panels, g, r, panels)
     }
 }
 

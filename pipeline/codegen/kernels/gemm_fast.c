@@ -78,10 +78,10 @@ KILN_INLINE void prefetch_results(product_state *s) {
     const kiln_gemm_arguments *g = s->gemm;
     const kiln_epilogue *e = &g->epilogue;
     for (int64_t end = kiln_min(s->end, s->row + 3); s->row < end; s->row++) {
-        KILN_UNROLL for (int at = 0; at < WIDTH; at += LINE_FLOATS) {
-            __builtin_prefetch(g->c + s->row * g->c_stride + s->column + at, 0, 2);
-            if (e->residual)
-                __builtin_prefetch(e->residual + s->row * e->residual_stride + s->column + at, 0, 2);
+        KILN_UNROLL for (int line = 0; line < WIDTH; line += LINE_FLOATS) {
+            int64_t at = s->column + line;
+            __builtin_prefetch(g->c + s->row * g->c_stride + at, 0, 2);
+            if (e->residual) __builtin_prefetch(e->residual + s->row * e->residual_stride + at, 0, 2);
         }
     }
 }
@@ -99,7 +99,8 @@ KILN_INLINE void multiply_band(int paired, product_state *s, const float *a, con
         const float *b = block;
         _Pragma("nounroll") do {
             __builtin_prefetch(ahead, 0, 2);
-            KILN_UNROLL for (int k = 0; k < STEP; k += 2) two_steps(paired, &t, a + k, b + k * PANEL);
+            KILN_UNROLL for (int k = 0; k < STEP; k += 2)
+                two_steps(paired, &t, a + k, b + k * PANEL);
             a += HEIGHT * STEP, b += STEP * PANEL, ahead += pace;
         } while (b != end);
         if (s->continues) tile_add(&t, HEIGHT, sums, PANEL, PANEL);

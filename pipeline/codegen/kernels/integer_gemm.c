@@ -200,7 +200,8 @@ KILN_INLINE void run_tile(int rows, const plan *p, strip *s, int64_t row) {
 static void run_panel(const plan *p, int64_t first, int64_t end, int64_t column) {
     const kiln_integer_gemm_arguments *g = p->gemm;
     int64_t panel = column / PANEL, start = g->repeat_starts[panel];
-    strip s = {.weights = (const step_vector *)g->weights + (panel * p->steps + start) * TILE_VECTORS,
+    const step_vector *weights = (const void *)g->weights;
+    strip s = {.weights = weights + (panel * p->steps + start) * TILE_VECTORS,
                .repeats = g->repeats + start,
                .repeat_count = g->repeat_starts[panel + 1] - start,
                .column = column,

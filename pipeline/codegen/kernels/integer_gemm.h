@@ -18,7 +18,7 @@ typedef struct {
     const float *a_scale;
 
     /* A step is four adjacent elements of the depth, and its weights are [PANEL][4]. Each panel
-     * has an even number of steps, and then its repeats: the rest of weights that were too large. */
+     * has an even number of steps, and then its repeats: what was too large to fit in them. */
     const int8_t *weights;
     const int32_t *repeat_starts; /* Where each panel's repeats start, and the last one's end. */
     const int32_t *repeats;       /* The number of each repeated step. */

@@ -16,9 +16,9 @@ KILN_INLINE void transpose_octets(float *to, int64_t to_stride, const float *fro
         high[i] = __builtin_shufflevector(x[2 * i], x[2 * i + 1], 2, 10, 3, 11, 6, 14, 7, 15);
     }
     KILN_UNROLL for (int i = 0; i < 2; i++, to += 2 * to_stride) {
-        const octet *y = i ? high : low;
-        *(octet *)to = __builtin_shufflevector(y[0], y[1], 0, 1, 8, 9, 4, 5, 12, 13);
-        *(octet *)(to + to_stride) = __builtin_shufflevector(y[0], y[1], 2, 3, 10, 11, 6, 7, 14, 15);
+        octet a = (i ? high : low)[0], b = (i ? high : low)[1];
+        *(octet *)to = __builtin_shufflevector(a, b, 0, 1, 8, 9, 4, 5, 12, 13);
+        *(octet *)(to + to_stride) = __builtin_shufflevector(a, b, 2, 3, 10, 11, 6, 7, 14, 15);
     }
 }
 

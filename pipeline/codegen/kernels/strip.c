@@ -10,7 +10,8 @@ KILN_INLINE const char *multiply(tile *t, int rows, const float *a, int64_t stri
     _Pragma("nounroll") for (; k + 4 <= depth; k += 4, panel += 4 * PANEL, ahead += 2 * pace) {
         __builtin_prefetch(ahead, 0, 2);
         __builtin_prefetch(ahead + pace, 0, 2);
-        KILN_UNROLL for (int u = 0; u < 4; u++) tile_step(t, rows, starts, k + u, panel + u * PANEL);
+        KILN_UNROLL for (int u = 0; u < 4; u++)
+            tile_step(t, rows, starts, k + u, panel + u * PANEL);
     }
     _Pragma("nounroll") for (; k < depth; k++, panel += PANEL) tile_step(t, rows, starts, k, panel);
     return ahead;
