@@ -84,8 +84,8 @@ benchmarks: $(INSTALLED) ## Measure beside the peers, and rewrite docs/benchmark
 	build/iree/bin/pip install --quiet --requirement benchmarks/requirements-iree.txt
 	$(BIN)/python -m benchmarks all --iree build/iree --write
 
-docs-check: $(INSTALLED) ## Run the examples of the getting-started page.
-	$(BIN)/python scripts/check-docs docs/getting-started.md
+docs-check: $(INSTALLED) ## Run the examples in the docs.
+	$(BIN)/python scripts/check-docs docs/getting-started.md docs/architecture.md
 
 clean: ## Remove the environment and all that was built. The store stays.
 	rm -rf $(VENV) .tools build dist out .*_cache .hypothesis

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
+from itertools import chain, islice
 from typing import Any
 
 from graphkiln.pipeline.graph.terms import Term, walk
@@ -17,6 +18,7 @@ from graphkiln.pipeline.graph.terms import Term, walk
 MAX_SIZE = 2**31 - 1
 """The most that a free dimension may be."""
 
+_PROOF_STEPS = 24
 _TYPICAL_SIZE = 64  # Stands for a free dimension wherever a heuristic needs a number.
 
 
@@ -332,16 +334,21 @@ def describe(dim: Dim, depth: int = 4) -> str:
 
 def proves(condition: Dim) -> bool:
     """Tell whether `condition` is certainly not negative. False means only "not proved"."""
-    return condition >= 0 if isinstance(condition, int) else _proves(condition, 3)
+    return condition >= 0 if isinstance(condition, int) else _proves(condition)
 
 
 @lru_cache(maxsize=1 << 14)
-def _proves(condition: Dim, depth: int) -> bool:
-    if low(condition) >= 0:
-        return True
-    if isinstance(condition, int) or high(condition) < 0 or depth == 0 or condition.weight > 200:
-        return False
-    return any(_proves(weaker, depth - 1) for weaker in _lower_bounds(condition))
+def _proves(condition: Expr) -> bool:
+    """Search breadth first, within a budget, for a lower bound that is plainly not negative."""
+    seen: set[Dim] = set()
+    queue: list[Iterable[Dim]] = [[condition]]
+    for bound in islice(chain.from_iterable(queue), _PROOF_STEPS):
+        if low(bound) >= 0:
+            return True
+        if isinstance(bound, Expr) and bound.high >= 0 and bound.weight < 200 and bound not in seen:
+            seen.add(bound)
+            queue.append(_lower_bounds(bound))
+    return False
 
 
 def _lower_bounds(dim: Expr) -> Iterator[Dim]:

@@ -133,11 +133,13 @@ def _slice(
         last = _position(end, size, -back, size - back)
         sign = 1 - 2 * back
         count = dims.ceil_div((last - first) * sign, dims.maximum(step * sign, 1))
-        x = ir.narrow(x, axis, first, dims.maximum(count, 0), step)
+        x = ir.narrow(x, axis, first, size if count == size else dims.maximum(count, 0), step)
     return x
 
 
 def _position(index: Dim, size: Dim, least: Dim, most: Dim) -> Dim:
     if isinstance(index, int) and abs(index) >= _ENDLESS:
         return most if index > 0 else dims.minimum(least, most)
+    if index in (0, size) and (least, most) == (0, size):
+        return index
     return dims.clamp(index + size * dims.holds(-1 - index), least, most)

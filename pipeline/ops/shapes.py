@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor, Unsupported
+from graphkiln.pipeline.codegen.ir.sizes import is_computed_size
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import BOOL, INT64
@@ -39,10 +40,10 @@ def size_of(x: Tensor) -> Tensor:
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     sizes = ir.read_ints(shape)
     for axis, size in enumerate(sizes):
-        ir.require(size + 1, "a size is below -1")
+        ir.require(size + (not is_computed_size(size)), "a size is negative, and not a plain -1")
         if not allowzero:
             sizes[axis] = _unless_zero(size, x.shape[axis] if axis < x.rank else None)
-    open_axes = [dims.holds(-1 - size) for size in sizes]
+    open_axes = [0 if is_computed_size(size) else dims.holds(-1 - size) for size in sizes]
     ir.require(1 - dims.total(open_axes), "more than one size is -1")
     if all(flag == 0 for flag in open_axes):
         return ir.reshape(x, sizes)
@@ -63,7 +64,7 @@ def _unless_zero(size: Dim, copied: Dim | None) -> Dim:
     """In a Reshape, 0 stands for the input's size on that axis."""
     if size == copied or dims.low(size) > 0 or dims.high(size) < 0:
         return size
-    if copied is not None and (size == 0 or dims.low(size) < 0):
+    if copied is not None and (size == 0 or not is_computed_size(size)):
         return size + dims.equals(size, 0) * copied
     # A size computed from others is meant as it stands. Keeping it so keeps the shapes simple.
     agrees = 0 if copied is None else dims.equals(copied, 0)

@@ -7,14 +7,28 @@ from graphkiln.pipeline.codegen.ir.tensor import Assembly, Index, Tensor
 from graphkiln.pipeline.codegen.ir.trace import require
 from graphkiln.pipeline.codegen.ir.views import narrow
 from graphkiln.pipeline.graph import dims
-from graphkiln.pipeline.graph.dims import Dim
+from graphkiln.pipeline.graph.dims import Dim, Expr, Holds, Symbol
+from graphkiln.pipeline.graph.terms import walk
 from graphkiln.pipeline.graph.dtypes import INT64
 
 
 def as_size(size: Dim, what: str) -> Dim:
-    """Require a number not to be negative, and return it in a form that shows this."""
+    """Require a number not to be negative, and return it in a form fit for a shape."""
     require(size, f"{what} is negative")
-    return size if dims.low(size) >= 0 else dims.maximum(size, 0)
+    return size if is_computed_size(size) else dims.maximum(size, 0)
+
+
+def is_computed_size(number: Dim) -> bool:
+    """Tell a size, or plain arithmetic on sizes, from a number that may mean something else.
+
+    The size after a window, such as `n // 5 - 1`, is negative only where an earlier check fails.
+    It must keep its form, or it would no longer be seen to equal the size that it came from.
+    """
+    if dims.low(number) >= 0 or isinstance(number, int):
+        return dims.low(number) >= 0
+    terms = list(walk([number], stop=lambda term: isinstance(term, Expr) and term.low >= 0))
+    signed = any(isinstance(term, Symbol) and term.low < 0 for term in terms)
+    return not signed and not any(isinstance(term, Holds) for term in terms)
 
 
 def read_size(length: Tensor) -> Dim:

@@ -33,6 +33,26 @@ def test_shape_arithmetic_on_free_dimensions_stays_symbolic_and_costs_no_task():
     assert kernels(gear) == ["loop(Tanh)"]
 
 
+def test_a_size_after_an_unpadded_window_keeps_its_form():
+    model = parse(
+        """g (float[N,2,T] x) => (float[N,2,?] y) {
+            pooled = MaxPool <kernel_shape = [10], strides = [5]> (x)
+            shape = Shape (pooled)
+            rows = Reshape (pooled, flat)
+            back = Reshape (rows, shape)
+            whole = Slice (back, zero, endless, two)
+            wide = Expand (whole, shape)
+            y = Add (wide, pooled)
+        }""",
+        flat=[0, 1, -1],
+        zero=[0],
+        endless=[2**63 - 1],
+        two=[2],
+    )
+    gear = check(model, random_feeds(model, N=2, T=10), random_feeds(model, N=1, T=333))
+    assert gear.outputs[0].shape == ("N", 2, "floordiv(T, 5) - 1")
+
+
 def test_no_ops_repeated_work_and_dead_nodes_go():
     model = parse("""g (float[3,4] x) => (float[3,4] y) {
         same = Identity (x)
