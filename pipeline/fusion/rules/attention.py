@@ -14,7 +14,7 @@ from graphkiln.pipeline.fusion.rule import (
     producer,
     scalar_constant,
 )
-from graphkiln.pipeline.graph.dims import Shape
+from graphkiln.pipeline.graph.dims import Broadcast, Shape
 from graphkiln.pipeline.graph.dtypes import FLOAT32
 from graphkiln.pipeline.graph.model import Node, Value
 
@@ -29,7 +29,7 @@ class _Masks:
     keep_is_inverted: bool = False
     biases: list[Value] = field(default_factory=list)
     early_biases: int = 0
-    shape: Shape | None = None  # That of the scores where they are masked.
+    shape: Shape | None = None  # That of the scores once they are masked.
 
 
 @fusion(root="Softmax", order=5)
@@ -49,14 +49,16 @@ def attention(softmax: Node) -> Fuse | Refuse | None:
     inner = [node.output for node in covers[:-1]]
     if any(value.is_output or set(data_readers(value)) - set(covers) for value in inner):
         return Refuse("the scores or the weights are needed elsewhere")
-    if last.input(0).shape != first.output.shape or last.input(1) in inner:
+    regrouped = any(node.op == "Reshape" for node in covers)
+    if last.input(1) in inner or (regrouped and last.input(0).shape != first.output.shape):
         return Refuse("the weights are not shaped like the scores")
     masks = _read_masks(before)
     if isinstance(masks, Refuse):
         return masks
     (query, query_scale, query_nodes), (key, key_scale, key_nodes) = map(_unscaled, first.reads)
     attributes = {
-        "batch": list((masks.shape or first.output.shape)[:-2]),
+        "scores": list(masks.shape or first.output.shape),
+        "regrouped": int(regrouped),
         "early_biases": masks.early_biases,
         "scale": masks.scale * query_scale * key_scale,
         "fill": masks.fill,
@@ -76,11 +78,17 @@ def _path_from_product(scores: Value, steps: int = _MOST_STEPS) -> list[Node] | 
         return [node]
     for value in node.reads[:1] if node.op in ("Div", "Reshape") else node.reads:
         regrouped = node.op == "Reshape" and value.shape[-2:] == scores.shape[-2:]
-        if value.dtype is scores.dtype and (value.shape == scores.shape or regrouped):
+        if value.dtype is scores.dtype and (_may_equal(value.shape, scores.shape) or regrouped):
             path = _path_from_product(value, steps - 1)
             if path:
                 return [*path, node]
     return None
+
+
+def _may_equal(shape: Shape, result: Shape) -> bool:
+    """A mask often names its sizes apart from the scores, which only run time shows to be equal."""
+    pairs = zip(shape, result, strict=False)
+    return len(shape) == len(result) and all(a == b or isinstance(b, Broadcast) for a, b in pairs)
 
 
 def _path_to_product(weights: Value) -> list[Node] | None:
@@ -101,7 +109,7 @@ def _path_to_product(weights: Value) -> list[Node] | None:
 
 
 def _read_masks(path: list[Node]) -> _Masks | Refuse:
-    masks = _Masks()
+    masks, sealed = _Masks(), False
     for source, node in pairwise(path):
         scores = source.output
         others = [value for value in node.reads if value is not scores]
@@ -112,10 +120,12 @@ def _read_masks(path: list[Node]) -> _Masks | Refuse:
             if factor is None or masks.shape is not None:
                 return Refuse("the scores are scaled by a tensor, or after a mask")
             masks.scale *= factor
-        elif node.op != "Reshape":
-            if masks.shape not in (None, scores.shape):
+        elif node.op == "Reshape":
+            sealed = masks.shape is not None
+        else:
+            if sealed:
                 return Refuse("the scores are reshaped between their masks")
-            masks.shape = scores.shape
+            masks.shape = node.output.shape
             if node.op == "Add":
                 masks.biases.append(others[0])
             elif masks.keep or (fill := scalar_constant(others[1])) is None:

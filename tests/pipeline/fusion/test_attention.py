@@ -67,6 +67,25 @@ def test_heads_are_split_and_joined_without_copies_at_any_size():
     assert kernels(check(model, *feeds)) == ["attention"]
 
 
+def test_a_mask_may_name_its_sizes_apart_from_the_cache_of_keys():
+    model = parse("""g (float[n,2,new,8] q, float[n,2,new,8] k, float[n,2,past,8] cache,
+                        float[items,1,rows,total] mask) => (float[n,2,new,8] y) {
+        v = Concat<axis = 2>(cache, k)
+        t = Transpose<perm = [0, 1, 3, 2]>(v)
+        s = MatMul(q, t)
+        m = Add(s, mask)
+        p = Softmax(m)
+        y = MatMul(p, v)
+    }""")
+    feeds = [
+        random_feeds(model, n=2, new=5, past=0, items=1, rows=5, total=5),
+        random_feeds(model, n=1, new=1, past=20, items=3, rows=4, total=21),
+        random_feeds(model, n=2, new=4, past=3, items=2, rows=1, total=1),
+    ]
+    found = kernels(check(model, *feeds))
+    assert [kernel for kernel in found if "Concat" not in kernel] == ["attention"]
+
+
 @pytest.mark.parametrize(
     ("body", "outputs", "reason"),
     [
