@@ -11,6 +11,7 @@ from graphkiln.store import Entry, Key, Store
 
 _RECORD_VERSION = 1
 _EXPORT = "Export the model to ONNX first"
+_FROM_KERAS = "Load it in Keras, and give the folder that model.export writes"
 
 _LookAlike = tuple[int, bytes, str, str]
 """What people pass by mistake: an offset, the bytes there, what the file is, and the remedy."""
@@ -23,13 +24,18 @@ _LFS_POINTER = (
 )
 _LOOK_ALIKES = (
     _LFS_POINTER,
-    (0, b"PK\x03\x04", "a zip archive, as PyTorch and Keras save", f"{_EXPORT}, or unpack it"),
+    (
+        0,
+        b"PK\x03\x04",
+        "a zip archive, as PyTorch and Keras save",
+        "Unpack it. Or from PyTorch, export ONNX; from Keras, use model.export",
+    ),
     (0, b"\x80\x02", "a Python pickle", f"{_EXPORT}, with torch.onnx.export"),
-    (0, b"\x89HDF", "an HDF5 file", _EXPORT),
+    (0, b"\x89HDF", "an HDF5 file", _FROM_KERAS),
     (0, b"\x1f\x8b", "a gzip archive", "Unpack it first"),
     (0, b"GGUF", "a GGUF file", "Use the model's ONNX export"),
     (0, b"<", "a web page or XML", "Download the raw file, not the page that shows it"),
-    (4, b"TFL3", "a TensorFlow Lite model", "Use the model that it was converted from"),
+    (4, b"TFL3", "a TensorFlow Lite model", "Give the SavedModel that it was converted from"),
     (4, b"ORTM", "an ONNX Runtime .ort file", "Use the .onnx file that it was converted from"),
     (8, b'{"', "a safetensors file, which holds weights but no graph", _EXPORT),
 )
@@ -47,15 +53,25 @@ class Source:
 def capture(location: str, store: Store) -> Entry:
     """Store the model at a path or URL, with the files that it refers to."""
     # Imported here because the frontends import `Source`.
-    from graphkiln.pipeline.frontends.onnx_file import external_files
+    from graphkiln.pipeline.frontends import onnx_file
+    from graphkiln.pipeline.frontends.tensorflow import checkpoint
+    from graphkiln.pipeline.frontends.tensorflow import files as tensorflow
 
+    def put_beside(names: Iterable[str], role: str) -> dict[str, Key]:
+        return {n: _put(locations.beside(location, n), role, [_LFS_POINTER], store) for n in names}
+
+    location = tensorflow.model_file(location)
     name = locations.shown(location)
     model = _put(location, "The model", _LOOK_ALIKES, store)
-    files = {
-        file: _put(locations.beside(location, file), "The external data", [_LFS_POINTER], store)
-        for file in external_files(store.map(model), name)
-    }
-    return save_source(Source("onnx", model, files), store)
+    form = tensorflow.find_format(store.map(model), name) or "onnx"
+    if form == "onnx":
+        files = put_beside(onnx_file.external_files(store.map(model), name), "The external data")
+    else:
+        role = "The SavedModel's file"
+        files = put_beside(tensorflow.named_files(form, model, store, name), role)
+        if checkpoint.INDEX in files:
+            files |= put_beside(checkpoint.data_files(store.map(files[checkpoint.INDEX])), role)
+    return save_source(Source(form, model, files), store)
 
 
 def save_source(source: Source, store: Store) -> Entry:

@@ -54,6 +54,10 @@ class FrameworkFunction:
     outputs: tuple[Port, ...]
     sources: tuple[str, ...]
     libraries: tuple[str, ...] = ()  # Custom-op libraries that it needs.
+    origins: tuple[str, ...] = ()  # For each output, its source as "node:index".
+    op_types: tuple[str, ...] = ()  # The operators that the framework must have.
+    aborts: bool = False  # It reads an iterator, so it does not run again after a failure.
+    unknown_shape: bool = False  # It holds strings, or sizes that only a run finds.
 
 
 @dataclass(frozen=True)

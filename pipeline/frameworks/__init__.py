@@ -7,7 +7,10 @@ from typing import Protocol
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.options.model import Options
 
-_FRAMEWORKS = {"onnxruntime": "graphkiln.pipeline.frameworks.onnxruntime:OnnxRuntime"}
+_FRAMEWORKS = {
+    "onnxruntime": "graphkiln.pipeline.frameworks.onnxruntime:OnnxRuntime",
+    "tensorflow": "graphkiln.pipeline.frameworks.tensorflow:TensorFlow",
+}
 
 
 class Framework(Protocol):

@@ -21,6 +21,13 @@ class Frontend:
     takes_options: bool = False  # Its first two functions also take Options, or None.
 
 
+_TENSORFLOW = Frontend(
+    "graphkiln.pipeline.frontends.tensorflow.interface:read_signature",
+    "graphkiln.pipeline.frontends.tensorflow.interface:import_graph",
+    "graphkiln.pipeline.verify.tensorflow_reference:TensorFlowReference",
+    "tensorflow",
+    takes_options=True,
+)
 FRONTENDS = {
     "onnx": Frontend(
         "graphkiln.pipeline.frontends.onnx_file:read_signature",
@@ -28,6 +35,8 @@ FRONTENDS = {
         "graphkiln.pipeline.verify.onnx_reference:OnnxReference",
         "onnxruntime",
     ),
+    "graphdef": _TENSORFLOW,
+    "saved_model": _TENSORFLOW,
 }
 
 

@@ -4,7 +4,7 @@ A run is consecutive in an order in which the nodes can run, so no path leaves i
 and joining it can never make a cycle.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -15,34 +15,58 @@ from graphkiln.pipeline.graph.weights import Weight
 from graphkiln.runtime.description import Fusion
 from graphkiln.store import Store
 
+_Unit = list[Node]
+"""One node, or all those of one tie. No rule ever parts it."""
+
 
 def cluster_framework_nodes(
-    graph: Graph, framework: Framework, min_size: int | None, store: Store
+    graph: Graph,
+    framework: Framework,
+    min_size: int | None,
+    store: Store,
+    debugged: Collection[str] = (),
 ) -> list[Fusion]:
-    """With no `min_size`, every node becomes a function of its own. The graph must be linked."""
+    """With no `min_size`, every node becomes a function of its own. The graph must be linked.
+
+    A run that holds one of the `debugged` source nodes is joined whatever `min_size` says.
+    """
     nodes, log = [], []
-    for run in _runs(graph.nodes, framework):
+    for units in _runs(graph.nodes, framework):
+        run = [node for unit in units for node in unit]
         if run[0].engine != "framework":
             nodes += run
             continue
-        joined = min_size is not None and len(run) >= min_size
-        functions = [_function(part, framework, store) for part in ([run] if joined else zip(run))]
-        nodes += functions
-        if len(run) > 1 and min_size is not None:
-            reason = "" if joined else f"it has fewer than {min_size} nodes"
-            log.append(Fusion("framework_clusters", sum((n.sources for n in run), ()), reason))
+        sources = tuple(name for node in run for name in node.sources)
+        least = 2 if any(name in debugged for name in sources) else min_size
+        refusal = _refusal(run, least) if units[1:] else ""
+        nodes += [_function(part, framework, store) for part in (units if refusal else [run])]
+        if len(run) > 1 and (least is not None or not refusal):
+            log.append(Fusion("framework_clusters", sources, refusal))
     graph.nodes = nodes
     return log
 
 
-def _runs(nodes: Sequence[Node], framework: Framework) -> Iterator[list[Node]]:
-    def kind(node: Node) -> object:
-        return node.engine == "framework" and (node if framework.stands_alone(node) else True)
+def _runs(nodes: Sequence[Node], framework: Framework) -> Iterator[list[_Unit]]:
+    def kind(unit: _Unit) -> object:
+        if unit[0].engine != "framework":
+            return False
+        return unit[0] if any(map(framework.stands_alone, unit)) else True
 
-    return (list(run) for _, run in groupby(nodes, key=kind))
+    units = (list(unit) for _, unit in groupby(nodes, key=lambda node: node.tie or node))
+    return (list(run) for _, run in groupby(units, key=kind))
 
 
-def _function(members: Sequence[Node], framework: Framework, store: Store) -> Node:
+def _refusal(run: Sequence[Node], min_size: int | None) -> str:
+    if min_size is None:
+        return "clustering is off"
+    if len(run) < min_size:
+        return f"it has fewer than {min_size} nodes"
+    function = _with_boundary(run)
+    references = (value for value in (*function.inputs, *function.outputs) if value.by_reference)
+    return next((f"the reference {value.name!r} is on its boundary" for value in references), "")
+
+
+def _with_boundary(members: Sequence[Node]) -> Graph:
     inside = {inner for node in members for inner in Graph([], [], [node]).all_nodes()}
     outputs = [
         value
@@ -51,10 +75,17 @@ def _function(members: Sequence[Node], framework: Framework, store: Store) -> No
         if value.is_output or not inside.issuperset(value.readers)
     ] or members[-1].results
     inputs = [v for v in Graph([], outputs, list(members)).outer_values() if not v.constant]
-    function = Graph(inputs, outputs, list(members))
+    return Graph(inputs, outputs, list(members))
+
+
+def _function(members: Sequence[Node], framework: Framework, store: Store) -> Node:
+    function = _with_boundary(members)
     data = Weight.of(np.frombuffer(framework.serialise(function), np.uint8), store)
-    attributes = {"function": data, "marks": {}}
-    node = Node("Function", [*inputs], [*outputs], attributes, members[0].name, OWN_DOMAIN)
+    origins = {v: f"{m.sources[0]}:{n}" for m in members for n, v in enumerate(m.outputs) if v}
+    marks = {"origins": tuple(origins[v] for v in function.outputs), **framework.marks(function)}
+    attributes = {"function": data, "marks": marks}
+    ports = [*function.inputs], [*function.outputs]
+    node = Node("Function", *ports, attributes, members[0].name, OWN_DOMAIN)
     node.sources = tuple(name for member in members for name in member.sources)
     node.binds = tuple(symbol for member in members for symbol in member.binds)
     node.engine = "framework"

@@ -22,13 +22,14 @@ def fuse(previous: Key, options: Options, store: Store) -> Entry:
         name: rule for name, rule in RULES.items() if switches.get(name, switches.get("all", True))
     }
     min_size = options.min_cluster_size if "framework_clusters" in on else None
+    debugged = options.pin if options.debug_clusters else ()
     for gear in program.gears:
         groups = count()
         for graph in list(_compiled_graphs(gear.graph)):
             gear.fusions += apply_rules(graph, list(on.values()))
             if "loop_chains" in on:
                 gear.fusions += group_loop_chains(graph, groups)
-            gear.fusions += cluster_framework_nodes(graph, framework, min_size, store)
+            gear.fusions += cluster_framework_nodes(graph, framework, min_size, store, debugged)
     return save_program(program, store)
 
 

@@ -45,6 +45,7 @@ class Value:
     # folded: the bytes of those constants.
     derived_from: int | None = None
     host_only: bool = False
+    by_reference: bool = False  # A TensorFlow reference: its readers may change it.
     producer: "Node | None" = field(default=None, repr=False)
     # A node appears once for each time that it reads the value. `edit.link` fills both in.
     readers: list["Node"] = field(default_factory=list, repr=False)
@@ -86,6 +87,7 @@ class Node:
 
     engine: str = ""
     group: int | None = None  # Nodes of one group may share loops.
+    tie: str = ""  # Framework nodes of one tie share a resource, and so a function.
 
     @property
     def label(self) -> str:

@@ -54,6 +54,8 @@ class Options(BaseModel):
     """Let `shapes` replace the sizes that the model fixes."""
     outputs: Annotated[list[str], Names, _PREPROCESS] = []
     """Tensors to return instead of the model's outputs."""
+    signature: Annotated[str, _PREPROCESS] = ""
+    """The SavedModel's signature to compile. By default serving_default, or its only one."""
     images: Annotated[dict[str, Annotated[Image, Pairs]], Pairs, _PREPROCESS] = {}
     """Preprocessing by input name, after which that input takes uint8 NHWC images."""
     input_types: Annotated[dict[str, ElementType], Pairs, _PREPROCESS] = {}
@@ -109,6 +111,8 @@ class Options(BaseModel):
     """Fusion rules switched on or off by name; "all" stands for those not named."""
     min_cluster_size: Annotated[int, Field(ge=2), _FUSION] = 2
     """The shortest run of framework nodes that becomes one function."""
+    debug_clusters: Annotated[bool, _FUSION] = False
+    """Make a run that holds a pinned node one function, whatever its size and the fusion switches."""
 
     target: Annotated[str, _BUILD] = "host"
     """The CPU to compile for."""

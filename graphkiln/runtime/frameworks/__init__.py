@@ -12,7 +12,12 @@ from typing import Any, Protocol
 from ..description import FrameworkFunction
 from ..errors import InputError, ModelError
 
-_FRAMEWORKS = {"onnxruntime": ".onnx_runtime"}  # By the name of the package that each needs.
+# By the name of the package that each needs.
+_FRAMEWORKS = {"onnxruntime": ".onnx_runtime", "tensorflow": ".tensorflow"}
+
+# In a TensorFlow function's graph: the node that calls it, how the names begin of those to run once
+# on loading, and the `version_number` of a string tensor that holds a file and stands for its path.
+CALL_NODE, SETUP_NODE, FILE_CONTENT = "call", "setup", -1
 
 # Each session keeps threads of its own, so a model with many functions gives each fewer.
 _MAX_THREADS_PER_MODEL = 256

@@ -1,0 +1,221 @@
+"""A TensorFlow model's inputs and outputs, and the graph between them."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from graphkiln.pipeline.frontends.tensorflow import files, protos
+from graphkiln.pipeline.frontends.tensorflow.dataflow import node_of
+from graphkiln.pipeline.frontends.tensorflow.grouping import group_leftovers
+from graphkiln.pipeline.frontends.tensorflow.importer import PLACEHOLDERS, Importer
+from graphkiln.pipeline.frontends.tensorflow.nodes import make_node
+from graphkiln.pipeline.frontends.tensorflow.protos import TYPE_NAMES, Message, attribute, sizes_of
+from graphkiln.pipeline.frontends.tensorflow.scopes import Bound
+from graphkiln.pipeline.frontends.tensorflow.state import INIT_SIGNATURE, INITIALISERS, LoadedState
+from graphkiln.pipeline.frontends.tensorflow.tensors import AGAIN, declare, kind_of
+from graphkiln.pipeline.graph import edit
+from graphkiln.pipeline.graph.dtypes import BY_NAME
+from graphkiln.pipeline.graph.model import Graph, Value
+from graphkiln.pipeline.graph.signature import Declared, Signature
+from graphkiln.pipeline.options.faults import suggest
+from graphkiln.pipeline.options.model import Options
+from graphkiln.pipeline.sources import Source
+from graphkiln.runtime.errors import ModelError, RequestError
+from graphkiln.store import Store
+
+_DEFAULT_SIGNATURE = "serving_default"
+_LAST_WITHOUT_SCALAR_INPUTS = 21  # Until this version of GraphDef, no sizes meant any shape.
+
+# Nothing reads these, yet they are not what a model is for.
+_NO_RESULT = re.compile(
+    r"NoOp|Assert|Const|Placeholder.*|Var(iable|HandleOp|IsInit).*|ReadVariableOp|.*Assign.*|Save.*"
+    r"|Restore.*|MergeV2Checkpoints|(Resource)?(Sparse)?Apply.*|.*Summary.*|PrintV2|Exit|Switch"
+    r"|TensorList(Reserve|FromTensor|SetItem)"
+    rf"|({'|'.join(INITIALISERS)}).*"
+)
+
+
+@dataclass(frozen=True)
+class Model:
+    meta: Message
+    graph: Graph
+    signature: Signature
+    feeds: Mapping[str, str]  # The tensor of TensorFlow's graph for each input.
+    fetches: Mapping[str, str]
+
+
+def read_signature(source: Source, store: Store, options: Options | None) -> Signature:
+    return read_model(source, store, options or Options()).signature
+
+
+def import_graph(source: Source, store: Store, options: Options | None) -> Graph:
+    return read_model(source, store, options or Options()).graph
+
+
+def read_model(source: Source, store: Store, options: Options) -> Model:
+    meta = files.read_meta_graph(source.format, source.model, store)
+    importer = Importer(meta, source, store, LoadedState(meta, source, store))
+    nodes = importer.top.flow.nodes
+    served = _choose_signature(meta, options.signature)
+    named = {key: info.name for key, info in sorted(served.outputs.items())} if served else {}
+    tensors = {f"{name}:0" for name, node in nodes.items() if node.op not in ("NoOp", "Assert")}
+    feeds = {key: info.name for key, info in sorted(served.inputs.items())} if served else {}
+    for key, tensor in feeds.items():
+        importer.inputs.append(Value(key))
+        importer.top.bound[node_of(tensor)] = Bound(importer.inputs[-1:])
+    fetches = dict(_chosen(importer, options.outputs, named))
+    if options.outputs and not fetches:  # The check of the options will say so.
+        known = frozenset([*tensors, *named])
+        return Model(meta, Graph([], [], []), Signature((), (), known, frozenset(nodes)), {}, {})
+    notes = []
+    if not (fetches := fetches or named):
+        fetches = {name: name for name in _sinks(importer)}
+        notes = [f"The outputs are the graph's sinks: {', '.join(fetches)}."]
+    graph = _graph(importer, fetches)
+    read = set(Graph([], graph.outputs, graph.nodes).outer_values())
+    whole = bool(served) and not options.outputs
+    graph.inputs = [v for v in importer.inputs if v in read or (whole and v.name in feeds)]
+    order = {f"{name}:0": position for position, name in enumerate(nodes)}
+    graph.inputs.sort(key=lambda value: -1 if value.name in feeds else order.get(value.name, 0))
+    inputs = tuple(_declare(value, meta, nodes, served) for value in graph.inputs)
+    for inner in graph.all_graphs():
+        group_leftovers(inner)
+    ops = {node.name: node.op for node in graph.all_nodes()}
+    outputs = tuple(Declared(name, "undefined", None) for name in fetches)
+    known = frozenset([*tensors, *named, *fetches])
+    signature = Signature(inputs, outputs, known, frozenset([*nodes, *ops]), {}, ops, tuple(notes))
+    return Model(
+        meta, graph, signature, {p.name: feeds.get(p.name, p.name) for p in inputs}, fetches
+    )
+
+
+def _choose_signature(meta: Message, wanted: str) -> Message | None:
+    names = sorted(name for name in meta.signature_def if name != INIT_SIGNATURE)
+    if wanted and wanted not in names:
+        hint = suggest(wanted, names, f"It has: {', '.join(names)}.") if names else "Leave it out."
+        raise RequestError(f"The model has no signature {wanted!r}.", hint)
+    name = wanted or (_DEFAULT_SIGNATURE if _DEFAULT_SIGNATURE in names else "")
+    if not name and len(names) > 1:
+        raise RequestError(
+            f"The SavedModel has several signatures, and none is {_DEFAULT_SIGNATURE}.",
+            hint=f"Choose one with --option signature=NAME. It has: {', '.join(names)}.",
+        )
+    if not names:
+        if meta.HasField("object_graph_def"):
+            raise ModelError(
+                "The SavedModel has no signature, so it does not say what to compute.",
+                hint="Save it with tf.saved_model.save(..., signatures=...), or with model.export.",
+            )
+        return None
+    served = meta.signature_def[name or names[0]]
+    for key, info in (*served.inputs.items(), *served.outputs.items()):
+        if not info.name:
+            raise ModelError(
+                f"The signature's {key!r} is a sparse or ragged tensor.",
+                hint="Export a signature that takes and returns its components as dense tensors.",
+            )
+    return served
+
+
+def _chosen(
+    importer: Importer, wanted: list[str], named: Mapping[str, str]
+) -> Iterator[tuple[str, str]]:
+    """Yield those of the outputs asked for that exist, each with its tensor."""
+    for name in wanted:
+        node, _, position = (name if ":" in name else f"{name}:0").partition(":")
+        if name in named:
+            yield name, named[name]
+        elif node in importer.top.flow.nodes and position.isdecimal():
+            importer.walk(importer.top, [node])
+            if int(position) < len(importer.top.bound[node].outputs):
+                yield f"{node}:{position}", f"{node}:{position}"
+
+
+def _sinks(importer: Importer) -> list[str]:
+    nodes = importer.top.flow.nodes
+    read = {node_of(edge) for node in nodes.values() for edge in node.input}
+    sinks = [n for name, n in nodes.items() if name not in read and not _NO_RESULT.fullmatch(n.op)]
+    # A loop's unused results are sinks too, so they count only where nothing else does.
+    sinks = sinks or [n for name, n in nodes.items() if name not in read and n.op == "Exit"]
+    importer.walk(importer.top, [node.name for node in sinks])
+    names = []
+    for node in sinks:
+        outputs = importer.top.bound[node.name].outputs
+        first_only = node.op.startswith(("FusedBatchNorm", "Merge"))
+        kept = enumerate(outputs[:1] if first_only else outputs)
+        names += [f"{node.name}:{n}" for n, value in kept if value and _can_return(importer, value)]
+    if not names:
+        raise ModelError("The graph has no outputs.", "Name them with --option outputs=NAME.")
+    return names
+
+
+def _can_return(importer: Importer, value: Value) -> bool:
+    return value not in importer.variables and kind_of(value) not in ("resource", "variant")
+
+
+def _graph(importer: Importer, fetches: Mapping[str, str]) -> Graph:
+    scope = importer.top
+    importer.walk(scope, fetches.values())
+    results = scope.values(fetches.values())
+    by_data = Graph([], results, [*scope.nodes])
+    edit.prune(by_data)
+    done = {value for node in by_data.nodes for value in node.results}
+    owed = [t for t in scope.after(fetches.values()) if t in importer.changes and t not in done]
+    outputs: list[Value] = []
+    for name, value in zip(fetches, results, strict=True):
+        if not _can_return(importer, value):
+            raise ModelError(
+                f"The output {name!r} is a handle or a list, which only TensorFlow can hold.",
+                hint="Choose the output of a node that reads it.",
+            )
+        if value.constant and not owed:
+            value = Value.holding(name, value.constant)
+        elif owed or value in outputs or (value not in done and value.name != name):
+            result = Value(name, declared=value.declared)
+            identity = protos.NodeDef(op="Identity")
+            node = make_node(importer.name(f"{name}/output"), identity, [value, *owed], [result])
+            scope.nodes.append(replace(node, sources=(node_of(fetches[name]),)))
+            value, owed = result, []
+        value.name = name
+        outputs.append(value)
+    graph = Graph([], outputs, scope.nodes)
+    edit.prune(graph)
+    read = {v for inner in graph.all_graphs() for v in inner.outputs}
+    read.update(value for node in graph.all_nodes() for value in node.inputs if value)
+    for node in graph.all_nodes():
+        if not node.unsupported and not node.subgraphs:
+            node.outputs = [value if value in read else None for value in node.outputs]
+    return graph
+
+
+def _declare(
+    value: Value, meta: Message, nodes: Mapping[str, Message], served: Message
+) -> Declared:
+    """Give an input its declared type, and return that."""
+    if served and value.name in served.inputs:
+        info = served.inputs[value.name]
+        code, sizes = info.dtype, sizes_of(info.tensor_shape)
+    else:
+        node = nodes.get(node_of(value.name))
+        if node is None or node.op not in PLACEHOLDERS:
+            raise ModelError(
+                f"A function of the model holds the Placeholder {value.name!r}.", AGAIN
+            )
+        code, shape = attribute(node, "dtype", 0), attribute(node, "shape")
+        old = meta.graph_def.versions.producer <= _LAST_WITHOUT_SCALAR_INPUTS
+        sizes = None if shape is None or (old and not shape.dim) else sizes_of(shape)
+        if served and TYPE_NAMES.get(code) != "resource":
+            raise ModelError(
+                f"The outputs need the Placeholder {node.name!r}, which the signature lacks.",
+                hint="Add it to the signature's inputs, or choose other outputs.",
+            )
+    kind = TYPE_NAMES.get(code, "unknown")
+    if kind not in (*BY_NAME, "string", "complex64", "complex128"):
+        raise ModelError(
+            f"The input {value.name!r} is a {kind} tensor, which a caller cannot give.",
+            hint="Freezing leaves tables as such inputs: give the SavedModel instead.",
+        )
+    stem = value.name.removesuffix(":0")
+    shape = sizes and tuple(f"{stem}_{n}" if size is None else size for n, size in enumerate(sizes))
+    value.declared = declare(kind, shape)
+    return Declared(value.name, kind, shape)

@@ -1,0 +1,117 @@
+"""What TensorFlow would do on loading a model: restore its variables and fill its tables."""
+
+from functools import cached_property
+
+import numpy as np
+
+from graphkiln.pipeline.frontends.tensorflow import files, protos
+from graphkiln.pipeline.frontends.tensorflow.checkpoint import Checkpoint
+from graphkiln.pipeline.frontends.tensorflow.dataflow import node_of
+from graphkiln.pipeline.frontends.tensorflow.export import write_function
+from graphkiln.pipeline.frontends.tensorflow.importer import Importer, Literal
+from graphkiln.pipeline.frontends.tensorflow.nodes import definition_of, tokens
+from graphkiln.pipeline.frontends.tensorflow.protos import Message, attribute
+from graphkiln.pipeline.frontends.tensorflow.scopes import Bound, Scope
+from graphkiln.pipeline.graph import edit
+from graphkiln.pipeline.graph.model import Graph, Node, Value
+from graphkiln.pipeline.graph.weights import Weight
+from graphkiln.pipeline.sources import Source
+from graphkiln.runtime.errors import ModelError
+from graphkiln.store import Store
+
+INITIALISERS = ("InitializeTable", "LookupTableImport", "MakeIterator")
+"""How the names of the operators that prepare a frozen graph's resources begin."""
+
+INIT_SIGNATURE = "__saved_model_init_op"
+
+
+class LoadedState:
+    def __init__(self, meta: Message, source: Source, store: Store) -> None:
+        self._meta, self._source, self._store = meta, source, store
+
+    @cached_property
+    def _loader(self) -> "_Loader":
+        return _Loader(self._meta, self._source, self._store)
+
+    def variable(self, name: str) -> Literal | None:
+        return self._loader.variable(name)
+
+    def prepare(self, resource: Node) -> None:
+        nodes = self._loader.top.nodes
+        twin = next((node for node in nodes if node.name == resource.name), None)
+        users = [node for node in nodes if twin and twin.output in node.reads]
+        setup = Graph([], [token for node in users for token in tokens(node.outputs)], [*nodes])
+        if twin is None or not setup.outputs:
+            if resource.op in ("HashTable", "HashTableV2"):
+                raise ModelError(
+                    f"Nothing in the model fills the table {resource.name!r}.",
+                    hint="Give the SavedModel, or keep tf.tables_initializer() among the outputs "
+                    "when you freeze the graph.",
+                )
+            return
+        edit.prune(setup)
+        if needed := next((v for v in setup.outer_values() if not v.constant), None):
+            raise ModelError(
+                f"Filling {resource.name!r} needs the input {needed.name!r}.",
+                hint="Fill it from constants or from a SavedModel's assets.",
+            )
+        # By this name, the two functions that make the handle find one resource.
+        definition = definition_of(resource)
+        definition.attr["shared_name"].s = attribute(definition, "shared_name", "").encode() or (
+            files.valid_name(resource.name, set()).encode()
+        )
+        for node in twin, resource:
+            node.attributes["definition"] = definition.SerializeToString(deterministic=True)
+        data = np.frombuffer(write_function(setup), np.uint8)
+        resource.attributes["setup"] = Weight.of(data, self._store)
+
+
+class _Loader(Importer):
+    """Imports the operators that loading runs, and carries out those on variables."""
+
+    def __init__(self, meta: Message, source: Source, store: Store) -> None:
+        super().__init__(meta, source, store, self)
+        self._assigned: dict[str, Literal | None] = {}
+        restoring = [meta.saver_def.restore_op_name] if files.has_variables(meta) else []
+        self.walk(self.top, [*restoring, *_init_operators(meta)])
+
+    def variable(self, name: str) -> Literal | None:
+        return self._assigned.get(name)
+
+    def prepare(self, resource: Node) -> None:
+        """Its own nodes are the preparation."""
+
+    @cached_property
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(self._source.files, self._store)
+
+    def import_node(self, scope: Scope, node: Message) -> Bound:
+        if node.op in ("Variable", "VariableV2") and node.name not in self._assigned:
+            self.variables[handle := Value(f"{node.name}:0")] = node.name
+            return Bound([handle])
+        if node.op == "RestoreV2":
+            keys = self.literals.get(scope.value(node.input[1]), protos.Tensor()).string_val
+            found = ((key.decode(), self._checkpoint.read(key.decode())) for key in keys)
+            return Bound([self._restored(scope, key, literal) for key, literal in found])
+        if node.op in ("Assign", "AssignVariableOp"):
+            handle, value = scope.values(node.input)
+            name = self.variables.get(handle, node_of(node.input[0]))
+            self._assigned[name] = self.literals.get(value)
+            return Bound([value], scope.after(node.input))
+        return super().import_node(scope, node)
+
+    def _restored(self, scope: Scope, key: str, literal: Literal | None) -> Value:
+        return Value(key) if literal is None else self.literal(scope, self.name(key), literal)
+
+
+def _init_operators(meta: Message) -> list[str]:
+    if INIT_SIGNATURE in meta.signature_def:
+        return [info.name for info in meta.signature_def[INIT_SIGNATURE].outputs.values()]
+    for key in ("saved_model_main_op", "legacy_init_op"):
+        if key in meta.collection_def:
+            return list(meta.collection_def[key].node_list.value)
+    return initialisers(meta.graph_def)
+
+
+def initialisers(graph: Message) -> list[str]:
+    return [node.name for node in graph.node if node.op.startswith(INITIALISERS)]

@@ -1,0 +1,276 @@
+"""Formats, names, state, and the messages for files given by mistake."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import onnx
+import pytest
+from google.protobuf import text_format
+from tensorflow.core.protobuf import saved_model_pb2, tensor_bundle_pb2
+
+import graphkiln
+from graphkiln import GraphKilnError
+from graphkiln.pipeline.frontends.tensorflow import protos
+from tests.support import assert_same, normal, parse
+from tests.tensorflow_harness import build, functions, graph_of, tf, v1
+
+X, W = normal(2, 24), normal(24, 20)
+Y = np.maximum(X @ W + 0.5, 0)
+
+
+def dense():
+    x = v1.placeholder(tf.float32, [None, 24], "x")
+    y = tf.nn.relu(tf.add(tf.matmul(x, W, name="product"), tf.constant(0.5, shape=[20])), "y")
+    tf.add(y, v1.placeholder(tf.float32, None, "labels"), "loss")
+
+
+@pytest.fixture(scope="module")
+def frozen(tmp_path_factory):
+    graph = graph_of(dense)
+    del graph.node[-2:]
+    path = tmp_path_factory.mktemp("frozen") / "dense.pb"
+    path.write_bytes(graph.SerializeToString())
+    return path
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    keras.utils.set_random_seed(0)
+    layers = [
+        keras.layers.Embedding(30, 8),
+        keras.layers.LSTM(12),
+        keras.layers.Dropout(0.5),
+        keras.layers.Dense(3),
+    ]
+    model = keras.Sequential([keras.Input([5], dtype="int32", name="ids"), *layers])
+    path = tmp_path_factory.mktemp("keras") / "export"
+    model.export(str(path), verbose=False)
+    return path, model
+
+
+def refusal(model, **keywords):
+    with pytest.raises(GraphKilnError) as caught:
+        build(model, **keywords)
+    return caught.value.message, caught.value.hint
+
+
+def test_the_schema_agrees_with_tensorflows():
+    pairs = [
+        (protos.SavedModel, saved_model_pb2.SavedModel),
+        (protos.BundleEntry, tensor_bundle_pb2.BundleEntryProto),
+    ]
+    pairs = [(ours.DESCRIPTOR, theirs.DESCRIPTOR) for ours, theirs in pairs]
+    for ours, theirs in pairs:
+        for field in (field for field in ours.fields if field.name != "span"):
+            twin = theirs.fields_by_name[field.name]
+            assert (field.number, field.is_repeated) == (twin.number, twin.is_repeated), (
+                field.full_name
+            )
+            if field.message_type and (field.message_type, twin.message_type) not in pairs:
+                pairs.append((field.message_type, twin.message_type))
+            if field.enum_type:
+                numbers = {value.name: value.number for value in twin.enum_type.values}
+                assert all(numbers[value.name] == value.number for value in field.enum_type.values)
+    assert len(pairs) > 25
+
+
+def test_unknown_fields_are_kept():
+    node = v1.NodeDef(
+        name="x", op="Placeholder", experimental_debug_info={"original_node_names": ["y"]}
+    )
+    assert (
+        v1.NodeDef.FromString(
+            protos.NodeDef.FromString(node.SerializeToString()).SerializeToString()
+        )
+        == node
+    )
+
+
+def test_the_sinks_are_the_outputs_and_are_listed(frozen):
+    with build(frozen, verify=True) as model:
+        assert model.description.notes == ("The outputs are the graph's sinks: y:0.",)
+        assert_same(model.run({"x:0": X}), {"y:0": Y})
+        assert_same(model.run({"x": X}), {"y:0": Y})
+
+
+def test_a_text_graph_is_cut_at_the_outputs_given(tmp_path):
+    (tmp_path / "g.pbtxt").write_text(
+        f"# Made by a test.\n{text_format.MessageToString(graph_of(dense))}"
+    )
+    options = {"outputs": ["product", "y:0", "x"]}
+    with build(tmp_path / "g.pbtxt", options=options, shapes={"x": [2, 24]}, verify=True) as model:
+        assert_same(model.run({"x": X}), {"product:0": X @ W, "y:0": Y, "x:0": X})
+
+
+def test_invalid_node_names_are_repaired():
+    graph = graph_of(dense)
+    for node in graph.node:
+        node.name = node.name.replace("product", "_x times: w")
+        node.input[:] = [edge.replace("product", "_x times: w") for edge in node.input]
+    options = {"outputs": ["y"], "pin": {"n_x_times__w": "framework"}}
+    with build(graph, options=options, fallback=True, verify=True) as model:
+        assert functions(model.description) == [{"MatMul"}]
+        assert_same(model.run({"x": X}), {"y:0": Y})
+
+
+def test_a_keras_export_keeps_its_signatures_names(exported):
+    path, source = exported
+    ids = np.arange(15, dtype=np.int32).reshape(3, 5)
+    with build(path, verify=True) as model:
+        assert_same(model.run({"ids": ids}), {"output_0": source(ids).numpy()})
+
+
+def test_frozen_graphs_and_saved_models_need_no_tensorflow(frozen, exported, tmp_path):
+    leftover = graph_of(lambda: tf.math.lgamma(v1.placeholder(tf.float32, [2], "x"), "y"))
+    (tmp_path / "leftover.pb").write_bytes(leftover.SerializeToString())
+    graphkiln.compile(tmp_path / "leftover.pb", tmp_path / "leftover.kiln")
+    leftover.node[-1].op = "Digamma"
+    (tmp_path / "other.pb").write_bytes(leftover.SerializeToString())
+    script = f"""
+import sys
+sys.modules["tensorflow"] = None
+import graphkiln, numpy
+model = graphkiln.load(graphkiln.compile({str(frozen)!r}, "a.kiln"))
+print(model.run({{"x": numpy.zeros((1, 24), "f")}})["y:0"].sum())
+graphkiln.load(graphkiln.compile({str(exported[0])!r}, "b.kiln", options={{"reuse_memory": False}}))
+for attempt, file in (graphkiln.load, "leftover.kiln"), (graphkiln.compile, "other.pb"):
+    try:
+        attempt(file)
+    except graphkiln.GraphKilnError as error:
+        print(error.hint)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.stdout.splitlines() == [
+        "10.0",
+        "Install it: pip install tensorflow",
+        "Install it: pip install 'graphkiln[tensorflow]'",
+    ], done.stderr
+    assert "b.kiln is unverified: TensorFlow cannot be imported" in done.stderr
+
+
+def test_signatures_are_chosen_by_name(tmp_path):
+    module = tf.Module()
+    module.factor = tf.Variable(3.0)
+    given = [tf.TensorSpec([], tf.float32, "x")]
+    ways = {
+        "times": lambda x: {"y": x * module.factor},
+        "counts": lambda x: {"y": module.factor.assign_add(x)},
+    }
+    signatures = {
+        name: tf.function(way, input_signature=given, autograph=False) for name, way in ways.items()
+    }
+    tf.saved_model.save(module, str(tmp_path), signatures)
+    assert "signature=NAME. It has: counts, times" in refusal(tmp_path)[1]
+    assert "may change the variable" in refusal(tmp_path, options={"signature": "counts"})[0]
+    with build(tmp_path / "saved_model.pb", options={"signature": "times"}) as model:
+        assert model.run({"x": 2.0}) == {"y": 6.0}
+
+
+def test_a_saved_model_of_tensorflow_1(tmp_path):
+    with tf.Graph().as_default(), v1.Session() as session:
+        x = v1.placeholder(tf.float32, [2, 24])
+        y = tf.matmul(x, v1.get_variable("w", initializer=W, use_resource=False))
+        session.run(v1.global_variables_initializer())
+        v1.saved_model.simple_save(session, str(tmp_path / "m"), {"rows": x}, {"scores": y})
+    with build(tmp_path / "m", verify=True) as model:
+        assert_same(model.run({"rows": X}), {"scores": X @ W})
+
+
+@pytest.mark.parametrize("use_resource", [False, True])
+def test_an_unfrozen_graph_is_refused_with_the_way_to_freeze_it(use_resource):
+    def make():
+        w = v1.get_variable("w", initializer=W, use_resource=use_resource)
+        tf.matmul(v1.placeholder(tf.float32, [2, 24]), w)
+
+    message, hint = refusal(graph_of(make))
+    assert "not frozen: it reads the variable 'w'" in message
+    assert "convert_variables_to_constants" in hint
+
+
+def test_a_constant_wired_to_a_reference_input_is_an_error():
+    graph = graph_of(lambda: tf.constant(1.0, name="mean"))
+    graph.node.add(name="update", op="AssignSub", input=["mean", "mean"]).attr["T"].type = 1
+    message, _ = refusal(graph, options={"outputs": ["update"]})
+    assert "changes its input 'ref', but that is the constant 'mean:0'" in message
+
+
+def test_a_truncated_graph_is_refused_wherever_it_is_cut(frozen, tmp_path):
+    data, text = frozen.read_bytes(), text_format.MessageToString(graph_of(dense))
+    for name, content in [
+        *((f"{n}.pb", data[:n]) for n in (9, 700, len(data) - 9)),
+        ("a.pbtxt", text[:900].encode()),
+    ]:
+        (tmp_path / name).write_bytes(content)
+        message, hint = refusal(tmp_path / name)
+        assert f"{name} is truncated" in message
+        assert "again" in hint
+
+
+@pytest.mark.parametrize("part", ["variables.index", "variables.data-00000-of-00001"])
+def test_truncated_variables_are_refused(exported, tmp_path, part):
+    file = shutil.copytree(exported[0], tmp_path / "m") / "variables" / part
+    file.write_bytes(file.read_bytes()[:100])
+    assert f"{part} is truncated" in refusal(tmp_path / "m")[0]
+
+
+def test_every_part_of_a_checkpoint_is_named_as_one(tmp_path):
+    with tf.Graph().as_default(), v1.Session() as session:
+        session.run(v1.get_variable("w", initializer=W).initializer)
+        v1.train.Saver().save(session, str(tmp_path / "run"))
+    files = list(tmp_path.iterdir())
+    assert len(files) == 4
+    for path in [*files, tmp_path, tmp_path / "run"]:
+        message, hint = refusal(path)
+        assert "is a TensorFlow checkpoint" in message
+        assert "SavedModel" in hint
+
+
+def test_a_tflite_file_is_named_as_one(tmp_path):
+    (tmp_path / "m.tflite").write_bytes(b"\x1c\0\0\0TFL3" + bytes(99))
+    message, hint = refusal(tmp_path / "m.tflite")
+    assert "TensorFlow Lite" in message
+    assert "SavedModel" in hint
+
+
+@pytest.mark.parametrize(("outputs", "meant"), [(["prodcut"], "product:0"), (["y", "y:1"], "y:0")])
+def test_an_unknown_output_gets_a_suggestion(frozen, outputs, meant):
+    with pytest.raises(GraphKilnError, match=f"no tensor '{outputs[-1]}'") as caught:
+        build(frozen, options={"outputs": outputs})
+    assert meant in f"{caught.value.message} {caught.value.hint}"
+
+
+def command(*arguments, cwd):
+    done = subprocess.run(
+        [sys.executable, "-m", "graphkiln", *map(str, arguments)],
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_atc_takes_framework_3(frozen, tmp_path):
+    flags = [
+        "--input_shape=x:2,24",
+        "--out_nodes=product:0",
+        "--input_format=NHWC",
+        "--verify=false",
+    ]
+    command("atc", "--framework=3", f"--model={frozen}", "--output=net", *flags, cwd=tmp_path)
+    assert_same(graphkiln.load(tmp_path / "net.kiln").run({"x": X}), {"product:0": X @ W})
+
+
+def test_tensorflow_and_onnx_models_mix_in_one_batch(frozen, exported, tmp_path):
+    onnx.save(parse("g (float[2] x) => (float[2] y) { y = Relu(x) }"), tmp_path / "relu.onnx")
+    models = [{"path": str(path)} for path in ("relu.onnx", frozen, exported[0])]
+    (tmp_path / "batch.yaml").write_text(json.dumps({"models": models}))
+    status = json.loads(command("submit", "batch.yaml", "-o", "out", "--json", cwd=tmp_path))
+    outcomes = {job["model"]: (job["state"], job["verified"]) for job in status["jobs"]}
+    assert outcomes == dict.fromkeys(["relu", "dense", "export"], ("succeeded", True))
