@@ -84,8 +84,8 @@ def _function(members: Sequence[Node], framework: Framework, store: Store) -> No
     origins = {v: f"{m.sources[0]}:{n}" for m in members for n, v in enumerate(m.outputs) if v}
     marks = {"origins": tuple(origins[v] for v in function.outputs), **framework.marks(function)}
     attributes = {"function": data, "marks": marks}
-    ports = [*function.inputs], [*function.outputs]
-    node = Node("Function", *ports, attributes, members[0].name, OWN_DOMAIN)
+    name = members[0].name
+    node = Node("Function", [*function.inputs], [*function.outputs], attributes, name, OWN_DOMAIN)
     node.sources = tuple(name for member in members for name in member.sources)
     node.binds = tuple(symbol for member in members for symbol in member.binds)
     node.engine = "framework"

@@ -75,8 +75,9 @@ class Dataflow:
     def __init__(self, nodes: Iterable[Message]) -> None:
         self.nodes: dict[str, Message] = {}
         for node in nodes:
-            if self.nodes.setdefault(node.name, node) is not node or not node.name:
+            if node.name in self.nodes or not node.name:
                 raise ModelError(f"The node name {node.name!r} is empty or used twice.", AGAIN)
+            self.nodes[node.name] = node
         self._guards: dict[str, _Guards] = {}
 
     def find(self, name: str) -> Message:

@@ -213,7 +213,7 @@ def _parse_binary(form: str, data: memoryview, name: str) -> Message:
 def _strip(data: memoryview, start: int, end: int, kind: str) -> bytes | memoryview:
     """Return a message with the place of each large constant's content instead of the content."""
     fields = list(wire.fields(data, start, end))
-    is_const = (f.number == _OP and data[f.payload : f.end] == b"Const" for f in fields)
+    is_const = (f.number == _OP and bytes(data[f.payload : f.end]) == b"Const" for f in fields)
     if kind == "node" and not any(is_const):
         return data[start:end]
     parts: list[bytes | memoryview] = []

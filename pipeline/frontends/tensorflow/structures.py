@@ -163,8 +163,8 @@ class _Structure:
             graph.inputs = _without(graph.inputs, fixed)
         graphs["body"].outputs = _without(graphs["body"].outputs, fixed)
         outputs = [initial[n] if n in fixed else v for n, v in enumerate(self._values(self._name))]
-        carried = (_without(values, fixed) for values in (initial, outputs))
-        node = make_node(self._name, protos.NodeDef(op="While"), *carried, **graphs)
+        first, last = _without(initial, fixed), _without(outputs, fixed)
+        node = make_node(self._name, protos.NodeDef(op="While"), first, last, **graphs)
         return Bound(outputs, self._add(node))
 
     def _values(self, name: str) -> list[Value]:
