@@ -51,6 +51,10 @@ KNOWN_DIFFERENCES = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "expects ceil_mode's overhang to count as padding; ONNX Runtime does not count it either"
     ),
+    **dict.fromkeys(
+        ["test_dft_inverse", "test_dft_inverse_opset19"],
+        "expects float32 noise of 2e-7 where the exact value is 0",
+    ),
 }
 
 _SECONDS_PER_CASE = 300
@@ -183,6 +187,7 @@ def _run_isolated(cases: Sequence[TestCase]) -> list[Outcome]:
                 for case in cases[len(outcomes) :]:
                     outcomes.append(child.submit(_run_guarded, case).result())
             except BrokenProcessPool:
+                print(f"\n{case.name} crashed", file=sys.stderr)
                 outcomes.append(Outcome(case.name, "crashed", "The process died or hung."))
     return outcomes
 
