@@ -68,7 +68,8 @@ def _next_node(
         if node in covers or node.engine != "native" or node.domain or len(node.results) != 1:
             continue
         operands = [known.get(value) or _constant(value) for value in node.inputs if value]
-        if all(operands) and (node.output.shape, node.output.dtype) == (x.shape, x.dtype):
+        alike = (node.output.shape, node.output.dtype) == (x.shape, x.dtype)
+        if alike and operands and all(operands):
             result = _evaluate(node, [operand for operand in operands if operand])
             if result:
                 return node, result

@@ -10,6 +10,7 @@ from graphkiln.pipeline.ops.linear import Part, integer_linear, linear
 from graphkiln.pipeline.ops.registry import lowering
 
 _BATCH_RANK = 4  # KILN_BATCH_RANK
+_FEW_ROWS = 32  # Matrices so short are stacked, so that they share the packing of their operand.
 _TINY = 32  # A right operand of so few elements fills too little of a tile.
 
 
@@ -39,6 +40,9 @@ def _float_product(a: Tensor, b: Tensor, *, transposed: bool = False) -> Tensor:
         return loops
     if packable and b.shape[1] != 1:
         return linear(a, [Part(b)], twins=[loops])
+    if b.rank == 2 < a.rank and dims.typical(a.shape[-2]) < _FEW_ROWS:
+        rows = ir.reshape(a, [dims.product(a.shape[:-1]), a.shape[-1]])
+        return ir.reshape(_float_product(rows, b), loops.shape)
     return _batched(left, right, loops)
 
 

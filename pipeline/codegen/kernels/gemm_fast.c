@@ -31,7 +31,9 @@ static int strassen_pays(const kiln_gemm_arguments *g) {
 
 int kiln_gemm_fast_pays(const kiln_context *context, const kiln_gemm_arguments *g) {
     if (!g->depth_energies || g->depth_energies[0] < 0) return 0;
-    return strassen_pays(g) || (may_pair(context) && g->rows >= 24);
+    /* On Zen 3 pairing ties with plain tiles at 32 x 768 x 768, and at 960 x 192 x 192. */
+    int pairing_pays = g->rows >= 40 && g->depth * g->columns > 192 * 192;
+    return strassen_pays(g) || (may_pair(context) && pairing_pays);
 }
 
 /* ---- Products ---- */
@@ -46,11 +48,26 @@ KILN_INLINE vector accumulate(vector sum, vector x, vector y) {
 #endif
 }
 
-KILN_INLINE void two_steps(int paired, tile *t, const float *a, const float *block) {
+/* A block of weights, or the difference of two. A band's first tile works that out as it goes,
+ * and leaves it in `difference` for the others. */
+typedef struct {
+    const float *block, *subtrahend;
+    float *difference;
+} operand;
+
+KILN_INLINE vector load_operand(int subtracts, operand b, int64_t at) {
+    if (!subtracts) return vector_load(b.block + at);
+    vector x = vector_load(b.block + at) - vector_load(b.subtrahend + at);
+    vector_store(b.difference + at, x);
+    return x;
+}
+
+KILN_INLINE void two_steps(int paired, int subtracts, tile *t, const float *a, operand b,
+                           int64_t at) {
     vector b0[TILE_VECTORS], b1[TILE_VECTORS];
     KILN_UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-        b0[v] = vector_load(block + v * LANES);
-        b1[v] = vector_load(block + PANEL + v * LANES);
+        b0[v] = load_operand(subtracts, b, at + v * LANES);
+        b1[v] = load_operand(subtracts, b, at + PANEL + v * LANES);
     }
     const int split = paired ? TILE_VECTORS / 2 : 0;
     KILN_UNROLL for (int r = 0; r < HEIGHT; r++) {
@@ -86,42 +103,43 @@ KILN_INLINE void prefetch_results(product_state *s) {
     }
 }
 
-KILN_INLINE void multiply_band(int paired, product_state *s, const float *a, const float *block,
-                               float *sums) {
+KILN_INLINE void multiply_tile(int paired, int subtracts, product_state *s, const float *a,
+                               operand b, float *sums) {
+    prefetch_results(s);
     const char *ahead = s->ahead;
     const int64_t pace = s->pace;
-    const float *end = block + s->depth * PANEL;
-    for (int64_t left = s->tiles; left > 0; left--, sums += HEIGHT * PANEL) {
-        prefetch_results(s);
-        tile t;
-        TILE_EACH(HEIGHT, r, v) t.sums[r][v] = paired && v < TILE_VECTORS / 2 ? a[r] : 0;
-        a += HEADER;
-        const float *b = block;
-        _Pragma("nounroll") do {
-            __builtin_prefetch(ahead, 0, 2);
-            KILN_UNROLL for (int k = 0; k < STEP; k += 2)
-                two_steps(paired, &t, a + k, b + k * PANEL);
-            a += HEIGHT * STEP, b += STEP * PANEL, ahead += pace;
-        } while (b != end);
-        if (s->continues) tile_add(&t, HEIGHT, sums, PANEL, PANEL);
-        tile_store(&t, HEIGHT, sums, PANEL, PANEL);
-    }
+    const float *end = b.block + s->depth * PANEL;
+    tile t;
+    TILE_EACH(HEIGHT, r, v) t.sums[r][v] = paired && v < TILE_VECTORS / 2 ? a[r] : 0;
+    a += HEADER;
+    _Pragma("nounroll") do {
+        __builtin_prefetch(ahead, 0, 2);
+        KILN_UNROLL for (int k = 0; k < STEP; k += 2)
+            two_steps(paired, subtracts, &t, a + k, b, k * PANEL);
+        a += HEIGHT * STEP, b.block += STEP * PANEL, ahead += pace;
+        if (subtracts) b.subtrahend += STEP * PANEL, b.difference += STEP * PANEL;
+    } while (b.block != end);
+    if (s->continues) tile_add(&t, HEIGHT, sums, PANEL, PANEL);
+    tile_store(&t, HEIGHT, sums, PANEL, PANEL);
     s->ahead = ahead;
 }
 
-static void multiply(int paired, product_state *s, const float *a, const float *b, float *sums) {
+KILN_INLINE void multiply_band(int paired, product_state *s, const float *a, operand b,
+                               float *sums) {
+    int64_t number = 0, floats = HEADER + s->depth * HEIGHT;
+    if (b.subtrahend) {
+        multiply_tile(paired, 1, s, a, b, sums);
+        b.block = b.difference, number = 1;
+    }
+    for (; number < s->tiles; number++)
+        multiply_tile(paired, 0, s, a + number * floats, b, sums + number * HEIGHT * PANEL);
+}
+
+static void multiply(int paired, product_state *s, const float *a, operand b, float *sums) {
     if (LANES == 8 && paired)
         multiply_band(1, s, a, b, sums);
     else
         multiply_band(0, s, a, b, sums);
-}
-
-static const float *subtract(float *to, const float *x, const float *y, int64_t depth) {
-    for (int64_t at = 0; at < depth * PANEL; at += 4 * LANES) {
-        KILN_UNROLL for (int u = 0; u < 4 * LANES; u += LANES)
-            vector_store(to + at + u, vector_load(x + at + u) - vector_load(y + at + u));
-    }
-    return to;
 }
 
 /* Points the prefetching at the weights from row `start` on, to be fetched by so many products. */
@@ -143,7 +161,7 @@ static void multiply_chunk(const plan *p, product_state *s, const float *a, int6
         for (int i = 0; i < 2; i++) {
             const float *b = kiln_gemm_weights(g, start + i * g->depth, steps, buffers);
             look_ahead(p, s, next + i * g->depth, 1);
-            multiply(p->paired, s, a, b, sums + i * step);
+            multiply(p->paired, s, a, (operand){b}, sums + i * step);
         }
         return;
     }
@@ -154,10 +172,10 @@ static void multiply_chunk(const plan *p, product_state *s, const float *a, int6
     /* In this order nearly every difference finds one operand in the first-level cache. */
     const float *operands[7][2] = {{b11}, {b12, b11}, {b22, t}, {t, b21}, {b21}, {b22, b12}, {b22}};
     for (int i = 0; i < 7; i++) {
-        const float *x = operands[i][0], *y = operands[i][1];
+        operand b = {operands[i][0], operands[i][1], t};
         if (i == 0) look_ahead(p, s, next, 3);
         if (i == 3) look_ahead(p, s, next + g->depth, 4);
-        multiply(p->paired, s, a + i * a_step, y ? subtract(t, x, y, depth) : x, sums + i * step);
+        multiply(p->paired, s, a + i * a_step, b, sums + i * step);
     }
 }
 

@@ -6,13 +6,15 @@ from tests.support import check, kernels, normal
 
 def test_matmul_broadcasts_vectors_and_batches_at_any_size():
     model = model_of(
-        "float[n,1,m,12] a, float[3,12,k] b, float[12] v, float[2,1,2,1,1,m,12] deep",
+        "float[n,1,m,12] a, float[3,12,k] b, float[12] v, float[2,1,2,1,1,m,12] deep, "
+        "float[n,2,12] short, float[12,k] matrix",
         """batched = MatMul(a, b)
         by_vector = MatMul(a, v)
         of_vector = MatMul(v, b)
         dot = MatMul(v, v)
         five_batch_axes = MatMul(deep, b)
         packed = MatMul(a, w)
+        stacked = MatMul(short, matrix)
         vector_packed = MatMul(v, w)
         constant_on_the_left = MatMul(u, b)
         constant_batch = MatMul(a, stack)""",
