@@ -56,8 +56,8 @@ def _power(a: Array, b: Array) -> Array:
 
 
 def _if_positive(function: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim | None]:
-    # Only here do C's division and Python's agree.
-    return lambda a, b: function(a, b) if dims.proves(a) and dims.proves(b - 1) else None
+    # Only here do C's division and Python's agree. Lowerings check for a divisor of 0.
+    return lambda a, b: function(a, b) if dims.proves(a) and dims.proves(b) and b != 0 else None
 
 
 def _if_flags(function: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim | None]:
