@@ -111,8 +111,8 @@ def _filters(
         raise Invalid(f"it has {groups} groups")
     ir.require(-(w.shape[0] % groups), f"its weights do not divide into {groups} groups")
     share = w.shape[0] // groups
-    grouped = ir.Map((groups, share, *w.shape[1:]), lambda g, n, *rest: w[(g * share + n, *rest)])
-    grouped = ir.move_axis(grouped, 1, 2) if transposed else grouped
+    split = ir.Map((groups, share, *w.shape[1:]), lambda g, n, *rest: w[(g * share + n, *rest)])
+    grouped = ir.move_axis(split, 1, 2) if transposed else split
     filters = Filters(grouped, bias and _wide(bias), constant=ir.is_weight(w))
     ir.require_equal(x.shape[1], groups * grouped.shape[2], "its input's and weights' channels")
     if bias:

@@ -97,8 +97,8 @@ def _convolve(x: Tensor, filters: Filters, phases: Sequence[_Phases], epilogue: 
         return filters.weights[[group, *index[rank:-rank], *(p.tap(n, t) for p, n, t in places)]]
 
     split = (groups, *counts, share)
-    weights = ir.Map((*split, channels, *taps), weight)
-    weights = ir.reshape(weights, (groups, dims.product(split[1:]), channels, *taps))
+    picked = ir.Map((*split, channels, *taps), weight)
+    weights = ir.reshape(picked, (groups, dims.product(split[1:]), channels, *taps))
 
     def repeated(vector: Tensor | None) -> Tensor | None:
         if vector is None:

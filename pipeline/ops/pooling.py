@@ -48,7 +48,8 @@ def average_pool(
     sums = _pool("add", x, axes)
 
     def counted(number: int, output: Dim) -> Dim:
-        # What ceil_mode lets a window overhang is never counted.
+        # What ceil_mode lets a window overhang is not counted, as in ONNX Runtime; ONNX's
+        # reference counts it as padding.
         axis = axes[number]
         if axis.stays_inside:
             return axis.taps

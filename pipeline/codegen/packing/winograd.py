@@ -10,7 +10,7 @@ _MOST_POINTS = 36  # Of a patch. Rounding errors grow quickly with more.
 
 # Costs in multiply-adds, from profiles of ResNet's and HiFi-GAN's layers with AVX2 on Zen 3.
 _PASS_COST = 14  # To transform one value along one axis, for 1 to 8 channels alike.
-_WEIGHT_COST = 6  # To transform one weight.
+_WEIGHT_COST = 5  # To transform one weight along one axis; F(4x4, 3x3) does both at once.
 _STORE_COST = 4  # To start and store one sum.
 _TAP_COST = 2  # For the direct kernel to step to the next tap.
 _MARGIN = 0.85  # A smaller saving is not worth the rounding errors.
@@ -58,7 +58,8 @@ def choose_forms(
         passes = 1 if down.points == 1 else 2
         transforms = passes * _PASS_COST * (segments * max(channels, 16) + filters)
         products = (segments * channels + _STORE_COST) * filters
-        weights = _WEIGHT_COST * segments * channels * filters
+        weight_passes = 1 if down == across == Form(6, 4, 1) else passes
+        weights = weight_passes * _WEIGHT_COST * segments * channels * filters
         return down.points * across.points * (patches * (products + transforms) + weights)
 
     pairs = itertools.product(height.forms(), width.forms())
