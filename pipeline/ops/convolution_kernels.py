@@ -8,7 +8,7 @@ from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Field, Index, Operand, Scalar, Tensor
 from graphkiln.pipeline.codegen.packing.convolution import pack_filters
 from graphkiln.pipeline.codegen.packing.epilogue import Epilogue
-from graphkiln.pipeline.codegen.packing.winograd import Extent, Form, choose_forms
+from graphkiln.pipeline.codegen.packing.winograd import FEW_CHANNELS, Extent, Form, choose_forms
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Shape
 from graphkiln.pipeline.graph.dtypes import FLOAT32, DType
@@ -18,9 +18,8 @@ from graphkiln.pipeline.ops.windows import Axis, positions, read, unless_padding
 _AXES = ("depth", "height", "width")
 _PITCHES = ("window.image_pitch", *(f"window.{name}.pitch" for name in _AXES), None)
 _ABSENT = Axis(inputs=1, outputs=1, taps=1)
-_FEW_CHANNELS = 8  # With fewer, stepping from tap to tap costs about as much as the products.
-_FEW_FILTERS = 4
-_THIN_MATRIX, _MANY_PIXELS = 128, 1024
+_FEW_FILTERS = 4  # One filter of 7 x 32 weights took eight times as long in the direct kernel.
+_THIN_MATRIX, _MANY_PIXELS = 128, 1024  # From profiles of ResNet-50 and PP-OCR on Zen 3.
 _LIKELY_SIDE = 60  # For a free size. A guess that is too large costs only some partial patches.
 
 
@@ -173,7 +172,7 @@ def _call_kernel(c: Convolution) -> Tensor:
         kernel = "winograd"
         for name, form in zip(_AXES[1:], forms, strict=True):
             fields |= {f"{name}_form.{key}": value for key, value in asdict(form).items()}
-    elif groups == 1 and channels < _FEW_CHANNELS and taps[-1] > 1 and axes[-1].dilation == 1:
+    elif groups == 1 and channels < FEW_CHANNELS and taps[-1] > 1 and axes[-1].dilation == 1:
         # With dense, padded lines, a row of the window is one run of memory: a single long tap.
         x, pitches = _pad_width(x, axes[-1]), (*_PITCHES[:-2], None, None)
         axes[-1] = replace(axes[-1], inputs=x.shape[-2], taps=1, before=0)

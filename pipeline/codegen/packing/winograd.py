@@ -6,10 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 _POINTS = (4, 6, 8)
-_MOST_POINTS = 36  # Of a patch. Rounding errors grow quickly with more.
+FEW_CHANNELS = 8  # With fewer, the direct kernel takes a whole row of the window as one tap.
+# An 8x8 grid has five times the error of 6x6. On Zen 3 it was faster only with few channels: by a
+# quarter on ResNet's first layer.
+_MOST_POINTS = 36
 
 # Costs in multiply-adds, from profiles of ResNet's and HiFi-GAN's layers with AVX2 on Zen 3.
-_PASS_COST = 14  # To transform one value along one axis, for 1 to 8 channels alike.
+_VALUE_COSTS = {1: 12, 2: 14}  # To transform one value along one axis or two.
+_FEWEST_VALUES = 16  # A narrower strip of channels takes as long.
 _WEIGHT_COST = 5  # To transform one weight along one axis; F(4x4, 3x3) does both at once.
 _STORE_COST = 4  # To start and store one sum.
 _TAP_COST = 2  # For the direct kernel to step to the next tap.
@@ -56,16 +60,16 @@ def choose_forms(
         patches = images * height.patches(down) * width.patches(across)
         segments = down.segments * across.segments
         passes = 1 if down.points == 1 else 2
-        transforms = passes * _PASS_COST * (segments * max(channels, 16) + filters)
+        transforms = _VALUE_COSTS[passes] * (segments * max(channels, _FEWEST_VALUES) + filters)
         products = (segments * channels + _STORE_COST) * filters
         weight_passes = 1 if down == across == Form(6, 4, 1) else passes
         weights = weight_passes * _WEIGHT_COST * segments * channels * filters
         return down.points * across.points * (patches * (products + transforms) + weights)
 
+    few = channels < FEW_CHANNELS
     pairs = itertools.product(height.forms(), width.forms())
-    best = min(
-        (pair for pair in pairs if pair[0].points * pair[1].points <= _MOST_POINTS), key=cost
-    )
-    pixels = images * height.outputs * width.outputs
-    direct = pixels * (height.taps * width.taps * (channels + _TAP_COST) + _STORE_COST) * filters
+    best = min(((a, b) for a, b in pairs if few or a.points * b.points <= _MOST_POINTS), key=cost)
+    steps = _TAP_COST * height.taps * (1 if few else width.taps)
+    depth = height.taps * width.taps * channels
+    direct = images * height.outputs * width.outputs * (depth + steps + _STORE_COST) * filters
     return best if cost(best) < _MARGIN * direct else None

@@ -81,9 +81,13 @@ def test_every_winograd_form_agrees_with_plain_arithmetic(target, problem, data)
     height, width = (
         list(Extent(a.outputs, a.taps, a.stride, a.dilation).forms()) for a in problem.axes[1:]
     )
-    pairs = [(a, b) for a in height for b in width if a.points * b.points <= 36]
+    pairs = [(a, b) for a in height for b in width]
     forms, front = data.draw(st.sampled_from(pairs)), data.draw(st.booleans())
-    check(Call("winograd", problem, forms, target, front), problem, 5e-5)
+    check(
+        Call("winograd", problem, forms, target, front),
+        problem,
+        5e-5 if forms[0].points * forms[1].points <= 36 else 2e-4,
+    )
 
 
 @pytest.mark.parametrize("kernel", ["convolution", "winograd"])
@@ -118,7 +122,7 @@ def test_winograd_takes_any_number_of_images():
 
 
 @pytest.mark.parametrize(
-    ("images", "side", "channels", "form"), [(1, 56, 64, F4), (1, 7, 512, F4), (8, 2, 512, F2)]
+    ("images", "side", "channels", "form"), [(1, 56, 64, F4), (1, 7, 512, F4), (32, 2, 512, F2)]
 )
 def test_the_cost_model_fits_the_form_to_the_image(images, side, channels, form):
     extent = Extent(side, taps=3, dilation=1)
