@@ -49,9 +49,8 @@ def imputer(
     replaced_value_float: float = 0.0,
     replaced_value_int64: int = 0,
 ) -> Tensor:
-    replaced = replaced_value_float if x.dtype.is_float else replaced_value_int64
-    equal = ir.equal(x, replaced)
-    missing = ir.is_nan(x) if math.isnan(replaced) else equal
+    replaced: float = replaced_value_float if x.dtype.is_float else replaced_value_int64
+    missing = ir.is_nan(x) if math.isnan(replaced) else ir.equal(x, replaced)
     return ir.where(missing, _per_feature(imputed_value_floats or imputed_value_int64s, x), x)
 
 
