@@ -10,8 +10,9 @@ import typer
 
 from graphkiln.cli.arguments import DataFile, Tolerance
 from graphkiln.cli.inspect import count_engines, print_description
-from graphkiln.cli.output import Json, out, print_json, print_note, progress, readable_size
+from graphkiln.cli.output import Json, out, print_json, print_note, progress
 from graphkiln.runtime.errors import RequestError
+from graphkiln.tasks.units import show_bytes
 
 if TYPE_CHECKING:
     from graphkiln.api import Built
@@ -109,7 +110,7 @@ def print_summary(built: "Built", summary: dict[str, Any], resolved: "Resolved")
     how = "from the cache" if built.cached else f"in {summary['seconds']:.1f} s"
     engines = ", ".join(f"{count} {name}" for name, count in summary["engines"].items())
     lines = [
-        f"Wrote {built.path} ({readable_size(summary['bytes'])}, {summary['target']}) {how}",
+        f"Wrote {built.path} ({show_bytes(summary['bytes'])}, {summary['target']}) {how}",
         f"  nodes: {engines}",
         f"  {built.verdict}",
     ]

@@ -11,10 +11,11 @@ import typer
 from rich.table import Table
 
 from graphkiln.cli.arguments import KilnFile
-from graphkiln.cli.output import Json, err, out, print_json, readable_size, table
+from graphkiln.cli.output import Json, err, out, print_json, table
 from graphkiln.files import check_destination, publish
 from graphkiln.runtime.description import Description, FreeDimension, Gear, Port
 from graphkiln.runtime.errors import RequestError
+from graphkiln.tasks.units import show_bytes
 
 _NAMES_SHOWN = 3
 
@@ -98,9 +99,9 @@ def print_description(path: Path, description: Description, every_node: bool = F
     gear = description.gears[0]
     engines = ", ".join(f"{count} {name}" for name, count in count_engines(description).items())
     streams = len({task.stream for task in gear.tasks})
-    memory = readable_size(max(map(_working_bytes, description.gears)))
+    memory = show_bytes(max(map(_working_bytes, description.gears)))
     facts = {
-        "file": f"{path}, {readable_size(path.stat().st_size)}",
+        "file": f"{path}, {show_bytes(path.stat().st_size)}",
         "by": f"GraphKiln {description.compiler}",
         "target": description.target,
         "source": f"sha256 {description.source_sha256}",

@@ -170,6 +170,9 @@ def _arithmetic(model: onnx.ModelProto) -> str:
     nodes = list(all_nodes(model))
     if any(re.search("^(Dynamic)?Quantize|^QLinear|^QGemm|^QAttention", n.op_type) for n in nodes):
         return "quantised"
+    # At this level ONNX Runtime quantises the activations of a MatMulNBits.
+    if any(a.name == "accuracy_level" and a.i == 4 for node in nodes for a in node.attribute):
+        return "quantised"
     types = {tensor.data_type for tensor in graph.initializer}
     types |= {value.type.tensor_type.elem_type for value in [*graph.input, *graph.output]}
     types |= {

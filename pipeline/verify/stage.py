@@ -81,7 +81,7 @@ def _hint(options: Options) -> str:
     return (
         "If the error is small, try --option plain_arithmetic=on, or accept it with --tolerance. "
         "If the model needs particular inputs, give them with --data. "
-        "`graphkiln verify --per-layer` finds the first node that differs."
+        "To find the node, compile with --no-verify and run `graphkiln verify --per-layer`."
     )
 
 

@@ -28,7 +28,9 @@ def reference(tmp_path):
     store = open_store(str(tmp_path / "store"))
 
     def make(text, options=None, **weights):
-        model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}')
+        model = onnx.parser.parse_model(
+            f'<ir_version: 8, opset_import: ["": 17, "com.microsoft": 1]> {text}'
+        )
         model.graph.initializer.extend(numpy_helper.from_array(v, k) for k, v in weights.items())
         onnx.save(model, tmp_path / "m.onnx")
         source = load_source(capture(str(tmp_path / "m.onnx"), store).key, store)
@@ -167,3 +169,12 @@ def test_a_quantised_model_fails_only_if_it_differs_on_every_input(tmp_path):
     save_model(text, tmp_path / "always.onnx", k=gains * 1.05)
     command("verify", tmp_path / "m.kiln", "--against", tmp_path / "sometimes.onnx")
     command("verify", tmp_path / "m.kiln", "--against", tmp_path / "always.onnx", status=1)
+
+
+def test_a_product_that_the_reference_may_quantise_counts_as_quantised(reference):
+    text = """g (float[1,32] a) => (float[1,1] y) {{
+        y = com.microsoft.MatMulNBits<K=32, N=1, bits=4, block_size=32, accuracy_level={}>(a, b, s)
+    }}"""
+    weights = {"b": np.zeros((1, 1, 16), np.uint8), "s": f32(1)}
+    kinds = [reference(text.format(level), **weights).arithmetic for level in (0, 4)]
+    assert kinds == ["fp32", "quantised"]
