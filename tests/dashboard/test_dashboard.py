@@ -13,7 +13,7 @@ from benchmarks.farm_rig import open_rig, warm_store
 from graphkiln.dashboard.app import create_app
 from graphkiln.store import Store
 from graphkiln.tasks.jobs import Job, Spec, Summary
-from graphkiln.workers.farm import ServerlessFarm
+from graphkiln.workers.own_farms import ServerlessFarm
 from tests.commands import command
 
 HOSTILE = "<script>alert(1)</script>"
