@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from graphkiln.cli.arguments import DataFile, KilnFile
-from graphkiln.cli.output import Json, out, print_json, print_note, progress, readable_size, table
+from graphkiln.cli.output import Json, out, print_json, print_note, progress, table
 from graphkiln.files import check_destination, publish
 from graphkiln.runtime.errors import RequestError
+from graphkiln.tasks.units import show_bytes
 
 if TYPE_CHECKING:
     from graphkiln.pipeline.measure.bench import Result
@@ -135,7 +136,7 @@ def _print_results(results: Sequence["Result"], shapes: dict[str, Any], threads:
             each.name,
             *(_duration(timing.p50), _duration(timing.p99), str(timing.runs)),
             *(_duration(start.load_seconds), _duration(start.first_run_seconds)),
-            readable_size(start.peak_bytes),
+            show_bytes(start.peak_bytes),
         )
     out.print(listing)
     if ratio := _speedup(results):

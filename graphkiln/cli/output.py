@@ -42,14 +42,6 @@ def table(*columns: str, title: str | None = None) -> Table:
     return result
 
 
-def readable_size(size: float) -> str:
-    for unit in ("bytes", "kB", "MB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:.3g} GB"
-
-
 @contextmanager
 def progress(steps: Sequence[str]) -> Iterator[Callable[[str], None]]:
     """Show a bar on a terminal. The caller announces each step as it starts."""
