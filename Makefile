@@ -10,7 +10,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: help install redis demo test lint format schema wheel-check docs-check clean
-.PHONY: runtime-check test-aarch64 corpus benchmarks
+.PHONY: tensorflow-check runtime-check test-aarch64 corpus benchmarks
 .PHONY: random-graphs conformance node-tests operators
 
 help: ## List the targets.
@@ -52,6 +52,9 @@ schema: $(INSTALLED) ## Write docs/batch.schema.json from the manifest's models.
 
 wheel-check: $(INSTALLED) ## Install from a wheel and from git, and run a batch outside the checkout.
 	scripts/check-install $(BIN)/python
+
+tensorflow-check: $(INSTALLED) ## Compile seven Keras models in both formats, and time them beside TensorFlow.
+	$(BIN)/python -m benchmarks.tensorflow_check
 
 runtime-check: $(INSTALLED) ## Install the runtime alone, and run MiniLM from threads and in cycles.
 	scripts/check-runtime $(BIN)/python

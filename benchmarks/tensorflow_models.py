@@ -1,6 +1,5 @@
 """Makes Keras models with seeded weights, each as a SavedModel and as a frozen graph."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +7,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
-
-VISION = ("ResNet50", "MobileNetV2", "EfficientNetB0", "DenseNet121", "InceptionV3")
 
 
 def vision(name: str) -> Any:
@@ -41,13 +38,10 @@ def lstm(width: int = 256, length: int = 64) -> Any:
     return keras.Model(steps, keras.layers.Dense(10)(keras.layers.LSTM(width)(x)))
 
 
-MODELS = {**{name: partial(vision, name) for name in VISION}, "encoder": encoder, "lstm": lstm}
-
-
 def make(name: str, folder: Path) -> None:
     """Write the SavedModel `folder/name` and the frozen graph `folder/name.pb`."""
     keras.utils.set_random_seed(0)
-    model = MODELS[name]()
+    model = encoder() if name == "encoder" else lstm() if name == "lstm" else vision(name)
     model.export(str(folder / name), verbose=False)
     spec = tf.TensorSpec(model.input.shape, model.input.dtype, "x")
     frozen = convert_variables_to_constants_v2(

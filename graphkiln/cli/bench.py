@@ -27,7 +27,7 @@ _TASKS_SHOWN = 20
 def bench(
     model: KilnFile,
     against: Annotated[
-        str | None, typer.Option(metavar="SOURCE", help="The source, to time in ONNX Runtime.")
+        str | None, typer.Option(metavar="SOURCE", help="The source, to time in its own runtime.")
     ] = None,
     data: DataFile = None,
     dim: Annotated[
@@ -44,7 +44,7 @@ def bench(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Time a compiled model, beside ONNX Runtime on its source."""
+    """Time a compiled model, beside ONNX Runtime or TensorFlow on its source."""
     from graphkiln.pipeline.measure.bench import choose_inputs, compare
     from graphkiln.pipeline.measure.contestants import Compiled
     from graphkiln.pipeline.measure.profile import profile_model
@@ -91,7 +91,7 @@ def _open_rival(location: str, model: "Model", stack: ExitStack) -> "Contestant"
     source = load_source(capture(location, store).key, store)
     if source.model != description.source_sha256:
         print_note(f"{model.path} was compiled from another file than this source.")
-    if json.loads(description.options).get("outputs"):
+    if source.format == "onnx" and json.loads(description.options).get("outputs"):
         print_note("The model was compiled for other outputs; ONNX Runtime computes the source's.")
     return stack.enter_context(open_rival(location, source, description, model.threads, store))
 

@@ -129,6 +129,7 @@ class TensorFlow:
             given = {f"{name}:0": self._tensor(tf, value) for name, value in inputs.items()}
             try:
                 definition = tf.compat.v1.GraphDef.FromString(serialised)
+                definition.versions.producer = self._graph.graph_def_versions.producer
                 (operation,) = tf.graph_util.import_graph_def(definition, given, [CALL_NODE])
             except (ValueError, tf.errors.OpError) as error:
                 raise ModelError(

@@ -7,6 +7,7 @@ from typing import Any
 from graphkiln.pipeline.graph.signature import Signature
 from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.sources import Source
+from graphkiln.runtime.errors import RequestError
 from graphkiln.store import Store
 
 
@@ -52,4 +53,6 @@ def import_graph(source: Source, store: Store, options: Options | None = None) -
 
 def _call(function: str, source: Source, store: Store, options: Options | None) -> Any:
     extra = [options] if FRONTENDS[source.format].takes_options else []
+    if options and options.signature and not extra:
+        raise RequestError("Only a SavedModel has signatures.", "Leave out the option signature.")
     return resolve_name(function)(source, store, *extra)

@@ -9,9 +9,18 @@ from functools import partial
 from pathlib import Path
 
 from graphkiln.pipeline import locations
-from graphkiln.pipeline.measure.contestants import Contestant, OnnxRuntime, Start, measure_start
+from graphkiln.pipeline.frontends.tensorflow.interface import read_model
+from graphkiln.pipeline.frontends.tensorflow.original import Original
+from graphkiln.pipeline.measure.contestants import (
+    Contestant,
+    OnnxRuntime,
+    Start,
+    TensorFlow,
+    measure_start,
+)
 from graphkiln.pipeline.measure.timing import Timing, race
 from graphkiln.pipeline.options.faults import suggest
+from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.sources import Source
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.data import Arrays
@@ -41,10 +50,10 @@ def open_rival(
 ) -> Iterator[Contestant]:
     """Yield the source's own runtime, with the source as local files."""
     if source.format != "onnx":
-        raise RequestError(
-            f"{locations.shown(location)} is not an ONNX model, so ONNX Runtime cannot run it.",
-            hint="Leave out --against to time the compiled model alone.",
-        )
+        options = Options.model_validate_json(description.options)
+        model = read_model(source, store, options)
+        yield TensorFlow(Original.of(model, source, options, store), threads)
+        return
     libraries = tuple(json.loads(description.options).get("custom_op_libraries", ()))
     if not locations.is_url(location):
         yield OnnxRuntime(Path(location).expanduser(), threads, libraries)

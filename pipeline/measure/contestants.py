@@ -9,12 +9,17 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
-from graphkiln.runtime.errors import RequestError
+from graphkiln.runtime.errors import GraphKilnError, RequestError
+
+if TYPE_CHECKING:
+    from graphkiln.pipeline.frontends.tensorflow.original import Original
 
 Feeds = Mapping[str, Any]
 Run = Callable[[Feeds], object]
+
+_RUN = "run the source on the compiled model's inputs"
 
 
 class Contestant(Protocol):
@@ -59,23 +64,49 @@ class OnnxRuntime:
                 self.path, options, ["CPUExecutionProvider"], enable_fallback=False
             )
         except Exception as error:  # Its errors share no base class.
-            raise self._failure("load the source", error) from None
+            raise _failure(self, "load the source", error) from None
 
         def run(feeds: Feeds) -> object:
             try:
                 return session.run(None, feeds)
             except Exception as error:
-                raise self._failure(
-                    "run the source on the compiled model's inputs", error
-                ) from None
+                raise _failure(self, _RUN, error) from None
 
         return run
 
-    def _failure(self, action: str, error: Exception) -> RequestError:
-        return RequestError(
-            f"{self.name} cannot {action}: {error}",
-            hint="Check that it is this model's source, or leave out --against.",
-        )
+
+@dataclass(frozen=True)
+class TensorFlow:
+    """In a session, with its graph optimisations."""
+
+    name: ClassVar[str] = "TensorFlow"
+    original: "Original"
+    threads: int
+
+    def load(self) -> Run:
+        from graphkiln.pipeline.frontends.tensorflow.original import Loaded
+
+        try:
+            loaded = Loaded(self.original, self.threads, optimise=True)
+        except GraphKilnError:
+            raise
+        except Exception as error:  # Its errors share no base class.
+            raise _failure(self, "load the source", error) from None
+
+        def run(feeds: Feeds) -> object:
+            try:
+                return loaded.run(feeds)
+            except Exception as error:
+                raise _failure(self, _RUN, error) from None
+
+        return run
+
+
+def _failure(rival: Contestant, action: str, error: Exception) -> RequestError:
+    return RequestError(
+        f"{rival.name} cannot {action}: {error}",
+        hint="Check that it is this model's source, or leave out --against.",
+    )
 
 
 @dataclass(frozen=True)

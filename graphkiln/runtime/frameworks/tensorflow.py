@@ -88,6 +88,10 @@ def open_session(threads: int, optimise: bool) -> Any:
     return tf.compat.v1.Session(graph=tf.Graph(), config=settings)
 
 
+def load_graph(graph: bytes) -> None:
+    tf.graph_util.import_graph_def(tf.compat.v1.GraphDef.FromString(graph), name="")
+
+
 def load_saved_model(session: Any, tags: Sequence[str], folder: Path) -> None:
     loader_impl.SavedModelLoader(str(folder)).load(session, tags)
 

@@ -16,7 +16,7 @@ from graphkiln.pipeline.graph.dtypes import Array
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.runtime.frameworks import CALL_NODE, SETUP_NODE
 
-# The first in which a Placeholder can be a scalar. A later one would refuse deprecated operators.
+# Fixed, so that a function's bytes do not depend on the TensorFlow that is installed.
 _PRODUCER = 22
 
 # Across a function's boundary a token is a flag, and a tensor list is serialised.
@@ -58,7 +58,7 @@ def write_function(graph: Graph) -> bytes:
 
 def write_node(node: Node) -> tuple[bytes, dict[str, Value]]:
     """Return a graph that ends with this node, and the value for each of its Placeholders."""
-    whole = protos.GraphDef(versions={"producer": _PRODUCER})
+    whole = protos.GraphDef()
     body = _Body(whole.library)
     inputs = {f"input_{n}": value for n, value in enumerate(dict.fromkeys(node.reads))}
     for name, value in inputs.items():

@@ -90,9 +90,8 @@ def read_meta_graph(form: str, key: Key, store: Store, name: str = "The model") 
         ) from None
 
 
-def read_whole(form: str, key: Key, store: Store) -> Message:
+def read_whole(form: str, data: bytes) -> Message:
     """Return the file's own message, weights included, for TensorFlow to load."""
-    data = store.get(key)
     kind = protos.GraphDef if form == FROZEN else protos.SavedModel
     whole = kind.FromString(_parse_text(form, data).SerializeToString() if _is_text(data) else data)
     for graph in graphs_of(whole):

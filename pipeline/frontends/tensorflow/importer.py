@@ -76,12 +76,14 @@ class Importer:
 
     def walk(self, scope: Scope, edges: Iterable[str]) -> None:
         """Import the nodes behind these edges."""
-        for name in in_order(map(node_of, edges), lambda n: self._needs(scope, n), scope.bound):
-            node = _with_arguments(scope.flow.nodes[name], scope)
-            try:
+        order = in_order(map(node_of, edges), lambda name: self._needs(scope, name), scope.bound)
+        try:
+            for name in order:
+                node = _with_arguments(scope.flow.nodes[name], scope)
                 scope.bound[name] = self.import_node(scope, node)
-            except IndexError:
-                raise ModelError(f"{node.op} node {name!r} lacks an input.", AGAIN) from None
+        except (AttributeError, IndexError, TypeError) as error:
+            message = f"A node lacks an input, or has an attribute of the wrong kind ({error})."
+            raise ModelError(message, AGAIN) from None
 
     def call(
         self, outer: Scope, function: Message, name: str, given: Sequence[Value], after: Tokens = ()

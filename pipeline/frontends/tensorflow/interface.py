@@ -1,7 +1,7 @@
 """A TensorFlow model's inputs and outputs, and the graph between them."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from graphkiln.pipeline.frontends.tensorflow import files, protos
@@ -25,6 +25,10 @@ from graphkiln.store import Store
 
 _DEFAULT_SIGNATURE = "serving_default"
 _LAST_WITHOUT_SCALAR_INPUTS = 21  # Until this version of GraphDef, no sizes meant any shape.
+
+_ALWAYS_ELIMINATED = (
+    "dead_code_elimination=off has no effect: a TensorFlow graph's dead branches always go."
+)
 
 # Nothing reads these, yet they are not what a model is for.
 _NO_RESULT = re.compile(
@@ -57,36 +61,42 @@ def read_model(source: Source, store: Store, options: Options) -> Model:
     importer = Importer(meta, source, store, LoadedState(meta, source, store))
     nodes = importer.top.flow.nodes
     served = _choose_signature(meta, options.signature)
-    named = {key: info.name for key, info in sorted(served.outputs.items())} if served else {}
-    tensors = {f"{name}:0" for name, node in nodes.items() if node.op not in ("NoOp", "Assert")}
-    feeds = {key: info.name for key, info in sorted(served.inputs.items())} if served else {}
+    feeds, named = (_tensors_of(served.inputs), _tensors_of(served.outputs)) if served else ({}, {})
     for key, tensor in feeds.items():
         importer.inputs.append(Value(key))
         importer.top.bound[node_of(tensor)] = Bound(importer.inputs[-1:])
     fetches = dict(_chosen(importer, options.outputs, named))
+    firsts = (f"{name}:0" for name, node in nodes.items() if node.op not in ("NoOp", "Assert"))
+    tensors = frozenset([*firsts, *named, *fetches])
     if options.outputs and not fetches:  # The check of the options will say so.
-        known = frozenset([*tensors, *named])
-        return Model(meta, Graph([], [], []), Signature((), (), known, frozenset(nodes)), {}, {})
-    notes = []
+        return Model(meta, Graph([], [], []), Signature((), (), tensors, frozenset(nodes)), {}, {})
+    notes = [] if options.dead_code_elimination else [_ALWAYS_ELIMINATED]
     if not (fetches := fetches or named):
         fetches = {name: name for name in _sinks(importer)}
-        notes = [f"The outputs are the graph's sinks: {', '.join(fetches)}."]
+        notes.append(f"The outputs are the graph's sinks: {', '.join(fetches)}.")
     graph = _graph(importer, fetches)
-    read = set(Graph([], graph.outputs, graph.nodes).outer_values())
-    whole = bool(served) and not options.outputs
-    graph.inputs = [v for v in importer.inputs if v in read or (whole and v.name in feeds)]
-    order = {f"{name}:0": position for position, name in enumerate(nodes)}
-    graph.inputs.sort(key=lambda value: -1 if value.name in feeds else order.get(value.name, 0))
+    graph.inputs = _inputs(importer, graph, () if options.outputs else feeds)
     inputs = tuple(_declare(value, meta, nodes, served) for value in graph.inputs)
     for inner in graph.all_graphs():
         group_leftovers(inner)
-    ops = {node.name: node.op for node in graph.all_nodes()}
     outputs = tuple(Declared(name, "undefined", None) for name in fetches)
-    known = frozenset([*tensors, *named, *fetches])
-    signature = Signature(inputs, outputs, known, frozenset([*nodes, *ops]), {}, ops, tuple(notes))
-    return Model(
-        meta, graph, signature, {p.name: feeds.get(p.name, p.name) for p in inputs}, fetches
-    )
+    ops = {node.name: node.op for node in graph.all_nodes()}
+    names = frozenset([*nodes, *ops])
+    signature = Signature(inputs, outputs, tensors | set(fetches), names, {}, ops, tuple(notes))
+    feeds = {port.name: feeds.get(port.name, port.name) for port in inputs}
+    return Model(meta, graph, signature, feeds, fetches)
+
+
+def _tensors_of(ports: Mapping[str, Message]) -> dict[str, str]:
+    return {key: ports[key].name for key in sorted(ports)}
+
+
+def _inputs(importer: Importer, graph: Graph, kept: Container[str]) -> list[Value]:
+    """Return those that are read or `kept`: a signature's first, then in the file's order."""
+    read = set(graph.outer_values())
+    order = {f"{name}:0": position for position, name in enumerate(importer.top.flow.nodes)}
+    inputs = [value for value in importer.inputs if value in read or value.name in kept]
+    return sorted(inputs, key=lambda value: order.get(value.name, -1))
 
 
 def _choose_signature(meta: Message, wanted: str) -> Message | None:

@@ -6,6 +6,7 @@ from typing import Any
 from graphkiln.pipeline.codegen.ir import Unsupported
 from graphkiln.pipeline.frontends.tensorflow.translate.builder import (
     Builder,
+    ints,
     known_sizes,
     to_first,
 )
@@ -128,7 +129,25 @@ def pool(
         **layout.padding(padding, explicit_paddings),
     }
     op = "MaxPool" if b.node.op.startswith("Max") else "AveragePool"
-    return layout.apply(x, lambda image: b.op(op, image, **attributes))
+
+    def pooled(image: Value) -> Value:
+        margins = op == "MaxPool" and padding == "VALID" and _idle_margins(b, image)
+        if margins and max(margins[1]) < min(attributes["kernel_shape"]):
+            return b.op(op, margins[0], **attributes | {"auto_pad": "NOTSET", "pads": margins[1]})
+        return b.op(op, image, **attributes)
+
+    return layout.apply(x, pooled)
+
+
+def _idle_margins(b: Builder, image: Value) -> tuple[Value, list[int]] | None:
+    """Zeros around a Relu's result never win a maximum. Return that result, and their widths."""
+    pad = b.maker(image, "Pad")
+    if not pad or pad.optional_input(2) or not b.maker(pad.inputs[0], "Relu"):
+        return None
+    amounts, rank = ints(pad.input(1), "padding") if pad.input(1).constant else [1], image.rank
+    if any(amounts[:2] + amounts[rank : rank + 2]):
+        return None
+    return pad.input(0), amounts[2:rank] + amounts[rank + 2 :]
 
 
 @translation("BiasAdd", "BiasAddV1")

@@ -1,6 +1,7 @@
 """Formats, names, state, and the messages for files given by mistake."""
 
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -15,10 +16,16 @@ from tensorflow.core.protobuf import saved_model_pb2, tensor_bundle_pb2
 import graphkiln
 from graphkiln import GraphKilnError
 from graphkiln.pipeline.frontends.tensorflow import protos
+from graphkiln.pipeline.measure.bench import open_rival
+from graphkiln.pipeline.options.model import Options
+from graphkiln.pipeline.preprocess.stage import preprocess
+from graphkiln.pipeline.sources import capture, load_source
+from graphkiln.store import Store, open_store
 from tests.support import assert_same, normal, parse
-from tests.tensorflow_harness import build, functions, graph_of, tf, v1
+from tests.tensorflow_harness import build, freeze, functions, graph_of, tf, v1
 
 X, W = normal(2, 24), normal(24, 20)
+ROUNDS = 25
 Y = np.maximum(X @ W + 0.5, 0)
 
 
@@ -172,6 +179,11 @@ def test_signatures_are_chosen_by_name(tmp_path):
         assert model.run({"x": 2.0}) == {"y": 6.0}
 
 
+def test_an_onnx_model_has_no_signature_to_choose(tmp_path):
+    onnx.save(parse("g (float[2] x) => (float[2] y) { y = Relu(x) }"), tmp_path / "relu.onnx")
+    assert "Only a SavedModel" in refusal(tmp_path / "relu.onnx", options={"signature": "a"})[0]
+
+
 def test_a_saved_model_of_tensorflow_1(tmp_path):
     with tf.Graph().as_default(), v1.Session() as session:
         x = v1.placeholder(tf.float32, [2, 24])
@@ -210,6 +222,41 @@ def test_a_truncated_graph_is_refused_wherever_it_is_cut(frozen, tmp_path):
         message, hint = refusal(tmp_path / name)
         assert f"{name} is truncated" in message
         assert "again" in hint
+
+
+@pytest.mark.parametrize("lower", [False, True])
+def test_a_damaged_graph_is_imported_or_refused_but_never_crashes(tmp_path, lower):
+    def model(x):
+        def step(n, y):
+            return n + 1, tf.cond(n > 0, lambda: y[::-1], lambda: tf.math.lgamma(y))
+
+        return {
+            "y": tf.nn.max_pool1d(tf.while_loop(lambda n, _: n < 3, step, (0, x))[1], 2, 1, "SAME")
+        }
+
+    data = freeze(model, tf.TensorSpec([2, 3, 4], name="x"), lower=lower).SerializeToString()
+    rng, store, refused = np.random.default_rng(0), Store(tmp_path / "store"), 0
+    for _ in range(ROUNDS):
+        graph = v1.GraphDef.FromString(data)
+        nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+        node, other = (nodes[n] for n in rng.integers(len(nodes), size=2))
+        match rng.integers(5):
+            case 0:
+                node.op = other.op
+            case 1:
+                del node.input[-1:]
+            case 2:
+                node.input[:1] = other.input[:1]
+            case 3:
+                node.input.append(other.name)
+            case _:
+                node.attr.pop(rng.choice(sorted(node.attr) or [""]), None)
+        (tmp_path / "g.pb").write_bytes(graph.SerializeToString())
+        try:
+            preprocess(capture(str(tmp_path / "g.pb"), store).key, Options(), store)
+        except GraphKilnError:
+            refused += 1
+    assert 0 < refused < ROUNDS
 
 
 @pytest.mark.parametrize("part", ["variables.index", "variables.data-00000-of-00001"])
@@ -274,3 +321,13 @@ def test_tensorflow_and_onnx_models_mix_in_one_batch(frozen, exported, tmp_path)
     status = json.loads(command("submit", "batch.yaml", "-o", "out", "--json", cwd=tmp_path))
     outcomes = {job["model"]: (job["state"], job["verified"]) for job in status["jobs"]}
     assert outcomes == dict.fromkeys(["relu", "dense", "export"], ("succeeded", True))
+
+
+def test_bench_takes_tensorflow_as_the_rival(frozen):
+    store = open_store()
+    source = load_source(capture(str(frozen), store).key, store)
+    with (
+        build(frozen) as model,
+        open_rival(str(frozen), source, model.description, 1, store) as rival,
+    ):
+        assert_same(pickle.loads(pickle.dumps(rival)).load()({"x:0": X}), {"y:0": Y})

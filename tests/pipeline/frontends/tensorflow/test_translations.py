@@ -184,6 +184,9 @@ def test_windows_pad_as_tensorflow_does(free):
             "atrous": tf.nn.atrous_conv2d(x, w, 2, "SAME"),
             "transposed": tf.nn.conv2d_transpose(x, w.transpose(0, 1, 3, 2), grown, 2, "SAME"),
             "max": tf.nn.max_pool2d(x, 3, 2, "SAME"),
+            "padded": tf.nn.max_pool2d(
+                tf.pad(tf.nn.relu(x), [[0, 0], [1, 2], [0, 1], [0, 0]]), 3, 2, "VALID"
+            ),
             "average": tf.nn.avg_pool2d(x, [3, 2], 2, "SAME"),
         }
 
