@@ -112,7 +112,7 @@ class Options(BaseModel):
     min_cluster_size: Annotated[int, Field(ge=2), _FUSION] = 2
     """The shortest run of framework nodes that becomes one function."""
     debug_clusters: Annotated[bool, _FUSION] = False
-    """Make a run that holds a pinned node one function, whatever its size and the fusion switches."""
+    """Make a run that holds a pinned node one function, whatever its size and the switches."""
 
     target: Annotated[str, _BUILD] = "host"
     """The CPU to compile for."""
