@@ -31,7 +31,7 @@ class Plan:
 def plan_gear(gear: GearGraph, settings: Settings, functions: list[Node]) -> Plan:
     options = settings.options
     tasks = hoist_guards(schedule(lower_graph(gear.graph, settings, functions), gear.dimensions))
-    order = "stable" if options.sort_order == "auto" else options.sort_order
+    order: str = "stable" if options.sort_order == "auto" else options.sort_order
     if options.memory_priority and options.sort_order == "auto":
         order = min(ORDERS, key=lambda name: _plan(gear, reorder(tasks, name), options).memory)
     plan = _plan(gear, reorder(tasks, order), options)

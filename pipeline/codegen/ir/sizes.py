@@ -8,8 +8,8 @@ from graphkiln.pipeline.codegen.ir.trace import require
 from graphkiln.pipeline.codegen.ir.views import narrow
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Expr, Holds, Symbol
-from graphkiln.pipeline.graph.terms import walk
 from graphkiln.pipeline.graph.dtypes import INT64
+from graphkiln.pipeline.graph.terms import walk
 
 
 def as_size(size: Dim, what: str) -> Dim:
