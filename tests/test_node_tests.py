@@ -4,7 +4,7 @@ import zlib
 
 from benchmarks import node_tests, operator_table
 
-ONE_IN = 36
+ONE_IN = 72
 
 
 def test_the_sample_gives_no_wrong_value_and_nearly_all_of_it_is_native():

@@ -31,10 +31,10 @@ def _fraction(x: Scalar) -> Scalar:
 
 
 def _series(t: Scalar) -> Scalar:
-    square = t * t
-    return t * reduce(
-        lambda total, c: total * square + c, _SERIES[2:], square * _SERIES[0] + _SERIES[1]
-    )
+    square, total = t * t, ir.scalar(_SERIES[0], FLOAT64)
+    for coefficient in _SERIES[1:]:
+        total = total * square + coefficient
+    return t * total
 
 
 def _sine(x: Scalar) -> Scalar:
