@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from graphkiln.pipeline.codegen.packing.epilogue import Activation, Epilogue
-from graphkiln.pipeline.fusion.rule import data_readers, scalar_constant
+from graphkiln.pipeline.fusion.rule import LARGE_SHIFT, data_readers, scalar_constant
 from graphkiln.pipeline.graph.model import Node, Value
 
 _MOST_NODES = 12  # The tanh form of GELU takes nine.
@@ -116,6 +116,10 @@ def _evaluate(node: Node, operands: list[_Polynomial]) -> _Polynomial | None:
 
 def _add(a: _Polynomial, b: _Polynomial, sign: int) -> _Polynomial | None:
     if (a.keys() & b.keys()) - {_ONE}:  # Merging like terms could hide infinity minus infinity.
+        return None
+    shifts = [abs(side[_ONE]) for side in (a, b) if _ONE in side]
+    factors = [abs(factor) for term, factor in (a | b).items() if term != _ONE]
+    if len(shifts) == 2 and max(shifts) >= LARGE_SHIFT * min(factors, default=math.inf):
         return None
     total = {term: a.get(term, 0) + sign * b.get(term, 0) for term in a | b}
     return {term: factor for term, factor in total.items() if factor}

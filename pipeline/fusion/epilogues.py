@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from graphkiln.pipeline.codegen.packing.epilogue import Epilogue
 from graphkiln.pipeline.fusion.activations import match_activation
-from graphkiln.pipeline.fusion.rule import only_reader
+from graphkiln.pipeline.fusion.rule import is_large_shift, only_reader
 from graphkiln.pipeline.graph.model import Node, Value
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -79,4 +79,6 @@ def _addition(
         fits = is_per_channel(term, value, channel_axis)
     else:
         fits = (*[1] * (value.rank - term.rank), *term.shape) == value.shape
-    return ([*views, add], term) if fits and term is not value else None
+    return (
+        ([*views, add], term) if fits and term is not value and not is_large_shift(term) else None
+    )

@@ -6,6 +6,12 @@ from typing import Any, TypeVar
 
 from graphkiln.pipeline.graph.model import Node, Value
 
+LARGE_SHIFT = 1024
+"""Adding a number so many times larger rounds a value, which models do on purpose: (x + c) - c.
+
+Such an addition may be neither moved nor merged with another.
+"""
+
 
 @dataclass(frozen=True)
 class Fuse:
@@ -91,3 +97,8 @@ def scalar_constant(value: Value | None) -> float | None:
     """Return a constant's one element. Mind that its rank can still broadcast a result."""
     weight = value.constant if value else None
     return float(weight.array().item()) if weight and weight.size == 1 else None
+
+
+def is_large_shift(term: Value) -> bool:
+    weight = term.constant
+    return weight is not None and bool(abs(weight.array()).max(initial=0) >= LARGE_SHIFT)

@@ -229,3 +229,19 @@ def test_a_float16_mean_survives_a_sum_beyond_float16():
     x = np.random.default_rng(0).uniform(60, 200, (1, 2, 48, 48)).astype(np.float16)
     y = build(parse(text, opset=17)).run({"x": x})["y"]
     assert y.ravel() == pytest.approx(x.astype(np.float64).mean((2, 3)).ravel(), rel=1e-3)
+
+
+@pytest.mark.parametrize("shift", [(), (8,)], ids=["scalar", "per-channel"])
+@pytest.mark.parametrize("product", ["MatMul (x, matrix)", "Conv (x, filters)"])
+def test_rounding_by_a_large_addition_is_not_cancelled(product, shift):
+    model = parse(
+        f"""g (float[1,8,8,8] x) => (float[1,8,8,8] y) {{
+            p = {product}
+            shifted = Add (p, magic)
+            y = Sub (shifted, magic)
+        }}""",
+        matrix=normal(8, 8),
+        filters=normal(8, 8, 1, 1),
+        magic=np.full((*shift, 1, 1) if shift and "Conv" in product else shift, 1.5 * 2**23, "f"),
+    )
+    check(model, tolerance=0)

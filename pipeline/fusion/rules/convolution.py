@@ -5,7 +5,15 @@ from typing import Any
 import numpy as np
 
 from graphkiln.pipeline.fusion.epilogues import is_per_channel, match_tail
-from graphkiln.pipeline.fusion.rule import Fuse, Refuse, data_readers, fusion, only_reader, producer
+from graphkiln.pipeline.fusion.rule import (
+    Fuse,
+    Refuse,
+    data_readers,
+    fusion,
+    is_large_shift,
+    only_reader,
+    producer,
+)
 from graphkiln.pipeline.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8
 from graphkiln.pipeline.graph.model import Node, Value
 
@@ -67,6 +75,8 @@ def affine_into_convolution(conv: Node) -> Fuse | Refuse | None:
     while (node := only_reader(covers[-1].output, *_AFFINE)) and (
         found := _affine_terms(node, covers[-1].output)
     ):
+        if node.op in ("Add", "Sub") and any(map(is_large_shift, found)):
+            break
         covers.append(node)
         terms += found
     if not terms:
