@@ -45,7 +45,8 @@ def test_interpolation_matches_onnx_runtime():
         (10, 'Resize<mode="{}">(x, [1., 1., 0.6, 2.5])'),
         (
             11,
-            'Resize<mode="{}", coordinate_transformation_mode="tf_half_pixel_for_nn">(x, [], [], [1, 2, 7, 4])',
+            'Resize<mode="{}", coordinate_transformation_mode="tf_half_pixel_for_nn">'
+            "(x, [], [], [1, 2, 7, 4])",
         ),
     ],
 )
