@@ -288,8 +288,10 @@ def check_seed(seed):
     for feeds in [generator.feeds() for _ in range(3 if generator.dynamic else 1)]:
         try:
             cases.append((feeds, reference(model, feeds)))
-        except Exception:  # It refuses some empty tensors.
+        except Exception:  # It refuses some empty tensors, and a 0 in a Reshape can misfit.
             continue
+    if not cases:
+        return 0
     with build(model) as compiled:
         for feeds, wanted in cases:
             fenced = {name: guarded(x, front=bool(seed % 2)) for name, x in feeds.items()}
