@@ -44,14 +44,14 @@ def compile(
     *,
     shapes: Mapping[str, Sequence[int | str] | str] | None = None,
     dims: Mapping[str, int | Sequence[int] | str] | None = None,
-    target: str = "host",
-    precision: str = "fp32",
+    target: str | None = None,
+    precision: str | None = None,
     options: Mapping[str, Any] | None = None,
     ge: Mapping[str, Mapping[str, Any]] | None = None,
     data: Data | None = None,
     tolerance: float | None = None,
     verify: bool = True,
-    fallback: bool = True,
+    fallback: bool | None = None,
 ) -> Path:
     """Compile a model into a .kiln file, and return the file's path.
 
@@ -61,15 +61,16 @@ def compile(
         shapes: Shapes by input name; -1 leaves a dimension as it is.
         dims: Free dimensions by name: a size, a list of gears, or a range such as "1..512".
             Any that is not given stays dynamic.
-        target: The CPU to compile for.
-        precision: How weights are stored: fp32, fp16, bf16, int8, mixed_fp16 or mixed_bf16.
+        target: The CPU to compile for; by default host.
+        precision: How weights are stored: fp32 (the default), fp16, bf16, int8, mixed_fp16
+            or mixed_bf16.
         options: Any that `graphkiln options` lists.
         ge: GraphEngine's options by scope: build, global, session and graph.
         data: Inputs to verify with: an .npz file, or arrays by name. Others are generated.
         tolerance: The largest error allowed, relative to an output's largest magnitude.
             With a narrow precision, the nodes that break it are kept in fp32.
         verify: Compare the result with the source model before writing it.
-        fallback: Let the source framework run the nodes that cannot be compiled.
+        fallback: Let the source framework run the nodes that cannot be compiled; on by default.
 
     Raises:
         GraphKilnError: The request, the model or the result is wrong. Nothing is written.

@@ -35,10 +35,13 @@ def compile_model(
         list[str] | None,
         _repeatable("--dim", "NAME=SIZE", "A free dimension: 8, gears 1,2,4 or a range 1..512."),
     ] = None,
-    target: Annotated[str, typer.Option(help="The CPU to compile for.")] = "host",
+    target: Annotated[
+        str | None, typer.Option(help="The CPU to compile for; by default host.")
+    ] = None,
     precision: Annotated[
-        str, typer.Option(help="fp32, fp16, bf16, int8, mixed_fp16 or mixed_bf16.")
-    ] = "fp32",
+        str | None,
+        typer.Option(help="fp32 (the default), fp16, bf16, int8, mixed_fp16 or mixed_bf16."),
+    ] = None,
     options: Annotated[
         list[str] | None, _repeatable("--option", "KEY=VALUE", "See `graphkiln options`.")
     ] = None,
@@ -46,8 +49,9 @@ def compile_model(
     tolerance: Tolerance = None,
     verify: Annotated[bool, typer.Option(help="Compare the result with the source.")] = True,
     fallback: Annotated[
-        bool, typer.Option(help="Let the source framework run what cannot be compiled.")
-    ] = True,
+        bool | None,
+        typer.Option(help="Let the source framework run what cannot be compiled; on by default."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Compile one model into a verified .kiln file."""

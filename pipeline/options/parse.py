@@ -9,7 +9,7 @@ from typing import Any, get_origin
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from graphkiln.pipeline.codegen.targets import find_target
+from graphkiln.pipeline.codegen.targets import TARGETS, find_target
 from graphkiln.pipeline.locations import local
 from graphkiln.pipeline.options.faults import Fault, problem_of, refuse, suggest
 from graphkiln.pipeline.options.ge.catalogue import KEYS
@@ -39,9 +39,9 @@ def resolve_options(
     *,
     shapes: Mapping[str, Any] | None = None,
     dims: Mapping[str, Any] | None = None,
-    target: str = "host",
-    precision: str = "fp32",
-    fallback: bool = True,
+    target: str | None = None,
+    precision: str | None = None,
+    fallback: bool | None = None,
     options: Mapping[str, Any] | None = None,
     ge: Mapping[str, Any] | None = None,
     folder: Path = Path(),
@@ -50,6 +50,7 @@ def resolve_options(
 ) -> Resolved:
     """Turn `compile`'s keywords, or a manifest's, into a request's options.
 
+    A keyword that is not None counts as given, even with its default value.
     Relative paths start from `folder`. Unless `strict` is off, any fault raises `OptionsError`.
     `honoured` names those of `LOCAL_OPTIONS` that the caller acts on.
     """
@@ -62,9 +63,7 @@ def resolve_options(
         "fallback": fallback,
     }
     for name, value in keywords.items():
-        if value is not None and not (
-            isinstance(value, str | bool) and value == _FIELDS[name].default
-        ):
+        if value is not None:
             reading.add(name, value)
     if not isinstance(options, Mapping | None):
         reading.faults.append(Fault("options", "options is not a mapping of keys to values."))
@@ -130,6 +129,7 @@ class _Reading:
             translation = translate(scopes, self._ge_keys, self._folder, warn)
             self.faults += translation.faults
             self.notes += translation.notes
+            self.faults += _contradictions(plain, translation.options)
             plain = overlay(translation.options, plain)
         options = _parse(plain, self.faults)
         resolved = options.model_dump(
@@ -182,6 +182,20 @@ def _parse(mapping: Mapping[str, Any], faults: list[Fault]) -> Options:
         options = Options.model_validate({k: v for k, v in mapping.items() if k not in wrong})
     faults += _conflicts(options)
     return options
+
+
+def _contradictions(plain: Mapping[str, Any], by_keys: Mapping[str, Any]) -> Iterator[Fault]:
+    """The precision and the target name a result, so GraphEngine's keys must agree with them."""
+    for name in sorted({"precision", "target"} & plain.keys() & by_keys.keys()):
+        given, implied = plain[name], by_keys[name]
+        if given != implied and (name == "precision" or _platform(given) != _platform(implied)):
+            message = f"The {name} is {given!r}, but GraphEngine's keys set it to {implied!r}."
+            yield Fault(name, message, f"Give {implied} as the {name}, or drop the key.")
+
+
+def _platform(target: Any) -> tuple[str, ...]:
+    """The system and the architecture, which are all that the keys say of a target."""
+    return find_target(target).cpu_features[:2] if target in ("host", *TARGETS) else ()
 
 
 def _no_such_option(key: str) -> Fault:

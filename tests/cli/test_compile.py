@@ -96,6 +96,7 @@ def test_a_model_that_cannot_be_checked_is_written_with_a_warning():
         (["m.onnx", "--data", "wrong.npz"], "fits no shape"),
         (["m.onnx", "--tolerance", "nan"], "tolerance is nan"),
         (["m.onnx", "-o", "m.onnx"], "also an input"),
+        (["m.onnx", "--precision", "fp32", "--option", "precision=int8"], "given as both"),
         (["m.onnx", "-o", "."], "is a folder"),
         (["m.onnx", "--shapes", "x=1,24"], "No such option"),
     ],

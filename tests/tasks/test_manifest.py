@@ -184,3 +184,10 @@ def test_names_stay_apart_and_inside_the_folder(name, other):
 def test_the_published_schema_is_the_one_in_use():
     published = Path(__file__).parents[2] / "docs/batch.schema.json"
     assert json.loads(published.read_text()) == Manifest.model_json_schema(), "Run `make schema`."
+
+
+@pytest.mark.parametrize("precisions", ["", "precisions: [fp32], "])
+def test_a_key_cannot_change_the_precision_that_names_a_job(expand, precisions):
+    keys = "ge: {global: {ge.exec.precision_mode: force_fp16}}"
+    [(_, fault)] = faults_of(expand, f"models: [{{path: other.onnx, {precisions}{keys}}}]")
+    assert "Give fp16 as the precision" in fault

@@ -72,7 +72,7 @@ class Flags:
     def resolve(self) -> Resolved:
         """Return the options, with the faults of the whole command line."""
         keys = {KEYS_BY_FLAG[f]: value for f, value in self.values.items() if f in KEYS_BY_FLAG}
-        target = keys.pop("ge.socVersion") if self["soc_version"] in ("host", *TARGETS) else "host"
+        target = keys.pop("ge.socVersion") if self["soc_version"] in ("host", *TARGETS) else None
         scopes = self._raw_options()
         raw_keys = {key for scope in scopes.values() for key in scope}
         names = {

@@ -127,3 +127,29 @@ def test_the_tables_in_the_docs_are_up_to_date(page):
     text = (Path(__file__).parents[3] / "docs" / page).read_text("utf-8")
     assert "<!-- generated" in text
     assert text == with_tables(text), "Run: python -m graphkiln.pipeline.options.listing docs"
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"precision": "fp32", "options": {"precision": "int8"}},
+        {"precision": "fp32", "ge": {"global": {"ge.exec.precision_mode": "force_fp16"}}},
+        {"precision": "bf16", "options": {"ge.compressFlag": 1}},
+        {"target": "host", "options": {"target": "aarch64"}},
+        {
+            "target": "x86-64-v3",
+            "options": {"ge.host_env_os": "linux", "ge.host_env_cpu": "aarch64"},
+        },
+        {"fallback": True, "options": {"fallback": False}},
+    ],
+)
+def test_a_keyword_is_not_overridden_even_if_it_has_its_default_value(keywords):
+    with pytest.raises(OptionsError, match=r"given as both|keys set it to"):
+        resolve_options(**keywords)
+
+
+def test_keywords_may_repeat_the_defaults_or_agree_with_keys():
+    assert resolve_options(target="host", precision="fp32", fallback=True) == resolve_options()
+    keys = {"precision_mode": "force_fp16", "ge.host_env_os": "linux", "ge.host_env_cpu": "x86_64"}
+    wanted = {"precision": "fp16", "target": "x86-64-v2"}
+    assert resolve_options(**wanted, options=keys).options == wanted
