@@ -133,7 +133,7 @@ class Options(BaseModel):
 
     source_format: Literal["auto", "onnx", "tensorflow"] = "auto"
     """Refuse a model of any other format."""
-    deterministic: bool = False
+    deterministic: Annotated[bool, _PREPROCESS] = False
     """Refuse a model that draws random numbers. Any other gives the same bits on every run."""
     unknown_options: Literal["error", "warn"] = "error"
     """What an unknown option is, or a GraphEngine key in the wrong scope."""

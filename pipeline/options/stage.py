@@ -1,10 +1,11 @@
 """The option check: the options against the model's signature, before any weight is read."""
 
-import re
 from collections.abc import Collection, Iterable, Iterator
+from itertools import islice
 from pkgutil import resolve_name
 
 from graphkiln.pipeline.frontends import read_signature
+from graphkiln.pipeline.graph.randomness import ALWAYS_RANDOM_OPS
 from graphkiln.pipeline.graph.signature import Signature
 from graphkiln.pipeline.options.boundary import boundary_faults
 from graphkiln.pipeline.options.faults import Fault, refuse, suggest
@@ -13,8 +14,6 @@ from graphkiln.pipeline.options.outputs import find_tensor
 from graphkiln.pipeline.options.shapes import try_gears
 from graphkiln.pipeline.sources import load_source
 from graphkiln.store import Entry, Key, Store
-
-_RANDOM = re.compile("Random|Bernoulli|Multinomial|TruncatedNormal")
 
 
 def check(source: Key, options: Options, store: Store) -> Entry:
@@ -46,11 +45,20 @@ def find_faults(signature: Signature, options: Options) -> list[Fault]:
     if options.fusions:
         rules = ["all", *resolve_name("graphkiln.pipeline.fusion.rules:RULES")]
         faults += _unknown("fusions", options.fusions, rules, "There is no fusion rule")
-    random = [node for node, op in signature.ops.items() if _RANDOM.match(op)]
-    if options.deterministic and random:
-        message = f"Node {random[0]!r} draws random numbers, but deterministic is on."
-        faults.append(Fault("deterministic", message, "Make its numbers an input of the model."))
+    if options.deterministic:  # Preprocessing judges a Dropout, once its mode is known.
+        faults += random_faults(n for n, op in signature.ops.items() if op in ALWAYS_RANDOM_OPS)
     return faults
+
+
+def random_faults(nodes: Iterable[str]) -> list[Fault]:
+    """Return what `deterministic` has against the first of the nodes that draw random numbers."""
+    hint = "Export the model for inference, or make the numbers one of its inputs."
+    return [
+        Fault(
+            "deterministic", f"Node {node!r} draws random numbers, but deterministic is on.", hint
+        )
+        for node in islice(nodes, 1)
+    ]
 
 
 def _unknown(key: str, names: Iterable[str], known: Collection[str], lack: str) -> Iterator[Fault]:

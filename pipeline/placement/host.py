@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.model import Graph, Node, Value
-from graphkiln.pipeline.preprocess.sweep import RANDOM_OPS
+from graphkiln.pipeline.graph.randomness import RANDOM_OPS
 
 MAX_ELEMENTS = 8
 BLACK_LIST = RANDOM_OPS

@@ -5,10 +5,13 @@ from graphkiln.pipeline.frontends import FRONTENDS, import_graph, read_signature
 from graphkiln.pipeline.graph import edit
 from graphkiln.pipeline.graph.codec import save_program
 from graphkiln.pipeline.graph.model import Program
+from graphkiln.pipeline.graph.randomness import draws
 from graphkiln.pipeline.options.boundary import images_of, input_types_of, output_types_of
+from graphkiln.pipeline.options.faults import refuse
 from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.options.outputs import chosen_outputs
 from graphkiln.pipeline.options.shapes import resolve_gears
+from graphkiln.pipeline.options.stage import random_faults
 from graphkiln.pipeline.preprocess.boundary import convert_inputs, convert_outputs
 from graphkiln.pipeline.preprocess.debugging import check_overflow, expose_dumps
 from graphkiln.pipeline.preprocess.interface import apply_interface
@@ -32,6 +35,8 @@ def preprocess(previous: Key, options: Options, store: Store) -> Entry:
         convert_inputs(gear, images_of(signature, options), input_types_of(signature, options))
         convert_outputs(gear, output_types_of(signature, options))
         sweep(gear.graph, framework, options, store)
+        if options.deterministic:
+            refuse(random_faults(node.name for node in gear.graph.all_nodes() if draws(node)))
         if options.dump:
             program.notes += expose_dumps(gear, options)
         if options.check_overflow:

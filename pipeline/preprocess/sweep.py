@@ -10,18 +10,12 @@ from graphkiln.pipeline.codegen.ir import Invalid
 from graphkiln.pipeline.frameworks import Framework
 from graphkiln.pipeline.graph import edit
 from graphkiln.pipeline.graph.model import Graph, Node, Value
+from graphkiln.pipeline.graph.randomness import RANDOM_OPS
 from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.preprocess.folding import fold, note_knowledge, unchanged_input
 from graphkiln.pipeline.preprocess.inference import Lowered, adopt_type, invalid_node, try_lowering
 from graphkiln.pipeline.preprocess.sequences import Sequences
 from graphkiln.store import Store
-
-RANDOM_OPS = frozenset(
-    [
-        *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-        *("Bernoulli", "Dropout", "Multinomial"),
-    ]
-)
 
 
 def sweep(graph: Graph, framework: Framework, options: Options, store: Store) -> None:

@@ -133,3 +133,20 @@ def test_options_are_searched_by_any_word():
     assert "max_streams" in [option["name"] for option in found["options"]]
     assert "ge.enableSingleStream" in [key["key"] for key in found["ge"]]
     assert "No effect" in command("options", "hcomParallel").out
+
+
+@pytest.mark.parametrize(
+    ("inputs", "ratio", "training", "draws"),
+    [
+        ("", 0.5, "t = Not(no)", True),
+        (", bool t", 0.5, "", True),
+        ("", 0.5, "t = And(no, no)", False),
+        ("", 0.0, "t = Not(no)", False),
+    ],
+)
+def test_deterministic_refuses_a_dropout_that_draws(inputs, ratio, training, draws):
+    text = f"g (float[9] x{inputs}) => (float[9] y, bool[9] m) {{ {training} y, m = Dropout(x, r, t) }}"
+    save_model(text, r=np.array(ratio, np.float32), no=np.array(False))
+    command("compile", "m.onnx", "--no-verify")  # What this caches must not answer the next.
+    outcome = command("compile", "m.onnx", "--no-verify", "--option=deterministic=on", status=None)
+    assert (outcome.status, "draws random numbers" in outcome.err) == (2 * draws, draws)

@@ -1,0 +1,29 @@
+"""Which nodes draw random numbers."""
+
+from graphkiln.pipeline.graph.model import Node, Value
+
+ALWAYS_RANDOM_OPS = frozenset(
+    [
+        *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+        *("Bernoulli", "Multinomial"),
+        # TensorFlow's, besides those of the same names.
+        *("RandomCrop", "RandomGamma", "RandomPoisson", "RandomPoissonV2", "RandomShuffle"),
+        *("RandomStandardNormal", "RandomUniformInt"),
+        *("ParameterizedTruncatedNormal", "TruncatedNormal"),
+    ]
+)
+RANDOM_OPS = ALWAYS_RANDOM_OPS | {"Dropout"}
+
+
+def draws(node: Node) -> bool:
+    """Whether a node's results may differ from run to run, given the constants that it reads."""
+    if node.op != "Dropout":
+        return node.op in ALWAYS_RANDOM_OPS
+    if node.version < 7:
+        return not node.attributes.get("is_test") and node.attributes.get("ratio") != 0
+    ratio, training = node.optional_input(1), node.optional_input(2)
+    return not (training is None or _is_zero(training) or _is_zero(ratio))
+
+
+def _is_zero(value: Value | None) -> bool:
+    return value is not None and value.constant is not None and not value.constant.array().any()
