@@ -7,7 +7,7 @@ from importlib import metadata
 from pathlib import Path
 
 _LIBRARIES = ("ml-dtypes", "numpy", "onnx", "onnxruntime", "protobuf", "ziglang")
-_SUFFIXES = (".py", ".c", ".h", ".tsv", ".json", ".proto")
+_SUFFIXES = (".py", ".c", ".h", ".csv", ".proto")
 
 _Stamps = dict[str, tuple[int, int] | None]
 

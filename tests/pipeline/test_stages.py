@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -63,3 +64,9 @@ def test_a_compiler_whose_files_were_replaced_fills_no_cache_key(tmp_path, store
     kernel.touch()
     stages.run_request(request, store)
     assert stages.first_uncached(request, store) is stages.CHECK
+
+
+def test_the_fingerprint_covers_every_kind_of_file_in_the_compiler():
+    files = Path(fingerprint.__file__).parent.rglob("[!.]*.*")
+    kinds = {path.suffix for path in files if "__pycache__" not in path.parts}
+    assert kinds == {Path(name).suffix for name in fingerprint._survey()[1]}
