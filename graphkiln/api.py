@@ -13,7 +13,7 @@ from typing import Any
 
 from graphkiln.files import check_destination, writing
 from graphkiln.pipeline import locations, stages
-from graphkiln.pipeline.delivery import deliver
+from graphkiln.pipeline.delivery import FUSION_REPORT, deliver, original_files
 from graphkiln.pipeline.frontends import read_signature
 from graphkiln.pipeline.options.faults import options_error
 from graphkiln.pipeline.options.model import Options
@@ -108,12 +108,18 @@ def build(
     location = _location(model, "model")
     default = f"{PurePosixPath(locations.shown(location)).stem}.kiln"
     path = locations.local(default if output is None else _location(output, "output"))
-    check_destination(path, locations.local(location))
-    check_tolerance(tolerance)
     options = Options.model_validate(resolved.options)
+    inputs = [*map(Path, options.file_digests)]
+    if isinstance(data, str | os.PathLike):
+        inputs.append(locations.local(os.fspath(data)))
+    check_destination(path, locations.local(location), *inputs)
+    check_tolerance(tolerance)
     with _store_for(options) as store:
         announce("capture")
         source = capture_checked(location, resolved, store)
+        parts = load_source(source, store).files
+        check_destination(path, *(Path(locations.beside(location, part)) for part in parts))
+        _check_side_files(path.resolve(), source, options, store, inputs)
         data_key = None if data is None else capture_data(data, store)
         request = stages.Request(source, resolved.options, data_key, tolerance, verify)
         result = stages.run_request(request, store, announce=lambda stage: announce(stage.name))
@@ -145,6 +151,22 @@ def check_tolerance(tolerance: object) -> None:
         isinstance(tolerance, int | float) and 0 <= tolerance < math.inf
     ):
         raise RequestError(f"The tolerance is {tolerance!r}.", "Give a number such as 1e-3.")
+
+
+def _check_side_files(
+    path: Path, source: Key, options: Options, store: Store, inputs: Sequence[Path]
+) -> None:
+    """Refuse to write a file beside the result over an input, the result or another such file."""
+    files = [path.with_name(FUSION_REPORT)] if options.fusion_report else []
+    if options.save_original:
+        files += original_files(source, store, path, options.original_name)
+    taken = {path}
+    for file in files:
+        check_destination(file, *inputs)
+        if clash := taken & {file, *file.parents}:
+            hint = "Choose another name for the output, or another original_name."
+            raise RequestError(f"Two results would be written to {clash.pop()}.", hint)
+        taken.add(file)
 
 
 @contextmanager

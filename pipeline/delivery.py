@@ -15,6 +15,8 @@ from graphkiln.runtime.description import Description
 from graphkiln.runtime.weights import move_weights_out, open_weights
 from graphkiln.store import Key, Store
 
+FUSION_REPORT = "fusion_result.json"
+
 
 def deliver(
     artefact: Key, request: Request, store: Store, path: Path, alone: bool = False
@@ -28,11 +30,14 @@ def deliver(
     written = []
     if options.fusion_report:
         report = fusion_result(read_description(store.path(artefact)))
-        written.append(path.with_name(f"{prefix}fusion_result.json"))
+        written.append(path.with_name(f"{prefix}{FUSION_REPORT}"))
         written[-1].write_text(json.dumps(report, indent=2) + "\n")
     if options.save_original:
         name = f"{prefix}{options.original_name}" if options.original_name else ""
-        written += _save_original(request.source, store, path, name)
+        for file, part in original_files(request.source, store, path, name).items():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            store.export(part, file)
+            written.append(file)
     if options.dump_graphs:
         from graphkiln.pipeline.graph_dumps import write_graphs  # Which imports the compiler.
 
@@ -68,15 +73,12 @@ def _weights_name(path: Path, mode: str) -> str:
     return f"weight_{digest.hexdigest()}"
 
 
-def _save_original(key: Key, store: Store, beside: Path, name: str) -> list[Path]:
-    """Write the source as it was captured. One of several files gets a folder of its own."""
+def original_files(key: Key, store: Store, beside: Path, name: str) -> dict[Path, Key]:
+    """Say where the captured source is saved. One of several files gets a folder of its own."""
     source = load_source(key, store)
     name = name or f"{beside.stem}_original.{'onnx' if source.format == 'onnx' else 'pb'}"
     model, folder = beside.with_name(name), beside.with_name(Path(name).stem)
     if source.files or source.format == "saved_model":
         model = folder / ("saved_model.pb" if source.format == "saved_model" else name)
     files = {Path(locations.beside(str(model), file)): part for file, part in source.files.items()}
-    for path, part in {model: source.model, **files}.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        store.export(part, path)
-    return [model, *files]
+    return {model: source.model, **files}

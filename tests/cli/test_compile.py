@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import graphkiln
@@ -150,3 +151,22 @@ def test_deterministic_refuses_a_dropout_that_draws(inputs, ratio, training, dra
     command("compile", "m.onnx", "--no-verify")  # What this caches must not answer the next.
     outcome = command("compile", "m.onnx", "--no-verify", "--option=deterministic=on", status=None)
     assert (outcome.status, "draws random numbers" in outcome.err) == (2 * draws, draws)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("-o in.npz", "also an input"),
+        ("-o m.data", "also an input"),
+        ("--option save_original=on --option original_name=in.npz", "also an input"),
+        ("-o z.kiln --option save_original=on --option original_name=z.kiln", "Two results"),
+        ("-o fusion_result.json --option fusion_report=on", "Two results"),
+    ],
+)
+def test_no_result_is_written_over_an_input_or_another_result(arguments, cause):
+    if "m.data" in arguments:
+        onnx.save(onnx.load("m.onnx"), "m.onnx", save_as_external_data=True, location="m.data")
+    np.savez("in.npz", x=np.ones((1, 24)))
+    before = {name: Path(name).read_bytes() for name in files_here()}
+    assert cause in command("compile", "m.onnx", "--data=in.npz", *arguments.split(), status=2).err
+    assert {name: Path(name).read_bytes() for name in files_here()} == before
