@@ -36,6 +36,7 @@ class Built:
     sha256: str
     cached: bool  # No compile stage ran.
     verdict: Verdict
+    notes: tuple[str, ...]  # What was accepted but had no effect.
 
 
 def compile(
@@ -87,7 +88,7 @@ def compile(
         honoured=("store", "cache"),
     )
     built = build(model, output, resolved, data=data, tolerance=tolerance, verify=verify)
-    for note in resolved.notes:
+    for note in (*resolved.notes, *built.notes):
         warnings.warn(note, stacklevel=2)
     if verify and not built.verdict.verified:
         warnings.warn(f"{built.path} is {built.verdict}.", stacklevel=2)
@@ -129,7 +130,7 @@ def build(
     sha256 = result.artefact
     if options.external_weights != "off":  # Which rewrites the file.
         sha256 = hashlib.sha256(path.read_bytes()).hexdigest()
-    return Built(path, sha256, result.cached, verdict)
+    return Built(path, sha256, result.cached, verdict, tuple(_idle_arguments(request)))
 
 
 def capture_checked(location: str, resolved: Resolved, store: Store) -> Key:
@@ -151,6 +152,12 @@ def check_tolerance(tolerance: object) -> None:
         isinstance(tolerance, int | float) and 0 <= tolerance < math.inf
     ):
         raise RequestError(f"The tolerance is {tolerance!r}.", "Give a number such as 1e-3.")
+
+
+def _idle_arguments(request: stages.Request) -> Iterator[str]:
+    for name, value in (("data", request.data), ("tolerance", request.tolerance)):
+        if value is not None and not (request.verify or request.is_tuned):
+            yield f"The {name} has no effect on a model that is neither verified nor tuned."
 
 
 def _check_side_files(

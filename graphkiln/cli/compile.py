@@ -89,7 +89,7 @@ def build_with_progress(
     with progress(api.STEPS) as announce:
         built = api.build(model, output, resolved, announce=announce, **keywords)
     description = read_description(built.path)
-    for note in description.notes:
+    for note in (*built.notes, *description.notes):
         print_note(note)
     return built, {
         "output": str(built.path),
@@ -99,7 +99,7 @@ def build_with_progress(
         "engines": count_engines(description),
         "cached": built.cached,
         "seconds": round(time.perf_counter() - started, 3),
-        "notes": [*resolved.notes, *description.notes],
+        "notes": [*resolved.notes, *built.notes, *description.notes],
         **asdict(built.verdict),
     }
 

@@ -117,6 +117,8 @@ class _Reading:
 
     def resolve(self, scopes: Mapping[str, Any] | None) -> dict[str, Any]:
         plain = self._plain
+        if plain.pop("file_digests", None):
+            self.notes.append("file_digests has no effect: GraphKiln sets it from the files.")
         warn = plain.get("unknown_options") == "warn"
         if warn:
             self.notes += [f"{_no_such_option(key)} It is ignored." for key in self._unknown]

@@ -7,7 +7,7 @@ from graphkiln.pipeline.graph.codec import save_program
 from graphkiln.pipeline.graph.model import Program
 from graphkiln.pipeline.graph.randomness import draws
 from graphkiln.pipeline.options.boundary import images_of, input_types_of, output_types_of
-from graphkiln.pipeline.options.faults import refuse
+from graphkiln.pipeline.options.faults import refuse, suggest
 from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.options.outputs import chosen_outputs
 from graphkiln.pipeline.options.shapes import resolve_gears
@@ -30,11 +30,13 @@ def preprocess(previous: Key, options: Options, store: Store) -> Entry:
     framework = open_framework(program.framework, options)
     gears = resolve_gears(signature, options)
     narrower = Narrower(options, store)
+    ops: set[str] = set()
     for shapes in gears:
         gear = apply_interface(edit.clone(imported) if gears[1:] else imported, shapes, outputs)
         convert_inputs(gear, images_of(signature, options), input_types_of(signature, options))
         convert_outputs(gear, output_types_of(signature, options))
         sweep(gear.graph, framework, options, store)
+        ops.update(node.op for node in gear.graph.all_nodes())
         if options.deterministic:
             refuse(random_faults(node.name for node in gear.graph.all_nodes() if draws(node)))
         if options.dump:
@@ -49,5 +51,12 @@ def preprocess(previous: Key, options: Options, store: Store) -> Entry:
             )
         program.gears.append(gear)
     program.notes += narrower.notes() if options.narrow_storages else []
+    program.notes += [_idle_precision(op, ops) for op in options.op_precisions if op not in ops]
     program.notes = list(dict.fromkeys(program.notes))
     return save_program(program, store)
+
+
+def _idle_precision(op: str, present: set[str]) -> str:
+    """A note and no fault, since one list of operators serves many models."""
+    note = f"op_precisions.{op} has no effect: the simplified model has no such operator."
+    return f"{note} {suggest(op, present)}".rstrip()

@@ -98,6 +98,7 @@ def test_a_model_that_cannot_be_checked_is_written_with_a_warning():
         (["m.onnx", "--tolerance", "nan"], "tolerance is nan"),
         (["m.onnx", "-o", "m.onnx"], "also an input"),
         (["m.onnx", "--precision", "fp32", "--option", "precision=int8"], "given as both"),
+        (["m.onnx", "--option", "signature=foo"], "Only a SavedModel"),
         (["m.onnx", "-o", "."], "is a folder"),
         (["m.onnx", "--shapes", "x=1,24"], "No such option"),
     ],
@@ -170,3 +171,18 @@ def test_no_result_is_written_over_an_input_or_another_result(arguments, cause):
     before = {name: Path(name).read_bytes() for name in files_here()}
     assert cause in command("compile", "m.onnx", "--data=in.npz", *arguments.split(), status=2).err
     assert {name: Path(name).read_bytes() for name in files_here()} == before
+
+
+@pytest.mark.parametrize(
+    ("argument", "note"),
+    [
+        ("--option=op_precisions.Matmull=fp16", "no such operator. Did you mean 'MatMul'?"),
+        ("--option=file_digests.a=b", "file_digests has no effect"),
+        ("--data=in.npz", "The data has no effect"),
+        ("--tolerance=0.1", "The tolerance has no effect"),
+    ],
+)
+def test_what_has_no_effect_says_so(argument, note):
+    np.savez("in.npz", x=np.ones((1, 24)))
+    notes = command("compile", "m.onnx", "--no-verify", argument, "--json").json["notes"]
+    assert any(note in given for given in notes)
