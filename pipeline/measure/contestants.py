@@ -6,6 +6,7 @@ import resource
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
@@ -119,7 +120,13 @@ class Start:
 def measure_start(contestant: Contestant, feeds: Feeds) -> Start:
     """Load and run once in a new process, where nothing is imported or allocated yet."""
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(_start, contestant, feeds).result()
+        try:
+            return process.submit(_start, contestant, feeds).result()
+        except BrokenProcessPool:
+            raise GraphKilnError(
+                f"The process died while {contestant.name} loaded and first ran the model.",
+                hint="It crashed, or was killed for lack of memory. Try smaller shapes.",
+            ) from None
 
 
 def _start(contestant: Contestant, feeds: Feeds) -> Start:

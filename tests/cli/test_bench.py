@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import onnx
@@ -6,6 +7,8 @@ import onnx.parser
 import pytest
 
 from graphkiln.cli import main
+from graphkiln.pipeline.measure.contestants import measure_start
+from graphkiln.runtime.errors import GraphKilnError
 from tests.runtime.handmade import adder, rows, write
 
 SOURCE = """<ir_version: 10, opset_import: ["": 20]>
@@ -70,3 +73,15 @@ def test_a_bad_request_is_refused(bench, arguments, message):
     status, printed = bench(*arguments)
     assert status == 2
     assert message in printed.err
+
+
+class Dying:
+    name = "Dying"
+
+    def load(self):
+        os._exit(1)
+
+
+def test_the_death_of_the_measuring_process_is_explained():
+    with pytest.raises(GraphKilnError, match="died while Dying loaded"):
+        measure_start(Dying(), {})
