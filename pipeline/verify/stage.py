@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 from graphkiln.pipeline.codegen.targets import find_target
 from graphkiln.pipeline.emulation.guest import CannotEmulate, find_emulator
 from graphkiln.pipeline.emulation.model import emulate
+from graphkiln.pipeline.frontends import read_signature
 from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.sources import Source, load_source
 from graphkiln.pipeline.verify import inputs
-from graphkiln.pipeline.verify.boundary import Counterpart
+from graphkiln.pipeline.verify.boundary import Counterpart, input_differences
 from graphkiln.pipeline.verify.compare import TOLERANCES
 from graphkiln.pipeline.verify.data import Arrays, decode_arrays
 from graphkiln.pipeline.verify.reference import ReferenceFailure
@@ -71,6 +72,9 @@ def verify_file(
         return Verdict(False, str(failure))
     except Nondeterministic:
         return Verdict(False, "the source's outputs are random; give data that turns its noise off")
+    if reason and source.model != description.source_sha256:
+        signature = read_signature(source, store, options)
+        reason = next(input_differences(description.gears, signature, options), reason)
     error = max(session.errors.values(), default=None)
     return Verdict(not reason, reason, error, tolerance, tuple(session.errors), bool(missing))
 
@@ -80,6 +84,7 @@ def _hint(options: Options) -> str:
         return "Give --tolerance, and the nodes that break it are found and kept in fp32."
     return (
         "If the error is small, try --option plain_arithmetic=on, or accept it with --tolerance. "
+        "To rule out a fusion, try --option fusions=all:off. "
         "If the model needs particular inputs, give them with --data. "
         "To find the node, compile with --no-verify and run `graphkiln verify --per-layer`."
     )

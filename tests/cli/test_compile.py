@@ -42,6 +42,7 @@ def test_a_model_is_compiled_run_inspected_and_verified():
     save_model(DENSE, "other.onnx", w=W * 1.01)
     refusal = command("verify", "out/m.kiln", "--against", "other.onnx", status=1).err
     assert "Output 'y' is off by" in refusal
+    assert "fusions=all:off" in refusal
 
 
 def test_a_dynamic_model_is_verified_at_two_shapes_and_first_on_the_data():
@@ -186,3 +187,20 @@ def test_what_has_no_effect_says_so(argument, note):
     np.savez("in.npz", x=np.ones((1, 24)))
     notes = command("compile", "m.onnx", "--no-verify", argument, "--json").json["notes"]
     assert any(note in given for given in notes)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "cause"),
+    [
+        ("float[n,24] z", "the source has no input 'x'"),
+        ("float[24] x", "'x' is float32[?,24] in the model, but float32[24] in the source"),
+        ("float[n,25] x", "but float32[?,25] in the source"),
+        ("double[n,24] x", "but float64[?,24] in the source"),
+        ("float[1] z, float[n,24] x", "the source needs an input 'z'"),
+    ],
+)
+def test_a_source_with_other_inputs_is_told_by_the_input(inputs, cause):
+    graphkiln.compile("m.onnx", verify=False)
+    name = "z" if " z" in inputs else "x"
+    save_model(f"g ({inputs}) => (bool[] y) {{ y = IsNaN({name}) }}", "other.onnx")
+    assert cause in command("verify", "m.kiln", "--against=other.onnx", status=1).out
