@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from itertools import chain
 
 from graphkiln.pipeline import locations
+from graphkiln.runtime.container import MAGIC
 from graphkiln.runtime.errors import ModelError
 from graphkiln.store import Entry, Key, Store
 
@@ -33,6 +34,7 @@ _LOOK_ALIKES = (
     (0, b"\x80\x02", "a Python pickle", f"{_EXPORT}, with torch.onnx.export"),
     (0, b"\x89HDF", "an HDF5 file", _FROM_KERAS),
     (0, b"\x1f\x8b", "a gzip archive", "Unpack it first"),
+    (0, MAGIC, "a .kiln file, which is compiled already", "Give its source model"),
     (0, b"GGUF", "a GGUF file", "Use the model's ONNX export"),
     (0, b"<", "a web page or XML", "Download the raw file, not the page that shows it"),
     (4, b"TFL3", "a TensorFlow Lite model", "Give the SavedModel that it was converted from"),

@@ -138,7 +138,8 @@ def _parse(data: memoryview, name: str) -> tuple[onnx.ModelProto, Spans]:
     if not data:
         raise ModelError(f"{name} is empty.", _AGAIN)
     not_onnx = ModelError(
-        f"{name} is not an ONNX model.", "Give an .onnx file, such as torch.onnx.export writes."
+        f"{name} is not an ONNX model.",
+        "Give an .onnx file, a TensorFlow SavedModel's folder or a frozen GraphDef.",
     )
     try:
         stripped, spans = _strip_weights(data)

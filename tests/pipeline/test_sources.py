@@ -132,6 +132,7 @@ def test_messages_keep_a_password_to_themselves():
         (numpy_helper.from_array(WEIGHTS["w"]).SerializeToString(), "is not an ONNX model"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
         (b"PK\x03\x04" + bytes(99), "zip archive"),
+        (b"\x89KILN\r\n\x1a" + bytes(99), "compiled already"),
         (b"<!DOCTYPE html>", "web page"),
         (b"\x1c\0\0\0TFL3", "TensorFlow Lite"),
     ],
