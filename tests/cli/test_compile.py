@@ -148,7 +148,8 @@ def test_options_are_searched_by_any_word():
     ],
 )
 def test_deterministic_refuses_a_dropout_that_draws(inputs, ratio, training, draws):
-    text = f"g (float[9] x{inputs}) => (float[9] y, bool[9] m) {{ {training} y, m = Dropout(x, r, t) }}"
+    body = f"{training} y, m = Dropout(x, r, t)"
+    text = f"g (float[9] x{inputs}) => (float[9] y, bool[9] m) {{ {body} }}"
     save_model(text, r=np.array(ratio, np.float32), no=np.array(False))
     command("compile", "m.onnx", "--no-verify")  # What this caches must not answer the next.
     outcome = command("compile", "m.onnx", "--no-verify", "--option=deterministic=on", status=None)
