@@ -15,6 +15,7 @@ from graphkiln.files import check_destination, writing
 from graphkiln.pipeline import locations, stages
 from graphkiln.pipeline.delivery import FUSION_REPORT, deliver, original_files
 from graphkiln.pipeline.frontends import read_signature
+from graphkiln.pipeline.frontends.tensorflow.files import model_file
 from graphkiln.pipeline.options.faults import options_error
 from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.options.parse import Resolved, resolve_options
@@ -118,8 +119,7 @@ def build(
     with _store_for(options) as store:
         announce("capture")
         source = capture_checked(location, resolved, store)
-        parts = load_source(source, store).files
-        check_destination(path, *(Path(locations.beside(location, part)) for part in parts))
+        check_destination(path, *_source_files(location, source, store))
         _check_side_files(path.resolve(), source, options, store, inputs)
         data_key = None if data is None else capture_data(data, store)
         request = stages.Request(source, resolved.options, data_key, tolerance, verify)
@@ -158,6 +158,12 @@ def _idle_arguments(request: stages.Request) -> Iterator[str]:
     for name, value in (("data", request.data), ("tolerance", request.tolerance)):
         if value is not None and not (request.verify or request.is_tuned):
             yield f"The {name} has no effect on a model that is neither verified nor tuned."
+
+
+def _source_files(location: str, source: Key, store: Store) -> list[Path]:
+    model = model_file(location)
+    parts = [locations.beside(model, name) for name in load_source(source, store).files]
+    return [locations.local(file) for file in (model, *parts)]
 
 
 def _check_side_files(
