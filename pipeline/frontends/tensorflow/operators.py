@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from graphkiln.pipeline.frontends.tensorflow.protos import REFERENCE, TYPE_NAMES, Message, attribute
 from graphkiln.pipeline.frontends.tensorflow.tensors import AGAIN
+from graphkiln.pipeline.graph.randomness import RANDOM_OPS
 from graphkiln.runtime.errors import ModelError
 
 INSTALL = "Install it: pip install 'graphkiln[tensorflow]'"
 
 _READS_STATE = re.compile("LookupTable(Find|Size|Export)|.*HashTable")
-_RANDOM = re.compile("Random|Multinomial|(Parameterized)?TruncatedNormal")
 
 
 class Slot(NamedTuple):
@@ -54,7 +54,7 @@ class Operator:
     @property
     def has_state(self) -> bool:
         """Whether the time at which it runs matters."""
-        stateful = self._definition.is_stateful and not _RANDOM.match(self._node.op)
+        stateful = self._definition.is_stateful and self._node.op not in RANDOM_OPS
         return stateful or any(slot.by_reference for slot in self.inputs)
 
     @property
