@@ -4,6 +4,7 @@ import signal
 import sys
 import time
 from collections import Counter, deque
+from itertools import islice
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from graphkiln.tasks.roster import worker_name
 from graphkiln.tasks.steps import retry_policy
 from graphkiln.workers import isolation, processes
 from graphkiln.workers.file_records import Book, FileRecords
+
+_LOOK_AHEAD = 256  # Waiting jobs. It bounds the cost of a turn in a large batch.
 
 
 class _Loop:
@@ -25,12 +28,13 @@ class _Loop:
         self._busy: dict[isolation.Sandbox, Job] = {}
         self._waiting = deque(job for job in book.jobs if job.state in ("queued", "running"))
         self._setbacks: Counter[tuple[int, str]] = Counter()
+        self._paused_until: dict[int, float] = {}  # By job.
 
     def turn(self) -> bool:
         """Start what can start, and collect what has ended. Return whether work is left."""
-        while self._idle and self._waiting and self._may_start(self._waiting[0]):
-            self._start(self._idle.pop(), self._waiting.popleft())
-        if not self._busy:
+        while self._idle and (job := self._take_waiting()):
+            self._start(self._idle.pop(), job)
+        if not self._busy and not self._waiting:
             return False
         ended = wait([sandbox.pipe for sandbox in self._busy], isolation.POLL_SECONDS)
         for sandbox, job in list(self._busy.items()):
@@ -47,7 +51,16 @@ class _Loop:
         for sandbox in (*self._idle, *self._busy):
             sandbox.close()
 
+    def _take_waiting(self) -> Job | None:
+        for place, job in enumerate(islice(self._waiting, _LOOK_AHEAD)):
+            if self._may_start(job):
+                del self._waiting[place]
+                return job
+        return None
+
     def _may_start(self, job: Job) -> bool:
+        if time.monotonic() < self._paused_until.get(job.index, 0):
+            return False
         others = self._busy.values()
         fits = not others or job.memory + sum(other.memory for other in others) <= self._memory
         return fits and all(other.identity != job.identity for other in others)
@@ -69,6 +82,10 @@ class _Loop:
             job.attempts += 1
             if outcome.kind == "damage":
                 job.stage, job.output = 0, None
+            if policy.pause:
+                job.state = "queued"
+                self._paused_until[job.index] = time.monotonic() + policy.pause
+                self._waiting.appendleft(job)
             return
         vars(job).update(outcome.changes)
         if outcome.last:
