@@ -91,7 +91,7 @@ class Event:
     """One line of a job's timeline."""
 
     time: float
-    what: str  # ran, cached, interrupted, retried, or the state in which the job ended.
+    what: str  # ran, cached, erred, interrupted, retried, or the state in which the job ended.
     stage: str = ""
     worker: str = ""
     seconds: float | None = None

@@ -141,7 +141,8 @@ class Sandbox:
         if isinstance(outcome, Step):
             what, note = "cached" if outcome.cached else "ran", ""
         else:
-            what, note = "interrupted", outcome.message
+            what = "erred" if outcome.kind in ("error", "bug") else "interrupted"
+            note = outcome.message
         seconds = round(time.monotonic() - self._started, 3)
         return Event(time.time(), what, self._stage, self._worker, seconds, self._peak, note, log)
 

@@ -45,3 +45,8 @@ def test_a_job_pauses_between_tries_while_the_store_fails(tmp_path, monkeypatch)
     *tries, end = book.events[0]
     assert ([event.what for event in tries], end.what) == (["interrupted"] * 4, "failed")
     assert all(later.time - earlier.time >= 0.2 for earlier, later in pairwise(tries))
+
+
+def test_an_ordinary_error_is_not_logged_as_an_interruption(tmp_path):
+    run(book := book_of(tmp_path, "one"))
+    assert [event.what for event in book.events[0]] == ["erred", "failed"]
