@@ -331,3 +331,17 @@ def test_bench_takes_tensorflow_as_the_rival(frozen):
         open_rival(str(frozen), source, model.description, 1, store) as rival,
     ):
         assert_same(pickle.loads(pickle.dumps(rival)).load()({"x:0": X}), {"y:0": Y})
+
+
+@pytest.mark.parametrize("file", ["saved_model.pb", "variables/variables.index"])
+def test_the_output_does_not_replace_a_file_of_the_saved_model(exported, file):
+    with pytest.raises(GraphKilnError, match="also an input"):
+        graphkiln.compile(exported[0], exported[0] / file)
+
+
+def test_a_random_operator_falls_back_unless_deterministic_is_on():
+    graph = graph_of(lambda: tf.random.shuffle(v1.placeholder(tf.float32, [24], "x"), name="y"))
+    with build(graph, fallback=True) as model:
+        assert sorted(model.run({"x": X[0]})["y:0"]) == sorted(X[0])
+    message, _ = refusal(graph, fallback=True, options={"deterministic": True})
+    assert "draws random numbers" in message
