@@ -125,7 +125,7 @@ class _Scheduler:
             return False
         around = [nest.around(read) for _, read in uses]
         computed = sum(dims.typical_size(loop.extent for loop in loops) for loops in around)
-        repeats = computed / dims.typical_size(tensor.shape)
+        repeats = computed / max(dims.typical_size(tensor.shape), 1)
         if isinstance(tensor, Reduction):
             # Outside every loop, each thread would compute it again.
             return repeats <= 1 and all(around) and not self._is_columnwise(tensor)

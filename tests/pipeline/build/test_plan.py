@@ -152,3 +152,11 @@ def test_a_memory_cap_is_checked_at_the_largest_shapes():
     for dims, message in ({"N": 1000}, "takes [0-9,]+ bytes"), ({}, "at the largest shapes"):
         with pytest.raises(BuildError, match=f"{message}.*of Softmax node"):
             build(model, dims=dims, options=options)
+
+
+def test_a_sum_over_an_empty_axis_and_a_free_one_is_zero():
+    text = """g (float[N,33,0] x) => (float[33] y) {
+        t = Tanh (x)
+        y = ReduceSum <keepdims = 0> (t, axes)
+    }"""
+    check(parse(text, axes=[0, 2]), {"x": normal(5, 33, 0)})
