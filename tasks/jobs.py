@@ -180,10 +180,10 @@ def to_fields(record: Any) -> dict[str, Any]:
 
 def from_fields(kind: type[_Record], fields: Mapping[str, Any]) -> _Record:
     """Build a record. Unknown fields, which a later release may have added, are passed over."""
-    known = dict(fields)
-    for name in known.keys() - kind.__annotations__.keys():
-        del known[name]
-    return kind(**known)
+    known = kind.__annotations__
+    if fields.keys() <= known.keys():
+        return kind(**fields)
+    return kind(**{name: value for name, value in fields.items() if name in known})
 
 
 def job_from_fields(fields: Mapping[str, Any]) -> Job:

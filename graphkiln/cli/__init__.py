@@ -1,5 +1,7 @@
 """The command line: the table of commands, and the one place where errors become exit statuses."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 from pkgutil import resolve_name
@@ -58,6 +60,10 @@ _OWN_PARSER = {
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command and exit with its status."""
+    if arguments is None:  # The process is ours.
+        # Imports and large batches make many objects that live on, so collecting finds little.
+        gc.set_threshold(200_000)
+        atexit.register(gc.freeze)
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         status = _run(arguments)
