@@ -69,7 +69,8 @@ def read_model(source: Source, store: Store, options: Options) -> Model:
     firsts = (f"{name}:0" for name, node in nodes.items() if node.op not in ("NoOp", "Assert"))
     tensors = frozenset([*firsts, *named, *fetches])
     if options.outputs and not fetches:  # The check of the options will say so.
-        return Model(meta, Graph([], [], []), Signature((), (), tensors, frozenset(nodes)), {}, {})
+        offered = frozenset(named) or tensors  # A signature's keys are what users look for.
+        return Model(meta, Graph([], [], []), Signature((), (), offered, frozenset(nodes)), {}, {})
     notes = [] if options.dead_code_elimination else [_ALWAYS_ELIMINATED]
     if not (fetches := fetches or named):
         fetches = {name: name for name in _sinks(importer)}
