@@ -1,10 +1,14 @@
-"""Which compiler this is: a hash of its own files and of its libraries' versions."""
+"""Which compiler this is: a hash of its files and its libraries' versions, in every cache key."""
 
 import hashlib
+import json
 import os
 from functools import cache
 from importlib import metadata
 from pathlib import Path
+from typing import Any
+
+from graphkiln.store import Entry, Key, Store
 
 _LIBRARIES = ("ml-dtypes", "numpy", "onnx", "onnxruntime", "protobuf", "ziglang")
 _SUFFIXES = (".py", ".c", ".h", ".csv", ".proto")
@@ -22,6 +26,17 @@ def compiler_has_changed() -> bool:
     Kernels and lazily imported modules are read late, so such a process is of no one version.
     """
     return any(_stamp(path) != stamp for path, stamp in _survey()[1].items())
+
+
+def cache_key(*parts: Any) -> Key:
+    """Return the key under which this compiler remembers what it makes of `parts`."""
+    text = json.dumps([compiler_fingerprint(), *parts], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def remember(key: Key, entry: Entry, store: Store) -> None:
+    if not compiler_has_changed():
+        store.remember(key, entry)
 
 
 @cache

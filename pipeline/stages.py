@@ -1,7 +1,6 @@
 """The table of stages and their cached runner, shared by `compile` and the Celery tasks."""
 
 import gc
-import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pkgutil import resolve_name
 from typing import Any
 
-from graphkiln.pipeline.fingerprint import compiler_fingerprint, compiler_has_changed
+from graphkiln.pipeline.fingerprint import cache_key, remember
 from graphkiln.pipeline.options.model import Options, ReadFrom
 from graphkiln.pipeline.options.parse import parse_options
 from graphkiln.pipeline.verify.verdict import Verdict
@@ -35,7 +34,7 @@ class Request:
     def cache_key(self) -> Key:
         """Where its artefact is remembered, so that one look-up stands for all five stages."""
         tuned_on = (self.data, self.tolerance) if self.is_tuned else ()
-        return _cache_key("artefact", self.source, self.options, *tuned_on)
+        return cache_key("artefact", self.source, self.options, *tuned_on)
 
     @property
     def is_tuned(self) -> bool:
@@ -85,16 +84,16 @@ def run_request(
 
 def run_stage(stage: Stage, previous: Key, request: Request, store: Store) -> Outcome:
     options = _options_of(request, stage, store)
-    cache_key = _stage_key(stage, previous, options)
-    entry = store.lookup(cache_key)
+    stage_key = _stage_key(stage, previous, options)
+    entry = store.lookup(stage_key)
     cached = entry is not None
     if entry is None:
         function: StageFunction = resolve_name(stage.function)
         with _collecting_seldom():
             entry = function(previous, options, store)
-        _remember(cache_key, entry, store)
+        remember(stage_key, entry, store)
     if stage is BUILD:
-        _remember(request.cache_key, entry, store)
+        remember(request.cache_key, entry, store)
     return Outcome(entry.key, cached)
 
 
@@ -105,7 +104,7 @@ def run_verify(artefact: Key, request: Request, store: Store) -> Verdict:
     verdict: Verdict = resolve_name(VERIFY.function)(artefact, request, store)
     if verdict.verified:  # What this machine could not check, another may.
         entry = Entry(store.put(json.dumps(asdict(verdict)).encode()))
-        _remember(_verdict_key(artefact, request), entry, store)
+        remember(_verdict_key(artefact, request), entry, store)
     return verdict
 
 
@@ -167,11 +166,6 @@ def _collecting_seldom() -> Iterator[None]:
             gc.set_threshold(*thresholds)
 
 
-def _remember(cache_key: Key, entry: Entry, store: Store) -> None:
-    if not compiler_has_changed():
-        store.remember(cache_key, entry)
-
-
 def _options_of(request: Request, stage: Stage, store: Store) -> Options:
     """Return the request's options, with what tuning finds."""
     if stage is CHECK or not request.is_tuned:
@@ -179,27 +173,22 @@ def _options_of(request: Request, stage: Stage, store: Store) -> Options:
     plan = store.lookup(_plan_key(request))
     if plan is None:
         plan = resolve_name("graphkiln.pipeline.tuning:tune")(request, store)
-        _remember(_plan_key(request), plan, store)
+        remember(_plan_key(request), plan, store)
     return parse_options({**request.options, **json.loads(store.get(plan.key))})
 
 
 def _plan_key(request: Request) -> Key:
     """One plan serves every target."""
     options = {**request.options, "target": None}
-    return _cache_key("plan", request.source, options, request.data, request.tolerance)
+    return cache_key("plan", request.source, options, request.data, request.tolerance)
 
 
 def _stage_key(stage: Stage, previous: Key, options: Options) -> Key:
-    return _cache_key(stage.name, previous, _options_read_by(stage, options))
+    return cache_key(stage.name, previous, _options_read_by(stage, options))
 
 
 def _verdict_key(artefact: Key, request: Request) -> Key:
-    return _cache_key(VERIFY.name, artefact, request.cache_key, request.data, request.tolerance)
-
-
-def _cache_key(*parts: Any) -> Key:
-    text = json.dumps([compiler_fingerprint(), *parts], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()
+    return cache_key(VERIFY.name, artefact, request.cache_key, request.data, request.tolerance)
 
 
 def _options_read_by(stage: Stage, options: Options) -> dict[str, Any]:

@@ -52,6 +52,11 @@ class Store:
         self.files: Files = remote or self.folder
         self.shown = remote.shown if remote else str(root)
 
+    @property
+    def local(self) -> "Store":
+        """The part that is on this machine, as a store of its own."""
+        return Store(self.folder.root.parent) if self.remote else self
+
     def put(self, data: bytes | memoryview) -> Key:
         key = hashlib.sha256(data).hexdigest()
         if not self._is_here(key):

@@ -96,7 +96,7 @@ def collect(store: Store, max_bytes: int, min_age: float) -> Collection:
 def trim_copies(store: Store, max_bytes: int, min_age: float) -> None:
     """Shrink this machine's copies of a remote store's objects."""
     if store.remote:
-        collect(Store(store.folder.root.parent), max_bytes, min_age)
+        collect(store.local, max_bytes, min_age)
 
 
 def _keyed(store: Store, kind: str) -> list[Listing]:

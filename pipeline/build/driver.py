@@ -197,7 +197,7 @@ class Driver:
     def _address(self, buffer: Buffer) -> str:
         tensor = buffer.tensor
         if isinstance(tensor, Constant):
-            return f"(char *)(f->weights + kiln_weight_offsets[{self._weights[tensor]}])"
+            return f"(char *)(f->weights + weight_offsets[{self._weights[tensor]}])"
         if isinstance(tensor, calls.Input):
             return f"(char *)f->inputs[{tensor.number}]"
         return self._addresses[buffer.home]

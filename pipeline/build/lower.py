@@ -7,11 +7,11 @@ from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Tensor
 from graphkiln.pipeline.codegen.ir.calls import Input, Output
 from graphkiln.pipeline.codegen.ir.control import RunFramework, receive
-from graphkiln.pipeline.codegen.ir.tensor import Given
+from graphkiln.pipeline.codegen.ir.tensor import Given, Stored
 from graphkiln.pipeline.codegen.ir.trace import Guard, Settings, Step, tracing
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.model import Graph, Node, Value
-from graphkiln.pipeline.ops.lower import lower_node, weight_tensor
+from graphkiln.pipeline.ops.lower import lower_node
 
 
 def lower_graph(graph: Graph, settings: Settings, functions: list[Node]) -> list[Step]:
@@ -50,7 +50,7 @@ class _Lowerer:
         """Return a value as shape inference showed it to the lowerings, but with its source."""
         if value.constant is not None:
             if value not in self.tensors:
-                self.tensors[value] = weight_tensor(value.constant)
+                self.tensors[value] = Stored(value.constant)
             return self.tensors[value]
         assert value.dtype is not None
         known = [element for element in value.elements or () if element is not None]

@@ -1,12 +1,15 @@
 """Gathers the C of all gears into units that compile side by side."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+import struct
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from graphkiln.pipeline.build.driver import Driver
 from graphkiln.pipeline.build.plan import Plan
 
 _LOOPS_PER_UNIT = 24  # Starting clang costs about as much as compiling two loops.
+_BLANK = int.from_bytes(b"(offset)", "little")
+_SPARE_BLANKS = 4  # So that even an empty table is like no number in the code.
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,7 @@ class EntryPoint:
 
 @dataclass(frozen=True)
 class ModelCode:
-    units: list[str]
+    units: list[str]  # The driver is first.
     kernels: set[str]
     entries: list[EntryPoint]
 
@@ -33,13 +36,36 @@ def write_code(plans: Sequence[Plan], weights: Mapping[Hashable, int]) -> ModelC
     headers = [f'#include "{name}.h"' for name in ("driver", "scalar", *sorted(kernels))]
     declarations = [f"kiln_loop {name};" for name in loops.values()]
     # The driver only makes calls, and compiles several times faster unoptimised.
-    units = [[*headers, *declarations, "#pragma clang optimize off", *drivers]]
+    units = [
+        [
+            *headers,
+            *declarations,
+            _blank_offsets(len(weights)),
+            "#pragma clang optimize off",
+            *drivers,
+        ]
+    ]
     texts = [text.replace("NAME", name) for text, name in loops.items()]
     for start in range(0, len(texts), _LOOPS_PER_UNIT):
         units.append(['#include "scalar.h"', *texts[start : start + _LOOPS_PER_UNIT]])
     return ModelCode(["\n".join(unit) + "\n" for unit in units], kernels, entries)
 
 
-def offset_table(offsets: Iterable[int]) -> str:
-    numbers = "".join(f"{offset}, " for offset in offsets)
-    return f'#include "kiln.h"\nconst int64_t kiln_weight_offsets[] = {{{numbers}0}};\n'
+def with_offsets(driver: bytes, offsets: Sequence[int]) -> bytes:
+    """Fill in the table of the weights' offsets in the driver's object.
+
+    The code is compiled without them, so that clang can work while the weights are merged, and
+    its objects serve again when only the weights change.
+    """
+    blanks = [_BLANK] * _SPARE_BLANKS
+    empty, filled = (
+        struct.pack(f"<{len(table)}q", *table)
+        for table in ([*[_BLANK] * len(offsets), *blanks], [*offsets, *blanks])
+    )
+    assert driver.count(empty) == 1
+    return driver.replace(empty, filled)
+
+
+def _blank_offsets(count: int) -> str:
+    blanks = f"[0 ... {count + _SPARE_BLANKS - 1}] = {_BLANK}"
+    return f"__attribute__((used)) static const volatile int64_t weight_offsets[] = {{{blanks}}};"

@@ -36,10 +36,10 @@ def link_model(
 def compile_model(
     source: str | Sequence[str], kernels: Collection[str], target: Target, store: Store
 ) -> list[bytes]:
-    """Return the objects that `link_model` links."""
+    """Return the objects that `link_model` links, with those of `source` first."""
     units = [source] if isinstance(source, str) else list(source)
     units += [_read(f"{name}.c") for name in _needed_kernels(units, {*kernels, *_ALWAYS})]
-    return compile_units(units, target, store)
+    return _compile_units(units, target, store)
 
 
 def _needed_kernels(units: Iterable[str], named: Collection[str]) -> list[str]:
@@ -54,7 +54,7 @@ def _needed_kernels(units: Iterable[str], named: Collection[str]) -> list[str]:
     return sorted(needed)
 
 
-def compile_units(units: Sequence[str], target: Target, store: Store) -> list[bytes]:
+def _compile_units(units: Sequence[str], target: Target, store: Store) -> list[bytes]:
     keys = [_cache_key(unit, target) for unit in units]
     objects = {key: store.get(entry.key) for key in keys if (entry := store.lookup(key))}
     missing = {key: unit for key, unit in zip(keys, units, strict=True) if key not in objects}

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 
+import numpy as np
+
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Field, Index, Operand, Scalar, Tensor
 from graphkiln.pipeline.codegen.packing.convolution import pack_filters
@@ -11,7 +13,7 @@ from graphkiln.pipeline.codegen.packing.epilogue import Epilogue
 from graphkiln.pipeline.codegen.packing.winograd import FEW_CHANNELS, Extent, Form, choose_forms
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Shape
-from graphkiln.pipeline.graph.dtypes import FLOAT32, DType
+from graphkiln.pipeline.graph.dtypes import FLOAT32, Array, DType
 from graphkiln.pipeline.ops.linear import Part, epilogue_fields, linear
 from graphkiln.pipeline.ops.windows import Axis, positions, read, unless_padding
 
@@ -99,7 +101,7 @@ class Convolution:
 def computed_now(x: Tensor) -> Tensor:
     """Return an expression of weights as a constant."""
     shape = dims.static(x.shape)
-    return x if shape is None else ir.packed(x.dtype, shape, lambda array: array, x)
+    return x if shape is None else ir.packed(x.dtype, shape, np.asarray, x)
 
 
 def _sum_in_loops(c: Convolution) -> Tensor:
@@ -251,7 +253,7 @@ def _packed(filters: Filters, *, depthwise: bool) -> Tensor:
 
     narrow = filters.weights.dtype is not FLOAT32
     stored = filters.weights if narrow else filters.widened(FLOAT32)
-    wide = ir.packed(stored.dtype, shape, lambda w: pack_filters(w.reshape(plain), width), stored)
+    wide = ir.packed(stored.dtype, shape, _pack_filters, stored, plain, width)
     wide = wide.cast(FLOAT32)
     if narrow and (scales := filters.scales):
         lanes = (*shape[:2], 1, 1, width)
@@ -259,3 +261,7 @@ def _packed(filters: Filters, *, depthwise: bool) -> Tensor:
             ir.Map(lanes, lambda g, p, _t, _c, lane: scales[g * share + filter_at(p, lane)])
         )
     return wide
+
+
+def _pack_filters(weights: Array, shape: Sequence[int], width: int) -> Array:
+    return pack_filters(weights.reshape(shape), width)

@@ -1,19 +1,17 @@
 """Products with constant matrices, which are packed at compile time."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import CName, Field, Operand, Scalar, Tensor
-from graphkiln.pipeline.codegen.ir.evaluate import evaluate
-from graphkiln.pipeline.codegen.ir.knowledge import Packed
 from graphkiln.pipeline.codegen.packing.epilogue import Activation, Epilogue
 from graphkiln.pipeline.codegen.packing.gemm import STORAGES, may_be_fast, pack_weights
 from graphkiln.pipeline.codegen.packing.integer_gemm import pack_integer_weights
+from graphkiln.pipeline.codegen.targets import Target
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Shape
 from graphkiln.pipeline.graph.dtypes import BY_CODE, FLOAT32, INT8, INT32, UINT8, Array, DType
@@ -28,6 +26,9 @@ _INTEGER_INPUTS = {
     UINT8: "KILN_UNSIGNED_BYTES",
     INT8: "KILN_SIGNED_BYTES",
 }
+
+_Arguments = tuple[Any, Any, Any, float]
+"""A part's weights, scales, zero points and alpha. A packing gets its tensors as arrays."""
 
 
 @dataclass(frozen=True)
@@ -86,15 +87,10 @@ def integer_linear(
     """
     ir.require_equal(x.shape[-1], parts[0].weights.shape[0], "its matrices' inner sizes")
     target, scaled = ir.settings().target, parts[0].scales is not None
-
-    def pack() -> Mapping[str, Array]:
-        zeros = [_per_column(part.zero_points, part, 0) for part in parts]
-        matrix, scales = _joined_weights(parts), _joined_scales(parts) if scaled else None
-        return pack_integer_weights(matrix, np.concatenate(zeros), scales, target)
-
     types = {"weights": INT8, "repeat_starts": INT32, "repeats": INT32, "column_sums": INT32}
     types |= {"is_small": UINT8} | ({"column_scales": FLOAT32} if scaled else {})
-    arrays = packed_together({name: (dtype, _ANY_SIZE) for name, dtype in types.items()}, pack)
+    kinds = {name: (dtype, _ANY_SIZE) for name, dtype in types.items()}
+    arrays = ir.packed_together(kinds, _pack_integers, _arguments(parts), scaled, target)
     given = {"a": x, "a_scale": _stored(scale), "a_zero_point": _stored(zero_point), **arrays}
     operands = [Operand(name, tensor) for name, tensor in given.items() if tensor]
     fields: dict[str, Field] = {"input": CName(_INTEGER_INPUTS[x.dtype])}
@@ -102,20 +98,6 @@ def integer_linear(
     if epilogue.activation == Activation.GELU:  # Each rounding that differs grows layer by layer.
         epilogue = replace(epilogue, activation=Activation.PRECISE_GELU)
     return _call("integer_gemm", x, parts, operands, fields, residual, epilogue, dtype, twins)
-
-
-def packed_together(
-    types: Mapping[str, tuple[DType, tuple[int, ...]]], pack: Callable[[], Mapping[str, Any]]
-) -> dict[str, Tensor]:
-    """Like `ir.packed`, for arrays that one function makes. Only "weights" is not kept."""
-    made: dict[str, Array] = {}
-
-    def load(name: str) -> Array:
-        if name not in made:
-            made.update(pack())
-        return made.pop(name) if name == "weights" else made[name]
-
-    return {name: Packed(*kind, partial(load, name)) for name, kind in types.items()}
 
 
 def epilogue_fields(epilogue: Epilogue) -> dict[str, Field]:
@@ -158,12 +140,6 @@ def _float_weights(parts: Sequence[Part]) -> dict[str, Tensor]:
     assert isinstance(depth, int)
     fast = may_be_fast(depth, columns, plain)
     scaled = any(part.scales or part.alpha != 1 for part in parts)
-
-    def pack() -> Mapping[str, Any]:
-        matrix, scales = _joined_weights(parts), _joined_scales(parts) if scaled else None
-        packed = pack_weights(matrix, settings.target, plain_arithmetic=plain, column_scales=scales)
-        return packed.fields()
-
     stored = columns + -columns % (2 * panel if fast else panel)
     types = {"weights": (dtype, (stored // panel, depth, panel))}
     extras = {
@@ -171,7 +147,9 @@ def _float_weights(parts: Sequence[Part]) -> dict[str, Tensor]:
         "widening_scales": stored if fast and dtype is not FLOAT32 else 0,
         "depth_energies": depth if fast else 0,
     }
-    return packed_together(types | {k: (FLOAT32, (n,)) for k, n in extras.items() if n}, pack)
+    types |= {name: (FLOAT32, (size,)) for name, size in extras.items() if size}
+    arguments = _arguments(parts), scaled, settings.target, plain
+    return ir.packed_together(types, _pack_floats, *arguments)
 
 
 def _stored(x: Tensor | None) -> Tensor | None:
@@ -179,18 +157,36 @@ def _stored(x: Tensor | None) -> Tensor | None:
     return ir.packed(x.dtype, [1], np.array, x) if x and ir.is_weight(x) else x
 
 
-def _joined_weights(parts: Sequence[Part]) -> Array:
-    matrices = [evaluate(part.weights) for part in parts]
+def _arguments(parts: Sequence[Part]) -> list[_Arguments]:
+    return [(part.weights, part.scales, part.zero_points, part.alpha) for part in parts]
+
+
+def _pack_floats(
+    parts: Sequence[_Arguments], scaled: bool, target: Target, plain: bool
+) -> Mapping[str, Any]:
+    matrix, scales = _joined_weights(parts), _joined_scales(parts) if scaled else None
+    return pack_weights(matrix, target, plain_arithmetic=plain, column_scales=scales).fields()
+
+
+def _pack_integers(parts: Sequence[_Arguments], scaled: bool, target: Target) -> Mapping[str, Any]:
+    zeros = [_per_column(zero_points, matrix, 0) for matrix, _, zero_points, _ in parts]
+    matrix, scales = _joined_weights(parts), _joined_scales(parts) if scaled else None
+    return pack_integer_weights(matrix, np.concatenate(zeros), scales, target)
+
+
+def _joined_weights(parts: Sequence[_Arguments]) -> Array:
+    matrices: list[Array] = [matrix for matrix, *_ in parts]
     return matrices[0] if len(parts) == 1 else np.concatenate(matrices, axis=1)
 
 
-def _joined_scales(parts: Sequence[Part]) -> Array:
-    scales = [_per_column(part.scales, part, 1).astype(np.float32) * part.alpha for part in parts]
-    return np.concatenate(scales)
+def _joined_scales(parts: Sequence[_Arguments]) -> Array:
+    return np.concatenate(
+        [_per_column(scales, w, 1).astype(np.float32) * alpha for w, scales, _, alpha in parts]
+    )
 
 
-def _per_column(values: Tensor | None, part: Part, default: int) -> Array:
-    return np.broadcast_to(evaluate(values).ravel() if values else default, part.columns)
+def _per_column(values: Array | None, matrix: Array, default: int) -> Array:
+    return np.broadcast_to(default if values is None else values.ravel(), matrix.shape[1])
 
 
 def _joined_bias(parts: Sequence[Part]) -> Tensor:
@@ -200,7 +196,7 @@ def _joined_bias(parts: Sequence[Part]) -> Tensor:
         biases.append(ir.broadcast_to(bias if part.beta == 1 else bias * part.beta, [part.columns]))
     if all(part.bias is None or ir.is_weight(part.bias) for part in parts):
         shape = [sum(part.columns for part in parts)]
-        return ir.packed(FLOAT32, shape, lambda *arrays: np.concatenate(arrays), *biases)
+        return ir.packed(FLOAT32, shape, np.concatenate, biases)
     return ir.concat(biases, 0)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from onnx import AttributeProto, helper
 
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor, Unsupported
-from graphkiln.pipeline.codegen.ir.tensor import Constant
+from graphkiln.pipeline.codegen.ir.tensor import Stored
 from graphkiln.pipeline.codegen.ir.trace import current_trace, require_bounded
 from graphkiln.pipeline.graph.dtypes import FLOAT32
 from graphkiln.pipeline.graph.model import OWN_DOMAIN, Graph, Node, RawAttribute, Value
@@ -44,10 +44,6 @@ def lower_node(
     return results
 
 
-def weight_tensor(weight: Weight) -> Tensor:
-    return Constant(weight.dtype, weight.shape, weight.array)
-
-
 def _call(
     entry: Lowering, inputs: list[Tensor | None], keywords: dict[str, Any], output_count: int
 ) -> Sequence[Tensor | None]:
@@ -65,7 +61,7 @@ def _decode(value: Any, open_subgraph: Callable[[Graph], Subgraph]) -> Any:
     if isinstance(value, Graph):
         return open_subgraph(value)
     if isinstance(value, Weight):
-        return weight_tensor(value)
+        return Stored(value)
     if not isinstance(value, RawAttribute):
         return value
     attribute = AttributeProto.FromString(value.data)
@@ -100,7 +96,7 @@ class _Body:
         tensors = ChainMap(dict(zip(self.graph.inputs, inputs, strict=True)), self.outer)
 
         def find(value: Value) -> Tensor:
-            return weight_tensor(value.constant) if value.constant else tensors[value]
+            return Stored(value.constant) if value.constant else tensors[value]
 
         for node in self.graph.nodes:
             operands = [find(value) if value else None for value in node.inputs]

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Tensor
 from graphkiln.pipeline.graph import dims
@@ -22,4 +24,4 @@ def as_weight(x: Tensor, *sources: Tensor | None) -> Tensor:
     shape = dims.static(x.shape)
     if shape is None or not all(ir.is_weight(source) for source in sources if source):
         return x
-    return ir.packed(x.dtype, shape, lambda array: array, x)
+    return ir.packed(x.dtype, shape, np.asarray, x)

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor, Unsupported
 from graphkiln.pipeline.codegen.ir.calls import Bind, Opaque
 from graphkiln.pipeline.codegen.ir.control import Begin
-from graphkiln.pipeline.codegen.ir.tensor import Given
+from graphkiln.pipeline.codegen.ir.tensor import Given, Stored
 from graphkiln.pipeline.codegen.ir.trace import Guard, Step, tracing
 from graphkiln.pipeline.frontends.onnx_export import type_of
 from graphkiln.pipeline.frontends.onnx_file import type_name
 from graphkiln.pipeline.graph import dims, edit, limits
 from graphkiln.pipeline.graph.dtypes import BY_CODE
 from graphkiln.pipeline.graph.model import Graph, Node, Value
-from graphkiln.pipeline.ops.lower import lower_node, weight_tensor
+from graphkiln.pipeline.ops.lower import lower_node
 from graphkiln.pipeline.ops.registry import SizesVary
 from graphkiln.runtime.errors import ModelError
 
@@ -53,7 +53,7 @@ def invalid_node(node: Node, reason: Invalid) -> ModelError:
 
 
 def stand_in(value: Value) -> Tensor:
-    return weight_tensor(value.constant) if value.constant else Given(value, None)
+    return Stored(value.constant) if value.constant else Given(value, None)
 
 
 def adopt_type(value: Value, tensor: Tensor) -> None:

@@ -36,12 +36,11 @@ from graphkiln.pipeline.codegen.ir.functions import (
 )
 from graphkiln.pipeline.codegen.ir.knowledge import (
     constant_ints,
-    is_weight,
     known,
-    packed,
     read_ints,
     require_all,
 )
+from graphkiln.pipeline.codegen.ir.packed import is_weight, packed, packed_together
 from graphkiln.pipeline.codegen.ir.scalars import Number, Scalar, identity, scalar
 from graphkiln.pipeline.codegen.ir.sizes import as_size, read_size, true_positions
 from graphkiln.pipeline.codegen.ir.tensor import (
@@ -127,6 +126,7 @@ __all__ = [
     "narrow",
     "normal_axis",
     "packed",
+    "packed_together",
     "pad",
     "pointwise",
     "read_ints",

@@ -4,7 +4,7 @@ An array of Python objects holds symbolic integers, with None for an element tha
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import reduce
 from typing import Any
 
@@ -51,18 +51,23 @@ def tensors_read(terms: Iterable[Any]) -> list[Tensor]:
     return list(dict.fromkeys(term.tensor for term in walk(terms) if isinstance(term, Read)))
 
 
-def evaluate(tensor: Tensor) -> Array:
+def in_order(tensor: Tensor, skip: Container[Tensor] = ()) -> list[Tensor]:
+    """Return a tensor and those that it is computed from, each after all that it reads."""
     needed, stack = {tensor}, [tensor]
     while stack:
         top = stack.pop()
         twin = top.twin if isinstance(top, Result) else None
         for other in [twin] if twin else tensors_read(top.expressions()):
-            if other not in needed:
+            if other not in needed and other not in skip:
                 needed.add(other)
                 stack.append(other)
+    return sorted(needed, key=lambda each: each.serial)
+
+
+def evaluate(tensor: Tensor) -> Array:
     arrays: dict[Tensor, Array] = {}
     with np.errstate(all="ignore"):
-        for each in sorted(needed, key=lambda t: t.serial):
+        for each in in_order(tensor):
             arrays[each] = _compute(each, arrays)
     return arrays[tensor]
 

@@ -1,15 +1,13 @@
 """What a lowering can learn of its inputs' values, now or at run time."""
 
-from collections.abc import Callable, Iterable
-
 from graphkiln.pipeline.codegen.ir.calls import Bind
 from graphkiln.pipeline.codegen.ir.evaluate import NotKnown, evaluate
 from graphkiln.pipeline.codegen.ir.functions import reduce_min
-from graphkiln.pipeline.codegen.ir.tensor import Constant, Given, Tensor
+from graphkiln.pipeline.codegen.ir.tensor import Tensor
 from graphkiln.pipeline.codegen.ir.trace import Unsupported, current_trace, require
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
-from graphkiln.pipeline.graph.dtypes import BY_NAME, INT64, Array, DType
+from graphkiln.pipeline.graph.dtypes import INT64, Array
 
 _MAX_READ_ELEMENTS = 1 << 10
 
@@ -63,33 +61,3 @@ def require_all(flags: Tensor, reason: str) -> None:
     if flags.size != 0:
         (passed,) = read_ints(reduce_min(flags), 0, 1)
         require(passed - 1, reason)
-
-
-def is_weight(tensor: Tensor) -> bool:
-    """Tell whether a node's input can be packed at compile time, through `packed`."""
-    return isinstance(tensor, Constant) or (isinstance(tensor, Given) and tensor.is_weight)
-
-
-def packed(
-    dtype: DType, shape: Iterable[int], pack: Callable[..., Array], *weights: Tensor
-) -> Tensor:
-    """Return the constant that `pack` makes of the weights' arrays.
-
-    The weights may be any tensors computed from inputs that pass `is_weight`. Nothing is computed
-    until the weights are written, one constant at a time, so a large model is never in memory.
-    """
-    sizes = tuple(shape)
-
-    def load() -> Array:
-        array = pack(*map(evaluate, weights))
-        if BY_NAME[array.dtype.name] is not dtype:
-            raise TypeError(f"{pack} made {array.dtype}, not {dtype}")
-        return array.reshape(sizes)
-
-    return Packed(dtype, sizes, load)
-
-
-class Packed(Constant):
-    """A constant that cannot be loaded before the lowering that made it has ended."""
-
-    at = Tensor.at

@@ -21,6 +21,7 @@ from graphkiln.pipeline.graph.dims import Broadcast, Dim, Shape, Variable
 from graphkiln.pipeline.graph.dtypes import Array, DType
 from graphkiln.pipeline.graph.model import Value
 from graphkiln.pipeline.graph.terms import substitute
+from graphkiln.pipeline.graph.weights import Weight
 
 Index = tuple[Dim, ...]
 
@@ -96,9 +97,19 @@ class Tensor(Step, Arithmetic):
 class Constant(Tensor):
     """Elements known at compile time. `load` may be slow, and its result is not kept."""
 
-    def __init__(self, dtype: DType, shape: Iterable[int], load: Callable[[], Array]) -> None:
-        super().__init__(dtype, shape)
-        self.load = load
+    def load(self) -> Array:
+        raise NotImplementedError
+
+
+class Stored(Constant):
+    """A weight of the graph, or a table that a lowering made."""
+
+    def __init__(self, weight: Weight) -> None:
+        super().__init__(weight.dtype, weight.shape)
+        self.weight = weight
+
+    def load(self) -> Array:
+        return self.weight.array()
 
     def at(self, index: Index) -> Scalar:
         if self.size == 1:
@@ -274,5 +285,4 @@ def normal_axis(axis: int, rank: int) -> int:
 
 
 def constant(values: Any, dtype: DType) -> Tensor:
-    array = np.asarray(values).astype(dtype.numpy)
-    return Constant(dtype, array.shape, lambda: array)
+    return Stored(Weight.of(np.asarray(values).astype(dtype.numpy)))

@@ -15,10 +15,6 @@
 /* Slots below the frame's are the streams' scratch memory. */
 enum { KILN_FRAME_SLOT = 64, KILN_FIRST_FREE_SLOT };
 
-/* Where each constant lies in the weights. It is compiled apart, so that the rest of the code can
- * be compiled before the weights are merged, and used again when only they change. */
-extern const int64_t kiln_weight_offsets[] __attribute__((visibility("hidden")));
-
 /* A tensor that control flow hands on. It takes turns between two slots. */
 typedef struct {
     char *data;

@@ -75,12 +75,12 @@ def matmul_n_bits(
 def _in_panels(x: Tensor) -> Tensor:
     """Store `[column, step]` as `[panel, step, column in its panel]`."""
     width, (columns, steps) = ir.settings().target.panel, dims.static(x.shape) or ()
+    return ir.packed(x.dtype, (math.ceil(columns / width), steps, width), _pack_panels, x, width)
 
-    def pack(array: Array) -> Array:
-        padded = np.pad(array, ((0, -columns % width), (0, 0)))
-        return np.ascontiguousarray(padded.reshape(-1, width, steps).swapaxes(1, 2))
 
-    return ir.packed(x.dtype, (math.ceil(columns / width), steps, width), pack, x)
+def _pack_panels(array: Array, width: int) -> Array:
+    padded = np.pad(array, ((0, -len(array) % width), (0, 0)))
+    return np.ascontiguousarray(padded.reshape(-1, width, array.shape[1]).swapaxes(1, 2))
 
 
 @lowering("GatherBlockQuantized", domain=DOMAIN, widen=False)

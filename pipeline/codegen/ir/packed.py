@@ -1,0 +1,78 @@
+"""Constants that are computed from weights when the model is written.
+
+Nothing is computed while lowering, and then only one constant at a time, so a large model is never
+in memory. A packing is a named function and its arguments, which say all about its result: a build
+can take the bytes from another gear or variant that made the same call.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from graphkiln.pipeline.codegen.ir.evaluate import evaluate
+from graphkiln.pipeline.codegen.ir.tensor import Constant, Given, Tensor
+from graphkiln.pipeline.graph.dtypes import Array, DType
+
+
+class Packing:
+    """A call that makes an array, or arrays by name."""
+
+    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        # A closure or a method could see more than its arguments.
+        assert getattr(sys.modules[function.__module__], function.__name__, None) is function
+        self.function, self.arguments = function, arguments
+        self._made: dict[str, Array] = {}
+        self._largest = ""
+
+    def take(self, name: str) -> Array:
+        """Return one of the arrays. The largest is forgotten once it is taken."""
+        if name not in self._made:
+            made = self.function(*map(_evaluated, self.arguments))
+            self._made = dict(made) if name else {"": made}
+            self._largest = max(self._made, key=lambda key: getattr(self._made[key], "nbytes", 0))
+        return self._made.pop(name) if name == self._largest else self._made[name]
+
+
+class Packed(Constant):
+    """One of a packing's arrays. It cannot be loaded before the lowering that made it has ended."""
+
+    def __init__(self, dtype: DType, shape: Iterable[int], packing: Packing, name: str) -> None:
+        super().__init__(dtype, shape)
+        self.packing, self.name = packing, name
+
+    def load(self) -> Array:
+        array = self.packing.take(self.name)
+        assert array.dtype == self.dtype.numpy, f"{self.packing.function} made {array.dtype}"
+        return array if self.name else array.reshape(self.shape)  # type: ignore[arg-type]
+
+
+def is_weight(tensor: Tensor) -> bool:
+    """Tell whether a node's input can be packed at compile time."""
+    return isinstance(tensor, Constant) or (isinstance(tensor, Given) and tensor.is_weight)
+
+
+def packed(
+    dtype: DType, shape: Iterable[int], pack: Callable[..., Array], *arguments: Any
+) -> Tensor:
+    """Return the constant `pack(*arguments)`. `pack` must be defined at a module's top level.
+
+    An argument is a tensor computed from inputs that pass `is_weight`, which arrives as an array;
+    a number, text, None or frozen dataclass of those; or a list or tuple of arguments.
+    """
+    return Packed(dtype, shape, Packing(pack, arguments), "")
+
+
+def packed_together(
+    types: Mapping[str, tuple[DType, tuple[int, ...]]],
+    pack: Callable[..., Mapping[str, Any]],
+    *arguments: Any,
+) -> dict[str, Tensor]:
+    """Like `packed`, for arrays that one function makes by name."""
+    packing = Packing(pack, arguments)
+    return {name: Packed(dtype, shape, packing, name) for name, (dtype, shape) in types.items()}
+
+
+def _evaluated(argument: Any) -> Any:
+    if isinstance(argument, list | tuple):
+        return [_evaluated(item) for item in argument]
+    return evaluate(argument) if isinstance(argument, Tensor) else argument
