@@ -49,6 +49,8 @@ def delimited(number: int, payload: bytes) -> bytes:
 
 
 def read_varint(data: memoryview, position: int, end: int) -> tuple[int, int]:
+    if position < end and data[position] < 0x80:
+        return data[position], position + 1
     value = shift = 0
     while position < end:
         byte = data[position]

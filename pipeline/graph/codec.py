@@ -1,7 +1,7 @@
 """Saves a program between stages as msgpack, without its large weights.
 
 Only the compiler that wrote such an object reads it, as its code is part of every cache key.
-Terms and values are shared, so they are written once each, in tables, and referred to by number.
+Terms and values are shared, so each is written where it first occurs, and later by its number.
 """
 
 from dataclasses import fields
@@ -29,27 +29,26 @@ from graphkiln.store import Entry, Key, Store
 _TERMS = (dims.Sum, dims.Symbol, dims.FloorDiv, dims.Min, dims.Max, dims.Holds, dims.Broadcast)
 _RECORDS = (Program, GearGraph, Graph, Node, Value, Weight, RawAttribute, Placement, Fusion)
 _UNSAVED = ("producer", "readers", "is_output", "store")
-_FIELDS = {kind: [f.name for f in fields(kind) if f.name not in _UNSAVED] for kind in _RECORDS}
-_PLAIN = frozenset([type(None), bool, float, str, bytes])
+_DEFAULTS = {
+    kind: {field.name: field.default for field in fields(kind) if field.name not in _UNSAVED}
+    for kind in _RECORDS
+}
 
-# Each list in the message starts with a tag; that of a record is its place in _RECORDS.
-_LIST, _TUPLE, _CHECK, _DTYPE, _TERM, _VALUE, _LONG = range(-7, 0)
+# What msgpack has no type for is a map whose key _TAG, which no name can be, says what it is.
+# The tag of a record is its place in _RECORDS.
+_TAG, _BODY = 0, 1
+_TUPLE, _CHECK, _DTYPE, _TERM, _NEW_TERM, _LAST, _VALUE, _LONG = range(-8, 0)
 
 
 def save_program(program: Program, store: Store) -> Entry:
     writer = _Writer()
-    body = writer.write(program)
-    message = msgpack.packb([writer.terms, writer.values, body])
+    message = msgpack.packb(program, default=writer.describe, strict_types=True)
     return Entry(store.put(message), tuple(sorted(writer.needs)))
 
 
 def load_program(key: Key, store: Store) -> Program:
-    terms, values, body = msgpack.unpackb(store.get(key))
-    reader = _Reader(store)
-    for kind, args in terms:
-        reader.terms.append(_TERMS[kind](*reader.read(args)))
-    reader.values = [reader.read(value) for value in values]
-    program: Program = reader.read(body)
+    hook = _Reader(store).rebuild
+    program: Program = msgpack.unpackb(store.map(key), object_hook=hook, strict_map_key=False)
     for gear in program.gears:
         link(gear.graph)
     return program
@@ -57,75 +56,78 @@ def load_program(key: Key, store: Store) -> Program:
 
 class _Writer:
     def __init__(self) -> None:
-        self.terms: list[Any] = []
-        self.values: list[Any] = []
         self.needs: set[Key] = set()
-        self._numbers: dict[Term, int] = {}
-        self._value_numbers: dict[Value, int] = {}
+        self._terms: dict[Term, int] = {}
+        self._values: dict[Value, int] = {}
 
-    def write(self, item: Any) -> Any:
+    def describe(self, item: Any) -> dict[Any, Any]:
+        """Is called for each item in the order of the message, before the item's parts."""
         kind = type(item)
-        if kind in _PLAIN:
-            return item
-        if kind is int:
-            return item if abs(item) < 2**63 else [_LONG, str(item)]
-        if kind in (list, tuple, Check):
-            tag = _LIST if kind is list else _TUPLE if kind is tuple else _CHECK
-            return [tag, *map(self.write, item)]
-        if kind is dict:
-            return {name: self.write(value) for name, value in item.items()}
-        if kind is DType:
-            return [_DTYPE, item.code]
+        if kind is tuple or kind is Check:
+            return {_TAG: _TUPLE if kind is tuple else _CHECK, _BODY: list(item)}
         if kind is Value:
-            return [_VALUE, self._number_value(item)]
-        if isinstance(item, Term):
-            return [_TERM, self._number_term(item)]
-        if kind is GearGraph:  # Gears may share constants, but each needs its own readers.
-            self._value_numbers.clear()
-        if kind is Weight and item.key:
+            if item in self._values:
+                return {_TAG: _VALUE, _BODY: self._values[item]}
+            self._values[item] = len(self._values)
+        elif kind is DType:
+            return {_TAG: _DTYPE, _BODY: item.code}
+        elif kind is int:
+            return {_TAG: _LONG, _BODY: str(item)}
+        elif isinstance(item, Term):
+            return self._term(item)
+        elif kind is GearGraph:  # Gears may share constants, but each needs its own readers.
+            self._values.clear()
+        elif kind is Weight and item.key:
             self.needs.add(item.key)
-        return self._record(item)
+        record: dict[Any, Any] = {_TAG: _RECORDS.index(kind)}
+        for name, default in _DEFAULTS[kind].items():
+            if (part := getattr(item, name)) is not default:
+                record[name] = part
+        return record
 
-    def _record(self, item: Any) -> list[Any]:
-        parts = [self.write(getattr(item, name)) for name in _FIELDS[type(item)]]
-        return [_RECORDS.index(type(item)), *parts]
-
-    def _number_value(self, value: Value) -> int:
-        if value not in self._value_numbers:
-            self._value_numbers[value] = len(self.values)
-            self.values.append(self._record(value))
-        return self._value_numbers[value]
-
-    def _number_term(self, root: Term) -> int:
-        for term in walk([root], stop=self._numbers.__contains__):
-            if term not in self._numbers:
-                self.terms.append([_TERMS.index(type(term)), self.write(term.args)])
-                self._numbers[term] = len(self.terms) - 1
-        return self._numbers[root]
+    def _term(self, root: Term) -> dict[int, Any]:
+        """Write a term that is new with the new ones under it, side by side: they may lie deep."""
+        if root in self._terms:
+            return {_TAG: _TERM, _BODY: self._terms[root]}
+        definitions = []
+        for term in walk([root], stop=self._terms.__contains__):
+            if term not in self._terms:
+                self._terms[term] = len(self._terms)
+                definitions.append({_TAG: _NEW_TERM, _BODY: [_TERMS.index(type(term)), *term.args]})
+        return {_TAG: _LAST, _BODY: definitions}
 
 
 class _Reader:
     def __init__(self, store: Store) -> None:
-        self.terms: list[Term] = []
-        self.values: list[Value] = []
+        self._terms: list[Term] = []
+        self._values: list[Value] = []
         self._store = store
 
-    def read(self, item: Any) -> Any:
-        if type(item) is dict:
-            return {name: self.read(value) for name, value in item.items()}
-        if type(item) is not list:
+    def rebuild(self, item: dict[Any, Any]) -> Any:
+        """Is called for each map in the order of the message, after the map's parts."""
+        tag = item.pop(_TAG, None)
+        if tag is None:
             return item
-        tag = item[0]
+        if tag >= 0:
+            return self._record(_RECORDS[tag], item)
+        body = item[_BODY]
+        if tag == _TUPLE:
+            return tuple(body)
         if tag == _VALUE:
-            return self.values[item[1]]
-        if tag == _TERM:
-            return self.terms[item[1]]
+            return self._values[body]
         if tag == _DTYPE:
-            return BY_CODE[item[1]]
-        if tag == _LONG:
-            return int(item[1])
-        parts = [self.read(part) for part in item[1:]]
-        if tag < 0:
-            return parts if tag == _LIST else tuple(parts) if tag == _TUPLE else Check(*parts)
-        kind: Any = _RECORDS[tag]
-        return kind(*parts, self._store) if _RECORDS[tag] is Weight else kind(*parts)
+            return BY_CODE[body]
+        if tag == _TERM:
+            return self._terms[body]
+        if tag == _NEW_TERM:
+            self._terms.append(_TERMS[body[0]](*body[1:]))
+            return self._terms[-1]
+        return body[-1] if tag == _LAST else Check(*body) if tag == _CHECK else int(body)
+
+    def _record(self, kind: Any, parts: dict[str, Any]) -> Any:
+        record = Weight(**parts, store=self._store) if kind is Weight else kind(**parts)
+        if kind is Value:
+            self._values.append(record)
+        elif kind is GearGraph:
+            self._values.clear()
+        return record

@@ -1,6 +1,7 @@
 """The element types that can lie in native memory."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import ml_dtypes
@@ -23,7 +24,7 @@ class DType:
         """Bytes in memory. Types of under 8 bits take a byte each."""
         return max(self.bits // 8, 1)
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         return np.dtype(getattr(ml_dtypes, self.name, self.name))
 
@@ -35,14 +36,14 @@ class DType:
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
 
-    @property
+    @cached_property
     def wide(self) -> "DType":
         """The type that arithmetic is done in. Narrower ones are only moved and converted."""
         if self.is_float:
             return self if self.bits >= 32 else FLOAT32
         return self if self.bits >= 8 else INT8 if self.kind == "int" else UINT8
 
-    @property
+    @cached_property
     def limits(self) -> tuple[float, float]:
         """The least and the greatest finite value."""
         if self.kind == "bool":

@@ -5,10 +5,11 @@ Equal terms are one object, so comparing, hashing and finding common subexpressi
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self, cast
+from typing import Any, Self
 from weakref import WeakValueDictionary
 
 _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+_NO_VARIABLES: frozenset["Term"] = frozenset()
 
 
 class Term:
@@ -17,24 +18,33 @@ class Term:
     variables: frozenset["Term"]  # The free loop variables.
     loads: bool  # Whether it reads memory.
     weight: int  # The size of the term, were it written out as a tree.
-    digest: int  # Orders terms alike in every process, which their addresses would not.
+    _digest = 0
 
     def __new__(cls, *args: Any) -> Self:
-        key = (cls, *args)
+        key = (cls, args)
         term: Self | None = _interned.get(key)
         if term is None:
             term = object.__new__(cls)
             term.args = args
-            term.children = term.find_children()
-            term.variables, term.loads, term.weight = frozenset(), False, 1
-            for child in term.children:
-                term.variables |= child.variables
-                term.loads |= child.loads
-                term.weight += child.weight
-            term.digest = _digest((cls.__name__, *args))
+            term.children = children = term.find_children()
+            variables, loads, weight = _NO_VARIABLES, False, 1
+            for child in children:
+                if child.variables:
+                    variables = variables | child.variables if variables else child.variables
+                loads |= child.loads
+                weight += child.weight
+            term.variables, term.loads, term.weight = variables, loads, weight
             term.derive()
-            term = cast(Self, _interned.setdefault(key, term))
+            term = _interned.setdefault(key, term)
         return term
+
+    @property
+    def digest(self) -> int:
+        """Orders terms alike in every process, which their addresses would not."""
+        if not self._digest:
+            for term in walk([self], stop=lambda term: term._digest != 0):
+                term._digest = term._digest or _digest((type(term).__name__, *term.args))
+        return self._digest
 
     def find_children(self) -> tuple["Term", ...]:
         return tuple([arg for arg in self.args if isinstance(arg, Term)])
@@ -68,16 +78,22 @@ def _digest(items: tuple[Any, ...]) -> int:
 def walk(roots: Iterable[object], stop: Callable[[Term], bool] | None = None) -> Iterator[Term]:
     """Yield each term under `roots` once, children first, without entering those that `stop`."""
     seen: set[Term] = set()
-    stack = [(root, False) for root in reversed(list(roots)) if isinstance(root, Term)]
-    while stack:
-        term, entered = stack.pop()
-        if entered:
-            yield term
-        elif term not in seen:
+    path: list[Term] = []
+    pending = [iter([root for root in roots if isinstance(root, Term)])]
+    while pending:
+        for term in pending[-1]:
+            if term in seen:
+                continue
             seen.add(term)
-            stack.append((term, True))
-            if stop is None or not stop(term):
-                stack.extend([(child, False) for child in reversed(term.children)])
+            if term.children and not (stop and stop(term)):
+                path.append(term)
+                pending.append(iter(term.children))
+                break
+            yield term
+        else:
+            pending.pop()
+            if path:
+                yield path.pop()
 
 
 def substitute(item: Any, values: dict[Any, Any]) -> Any:
