@@ -126,7 +126,7 @@ class _Reader:
 
     def _record(self, kind: Any, parts: dict[str, Any]) -> Any:
         record = Weight(**parts, store=self._store) if kind is Weight else kind(**parts)
-        if kind is Value:
+        if isinstance(record, Value):
             self._values.append(record)
         elif kind is GearGraph:
             self._values.clear()

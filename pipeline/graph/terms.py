@@ -5,7 +5,7 @@ Equal terms are one object, so comparing, hashing and finding common subexpressi
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self
+from typing import Any, Self, cast
 from weakref import WeakValueDictionary
 
 _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
@@ -35,7 +35,7 @@ class Term:
                 weight += child.weight
             term.variables, term.loads, term.weight = variables, loads, weight
             term.derive()
-            term = _interned.setdefault(key, term)
+            term = cast(Self, _interned.setdefault(key, term))
         return term
 
     @property

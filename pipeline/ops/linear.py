@@ -141,6 +141,7 @@ def _float_weights(parts: Sequence[Part]) -> dict[str, Tensor]:
     fast = may_be_fast(depth, columns, plain)
     scaled = any(part.scales or part.alpha != 1 for part in parts)
     stored = columns + -columns % (2 * panel if fast else panel)
+    types: dict[str, tuple[DType, tuple[int, ...]]]
     types = {"weights": (dtype, (stored // panel, depth, panel))}
     extras = {
         "column_scales": stored if fast or scaled else 0,

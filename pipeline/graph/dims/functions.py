@@ -106,7 +106,7 @@ def _is_cut_from(size: Dim, other: Dim) -> bool:
 @remembered
 def floor_divide(a: Dim, b: Dim) -> Dim:
     if isinstance(b, int) and (isinstance(a, int) or b <= 1):
-        return int(a // b) if b > 1 else a if b == 1 else 0
+        return a // b if b > 1 else a if b == 1 else 0
     quotient, rest = divide(a, b)
     if rest == 0 or (proves(rest) and proves(b - 1 - rest)):
         return quotient
