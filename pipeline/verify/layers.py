@@ -1,6 +1,6 @@
 """Verification node by node, to find where a model first departs from its source."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graphkiln.pipeline import stages
@@ -82,9 +82,7 @@ def blame(mismatch: Mismatch, layers: list[Layer]) -> VerificationError:
 def _own_source(model: Key, against: Source, store: Store) -> Key:
     """The source that the model was built from, if the store still has it."""
     is_held = model != against.model and store.check(model)
-    return save_source(
-        Source(against.format, model, against.files) if is_held else against, store
-    ).key
+    return save_source(replace(against, model=model) if is_held else against, store).key
 
 
 def _run_both(

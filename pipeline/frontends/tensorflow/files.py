@@ -1,7 +1,9 @@
 """Recognising TensorFlow's files, and reading them without their weights."""
 
 import re
-from functools import lru_cache
+from contextlib import suppress
+from functools import cache, lru_cache
+from importlib import metadata
 from itertools import count
 from pathlib import PurePosixPath
 
@@ -24,6 +26,7 @@ FREEZE = (
 )
 _AGAIN = "Download or export the model again."
 
+_DISTRIBUTIONS = ("tensorflow", "tensorflow-cpu", "tf-nightly", "tf-nightly-cpu")
 _INLINE_BYTES = 1024
 _HEAD_BYTES = 1 << 16
 _TEXT = re.compile(
@@ -44,6 +47,15 @@ _PATHS = {
     "attribute": {8: "tensor"},
 }
 _OP, _CONTENT = 2, 4
+
+
+@cache
+def installed_version() -> str:
+    """Return TensorFlow's version without importing it, or nothing if it is not installed."""
+    for distribution in _DISTRIBUTIONS:
+        with suppress(metadata.PackageNotFoundError):
+            return metadata.version(distribution)
+    return ""
 
 
 def model_file(location: str) -> str:
