@@ -160,6 +160,22 @@ def test_a_tied_embedding_is_stored_once_and_as_narrow_as_it_came(widening, tmp_
     assert "tied_embedding" in fired(check(model, ids))
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "rows = Gather(table, ids) y = MatMul(rows, table)",
+        "flipped = Transpose(table) t = Gather<axis = 1>(table, ids) rows = Transpose(t)"
+        " y = MatMul(rows, flipped)",
+        "rows = Gather(table, ids) flipped = Transpose(other) y = MatMul(rows, flipped)",
+    ],
+    ids=["the product is by columns", "the look-up is by columns", "the tables differ"],
+)
+def test_an_embedding_that_the_product_does_not_hold_is_looked_up_in_its_own_table(body):
+    text = f"g (int64[5] ids) => (float[5,64] y) {{ {body} }}"
+    gear = check(parse(text, table=normal(64, 64), other=normal(64, 64, seed=1)))
+    assert fired(gear) == ["linear"]
+
+
 QUANTISED = {
     "w": (normal(64, 20) * 30 + 128).astype(np.uint8),
     "w_scale": abs(normal(20)) / 50,
