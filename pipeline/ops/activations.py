@@ -1,16 +1,12 @@
 """Activation functions."""
 
 import math
-from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 from typing import TypeVar
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Scalar, Tensor
-from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dtypes import FLOAT64
-from graphkiln.pipeline.graph.model import OWN_DOMAIN
-from graphkiln.pipeline.ops.reductions import position_of
 from graphkiln.pipeline.ops.registry import lowering
 
 T = TypeVar("T", Scalar, Tensor)
@@ -142,44 +138,3 @@ def clip_by_attributes(x: Tensor, *, min: float = -3.402823e38, max: float = 3.4
 def clip(x: Tensor, least: Tensor | None = None, most: Tensor | None = None) -> Tensor:
     x = x if least is None else ir.maximum(x, ir.reshape(least, []))
     return x if most is None else ir.minimum(x, ir.reshape(most, []))
-
-
-@lowering("Softmax", since=13)
-def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
-    # Shifting by the maximum keeps exp() finite and cancels in the ratio.
-    weights = ir.exp(x - ir.reduce_max(x, axis, keepdims=True))
-    return weights * (1 / ir.reduce_sum(weights, axis, keepdims=True))
-
-
-@lowering("LogSoftmax", since=13)
-@lowering("LogSoftmax", domain=OWN_DOMAIN)
-def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
-    # The peak's own term, 1, is kept out of the sum: beside it, small terms would round away.
-    # Each use subtracts the peak anew, which is cheaper than storing the difference.
-    peak = ir.reduce_max(x, axis, keepdims=True)
-    lower = ir.pointwise(lambda d: ir.where(ir.equal(d, 0), 0, ir.exp(d)), x - peak)
-    ties = ir.reduce_sum(ir.equal(x - peak, 0).cast(x.dtype), axis, keepdims=True)
-    return (x - peak) - log1p(ir.reduce_sum(lower, axis, keepdims=True) + (ties - 1))
-
-
-@lowering("Hardmax", since=13)
-def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
-    axis = ir.normal_axis(axis, x.rank)
-    first = position_of("maximum", x, axis)
-    return ir.Map(
-        x.shape, lambda *i: ir.equal(first[ir.replaced(i, axis, 0)], i[axis]).cast(x.dtype)
-    )
-
-
-def _over_trailing_axes(
-    function: Callable[[Tensor], Tensor], x: Tensor, *, axis: int = 1
-) -> Tensor:
-    """Before opset 13, these operators take all the axes from `axis` on as one."""
-    axis = ir.normal_axis(axis, x.rank)
-    rows = ir.reshape(x, [*x.shape[:axis], dims.product(x.shape[axis:])])
-    return ir.reshape(function(rows), x.shape)
-
-
-lowering("Softmax")(partial(_over_trailing_axes, softmax))
-lowering("LogSoftmax")(partial(_over_trailing_axes, log_softmax))
-lowering("Hardmax")(partial(_over_trailing_axes, hardmax))

@@ -11,12 +11,12 @@ from graphkiln.pipeline.codegen.ir import Invalid, Scalar, Tensor, Unsupported
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64
-from graphkiln.pipeline.ops.activations import softmax
 from graphkiln.pipeline.ops.attention_kernel import attend
 from graphkiln.pipeline.ops.indexing import gather
 from graphkiln.pipeline.ops.matmul import matmul
 from graphkiln.pipeline.ops.operands import with_shape
 from graphkiln.pipeline.ops.registry import lowering
+from graphkiln.pipeline.ops.softmax import softmax
 
 _SWAP_HEADS = (0, 2, 1, 3)
 

@@ -2,10 +2,10 @@
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor
-from graphkiln.pipeline.ops.activations import softmax
 from graphkiln.pipeline.ops.casts import dtype_of
 from graphkiln.pipeline.ops.matmul import matmul
 from graphkiln.pipeline.ops.registry import Subgraph, lowering
+from graphkiln.pipeline.ops.softmax import softmax
 
 
 @lowering("FlexAttention", domain="ai.onnx.preview")

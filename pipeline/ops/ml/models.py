@@ -11,11 +11,11 @@ import numpy as np
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor, Unsupported
 from graphkiln.pipeline.graph.dtypes import FLOAT32, FLOAT64, INT64, Array
-from graphkiln.pipeline.ops.activations import softmax
 from graphkiln.pipeline.ops.matmul import matmul
 from graphkiln.pipeline.ops.ml import DOMAIN
 from graphkiln.pipeline.ops.ml.forest import MODES, Forest
 from graphkiln.pipeline.ops.registry import lowering
+from graphkiln.pipeline.ops.softmax import softmax
 
 Ints = Sequence[int]
 Floats = Sequence[float]
