@@ -28,10 +28,11 @@ _LOOK_ALIKES = (
     (
         0,
         b"PK\x03\x04",
-        "a zip archive, as PyTorch and Keras save",
-        "Unpack it. Or from PyTorch, export ONNX; from Keras, use model.export",
+        "a zip archive, as PyTorch, Keras and NumPy (.npz) save",
+        "From PyTorch, export ONNX; from Keras, use model.export. Unpack any other archive",
     ),
     (0, b"\x80\x02", "a Python pickle", f"{_EXPORT}, with torch.onnx.export"),
+    (0, b"\x93NUMPY", "a NumPy array, not a model", "Give the .onnx file or the SavedModel"),
     (0, b"\x89HDF", "an HDF5 file", _FROM_KERAS),
     (0, b"\x1f\x8b", "a gzip archive", "Unpack it first"),
     (0, MAGIC, "a .kiln file, which is compiled already", "Give its source model"),
@@ -50,6 +51,8 @@ class Source:
     format: str
     model: Key
     files: Mapping[str, Key] = field(default_factory=dict)  # By the model's own names for them.
+    # TensorFlow's, as cached results depend on it. ONNX Runtime's is in the compiler's fingerprint.
+    framework_version: str = ""
 
 
 def capture(location: str, store: Store) -> Entry:
@@ -68,12 +71,12 @@ def capture(location: str, store: Store) -> Entry:
     form = tensorflow.find_format(store.map(model), name) or "onnx"
     if form == "onnx":
         files = put_beside(onnx_file.external_files(store.map(model), name), "The external data")
-    else:
-        role = "The SavedModel's file"
-        files = put_beside(tensorflow.named_files(form, model, store, name), role)
-        if checkpoint.INDEX in files:
-            files |= put_beside(checkpoint.data_files(store.map(files[checkpoint.INDEX])), role)
-    return save_source(Source(form, model, files), store)
+        return save_source(Source(form, model, files), store)
+    role = "The SavedModel's file"
+    files = put_beside(tensorflow.named_files(form, model, store, name), role)
+    if checkpoint.INDEX in files:
+        files |= put_beside(checkpoint.data_files(store.map(files[checkpoint.INDEX])), role)
+    return save_source(Source(form, model, files, tensorflow.installed_version()), store)
 
 
 def save_source(source: Source, store: Store) -> Entry:
@@ -83,7 +86,15 @@ def save_source(source: Source, store: Store) -> Entry:
 
 def load_source(key: Key, store: Store) -> Source:
     record = json.loads(store.get(key))
-    return Source(record["format"], record["model"], record["files"])
+    if record["version"] != _RECORD_VERSION:
+        raise ModelError(
+            f"The model was captured by a newer GraphKiln, in version {record['version']} of the "
+            f"format. This one reads version {_RECORD_VERSION}.",
+            "Upgrade GraphKiln here, or submit the model again from this release.",
+        )
+    return Source(
+        record["format"], record["model"], record["files"], record.get("framework_version", "")
+    )
 
 
 def _put(location: str, role: str, mistakes: Iterable[_LookAlike], store: Store) -> Key:

@@ -1,13 +1,12 @@
 """The table of stages and their cached runner, shared by `compile` and the Celery tasks."""
 
-import gc
 import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pkgutil import resolve_name
 from typing import Any
 
+from graphkiln.pipeline.collector import collecting_seldom
 from graphkiln.pipeline.fingerprint import cache_key, remember
 from graphkiln.pipeline.options.model import Options, ReadFrom
 from graphkiln.pipeline.options.parse import parse_options
@@ -16,8 +15,6 @@ from graphkiln.store import DamagedError, Entry, Key, Store
 
 StageFunction = Callable[[Key, Options, Store], Entry]
 """Takes the previous stage's result, which for the first two stages is the captured source."""
-
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 @dataclass(frozen=True)
@@ -89,7 +86,7 @@ def run_stage(stage: Stage, previous: Key, request: Request, store: Store) -> Ou
     cached = entry is not None
     if entry is None:
         function: StageFunction = resolve_name(stage.function)
-        with _collecting_seldom():
+        with collecting_seldom():
             entry = function(previous, options, store)
         remember(stage_key, entry, store)
     if stage is BUILD:
@@ -151,19 +148,6 @@ def _run_request(request: Request, store: Store, announce: Callable[[Stage], obj
         return Result(key, None, cached)
     announce(VERIFY)
     return Result(key, run_verify(key, request, store), cached)
-
-
-@contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """A graph is many small objects that live long: looking for cycles took 15% of the time."""
-    thresholds = gc.get_threshold()
-    if 0 < thresholds[0] < _OBJECTS_BETWEEN_COLLECTIONS:
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    try:
-        yield
-    finally:
-        if thresholds[0] < _OBJECTS_BETWEEN_COLLECTIONS:  # Or another thread's stage raised it.
-            gc.set_threshold(*thresholds)
 
 
 def _options_of(request: Request, stage: Stage, store: Store) -> Options:

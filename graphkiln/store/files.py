@@ -9,6 +9,9 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from graphkiln.runtime.errors import UnreachableError
 
+LAYOUT = "v1"
+"""The folder that holds everything in a store. Another layout would have another."""
+
 _Result = TypeVar("_Result")
 
 
@@ -31,6 +34,19 @@ class Folder:
     def __init__(self, root: Path) -> None:
         self.root = root
         self._prefix = f"{root}/"
+
+    def check_layout(self) -> None:
+        """Refuse a store that holds only a later release's layout."""
+        if os.path.exists(self.root):
+            return
+        place = self.root.parent
+        with suppress(OSError):  # Using the store will explain it.
+            if later := next(place.glob("v[0-9]*/objects"), None):
+                raise UnreachableError(
+                    f"The store at {place} has the layout {later.parent.name}, from a newer "
+                    f"GraphKiln. This one reads {LAYOUT}.",
+                    hint="Upgrade GraphKiln here, or set GRAPHKILN_STORE to another folder.",
+                )
 
     def locate(self, name: str) -> str:
         return self._prefix + name

@@ -5,8 +5,7 @@ import json
 import mmap
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from graphkiln.runtime.errors import GraphKilnError
 from graphkiln.store import seals
-from graphkiln.store.files import Files, Folder
+from graphkiln.store.files import LAYOUT, Files, Folder
+from graphkiln.store.hashing import Chunk, Hasher, chunks_of
 
 if TYPE_CHECKING:
     from graphkiln.store.remote import Remote
@@ -23,8 +23,8 @@ Key = str
 """A SHA-256 in hexadecimal."""
 
 _KEY = re.compile(r"[0-9a-f]{64}")
-_CHUNK = 4 << 20
-_WORTH_A_THREAD = 256 << 10
+_SMALL_FILE_BYTES = 4 << 20
+_TELLING_END_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Store:
     """Objects in a folder. With a `remote`, that holds the store and the folder keeps copies."""
 
     def __init__(self, root: Path, remote: "Remote | None" = None) -> None:
-        self.folder = Folder(root / "v1")
+        self.folder = Folder(root / LAYOUT)
         self.remote = remote
         self.files: Files = remote or self.folder
         self.shown = remote.shown if remote else str(root)
@@ -57,7 +57,7 @@ class Store:
         """The part that is on this machine, as a store of its own."""
         return Store(self.folder.root.parent) if self.remote else self
 
-    def put(self, data: bytes | memoryview) -> Key:
+    def put(self, data: Chunk) -> Key:
         key = hashlib.sha256(data).hexdigest()
         if not self._is_here(key):
             with self.folder.draft([data]) as draft:
@@ -65,24 +65,23 @@ class Store:
         self.share([key])
         return key
 
-    def put_stream(self, chunks: Iterable[bytes | memoryview]) -> Key:
+    def put_stream(self, chunks: Iterable[Chunk]) -> Key:
         """Store an object that need not fit in memory. A chunk must not be changed once given."""
-        digest = hashlib.sha256()
-        with self.folder.draft(_hashed(chunks, digest)) as draft:
-            key = digest.hexdigest()
-            if not self._is_here(key):
-                self._keep(draft, key)
-        self.share([key])
-        return key
+        hasher = Hasher()
+        with self.folder.draft(hasher.passing(chunks)) as draft:
+            if not self._is_here(hasher.key):
+                self._keep(draft, hasher.key)
+        self.share([hasher.key])
+        return hasher.key
 
     def put_file(self, path: Path) -> Key:
         """Store a file. Nothing is written if the store holds its bytes already."""
         with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size < _CHUNK:
+            if os.fstat(file.fileno()).st_size < _SMALL_FILE_BYTES:
                 return self.put(file.read())
             # A file of a known size and end is probably here, and is hashed before it is written.
-            size = file.seek(-_CHUNK // 64, os.SEEK_END)
-            hint = hashlib.sha256(b"file %d %b" % (size, file.read())).hexdigest()
+            start = file.seek(-_TELLING_END_BYTES, os.SEEK_END)
+            hint = hashlib.sha256(b"file %d %b" % (start, file.read())).hexdigest()
             if self.peek(hint):
                 file.seek(0)
                 key = hashlib.file_digest(file, "sha256").hexdigest()
@@ -90,7 +89,7 @@ class Store:
                     self.share([key])
                     return key
             file.seek(0)
-            key = self.put_stream(iter(lambda: file.read(_CHUNK), b""))
+            key = self.put_stream(chunks_of(file))
         self.remember(hint, Entry(key))
         return key
 
@@ -118,12 +117,12 @@ class Store:
 
     def export(self, key: Key, destination: Path) -> None:
         """Copy an object out, hashing every byte. The file appears whole or not at all."""
-        source, digest = self.path(key), hashlib.sha256()
+        source, hasher = self.path(key), Hasher()
         draft = destination.with_name(f".graphkiln-{os.urandom(8).hex()}")
         try:
             with source.open("rb") as file, draft.open("xb") as copy:
-                copy.writelines(_hashed(iter(lambda: file.read(_CHUNK), b""), digest))
-            if digest.hexdigest() != key:
+                copy.writelines(hasher.passing(chunks_of(file)))
+            if hasher.key != key:
                 self.folder.delete(object_name(key))
                 raise self._damaged(key)
             draft.replace(destination)
@@ -194,9 +193,9 @@ class Store:
     def _download(self, key: Key) -> bool:
         if not self.remote:
             return False
-        digest = hashlib.sha256()
-        with self.folder.draft(_hashed(self.remote.download(object_name(key)), digest)) as draft:
-            if digest.hexdigest() == key:
+        hasher = Hasher()
+        with self.folder.draft(hasher.passing(self.remote.download(object_name(key)))) as draft:
+            if hasher.key == key:
                 self._keep(draft, key)
                 return True
         self.remote.delete(object_name(key))
@@ -215,7 +214,9 @@ def open_store(location: str | None = None) -> Store:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "graphkiln"
     location = (location or os.environ.get("GRAPHKILN_STORE") or str(cache)).removeprefix("file://")
     if "://" not in location:
-        return Store(Path(location).expanduser().absolute())
+        store = Store(Path(location).expanduser().absolute())
+        store.folder.check_layout()
+        return store
     from graphkiln.store.remote import Remote  # fsspec takes 50 ms to import.
 
     copies = cache / "copies" / hashlib.sha256(location.encode()).hexdigest()[:16]
@@ -238,19 +239,3 @@ def _name(kind: str, key: Key) -> str:
     if not is_key(key):
         raise ValueError(f"{key!r} is not a key")
     return f"{kind}/{key[:2]}/{key}"
-
-
-def _hashed(chunks: Iterable[bytes | memoryview], digest: Any) -> Iterator[bytes | memoryview]:
-    """Pass chunks on. A large one is hashed in a thread, while it is written and the next made."""
-    with ThreadPoolExecutor(1) as pool:
-        hashing: Future[None] | None = None
-        for chunk in chunks:
-            if hashing:
-                hashing.result()
-            if memoryview(chunk).nbytes > _WORTH_A_THREAD:
-                hashing = pool.submit(digest.update, chunk)
-            else:
-                digest.update(chunk)
-            yield chunk
-        if hashing:
-            hashing.result()

@@ -10,7 +10,7 @@ from typing import Any
 import fsspec
 
 from graphkiln.runtime.errors import GraphKilnError, UnreachableError
-from graphkiln.store.files import Listing
+from graphkiln.store.files import LAYOUT, Listing
 
 _CHUNK = 32 << 20
 _REQUESTS_AT_ONCE = 16
@@ -73,7 +73,7 @@ class Remote:
         # fsspec keeps one client for each process, which is what a forked stage needs.
         try:
             system, root = fsspec.url_to_fs(self._url, use_listings_cache=False)
-            yield system, f"{root.rstrip('/')}/v1/{name}"
+            yield system, f"{root.rstrip('/')}/{LAYOUT}/{name}"
         except GraphKilnError:
             raise
         except ImportError as error:

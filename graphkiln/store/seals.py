@@ -4,7 +4,8 @@ A file that has been hashed is sealed: its modification time is set to the prese
 fraction derived from that second, its key and its size. Any write or truncation breaks the seal.
 Faults that leave no trace on the inode are caught by distrusting a seal that is old, or older than
 the machine's last start, because a power cut can leave a renamed file without its data. Where
-times cannot be set that finely no seal ever holds, and every use hashes the file.
+no seal can be set (the times are too coarse, or the file is another user's), each process hashes
+the file itself, and trusts that for a minute while the inode stays as it was.
 """
 
 import hashlib
@@ -15,7 +16,11 @@ from contextlib import suppress
 
 _ALWAYS_HASHED = 256 << 10  # Up to here, hashing costs about as much as opening the file.
 _TRUSTED_SECONDS = 3600
+_TRUSTED_UNSEALED_SECONDS = 60
 _NANO = 10**9
+
+_unsealed: dict[tuple[int, ...], float] = {}
+"""The states of the files that were sound and took no seal, and until when they are trusted."""
 
 
 def is_sound(path: str, key: str, trust_seal: bool = True) -> bool:
@@ -27,12 +32,16 @@ def is_sound(path: str, key: str, trust_seal: bool = True) -> bool:
         elif trust_seal and _is_sealed(status, key):
             _set_times(path, status.st_mtime_ns)
             return True
+        elif trust_seal and time.monotonic() < _unsealed.get(_state(status), 0):
+            return True
         else:
             digest = hashlib.file_digest(file, "sha256")
-    if digest.hexdigest() != key:
-        return False
-    if status.st_size > _ALWAYS_HASHED or time.time() - status.st_atime > 1:
-        seal(path, key, status.st_size)
+        if digest.hexdigest() != key:
+            return False
+        if status.st_size > _ALWAYS_HASHED or time.time() - status.st_atime > 1:
+            seal(path, key, status.st_size)
+        if status.st_size > _ALWAYS_HASHED and not _is_sealed(now := os.fstat(file.fileno()), key):
+            _trust_unsealed(now)
     return True
 
 
@@ -45,6 +54,17 @@ def _is_sealed(status: os.stat_result, key: str) -> bool:
     uptime = time.monotonic()  # Counts from the machine's start on Linux and macOS.
     fresh = 0 <= time.time() - second < min(_TRUSTED_SECONDS, uptime)
     return fresh and status.st_mtime_ns == _seal_time(second, key, status.st_size)
+
+
+def _trust_unsealed(status: os.stat_result) -> None:
+    """A build maps its source once for each weight, and must not hash it each time."""
+    if len(_unsealed) > 1000:
+        _unsealed.clear()
+    _unsealed[_state(status)] = time.monotonic() + _TRUSTED_UNSEALED_SECONDS
+
+
+def _state(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _seal_time(second: int, key: str, size: int) -> int:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import quote
 
 from graphkiln.runtime.errors import UnreachableError
@@ -11,6 +12,7 @@ from graphkiln.store.objects import Key, Store, is_key, key_of
 
 _ABANDONED_DRAFT_SECONDS = 3600
 _PINS_TRUSTED_SECONDS = 2
+_PIN_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,8 @@ def pin(
     """Spare these objects, and whatever is or will be remembered under these cache keys."""
     keys = sorted(set(objects))
     expires = None if seconds is None else time.time() + seconds
-    store.write_note(_pin_name(name), {"objects": keys, "results": [*results], "expires": expires})
+    note = {"version": _PIN_VERSION, "objects": keys, "results": [*results], "expires": expires}
+    store.write_note(_pin_name(name), note)
     store.share(keys)  # A remote store keeps no times of use, so it may just have dropped one.
 
 
@@ -114,17 +117,8 @@ def _last_use(store: Store, name: str, listed: float) -> float:
 def _pinned(store: Store) -> set[Key]:
     keys: set[Key] = set()
     for file in store.files.list("pins"):
-        if not file.name.endswith(".json"):
+        if not file.name.endswith(".json") or (note := _read_pin(store, file.name)) is None:
             continue
-        note = store.read_note(file.name)
-        if note is None:
-            if store.files.read(file.name) is None:
-                continue
-            raise UnreachableError(
-                f"{file.name} in the store at {store.shown} is damaged, so it is not known "
-                "which objects are in use.",
-                hint="Remove that file if its batch or channel is no longer needed.",
-            )
         if note["expires"] is not None and note["expires"] < time.time():
             store.files.delete(file.name)
             continue
@@ -132,6 +126,24 @@ def _pinned(store: Store) -> set[Key]:
         for entry in filter(None, map(store.peek, note["results"])):
             keys.update(entry.keys)
     return keys
+
+
+def _read_pin(store: Store, name: str) -> dict[str, Any] | None:
+    """Return a pin, or None if it has just been removed."""
+    note = store.read_note(name)
+    if note is None and store.files.read(name) is None:
+        return None
+    if isinstance(note, dict) and note.get("version", 1) != _PIN_VERSION:
+        fault, hint = "is from a newer GraphKiln", "Upgrade GraphKiln here."
+    elif isinstance(note, dict) and note.keys() >= {"objects", "results", "expires"}:
+        return note
+    else:
+        fault, hint = "is damaged", "Remove that file if its batch or channel is no longer needed."
+    raise UnreachableError(
+        f"{name} in the store at {store.shown} {fault}, so it is not known which objects "
+        "are in use.",
+        hint,
+    )
 
 
 def _remove_leftovers(store: Store, removed: set[Key]) -> None:

@@ -217,3 +217,9 @@ def test_the_signature_tells_free_dimensions_and_optional_inputs(tmp_path, store
         *[Declared("b", "float32", (1,), optional=True)] * (ir_version >= 4),
     )
     assert signature.ops == {"y": "Add"}
+
+
+def test_a_source_from_a_newer_release_is_refused():
+    store = open_store()
+    with pytest.raises(ModelError, match="newer GraphKiln"):
+        load_source(store.put(b'{"version": 2}'), store)

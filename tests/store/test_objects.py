@@ -138,3 +138,40 @@ def test_nothing_is_collected_if_the_pins_cannot_be_read(store):
     with pytest.raises(UnreachableError):
         upkeep.collect(store, max_bytes=0, min_age=0)
     assert store.holds([key])
+
+
+@pytest.mark.parametrize(
+    "content, fault", [(b"{", "damaged"), (b"[]", "damaged"), (b'{"version": 2}', "newer")]
+)
+def test_nothing_is_collected_if_a_pin_is_not_understood(store, content, fault):
+    key = store.put(b"model")
+    store.files.write("pins/batch.json", content)
+    with pytest.raises(UnreachableError, match=fault):
+        upkeep.collect(store, max_bytes=0, min_age=0)
+    assert store.holds([key])
+
+
+def test_a_store_in_a_later_layout_is_refused_and_left_alone(tmp_path):
+    (tmp_path / "v2" / "objects").mkdir(parents=True)
+    with pytest.raises(UnreachableError, match="layout v2"):
+        open_store(str(tmp_path))
+    assert list(tmp_path.iterdir()) == [tmp_path / "v2"]
+
+
+def test_large_and_small_chunks_are_hashed_in_order(store):
+    chunks = [b"a", LARGE, b"b", LARGE * 20, b"c", LARGE[::-1], b"d"]
+    assert store.put_stream(chunks) == hashlib.sha256(b"".join(chunks)).hexdigest()
+
+
+def test_an_object_that_takes_no_seal_is_hashed_once_until_it_changes(store, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "utime", refuse)
+    key, hashed, digest = store.put(LARGE), [], hashlib.file_digest
+    monkeypatch.setattr(hashlib, "file_digest", lambda *a: hashed.append(1) or digest(*a))
+    assert [store.get(key), store.get(key), len(hashed)] == [LARGE, LARGE, 1]
+    time.sleep(0.02)  # The kernel's clock for files ticks this coarsely.
+    flip_a_byte(store.path(key))
+    with pytest.raises(DamagedError):
+        store.map(key)
