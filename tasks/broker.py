@@ -13,9 +13,13 @@ from redis.connection import parse_url
 from redis.retry import Retry
 
 from graphkiln.runtime.errors import RequestError, UnreachableError
+from graphkiln.tasks.jobs import FORMAT_VERSION
 
-PREFIX = "graphkiln:v1:"
-"""Opens every key of ours. The version is that of the records' layout."""
+PREFIX = f"graphkiln:v{FORMAT_VERSION}:"
+"""Opens every key of ours, but for `FORMAT_KEY` and Celery's lists."""
+
+FORMAT_KEY = "graphkiln:format"
+"""The version of the records, once there are any. Earlier releases refuse the server by it."""
 
 _TIMEOUT_SECONDS = 5
 

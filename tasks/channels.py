@@ -9,7 +9,7 @@ from pathlib import Path
 from graphkiln.runtime.errors import RequestError
 from graphkiln.store import Store, upkeep
 from graphkiln.tasks.delivery import deliver
-from graphkiln.tasks.jobs import Job, job_from_fields, to_fields
+from graphkiln.tasks.jobs import FORMAT_VERSION, Job, check_format, job_from_fields, to_fields
 from graphkiln.tasks.report import Document
 from graphkiln.tasks.schedules import Release, Run, Schedule, Schedules
 
@@ -18,7 +18,7 @@ RELEASES_KEPT = 5
 
 def prepare_release(status: Document, jobs: Sequence[Job], store: Store) -> Release | None:
     """Store and pin what `fetch_channel` needs. Return None if the store has lost a model."""
-    contents = {"version": 1, "status": status, "jobs": [to_fields(job) for job in jobs]}
+    contents = {"version": FORMAT_VERSION, "status": status, "jobs": [*map(to_fields, jobs)]}
     key = store.put(json.dumps(contents).encode())
     models = [job.artefact for job in jobs if job.artefact]
     inputs = [key for job in jobs for key in job.spec.inputs]  # Some options deliver the source.
@@ -41,6 +41,7 @@ def fetch_channel(schedule: Schedule, folder: Path, store: Store) -> Document:
             hint=f"See `graphkiln schedule history {schedule.name}`.",
         )
     contents = json.loads(store.get(schedule.releases[0].contents))
+    check_format(contents["version"], f"The channel {schedule.name!r}")
     status: Document = contents["status"]
     deliver(status, [job_from_fields(fields) for fields in contents["jobs"]], folder, store)
     return status

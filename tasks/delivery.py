@@ -1,8 +1,6 @@
 """Writing a batch's models and its report into a folder."""
 
 import hashlib
-import json
-import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,21 +8,9 @@ from typing import Any
 
 from graphkiln.runtime.errors import GraphKilnError, RequestError
 from graphkiln.store import DamagedError, Store
-from graphkiln.tasks.jobs import Job, Spec
-
-MOST_NAME_BYTES = 200
-_REPORT = "report.json"
-_UNSAFE = re.compile(r'[\x00-\x1f\x7f%/\\<>:"|?*]|^\.|(?i:(?<=^report)\.(?=json$))')
-
-
-def path_part(name: str) -> str:
-    """Percent-encode whatever could make a name mean something else to a file system."""
-    return _UNSAFE.sub(lambda found: f"%{ord(found[0]):02X}", name)
-
-
-def file_of(spec: Spec) -> str:
-    variant = path_part(f"{spec.profile}-{spec.precision}-{spec.target}")
-    return f"{path_part(spec.model)}/{variant}.kiln"
+from graphkiln.tasks.file_names import REPORT, file_of
+from graphkiln.tasks.jobs import Job
+from graphkiln.tasks.report import to_json
 
 
 def make_folder(folder: Path) -> None:
@@ -47,8 +33,8 @@ def deliver(status: Mapping[str, Any], jobs: Sequence[Job], folder: Path, store:
         with tempfile.TemporaryDirectory(prefix=".graphkiln-", dir=folder) as name:
             drafts = Path(name)
             files = _copy_out(jobs, status["jobs"], drafts, store)
-            (drafts / _REPORT).write_text(to_json(status))
-            for file in (*files, drafts / _REPORT):
+            (drafts / REPORT).write_text(to_json(status))
+            for file in (*files, drafts / REPORT):
                 place = folder / file.relative_to(drafts)
                 place.parent.mkdir(parents=True, exist_ok=True)
                 file.replace(place)
@@ -58,14 +44,6 @@ def deliver(status: Mapping[str, Any], jobs: Sequence[Job], folder: Path, store:
             f"The models cannot be written to {folder}: {cause}.",
             hint=f"Mend that, then: graphkiln fetch {status['batch']} -o DIR",
         ) from None
-
-
-def to_json(document: Mapping[str, Any]) -> str:
-    """Write a document with one job on each line. `indent` is ten times slower on large ones."""
-    head = json.dumps({**document, "jobs": []}, indent=2)
-    # Quotes within a text are escaped, so this matches only where a job starts.
-    jobs = json.dumps(document["jobs"])[1:-1].replace(', {"model": ', ',\n    {"model": ')
-    return head.replace('\n  "jobs": []', f'\n  "jobs": [\n    {jobs}\n  ]', 1) + "\n"
 
 
 def _copy_out(

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeVar, get_args
 
-from graphkiln.runtime.errors import RequestError
+from graphkiln.runtime.errors import RequestError, UnreachableError
 from graphkiln.store import Key
 from graphkiln.tasks.units import parse_seconds
 
@@ -17,7 +17,14 @@ STATES: tuple[State, ...] = get_args(State)
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)
 STAGE_NAMES = ("check", "preprocess", "placement", "fusion", "build", "verify")
 
+ADOPTED = "It starts over with another compiler, because no worker has the one that it needed."
+
+FORMAT_VERSION = 1
+"""Of all these records, and of schedules. Adding a field that has a default does not raise it."""
+
 _Record = TypeVar("_Record")
+
+_LONGEST_KEPT_SECONDS = 100 * 365 * 86400  # Redis refuses a time much further off.
 
 
 @dataclass(frozen=True)
@@ -47,8 +54,12 @@ class Spec:
     memory_limit: int | None = None
 
     @property
+    def variant(self) -> str:
+        return f"{self.profile}-{self.precision}-{self.target}"
+
+    @property
     def label(self) -> str:
-        return f"{self.model}/{self.profile}-{self.precision}-{self.target}"
+        return f"{self.model}/{self.variant}"
 
     @property
     def inputs(self) -> list[Key]:
@@ -138,6 +149,11 @@ class Ledger(Protocol):
 
     def summary(self, batch: str) -> Summary: ...
     def jobs(self, batch: str) -> list[Job]: ...
+    def job(self, batch: str, index: int) -> Job | None: ...
+
+    def highlights(self, batch: str) -> list[Job]:
+        """Return at least the failed and running jobs, and one unverified for each reason."""
+
     def events(self, batch: str, index: int) -> list[Event]: ...
 
 
@@ -153,12 +169,23 @@ def no_such_batch(batch: str) -> RequestError:
     )
 
 
+def check_format(version: object, subject: str) -> None:
+    """Refuse records that a later release has written in a layout of its own."""
+    if str(version) != str(FORMAT_VERSION):
+        raise UnreachableError(
+            f"{subject} needs a newer GraphKiln: its records have format version {version}, "
+            f"and this release reads version {FORMAT_VERSION}.",
+            hint="Upgrade GraphKiln here. Nothing was changed.",
+        )
+
+
 def retention_seconds() -> int:
     """Return how long the records of a finished batch are kept."""
     try:
-        return max(1, round(parse_seconds(os.environ.get("GRAPHKILN_KEEP") or "30d")))
+        seconds = parse_seconds(os.environ.get("GRAPHKILN_KEEP") or "30d")
     except ValueError as error:
         raise RequestError(f"GRAPHKILN_KEEP: {error}.", "Correct it, or unset it.") from None
+    return min(max(1, round(seconds)), _LONGEST_KEPT_SECONDS)
 
 
 def count_states(jobs: Sequence[Job]) -> dict[str, int]:
@@ -186,8 +213,9 @@ def from_fields(kind: type[_Record], fields: Mapping[str, Any]) -> _Record:
     return kind(**{name: value for name, value in fields.items() if name in known})
 
 
-def job_from_fields(fields: Mapping[str, Any]) -> Job:
-    job = from_fields(Job, fields)
-    job.spec = from_fields(Spec, fields["spec"])
-    job.error = from_fields(Failure, fields["error"]) if "error" in fields else None
-    return job
+def job_from_fields(fields: Mapping[str, Any], spec: Mapping[str, Any] | None = None) -> Job:
+    """Build a job, whose spec is among its fields unless it is given apart."""
+    parts: dict[str, Any] = {"spec": from_fields(Spec, spec or fields["spec"])}
+    if "error" in fields:
+        parts["error"] = from_fields(Failure, fields["error"])
+    return from_fields(Job, {**fields, **parts})

@@ -3,13 +3,16 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
-from graphkiln.tasks.broker import PREFIX, Broker
+from graphkiln.tasks.broker import FORMAT_KEY, PREFIX, Broker
 from graphkiln.tasks.jobs import (
+    FORMAT_VERSION,
     STATES,
     Event,
     Job,
     Summary,
+    check_format,
     from_fields,
     job_from_fields,
     no_such_batch,
@@ -19,16 +22,7 @@ from graphkiln.tasks.queues import PRIORITY_SEPARATOR
 CHUNK = 1000
 """Jobs handled in one call, so that a huge batch never holds Redis up for more than a moment."""
 
-# Two strings for a thousand jobs: parsing as many separate replies takes ten times as long.
-_READ_JOBS = """
-local indices = {}
-for index = ARGV[1], ARGV[2] do table.insert(indices, string.format("%d", index)) end
-local function read(key)
-  local texts = redis.call("HMGET", key, unpack(indices))
-  return texts[1] and "[" .. table.concat(texts, ",") .. "]" or "[]"
-end
-return { read(KEYS[1]), read(KEYS[2]) }
-"""
+_READ_JOBS = Path(__file__).with_name("lua").joinpath("read.lua").read_text(encoding="utf-8")
 
 
 def batch_key(batch: str, part: str = "") -> str:
@@ -41,6 +35,10 @@ class RedisLedger:
     def __init__(self, broker: Broker) -> None:
         self.broker = broker
         self.redis = broker.connect()
+
+    def check_format(self) -> None:
+        version = self.redis.get(FORMAT_KEY) or FORMAT_VERSION
+        check_format(version, f"The broker at {self.broker.shown}")
 
     def batches(self, limit: int) -> list[Summary]:
         return self._summaries(self.redis.zrange(f"{PREFIX}batches", 0, limit - 1, desc=True))
@@ -55,15 +53,14 @@ class RedisLedger:
         raise no_such_batch(batch)
 
     def jobs(self, batch: str) -> list[Job]:
-        keys = batch_key(batch, ":jobs"), batch_key(batch, ":specs")
-        jobs: list[Job] = []
-        total = self.summary(batch).total
-        for start in range(0, total, CHUNK):
-            texts = self.redis.eval(_READ_JOBS, 2, *keys, start, min(start + CHUNK, total) - 1)
-            for fields, spec in zip(*map(json.loads, texts), strict=True):
-                fields["spec"] = spec
-                jobs.append(job_from_fields(fields))
-        return jobs
+        return self._read_jobs(batch, range(self.summary(batch).total))
+
+    def job(self, batch: str, index: int) -> Job | None:
+        found = self._read_jobs(batch, range(self.summary(batch).total)[index : index + 1])
+        return found[0] if found else None
+
+    def highlights(self, batch: str) -> list[Job]:
+        return self._read_jobs(batch, range(self.summary(batch).total), "highlights")
 
     def events(self, batch: str, index: int) -> list[Event]:
         text = self.redis.hget(batch_key(batch, ":events"), index) or ""
@@ -88,6 +85,18 @@ class RedisLedger:
         """Return totals: jobs:STATE, stages:ran|cached:STAGE, seconds:STAGE, retries:KIND."""
         totals = self.redis.hgetall(f"{PREFIX}metrics")
         return {name: float(totals[name]) for name in sorted(totals)}
+
+    def _read_jobs(self, batch: str, indices: range, *mode: str) -> list[Job]:
+        keys = batch_key(batch, ":jobs"), batch_key(batch, ":specs")
+        with self.redis.pipeline(transaction=False) as pipe:
+            for first in indices[::CHUNK]:
+                pipe.eval(_READ_JOBS, 2, *keys, first, min(first + CHUNK, indices.stop) - 1, *mode)
+            replies = pipe.execute()
+        return [
+            job_from_fields(fields, spec)
+            for texts in replies
+            for fields, spec in zip(*map(json.loads, texts), strict=True)
+        ]
 
     def _summaries(self, batches: Iterable[str]) -> list[Summary]:
         with self.redis.pipeline(transaction=False) as pipe:

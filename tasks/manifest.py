@@ -15,11 +15,12 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from graphkiln.pipeline import locations
+from graphkiln.pipeline.codegen.targets import find_target
 from graphkiln.pipeline.options.faults import suggest
 from graphkiln.pipeline.options.parse import resolve_options
 from graphkiln.pipeline.stages import Request
 from graphkiln.tasks import manifest_schema as schema
-from graphkiln.tasks.delivery import MOST_NAME_BYTES, path_part
+from graphkiln.tasks.file_names import MOST_NAME_BYTES, path_part
 from graphkiln.tasks.jobs import Priority, Spec
 from graphkiln.tasks.manifest_file import ManifestError, ManifestFile, Place
 
@@ -101,6 +102,9 @@ def _explain(details: ErrorDetails) -> tuple[str, str]:
             return f"There is no key {key!r} here.", hint
         case "missing":
             return f"{key!r} is missing.", example
+        case "literal_error" if place == ("version",):
+            message = f"This release reads manifests of version 1, not {details['input']!r}."
+            return message, "Upgrade GraphKiln, or leave `version` out."
         case "value_error":
             return f"{key}: {details['ctx']['error']}.", ""
         case "model_type" | "dict_type":
@@ -164,15 +168,16 @@ class _Matrix:
             layers = [*base, ((*home, "profiles", profile), own)]
             self._check_length(layers[-1][0], profile)
             settings = _merge([self._settings(*layer) for layer in layers])
-            precisions = dict.fromkeys(settings.get("precisions", ["fp32"]))
-            for precision, target in product(
-                precisions, dict.fromkeys(settings.get("targets", ["host"]))
-            ):
-                fields = {
+            precisions, targets = (
+                dict.fromkeys(settings.get(key, [None])) for key in ("precisions", "targets")
+            )
+            for precision, target in product(precisions, targets):
+                options = self._resolve(layers, settings, precision, target)
+                fields = {  # GraphEngine's keys may set what the manifest leaves open.
                     "profile": profile,
-                    "precision": precision,
-                    "target": target,
-                    "options": self._resolve(layers, settings, precision, target),
+                    "precision": precision or options.get("precision", "fp32"),
+                    "target": target or _target_name(options),
+                    "options": options,
                     "tolerance": settings.get("tolerance"),
                     "verify": settings.get("verify", True),
                     "time_limit": settings.get("limits", {}).get("time"),
@@ -197,13 +202,16 @@ class _Matrix:
         if fields["verify"] or tuned:
             return self._locate(settings["data"]) if "data" in settings else None
         for unused in sorted(settings.keys() & {"data", "tolerance"}):
-            self.notes[f"`{unused}` has no effect on jobs that are neither verified nor tuned."] = (
-                None
-            )
+            note = f"`{unused}` has no effect on jobs that are neither verified nor tuned."
+            self.notes[note] = None
         return None
 
     def _resolve(
-        self, layers: _Layers, settings: Mapping[str, Any], precision: str, target: str
+        self,
+        layers: _Layers,
+        settings: Mapping[str, Any],
+        precision: str | None,
+        target: str | None,
     ) -> dict[str, Any]:
         keywords = settings.keys() & {"shapes", "dims", "options", "ge", "fallback"}
         resolved = resolve_options(
@@ -274,6 +282,11 @@ class _Matrix:
         if len(path_part(name).encode(errors="replace")) > MOST_NAME_BYTES:
             message = f"The name {name[:40]!r}... is too long for a file."
             self._file.fault(place, message, f"Keep it within {MOST_NAME_BYTES} bytes.")
+
+
+def _target_name(options: Mapping[str, Any]) -> str:
+    target: str = options.get("target", "host")
+    return "host" if target in ("host", find_target("host").name) else target
 
 
 def _name_of(template: str, location: str) -> str:

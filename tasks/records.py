@@ -1,19 +1,21 @@
-"""Changing job records in Redis. The rules are in records.lua; this is their Python face."""
+"""Changing job records in Redis. The rules are in lua/; this is their Python face."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import redis
 
 from graphkiln.runtime.errors import UnreachableError
 from graphkiln.store import Key
-from graphkiln.tasks.broker import PREFIX, Broker
+from graphkiln.tasks.broker import FORMAT_KEY, PREFIX, Broker
 from graphkiln.tasks.jobs import (
+    ADOPTED,
+    FORMAT_VERSION,
     STAGE_NAMES,
     Event,
     Failure,
@@ -30,6 +32,9 @@ from graphkiln.tasks.queues import Chain, queue_prefix
 
 Send = Callable[[Sequence[Chain]], None]
 
+_Item = TypeVar("_Item")
+
+_SCRIPT_PARTS = ("places", "sweep", "commands")
 _PARTS = (":specs", ":jobs", ":backlog")
 _UNOPENED_SECONDS = 600  # What a submitter wrote before it died is gone after this long.
 _SETTLING_SECONDS = 5  # After a restart of Redis, workers get this long to renew their leases.
@@ -46,7 +51,7 @@ class Lease:
 class Records(RedisLedger):
     def __init__(self, broker: Broker, send: Send | None = None) -> None:
         super().__init__(broker)
-        self._script = self.redis.register_script(Path(__file__).with_suffix(".lua").read_text())
+        self._script = self.redis.register_script(_read_script())
         self._send = send
 
     def open_batch(self, summary: Summary, jobs: Sequence[Job]) -> None:
@@ -56,8 +61,8 @@ class Records(RedisLedger):
             self._sender()  # Now, so that the messages follow the record without a pause.
         ranks = {index: rank for rank, index in enumerate(queued)}
         try:
-            for start in range(0, len(jobs), CHUNK):
-                self._write(summary.id, jobs[start : start + CHUNK], ranks)
+            for chunk in _chunks(jobs):
+                self._write(summary.id, chunk, ranks)
         except redis.ResponseError:  # If Redis is full, running batches need the room back now.
             self.redis.delete(*(batch_key(summary.id, part) for part in _PARTS))
             raise
@@ -65,6 +70,7 @@ class Records(RedisLedger):
         header["queues"] = queue_prefix(summary.compiler)
         del header["counts"]
         with self.redis.pipeline() as pipe:
+            pipe.set(FORMAT_KEY, FORMAT_VERSION, nx=True)
             pipe.hset(batch_key(summary.id), mapping=header)
             pipe.expire(batch_key(summary.id), _UNOPENED_SECONDS).execute()
         if not self._call("open", batch=summary.id, total=len(jobs)):
@@ -75,13 +81,22 @@ class Records(RedisLedger):
 
     def cancel(self, batch: str) -> int:
         # From the end, so that cancelling one job does not send the next.
-        return sum(self._call("cancel", **span) for span in reversed(self._spans(batch)))
+        return self._call_on_jobs("cancel", batch, range(self.summary(batch).total)[::-1])
 
     def retry(self, batch: str) -> int:
-        return sum(self._call("retry", **span) for span in self._spans(batch))
+        return self._call_on_jobs("retry", batch, range(self.summary(batch).total))
+
+    def adopt(self, batch: str, compiler: str, identities: Mapping[int, Key]) -> int:
+        """Move a batch to another compiler. Return how many unfinished jobs start over."""
+        moved, given = 0, {"batch": batch, "queues": queue_prefix(compiler), "note": ADOPTED}
+        for chunk in _chunks(list(identities)):
+            some = {index: identities[index] for index in chunk}
+            moved += self._call("adopt", indices=[*map(str, chunk)], identities=some, **given)
+        self._call("adopted", batch=batch, compiler=compiler)
+        return moved
 
     def claim(self, job: str, stage: int, epoch: int, token: str, **worker: Any) -> Lease | None:
-        """Take a job's stage. `worker` gives the taker's name, compiler and memory."""
+        """Take a job's stage. `worker` gives the taker's name, compiler, memory and targets."""
         found = self._call("claim", job=job, stage=stage, epoch=epoch, token=token, **worker)
         if not found:
             return None
@@ -129,9 +144,9 @@ class Records(RedisLedger):
             self._sender()([Chain(**chain) for chain in reply["chains"]])
         return reply["result"]
 
-    def _spans(self, batch: str) -> list[dict[str, Any]]:
-        starts = range(0, self.summary(batch).total, CHUNK)
-        return [{"batch": batch, "first": start, "last": start + CHUNK - 1} for start in starts]
+    def _call_on_jobs(self, command: str, batch: str, indices: Sequence[int]) -> int:
+        chunks = ([*map(str, chunk)] for chunk in _chunks(indices))
+        return sum(self._call(command, batch=batch, indices=chunk) for chunk in chunks)
 
     def _write(self, batch: str, jobs: Sequence[Job], ranks: Mapping[int, int]) -> None:
         specs, records = {}, {}
@@ -141,6 +156,7 @@ class Records(RedisLedger):
             if job.index in ranks:
                 last = len(STAGE_NAMES) - (1 if job.spec.verify else 2)
                 fields.update(place="backlog", epoch=0, last=last, rank=ranks[job.index])
+                fields["target"] = job.spec.options.get("target", "")
             records[job.index] = _encode(fields)
         with self.redis.pipeline() as pipe:
             pipe.hset(batch_key(batch, ":specs"), mapping=specs)
@@ -150,6 +166,15 @@ class Records(RedisLedger):
             for part in _PARTS:
                 pipe.expire(batch_key(batch, part), _UNOPENED_SECONDS)
             pipe.execute()
+
+
+def _read_script() -> str:
+    files = (Path(__file__).with_name("lua") / f"{name}.lua" for name in _SCRIPT_PARTS)
+    return "\n".join(file.read_text(encoding="utf-8") for file in files)
+
+
+def _chunks(items: Sequence[_Item]) -> Iterator[Sequence[_Item]]:
+    return (items[start : start + CHUNK] for start in range(0, len(items), CHUNK))
 
 
 def _encode(fields: Any) -> str:

@@ -1,5 +1,6 @@
-"""The status document of a batch, and its JUnit form."""
+"""The status document of a batch."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,15 +8,14 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cache
 from typing import Any
-from xml.etree import ElementTree
 
-from graphkiln.tasks.delivery import file_of
+from graphkiln.tasks.file_names import file_of
 from graphkiln.tasks.jobs import STAGE_NAMES, Job, Summary, count_states
 from graphkiln.tasks.roster import Worker, queue_of, why_unserved
 
 Document = dict[str, Any]
 
-_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+_NUMBER = re.compile(r"\b[0-9][0-9.e+-]*")
 
 
 def status_document(
@@ -27,16 +27,14 @@ def status_document(
     def reason(queue: str) -> str | None:
         return None if workers is None else why_unserved(queue, workers)
 
-    entries = [
-        _job_document(job, reason(queue_of(summary, job)) if job.state == "queued" else None)
-        for job in jobs
-    ]
-    return {
-        **summary_document(replace(summary, counts=count_states(jobs))),
-        "waiting": sorted({entry["waiting"] for entry in entries if entry["waiting"]}),
-        "failures": group_failures(jobs),
-        "jobs": entries,
-    }
+    reasons = [reason(queue_of(summary, job)) if job.state == "queued" else None for job in jobs]
+    summary = replace(summary, counts=count_states(jobs))
+    return _document(summary, jobs, reasons, sorted(set(filter(None, reasons))))
+
+
+def overview_document(summary: Summary, jobs: Sequence[Job], waiting: list[str]) -> Document:
+    """Describe a batch of which only some jobs have been read."""
+    return _document(summary, jobs, [None] * len(jobs), waiting)
 
 
 def summary_document(summary: Summary) -> Document:
@@ -58,9 +56,7 @@ def group_failures(jobs: Sequence[Job]) -> list[Document]:
     groups: dict[tuple[str, str], list[Job]] = defaultdict(list)
     for job in jobs:
         if job.error:
-            cause = re.sub(
-                r"\b[0-9][0-9.e+-]*", "", job.error.message.replace(job.spec.location, "")
-            )
+            cause = _NUMBER.sub("", job.error.message.replace(job.spec.location, ""))
             groups[job.error.stage, cause].append(job)
     return [
         {**vars(group[0].error), "count": len(group), "jobs": [job.spec.label for job in group]}
@@ -68,36 +64,29 @@ def group_failures(jobs: Sequence[Job]) -> list[Document]:
     ]
 
 
-def junit_report(status: Mapping[str, Any]) -> bytes:
-    counts = status["counts"]
-    root = ElementTree.Element("testsuites")
-    suite = _element(
-        root,
-        "testsuite",
-        name=f"graphkiln {status['batch']}",
-        tests=counts["total"],
-        failures=counts["failed"],
-        errors=0,
-        skipped=counts["total"] - counts["failed"] - counts["succeeded"],
-    )
-    for job in status["jobs"]:
-        name = f"{job['profile']}-{job['precision']}-{job['target']}"
-        case = _element(
-            suite, "testcase", classname=job["model"], name=name, time=job["seconds"] or 0
-        )
-        if error := job["error"]:
-            failure = _element(case, "failure", type=error["stage"], message=error["message"])
-            failure.text = _NOT_XML.sub("?", f"{error['message']}\n{error['hint']}")
-        elif job["state"] != "succeeded":
-            _element(case, "skipped", message=job["state"])
-    ElementTree.indent(root)
-    return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True))
+def to_json(document: Mapping[str, Any]) -> str:
+    """Write a document with one job on each line. `indent` is ten times slower on large ones."""
+    head = json.dumps({**document, "jobs": []}, indent=2)
+    # Quotes within a text are escaped, so this matches only where a job starts.
+    jobs = json.dumps(document["jobs"])[1:-1].replace(', {"model": ', ',\n    {"model": ')
+    return head.replace('\n  "jobs": []', f'\n  "jobs": [\n    {jobs}\n  ]', 1) + "\n"
 
 
 def timestamp(seconds: float | None) -> str | None:
     if seconds is None:
         return None
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
+def _document(
+    summary: Summary, jobs: Sequence[Job], reasons: Sequence[str | None], waiting: list[str]
+) -> Document:
+    return {
+        **summary_document(summary),
+        "waiting": waiting,
+        "failures": group_failures(jobs),
+        "jobs": list(map(_job_document, jobs, reasons)),
+    }
 
 
 def _job_document(job: Job, waiting: str | None) -> Document:
@@ -124,8 +113,3 @@ def _job_document(job: Job, waiting: str | None) -> Document:
         "worker": job.worker,
         "seconds": job.started and job.finished and round(job.finished - job.started, 3),
     }
-
-
-def _element(parent: ElementTree.Element, tag: str, **attributes: Any) -> ElementTree.Element:
-    texts = {name: _NOT_XML.sub("?", str(value)) for name, value in attributes.items()}
-    return ElementTree.SubElement(parent, tag, texts)

@@ -12,6 +12,7 @@ from graphkiln.tasks.ledger import RedisLedger
 from graphkiln.tasks.queues import queue_name, queue_prefix, queues_served
 
 _ALIVE_SECONDS = 10
+_SERVED_SECONDS = 60  # Verifications wait this long for the last worker of a target to come back.
 
 
 @dataclass
@@ -41,6 +42,10 @@ def worker_name() -> str:
 def announce(ledger: RedisLedger, worker: Worker) -> None:
     with ledger.redis.pipeline() as pipe:
         pipe.set(f"{PREFIX}worker:{worker.name}", json.dumps(to_fields(worker)), ex=_ALIVE_SECONDS)
+        if "verify" in worker.stages and not worker.draining:
+            for target in worker.targets:
+                queue = queue_name(worker.compiler, "verify", target)
+                pipe.set(f"{PREFIX}served:{queue}", worker.name, ex=_SERVED_SECONDS)
         pipe.sadd(f"{PREFIX}workers", worker.name).execute()
 
 
@@ -82,6 +87,13 @@ def queue_of(summary: Summary, job: Job) -> str:
     return queue_name(summary.compiler, STAGE_NAMES[job.stage], job.verify_on)
 
 
+def why_held_up(ledger: RedisLedger, summary: Summary) -> list[str]:
+    """Say why no worker takes from some of the queues of a batch's compiler."""
+    prefix, workers = queue_prefix(summary.compiler), list_workers(ledger)
+    queues = (queue for queue in ledger.depths() if queue.startswith(prefix))
+    return sorted({why for queue in queues if (why := why_unserved(queue, workers))})
+
+
 def why_unserved(queue: str, workers: Sequence[Worker]) -> str | None:
     """Say why no worker takes from this queue, or return None if one does."""
     workers = [worker for worker in workers if not worker.draining]
@@ -92,11 +104,14 @@ def why_unserved(queue: str, workers: Sequence[Worker]) -> str | None:
     if not peers:
         others = ", ".join(sorted({f"{w.compiler[:12]} ({w.release})" for w in workers}))
         return (
-            f"It needs compiler {compiler}, and the workers have {others}. Install the same "
-            "GraphKiln and libraries on both sides; `graphkiln doctor` shows the version."
+            f"It needs compiler {compiler}, and the workers have {others}. Start a worker with "
+            "the submitter's GraphKiln and libraries, or run `graphkiln retry BATCH` with theirs."
         )
     if not any(stage in worker.stages for worker in peers):
         return f"No worker takes the {stage} stage. Start one: `graphkiln worker --stages {stage}`."
     if not any(queue in worker.queues for worker in peers):
-        return f"No worker's CPU can run {target[0]} to verify it. Start a worker on one that can."
+        return (
+            f"The last worker whose CPU runs {target[0]} has gone. Unless one comes within a "
+            "minute, another tries to verify it under qemu-user."
+        )
     return None

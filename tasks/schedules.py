@@ -13,14 +13,14 @@ from typing import Any, TypeVar
 
 from graphkiln.runtime.errors import RequestError
 from graphkiln.store import Key
-from graphkiln.tasks.broker import PREFIX
+from graphkiln.tasks.broker import FORMAT_KEY, PREFIX
 from graphkiln.tasks.cron import Cron
-from graphkiln.tasks.jobs import from_fields, to_fields
+from graphkiln.tasks.jobs import FORMAT_VERSION, from_fields, to_fields
 from graphkiln.tasks.ledger import RedisLedger
 
 _Result = TypeVar("_Result")
 
-_HISTORY_LENGTH = 500
+HISTORY_LENGTH = 500
 _MOST_MISSES_COUNTED = 10_000
 
 
@@ -73,9 +73,8 @@ class Schedules:
 
     def all(self) -> list[Schedule]:
         names = sorted(self._redis.smembers(f"{PREFIX}schedules"))
-        return (
-            [_decode(text) for text in self._redis.mget(map(_key, names)) if text] if names else []
-        )
+        texts = self._redis.mget(map(_key, names)) if names else []
+        return [_decode(text) for text in texts if text]
 
     def get(self, name: str) -> Schedule:
         return _decode(self._redis.get(_key(name)) or _refuse_unknown(name))
@@ -95,7 +94,8 @@ class Schedules:
         schedule.times.check()
         with self._redis.pipeline() as pipe:
             pipe.set(_key(schedule.name), _encode(schedule), nx=True)
-            added, _ = pipe.sadd(f"{PREFIX}schedules", schedule.name).execute()
+            pipe.set(FORMAT_KEY, FORMAT_VERSION, nx=True)
+            added, *_ = pipe.sadd(f"{PREFIX}schedules", schedule.name).execute()
         if not added and not replace:
             raise RequestError(
                 f"There is a schedule {schedule.name!r} already.",
@@ -154,7 +154,7 @@ class Schedules:
             pipe.set(_key(name), _encode(schedule))
             for run in history:
                 pipe.lpush(_key(name, "history"), json.dumps(to_fields(run)))
-            pipe.ltrim(_key(name, "history"), 0, _HISTORY_LENGTH - 1)
+            pipe.ltrim(_key(name, "history"), 0, HISTORY_LENGTH - 1)
             return result
 
         result: _Result = self._redis.transaction(transact, _key(name), value_from_callable=True)

@@ -15,7 +15,6 @@ from graphkiln.runtime.errors import GraphKilnError, UnreachableError
 from graphkiln.store import Entry, Store, upkeep
 from graphkiln.tasks.jobs import STAGE_NAMES, Failure, Job, Priority, Summary
 from graphkiln.tasks.manifest import Expansion, Wanted
-from graphkiln.tasks.roster import Worker
 from graphkiln.tasks.steps import find_step, request_of
 
 _Item = TypeVar("_Item")
@@ -59,19 +58,6 @@ def summarise(
 ) -> Summary:
     path, compiler = str(expansion.path), compiler_fingerprint()
     return Summary(batch, path, compiler, time.time(), priority or expansion.priority, schedule)
-
-
-def route_verification(jobs: Sequence[Job], workers: Sequence[Worker]) -> None:
-    """Send each verification to the workers whose CPU can run the model, if there are any."""
-    runnable = {
-        target
-        for worker in workers
-        if worker.compiler == compiler_fingerprint() and "verify" in worker.stages
-        for target in worker.targets
-    }
-    for job in jobs:
-        if job.spec.options.get("target") in runnable:
-            job.verify_on = job.spec.options["target"]
 
 
 def pin_batch(batch: str, jobs: Sequence[Job], store: Store) -> None:

@@ -14,9 +14,8 @@ from graphkiln.tasks import roster
 from graphkiln.tasks.broker import Broker
 from graphkiln.tasks.delivery import deliver
 from graphkiln.tasks.jobs import Job, Ledger, Summary
-from graphkiln.tasks.queues import queue_prefix
 from graphkiln.tasks.records import Records
-from graphkiln.tasks.report import Document, status_document
+from graphkiln.tasks.report import Document, overview_document, status_document
 from graphkiln.workers.file_records import FileRecords
 
 Watcher = Callable[[Summary, str | None], object]
@@ -65,24 +64,52 @@ class Farm(ABC):
             deliver(status, jobs, folder, self.store)
         return status
 
-    def start(self, summary: Summary, jobs: Sequence[Job]) -> None:
-        from graphkiln.tasks.submission import pin_batch, route_verification
+    def overview(self, batch: str) -> Document:
+        """Return the status document with only some jobs, which is quick on a large batch."""
+        summary = self.ledger.summary(batch)
+        waiting = self._why_waiting(summary) if summary.counts["queued"] else []
+        return overview_document(summary, self.ledger.highlights(batch), waiting)
 
-        route_verification(jobs, self.workers() or ())
-        pinned = summary.schedule or any(job.state == "queued" for job in jobs)
-        if pinned:
+    def start(self, summary: Summary, jobs: Sequence[Job]) -> None:
+        from graphkiln.tasks.submission import pin_batch
+
+        if summary.schedule or any(job.state == "queued" for job in jobs):
             pin_batch(summary.id, jobs, self.store)
         self.records.open_batch(summary, jobs)
 
     def retry(self, batch: str) -> int:
+        """Run the failed and cancelled jobs again, and any that wait for a compiler now gone."""
+        from graphkiln.tasks.submission import pin_batch
+
+        moved = self.adopt(batch) if self.is_stranded(self.ledger.summary(batch)) else 0
+        jobs = self.ledger.jobs(batch)
+        if not any(job.state in ("failed", "cancelled") and job.identity for job in jobs):
+            return moved
+        unpin_closed(self.records, self.store)  # Now, or its first end would undo the new pin.
+        pin_batch(batch, jobs, self.store)
+        return moved + self.records.retry(batch)
+
+    def is_stranded(self, summary: Summary) -> bool:
+        """Say whether the batch needs a compiler that neither we nor any worker has."""
+        from graphkiln.pipeline.fingerprint import compiler_fingerprint
+
+        workers = self.workers() or ()
+        return summary.compiler not in {compiler_fingerprint(), *(w.compiler for w in workers)}
+
+    def adopt(self, batch: str) -> int:
+        """Move a batch to our compiler. Return how many unfinished jobs start over."""
+        from graphkiln.pipeline.fingerprint import compiler_fingerprint
+        from graphkiln.tasks.steps import request_of
         from graphkiln.tasks.submission import pin_batch
 
         jobs = self.ledger.jobs(batch)
-        if not any(job.state in ("failed", "cancelled") and job.identity for job in jobs):
-            return 0
-        count = self.records.retry(batch)
-        pin_batch(batch, jobs, self.store)
-        return count
+        left = [job for job in jobs if job.state != "succeeded" and job.identity]
+        for job in left:
+            job.identity = request_of(job.spec).cache_key
+        if self.ledger.summary(batch).finished is None:
+            pin_batch(batch, jobs, self.store)
+        identities = {job.index: job.identity for job in left}
+        return self.records.adopt(batch, compiler_fingerprint(), identities) if left else 0
 
     def cancel(self, batch: str) -> int:
         count = self.records.cancel(batch)
@@ -112,6 +139,9 @@ class Farm(ABC):
         unpin_closed(self.records, self.store)
         return summary
 
+    def _why_waiting(self, summary: Summary) -> list[str]:
+        return []
+
     @abstractmethod
     def _tend(self, summary: Summary) -> str | None:
         """Called each second while we wait for a batch. Return why it is held up, if it is."""
@@ -132,8 +162,11 @@ class SharedFarm(Farm):
     def workers(self) -> list[roster.Worker]:
         return roster.list_workers(self.records)
 
+    def _why_waiting(self, summary: Summary) -> list[str]:
+        return roster.why_held_up(self.records, summary)
+
     def _tend(self, summary: Summary) -> str | None:
-        return why_held_up(self.records, summary, self.workers())
+        return next(iter(self._why_waiting(summary)), None)
 
 
 @contextmanager
@@ -148,7 +181,7 @@ def open_farm() -> Iterator[Farm]:
         return
     with broker.reporting():
         farm = SharedFarm(store, broker)
-        farm.records.redis.ping()
+        farm.records.check_format()
         yield farm
 
 
@@ -168,9 +201,3 @@ def unpin_closed(records: Records | FileRecords, store: Store) -> None:
         closed -= {schedule.run.batch for schedule in Schedules(records).all() if schedule.run}
     for batch in closed:
         upkeep.unpin(store, f"batch-{batch}")
-
-
-def why_held_up(records: Records, summary: Summary, workers: list[roster.Worker]) -> str | None:
-    prefix = queue_prefix(summary.compiler)
-    queues = (queue for queue in records.depths() if queue.startswith(prefix))
-    return next(filter(None, (roster.why_unserved(queue, workers) for queue in queues)), None)

@@ -4,20 +4,24 @@ import fcntl
 import json
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from graphkiln.runtime.errors import RequestError
+from graphkiln.store import Key
 from graphkiln.store.files import Folder
 from graphkiln.tasks.jobs import (
+    ADOPTED,
+    FORMAT_VERSION,
     Event,
     Failure,
     Job,
     State,
     Summary,
+    check_format,
     count_states,
     from_fields,
     job_from_fields,
@@ -34,6 +38,15 @@ class Book:
     summary: Summary
     jobs: list[Job]
     events: list[list[Event]]
+
+    @property
+    def unfinished(self) -> list[Job]:
+        return [job for job in self.jobs if job.state in ("queued", "running")]
+
+    def start_over(self, job: Job, note: str = "") -> None:
+        job.state, job.stage = "queued", 0
+        job.output = job.error = job.started = job.finished = self.summary.finished = None
+        self.events[job.index].append(Event(time.time(), "retried", note=note))
 
     def finish(self, job: Job, state: State, failure: Failure | None = None) -> None:
         job.state, job.error, job.finished = state, failure, time.time()
@@ -54,10 +67,18 @@ class FileRecords:
         return sorted(summaries, key=lambda summary: -summary.submitted)[:limit]
 
     def summary(self, batch: str) -> Summary:
-        return from_fields(Summary, self._read(batch, "summary"))
+        fields = self._read(batch, "summary")
+        check_format(fields["version"], f"The batch in {self.root / batch}")
+        return from_fields(Summary, fields)
 
     def jobs(self, batch: str) -> list[Job]:
         return [job_from_fields(fields) for fields in self._read(batch, "jobs")]
+
+    def job(self, batch: str, index: int) -> Job | None:
+        return next(map(job_from_fields, self._read(batch, "jobs")[index : index + 1]), None)
+
+    def highlights(self, batch: str) -> list[Job]:
+        return self.jobs(batch)
 
     def events(self, batch: str, index: int) -> list[Event]:
         return [from_fields(Event, fields) for fields in self._read(batch, "events")[index]]
@@ -73,7 +94,7 @@ class FileRecords:
         self._folder.write(f"{batch}/stop", b"")
         with self.editing(batch) as book:
             self._folder.delete(f"{batch}/stop")
-            unfinished = [job for job in book.jobs if job.state in ("queued", "running")]
+            unfinished = book.unfinished
             for job in unfinished:
                 book.finish(job, "cancelled")
         return len(unfinished)
@@ -82,9 +103,18 @@ class FileRecords:
         with self.editing(batch) as book:
             jobs = [j for j in book.jobs if j.state in ("failed", "cancelled") and j.identity]
             for job in jobs:
-                job.state, job.stage, job.attempts = "queued", 0, job.attempts + 1
-                job.output = job.error = job.started = job.finished = book.summary.finished = None
-                book.events[job.index].append(Event(time.time(), "retried"))
+                job.attempts += 1
+                book.start_over(job)
+        return len(jobs)
+
+    def adopt(self, batch: str, compiler: str, identities: Mapping[int, Key]) -> int:
+        with self.editing(batch) as book:
+            book.summary.compiler = compiler
+            for index, identity in identities.items():
+                book.jobs[index].identity = identity
+            jobs = book.unfinished
+            for job in jobs:
+                book.start_over(job, ADOPTED)
         return len(jobs)
 
     def take_closed(self) -> list[str]:
@@ -117,7 +147,8 @@ class FileRecords:
         parts = {
             "events": [[to_fields(event) for event in events] for events in book.events],
             "jobs": [to_fields(job) for job in book.jobs],
-            "summary": to_fields(summary),  # Last: it is what makes a batch exist, or end.
+            # Last: it is what makes a batch exist, or end.
+            "summary": {"version": FORMAT_VERSION, **to_fields(summary)},
         }
         for name, content in parts.items():
             self._folder.write(f"{summary.id}/{name}.json", json.dumps(content).encode())

@@ -12,13 +12,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from graphkiln.runtime.cpu import usable_cores
 from graphkiln.runtime.errors import GraphKilnError, RequestError, UnreachableError
 from graphkiln.store import Store
 from graphkiln.tasks import roster
 from graphkiln.tasks.broker import Broker
 from graphkiln.tasks.jobs import Summary
 from graphkiln.tasks.records import Records
-from graphkiln.workers.farm import Farm, why_held_up
+from graphkiln.workers.farm import Farm
 from graphkiln.workers.file_records import FileRecords
 from graphkiln.workers.private_redis import StartError, find_server, is_free, private_redis
 
@@ -60,13 +61,6 @@ class _OwnFarm(Farm):
                 self._attended = self._crew = None
                 self._abandon(batch)
 
-    def retry(self, batch: str) -> int:
-        from graphkiln.pipeline.fingerprint import compiler_fingerprint
-
-        if self.ledger.summary(batch).compiler != compiler_fingerprint():
-            raise _compiler_changed(batch)
-        return super().retry(batch)
-
     def _tend(self, summary: Summary) -> str | None:
         if not self.attends(summary.id):
             self._cancel_orphans()
@@ -100,19 +94,24 @@ class PrivateFarm(_OwnFarm):
 
     def __init__(self, store: Store, home: Path, broker: Broker) -> None:
         self.records = Records(broker)
+        self.records.check_format()
         super().__init__(store, home)
 
     def _tend(self, summary: Summary) -> str | None:
         super()._tend(summary)
-        workers = roster.list_workers(self.records)
         if self._crew is None:  # A scheduler's batch needs workers that somebody has started.
-            return why_held_up(self.records, summary, workers) if summary.schedule else None
+            reasons = roster.why_held_up(self.records, summary) if summary.schedule else []
+            return next(iter(reasons), None)
+        workers = roster.list_workers(self.records)
         if any(w.pid == self._crew.pid and w.compiler != summary.compiler for w in workers):
-            raise _compiler_changed(summary.id)
+            raise GraphKilnError(
+                f"The compiler has changed since batch {summary.id} was submitted.",
+                hint="Submit its manifest again.",
+            )
         return None
 
     def _start_crew(self, summary: Summary) -> "_Crew":
-        slots = min(_cores(), summary.total - summary.ended)
+        slots = min(usable_cores(), summary.total - summary.ended)
         options = ["--concurrency", str(max(1, slots)), "--parent", str(os.getpid())]
         return _Crew(["graphkiln", "worker", *options], GRAPHKILN_BROKER=self.records.broker.url)
 
@@ -126,7 +125,7 @@ class ServerlessFarm(_OwnFarm):
         super().__init__(store, home)
 
     def _start_crew(self, summary: Summary) -> "_Crew":
-        arguments = [str(self.records.root), summary.id, str(_cores()), str(os.getpid())]
+        arguments = [str(self.records.root), summary.id, str(usable_cores()), str(os.getpid())]
         return _Crew(["graphkiln.workers.serverless", *arguments])
 
 
@@ -179,15 +178,3 @@ def _enter_private_redis(stack: ExitStack, server: str, folder: Path, store: Sto
             hint=f"Redis 6.2 or newer is needed. Removing {folder} loses only the records of "
             "batches and schedules.",
         ) from None
-
-
-def _compiler_changed(batch: str) -> GraphKilnError:
-    return GraphKilnError(
-        f"The compiler has changed since batch {batch} was submitted.", "Submit its manifest again."
-    )
-
-
-def _cores() -> int:
-    from graphkiln.runtime.cpu import usable_cores
-
-    return usable_cores()

@@ -8,13 +8,14 @@ from contextlib import contextmanager, suppress
 
 import redis
 
+from graphkiln.pipeline.fingerprint import compiler_fingerprint
 from graphkiln.runtime.errors import GraphKilnError, RequestError, UnreachableError
 from graphkiln.store import upkeep
 from graphkiln.tasks import channels, webhook
 from graphkiln.tasks.broker import PREFIX
 from graphkiln.tasks.jobs import Summary, new_batch_id
 from graphkiln.tasks.report import Document, status_document, timestamp
-from graphkiln.tasks.schedules import Release, Run, Schedule, Schedules
+from graphkiln.tasks.schedules import HISTORY_LENGTH, Release, Run, Schedule, Schedules
 from graphkiln.workers.farm import Farm, redis_records
 
 _LOCK_SECONDS = 10
@@ -30,11 +31,11 @@ class Runs:
         self.schedules = Schedules(self._records)
 
     def needs_attention(self, schedule: Schedule) -> bool:
-        """Say whether the schedule has a run that is yet to be submitted, or to be concluded."""
+        """Say whether the schedule has a run that is yet to be submitted, adopted or concluded."""
         if schedule.run is None:
             return False
         summary = self._summary(schedule.run)
-        return summary is None or summary.finished is not None
+        return summary is None or summary.finished is not None or self._needs_adopting(summary)
 
     def advance(
         self, name: str, batch: str | None = None, only: Run | None = None, may_start: bool = True
@@ -47,8 +48,13 @@ class Runs:
             if may_start and self._summary(schedule.run) is None:
                 self._start(schedule, batch or new_batch_id())
                 schedule = self.schedules.get(name)
-            if schedule.run and (summary := self._summary(schedule.run)) and summary.finished:
+            if not schedule.run or not (summary := self._summary(schedule.run)):
+                return
+            if summary.finished:
                 self._conclude(schedule.name, schedule.run, summary)
+            elif may_start and self._needs_adopting(summary):
+                self.farm.adopt(summary.id)
+                _log.info("%s: batch %s goes on with this compiler", name, summary.id)
 
     def start_now(self, name: str, batch: str) -> Run:
         """Start a run, and return it once it has been submitted or has ended."""
@@ -74,11 +80,19 @@ class Runs:
             self.farm.cancel(schedule.run.batch)
             upkeep.unpin(self.farm.store, f"batch-{schedule.run.batch}")
 
+    def _needs_adopting(self, summary: Summary) -> bool:
+        """After an upgrade, a run left to the old workers would make every later one be skipped."""
+        ours = any(
+            worker.compiler == compiler_fingerprint() for worker in self.farm.workers() or ()
+        )
+        return ours and self.farm.is_stranded(summary)
+
     def _drive(self, name: str, run: Run, batch: str | None, enough: Callable[[Run], bool]) -> Run:
         """Advance a run, or wait while a scheduler does."""
         while True:
             self.advance(name, batch, only=run)
-            run = next(one for one in self.schedules.history(name, 500) if one.due == run.due)
+            runs = self.schedules.history(name, HISTORY_LENGTH)
+            run = next(one for one in runs if one.due == run.due)
             if run.outcome != "running" or enough(run):
                 return run
             time.sleep(0.1)
@@ -114,7 +128,8 @@ class Runs:
             note = f"{counts['total'] - counts['cached']} built, {counts['cached']} cached."
             note = note if release else "The store has lost some of its models."
         else:
-            note = f"{counts['failed']} failed and {counts['cancelled']} cancelled."
+            ends = [f"{counts[end]} {end}" for end in ("failed", "cancelled") if counts[end]]
+            note = f"Of {counts['total']} jobs, {' and '.join(ends)}."
         self._end(name, run, note, status, release)
         upkeep.unpin(self.farm.store, f"batch-{run.batch}")
 

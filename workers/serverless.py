@@ -26,7 +26,7 @@ class _Loop:
         limits = isolation.Limits(isolation.DEFAULT_STAGE_SECONDS, self._memory)
         self._idle = [isolation.Sandbox(open_store(), self._name, limits) for _ in range(slots)]
         self._busy: dict[isolation.Sandbox, Job] = {}
-        self._waiting = deque(job for job in book.jobs if job.state in ("queued", "running"))
+        self._waiting = deque(book.unfinished)
         self._setbacks: Counter[tuple[int, str]] = Counter()
         self._paused_until: dict[int, float] = {}  # By job.
 

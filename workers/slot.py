@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import redis
 
+from graphkiln.pipeline.codegen.targets import TARGETS
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
 from graphkiln.tasks.jobs import Failure
 from graphkiln.tasks.records import Lease, Records
@@ -22,10 +23,19 @@ _Reply = TypeVar("_Reply")
 _log = logging.getLogger(__name__)
 
 
+def runnable_targets() -> list[str]:
+    return [name for name, target in TARGETS.items() if target.runs_here]
+
+
 class Slot:
     def __init__(self, records: Records, sandbox: Sandbox, worker: str, memory: int) -> None:
         self._records, self._sandbox = records, sandbox
-        self._taker = {"worker": worker, "memory": memory, "compiler": compiler_fingerprint()}
+        self._taker = {
+            "worker": worker,
+            "memory": memory,
+            "compiler": compiler_fingerprint(),
+            "targets": runnable_targets(),
+        }
 
     def attempt(self, job: str, stage: int, epoch: int) -> bool:
         """Run a job's stage, if it is ours to run. Return whether its chain is to go on."""

@@ -8,7 +8,6 @@ import time
 from functools import partial
 
 import graphkiln
-from graphkiln.pipeline.codegen.targets import TARGETS
 from graphkiln.pipeline.fingerprint import compiler_fingerprint, compiler_has_changed
 from graphkiln.store import Store, upkeep
 from graphkiln.tasks import roster
@@ -18,6 +17,7 @@ from graphkiln.workers import processes
 from graphkiln.workers.engine import Gauges, Settings, run_engine
 from graphkiln.workers.farm import unpin_closed
 from graphkiln.workers.service import Service, restart
+from graphkiln.workers.slot import runnable_targets
 
 _TICK_SECONDS = 0.1
 _CHORE_SECONDS = 1
@@ -43,7 +43,7 @@ class Supervisor:
             compiler=compiler_fingerprint(),
             store=store.shown,
             stages=settings.stages,
-            targets=[name for name, target in TARGETS.items() if target.runs_here],
+            targets=runnable_targets(),
             slots=settings.least_slots,
             memory=settings.limits.memory,
             started=time.time(),

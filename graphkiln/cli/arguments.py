@@ -1,9 +1,12 @@
 """Parameters that several commands take."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
+
+from graphkiln.runtime.errors import RequestError
 
 KilnFile = Annotated[Path, typer.Argument(metavar="MODEL.kiln", help="A compiled model.")]
 DataFile = Annotated[
@@ -13,3 +16,20 @@ Tolerance = Annotated[
     float | None,
     typer.Option(help="The largest error allowed, relative to an output's largest magnitude."),
 ]
+Manifest = Annotated[Path, typer.Argument(help="A YAML or JSON file that lists the models.")]
+BatchId = Annotated[str, typer.Argument(help="A batch's id, or `latest`.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Wait until every job has ended.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+
+_Amount = TypeVar("_Amount", int, float)
+
+
+def amount(parse: Callable[[str], _Amount], text: str, flag: str, least: float = 0.001) -> _Amount:
+    """Read a flag's size or duration."""
+    try:
+        value = parse(text)
+    except ValueError as error:
+        raise RequestError(f"{flag}: {error}.", "Give a number and its unit.") from None
+    if value < least:
+        raise RequestError(f"{flag} is {text}.", "Give more than that.")
+    return value

@@ -9,11 +9,11 @@ from zoneinfo import ZoneInfo
 
 from rich.text import Text
 
-from graphkiln.cli.output import err, out, print_note, table
+from graphkiln.cli.output import err, out, print_note, printable, table
 from graphkiln.tasks.jobs import Summary
 from graphkiln.tasks.units import show_bytes, show_seconds
 
-_MOST_ROWS = 40
+MOST_ROWS = 40
 _MOST_CAUSES = 20
 _MOST_NAMES = 5
 _QUIET_SECONDS = 10  # Between lines of progress, where there is no terminal.
@@ -30,18 +30,13 @@ def styled(word: str) -> Text:
     return Text(word, _STYLES.get(word, ""))
 
 
-def printable(text: str) -> str:
-    """Keep a name from steering the terminal, or from failing to encode."""
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
-
-
 def local_time(stamp: str, zone: str | None = None) -> str:
     moment = datetime.fromisoformat(stamp).astimezone(ZoneInfo(zone) if zone else None)
     return f"{moment:%Y-%m-%d %H:%M:%S}"
 
 
 def variant(job: Mapping[str, Any]) -> str:
-    return printable(f"{job['profile']}-{job['precision']}-{job['target']}")
+    return f"{job['profile']}-{job['precision']}-{job['target']}"
 
 
 def tally(counts: Mapping[str, int]) -> str:
@@ -96,8 +91,8 @@ def watching() -> Iterator[Callable[[Summary, str | None], None]]:
 
 def print_status(status: Mapping[str, Any], every_job: bool = False) -> None:
     jobs = status["jobs"]
-    if len(jobs) > _MOST_ROWS and not every_job:
-        jobs = [job for job in jobs if job["state"] == "running"][:_MOST_ROWS]
+    if status["counts"]["total"] > MOST_ROWS and not every_job:
+        jobs = [job for job in jobs if job["state"] == "running"][:MOST_ROWS]
     if jobs:
         rows = table("Model", "Variant", "Result", "Verified", "Size", "Time")
         for job in jobs:
@@ -122,7 +117,7 @@ def print_failure(error: Mapping[str, Any], labels: list[str]) -> None:
     out.print(Text.assemble((head, "bold red"), printable(error["message"])), soft_wrap=True)
     if error["hint"]:
         out.print(Text.assemble(("  hint: ", "cyan"), printable(error["hint"])), soft_wrap=True)
-    out.print(f"  jobs: {printable(names)}\n", soft_wrap=True)
+    out.print(f"  jobs: {names}\n", soft_wrap=True)
 
 
 def _row(job: Mapping[str, Any]) -> list[str | Text]:
@@ -131,7 +126,7 @@ def _row(job: Mapping[str, Any]) -> list[str | Text]:
     if job["state"] == "running":
         result += f" {job['stage']}"
     return [
-        printable(job["model"]),
+        job["model"],
         variant(job),
         result,
         ("yes" if job["verified"] else "no") if built else "",

@@ -6,18 +6,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from graphkiln.cli.batch_output import bar, print_status, tally, watching
-from graphkiln.cli.output import Json, err, out, print_note
+from graphkiln.cli.arguments import BatchId, Json, Manifest, Wait
+from graphkiln.cli.batch_output import MOST_ROWS, bar, print_status, tally, watching
+from graphkiln.cli.output import err, out, print_note
 from graphkiln.runtime.errors import GraphKilnError, RequestError
-from graphkiln.tasks.delivery import make_folder, to_json
 from graphkiln.tasks.jobs import Priority, new_batch_id
 
 if TYPE_CHECKING:
     from graphkiln.workers.farm import Farm
 
-Manifest = Annotated[Path, typer.Argument(help="A YAML or JSON file that lists the models.")]
-BatchId = Annotated[str, typer.Argument(help="A batch's id, or `latest`.")]
-Wait = Annotated[bool, typer.Option("--wait", help="Wait until every job has ended.")]
 Folder = Annotated[
     Path | None,
     typer.Option("-o", "--output", help="Wait, and write the models and report.json here."),
@@ -35,6 +32,8 @@ class _Outputs:
     every_job: bool = False
 
     def __post_init__(self) -> None:
+        from graphkiln.tasks.delivery import make_folder
+
         if self.folder:
             make_folder(self.folder)
         if self.junit:
@@ -42,11 +41,20 @@ class _Outputs:
 
             check_destination(self.junit)
 
+    def read(self, farm: "Farm", batch: str) -> dict[str, Any]:
+        """Return as much of the status as will be shown, and deliver the models if asked to."""
+        whole = self.as_json or self.folder or self.junit or self.every_job
+        if whole or farm.ledger.summary(batch).total <= MOST_ROWS:
+            return farm.status(batch, self.folder)
+        return farm.overview(batch)
+
     def write(self, status: dict[str, Any]) -> None:
         """Show the status, and exit with 1 if the batch has failed."""
+        from graphkiln.tasks.report import to_json
+
         if self.junit:
             from graphkiln.files import publish
-            from graphkiln.tasks.report import junit_report
+            from graphkiln.tasks.junit import junit_report
 
             publish(self.junit, junit_report(status))
         if self.as_json:
@@ -84,7 +92,7 @@ def submit(
             if wait or folder or junit or not farm.is_shared:
                 err.print(f"Submitted batch {batch}.")
                 follow(farm, batch)
-        outputs.write(farm.status(batch, folder))
+        outputs.write(outputs.read(farm, batch))
 
 
 def status(
@@ -102,7 +110,7 @@ def status(
         batch = farm.find(batch)
         if watch:
             follow(farm, batch)
-        outputs.write(farm.status(batch))
+        outputs.write(outputs.read(farm, batch))
 
 
 def wait(
@@ -119,7 +127,7 @@ def wait(
     with open_farm() as farm:
         batch = farm.find(batch)
         follow(farm, batch, timeout)
-        outputs.write(farm.status(batch, folder))
+        outputs.write(outputs.read(farm, batch))
 
 
 def fetch(
@@ -147,7 +155,10 @@ def fetch(
 
 
 def retry(batch: BatchId, wait: Wait = False, folder: Folder = None, as_json: Json = False) -> None:
-    """Run a batch's failed and cancelled jobs again, from the sources captured at submission."""
+    """Run a batch's failed and cancelled jobs again, from the sources captured at submission.
+
+    If no worker has the batch's compiler any more, all its unfinished jobs move to this one.
+    """
     from graphkiln.workers.farm import open_farm
 
     outputs = _Outputs(as_json, folder)
@@ -157,7 +168,7 @@ def retry(batch: BatchId, wait: Wait = False, folder: Folder = None, as_json: Js
             err.print(f"Jobs to be tried again: {farm.retry(batch)}.")
             if wait or folder or not farm.is_shared:
                 follow(farm, batch)
-        status = farm.status(batch, folder)
+        status = outputs.read(farm, batch)
     if any(group["stage"] == "source" for group in status["failures"]):
         print_note("Files that could not be read are read again only by a new `submit`.")
     outputs.write(status)
@@ -165,6 +176,7 @@ def retry(batch: BatchId, wait: Wait = False, folder: Folder = None, as_json: Js
 
 def cancel(batch: BatchId, as_json: Json = False) -> None:
     """Stop a batch. What it has built is kept."""
+    from graphkiln.tasks.report import to_json
     from graphkiln.workers.farm import open_farm
 
     with open_farm() as farm:

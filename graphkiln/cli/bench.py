@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from graphkiln.cli.arguments import DataFile, KilnFile
-from graphkiln.cli.output import Json, out, print_json, print_note, progress, table
+from graphkiln.cli.arguments import DataFile, Json, KilnFile
+from graphkiln.cli.output import out, print_json, print_note, progress, table
 from graphkiln.files import check_destination, publish
 from graphkiln.runtime.errors import RequestError
 from graphkiln.tasks.units import show_bytes

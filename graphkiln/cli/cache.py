@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from graphkiln.cli.farm import amount
-from graphkiln.cli.output import Json, out, print_json, print_note
+from graphkiln.cli.arguments import Json, amount
+from graphkiln.cli.output import out, print_json, print_note
 from graphkiln.store import open_store, upkeep
 from graphkiln.tasks.units import parse_bytes, parse_seconds, show_bytes
 

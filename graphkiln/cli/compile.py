@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from graphkiln.cli.arguments import DataFile, Tolerance
+from graphkiln.cli.arguments import DataFile, Json, Tolerance
 from graphkiln.cli.inspect import count_engines, print_description
-from graphkiln.cli.output import Json, out, print_json, print_note, progress
+from graphkiln.cli.output import out, print_json, print_note, progress
 from graphkiln.runtime.errors import RequestError
 from graphkiln.tasks.units import show_bytes
 

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from graphkiln.cli.arguments import KilnFile
-from graphkiln.cli.output import Json, out, print_json
+from graphkiln.cli.arguments import Json, KilnFile
+from graphkiln.cli.output import out, print_json
 from graphkiln.files import check_destination, writing
 
 

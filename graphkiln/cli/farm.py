@@ -2,19 +2,17 @@
 
 import os
 import socket
-from collections.abc import Callable
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 from rich.text import Text
 
+from graphkiln.cli.arguments import Json, amount
 from graphkiln.cli.batch_output import styled
-from graphkiln.cli.output import Json, out, print_json, print_note, table
+from graphkiln.cli.output import out, print_json, print_note, table
 from graphkiln.runtime.errors import GraphKilnError, RequestError
 from graphkiln.tasks.jobs import STAGE_NAMES
 from graphkiln.tasks.units import parse_bytes, parse_seconds, show_bytes
-
-_Amount = TypeVar("_Amount", int, float)
 
 _MOST_SLOTS = 1024
 
@@ -113,16 +111,6 @@ def doctor(as_json: Json = False) -> None:
         line = Text.assemble(styled(finding.level), " " * (7 - len(finding.level)), words)
         out.print(line, soft_wrap=True)
     raise typer.Exit(max(finding.exit_status for finding in findings))
-
-
-def amount(parse: Callable[[str], _Amount], text: str, flag: str, least: float = 0.001) -> _Amount:
-    try:
-        value = parse(text)
-    except ValueError as error:
-        raise RequestError(f"{flag}: {error}.", "Give a number and its unit.") from None
-    if value < least:
-        raise RequestError(f"{flag} is {text}.", "Give more than that.")
-    return value
 
 
 def _check_here(kind: str, hosts: list[str]) -> None:

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import typer
 from rich.text import Text
 
-from graphkiln.cli.batch_output import local_time, printable, styled, tally
-from graphkiln.cli.batches import BatchId
-from graphkiln.cli.output import Json, out, print_json, table
+from graphkiln.cli.arguments import BatchId, Json
+from graphkiln.cli.batch_output import local_time, styled, tally
+from graphkiln.cli.output import out, print_json, printable, table
 from graphkiln.runtime.errors import RequestError
 from graphkiln.tasks.comparison import compare_jobs
 from graphkiln.tasks.jobs import Event, Job
@@ -35,7 +35,7 @@ def batches(
     rows = table("Batch", "State", "Submitted", "Jobs", "From")
     rows.columns[0].no_wrap = True
     for batch in found:
-        origin = printable(batch["schedule"] or batch["manifest"].rpartition("/")[2])
+        origin = batch["schedule"] or batch["manifest"].rpartition("/")[2]
         when = local_time(batch["submitted"])[5:-3]
         rows.add_row(batch["batch"], styled(batch["state"]), when, tally(batch["counts"]), origin)
     return out.print(rows if found else "There are no batches.")
@@ -90,9 +90,7 @@ def diff(before: BatchId, after: BatchId, as_json: Json = False) -> None:
     for job in jobs:
         if job["change"] != "unchanged":
             outcomes = _outcome(job["before"]), _outcome(job["after"])
-            rows.add_row(
-                printable(job["job"]), styled(job["change"]), *outcomes, ", ".join(job["inputs"])
-            )
+            rows.add_row(job["job"], styled(job["change"]), *outcomes, ", ".join(job["inputs"]))
     if rows.row_count:
         out.print(rows)
     return out.print(", ".join(f"{count} {change}" for change, count in counts.items()) + ".")
@@ -125,9 +123,9 @@ def _print_log(job: Job, events: list[Event]) -> None:
         ]
         note = f": {event.note}" if event.note and event.what != "failed" else ""
         log = f"\n{indent(event.log.rstrip(), '    | ')}" if event.log else ""
-        out.print(printable(" ".join(filter(None, facts)) + note + log), soft_wrap=True)
+        out.print(" ".join(filter(None, facts)) + note + log, soft_wrap=True)
     if job.error:
-        out.print(printable(indent(f"{job.error.message}\n{job.error.hint}", "  ")), soft_wrap=True)
+        out.print(indent(f"{job.error.message}\n{job.error.hint}", "  "), soft_wrap=True)
     elif job.cached and not events:
         out.print("  Answered from the cache at submission.")
 

@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import typer
 from rich.table import Table
 
-from graphkiln.cli.arguments import KilnFile
-from graphkiln.cli.output import Json, err, out, print_json, table
+from graphkiln.cli.arguments import Json, KilnFile
+from graphkiln.cli.output import err, out, print_json, table
 from graphkiln.files import check_destination, publish
 from graphkiln.runtime.description import Description, FreeDimension, Gear, Port
 from graphkiln.runtime.errors import RequestError

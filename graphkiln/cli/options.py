@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from graphkiln.cli.output import Json, out, print_json, table
+from graphkiln.cli.arguments import Json
+from graphkiln.cli.output import out, print_json, table
 
 
 def options(

@@ -3,9 +3,8 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Any
 
-import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -13,11 +12,25 @@ from rich.text import Text
 
 from graphkiln.runtime.errors import GraphKilnError
 
-# Markup is off: names from models and manifests are full of square brackets.
-out = Console(markup=False, highlight=False, emoji=False)
-err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+class _Console(Console):
+    """Names from models and manifests are shown as they are: no markup, and no control codes."""
+
+    def __init__(self, stderr: bool) -> None:
+        super().__init__(markup=False, highlight=False, emoji=False, stderr=stderr)
+
+    def render_str(self, text: str, **settings: Any) -> Text:
+        return super().render_str(printable(text), **settings)
+
+
+out, err = _Console(stderr=False), _Console(stderr=True)
+
+
+def printable(text: str) -> str:
+    """Keep a name from steering the terminal, or from failing to encode."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
 def print_json(document: Any) -> None:
@@ -25,13 +38,13 @@ def print_json(document: Any) -> None:
 
 
 def print_error(error: GraphKilnError) -> None:
-    err.print(Text.assemble(("error: ", "bold red"), error.message), soft_wrap=True)
+    err.print(Text.assemble(("error: ", "bold red"), printable(error.message)), soft_wrap=True)
     if error.hint:
-        err.print(Text.assemble(("hint: ", "bold cyan"), error.hint), soft_wrap=True)
+        err.print(Text.assemble(("hint: ", "bold cyan"), printable(error.hint)), soft_wrap=True)
 
 
 def print_note(note: str) -> None:
-    err.print(Text.assemble(("note: ", "bold yellow"), note), soft_wrap=True)
+    err.print(Text.assemble(("note: ", "bold yellow"), printable(note)), soft_wrap=True)
 
 
 def table(*columns: str, title: str | None = None) -> Table:

@@ -5,10 +5,9 @@ from typing import Any
 
 import typer
 
-from graphkiln.cli.batch_output import bar, print_failure, printable, styled, variant
-from graphkiln.cli.batches import Manifest
-from graphkiln.cli.output import Json, out, print_error, print_json, print_note, table
-from graphkiln.tasks.delivery import to_json
+from graphkiln.cli.arguments import Json, Manifest
+from graphkiln.cli.batch_output import bar, print_failure, styled, variant
+from graphkiln.cli.output import out, print_error, print_json, print_note, table
 
 _MOST_ROWS = 200
 
@@ -18,6 +17,7 @@ def plan(manifest: Manifest, as_json: Json = False) -> None:
     from graphkiln.tasks.manifest import expand_manifest
     from graphkiln.tasks.manifest_file import ManifestError
     from graphkiln.tasks.plan import plan_document
+    from graphkiln.tasks.report import to_json
     from graphkiln.tasks.submission import prepare_jobs
     from graphkiln.workers.farm import open_farm
 
@@ -48,7 +48,7 @@ def _print_plan(document: Mapping[str, Any], manifest: str) -> None:
     rows = table("Model", "Variant", "Action", "From stage", "Why")
     for job in shown:
         action = styled(job["action"])
-        rows.add_row(printable(job["model"]), variant(job), action, job["from_stage"], job["why"])
+        rows.add_row(job["model"], variant(job), action, job["from_stage"], job["why"])
     if shown:
         out.print(rows)
     if len(shown) < len(jobs):

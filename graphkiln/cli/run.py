@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from graphkiln.cli.arguments import DataFile, KilnFile
-from graphkiln.cli.output import Json, out, print_json, print_note, table
+from graphkiln.cli.arguments import DataFile, Json, KilnFile
+from graphkiln.cli.output import out, print_json, print_note, table
 
 if TYPE_CHECKING:
     from graphkiln.runtime import Model

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from graphkiln.cli.batch_output import local_time, printable, styled
-from graphkiln.cli.batches import Manifest, Wait, follow
-from graphkiln.cli.output import Json, out, print_json, print_note, table
+from graphkiln.cli.arguments import Json, Manifest, Wait
+from graphkiln.cli.batch_output import local_time, styled
+from graphkiln.cli.batches import follow
+from graphkiln.cli.output import out, print_json, print_note, table
 from graphkiln.tasks.jobs import new_batch_id
 
 if TYPE_CHECKING:
@@ -91,7 +92,7 @@ def run(name: Name, wait: Wait = False, as_json: Json = False) -> None:
         print_json(run_document(mine))
     else:
         words = f"{name} {mine.outcome}{f', batch {mine.batch}' if mine.batch else ''}. {mine.note}"
-        out.print(printable(words.strip()), soft_wrap=True)
+        out.print(words.strip(), soft_wrap=True)
     raise typer.Exit(1 if mine.outcome == "failed" else 0)
 
 
@@ -113,8 +114,8 @@ def history(
     rows = table(f"Due ({zone})", "Outcome", "Batch", "Note")
     rows.columns[2].no_wrap = True
     for one in found:
-        note = printable(one["note"])
-        rows.add_row(local_time(one["due"], zone), styled(one["outcome"]), one["batch"], note)
+        due = local_time(one["due"], zone)
+        rows.add_row(due, styled(one["outcome"]), one["batch"], one["note"])
     return out.print(rows if found else f"{name} has not run yet.")
 
 

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from graphkiln.cli.arguments import DataFile, KilnFile, Tolerance
-from graphkiln.cli.output import Json, out, print_json, print_note, progress, table
+from graphkiln.cli.arguments import DataFile, Json, KilnFile, Tolerance
+from graphkiln.cli.output import out, print_json, print_note, progress, table
 
 
 def verify(

@@ -31,12 +31,12 @@ def batch(farm: Farm, batch: str) -> Document:
 
 def job(farm: Farm, batch: str, index: int) -> Document:
     batch = farm.find(batch)
-    if not (found := farm.ledger.jobs(batch)[index : index + 1]):
+    if not (found := farm.ledger.job(batch, index)):
         raise RequestError(f"Batch {batch} has no job {index}.", "Choose one from its page.")
     return {
-        **status_document(farm.ledger.summary(batch), found, farm.workers())["jobs"][0],
+        **status_document(farm.ledger.summary(batch), [found], farm.workers())["jobs"][0],
         "batch": batch,
-        "options": found[0].spec.options,
+        "options": found.spec.options,
         "events": [vars(event) for event in farm.ledger.events(batch, index)],
     }
 

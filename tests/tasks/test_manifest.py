@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphkiln.runtime.errors import RequestError
-from graphkiln.tasks.delivery import path_part
+from graphkiln.tasks.file_names import path_part
 from graphkiln.tasks.manifest import expand_manifest
 from graphkiln.tasks.manifest_file import ManifestError
 from graphkiln.tasks.manifest_schema import Manifest
@@ -191,3 +191,17 @@ def test_a_key_cannot_change_the_precision_that_names_a_job(expand, precisions):
     keys = "ge: {global: {ge.exec.precision_mode: force_fp16}}"
     [(_, fault)] = faults_of(expand, f"models: [{{path: other.onnx, {precisions}{keys}}}]")
     assert "Give fp16 as the precision" in fault
+
+
+def test_graphengines_keys_name_the_precision_and_target_that_the_manifest_leaves_open(expand):
+    keys = "ge.exec.precision_mode: force_fp16, ge.host_env_os: linux, ge.host_env_cpu: aarch64"
+    (spec,) = expand(f"models: [{{path: other.onnx, options: {{{keys}}}}}]")
+    assert (spec.precision, spec.options["precision"]) == ("fp16", "fp16")
+    assert spec.options["target"] == "aarch64" and spec.target in ("aarch64", "host")
+    with pytest.raises(ManifestError, match="keys set it to 'fp16'"):
+        expand(f"models: [{{path: other.onnx, precision: fp32, options: {{{keys}}}}}]")
+
+
+def test_a_manifest_of_a_later_version_says_so(expand):
+    with pytest.raises(ManifestError, match="version 1, not 2"):
+        expand("version: 2\nmodels: other.onnx")

@@ -1,4 +1,4 @@
-"""The rules of records.lua, in a real Redis. The tests carry, lose and repeat the messages."""
+"""The rules of tasks/lua, in a real Redis. The tests carry, lose and repeat the messages."""
 
 import random
 import time
@@ -8,11 +8,12 @@ from itertools import count
 import pytest
 
 from graphkiln.runtime.errors import RequestError, UnreachableError
+from graphkiln.tasks import roster
 from graphkiln.tasks.broker import PREFIX
 from graphkiln.tasks.jobs import Event, Failure, Job, Spec, Summary, count_states
 from graphkiln.tasks.records import Records
 
-SPEC = Spec("model", "default", "fp32", "host", "model.onnx", {}, source="source")
+SPEC = Spec("model", "default", "fp32", "host", "model.onnx", {"target": "arm"}, source="source")
 ENDS = ("succeeded", "failed", "cancelled")
 
 
@@ -28,8 +29,8 @@ class Desk:
         ]
         self.records.open_batch(Summary(batch, "m.yaml", "v1", time.time(), priority), jobs)
 
-    def claim(self, message, worker="w", compiler="v1"):
-        taker = {"worker": worker, "compiler": compiler, "memory": 100}
+    def claim(self, message, worker="w", compiler="v1", targets=("x86",)):
+        taker = {"worker": worker, "compiler": compiler, "memory": 100, "targets": targets}
         token = next(self.tokens)
         return self.records.claim(message.job, message.stage, message.epoch, token, **taker)
 
@@ -42,11 +43,17 @@ class Desk:
     def crash(self, lease):
         self.records.fail(lease, Failure("build", "Crashed.", kind="crash"), Event(0, "x"), 3, 0)
 
-    def drain(self):
+    def drain(self, **taker):
         while self.messages:
             message = self.messages.pop()
-            if lease := self.claim(message):
+            if lease := self.claim(message, **taker):
                 self.commit(message, lease)
+
+    def build(self):
+        """Take the only job through its five compile stages, and return its next message."""
+        for _ in range(5):
+            self.commit(self.messages[-1], self.claim(self.messages[-1]))
+        return self.messages[-1]
 
     def sweep(self, expire=False):
         redis = self.records.redis
@@ -132,6 +139,74 @@ def test_a_worker_takes_no_more_than_its_memory_holds(desk):
     assert desk.claim(second) is None
     assert desk.claim(third, "other")
     assert desk.states("b") == ["running", "queued", "running"]
+
+
+def announce_arm_worker(desk):
+    worker = roster.Worker("arm", 1, "0", "v1", "store", ["verify"], ["arm"], 1, 100, 0)
+    roster.announce(desk.records, worker)
+
+
+def test_a_verification_goes_to_a_worker_of_its_target_that_came_after_the_submission(desk):
+    desk.open("b", "a")
+    verification = desk.build()
+    announce_arm_worker(desk)
+    assert desk.claim(verification) is None
+    desk.sweep()
+    assert desk.messages[-1].queues == ["graphkiln.v1.verify.arm"]
+    assert desk.claim(desk.messages[-1], "arm", targets=["arm"])
+
+
+def test_a_verification_does_not_wait_for_a_worker_that_has_gone_for_good(desk):
+    announce_arm_worker(desk)
+    desk.open("b", "a")
+    assert desk.claim(desk.build()) is None
+    desk.records.redis.delete(f"{PREFIX}served:graphkiln.v1.verify.arm")  # As it does in a minute.
+    desk.sweep()
+    assert desk.messages[-1].queues == ["graphkiln.v1.verify"]
+    assert desk.claim(desk.messages[-1])
+
+
+def test_another_compiler_adopts_jobs_from_every_place_and_starts_them_over(desk):
+    desk.open("b", [0, 0, *range(2, 100)])
+    first, twin, third = desk.messages[:3]
+    held, _ = desk.claim(first), desk.claim(twin)
+    desk.commit(third, desk.claim(third))
+    desk.messages.clear()
+    assert desk.records.adopt("b", "v2", {index: f"new{index}" for index in range(100)}) == 100
+    assert not desk.records.renew(held) and desk.claim(first, compiler="v2") is None
+    assert {(m.stage, m.queues[0]) for m in desk.messages} == {(0, "graphkiln.v2.check")}
+    assert desk.claim(desk.messages[-1]) is None
+    desk.drain(compiler="v2")
+    assert desk.states("b") == ["succeeded"] * 100
+    assert not desk.records.redis.keys(f"{PREFIX}building")
+
+
+def test_the_messages_of_a_cancelled_batch_go_even_if_no_worker_takes_them(desk):
+    desk.open("b", range(2500))
+    desk.records.redis.lpush("graphkiln.v1.check:3", "message")
+    assert desk.records.cancel("b") == 2500
+    desk.sweep()
+    assert not desk.records.redis.keys("graphkiln.*")
+    assert desk.records.summary("b").counts == count_states(desk.records.jobs("b"))
+    assert [event.what for event in desk.records.events("b", 2499)] == ["cancelled"]
+    assert all(desk.records.redis.ttl(key) > 0 for key in desk.records.redis.keys("*batch:b*"))
+
+
+def test_highlights_are_the_failed_the_running_and_one_unverified_job_for_each_reason(desk):
+    misleading = 'Its "state":"failed", "so"}'
+    jobs = [
+        Job(0, SPEC, identity="a"),
+        Job(1, SPEC, identity="b"),
+        Job(2, SPEC, "failed", error=Failure("source", misleading)),
+        Job(3, SPEC, "succeeded", verified=True),
+        *(
+            Job(n, SPEC, "succeeded", unverified=misleading if n < 6 else "No.")
+            for n in range(4, 8)
+        ),
+    ]
+    desk.records.open_batch(Summary("b", "m.yaml", "v1", 0), jobs)
+    desk.claim(desk.messages[1])
+    assert [job.index for job in desk.records.highlights("b")] == [1, 2, 4, 6]
 
 
 def test_a_submitter_that_dies_leaves_no_batch(desk, monkeypatch):

@@ -8,6 +8,8 @@
 --
 -- or it has ended. A message counts only if it names the job's present stage and epoch, and a
 -- worker's word only if it holds the lease's token. All else is a duplicate, and is refused.
+--
+-- The script is this file, sweep.lua and commands.lua, joined in that order.
 
 local PREFIX, command, given = ARGV[1], ARGV[2], cjson.decode(ARGV[3])
 
@@ -80,6 +82,9 @@ local function queue_of(job, stage)
   return (stage == VERIFY and job.verify_on) and queue .. "." .. job.verify_on or queue
 end
 
+-- Whether a worker whose CPU runs a target has lately offered to take from that target's queue.
+local function is_served(queue) return call("EXISTS", key("served:" .. queue)) == 1 end
+
 -- Jobs that have started come first. Then a batch's first ten jobs before its others, so that a
 -- small batch overtakes a large one of the same priority.
 local function priority_of(job)
@@ -131,6 +136,12 @@ local function to_outbox(job, delay)
   save(job)
 end
 
+-- Give the job a new chain, which shuts out the messages and the worker of the old one.
+local function restart(job, delay)
+  job.epoch = job.epoch + 1
+  to_outbox(job, delay)
+end
+
 local function to_line(job)
   leave(job)
   set_state(job, "queued")
@@ -171,6 +182,10 @@ local function release_twins(identity)
   end
 end
 
+local function stop_building(job)
+  if call("HGET", key("building"), job.identity) == job.id then release_twins(job.identity) end
+end
+
 local function finish(job, state, failure)
   leave(job)
   set_state(job, state)
@@ -179,7 +194,7 @@ local function finish(job, state, failure)
   log(job, { what = state, stage = failure and failure.stage, note = failure and failure.message })
   if state == "succeeded" and not job.built then count(job.batch, "cached", 1) end
   tally("jobs:" .. state)
-  if call("HGET", key("building"), job.identity) == job.id then release_twins(job.identity) end
+  stop_building(job)
   close_if_done(job.batch)
 end
 
@@ -192,99 +207,9 @@ local function set_back(job, failure, limit, delay)
     return top_up(job.batch)
   end
   if failure.kind == "damage" then job.stage, job.output = 0, nil end
-  job.epoch, job.attempts = job.epoch + 1, job.attempts + 1
+  job.attempts = job.attempts + 1
   tally("retries:" .. failure.kind)
-  to_outbox(job, delay)
-end
-
-local function held()
-  local job = load(given.job)
-  return job and job.token == given.token and job or nil
-end
-
-local function fits(job)
-  local others = call("HVALS", key("load:" .. given.worker))
-  local free = given.memory
-  for _, bytes in ipairs(others) do free = free - bytes end
-  return #others == 0 or job.memory <= free
-end
-
----------------------------------------------------------------------------------------------------
--- Commands
-
-local commands = {}
-
--- The submitter has written the records, to expire soon. This makes the batch exist, all at once.
-function commands.open()
-  local batch = given.batch
-  if call("ZSCORE", key("batches"), batch) then return true end
-  if call("HLEN", batch_key(batch, ":jobs")) ~= given.total then return false end
-  for _, part in ipairs(PARTS) do call("PERSIST", batch_key(batch, part)) end
-  call("HSET", batch_key(batch), "submitted", now)
-  call("ZADD", key("batches"), now, batch)
-  call("SADD", key("open"), batch)
-  tally("jobs:cached at submission", count(batch, "cached", 0))
-  top_up(batch)
-  close_if_done(batch)
-  return true
-end
-
-function commands.claim()
-  local job = load(given.job)
-  if not job or job.stage ~= given.stage or job.epoch ~= given.epoch then return false end
-  if call("HGET", batch_key(job.batch), "compiler") ~= given.compiler then return false end
-  local claimed = job.token == given.token -- Our reply to an earlier call was lost.
-  if not claimed and job.place ~= "line" and job.place ~= "outbox" then return false end
-  call("HSETNX", key("building"), job.identity, job.id)
-  if call("HGET", key("building"), job.identity) ~= job.id then
-    leave(job)
-    job.place = "twin"
-    call("SADD", key("twins:" .. job.identity), job.id)
-  elseif claimed or fits(job) then
-    leave(job)
-    set_state(job, "running")
-    job.place, job.token, job.worker = "lease", given.token, given.worker
-    job.started = job.started or now
-    call("ZADD", key("leases"), now + LEASE_SECONDS, job.id)
-    call("HSET", key("load:" .. job.worker), job.id, job.memory)
-  else
-    job.epoch = job.epoch + 1
-    to_outbox(job, 1)
-  end
-  save(job)
-  top_up(job.batch)
-  return job.place == "lease"
-    and { spec = call("HGET", batch_key(job.batch, ":specs"), job.index), input = job.output }
-end
-
-function commands.renew()
-  return held() ~= nil and call("ZADD", key("leases"), now + LEASE_SECONDS, given.job) >= 0
-end
-
--- Returns whether the chain is to go on.
-function commands.commit()
-  local job = held()
-  if not job then return false end
-  for name, value in pairs(given.changes) do job[name] = value end
-  log(job, given.event)
-  tally("stages:" .. given.event.what .. ":" .. given.event.stage)
-  tally("seconds:" .. given.event.stage, given.event.seconds)
-  if given.last then
-    finish(job, "succeeded")
-    top_up(job.batch)
-    return false
-  end
-  job.stage = job.stage + 1
-  to_line(job)
-  return true
-end
-
-function commands.fail()
-  local job = held()
-  if not job then return false end
-  log(job, given.event)
-  set_back(job, given.failure, given.limit, given.delay)
-  return true
+  restart(job, delay)
 end
 
 local function interrupt(job, note)
@@ -300,124 +225,3 @@ local function lose_worker(job)
     hint = "It may be exhausting their memory. Set `limits: {memory: ...}` in the manifest.",
   }, MOST_LOST_WORKERS, 0)
 end
-
-function commands.release()
-  local held_jobs = key("load:" .. given.worker)
-  for job in listed(call("HKEYS", held_jobs), "HDEL", held_jobs) do
-    if given.blame then
-      lose_worker(job)
-    else
-      interrupt(job, "The worker was stopped.")
-      job.epoch = job.epoch + 1
-      to_outbox(job, 0)
-    end
-  end
-  return true
-end
-
-local function each_job(act)
-  local changed = 0
-  for index = given.first, given.last do
-    local job = load(given.batch .. "/" .. index)
-    if job and act(job) then changed = changed + 1 end
-  end
-  return changed
-end
-
-function commands.cancel()
-  local changed = each_job(function(job)
-    if job.place then finish(job, "cancelled") return true end
-  end)
-  if changed > 0 then top_up(given.batch) end
-  return changed
-end
-
-function commands.retry()
-  local batch = given.batch
-  local changed = each_job(function(job)
-    -- A job without an identity has no source: only a new submission can read the file again.
-    if (job.state ~= "failed" and job.state ~= "cancelled") or job.identity == "" then return end
-    job.stage, job.attempts = 0, job.attempts + 1
-    job.output, job.error, job.setbacks, job.started, job.finished = nil, nil, nil, nil, nil
-    log(job, { what = "retried" })
-    to_backlog(job, "RPUSH")
-    return true
-  end)
-  if changed == 0 then return 0 end
-  for _, part in ipairs(PARTS) do call("PERSIST", batch_key(batch, part)) end
-  call("HDEL", batch_key(batch), "finished")
-  call("ZREM", key("expiries"), batch)
-  call("SREM", key("closed"), batch)
-  call("SADD", key("open"), batch)
-  top_up(batch)
-  return changed
-end
-
-local function reap_leases()
-  for job in due(key("leases"), 500) do lose_worker(job) end
-end
-
-local function release_orphaned_twins()
-  local some = call("HRANDFIELD", key("building"), 50, "WITHVALUES")
-  for place = 1, #some, 2 do
-    if not load(some[place + 1]) then release_twins(some[place]) end
-  end
-end
-
--- Celery loses a message if its sender or its taker dies at the wrong moment. The line then holds
--- more jobs than the list holds messages, and the lost ones come to be its oldest. A message may
--- also just be on its way, so a job is sent again only if it looks lost twice running.
-local function resend_lost()
-  local suspected = {}
-  for _, mark in ipairs(call("SMEMBERS", key("suspects"))) do suspected[mark] = true end
-  call("DEL", key("suspects"))
-  for _, line in ipairs(call("SMEMBERS", key("lines"))) do
-    local waiting = call("ZCARD", key("line:" .. line))
-    if waiting == 0 then call("SREM", key("lines"), line) end
-    local missing = waiting - call("LLEN", line)
-    local oldest = missing > 0 and call("ZRANGE", key("line:" .. line), 0, missing - 1, "WITHSCORES")
-    for place = 1, oldest and #oldest or 0, 2 do
-      local mark = oldest[place] .. " " .. oldest[place + 1]
-      if suspected[mark] then
-        tally("retries:message")
-        for job in listed({ oldest[place] }, "ZREM", key("line:" .. line)) do to_outbox(job, 0) end
-      else
-        call("SADD", key("suspects"), mark)
-      end
-    end
-  end
-end
-
-local function forget_expired()
-  for _, batch in ipairs(call("ZRANGE", key("expiries"), "-inf", now, "BYSCORE")) do
-    call("ZREM", key("batches"), batch)
-    call("ZREM", key("expiries"), batch)
-  end
-end
-
-function commands.sweep()
-  if not call("SET", key("swept"), now, "NX", "PX", 1500) then return false end
-  if given.settled then reap_leases() end
-  resend_lost()
-  release_orphaned_twins()
-  forget_expired()
-  return true
-end
-
--- Whoever called is told which chains to send. If it dies first, `resend_lost` notices.
-local function empty_outbox()
-  local chains = {}
-  for job in due(key("outbox"), 256) do
-    local queues = {}
-    to_line(job)
-    for stage = job.stage, job.last do table.insert(queues, queue_of(job, stage)) end
-    table.insert(chains, {
-      job = job.id, stage = job.stage, epoch = job.epoch,
-      priority = priority_of(job), queues = queues,
-    })
-  end
-  return chains
-end
-
-local result = commands[command]()
-return cjson.encode({ result = result, chains = empty_outbox() })

@@ -1,0 +1,236 @@
+-- What records.py may ask. Each command reads its arguments from `given`.
+
+local commands = {}
+
+local function held()
+  local job = load(given.job)
+  return job and job.token == given.token and job or nil
+end
+
+local function fits(job)
+  local others = call("HVALS", key("load:" .. given.worker))
+  local free = given.memory
+  for _, bytes in ipairs(others) do free = free - bytes end
+  return #others == 0 or job.memory <= free
+end
+
+-- Whether the taker cannot run the model that it would verify, and another worker can.
+local function another_verifies(job)
+  if job.stage ~= VERIFY or job.verify_on then return false end
+  for _, target in ipairs(given.targets) do
+    if target == job.target then return false end
+  end
+  return is_served(queue_of(job, VERIFY) .. "." .. job.target)
+end
+
+-- The submitter has written the records, to expire soon. This makes the batch exist, all at once.
+function commands.open()
+  local batch = given.batch
+  if call("ZSCORE", key("batches"), batch) then return true end
+  if call("HLEN", batch_key(batch, ":jobs")) ~= given.total then return false end
+  for _, part in ipairs(PARTS) do call("PERSIST", batch_key(batch, part)) end
+  call("HSET", batch_key(batch), "submitted", now)
+  call("ZADD", key("batches"), now, batch)
+  call("SADD", key("open"), batch)
+  tally("jobs:cached at submission", count(batch, "cached", 0))
+  top_up(batch)
+  close_if_done(batch)
+  return true
+end
+
+function commands.claim()
+  local job = load(given.job)
+  if not job or job.stage ~= given.stage or job.epoch ~= given.epoch then return false end
+  if call("HGET", batch_key(job.batch), "compiler") ~= given.compiler then return false end
+  local claimed = job.token == given.token -- Our reply to an earlier call was lost.
+  if not claimed and job.place ~= "line" and job.place ~= "outbox" then return false end
+  call("HSETNX", key("building"), job.identity, job.id)
+  if call("HGET", key("building"), job.identity) ~= job.id then
+    leave(job)
+    job.place = "twin"
+    call("SADD", key("twins:" .. job.identity), job.id)
+  elseif not claimed and another_verifies(job) then
+    job.verify_on = job.target
+    restart(job, 0)
+  elseif claimed or fits(job) then
+    leave(job)
+    set_state(job, "running")
+    job.place, job.token, job.worker = "lease", given.token, given.worker
+    job.started = job.started or now
+    call("ZADD", key("leases"), now + LEASE_SECONDS, job.id)
+    call("HSET", key("load:" .. job.worker), job.id, job.memory)
+  else
+    restart(job, 1)
+  end
+  save(job)
+  top_up(job.batch)
+  return job.place == "lease"
+    and { spec = call("HGET", batch_key(job.batch, ":specs"), job.index), input = job.output }
+end
+
+function commands.renew()
+  return held() ~= nil and call("ZADD", key("leases"), now + LEASE_SECONDS, given.job) >= 0
+end
+
+-- Returns whether the chain is to go on.
+function commands.commit()
+  local job = held()
+  if not job then return false end
+  for name, value in pairs(given.changes) do job[name] = value end
+  log(job, given.event)
+  tally("stages:" .. given.event.what .. ":" .. given.event.stage)
+  tally("seconds:" .. given.event.stage, given.event.seconds)
+  if given.last then
+    finish(job, "succeeded")
+    top_up(job.batch)
+    return false
+  end
+  job.stage = job.stage + 1
+  to_line(job)
+  return true
+end
+
+function commands.fail()
+  local job = held()
+  if not job then return false end
+  log(job, given.event)
+  set_back(job, given.failure, given.limit, given.delay)
+  return true
+end
+
+function commands.release()
+  local held_jobs = key("load:" .. given.worker)
+  for job in listed(call("HKEYS", held_jobs), "HDEL", held_jobs) do
+    if given.blame then
+      lose_worker(job)
+    else
+      interrupt(job, "The worker was stopped.")
+      restart(job, 0)
+    end
+  end
+  return true
+end
+
+-- Act on the jobs that `given.indices` lists, and count those for which `act` returns true.
+local function each_job(act, indices)
+  local changed = 0
+  for _, index in ipairs(indices or given.indices) do
+    local job = load(given.batch .. "/" .. index)
+    if job and act(job) then changed = changed + 1 end
+  end
+  return changed
+end
+
+-- Most of a large batch is backlog that has never been offered, and so is in no index and has no
+-- events. Ending it in a few calls is five times as fast. Returns the other jobs' indices too.
+local function cancel_untouched()
+  local jobs, others, records, events = batch_key(given.batch, ":jobs"), {}, {}, {}
+  local event = cjson.encode({ what = "cancelled", time = now })
+  for place, text in ipairs(call("HMGET", jobs, unpack(given.indices))) do
+    local job, index = text and cjson.decode(text), given.indices[place]
+    if job and job.place == "backlog" and job.epoch == 0 then
+      job.place, job.state, job.finished = nil, "cancelled", now
+      local last = #records
+      records[last + 1], records[last + 2] = index, cjson.encode(job)
+      events[last + 1], events[last + 2] = index, event
+    elseif job and job.place then
+      table.insert(others, index)
+    end
+  end
+  local ended = #records / 2
+  if ended > 0 then
+    call("HSET", jobs, unpack(records))
+    call("HSET", batch_key(given.batch, ":events"), unpack(events))
+    count(given.batch, "queued", -ended)
+    count(given.batch, "cancelled", ended)
+    tally("jobs:cancelled", ended)
+    close_if_done(given.batch)
+  end
+  return ended, others
+end
+
+function commands.cancel()
+  if call("EXISTS", batch_key(given.batch)) == 0 then return 0 end
+  local changed, others = cancel_untouched()
+  changed = changed + each_job(function(job)
+    finish(job, "cancelled")
+    return true
+  end, others)
+  if changed > 0 then top_up(given.batch) end
+  return changed
+end
+
+-- Give jobs their identities under another compiler, and start the unfinished ones over in its
+-- queues. None can be claimed until `adopted`, so a caller that dies can simply be repeated.
+function commands.adopt()
+  call("HSET", batch_key(given.batch), "queues", given.queues)
+  return each_job(function(job)
+    if job.state == "succeeded" then return end
+    local place = job.place
+    leave(job)
+    stop_building(job)
+    job.identity = given.identities[tostring(job.index)]
+    if not place then return save(job) end
+    job.stage, job.output, job.started = 0, nil, nil
+    log(job, { what = "retried", note = given.note })
+    to_backlog(job, "RPUSH")
+    return true
+  end)
+end
+
+function commands.adopted()
+  call("HSET", batch_key(given.batch), "compiler", given.compiler)
+  top_up(given.batch)
+  return true
+end
+
+function commands.retry()
+  local batch = given.batch
+  local changed = each_job(function(job)
+    -- A job without an identity has no source: only a new submission can read the file again.
+    if (job.state ~= "failed" and job.state ~= "cancelled") or job.identity == "" then return end
+    job.stage, job.attempts = 0, job.attempts + 1
+    job.output, job.error, job.setbacks, job.started, job.finished = nil, nil, nil, nil, nil
+    log(job, { what = "retried" })
+    to_backlog(job, "RPUSH")
+    return true
+  end)
+  if changed == 0 then return 0 end
+  for _, part in ipairs(PARTS) do call("PERSIST", batch_key(batch, part)) end
+  call("HDEL", batch_key(batch), "finished")
+  call("ZREM", key("expiries"), batch)
+  call("SREM", key("closed"), batch)
+  call("SADD", key("open"), batch)
+  top_up(batch)
+  return changed
+end
+
+function commands.sweep()
+  if not call("SET", key("swept"), now, "NX", "PX", 1500) then return false end
+  if given.settled then
+    reap_leases()
+    reroute_unserved()
+  end
+  resend_lost()
+  release_orphaned_twins()
+  forget_expired()
+  return true
+end
+
+-- Whoever called is told which chains to send. If it dies first, `resend_lost` notices.
+local function empty_outbox()
+  local chains = {}
+  for job in due(key("outbox"), 256) do
+    local queues = {}
+    to_line(job)
+    for stage = job.stage, job.last do table.insert(queues, queue_of(job, stage)) end
+    table.insert(chains, {
+      job = job.id, stage = job.stage, epoch = job.epoch,
+      priority = priority_of(job), queues = queues,
+    })
+  end
+  return chains
+end
+
+local result = commands[command]()
+return cjson.encode({ result = result, chains = empty_outbox() })
