@@ -28,6 +28,12 @@ def queue_name(compiler: str, stage: str, target: str | None = None) -> str:
     return f"{queue_prefix(compiler)}{stage}{suffix}"
 
 
+def split_queue_name(queue: str) -> tuple[str, str, str | None]:
+    """Return the start of its compiler's fingerprint, its stage, and its target if it has one."""
+    _, compiler, stage, *target = queue.split(".", 3)
+    return compiler, stage, target[0] if target else None
+
+
 def queues_served(compiler: str, stages: Iterable[str], targets: Iterable[str]) -> list[str]:
     kinds = [None, *targets]
     return list(dict.fromkeys(queue_name(compiler, s, kind) for s in stages for kind in kinds))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from graphkiln.tasks.broker import PREFIX
 from graphkiln.tasks.jobs import STAGE_NAMES, Job, Summary, from_fields, to_fields
 from graphkiln.tasks.ledger import RedisLedger
-from graphkiln.tasks.queues import queue_name, queue_prefix, queues_served
+from graphkiln.tasks.queues import queue_name, queue_prefix, queues_served, split_queue_name
 
 _ALIVE_SECONDS = 10
 _SERVED_SECONDS = 60  # Verifications wait this long for the last worker of a target to come back.
@@ -99,7 +99,7 @@ def why_unserved(queue: str, workers: Sequence[Worker]) -> str | None:
     workers = [worker for worker in workers if not worker.draining]
     if not workers:
         return "No worker is running. Start one with `graphkiln worker`."
-    _, compiler, stage, *target = queue.split(".", 3)
+    compiler, stage, target = split_queue_name(queue)
     peers = [worker for worker in workers if queue.startswith(queue_prefix(worker.compiler))]
     if not peers:
         others = ", ".join(sorted({f"{w.compiler[:12]} ({w.release})" for w in workers}))
@@ -111,7 +111,7 @@ def why_unserved(queue: str, workers: Sequence[Worker]) -> str | None:
         return f"No worker takes the {stage} stage. Start one: `graphkiln worker --stages {stage}`."
     if not any(queue in worker.queues for worker in peers):
         return (
-            f"The last worker whose CPU runs {target[0]} has gone. Unless one comes within a "
+            f"The last worker whose CPU runs {target} has gone. Unless one comes within a "
             "minute, another tries to verify it under qemu-user."
         )
     return None

@@ -101,7 +101,8 @@ def _explain(error: GraphKilnError | HTTPException) -> Response:
     if isinstance(error, GraphKilnError):
         status = 404 if isinstance(error, RequestError) else 503
         return _respond("error", {"error": {"message": error.message, "hint": error.hint}}, status)
-    document = {"error": {"message": error.name, "hint": error.description}}
+    hint = "There is no such page." if error.code == 404 else error.description
+    document = {"error": {"message": error.name, "hint": hint}}
     response = _respond("error", document, error.code or 500)
     response.headers.extend(h for h in error.get_headers() if h[0] != "Content-Type")
     return response

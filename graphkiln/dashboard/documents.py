@@ -1,18 +1,22 @@
 """What the dashboard knows, as JSON documents. Each page shows one of them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from graphkiln.runtime.errors import RequestError
 from graphkiln.tasks import roster
 from graphkiln.tasks.jobs import STAGE_NAMES
 from graphkiln.tasks.ledger import RedisLedger
+from graphkiln.tasks.queues import split_queue_name
 from graphkiln.tasks.report import Document, status_document, summary_document
 from graphkiln.tasks.schedules import Schedule, Schedules
 from graphkiln.workers.farm import Farm
 from graphkiln.workers.runs import run_document, schedule_document
 
 _RUNS_SHOWN = 100
+_JOBS_NAMED = 200
 
 
 def redis_ledger(farm: Farm) -> RedisLedger | None:
@@ -48,13 +52,24 @@ def workers(farm: Farm) -> Document:
     return {
         "shared": farm.is_shared,
         "workers": [vars(worker) for worker in found],
+        "labels": dict(_labels(farm, found)),
         "queues": [
-            {"name": name, "depth": depth, "unserved": roster.why_unserved(name, found)}
+            dict(zip(("compiler", "stage", "target"), split_queue_name(name), strict=True))
+            | {"depth": depth, "unserved": roster.why_unserved(name, found)}
             for name, depth in sorted((ledger.depths() if ledger else {}).items())
         ],
         "stages": [_stage(name, totals) for name in STAGE_NAMES],
         "retries": totals_under("retries:", totals),
     }
+
+
+def _labels(farm: Farm, workers: Sequence[roster.Worker]) -> Iterator[tuple[str, str]]:
+    """Name the jobs that are running, whose ids say nothing to a reader."""
+    for job_id in islice((job for worker in workers for job in worker.jobs), _JOBS_NAMED):
+        batch, _, index = job_id.partition("/")
+        with suppress(RequestError):  # Its batch has just expired.
+            if found := farm.ledger.job(batch, int(index)):
+                yield job_id, found.spec.label
 
 
 def totals_under(prefix: str, totals: Mapping[str, float]) -> dict[str, int]:

@@ -38,7 +38,7 @@ def _workers(state: Document) -> Iterator[Metric]:
     slots = {"busy": busy, "idle": max(sum(worker["slots"] for worker in workers) - busy, 0)}
     depths = {stage["name"]: 0 for stage in state["stages"]}
     for queue in state["queues"]:
-        depths[queue["name"].split(".")[2]] += queue["depth"]
+        depths[queue["stage"]] += queue["depth"]
     yield GaugeMetricFamily("graphkiln_workers", "Workers alive.", len(workers))
     yield _by("state", slots, GaugeMetricFamily, "graphkiln_slots", "The workers' slots.")
     yield _by(

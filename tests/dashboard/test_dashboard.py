@@ -96,7 +96,7 @@ def test_schedules_show_their_history(farm, page):
     page.goto(f"{farm.url}/schedules")
     expect(page.locator(".notice")).to_contain_text("No scheduler is running")
     page.get_by_role("link", name="nightly").click()
-    expect(page.locator("tbody")).to_contain_text(f"passed manual {batch}")
+    expect(page.locator("tbody")).to_contain_text(f"passed 1 built, 0 cached. manual {batch}")
 
 
 def test_no_page_is_wider_than_a_phone(farm, page):

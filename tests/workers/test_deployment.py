@@ -4,9 +4,11 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from urllib.request import Request, urlopen
 
 import fsspec
 import pytest
@@ -43,7 +45,22 @@ def test_the_services_of_docker_compose_make_a_farm(tmp_path, warm):
         findings = rig.run(*services["cli"]["command"])["findings"]
         assert {finding["level"] for finding in findings if finding["subject"] != "store"} == {"ok"}
         assert rig.run("submit", rig.manifest([0]), "--wait")["state"] == "succeeded"
+        check_dashboard(rig, services["dashboard"])
         assert "hush" not in rig.log()
+
+
+def check_dashboard(rig, service):
+    port, token = str(free_port()), service["environment"]["GRAPHKILN_TOKEN"]
+
+    def here(words):
+        return [word.replace("8700", port).replace("0.0.0.0", "127.0.0.1") for word in words]
+
+    rig.start(*GRAPHKILN, *here(service["command"][1:]), GRAPHKILN_TOKEN=token)
+    check = [sys.executable, *here(service["healthcheck"]["test"][2:])]
+    until(lambda: subprocess.run(check, capture_output=True).returncode == 0, pause=0.5)
+    url = f"http://127.0.0.1:{port}/api/batches/latest"
+    with urlopen(Request(url, headers={"Authorization": f"Bearer {token}"})) as reply:
+        assert json.load(reply)["state"] == "succeeded"
 
 
 @needs("openssl")
