@@ -67,32 +67,56 @@ static void *load_code(int *descriptor) {
 
 int sched_getaffinity(int, size_t, void *);
 int memfd_create(const char *, unsigned);
+char *strsep(char **, const char *);
+char *strrchr(const char *, int);
 enum { MFD_CLOEXEC = 1, RTLD_GLOBAL = 0x100 };
 
-/* Returns the file's first or second number, or 0. */
-static int64_t read_number(const char *path, int second) {
-    char text[64] = {0}, *rest = text;
+/* Reads as much of a file as fits, as a string. It is empty if the file cannot be read. */
+static void read_text(const char *folder, const char *name, char *text, size_t size) {
+    char path[1024];
+    snprintf(path, sizeof path, "%s%s", folder, name);
     int file = open(path, O_RDONLY);
-    if (file < 0) return 0;
-    read(file, text, sizeof text - 1);
-    close(file);
-    if (second) strtoll(text, &rest, 10);
-    return strtoll(rest, 0, 10);
+    long length = file < 0 ? 0 : read(file, text, size - 1);
+    text[length > 0 ? length : 0] = 0;
+    if (file >= 0) close(file);
 }
 
-static int32_t within_quota(int32_t cores, int64_t quota, int64_t period) {
+/* No quota is "max" in version 2 of control groups, and -1 in version 1. */
+static int32_t within_quota(int32_t cores, const char *folder) {
+    char text[64], *rest;
+    read_text(folder, "/cpu.max", text, sizeof text);
+    int64_t quota = strtoll(text, &rest, 10), period = strtoll(rest, 0, 10);
+    if (!text[0]) {
+        read_text(folder, "/cpu.cfs_quota_us", text, sizeof text);
+        quota = strtoll(text, 0, 10);
+        read_text(folder, "/cpu.cfs_period_us", text, sizeof text);
+        period = strtoll(text, 0, 10);
+    }
     return quota > 0 && period > 0 && quota / period < cores ? (quota - 1) / period + 1 : cores;
 }
 
-/* The CPU affinity, within the quota of the container's control group. */
+/* Each line of `membership` is ID:CONTROLLERS:GROUP. The groups above one limit it too. */
+static int32_t within_groups(int32_t cores, const char *membership, const char *mount) {
+    char text[4096], folder[1000], *lines = text;
+    read_text(membership, "", text, sizeof text);
+    for (char *group; (group = strsep(&lines, "\n"));) {
+        strsep(&group, ":");
+        const char *controllers = strsep(&group, ":");
+        for (char *slash = group; slash;) {
+            snprintf(folder, sizeof folder, "%s/%s%s", mount, controllers, group);
+            cores = within_quota(cores, folder);
+            if ((slash = strrchr(group, '/'))) *slash = 0;
+        }
+    }
+    return cores;
+}
+
+/* The CPU affinity, within the quotas of the process's control groups. */
 static int32_t usable_cores(void) {
     uint64_t mask[64] = {0};
     int32_t cores = sched_getaffinity(0, sizeof mask, mask) != 0;
     for (int word = 0; word < 64; word++) cores += __builtin_popcountll(mask[word]);
-    const char *unified = "/sys/fs/cgroup/cpu.max";
-    cores = within_quota(cores, read_number(unified, 0), read_number(unified, 1));
-    return within_quota(cores, read_number("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", 0),
-                        read_number("/sys/fs/cgroup/cpu/cpu.cfs_period_us", 0));
+    return within_groups(cores, "/proc/self/cgroup", "/sys/fs/cgroup");
 }
 
 /* The dynamic loader knows a library by its path, so the descriptor must stay open with it. */

@@ -1,8 +1,33 @@
 import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
+from graphkiln.pipeline import export
 from graphkiln.runtime.cpu import cgroup_quotas, usable_cores
+
+QUOTA_IN_C = """
+#include <stddef.h>
+#include <stdint.h>
+#define X86_LEVEL 0
+#define CODE ""
+#include "machine.c"
+int main(int count, char **words) { return within_groups(64, words[1], words[2]); }
+"""
+
+
+@pytest.fixture(scope="module")
+def quota_in_c(tmp_path_factory):
+    """A program that exits with the cores, out of 64, that an exported library would use."""
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("needs Linux and a C compiler")
+    program = tmp_path_factory.mktemp("quota") / "quota"
+    command = ["cc", "-xc", "-", f"-I{Path(export.__file__).parent}", "-o", program, "-ldl"]
+    subprocess.run(command, input=QUOTA_IN_C, text=True, check=True)
+    return program
 
 
 @pytest.mark.parametrize(
@@ -19,11 +44,12 @@ from graphkiln.runtime.cpu import cgroup_quotas, usable_cores
         ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, []),
     ],
 )
-def test_quotas_of_both_cgroup_versions_are_read(tmp_path, membership, files, cores):
+def test_quotas_of_both_cgroup_versions_are_read(tmp_path, membership, files, cores, quota_in_c):
     for name, text in {"self": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert list(cgroup_quotas(str(tmp_path / "self"), str(tmp_path))) == cores
+    assert subprocess.call([quota_in_c, tmp_path / "self", tmp_path]) == min([64, *cores])
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
