@@ -108,8 +108,11 @@ def build(
 ) -> Built:
     """Do the work of `compile`, calling `announce` as each of `STEPS` starts."""
     location = _location(model, "model")
-    default = f"{PurePosixPath(locations.shown(location)).stem}.kiln"
-    path = locations.local(default if output is None else _location(output, "output"))
+    path = (
+        _default_output(location)
+        if output is None
+        else locations.local(_location(output, "output"))
+    )
     options = Options.model_validate(resolved.options)
     inputs = [*map(Path, options.file_digests)]
     if isinstance(data, str | os.PathLike):
@@ -129,7 +132,8 @@ def build(
     verdict = result.verdict or Verdict(False, "not asked for")
     sha256 = result.artefact
     if options.external_weights != "off":  # Which rewrites the file.
-        sha256 = hashlib.sha256(path.read_bytes()).hexdigest()
+        with path.open("rb") as file:
+            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
     return Built(path, sha256, result.cached, verdict, tuple(_idle_arguments(request)))
 
 
@@ -152,6 +156,15 @@ def check_tolerance(tolerance: object) -> None:
         isinstance(tolerance, int | float) and 0 <= tolerance < math.inf
     ):
         raise RequestError(f"The tolerance is {tolerance!r}.", "Give a number such as 1e-3.")
+
+
+def _default_output(location: str) -> Path:
+    name = PurePosixPath(locations.shown(location))
+    if name.suffix == ".kiln":
+        raise RequestError(
+            f"{name.name} is already compiled.", "Give its ONNX or TensorFlow source."
+        )
+    return Path(f"{name.stem}.kiln")
 
 
 def _idle_arguments(request: stages.Request) -> Iterator[str]:

@@ -38,7 +38,7 @@ class Batch:
     def fetch(self, folder: str | os.PathLike[str]) -> dict[str, Any]:
         """Write the models built so far and report.json into a folder; return the report."""
         with open_farm() as farm:
-            return farm.status(self.id, Path(folder))
+            return farm.status(self.id, Path(folder).expanduser())
 
     def cancel(self) -> int:
         """Cancel the jobs that have not ended, and return how many they were."""
@@ -53,6 +53,9 @@ def submit(manifest: str | os.PathLike[str], *, priority: Priority | None = None
     """
     if priority not in (None, *PRIORITIES):
         raise RequestError(f"There is no priority {priority!r}.", "Choose high, normal or low.")
+    if not isinstance(manifest, str | os.PathLike):
+        hint = "Save it as YAML or JSON, and give the file's path."
+        raise RequestError(f"The manifest is a {type(manifest).__name__}.", hint)
     expansion = expand_manifest(manifest)
     batch = new_batch_id()
     with open_farm() as farm, farm.attending(batch):

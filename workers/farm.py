@@ -8,7 +8,7 @@ from pathlib import Path
 
 import redis
 
-from graphkiln.runtime.errors import UnreachableError
+from graphkiln.runtime.errors import RequestError, UnreachableError
 from graphkiln.store import Store, open_store, upkeep
 from graphkiln.tasks import roster
 from graphkiln.tasks.broker import Broker
@@ -53,8 +53,14 @@ class Farm(ABC):
 
     def find(self, batch: str) -> str:
         """Return a batch's id. `latest` stands for the newest."""
-        newest = self.ledger.batches(1) if batch == "latest" else []
-        return newest[0].id if newest else self.ledger.summary(batch).id
+        if batch != "latest":
+            return self.ledger.summary(batch).id
+        if newest := self.ledger.batches(1):
+            return newest[0].id
+        raise RequestError(
+            "No batch has been submitted here, or its records have expired.",
+            hint="`graphkiln submit MANIFEST` starts one. GRAPHKILN_BROKER chooses the farm.",
+        )
 
     def status(self, batch: str, folder: Path | None = None) -> Document:
         """Return the status document. A `folder` receives it too, with the models built so far."""

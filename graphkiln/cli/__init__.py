@@ -8,6 +8,7 @@ from pkgutil import resolve_name
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from graphkiln import __version__
 from graphkiln.cli.output import print_error, print_json
@@ -46,7 +47,7 @@ COMMANDS: dict[str, dict[str, str]] = {
         "doctor": "farm:doctor",
     },
 }
-"""Commands by help panel. Each is a function or a `typer.Typer` in a module of this package.
+"""Commands by section of the help. Each is a function or a `typer.Typer` in this package.
 
 `--help` imports them all, so they import the compiler and the farm inside their functions.
 """
@@ -81,7 +82,7 @@ def _run(arguments: list[str]) -> int:
     except typer.Abort:
         return 130
     except typer.TyperException as error:
-        known = any(arguments[0] in panel for panel in COMMANDS.values())
+        known = any(arguments[0] in section for section in COMMANDS.values())
         command = f"graphkiln {arguments[0]}" if known else "graphkiln"
         raise RequestError(error.format_message(), f"See `{command} --help`.") from None
     except MemoryError:
@@ -94,23 +95,33 @@ def _run(arguments: list[str]) -> int:
     return status if isinstance(status, int) else 0
 
 
+class _Sections(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for title, names in COMMANDS.items():
+            listed = [(name, self.commands[name]) for name in names if name in self.commands]
+            rows = [(name.ljust(9), command.get_short_help_str(200)) for name, command in listed]
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
+
 def _application(wanted: str) -> Any:
     """Build the application with the wanted command alone, or else with all of them."""
-    rows = [(panel, *row) for panel, commands in COMMANDS.items() for row in commands.items()]
-    chosen = [row for row in rows if row[1] == wanted]
+    rows = [row for commands in COMMANDS.values() for row in commands.items()]
+    chosen = [row for row in rows if row[0] == wanted]
     app = typer.Typer(
-        rich_markup_mode=None if chosen else "rich",  # Boxes leave too little room for flags.
+        cls=_Sections,
+        rich_markup_mode=None,  # Boxes leave too little room for flags.
         callback=_root,
         add_completion=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for panel, name, place in chosen or rows:
+    for name, place in chosen or rows:
         command = resolve_name(f"{__name__}.{place}")
         if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name, rich_help_panel=panel)
+            app.add_typer(command, name=name)
         else:
             settings = _OWN_PARSER if name == "atc" else None
-            app.command(name, rich_help_panel=panel, context_settings=settings)(command)
+            app.command(name, context_settings=settings)(command)
     return typer.main.get_command(app)
 
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 Folder = Annotated[
     Path | None,
-    typer.Option("-o", "--output", help="Wait, and write the models and report.json here."),
+    typer.Option("--output", "-o", help="Wait, and write the models and report.json here."),
 ]
 Junit = Annotated[Path | None, typer.Option(help="Write a JUnit report to this file.")]
 
@@ -131,7 +131,7 @@ def wait(
 
 
 def fetch(
-    folder: Annotated[Path, typer.Option("-o", "--output", help="The folder to write.")],
+    folder: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
     batch: Annotated[str | None, typer.Argument(help="A batch's id, or `latest`.")] = None,
     channel: Annotated[str | None, typer.Option(help="A schedule's last good models.")] = None,
     as_json: Json = False,
@@ -186,7 +186,8 @@ def cancel(batch: BatchId, as_json: Json = False) -> None:
             print(to_json(farm.status(batch)), end="")
         else:
             counts = tally(farm.ledger.summary(batch).counts)
-            out.print(f"Jobs cancelled: {count}. Batch {batch}: {counts}.", soft_wrap=True)
+            done = f"Jobs cancelled: {count}." if count else "It had already ended."
+            out.print(f"{done} Batch {batch}: {counts}.", soft_wrap=True)
 
 
 def follow(farm: "Farm", batch: str, timeout: float | None = None) -> None:

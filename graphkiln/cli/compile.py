@@ -10,13 +10,15 @@ import typer
 
 from graphkiln.cli.arguments import DataFile, Json, Tolerance
 from graphkiln.cli.inspect import count_engines, print_description
-from graphkiln.cli.output import out, print_json, print_note, progress
+from graphkiln.cli.output import noting_if_slow, out, print_json, print_note, progress
 from graphkiln.runtime.errors import RequestError
 from graphkiln.tasks.units import show_bytes
 
 if TYPE_CHECKING:
     from graphkiln.api import Built
     from graphkiln.pipeline.options.parse import Resolved
+
+_WHY_SLOW = "Still compiling. The first model for a target also builds the kernels that it uses."
 
 
 def _repeatable(flag: str, form: str, meaning: str) -> Any:
@@ -86,7 +88,15 @@ def build_with_progress(
     started = time.perf_counter()
     for note in resolved.notes:
         print_note(note)
-    with progress(api.STEPS) as announce:
+    with progress(api.STEPS) as show, noting_if_slow(_WHY_SLOW) as slow:
+
+        def announce(step: str) -> None:
+            show(step)
+            if step == "build" and slow.ident is None:
+                slow.start()
+            elif step == "verify":
+                slow.cancel()
+
         built = api.build(model, output, resolved, announce=announce, **keywords)
     description = read_description(built.path)
     for note in (*built.notes, *description.notes):

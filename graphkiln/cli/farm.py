@@ -24,7 +24,7 @@ Check = Annotated[
 def worker(
     concurrency: Annotated[
         int | None,
-        typer.Option("-c", "--concurrency", min=1, max=_MOST_SLOTS, help="Slots. Default: cores."),
+        typer.Option("--concurrency", "-c", min=1, max=_MOST_SLOTS, help="Slots. Default: cores."),
     ] = None,
     autoscale: Annotated[
         str | None, typer.Option(metavar="MAX,MIN", help="Follow the depth of the queues.")

@@ -1,6 +1,7 @@
 """How commands speak: results on standard output, progress and errors on standard error."""
 
 import json
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from graphkiln.runtime.errors import GraphKilnError
+
+_SLOW_SECONDS = 4
 
 
 class _Console(Console):
@@ -67,3 +70,13 @@ def progress(steps: Sequence[str]) -> Iterator[Callable[[str], None]]:
     with Progress(*columns, console=err, transient=True) as bar:
         task = bar.add_task("", total=len(steps))
         yield lambda step: bar.update(task, description=step, completed=steps.index(step))
+
+
+@contextmanager
+def noting_if_slow(note: str) -> Iterator[threading.Timer]:
+    """Yield a timer. Once started, it prints the note unless it is cancelled within seconds."""
+    timer = threading.Timer(_SLOW_SECONDS, print_note, [note])
+    try:
+        yield timer
+    finally:
+        timer.cancel()

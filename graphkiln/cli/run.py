@@ -2,7 +2,6 @@
 
 import json
 import time
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,6 +9,7 @@ import typer
 
 from graphkiln.cli.arguments import DataFile, Json, KilnFile
 from graphkiln.cli.output import out, print_json, print_note, table
+from graphkiln.runtime.errors import RequestError
 
 if TYPE_CHECKING:
     from graphkiln.runtime import Model
@@ -31,8 +31,8 @@ def run(
 
     if output is not None:
         check_destination(output, model, Path(data or model))
-    with closing(load(model, threads=threads)) as loaded:
-        feeds = {} if data is None else read_data(data)
+    with load(model, threads=threads) as loaded:
+        feeds = _no_feeds(loaded) if data is None else read_data(data)
         started = time.perf_counter()
         results = loaded.run(feeds)
         seconds = time.perf_counter() - started
@@ -50,6 +50,18 @@ def run(
     out.print(listing)
     saved = "Give -o OUT.npz to save the outputs." if output is None else f"Wrote {output}"
     out.print(f"The first run took {seconds * 1e3:.1f} ms. {saved}", soft_wrap=True)
+
+
+def _no_feeds(model: "Model") -> dict[str, Any]:
+    from graphkiln.runtime.signature import is_optional
+
+    if names := [repr(port.name) for port in model.inputs if not is_optional(port)]:
+        raise RequestError(
+            f"The model's inputs are missing: {', '.join(names)}.",
+            hint="Save them by name with numpy.savez, and give --data FILE.npz. "
+            "`graphkiln bench` runs a model on generated inputs.",
+        )
+    return {}
 
 
 def _write_profile(model: "Model", feeds: dict[str, Any], path: Path) -> None:

@@ -1,6 +1,8 @@
 """Loading and running a .kiln file."""
 
 import operator
+import os
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -12,12 +14,14 @@ from . import native, schema
 from .arrays import Array
 from .container import PROVENANCE, Container, FilePath, Kind
 from .cpu import usable_cores
-from .description import Description, Gear
-from .dumps import Dumper
+from .description import Description, Gear, Port
+from .dumps import Dumper, is_dump
 from .errors import RequestError
 from .program import Program
 from .variants import check_cpu, choose_variant
 from .weights import Weights, open_weights
+
+_DIGEST = re.compile("[0-9a-fA-F]{64}")
 
 
 class Model:
@@ -29,12 +33,22 @@ class Model:
         self._encoded_description = container.read(Kind.DESCRIPTION)
         outline = schema.decode(self._encoded_description, skip=PROVENANCE)
         check_cpu(self.path, outline)
-        self.dumper = Dumper.asked_for(outline.options)
+        self._first_gear = outline.gears[0]
+        self._dumper = Dumper.asked_for(outline.options)
         self._program: Program | None = Program(container, weights, outline, threads)
 
     @cached_property
     def description(self) -> Description:
         return schema.decode(self._encoded_description)
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        """Each input's name, dtype and shape. With gears, the shapes are those of the first."""
+        return self._first_gear.inputs
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return tuple(port for port in self._first_gear.outputs if not is_dump(port.name))
 
     def run(
         self, inputs: Mapping[str, Any], out: Mapping[str, Array] | None = None
@@ -46,19 +60,7 @@ class Model:
         program = self._program or self._refuse_closed()
         call, values = program.prepare(inputs)
         outputs = program.run(call, values, out)
-        return self.dumper.take(outputs) if self.dumper else outputs
-
-    def profile(self, inputs: Mapping[str, Any]) -> tuple[Gear, Array]:
-        """Run once. Return the gear used, and a start and an end in nanoseconds for each task.
-
-        Both are 0 for a task that did not run.
-        """
-        program = self._program or self._refuse_closed()
-        call, values = program.prepare(inputs)
-        gear = self.description.gears[call.number]
-        times = np.zeros((len(gear.tasks), 2), np.int64)
-        program.run(call, values, profile=times)
-        return gear, times
+        return self._dumper.take(outputs) if self._dumper else outputs
 
     def close(self) -> None:
         """Free the model's memory, code and threads, as soon as the runs in progress end."""
@@ -85,11 +87,37 @@ def load(path: FilePath, threads: int | None = None, sha256: str | None = None) 
     `sha256` is the file's digest, which is then checked before any of its code is loaded.
     """
     count = _count_threads(threads)
+    if not isinstance(path, str | os.PathLike):
+        raise RequestError(f"The model is a {type(path).__name__}.", "Give a .kiln file's path.")
+    if sha256 is not None and not (isinstance(sha256, str) and _DIGEST.fullmatch(sha256)):
+        hint = "Give the 64 hexadecimal digits of the job's `sha256` in report.json."
+        raise RequestError(f"sha256 cannot be {sha256!r}.", hint)
     with Container(choose_variant(Path(path)) if Path(path).is_dir() else path) as container:
         if sha256 is not None:
             container.check_digest(sha256)
         with open_weights(container, check_digest=sha256 is not None) as weights:
             return Model(container, weights, count)
+
+
+# These two are for GraphKiln's own tools, and so are kept out of the released class.
+
+
+def time_tasks(model: Model, inputs: Mapping[str, Any]) -> tuple[Gear, Array]:
+    """Run once. Return the gear used, and a start and an end in nanoseconds for each task.
+
+    Both are 0 for a task that did not run.
+    """
+    program = model._program or model._refuse_closed()
+    call, values = program.prepare(inputs)
+    gear = model.description.gears[call.number]
+    times = np.zeros((len(gear.tasks), 2), np.int64)
+    program.run(call, values, profile=times)
+    return gear, times
+
+
+def keep_dumps_as_outputs(model: Model) -> None:
+    """Make a debugging build return its dumps, and write no files."""
+    model._dumper = None
 
 
 def _count_threads(threads: int | None) -> int:

@@ -22,7 +22,7 @@ def check_cpu(path: Path, description: Description) -> None:
 
 def choose_variant(folder: Path) -> Path:
     """Choose among files that differ only in their target the most demanding one that runs."""
-    variants = {path: _outline(path) for path in sorted(folder.glob("*.kiln"))}
+    variants = {path: _outline(path) for path in sorted(folder.glob("[!.]*.kiln"))}
     if not variants:
         raise ModelError(
             f"There is no .kiln file in {folder}.",

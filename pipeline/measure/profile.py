@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.runtime.description import Task
-from graphkiln.runtime.model import Model
+from graphkiln.runtime.model import Model, time_tasks
 
 _MOST_RUNS = 200
 
@@ -69,11 +69,11 @@ class Profile:
 
 
 def profile_model(model: Model, inputs: Mapping[str, Any], seconds: float = 1.0) -> Profile:
-    gear, _ = model.profile(inputs)  # The first run pays for page faults.
+    gear, _ = time_tasks(model, inputs)  # The first run pays for page faults.
     deadline = time.perf_counter() + seconds
-    runs = [model.profile(inputs)[1] for _ in range(3)]
+    runs = [time_tasks(model, inputs)[1] for _ in range(3)]
     while len(runs) < _MOST_RUNS and time.perf_counter() < deadline:
-        runs.append(model.profile(inputs)[1])
+        runs.append(time_tasks(model, inputs)[1])
 
     durations = np.diff(runs, axis=2)[:, :, 0]
     medians = np.median(durations, axis=0) / 1e9

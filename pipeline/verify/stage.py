@@ -32,6 +32,7 @@ from graphkiln.runtime import Model, cpu, load, read_description
 from graphkiln.runtime.description import Gear
 from graphkiln.runtime.dumps import without_dumps
 from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.model import keep_dumps_as_outputs
 from graphkiln.store import Key, Store
 
 if TYPE_CHECKING:
@@ -96,7 +97,7 @@ class _Undebugged:
     def __init__(self, model: Runnable) -> None:
         self._model = model
         if isinstance(model, Model):
-            model.dumper = None
+            keep_dumps_as_outputs(model)
 
     def run(self, feeds: Arrays) -> Arrays:
         try:

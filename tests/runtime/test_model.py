@@ -13,6 +13,7 @@ from graphkiln.runtime import load
 from graphkiln.runtime.arrays import address
 from graphkiln.runtime.description import Port
 from graphkiln.runtime.errors import InputError, ModelError, RequestError
+from graphkiln.runtime.model import time_tasks
 from tests.runtime.handmade import HOST, WEIGHTS, adder, rows, write
 
 
@@ -126,7 +127,7 @@ def test_the_callers_buffers_are_filled_if_they_fit(files, kind):
 
 def test_the_profile_times_each_task(files):
     with load(files["gears"]) as model:
-        gear, times = model.profile({"x": rows(4)})
+        gear, times = time_tasks(model, {"x": rows(4)})
     assert gear.entry == "add_4"
     assert 0 < times[0, 0] <= times[0, 1]
 
@@ -193,6 +194,19 @@ def test_the_digest_is_checked(files):
     load(files["static"], sha256=digest.upper()).close()
     with pytest.raises(ModelError, match=f"has the SHA-256 {digest}"):
         load(files["static"], sha256="0" * 64)
+    for wrong in ("", digest[:12], bytes.fromhex(digest)):
+        with pytest.raises(RequestError, match="64 hexadecimal"):
+            load(files["static"], sha256=wrong)
+
+
+def test_a_model_names_its_inputs_and_outputs(files):
+    with load(files["dynamic"]) as model:
+        ports = [(port.name, port.dtype, port.shape) for port in model.inputs + model.outputs]
+    assert ports == [
+        ("x", "float32", ("n", 3)),
+        ("bias", "float32", (3,)),
+        ("y", "float32", ("n", 3)),
+    ]
 
 
 @pytest.mark.parametrize("threads", [0, -1, 1.5, "2", 257])
@@ -211,6 +225,7 @@ def test_a_folder_gives_the_most_demanding_variant_that_runs(tmp_path):
 
     write(tmp_path / "b.kiln", adder(2), target=replace(HOST, cpu_features=()))
     write(tmp_path / "c.kiln", adder(2), options='{"target": "other"}')
+    (tmp_path / "._c.kiln").write_text("What macOS leaves beside a file that it copies.")
     assert load(tmp_path).path.name == "c.kiln"
 
     write(tmp_path / "d.kiln", adder(4), options='{"dims": {"n": 4}}')

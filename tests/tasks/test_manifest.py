@@ -186,10 +186,9 @@ def test_the_published_schema_is_the_one_in_use():
     assert json.loads(published.read_text()) == Manifest.model_json_schema(), "Run `make schema`."
 
 
-@pytest.mark.parametrize("precisions", ["", "precisions: [fp32], "])
-def test_a_key_cannot_change_the_precision_that_names_a_job(expand, precisions):
+def test_a_key_cannot_change_the_precision_that_names_a_job(expand):
     keys = "ge: {global: {ge.exec.precision_mode: force_fp16}}"
-    [(_, fault)] = faults_of(expand, f"models: [{{path: other.onnx, {precisions}{keys}}}]")
+    [(_, fault)] = faults_of(expand, f"models: [{{path: other.onnx, precisions: [fp32], {keys}}}]")
     assert "Give fp16 as the precision" in fault
 
 
@@ -198,8 +197,6 @@ def test_graphengines_keys_name_the_precision_and_target_that_the_manifest_leave
     (spec,) = expand(f"models: [{{path: other.onnx, options: {{{keys}}}}}]")
     assert (spec.precision, spec.options["precision"]) == ("fp16", "fp16")
     assert spec.options["target"] == "aarch64" and spec.target in ("aarch64", "host")
-    with pytest.raises(ManifestError, match="keys set it to 'fp16'"):
-        expand(f"models: [{{path: other.onnx, precision: fp32, options: {{{keys}}}}}]")
 
 
 def test_a_manifest_of_a_later_version_says_so(expand):

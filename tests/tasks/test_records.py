@@ -214,7 +214,7 @@ def test_a_submitter_that_dies_leaves_no_batch(desk, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         desk.open("b", range(10))
     assert desk.records.batches(10) == []
-    assert all(desk.records.redis.ttl(key) > 0 for key in desk.records.redis.scan_iter())
+    assert all(desk.records.redis.ttl(key) > 0 for key in desk.records.redis.keys(f"{PREFIX}*"))
 
 
 def test_records_expire_once_the_batch_has_ended(desk, monkeypatch):

@@ -107,6 +107,17 @@ def test_plan_and_diff_name_the_input_that_changed(farm, cli):
     ]
 
 
+def test_a_large_batch_is_summed_up_without_listing_its_jobs(farm, cli):
+    copies = [{"path": 15, "name": f"copy{n}", "verify": False} for n in range(41)]
+    batch = graphkiln.submit(farm.manifest([*copies, "absent\x1bc.onnx"]))
+    batch.wait()
+    shown = cli("status", batch.id).out
+    assert "copy" not in shown and "absent\\x1bc/default" in shown and "\x1b" not in shown
+    assert "unverified: Verification was switched off" in shown
+    assert "failed: 1 built, 40 cached, 1 failed" in shown
+    assert "copy40" in cli("status", batch.id, "--all").out
+
+
 def test_identical_jobs_in_flight_are_built_once(farm):
     manifest = farm.manifest([{"path": 20, "name": f"copy{n}"} for n in range(4)])
     batches = [graphkiln.submit(manifest) for _ in range(2)]
