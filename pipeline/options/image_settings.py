@@ -50,7 +50,7 @@ def image_settings(*images: Mapping[str, Any]) -> NDArray[np.float32]:
 
 def settings_row(image: Image, size: tuple[Any, Any], window: tuple[Any, Any]) -> list[float]:
     """Sizes that are not known at compile time are written as 0."""
-    order = [1, 2, 3, 0] if image.alpha_first and image.format == "xrgb8888" else [0, 1, 2, 3]
+    order = [1, 2, 3, 0] if image.alpha_first else [0, 1, 2, 3]
     if image.swap_channels:
         first = 1 if image.format == "yuv420sp" else 0
         order[first], order[2] = order[2], order[first]

@@ -96,6 +96,8 @@ def _check_colours(image: Image, channels: int) -> None:
         raise Misfit(f"mean and scale need one number, or {channels}")
     if image.matrix is None and any((*image.input_bias, *image.output_bias)):
         raise Misfit("input_bias and output_bias need a matrix")
+    if image.alpha_first and image.format != "xrgb8888":
+        raise Misfit("alpha_first needs the format xrgb8888")
     if image.format == "yuv400" and (image.matrix or image.swap_channels):
         raise Misfit("yuv400 has no colours to convert or swap")
 

@@ -56,7 +56,8 @@ def _items(value: Any) -> list[Any]:
 
 
 def _dimension(value: Any) -> int | str:
-    if value is None or _integer(value) == -1 or (isinstance(value, str) and value == "?"):
+    # Keras prints a free size as None. Taken for a name, it would tie all such sizes together.
+    if _integer(value) == -1 or str(value) in ("None", "null", "?"):
         return -1
     if isinstance(value, str) and re.fullmatch(r"[^\W\d].*", value):
         return value
@@ -70,6 +71,8 @@ def _shape(value: Any) -> list[int | str]:
 
 
 def _sizes(value: Any) -> int | list[int] | str:
+    if value is None:  # YAML reads {batch: 1,2} as a size for `batch`, and none for `2`.
+        raise ValueError("no size is given (in YAML, write gears in brackets: [1, 2])")
     if isinstance(value, str) and (span := _range(value)) is not None:
         return span
     sizes = [_size(item) for item in _items(value)]

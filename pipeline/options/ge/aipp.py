@@ -129,6 +129,8 @@ def images(ge: Settings) -> Plain:
         if name in by_input:
             raise file.bad(place, "its input has a block already", "Set related_input_rank.")
         _check(file, place, block, has_image_gears="ge.dynamicImageSize" in ge)
+        if block.ax_swap_switch and block.input_format != "XRGB8888_U8":
+            ge.notes.append(f"{file.path}: ax_swap_switch has no effect without XRGB8888_U8.")
         dynamic = block.aipp_mode == "dynamic"
         image = {"dynamic_bytes": block.max_src_image_size} if dynamic else _static(block)
         by_input[name] = {**image, "layout": ge["input_format"] or "auto"}
@@ -167,7 +169,7 @@ def _static(block: _Block) -> Plain:
     image: Plain = {
         "format": _FORMATS[block.input_format or ""],
         "swap_channels": block.rbuv_swap_switch,
-        "alpha_first": block.ax_swap_switch,
+        "alpha_first": block.ax_swap_switch and block.input_format == "XRGB8888_U8",
         "mean": [mean + least for mean, least in means],
         "scale": block.series("var_reci_chn_", 4),
     }
