@@ -9,12 +9,12 @@ export PATH := $(BIN):$(PATH):$(CURDIR)/.tools/bin
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: help install redis demo test lint format schema wheel-check docs-check clean
+.PHONY: help install redis demo test lint format docs docs-check wheel-check clean
 .PHONY: tensorflow-check runtime-check test-aarch64 corpus benchmarks
-.PHONY: random-graphs conformance node-tests operators
+.PHONY: random-graphs conformance node-tests
 
 help: ## List the targets.
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-17s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 install: $(INSTALLED) ## Install GraphKiln and the development tools into .venv.
 
@@ -47,8 +47,12 @@ format: $(INSTALLED) ## Format the code and sort its imports.
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
 
-schema: $(INSTALLED) ## Write docs/batch.schema.json from the manifest's models.
+docs: $(INSTALLED) ## Write the manual's tables of options and operators, and the manifest's schema.
+	$(BIN)/python -m scripts.write_tables
 	$(BIN)/python -m graphkiln.tasks.manifest_schema > docs/batch.schema.json
+
+docs-check: $(INSTALLED) redis ## Run the manual's examples, and follow its links.
+	$(BIN)/python -m scripts.check_docs
 
 wheel-check: $(INSTALLED) ## Install from a wheel and from git, and run a batch outside the checkout.
 	scripts/check-install $(BIN)/python
@@ -64,9 +68,6 @@ test-aarch64: $(INSTALLED) ## Run the kernels' tests under qemu-user.
 
 node-tests: $(INSTALLED) ## Run all of ONNX's node tests; pytest runs a sample.
 	$(BIN)/python -m benchmarks.node_tests -j 2
-
-operators: $(INSTALLED) ## Write the table in docs/operators.md from the lowerings.
-	$(BIN)/python -m benchmarks.operator_table
 
 random-graphs: $(INSTALLED) ## Check 5,000 random graphs against ONNX Runtime.
 	$(BIN)/python -m tests.random_graphs 5000
@@ -86,9 +87,6 @@ benchmarks: $(INSTALLED) ## Measure beside the peers, and rewrite docs/benchmark
 	$(PYTHON) -m venv build/iree
 	build/iree/bin/pip install --quiet --requirement benchmarks/requirements-iree.txt
 	$(BIN)/python -m benchmarks all --iree build/iree --write
-
-docs-check: $(INSTALLED) ## Run the examples in the docs.
-	$(BIN)/python scripts/check-docs docs/getting-started.md docs/architecture.md
 
 clean: ## Remove the environment and all that was built. The store stays.
 	rm -rf $(VENV) .tools build dist out .*_cache .hypothesis

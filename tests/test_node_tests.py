@@ -2,7 +2,7 @@
 
 import zlib
 
-from benchmarks import node_tests, operator_table
+from benchmarks import node_tests
 
 ONE_IN = 72
 
@@ -13,7 +13,3 @@ def test_the_sample_gives_no_wrong_value_and_nearly_all_of_it_is_native():
     assert not [outcome for outcome in outcomes if outcome.kind in node_tests.FAULTS]
     others = [outcome for outcome in outcomes if outcome.kind != "native"]
     assert len(others) <= len(cases) // 10, others
-
-
-def test_the_table_of_operators_is_current():
-    assert operator_table.PAGE.read_text() == operator_table.current_page(), "Run: make operators"

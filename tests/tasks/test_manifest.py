@@ -183,7 +183,7 @@ def test_names_stay_apart_and_inside_the_folder(name, other):
 
 def test_the_published_schema_is_the_one_in_use():
     published = Path(__file__).parents[2] / "docs/batch.schema.json"
-    assert json.loads(published.read_text()) == Manifest.model_json_schema(), "Run `make schema`."
+    assert json.loads(published.read_text()) == Manifest.model_json_schema(), "Run `make docs`."
 
 
 def test_a_key_cannot_change_the_precision_that_names_a_job(expand):

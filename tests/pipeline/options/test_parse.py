@@ -1,5 +1,4 @@
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,7 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphkiln.pipeline.options.faults import OptionsError
-from graphkiln.pipeline.options.listing import with_tables
 from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.options.parse import parse_options, resolve_options
 
@@ -122,13 +120,6 @@ def test_any_value_is_refused_or_takes_a_form_that_is_stable(name, value):
         assert resolve_options(options=options).options == options
 
 
-@pytest.mark.parametrize("page", ["options.md", "graphengine-keys.md"])
-def test_the_tables_in_the_docs_are_up_to_date(page):
-    text = (Path(__file__).parents[3] / "docs" / page).read_text("utf-8")
-    assert "<!-- generated" in text
-    assert text == with_tables(text), "Run: python -m graphkiln.pipeline.options.listing docs"
-
-
 @pytest.mark.parametrize(
     "keywords",
     [
@@ -153,3 +144,8 @@ def test_keywords_may_repeat_the_defaults_or_agree_with_keys():
     keys = {"precision_mode": "force_fp16", "ge.host_env_os": "linux", "ge.host_env_cpu": "x86_64"}
     wanted = {"precision": "fp16", "target": "x86-64-v2"}
     assert resolve_options(**wanted, options=keys).options == wanted
+
+
+@pytest.mark.parametrize("shape", ["(None, None, 3)", "?,null,3", [None, "None", 3]], ids=repr)
+def test_none_is_a_free_size_and_no_name(shape):
+    assert plain(shapes={"x": shape}) == {"shapes": {"x": [-1, -1, 3]}}
