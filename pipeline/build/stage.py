@@ -1,7 +1,6 @@
 """The model build, from a fused program to the bytes of a .kiln file."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
 
 from graphkiln import __version__
@@ -11,7 +10,7 @@ from graphkiln.pipeline.build.units import with_offsets, write_code
 from graphkiln.pipeline.build.variants import LastVariant
 from graphkiln.pipeline.build.weights import WeightTable
 from graphkiln.pipeline.codegen.ir.trace import Settings
-from graphkiln.pipeline.codegen.library import compile_model
+from graphkiln.pipeline.codegen.library import compiling
 from graphkiln.pipeline.codegen.targets import find_target
 from graphkiln.pipeline.codegen.toolchain import link
 from graphkiln.pipeline.graph.codec import load_program
@@ -30,8 +29,8 @@ def build(previous: Key, options: Options, store: Store) -> Entry:
     last = LastVariant(program.source_sha256, options, store)
     weights = WeightTable(plans, last)
     code = write_code(plans, weights.numbers)
-    with ThreadPoolExecutor(1) as background:  # Clang works while the weights are packed.
-        objects = background.submit(compile_model, code.units, code.kernels, target, store)
+    # Clang works while the weights are packed.
+    with compiling(code.units, code.kernels, target, store) as objects:
 
         def finish() -> tuple[Description, bytes, bytes]:
             described, serialised = _pack_functions(functions, program.framework, options)
@@ -45,7 +44,7 @@ def build(previous: Key, options: Options, store: Store) -> Entry:
                 functions=described,
                 notes=tuple(program.notes),
             )
-            driver, *others = objects.result()
+            driver, *others = objects()
             driver = with_offsets(driver, list(weights.offsets.values()))
             return description, link([driver, *others], target), serialised
 

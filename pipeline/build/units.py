@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from graphkiln.pipeline.build.driver import Driver
 from graphkiln.pipeline.build.plan import Plan
+from graphkiln.pipeline.codegen.toolchain import UNOPTIMISED
 
 _LOOPS_PER_UNIT = 24  # Starting clang costs about as much as compiling two loops.
 _BLANK = int.from_bytes(b"(offset)", "little")
@@ -36,15 +37,7 @@ def write_code(plans: Sequence[Plan], weights: Mapping[Hashable, int]) -> ModelC
     headers = [f'#include "{name}.h"' for name in ("driver", "scalar", *sorted(kernels))]
     declarations = [f"kiln_loop {name};" for name in loops.values()]
     # The driver only makes calls, and compiles several times faster unoptimised.
-    units = [
-        [
-            *headers,
-            *declarations,
-            _blank_offsets(len(weights)),
-            "#pragma clang optimize off",
-            *drivers,
-        ]
-    ]
+    units = [[UNOPTIMISED, *headers, *declarations, _blank_offsets(len(weights)), *drivers]]
     texts = [text.replace("NAME", name) for text, name in loops.items()]
     for start in range(0, len(texts), _LOOPS_PER_UNIT):
         units.append(['#include "scalar.h"', *texts[start : start + _LOOPS_PER_UNIT]])

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -30,16 +31,35 @@ def link_model(
     The kernel `x` is kernels/x.c. Including its header x.h is another way to ask for it.
     A source in several parts is compiled in parallel.
     """
-    return link(compile_model(source, kernels, target, store), target, resident_as=resident_as)
+    units = [source] if isinstance(source, str) else source
+    with compiling(units, kernels, target, store) as objects:
+        return link(objects(), target, resident_as=resident_as)
 
 
-def compile_model(
-    source: str | Sequence[str], kernels: Collection[str], target: Target, store: Store
-) -> list[bytes]:
-    """Return the objects that `link_model` links, with those of `source` first."""
-    units = [source] if isinstance(source, str) else list(source)
-    units += [_read(f"{name}.c") for name in _needed_kernels(units, {*kernels, *_ALWAYS})]
-    return _compile_units(units, target, store)
+@contextmanager
+def compiling(
+    units: Sequence[str], kernels: Collection[str], target: Target, store: Store
+) -> Iterator[Callable[[], list[bytes]]]:
+    """Start clang on what the store lacks, and give a function that waits for the objects.
+
+    They are those of the units, in order, and then those of the kernels.
+    """
+    texts = [*units, *(_read(f"{name}.c") for name in _needed_kernels(units, {*kernels, *_ALWAYS}))]
+    keys = {text: _cache_key(text, target) for text in texts}
+    stored = {text: store.get(entry.key) for text in keys if (entry := store.lookup(keys[text]))}
+
+    def make(text: str) -> bytes:
+        code = compile_object(text, target)
+        store.remember(keys[text], Entry(store.put(code)))
+        return code
+
+    threads = ThreadPoolExecutor(usable_cores())
+    try:
+        longest_first = sorted(keys.keys() - stored.keys(), key=len, reverse=True)
+        jobs = {text: threads.submit(make, text) for text in longest_first}
+        yield lambda: [stored.get(text) or jobs[text].result() for text in texts]
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 def _needed_kernels(units: Iterable[str], named: Collection[str]) -> list[str]:
@@ -54,21 +74,8 @@ def _needed_kernels(units: Iterable[str], named: Collection[str]) -> list[str]:
     return sorted(needed)
 
 
-def _compile_units(units: Sequence[str], target: Target, store: Store) -> list[bytes]:
-    keys = [_cache_key(unit, target) for unit in units]
-    objects = {key: store.get(entry.key) for key in keys if (entry := store.lookup(key))}
-    missing = {key: unit for key, unit in zip(keys, units, strict=True) if key not in objects}
-    longest_first = sorted(missing, key=lambda key: -len(missing[key]))
-    with ThreadPoolExecutor(usable_cores()) as threads:
-        compiled = threads.map(lambda key: compile_object(missing[key], target), longest_first)
-        for key, code in zip(longest_first, compiled, strict=True):
-            store.remember(key, Entry(store.put(code)))
-            objects[key] = code
-    return [objects[key] for key in keys]
-
-
 def _cache_key(unit: str, target: Target) -> Key:
-    headers = {name: _read(name) for name in _headers(unit)}
+    headers = {name: _digest(name) for name in _headers(unit)}
     text = json.dumps(["object", compiler_identity(target), unit, headers], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
 
@@ -80,8 +87,18 @@ def _headers(text: str) -> set[str]:
     while pending:
         if (name := pending.pop()) not in found:
             found.add(name)
-            pending += _INCLUDE.findall(_read(name))
+            pending += _includes(name)
     return found
+
+
+@cache
+def _includes(name: str) -> list[str]:
+    return _INCLUDE.findall(_read(name))
+
+
+@cache
+def _digest(name: str) -> str:
+    return hashlib.sha256(_read(name).encode()).hexdigest()
 
 
 @cache

@@ -13,6 +13,9 @@ from graphkiln.runtime.errors import BuildError
 
 KERNELS = Path(__file__).parent / "kernels"
 
+UNOPTIMISED = "#pragma clang optimize off"
+"""As a unit's first line, it also leaves out the optimiser's idle passes: half of clang's time."""
+
 _ZIG = Path(ziglang.__file__).parent / "zig"
 _ZIG_VERSION = metadata.version("ziglang")
 _FLAGS = (
@@ -30,7 +33,8 @@ def compiler_identity(target: Target) -> tuple[str, ...]:
 
 def compile_object(source: str, target: Target) -> bytes:
     """Compile C text, which may include the kernel library's headers."""
-    command = ["clang", *_clang_flags(target), f"-I{KERNELS}", "-c", "unit.c", "-o", "result"]
+    flags = [*_clang_flags(target), *(["-O0"] if source.startswith(UNOPTIMISED) else [])]
+    command = ["clang", *flags, f"-I{KERNELS}", "-c", "unit.c", "-o", "result"]
     return _run_zig(command, {"unit.c": source.encode()})
 
 

@@ -178,8 +178,8 @@ def _strip_weights(data: memoryview) -> tuple[bytes, Spans]:
         nonlocal position
         parts: list[bytes | memoryview] = []
         kept_from = graph.payload
-        for field in wire.fields(data, graph.payload, graph.end):
-            if field.number == _INITIALIZER and field.delimited:
+        for field in wire.fields(data, graph.payload, graph.end, only=_INITIALIZER):
+            if field.delimited:
                 parts += [data[kept_from : field.start], strip_initializer(field)]
                 kept_from = field.end
                 position += 1

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
+_KINDS = (_VARINT, _DELIMITED, *_FIXED_BYTES)
 
 
 class MalformedError(ValueError):
@@ -23,12 +24,12 @@ class Field(NamedTuple):
     end: int
 
 
-def fields(data: memoryview, start: int, end: int) -> Iterator[Field]:
-    """Yield the fields of the message that fills data[start:end]."""
+def fields(data: memoryview, start: int, end: int, only: int = 0) -> Iterator[Field]:
+    """Yield the fields of the message that fills data[start:end], or `only` those of a number."""
     while start < end:
         tag, payload = read_varint(data, start, end)
         number, kind = tag >> 3, tag & 7
-        if number == 0 or kind not in (_VARINT, _DELIMITED, *_FIXED_BYTES):
+        if number == 0 or kind not in _KINDS:
             raise MalformedError
         if kind == _DELIMITED:
             length, payload = read_varint(data, payload, end)
@@ -39,7 +40,8 @@ def fields(data: memoryview, start: int, end: int) -> Iterator[Field]:
             stop = payload + _FIXED_BYTES[kind]
         if stop > end:
             raise TruncatedError
-        yield Field(number, kind == _DELIMITED, start, payload, stop)
+        if only in (0, number):
+            yield Field(number, kind == _DELIMITED, start, payload, stop)
         start = stop
 
 
