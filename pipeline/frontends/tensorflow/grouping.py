@@ -12,6 +12,8 @@ from graphkiln.pipeline.graph.dtypes import BY_NAME
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 
 _DATASET = re.compile(r".*Dataset(V\d+)?")
+_HEAVY = re.compile(r"While|Einsum|.*MatMul.*|.*Conv[23][Dd].*")
+_DATA = re.compile("float|int8|int16")  # Activations, pixels and samples of sound.
 
 _Edges = Mapping[Node, Sequence[Node]]
 
@@ -39,8 +41,11 @@ def group_leftovers(graph: Graph) -> None:
 
 
 def _is_bookkeeping(node: Node) -> bool:
-    inner = Graph([], [], [node]).all_nodes()
-    return not any("float" in kind for n in inner for kind in type_attributes(definition_of(n)))
+    """Tell whether a node does only light work, on the types that indices and flags have."""
+    return not any(
+        _HEAVY.fullmatch(inner.op) or any(map(_DATA.search, type_attributes(definition_of(inner))))
+        for inner in Graph([], [], [node]).all_nodes()
+    )
 
 
 def _between(

@@ -10,6 +10,7 @@ from graphkiln.pipeline.frontends.tensorflow.grouping import group_leftovers
 from graphkiln.pipeline.frontends.tensorflow.importer import PLACEHOLDERS, Importer
 from graphkiln.pipeline.frontends.tensorflow.nodes import make_node
 from graphkiln.pipeline.frontends.tensorflow.protos import TYPE_NAMES, Message, attribute, sizes_of
+from graphkiln.pipeline.frontends.tensorflow.ragged import leave_ragged_lists
 from graphkiln.pipeline.frontends.tensorflow.scopes import Bound
 from graphkiln.pipeline.frontends.tensorflow.state import INIT_SIGNATURE, INITIALISERS, LoadedState
 from graphkiln.pipeline.frontends.tensorflow.tensors import AGAIN, declare, kind_of
@@ -78,6 +79,7 @@ def read_model(source: Source, store: Store, options: Options) -> Model:
     graph = _graph(importer, fetches)
     graph.inputs = _inputs(importer, graph, () if options.outputs else feeds)
     inputs = tuple(_declare(value, meta, nodes, served) for value in graph.inputs)
+    leave_ragged_lists(graph)
     for inner in graph.all_graphs():
         group_leftovers(inner)
     outputs = tuple(Declared(name, "undefined", None) for name in fetches)

@@ -102,3 +102,45 @@ def test_an_output_inside_a_branch_is_refused():
 
     with pytest.raises(GraphKilnError, match=r"not part of a whole tf\.cond"):
         build(graph_of(make), options={"outputs": ["cond/inside"]})
+
+
+def prefixes(x):
+    """Return a list that a loop has filled with x[:1], x[:2] and x[:3]."""
+    items = tf.TensorArray(tf.float32, 3, infer_shape=False, clear_after_read=False)
+    step = lambda n, items: (n + 1, items.write(n, x[: n + 1] * 2))  # noqa: E731
+    return tf.while_loop(lambda n, _: n < 3, step, (0, items))[1]
+
+
+def two_writes(x):
+    items = tf.TensorArray(tf.float32, 2, infer_shape=False).write(0, x).write(1, x[1:])
+    return {"first": items.read(0), "second": items.read(1)}
+
+
+def written_in_a_branch(x):
+    items = prefixes(x)
+    return {"y": tf.cond(x[0] > 0, lambda: items.write(0, x), lambda: items).concat()}
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: {"y": prefixes(x).concat()},
+        lambda x: {"y": prefixes(x).read(1)},
+        two_writes,
+        written_in_a_branch,
+    ],
+    ids=["concat", "read", "two_writes", "branch"],
+)
+def test_a_list_whose_elements_differ_in_shape_is_left_to_tensorflow(model):
+    cases = {"x": np.float32([1, 2, 3, 4])}, {"x": np.float32([-1, 5, 6, 7])}
+    assert functions(check(model, *cases, fallback=True))
+
+
+@BOTH_VERSIONS
+def test_a_list_of_one_shape_is_compiled_though_it_is_never_stacked(lower):
+    def model(x):
+        step = lambda n, items: (n + 1, items.write(n, x * tf.cast(n, tf.float32)))  # noqa: E731
+        items = tf.TensorArray(tf.float32, 3, element_shape=[4])
+        return {"y": tf.while_loop(lambda n, _: n < 3, step, (0, items))[1].read(2)}
+
+    check(model, {"x": normal(4)}, lower=lower)

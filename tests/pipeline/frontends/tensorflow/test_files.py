@@ -15,7 +15,7 @@ from tensorflow.core.protobuf import saved_model_pb2, tensor_bundle_pb2
 
 import graphkiln
 from graphkiln import GraphKilnError
-from graphkiln.pipeline.frontends.tensorflow import protos
+from graphkiln.pipeline.frontends.tensorflow import files, protos
 from graphkiln.pipeline.measure.bench import open_rival
 from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.preprocess.stage import preprocess
@@ -345,3 +345,11 @@ def test_a_random_operator_falls_back_unless_deterministic_is_on():
         assert sorted(model.run({"x": X[0]})["y:0"]) == sorted(X[0])
     message, _ = refusal(graph, fallback=True, options={"deterministic": True})
     assert "draws random numbers" in message
+
+
+def test_another_version_of_tensorflow_finds_nothing_cached(frozen, tmp_path, monkeypatch):
+    store = open_store(str(tmp_path))
+    before = capture(str(frozen), store).key
+    assert load_source(before, store).framework_version == tf.__version__
+    monkeypatch.setattr(files, "installed_version", lambda: "1.0")
+    assert capture(str(frozen), store).key != before

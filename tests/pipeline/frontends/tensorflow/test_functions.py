@@ -129,6 +129,23 @@ def test_a_native_node_ends_a_run_but_members_need_not_be_connected():
     assert clusters(model) == [{"Lgamma", "Digamma"}, {"Erfinv"}]
 
 
+@pytest.mark.parametrize(
+    ("between", "count"),
+    [
+        (lambda n: n * 2 + 1, 1),
+        (lambda n: tf.matmul(n, n), 2),
+        (lambda n: tf.cast(n, tf.uint8) // 2, 2),
+        (lambda n: tf.while_loop(lambda m: m[0, 0] < 50, lambda m: [m * 2], [n])[0], 2),
+    ],
+    ids=["indices", "product", "bytes", "loop"],
+)
+def test_only_light_integer_work_stays_between_two_leftovers(between, count):
+    def model(x):
+        return {"y": tf.as_string(between(tf.strings.to_number(x, tf.int32)))}
+
+    assert len(clusters(model, {"x": np.array([["1", "2"], ["3", "4"]], object)})) == count
+
+
 def test_a_black_listed_node_stands_alone_and_lists_cross_between_functions():
     def model(x):
         items = raw.EmptyTensorList(
