@@ -105,6 +105,11 @@ def crashing_options(folder: Path) -> dict[str, Any]:
     return _write_library(folder / "crash.so", "*(volatile int *)8 = 1;")
 
 
+def printing_options(folder: Path) -> dict[str, Any]:
+    body = 'long write(int, const char *, long); write(2, "A library speaks.\\n", 18);'
+    return _write_library(folder / "print.so", body)
+
+
 def blocking_options(gate: Path) -> dict[str, Any]:
     """Return options that hold a job in a stage, in native code, for as long as `gate` exists."""
     gate.touch()
