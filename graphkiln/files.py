@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from graphkiln.runtime.atomic import replace_file
 from graphkiln.runtime.errors import RequestError
-from graphkiln.runtime.weights import replace_file
 
 
 def check_destination(path: Path, *inputs: Path) -> None:

@@ -11,7 +11,7 @@ from graphkiln.pipeline.graph.model import OWN_DOMAIN, Graph
 from graphkiln.pipeline.graph.weights import Weight
 from graphkiln.pipeline.options.parse import parse_options
 from graphkiln.pipeline.sources import load_source
-from graphkiln.runtime.weights import replace_file
+from graphkiln.runtime.atomic import replace_file
 from graphkiln.store import Store
 
 

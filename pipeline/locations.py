@@ -39,7 +39,8 @@ def read(location: str, role: str, failure: type[GraphKilnError] = ModelError) -
     except FileNotFoundError:
         raise failure(f"{name} does not exist.", "Check the path, or put the file there.") from None
     except IsADirectoryError:
-        raise failure(f"{name} is a folder.", "Name the file in it.") from None
+        hint = "Name the file in it" + ", or a SavedModel's folder" * (failure is ModelError)
+        raise failure(f"{name} is a folder.", f"{hint}.") from None
     except ImportError as error:
         raise failure(f"{name} needs a package that is not installed.", str(error)) from None
     except Exception as error:  # Each remote file system has errors of its own.

@@ -1,4 +1,4 @@
-"""The status document of a batch."""
+"""The JSON documents of batches, jobs and workers, which commands and the dashboard share."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from graphkiln.tasks.file_names import file_of
-from graphkiln.tasks.jobs import STAGE_NAMES, Job, Summary, count_states
+from graphkiln.tasks.jobs import STAGE_NAMES, Event, Job, Summary, count_states
 from graphkiln.tasks.roster import Worker, queue_of, why_unserved
 
 Document = dict[str, Any]
@@ -72,10 +72,18 @@ def to_json(document: Mapping[str, Any]) -> str:
     return head.replace('\n  "jobs": []', f'\n  "jobs": [\n    {jobs}\n  ]', 1) + "\n"
 
 
-def timestamp(seconds: float | None) -> str | None:
+def event_document(event: Event) -> Document:
+    return {**vars(event), "time": timestamp(event.time, "milliseconds")}
+
+
+def worker_document(worker: Worker) -> Document:
+    return {**vars(worker), "compiler": worker.compiler[:12], "started": timestamp(worker.started)}
+
+
+def timestamp(seconds: float | None, precision: str = "seconds") -> str | None:
     if seconds is None:
         return None
-    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec=precision)
 
 
 def _document(

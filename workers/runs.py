@@ -14,7 +14,8 @@ from graphkiln.store import upkeep
 from graphkiln.tasks import channels, webhook
 from graphkiln.tasks.broker import PREFIX
 from graphkiln.tasks.jobs import Summary, new_batch_id
-from graphkiln.tasks.report import Document, status_document, timestamp
+from graphkiln.tasks.report import Document, status_document
+from graphkiln.tasks.schedule_report import run_document
 from graphkiln.tasks.schedules import HISTORY_LENGTH, Release, Run, Schedule, Schedules
 from graphkiln.workers.farm import Farm, redis_records
 
@@ -205,31 +206,3 @@ class Runs:
             done.set()
             with suppress(redis.RedisError):
                 lock.release()
-
-
-def run_document(run: Run) -> Document:
-    return {
-        "due": timestamp(run.due),
-        "trigger": run.trigger,
-        "outcome": run.outcome,
-        "batch": run.batch or None,
-        "ended": timestamp(run.ended),
-        "note": run.note,
-    }
-
-
-def schedule_document(schedule: Schedule, last: Run | None) -> Document:
-    due = schedule.next_due
-    return {
-        "name": schedule.name,
-        "manifest": schedule.manifest,
-        "cron": schedule.cron,
-        "tz": schedule.zone,
-        "paused": schedule.paused,
-        "next": timestamp(due),
-        "overdue": due is not None and due + _LOCK_SECONDS < time.time(),
-        "last": last and run_document(last),
-        "channel": schedule.releases[0].batch if schedule.releases else None,
-        "webhook": webhook.shown_webhook(schedule.webhook),
-        "webhook_error": schedule.webhook_error or None,
-    }

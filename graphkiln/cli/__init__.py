@@ -12,6 +12,7 @@ from typer.core import TyperGroup
 
 from graphkiln import __version__
 from graphkiln.cli.output import print_error, print_json
+from graphkiln.pipeline.collector import collecting_seldom
 from graphkiln.runtime.errors import GraphKilnError, RequestError
 
 COMMANDS: dict[str, dict[str, str]] = {
@@ -61,13 +62,12 @@ _OWN_PARSER = {
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command and exit with its status."""
-    if arguments is None:  # The process is ours.
-        # Imports and large batches make many objects that live on, so collecting finds little.
-        gc.set_threshold(200_000)
+    if arguments is None:  # The process is ours, so a last search for cycles would be wasted.
         atexit.register(gc.freeze)
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
-        status = _run(arguments)
+        with collecting_seldom():
+            status = _run(arguments)
     except GraphKilnError as error:
         print_error(error)
         if "--json" in arguments:

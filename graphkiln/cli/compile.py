@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,6 +10,7 @@ import typer
 from graphkiln.cli.arguments import DataFile, Json, Tolerance
 from graphkiln.cli.inspect import count_engines, print_description
 from graphkiln.cli.output import noting_if_slow, out, print_json, print_note, progress
+from graphkiln.cli.verify import verdict_document
 from graphkiln.runtime.errors import RequestError
 from graphkiln.tasks.units import show_bytes
 
@@ -110,7 +110,7 @@ def build_with_progress(
         "cached": built.cached,
         "seconds": round(time.perf_counter() - started, 3),
         "notes": [*resolved.notes, *built.notes, *description.notes],
-        **asdict(built.verdict),
+        **verdict_document(built.verdict),
     }
 
 

@@ -20,7 +20,7 @@ def export(
 ) -> None:
     """Write a compiled model as a C library, with its header, weights and an example."""
     from graphkiln.pipeline.export.files import export_files
-    from graphkiln.runtime.weights import replace_file
+    from graphkiln.runtime.atomic import replace_file
     from graphkiln.store import open_store
 
     written = []

@@ -84,13 +84,14 @@ def scheduler(check: Check = False) -> None:
 
 def workers(as_json: Json = False) -> None:
     """List the running workers."""
+    from graphkiln.tasks.report import worker_document
     from graphkiln.tasks.roster import list_workers
     from graphkiln.workers.farm import open_farm, redis_records
 
     with open_farm() as farm:
         found = list_workers(redis_records(farm))
     if as_json:
-        return print_json({"workers": [vars(one) for one in found]})
+        return print_json({"workers": [*map(worker_document, found)]})
     rows = table("Worker", "Busy", "Memory", "Stages", "Compiler")
     for one in found:
         busy = f"{len(one.jobs)} of {one.slots}{', draining' if one.draining else ''}"
@@ -105,7 +106,10 @@ def doctor(as_json: Json = False) -> None:
 
     findings = examine()
     if as_json:
-        print_json({"findings": [vars(finding) for finding in findings]})
+        fields = ("subject", "level", "message", "hint")
+        print_json(
+            {"findings": [{name: getattr(one, name) for name in fields} for one in findings]}
+        )
     for finding in () if as_json else findings:
         words = f" {finding.subject}: {finding.message} {finding.hint}".rstrip()
         line = Text.assemble(styled(finding.level), " " * (7 - len(finding.level)), words)

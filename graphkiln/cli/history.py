@@ -102,12 +102,13 @@ def _is_named(job: Job, name: str) -> bool:
 
 
 def _log_document(job: Job, events: list[Event]) -> dict[str, Any]:
-    error = job.error and vars(job.error)
+    from graphkiln.tasks.report import event_document
+
     return {
         "job": job.spec.label,
         "state": job.state,
-        "error": error,
-        "events": [*map(vars, events)],
+        "error": job.error and vars(job.error),
+        "events": [*map(event_document, events)],
     }
 
 

@@ -81,7 +81,7 @@ def remove(name: Name, as_json: Json = False) -> None:
 @app.command()
 def run(name: Name, wait: Wait = False, as_json: Json = False) -> None:
     """Run a schedule now."""
-    from graphkiln.workers.runs import run_document
+    from graphkiln.tasks.schedule_report import run_document
 
     with _runs() as runs, runs.farm.attending(batch := new_batch_id()):
         mine = runs.start_now(name, batch)
@@ -103,7 +103,7 @@ def history(
     as_json: Json = False,
 ) -> None:
     """List a schedule's latest runs, the missed and skipped ones too."""
-    from graphkiln.workers.runs import run_document
+    from graphkiln.tasks.schedule_report import run_document
 
     with _runs() as runs:
         zone = runs.settled(name).zone
@@ -144,7 +144,7 @@ def _runs() -> Iterator["Runs"]:
 
 
 def _show(runs: "Runs", names: list[str], as_json: bool) -> None:
-    from graphkiln.workers.runs import schedule_document
+    from graphkiln.tasks.schedule_report import schedule_document
 
     found = [
         schedule_document(runs.settled(name), next(iter(runs.schedules.history(name, 1)), None))

@@ -10,10 +10,16 @@ from graphkiln.tasks import roster
 from graphkiln.tasks.jobs import STAGE_NAMES
 from graphkiln.tasks.ledger import RedisLedger
 from graphkiln.tasks.queues import split_queue_name
-from graphkiln.tasks.report import Document, status_document, summary_document
+from graphkiln.tasks.report import (
+    Document,
+    event_document,
+    status_document,
+    summary_document,
+    worker_document,
+)
+from graphkiln.tasks.schedule_report import run_document, schedule_document
 from graphkiln.tasks.schedules import Schedule, Schedules
 from graphkiln.workers.farm import Farm
-from graphkiln.workers.runs import run_document, schedule_document
 
 _RUNS_SHOWN = 100
 _JOBS_NAMED = 200
@@ -41,7 +47,7 @@ def job(farm: Farm, batch: str, index: int) -> Document:
         **status_document(farm.ledger.summary(batch), [found], farm.workers())["jobs"][0],
         "batch": batch,
         "options": found.spec.options,
-        "events": [vars(event) for event in farm.ledger.events(batch, index)],
+        "events": [*map(event_document, farm.ledger.events(batch, index))],
     }
 
 
@@ -51,7 +57,7 @@ def workers(farm: Farm) -> Document:
     totals = ledger.metrics() if ledger else {}
     return {
         "shared": farm.is_shared,
-        "workers": [vars(worker) for worker in found],
+        "workers": [*map(worker_document, found)],
         "labels": dict(_labels(farm, found)),
         "queues": [
             dict(zip(("compiler", "stage", "target"), split_queue_name(name), strict=True))

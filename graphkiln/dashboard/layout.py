@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from graphkiln.tasks.report import Document
@@ -56,9 +57,10 @@ def arrange_grid(jobs: Sequence[Document], name: str, show: str, page: int) -> G
 
 def arrange_timeline(events: Sequence[Document]) -> list[dict[str, Any]]:
     """Give each event a place and a width in per cent. It is recorded when it ends."""
-    starts = [event["time"] - (event["seconds"] or 0) for event in events]
+    ends = [datetime.fromisoformat(event["time"]).timestamp() for event in events]
+    starts = [end - (event["seconds"] or 0) for end, event in zip(ends, events, strict=True)]
     origin = min(starts, default=0)
-    span = max((event["time"] - origin for event in events), default=0) or 1
+    span = max(ends, default=0) - origin or 1
     widths = [max(100 * (event["seconds"] or 0) / span, 0.8) for event in events]
     return [
         {**event, "left": min(100 * (start - origin) / span, 100 - width), "width": width}

@@ -9,7 +9,6 @@ from markupsafe import Markup, escape
 
 from graphkiln import __version__
 from graphkiln.dashboard import layout
-from graphkiln.tasks.report import timestamp
 from graphkiln.tasks.units import show_bytes, show_seconds
 
 
@@ -42,6 +41,5 @@ def _environment() -> jinja2.Environment:
         seconds=show_seconds,
         segments=layout.progress_segments,
         timeline=layout.arrange_timeline,
-        timestamp=timestamp,
     )
     return environment

@@ -51,7 +51,7 @@ class Model:
         return tuple(port for port in self._first_gear.outputs if not is_dump(port.name))
 
     def run(
-        self, inputs: Mapping[str, Any], out: Mapping[str, Array] | None = None
+        self, inputs: Mapping[str, Any], *, out: Mapping[str, Array] | None = None
     ) -> dict[str, Any]:
         """Return the outputs by name, in the source model's order.
 
@@ -80,7 +80,7 @@ class Model:
         raise RequestError(f"The model {self.path} has been closed.", hint="Load it again.")
 
 
-def load(path: FilePath, threads: int | None = None, sha256: str | None = None) -> Model:
+def load(path: FilePath, threads: int | None = None, *, sha256: str | None = None) -> Model:
     """Load a .kiln file, or from a model's folder the best variant for this CPU.
 
     `threads` is how many each run may use; the default is every core that the process may use.

@@ -3,12 +3,13 @@
 import hashlib
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from .atomic import replace_file
 from .container import EXTERNAL_WEIGHTS, WEIGHTS_OFFSET, Container, Kind, write_partitions
 from .errors import ModelError
 
@@ -87,15 +88,3 @@ def move_weights_out(path: Path, destination: Path) -> None:
     name = os.path.relpath(destination.resolve(), path.parent)
     rest[Kind.WEIGHTS_LINK] = identity + os.fsencode(name)
     replace_file(path, write_partitions([], lambda: rest, EXTERNAL_WEIGHTS))
-
-
-def replace_file(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
-    """Write a file whole, or not at all. A process that has the old one mapped keeps it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".graphkiln-{os.urandom(8).hex()}")
-    try:
-        with draft.open("xb") as file:
-            file.writelines(chunks)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -131,6 +131,7 @@ def test_its_batch_without_redis_is_read_and_tried_again(farm):
     assert command("logs", "latest", "times3").out.count("erred") == 2
 
 
+@pytest.mark.filterwarnings("ignore:No redis-server")
 def test_records_of_a_later_format_are_refused_and_left_alone(farm):
     farm.ledger.redis.set(FORMAT_KEY, 2)
     for arguments in (["status"], ["cancel", farm.batches["queued"]], ["schedule", "list"]):

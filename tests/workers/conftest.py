@@ -1,10 +1,9 @@
-import json
-from dataclasses import dataclass
+from functools import partial
 
 import pytest
 
 from benchmarks.farm_rig import open_rig, warm_store
-from graphkiln.cli import main
+from tests.commands import command
 
 
 @pytest.fixture(scope="session")
@@ -20,22 +19,7 @@ def rig(tmp_path, warm):
         yield rig
 
 
-@dataclass
-class Reply:
-    status: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        return json.loads(self.out)
-
-
 @pytest.fixture
-def cli(capsys):
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main([str(argument) for argument in arguments])
-        return Reply(stop.value.code, *capsys.readouterr())
-
-    return run
+def cli():
+    """Run a command, whatever its exit status."""
+    return partial(command, status=None)

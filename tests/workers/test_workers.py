@@ -3,12 +3,21 @@
 import os
 import shutil
 import signal
+import sys
 import time
 from pathlib import Path
+
+import pytest
 
 import graphkiln
 from benchmarks.farm_faults import fault_run
 from benchmarks.farm_rig import blocking_options, family, until, warm_store
+from graphkiln.pipeline.codegen.targets import TARGETS
+
+OLD_CPU = """
+from graphkiln.runtime import cpu
+cpu.cpu_features = (cpu.cpu_features() - {"avx2"}).copy
+"""
 
 
 def the_job(rig, batch):
@@ -74,6 +83,21 @@ def test_a_job_that_no_worker_can_take_says_why(rig, cli, tmp_path):
     builder = rig.start_worker("-c", "1", "--stages", "build,verify")
     (job,) = batch.wait()["jobs"]
     assert (job["verified"], job["worker"]) == (True, rig.entry(builder).name)
+
+
+@pytest.mark.skipif(not TARGETS["x86-64-v3"].runs_here, reason="needs AVX2")
+def test_a_verification_waits_for_the_worker_whose_cpu_runs_the_model(rig, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(OLD_CPU)
+    places = os.pathsep.join([str(tmp_path), *sys.path])
+    rig.start_worker(wait=False, PYTHONPATH=places)
+    restarting = rig.start_worker("-c1", "--stages", "verify")
+    restarting.terminate()
+    restarting.wait()
+    batch = graphkiln.submit(rig.manifest([{"path": 0, "target": "x86-64-v3"}]))
+    until(lambda: "whose CPU runs x86-64-v3" in str(batch.status()["waiting"]))
+    able = rig.start_worker("-c1", "--stages", "verify")
+    (job,) = batch.wait()["jobs"]
+    assert (job["verified"], job["worker"]) == (True, rig.entry(able).name)
 
 
 def test_autoscaling_follows_the_queue(rig):
