@@ -30,8 +30,6 @@ SIXTEEN_LANES = replace(
 )
 """The AVX-512 tiles, compiled for the instructions that this machine has."""
 
-CPU_TRAITS_OFFSET = 48  # In kiln_services.
-
 
 @cache
 def build(*kernels, source="", target=TARGET):
@@ -41,12 +39,10 @@ def build(*kernels, source="", target=TARGET):
 
 
 @contextmanager
-def context(threads=1, cpu_traits=None):
+def context(threads=1):
     """Yield a real `kiln_context *`, without the output and framework services."""
     services = native.Services(build())
     opened = services.open_context(threads, threads, native.Answer(), None)
-    if cpu_traits is not None:
-        ctypes.c_int64.from_address(opened.contents.services + CPU_TRAITS_OFFSET).value = cpu_traits
     try:
         yield opened
     finally:

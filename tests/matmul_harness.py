@@ -44,15 +44,19 @@ def _fill(structure, fields):
             setattr(structure, name, value.ctypes.data if isinstance(value, np.ndarray) else value)
 
 
-def arguments_of(kernel, fields):
-    structure = _c_type(f"kiln_{kernel}_arguments")()
+def structure_of(name, fields):
+    structure = _c_type(name)()
     _fill(structure, fields)
     return ctypes.byref(structure)
 
 
-def call(kernel, fields, *, threads=1, target=TARGET, cpu_traits=None):
+def arguments_of(kernel, fields):
+    return structure_of(f"kiln_{kernel}_arguments", fields)
+
+
+def call(kernel, fields, *, threads=1, target=TARGET):
     function = getattr(build(kernel, target=target), f"kiln_{kernel}")
-    with context(threads, cpu_traits=cpu_traits) as kiln:
+    with context(threads) as kiln:
         assert function(kiln, arguments_of(kernel, fields)) == 0
 
 

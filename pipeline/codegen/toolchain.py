@@ -22,7 +22,8 @@ _FLAGS = (
     *("-O2", "-fPIC", "-ffreestanding", "-nostdinc", "-fvisibility=hidden", "-fwrapv"),
     *("-fno-math-errno", "-fno-stack-protector", "-fno-strict-aliasing", "-ffp-contract=on"),
     *("-ffunction-sections", "-fdata-sections", "-fno-asynchronous-unwind-tables"),
-    *("-Werror=implicit-function-declaration", "-Wno-pass-failed", "-Wno-parentheses"),
+    *("-Werror=implicit-function-declaration", "-Wno-pass-failed", "-Wno-psabi"),
+    "-Wno-parentheses",
 )
 
 

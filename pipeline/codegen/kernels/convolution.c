@@ -102,15 +102,6 @@ KILN_INLINE int64_t first_column(const kiln_convolution_arguments *a, int64_t pa
     return panel / group_panels * a->filters + panel % group_panels * PANEL;
 }
 
-static void activate_block(const kiln_convolution_arguments *a, int64_t pixel, int64_t pixels,
-                           int64_t column, int64_t columns) {
-    float *block = a->output + pixel * a->output_stride + column;
-    if (columns == a->output_stride && !a->epilogue.residual_is_late)
-        kiln_epilogue_finish(&a->epilogue, block, 0, 0, 0, 1, pixels * columns);
-    else
-        kiln_epilogue_finish(&a->epilogue, block, a->output_stride, pixel, column, pixels, columns);
-}
-
 static void convolve_block(const void *arguments, int64_t item, int32_t thread) {
     const convolution_plan *plan = arguments;
     const kiln_convolution_arguments *a = plan->a;
@@ -129,20 +120,16 @@ static void convolve_block(const void *arguments, int64_t item, int32_t thread) 
     int64_t last = share_start(plan->panels, 1, plan->panel_shares, share + 1);
     int64_t column = first_column(a, panel);
     for (; panel < last; panel++) convolve_panel(plan, panel, table, first, end);
-    if (!epilogue_is_light(&a->epilogue))
-        activate_block(a, first, end - first, column, first_column(a, last) - column);
-}
-
-static kiln_epilogue early_part(kiln_epilogue whole) {
-    if (epilogue_is_light(&whole)) return whole;
-    const float *residual = whole.residual_is_late ? 0 : whole.residual;
-    return (kiln_epilogue){.residual = residual, .residual_stride = whole.residual_stride};
+    if (epilogue_is_light(&a->epilogue)) return;
+    kiln_epilogue_finish(&a->epilogue, a->output + first * a->output_stride + column,
+                         a->output_stride, first, column, end - first,
+                         first_column(a, last) - column);
 }
 
 kiln_status kiln_convolution(const kiln_context *context, const kiln_convolution_arguments *a) {
     convolution_plan plan = {
         a,
-        .early = early_part(a->epilogue),
+        .early = epilogue_for_tiles(&a->epilogue),
         .pixels = window_pixels(&a->window),
         .taps = window_taps(&a->window),
         .panels = a->groups * kiln_divide_up(a->filters, PANEL),

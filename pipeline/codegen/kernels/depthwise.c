@@ -78,14 +78,14 @@ KILN_INLINE void sum_vector(int across, int step, const depthwise_plan *plan,
 
 KILN_INLINE void convolve_vector(int across, int step, const depthwise_plan *plan,
                                  const float *const *table, float *output, int pixels,
-                                 int64_t channel, int64_t count, float low, float high) {
+                                 int64_t channel, int64_t count, kiln_bounds bounds) {
     int64_t stride = plan->a->output_stride;
     vector sums[RUN];
     sum_vector(across, step, plan, table, channel, count, sums);
     prefetch_run(output + RUN * stride, 1, channel);
     KILN_UNROLL for (int r = 0; r < RUN; r++, output += stride) {
-        if (r < pixels)
-            vector_store_first(output + channel, vector_clamp(sums[r], low, high), count);
+        vector x = vector_clamp(sums[r], bounds.low, bounds.high);
+        if (r < pixels) vector_store_first(output + channel, x, count);
     }
 }
 
@@ -99,18 +99,16 @@ KILN_INLINE void convolve_runs(int across, int step, const depthwise_plan *plan,
     kiln_epilogue rest = a->epilogue;
     rest.bias = 0;
     int clamps = epilogue_is_light(&rest) && !rest.residual;
-    float low = -KILN_INFINITY, high = KILN_INFINITY;
-    if (clamps && rest.activation == KILN_RELU) low = 0;
-    if (clamps && rest.activation == KILN_CLIP) low = rest.alpha, high = rest.beta;
+    kiln_bounds bounds = epilogue_bounds(clamps ? &rest : &(kiln_epilogue){0});
     for (; run < end; run++) {
         int pixels = kiln_min(RUN, width - at.x);
         float *output = a->output + pixel * a->output_stride;
         locate_run(across, step, plan, at, table);
         int64_t c = 0;
         for (; c + LANES <= channels; c += LANES)
-            convolve_vector(across, step, plan, table, output, pixels, c, LANES, low, high);
+            convolve_vector(across, step, plan, table, output, pixels, c, LANES, bounds);
         if (c < channels)
-            convolve_vector(across, step, plan, table, output, pixels, c, channels - c, low, high);
+            convolve_vector(across, step, plan, table, output, pixels, c, channels - c, bounds);
         if (!clamps)
             kiln_epilogue_apply(&rest, output, a->output_stride, pixel, 0, pixels, channels);
         window_advance(&a->window, &at, pixels);

@@ -34,39 +34,29 @@ typedef struct {
     float scale, shift; /* Both apply unless scale is 0. */
 } kiln_epilogue;
 
-/* The normal distribution's tail is 1 / p^16, where p is a minimax fit. Absolute error 6e-7. */
-KILN_INLINE vector vector_gelu(vector x) {
-    vector t = vector_abs(vector_min(vector_splat(16), x));
-    vector p = ((6.56063139e-6f * t + 4.36789051e-5f) * t + 6.08767841e-5f) * t + 0.00339527521f;
-    p = ((p * t + 0.022092849f) * t + 0.0520718321f) * t + 1.04427385f;
-    KILN_UNROLL for (int i = 0; i < 4; i++) p *= p;
-    return vector_max(vector_splat(0), x) - t / p;
-}
-
-KILN_INLINE vector vector_activate(vector x, kiln_activation activation, float alpha, float beta) {
-    switch (activation) {
-    case KILN_IDENTITY: return x;
-    case KILN_RELU: return vector_max(vector_splat(0), x);
-    case KILN_CLIP: return vector_clamp(x, alpha, beta);
-    case KILN_LEAKY_RELU: return vector_select(x < 0, x * alpha, x);
-    case KILN_HARD_SIGMOID: return vector_clamp(x * alpha + beta, 0, 1);
-    case KILN_HARD_SWISH: return x * vector_clamp(x * alpha + beta, 0, 1);
-    case KILN_SIGMOID: return vector_sigmoid(x);
-    case KILN_SILU: return x / (1.0f + vector_exp(x * -alpha));
-    case KILN_TANH: return vector_tanh(x);
-    case KILN_GELU: return vector_gelu(x);
-    case KILN_PRECISE_GELU: return x * 0.5f * (vector_erf(x * 0.707106781f) + 1.0f);
-    case KILN_GELU_TANH:
-        return x * (0.5f * vector_tanh(x * (0.0356774081f * (x * x) + 0.797884561f)) + 0.5f);
-    }
-    __builtin_unreachable();
-}
-
 /* Whether all that follows the bias and the early residual is at most a clamp. Kernels do that
  * much in registers, and leave the rest to `kiln_epilogue_finish`. */
 KILN_INLINE int epilogue_is_light(const kiln_epilogue *epilogue) {
     return epilogue->activation <= KILN_CLIP && epilogue->scale == 0 &&
            !epilogue->residual_is_late;
+}
+
+typedef struct {
+    float low, high;
+} kiln_bounds;
+
+/* A light epilogue's activation, as a clamp. */
+KILN_INLINE kiln_bounds epilogue_bounds(const kiln_epilogue *light) {
+    if (light->activation == KILN_CLIP) return (kiln_bounds){light->alpha, light->beta};
+    return (kiln_bounds){light->activation == KILN_RELU ? 0 : -KILN_INFINITY, KILN_INFINITY};
+}
+
+/* All of a light epilogue, or what comes before the activation of a heavy one. The rest is then
+ * for `kiln_epilogue_finish`, which is faster on a whole block than tile by tile. */
+KILN_INLINE kiln_epilogue epilogue_for_tiles(const kiln_epilogue *whole) {
+    if (epilogue_is_light(whole)) return *whole;
+    const float *residual = whole->residual_is_late ? 0 : whole->residual;
+    return (kiln_epilogue){whole->bias, residual, whole->residual_stride};
 }
 
 /* Applies the activation and all that follows it, in place, to a block of the result. `block`

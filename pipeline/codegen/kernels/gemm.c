@@ -1,5 +1,5 @@
-/* GEMM in plain arithmetic, and the choice between that and gemm_fast.c. */
-#include "gemm_fast.h"
+/* GEMM in plain arithmetic, and the choice between that and strassen.c. */
+#include "strassen.h"
 #include "strip.h"
 
 #define FEW_ROWS 2 /* So few rows are bound by memory, and stream the weights. */
@@ -122,8 +122,9 @@ void kiln_gemm_block(const kiln_gemm_arguments *g, int64_t row, int64_t rows, in
     int64_t block_depth = even_part(g->depth, BLOCK_DEPTH, 4);
     int64_t width = BLOCK_DEPTH / block_depth * PANEL; /* Shallow panels share a block. */
     int64_t step_bytes = PANEL * storage_bytes(g->storage);
+    kiln_epilogue early = epilogue_for_tiles(&g->epilogue);
     kiln_strip s = {.row = row, .rows = rows, .a_stride = g->a_stride, .c_stride = g->c_stride,
-                    .column_scales = g->column_scales, .epilogue = &g->epilogue};
+                    .column_scales = g->column_scales, .epilogue = &early};
     for (s.column = column; s.column < column + columns; s.column += width) {
         s.columns = kiln_min(width, column + columns - s.column);
         s.c = g->c + row * g->c_stride + s.column;
@@ -142,6 +143,9 @@ void kiln_gemm_block(const kiln_gemm_arguments *g, int64_t row, int64_t rows, in
             kiln_strip_multiply(&s);
         } while (k < g->depth);
     }
+    if (!epilogue_is_light(&g->epilogue))
+        kiln_epilogue_finish(&g->epilogue, g->c + row * g->c_stride + column, g->c_stride, row,
+                             column, rows, columns);
 }
 
 typedef struct {
@@ -160,7 +164,7 @@ static void run_block(const void *arguments, int64_t item, int32_t thread) {
 
 kiln_status kiln_gemm(const kiln_context *context, const kiln_gemm_arguments *g) {
     if (g->rows == 0 || g->columns == 0) return KILN_OK;
-    if (kiln_gemm_fast_pays(context, g)) return kiln_gemm_fast(context, g);
+    if (kiln_strassen_pays(g)) return kiln_strassen(context, g);
 
     int64_t depth = kiln_max(g->depth, 4);
     /* A tall block reads the weights less often, which matters once they leave the cache. */
@@ -170,6 +174,7 @@ kiln_status kiln_gemm(const kiln_context *context, const kiln_gemm_arguments *g)
     blocks b = {g, .height = even_part(g->rows, most_rows, TILE_ROWS)};
     int64_t panel_products = kiln_min(b.height, kiln_max(g->rows, 4)) * depth * PANEL;
     b.width = kiln_max(kiln_divide_up(ITEM_PRODUCTS, panel_products), BLOCK_DEPTH / depth) * PANEL;
+    if (!epilogue_is_light(&g->epilogue)) b.width = kiln_round_up(b.width, 2 * PANEL);
     if (g->rows <= FEW_ROWS) {
         int64_t most = kiln_min(STREAM_PRODUCTS / depth, g->columns / (2 * context->threads));
         b.width = even_part(g->columns, kiln_max(most, b.width), STREAMS * PANEL);

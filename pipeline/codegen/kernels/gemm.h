@@ -20,7 +20,7 @@ typedef struct {
      * The first applies to the sums; the second to narrow weights, as they are widened. */
     const float *column_scales, *widening_scales;
 
-    /* Permits fast arithmetic, unless it is absent or negative: see gemm_fast.c. */
+    /* Permits fast arithmetic, unless it is absent or negative: see strassen.c. */
     const float *depth_energies;
     /* Only rows of one batch item may be mixed. 0 says that none may. */
     int64_t item_rows;

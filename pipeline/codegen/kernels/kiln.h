@@ -25,9 +25,6 @@ typedef __UINT64_TYPE__ uint64_t;
 typedef int32_t kiln_status;
 enum { KILN_OK = 0, KILN_OUT_OF_MEMORY = -1, KILN_FRAMEWORK_FAILED = -2 };
 
-/* Vector additions run on pipes of their own, beside two for multiply-adds. */
-enum { KILN_SEPARATE_ADDERS = 1 };
-
 typedef struct kiln_context kiln_context;
 
 /* One item of a parallel loop. `thread` is below the context's `threads`, and no two items
@@ -64,9 +61,6 @@ typedef struct {
 
     /* Monotonic nanoseconds. */
     int64_t (*clock)(void);
-
-    /* What a kernel may tune itself to at run time, as bits. */
-    int64_t cpu_traits;
 } kiln_services;
 
 struct kiln_context {

@@ -88,18 +88,6 @@ static kiln_status framework(const kiln_context *context, int32_t function,
                                             KILN_FRAMEWORK_FAILED});
 }
 
-static int64_t cpu_traits(void) {
-#ifdef __x86_64__
-    uint32_t a, b, c, d;
-    __asm__("cpuid" : "=a"(a), "=b"(b), "=c"(c), "=d"(d) : "a"(0));
-    int amd = b == 0x68747541; /* "Auth", of "AuthenticAMD". */
-    __asm__("cpuid" : "=a"(a), "=b"(b), "=c"(c), "=d"(d) : "a"(1));
-    uint32_t family = (a >> 8 & 0xF) + (a >> 20 & 0xFF);
-    if (amd && family >= 0x19) return KILN_SEPARATE_ADDERS; /* Zen 3 and later. */
-#endif
-    return 0;
-}
-
 static int32_t within_pool(int32_t threads) {
     return threads < 1 ? 1 : threads > POOL_MAX_THREADS ? POOL_MAX_THREADS : threads;
 }
@@ -119,7 +107,6 @@ kiln_context *kiln_context_open(int32_t threads, int32_t cores, kiln_answer *ans
         .output = output,
         .framework = framework,
         .clock = monotonic_nanoseconds,
-        .cpu_traits = cpu_traits(),
     };
     workspace->context = (kiln_context){
         .services = &workspace->services,

@@ -42,6 +42,11 @@ KILN_INLINE int tile_height(int64_t left) {
     return (int)(left > TILE_ROWS ? (left + 1) / 2 : left);
 }
 
+/* An odd number of cache lines, so that rows at this stride spread over the cache's sets. */
+KILN_INLINE int64_t odd_lines(int64_t floats) {
+    return (kiln_divide_up(floats, LINE_FLOATS) | 1) * LINE_FLOATS;
+}
+
 KILN_INLINE void tile_clear(tile *t, int rows) {
     TILE_EACH(rows, r, v) t->sums[r][v] = vector_splat(0);
 }

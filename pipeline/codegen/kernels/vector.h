@@ -58,9 +58,15 @@ KILN_INLINE vector vector_select(int_vector condition, vector yes, vector no) {
 KILN_INLINE int vector_any(int_vector condition) { return __builtin_reduce_or(condition) < 0; }
 KILN_INLINE vector vector_abs(vector x) { return __builtin_elementwise_abs(x); }
 
-/* Where either is NaN these give `x`, so a bound goes first and NaN survives clamping. */
-KILN_INLINE vector vector_max(vector bound, vector x) { return vector_select(bound > x, bound, x); }
-KILN_INLINE vector vector_min(vector bound, vector x) { return vector_select(bound < x, bound, x); }
+/* Where either is NaN these give `x`, so a bound goes first and NaN survives clamping. That is what
+ * x86's instructions do, but left to itself clang often takes two or three. */
+#if defined(__AVX__) && LANES == 8
+KILN_INLINE vector vector_max(vector bound, vector x) { return __builtin_ia32_maxps256(bound, x); }
+KILN_INLINE vector vector_min(vector bound, vector x) { return __builtin_ia32_minps256(bound, x); }
+#else
+KILN_INLINE vector vector_max(vector bound, vector x) { return bound > x ? bound : x; }
+KILN_INLINE vector vector_min(vector bound, vector x) { return bound < x ? bound : x; }
+#endif
 
 KILN_INLINE vector vector_clamp(vector x, float low, float high) {
     return vector_min(vector_splat(high), vector_max(vector_splat(low), x));
@@ -85,8 +91,5 @@ KILN_INLINE float vector_largest(vector x) { return __builtin_reduce_max(x); }
 #define CLAMP vector_clamp
 #define ELEMENTARY(name) KILN_INLINE vector vector_##name
 #include "elementary.h"
-
-/* Relative error 3e-7. */
-KILN_INLINE vector vector_sigmoid(vector x) { return 1.0f / (1.0f + vector_exp(-x)); }
 
 #endif

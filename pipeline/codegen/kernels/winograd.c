@@ -203,11 +203,6 @@ static int64_t count_patches(const kiln_axis *axis, const kiln_winograd_form *fo
     return axis->outputs / span * axis->dilation + kiln_min(axis->outputs % span, axis->dilation);
 }
 
-/* An odd number of cache lines, so that rows at this stride spread over the cache's sets. */
-KILN_INLINE int64_t odd_lines(int64_t floats) {
-    return (kiln_divide_up(floats, LINE_FLOATS) | 1) * LINE_FLOATS;
-}
-
 /* All that decides the order of the sums, and so may not depend on the threads. */
 static winograd_plan plan_strips(const kiln_winograd_arguments *a) {
     winograd_plan plan = {

@@ -7,13 +7,7 @@ from graphkiln.pipeline.codegen.packing.gemm import pack_weights
 from tests.kernel_harness import SIXTEEN_LANES, TARGET, guarded
 from tests.matmul_harness import activate, assert_close, call, normal
 
-SEPARATE_ADDERS = 1
-METHODS = {
-    "plain": {"plain_arithmetic": True},
-    "paired": {"cpu_traits": SEPARATE_ADDERS, "item_rows": 0},
-    "strassen": {"cpu_traits": 0},
-    "both": {"cpu_traits": SEPARATE_ADDERS},
-}
+METHODS = {"plain": {"plain_arithmetic": True}, "strassen": {}}
 each_method = pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
 
 
@@ -41,10 +35,9 @@ def test_any_shape_is_right_and_does_not_depend_on_the_threads(target):
         depth = random.choice([0, 1, 5, 24, 128, 255, 272, 528, 1030])
         columns = random.choice([0, 1, 9, 16, 47, 130, 273])
         a, b = normal(rows, depth), normal(depth, columns, seed=1)
-        options = {"target": target, "cpu_traits": int(random.integers(2))}
-        c = gemm(a, b, **options)
+        c = gemm(a, b, target=target)
         assert_close(c, exact(a, b))
-        np.testing.assert_array_equal(gemm(a, b, threads=3, **options), c)
+        np.testing.assert_array_equal(gemm(a, b, threads=3, target=target), c)
 
 
 @pytest.mark.parametrize("activation", Activation)
@@ -112,7 +105,7 @@ def test_one_batch_item_never_changes_a_bit_of_another(item_rows):
 def test_each_method_takes_effect():
     a, b = normal(100, 256), normal(256, 256)
     results = {gemm(a, b, **method).tobytes() for method in METHODS.values()}
-    assert len(results) == (4 if TARGET.lanes == 8 else 2)
+    assert len(results) == len(METHODS)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.int8])

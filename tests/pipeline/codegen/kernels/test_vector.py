@@ -10,7 +10,6 @@ FUNCTIONS = {  # The reference, where it is compared, and the error that vector.
     "exp": (np.exp, (-87, 88), 2e-7),
     "erf": (np.vectorize(math.erf), (-6, 6), 5e-7),
     "tanh": (np.tanh, (-12, 12), 5e-7),
-    "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), (-80, 30), 3e-7),
 }
 SOURCE = '#include "vector.h"\n' + "".join(
     f"""void map_{name}(float *x, int64_t n) {{

@@ -1,0 +1,215 @@
+/* One level of Strassen's method, in Winograd's form, on the ordinary weight layout.
+ *
+ * It makes a 2 x 2 block product from seven products. The blocks are neighbouring rows,
+ * neighbouring panels and the halves of a chunk of the depth.
+ *
+ * Its error is bounded by the norms of the row and the column, not by the terms of each sum. So
+ * the packer scales each column to a norm near 1, and gives `depth_energies` only to dense
+ * matrices; each row is scaled likewise at run time. A row that is not finite, or whose norm comes
+ * from entries that meet small weights, takes no part and is computed in plain arithmetic.
+ */
+#include "strassen.h"
+#include "strassen_bands.h"
+
+#define MOST_LINES 160 /* In a band. */
+/* From profiles on Zen 3: fetching a block of weights takes as long as multiplying it by so many
+ * lines, and packing a band as long as so many of its items. */
+#define FETCH_LINES 8
+#define PACK_ITEMS 0.9f
+
+/* Below these sizes the extra passes over A, B and C cost more than the eighth that is saved. */
+int kiln_strassen_pays(const kiln_gemm_arguments *g) {
+    if (!g->depth_energies || g->depth_energies[0] < 0) return 0;
+    return g->item_rows >= 16 && g->rows >= 48 && g->depth * g->columns >= 256 * 256;
+}
+
+/* ---- Tiles ---- */
+
+/* A block of weights, or the difference of two. A band's first tile works that out as it goes,
+ * and leaves it in `difference` for the others. */
+typedef struct {
+    const float *block, *subtrahend;
+    float *difference;
+} operand;
+
+/* One band's way through the products of one chunk. */
+typedef struct {
+    const strassen_plan *plan;
+    const float *a; /* The next product's left operand. */
+    int64_t depth;
+    int continues;
+    const char *ahead; /* Advances by `pace` bytes in each round of a tile's loop. */
+    int64_t pace;
+    int64_t row, end, column; /* What is still to be prefetched of the result and the residual. */
+} band_state;
+
+/* Two rows for each tile, so that the results' stores do not wait for memory. */
+KILN_INLINE void prefetch_results(band_state *s) {
+    const kiln_gemm_arguments *g = s->plan->gemm;
+    const kiln_epilogue *e = &g->epilogue;
+    for (int64_t end = kiln_min(s->end, s->row + 2); s->row < end; s->row++) {
+        KILN_UNROLL for (int f = 0; f < WIDTH; f += LINE_FLOATS) {
+            int64_t at = s->column + f;
+            __builtin_prefetch(g->c + s->row * g->c_stride + at, 0, 2);
+            if (e->residual) __builtin_prefetch(e->residual + s->row * e->residual_stride + at, 0, 2);
+        }
+    }
+}
+
+KILN_INLINE vector load_operand(int subtracts, operand b, int64_t at) {
+    if (!subtracts) return vector_load(b.block + at);
+    vector x = vector_load(b.block + at) - vector_load(b.subtrahend + at);
+    vector_store(b.difference + at, x);
+    return x;
+}
+
+/* sum + x y, in the order written. Left to itself, clang spills a tile that also subtracts. */
+KILN_INLINE vector accumulate(vector sum, vector x, vector y) {
+#if defined(__FMA__) && LANES == 8
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(x), "x"(y));
+    return sum;
+#else
+    return sum + x * y;
+#endif
+}
+
+KILN_INLINE void multiply_tile(int rows, int subtracts, band_state *s, const float *a, operand b,
+                               float *sums) {
+    const char *ahead = s->ahead;
+    const int64_t pace = s->pace;
+    const float *end = b.block + s->depth * PANEL;
+    tile t;
+    tile_clear(&t, rows);
+    _Pragma("nounroll") do {
+        __builtin_prefetch(ahead, 0, 2);
+        KILN_UNROLL for (int k = 0; k < STEP; k++) {
+            vector weights[TILE_VECTORS];
+            TILE_EACH(1, r, v) weights[v] = load_operand(subtracts, b, k * PANEL + v * LANES);
+            KILN_UNROLL for (int r = 0; r < rows; r++) {
+                vector x = a[r * STEP + k];
+                TILE_EACH(1, one, v) t.sums[r][v] = accumulate(t.sums[r][v], x, weights[v]);
+            }
+        }
+        a += rows * STEP, b.block += STEP * PANEL, ahead += pace;
+        if (subtracts) b.subtrahend += STEP * PANEL, b.difference += STEP * PANEL;
+    } while (b.block != end);
+    if (s->continues) tile_add(&t, rows, sums, PRODUCTS * PANEL, PANEL);
+    tile_store(&t, rows, sums, PRODUCTS * PANEL, PANEL);
+    s->ahead = ahead;
+}
+
+/* Adds the next product to its sums. */
+static void multiply(band_state *s, operand b, float *sums) {
+    const strassen_plan *p = s->plan;
+    const float *a = s->a;
+    for (int64_t number = 0; number < p->tiles; number++) {
+        int rows = p->tile_lines + (number < p->taller_tiles);
+        __builtin_assume(rows > TILE_ROWS / 2);
+        prefetch_results(s);
+        if (b.subtrahend) {
+            TILE_FOR_ROWS(rows, multiply_tile, 1, s, a, b, sums)
+            b = (operand){b.difference};
+        } else {
+            TILE_FOR_ROWS(rows, multiply_tile, 0, s, a, b, sums)
+        }
+        a += rows * s->depth, sums += rows * PRODUCTS * PANEL;
+    }
+    s->a += product_floats(p, s->depth);
+}
+
+/* ---- Products ---- */
+
+/* Points the prefetching at `steps` rows of weights from `start` on, for so many products. */
+static void look_ahead(band_state *s, int64_t start, int64_t steps, int products) {
+    const kiln_gemm_arguments *g = s->plan->gemm;
+    int64_t step_bytes = PANEL * storage_bytes(g->storage);
+    s->ahead = (const char *)g->weights + start * step_bytes;
+    s->pace = kiln_divide_up(steps * step_bytes, products * s->plan->tiles * (s->depth / STEP));
+}
+
+/* Adds the chunk from depth `k` on to each product's sums. `buffer` holds five blocks. */
+static void multiply_chunk(band_state *s, int64_t k, float *sums, float *buffer) {
+    const kiln_gemm_arguments *g = s->plan->gemm;
+    int64_t block = s->depth * PANEL, steps = 2 * s->depth;
+    int64_t start = s->column / PANEL * g->depth + k;
+    int64_t next = start + steps + (k + steps == g->depth ? g->depth : 0);
+    const float *b11 = kiln_gemm_weights(g, start, steps, buffer + block), *b21 = b11 + block;
+    const float *b12 = kiln_gemm_weights(g, start + g->depth, steps, buffer + 3 * block);
+    const float *b22 = b12 + block, *last = buffer;
+    /* In this order nearly every difference finds one of its terms in the first-level cache. */
+    const float *operands[PRODUCTS][2] = {{b11}, {b12, b11}, {b22, last}, {last, b21},
+                                          {b21}, {b22, b12}, {b22}};
+    for (int i = 0; i < PRODUCTS; i++) {
+        /* Each quarter is asked for shortly before its first use, lest A push it out again. */
+        if (i == 0) look_ahead(s, start + g->depth + s->depth, s->depth, 1);
+        if (i == 1) look_ahead(s, start + s->depth, s->depth, 2);
+        if (i == 3) look_ahead(s, next, s->plan->block_depth, 2);
+        if (i == 5) look_ahead(s, next + g->depth, s->plan->block_depth, 2);
+        multiply(s, (operand){operands[i][0], operands[i][1], buffer}, sums + i * PANEL);
+    }
+}
+
+/* ---- Work items ---- */
+
+/* Each thread packs the bands that it works on for itself. Sharing them would save work, but costs
+ * more: a barrier, and lines that pass from one core's cache to another's and back. */
+typedef struct {
+    int64_t band; /* The one that is packed, or -1. */
+    line lines[MOST_LINES];
+    _Alignas(KILN_ALIGNMENT) float buffer[5 * BLOCK_DEPTH * PANEL];
+    float sums[MOST_LINES * PRODUCTS * PANEL];
+    float packed[];
+} workspace;
+
+KILN_INLINE workspace *find_workspace(const strassen_plan *p, int32_t thread) {
+    return (workspace *)(p->workspaces + thread * p->workspace_bytes);
+}
+
+static void run_item(const void *arguments, int64_t item, int32_t thread) {
+    const strassen_plan *p = arguments;
+    const kiln_gemm_arguments *g = p->gemm;
+    workspace *w = find_workspace(p, thread);
+    int64_t band = item / p->across;
+    if (w->band != band) kiln_strassen_pack(p, w->band = band, w->lines, w->packed);
+    band_state s = {p, w->packed, .end = band_end(p, w->lines), .column = item % p->across * WIDTH};
+    for (int64_t k = 0; k < g->depth; k += 2 * s.depth) {
+        s.depth = kiln_min(p->block_depth, (g->depth - k) / 2);
+        s.continues = k > 0;
+        s.row = k + 2 * s.depth == g->depth ? w->lines->row : s.end;
+        multiply_chunk(&s, k, w->sums, w->buffer);
+    }
+    kiln_strassen_finish(p, w->lines, w->sums, s.column);
+}
+
+/* More bands leave less to be packed twice, and fewer spread the cost of fetching the weights. */
+static int64_t count_bands(const strassen_plan *p, int64_t threads) {
+    int64_t fewest = kiln_divide_up(p->lines, MOST_LINES), best = fewest;
+    int64_t most = kiln_min(fewest + threads - 1, p->lines / (2 * TILE_ROWS));
+    float least = KILN_INFINITY;
+    for (int64_t bands = fewest; bands <= most; bands++) {
+        float items = kiln_divide_up(bands * p->across, threads);
+        float cost = (kiln_divide_up(p->lines, bands) + FETCH_LINES) *
+                     (items + kiln_divide_up(bands, threads) * PACK_ITEMS);
+        if (cost < least) least = cost, best = bands;
+    }
+    return best;
+}
+
+kiln_status kiln_strassen(const kiln_context *context, const kiln_gemm_arguments *g) {
+    strassen_plan p = {g, .item_lines = kiln_divide_up(g->item_rows, 2)};
+    p.lines = g->rows / g->item_rows * p.item_lines;
+    p.across = kiln_divide_up(g->columns, WIDTH);
+    p.band_lines = kiln_divide_up(p.lines, count_bands(&p, context->threads));
+    p.tiles = kiln_divide_up(p.band_lines, TILE_ROWS);
+    p.tile_lines = p.band_lines / p.tiles, p.taller_tiles = p.band_lines % p.tiles;
+    p.block_depth = even_part(g->depth / 2, BLOCK_DEPTH, STEP);
+    int64_t chunks = kiln_divide_up(g->depth / 2, p.block_depth);
+    int64_t packed = chunks * PRODUCTS * product_floats(&p, p.block_depth);
+    p.workspace_bytes = sizeof(workspace) + packed * sizeof(float);
+    p.workspaces = kiln_scratch(context, context->threads * p.workspace_bytes);
+    if (!p.workspaces) return KILN_OUT_OF_MEMORY;
+    for (int32_t thread = 0; thread < context->threads; thread++)
+        find_workspace(&p, thread)->band = -1;
+    kiln_parallel_for(context, run_item, &p, kiln_divide_up(p.lines, p.band_lines) * p.across);
+    return KILN_OK;
+}

@@ -1,0 +1,162 @@
+#include "strassen_bands.h"
+
+#define MOST_IMBALANCE 256.0f /* In energy: it costs four bits. */
+
+static const float zeros[2 * BLOCK_DEPTH];
+
+/* ---- Packing ---- */
+
+typedef float octet __attribute__((ext_vector_type(STEP), aligned(4)));
+
+KILN_INLINE octet octet_load(const float *from) { return *(const octet *)from; }
+
+KILN_INLINE float octet_sum(octet x) {
+    return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
+}
+
+/* A power of two near the row's norm, 0 for a row of zeros, or -1 if it takes no part. */
+static float row_scale(const float *a, const float *energies, int64_t depth) {
+    octet own[2] = {0, 0}, met[2] = {0, 0};
+    for (int64_t k = 0; k < depth; k += 2 * STEP) {
+        KILN_UNROLL for (int u = 0; u < 2; u++) {
+            octet x = octet_load(a + k + u * STEP), square = x * x;
+            own[u] += square;
+            met[u] += square * octet_load(energies + k + u * STEP);
+        }
+    }
+    float energy = octet_sum(own[0] + own[1]);
+    if (energy == 0) {
+        for (int64_t k = 0; k < depth; k++)
+            if (a[k] != 0) return -1;
+        return 0;
+    }
+    if (!(energy > 0x1p-80f && energy < 0x1p80f)) return -1;
+    if (energy > MOST_IMBALANCE * octet_sum(met[0] + met[1])) return -1;
+    int32_t exponent = __builtin_bit_cast(int32_t, energy) >> 23;
+    return __builtin_bit_cast(float, (exponent + 128) / 2 << 23);
+}
+
+static line describe_line(const strassen_plan *p, int64_t number) {
+    const kiln_gemm_arguments *g = p->gemm;
+    if (number >= p->lines) return (line){g->rows};
+    int64_t within = number % p->item_lines * 2;
+    line l = {number / p->item_lines * g->item_rows + within, kiln_min(2, g->item_rows - within)};
+    for (int64_t r = 0; r < l.rows; r++)
+        l.scales[r] = row_scale(g->a + (l.row + r) * g->a_stride, g->depth_energies, g->depth);
+    return l;
+}
+
+/* Packs the chunk of a line that starts at depth `start`, as a row of a tile of `height` lines. */
+KILN_INLINE void pack_chunk(const strassen_plan *p, const line *l, int64_t start, int64_t depth,
+                            int64_t height, float *to) {
+    const kiln_gemm_arguments *g = p->gemm;
+    const float *rows[2];
+    float factors[2];
+    for (int r = 0; r < 2; r++) {
+        int takes_part = l->scales[r] > 0;
+        rows[r] = takes_part ? g->a + (l->row + r) * g->a_stride + start : zeros;
+        factors[r] = takes_part ? 1 / l->scales[r] : 0;
+    }
+    const int64_t stride = product_floats(p, depth);
+    for (int64_t k = 0; k < depth; k += STEP, to += height * STEP) {
+        octet a11 = octet_load(rows[0] + k) * factors[0];
+        octet a12 = octet_load(rows[0] + depth + k) * factors[0];
+        octet a21 = octet_load(rows[1] + k) * factors[1];
+        octet a22 = octet_load(rows[1] + depth + k) * factors[1];
+        octet lower = a21 + a22, mixed = lower - a11;
+        octet operands[PRODUCTS] = {a11, lower, mixed, a22, a12, a11 - a21, a12 - mixed};
+        KILN_UNROLL for (int i = 0; i < PRODUCTS; i++) *(octet *)(to + i * stride) = operands[i];
+    }
+}
+
+void kiln_strassen_pack(const strassen_plan *p, int64_t band, line *lines, float *packed) {
+    for (int64_t tile = 0, start = 0, height; tile < p->tiles; tile++, start += height) {
+        height = p->tile_lines + (tile < p->taller_tiles);
+        for (int64_t i = 0; i < height; i++) {
+            line *l = &lines[start + i];
+            *l = describe_line(p, band * p->band_lines + start + i);
+            float *chunk = packed;
+            for (int64_t k = 0, depth; k < p->gemm->depth; k += 2 * depth) {
+                depth = kiln_min(p->block_depth, (p->gemm->depth - k) / 2);
+                pack_chunk(p, l, k, depth, height, chunk + start * depth + i * STEP);
+                chunk += PRODUCTS * product_floats(p, depth);
+            }
+        }
+    }
+}
+
+/* ---- Results ---- */
+
+#define VECTORS (WIDTH / LANES)
+
+/* One line's two rows of results, from the products' sums. */
+KILN_INLINE void combine(const float *sums, vector results[2][VECTORS]) {
+    KILN_UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+        vector m[PRODUCTS];
+        KILN_UNROLL for (int i = 0; i < PRODUCTS; i++) m[i] = vector_load(sums + i * PANEL + v * LANES);
+        vector shared = m[0] + m[2], lower = shared + m[5];
+        results[0][v] = m[0] + m[4];
+        results[0][TILE_VECTORS + v] = shared + m[1] + m[6];
+        results[1][v] = lower - m[3];
+        results[1][TILE_VECTORS + v] = lower + m[1];
+    }
+}
+
+/* Stores a band's results with as much of the epilogue as `epilogue_for_tiles` gives. */
+KILN_INLINE void store_lines(const strassen_plan *p, const line *l, const float *sums,
+                             int64_t column, int64_t columns) {
+    const kiln_gemm_arguments g = *p->gemm;
+    const kiln_epilogue e = epilogue_for_tiles(&g.epilogue);
+    const kiln_bounds bounds = epilogue_bounds(&e);
+    vector scales[VECTORS], bias[VECTORS], results[2][VECTORS];
+    KILN_UNROLL for (int v = 0; v < VECTORS; v++) {
+        scales[v] = vector_load(g.column_scales + column + v * LANES);
+        bias[v] = e.bias ? vector_load_first(e.bias + column + v * LANES, columns - v * LANES) : 0;
+    }
+    for (const line *end = l + p->band_lines; l < end; l++, sums += PRODUCTS * PANEL) {
+        combine(sums, results);
+        KILN_UNROLL for (int r = 0; r < 2; r++) {
+            if (r == l->rows) break;
+            float scale = l->scales[r], *c = g.c + (l->row + r) * g.c_stride + column;
+            const float *residual =
+                e.residual ? e.residual + (l->row + r) * e.residual_stride + column : zeros;
+            KILN_UNROLL for (int v = 0; v < VECTORS; v++) {
+                int64_t at = v * LANES;
+                vector x = results[r][v] * scale * scales[v] + bias[v];
+                x += vector_load_first(residual + at, columns - at);
+                vector_store_first(c + at, vector_clamp(x, bounds.low, bounds.high), columns - at);
+            }
+        }
+    }
+}
+
+/* Computes the rows that took no part in plain arithmetic, a run of them at a time. */
+static void finish_plain_rows(const strassen_plan *p, const line *lines, int64_t column,
+                              int64_t columns) {
+    int64_t run = 0, end = 0;
+    for (const line *l = lines; l < lines + p->band_lines; l++) {
+        for (int64_t r = 0; r < l->rows; r++) {
+            if (l->scales[r] < 0) {
+                run++, end = l->row + r + 1;
+            } else if (run) {
+                kiln_gemm_block(p->gemm, end - run, run, column, columns);
+                run = 0;
+            }
+        }
+    }
+    if (run) kiln_gemm_block(p->gemm, end - run, run, column, columns);
+}
+
+void kiln_strassen_finish(const strassen_plan *p, const line *lines, const float *sums,
+                          int64_t column) {
+    const kiln_gemm_arguments *g = p->gemm;
+    int64_t columns = kiln_min(WIDTH, g->columns - column), first = lines->row;
+    if (columns == WIDTH) /* A constant here spares the masks. */
+        store_lines(p, lines, sums, column, WIDTH);
+    else
+        store_lines(p, lines, sums, column, columns);
+    if (!epilogue_is_light(&g->epilogue))
+        kiln_epilogue_finish(&g->epilogue, g->c + first * g->c_stride + column, g->c_stride, first,
+                             column, band_end(p, lines) - first, columns);
+    finish_plain_rows(p, lines, column, columns);
+}

@@ -1,0 +1,45 @@
+/* The rows' side of strassen.c: A is scaled, combined and packed, and C is put together. */
+#ifndef KILN_STRASSEN_BANDS_H
+#define KILN_STRASSEN_BANDS_H
+
+#include "strip.h"
+
+#define PRODUCTS 7
+#define WIDTH (2 * PANEL) /* Of the results that are made together. */
+#define STEP 8            /* The depth of one round of a tile's loop. */
+
+/* The two neighbouring rows of A that make one row of each product's left operand. */
+typedef struct {
+    int64_t row, rows; /* A batch item may end with one, and a band with none. */
+    float scales[2];   /* What each was divided by; negative if it takes no part. */
+} line;
+
+/* A band is the lines that meet a block of weights while it is in the first-level cache. */
+typedef struct {
+    const kiln_gemm_arguments *gemm;
+    int64_t item_lines, lines;        /* In a batch item, and in all. */
+    int64_t band_lines, tiles;        /* In a band. */
+    int64_t tile_lines, taller_tiles; /* So many of the first tiles have one line more. */
+    int64_t block_depth;              /* A chunk of the depth is two blocks. */
+    int64_t across;                   /* Work items in a band, each of WIDTH columns. */
+    char *workspaces;                 /* One for each thread. */
+    int64_t workspace_bytes;
+} strassen_plan;
+
+/* The room for one product's left operand. */
+KILN_INLINE int64_t product_floats(const strassen_plan *p, int64_t depth) {
+    return odd_lines(p->band_lines * depth);
+}
+
+/* The row after a band's last. */
+KILN_INLINE int64_t band_end(const strassen_plan *p, const line *lines) {
+    return lines[p->band_lines - 1].row + lines[p->band_lines - 1].rows;
+}
+
+/* Describes a band's lines, and packs them as [chunk][product][tile][step][line][STEP]. */
+void kiln_strassen_pack(const strassen_plan *, int64_t band, line *, float *packed);
+
+/* Stores WIDTH columns of a band's results, given the products' sums as [line][product][PANEL]. */
+void kiln_strassen_finish(const strassen_plan *, const line *, const float *sums, int64_t column);
+
+#endif
