@@ -4,7 +4,6 @@ from collections.abc import Hashable, Mapping
 from itertools import islice
 
 from graphkiln.pipeline.build.memory import Arena, Block
-from graphkiln.pipeline.build.phases import step_of
 from graphkiln.pipeline.build.plan import Plan
 from graphkiln.pipeline.build.registers import Code
 from graphkiln.pipeline.build.streams import Fork
@@ -13,7 +12,14 @@ from graphkiln.pipeline.codegen.ir.tensor import Constant, Tensor
 from graphkiln.pipeline.codegen.ir.trace import Guard
 from graphkiln.pipeline.codegen.render.expressions import c_float
 from graphkiln.pipeline.codegen.render.loops import render_loop
-from graphkiln.pipeline.codegen.schedule.tasks import Buffer, LoopTask, Place, StepTask, Task
+from graphkiln.pipeline.codegen.schedule.tasks import (
+    Buffer,
+    LoopTask,
+    Place,
+    StepTask,
+    Task,
+    step_of,
+)
 from graphkiln.pipeline.graph import dims
 
 

@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from graphkiln.pipeline.build.phases import step_of
 from graphkiln.pipeline.codegen.ir.calls import Call, Input, Output, Result
 from graphkiln.pipeline.codegen.ir.control import Begin, End, Fetch, Put, Repeat
 from graphkiln.pipeline.codegen.ir.tensor import Constant, Map
-from graphkiln.pipeline.codegen.schedule.tasks import Buffer, LoopTask, StepTask, Task
+from graphkiln.pipeline.codegen.schedule.tasks import Buffer, LoopTask, StepTask, Task, step_of
 
 
 @dataclass

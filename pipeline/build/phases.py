@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from graphkiln.pipeline.codegen.ir.calls import Bind
 from graphkiln.pipeline.codegen.ir.control import Begin, End, Fetch, Repeat
 from graphkiln.pipeline.codegen.ir.trace import Guard, Step
-from graphkiln.pipeline.codegen.schedule.tasks import StepTask, Task
+from graphkiln.pipeline.codegen.schedule.tasks import Task, step_of
 from graphkiln.pipeline.graph.dims import Dim, Expr, Symbol
 from graphkiln.pipeline.graph.terms import Term, walk
 
@@ -14,11 +14,7 @@ START = -1
 """The time before the first task, when the free dimensions are known."""
 
 
-def step_of(task: Task) -> Step | None:
-    return task.step if isinstance(task, StepTask) else None
-
-
-def symbols_bound(step: Step | None) -> Iterable[Symbol]:
+def _symbols_bound(step: Step | None) -> Iterable[Symbol]:
     if isinstance(step, Bind | Fetch):
         return step.symbols.values()
     return [step.counter] if isinstance(step, Repeat) else []
@@ -29,7 +25,7 @@ class Readiness:
         self._times: dict[Term, int] = {
             symbol: time
             for time, task in enumerate(tasks)
-            for symbol in symbols_bound(step_of(task))
+            for symbol in _symbols_bound(step_of(task))
         }
 
     def time_of(self, sizes: Sequence[Dim]) -> int:

@@ -4,7 +4,7 @@ An array of Python objects holds symbolic integers, with None for an element tha
 """
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from functools import reduce
 from typing import Any
 
@@ -21,6 +21,7 @@ from graphkiln.pipeline.codegen.ir.scalars import (
     Position,
     Read,
     identity,
+    reads_in,
 )
 from graphkiln.pipeline.codegen.ir.tensor import (
     Assembly,
@@ -36,7 +37,7 @@ from graphkiln.pipeline.codegen.ir.tensor import (
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Variable
 from graphkiln.pipeline.graph.dtypes import Array, DType
-from graphkiln.pipeline.graph.terms import Term, substitute, walk
+from graphkiln.pipeline.graph.terms import Term, substitute
 
 MAX_SYMBOLIC_ELEMENTS = 64
 _MAX_REDUCED_ELEMENTS = 1 << 24
@@ -47,17 +48,13 @@ class NotKnown(Exception):
     """The tensor depends on the inputs, or is too much work to compute here."""
 
 
-def tensors_read(terms: Iterable[Any]) -> list[Tensor]:
-    return list(dict.fromkeys(term.tensor for term in walk(terms) if isinstance(term, Read)))
-
-
 def in_order(tensor: Tensor, skip: Container[Tensor] = ()) -> list[Tensor]:
     """Return a tensor and those that it is computed from, each after all that it reads."""
     needed, stack = {tensor}, [tensor]
     while stack:
         top = stack.pop()
         twin = top.twin if isinstance(top, Result) else None
-        for other in [twin] if twin else tensors_read(top.expressions()):
+        for other in [twin] if twin else [read.tensor for read in reads_in(top.expressions())]:
             if other not in needed and other not in skip:
                 needed.add(other)
                 stack.append(other)
@@ -159,8 +156,8 @@ class _Grid:
     def full(self, term: Any) -> Array:
         return np.broadcast_to(self._value(term), self.shape)
 
-    def integers(self, dim: Dim) -> Array:
-        result = self._value(dim)
+    def integers(self, term: Dim | Term) -> Array:
+        result = self._value(term)
         if result.dtype == object and dims.static(result.flat) is None:
             raise NotKnown
         return result.astype(np.int64, copy=False)
@@ -177,17 +174,17 @@ class _Grid:
             case Literal():
                 return term.array
             case Position():
-                return self._position(term.args[1])
+                return self._position(term.dim)
             case Read():
                 return self._read(term)
             case Apply():
-                return _apply(term.args[1], term.dtype, [self._value(a) for a in term.args[2:]])
+                return _apply(term.op, term.dtype, [self._value(a) for a in term.operands])
             case Cast():
-                return _cast(self._value(term.args[1]), term.dtype)
-            case Bitcast() if self._value(term.args[1]).dtype != object:
-                return self._value(term.args[1]).view(term.dtype.numpy)
+                return _cast(self._value(term.operand), term.dtype)
+            case Bitcast() if self._value(term.operand).dtype != object:
+                return self._value(term.operand).view(term.dtype.numpy)
             case Lookup():
-                return np.clip(self.integers(term.args[0]), 0, self.integers(term.args[1] - 1))
+                return np.clip(self.integers(term.value), 0, self.integers(term.size - 1))
             case dims.Sum():
                 return sum(n * math.prod(map(self.integers, atoms)) for atoms, n in term.terms)
             case dims.FloorDiv() | dims.Min() | dims.Max() | dims.Holds():
@@ -197,7 +194,7 @@ class _Grid:
     def _position(self, dim: Dim) -> Array:
         if not any(True for _ in dims.symbols_in([dim])):
             return self.integers(dim)
-        if math.prod(self.shape) > MAX_SYMBOLIC_ELEMENTS or tensors_read([dim]):
+        if math.prod(self.shape) > MAX_SYMBOLIC_ELEMENTS or reads_in([dim]):
             raise NotKnown
         counters = variables_of(self._index)
         result = np.empty(self.shape, object)
@@ -217,7 +214,7 @@ class _Grid:
         offset = dims.total(i * step for i, step in zip(read.index, array.strides, strict=True))
         steps = [dims.coefficient(offset, i) if isinstance(i, Variable) else 0 for i in self._index]
         strides = dims.static(steps)
-        if strides is None or tensors_read(read.index):
+        if strides is None or reads_in(read.index):
             return None
         origin = dict.fromkeys(variables_of(self._index), 0)
         corner = dims.static(substitute(i, origin) for i in read.index)

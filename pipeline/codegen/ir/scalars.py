@@ -1,6 +1,6 @@
 """Expressions for one element of a tensor."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -9,7 +9,7 @@ from graphkiln.pipeline.codegen.ir.primitives import PRIMITIVES
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Atom, Dim, Expr, Variable
 from graphkiln.pipeline.graph.dtypes import BOOL, INT64, Array, DType
-from graphkiln.pipeline.graph.terms import Term
+from graphkiln.pipeline.graph.terms import Term, walk
 
 if TYPE_CHECKING:
     from graphkiln.pipeline.codegen.ir.tensor import Tensor
@@ -83,8 +83,7 @@ class Arithmetic:
 
 
 class Scalar(Term, Arithmetic):
-    def derive(self) -> None:
-        self.dtype = self.args[0]
+    """Its first argument is its type."""
 
     @classmethod
     def apply(cls, op: str, *operands: Any) -> Any:
@@ -115,13 +114,23 @@ class Scalar(Term, Arithmetic):
 class Literal(Scalar):
     """`Literal(dtype, bytes)`: held as bytes, so that NaN equals itself and 0.0 is not -0.0."""
 
+    data: bytes
+
+    def derive(self) -> None:
+        self.dtype, self.data = self.args
+
     @property
     def array(self) -> Array:
-        return np.frombuffer(self.args[1], self.dtype.numpy).reshape(())
+        return np.frombuffer(self.data, self.dtype.numpy).reshape(())
 
 
 class Position(Scalar):
     """`Position(INT64, dim)`: a size or an index, as a value."""
+
+    dim: Expr
+
+    def derive(self) -> None:
+        self.dtype, self.dim = self.args
 
     @classmethod
     def simplified(cls, *args: Any) -> Scalar:
@@ -131,21 +140,22 @@ class Position(Scalar):
 class Read(Scalar):
     """`Read(dtype, tensor, *index)`. The index is within the tensor's shape by construction."""
 
+    tensor: "Tensor"
+    index: tuple[Dim, ...]
+
     def derive(self) -> None:
-        super().derive()
+        self.dtype, self.tensor, self.index = *self.args[:2], self.args[2:]
         self.loads = True
-
-    @property
-    def tensor(self) -> "Tensor":
-        return self.args[1]  # type: ignore[no-any-return]
-
-    @property
-    def index(self) -> tuple[Dim, ...]:
-        return self.args[2:]
 
 
 class Apply(Scalar):
     """`Apply(dtype, primitive, *operands)`."""
+
+    op: str
+    operands: list[Scalar]
+
+    def derive(self) -> None:
+        self.dtype, self.op, *self.operands = self.args
 
     @classmethod
     def simplified(cls, *args: Any) -> Any:
@@ -158,7 +168,14 @@ class Apply(Scalar):
         return cls(*args)
 
 
-class Cast(Scalar):
+class Conversion(Scalar):
+    operand: Scalar
+
+    def derive(self) -> None:
+        self.dtype, self.operand = self.args
+
+
+class Cast(Conversion):
     """`Cast(dtype, operand)`."""
 
     @classmethod
@@ -167,37 +184,37 @@ class Cast(Scalar):
         return literal(operand.array, dtype) if isinstance(operand, Literal) else cls(*args)
 
 
-class Bitcast(Scalar):
+class Bitcast(Conversion):
     """`Bitcast(dtype, operand)`: the same bits, as another type of that size."""
 
 
 class Reduce(Scalar):
     """`Reduce(dtype, primitive, body, *variables)`: a reduction nested in a fused loop."""
 
+    op: str
+    body: Scalar
+    loops: tuple[Variable, ...]
+
     def derive(self) -> None:
-        super().derive()
+        self.dtype, self.op, self.body, self.loops = *self.args[:3], self.args[3:]
         self.variables -= set(self.loops)
 
-    @property
-    def body(self) -> Scalar:
-        return self.args[2]  # type: ignore[no-any-return]
-
-    @property
-    def loops(self) -> tuple[Variable, ...]:
-        return self.args[3:]
-
     def rebuild(self, change: Callable[[Any], Any]) -> Any:
-        return Reduce(*self.args[:2], change(self.body), *self.loops)
+        return Reduce(self.dtype, self.op, change(self.body), *self.loops)
 
 
 class Lookup(Atom):
     """`Lookup(scalar, size)`: a value used as an index, clamped so that it is always safe."""
 
+    value: Scalar
+    size: Dim
+
     def measure(self) -> tuple[int, int, int]:
-        return 0, max(dims.high(self.args[1]) - 1, 0), 0
+        self.value, self.size = self.args
+        return 0, max(dims.high(self.size) - 1, 0), 0
 
     def bounds(self, upper: bool) -> list[Dim]:
-        return [self.args[1] - 1 if upper else 0]
+        return [self.size - 1 if upper else 0]
 
     @classmethod
     def simplified(cls, *args: Any) -> Dim:
@@ -205,9 +222,13 @@ class Lookup(Atom):
         if size == 1:
             return 0
         if isinstance(value, Literal | Position):
-            index = int(value.array) if isinstance(value, Literal) else value.args[1]
+            index = int(value.array) if isinstance(value, Literal) else value.dim
             return dims.clamp(index, 0, size - 1)
         return cls(*args)
+
+
+def reads_in(terms: Iterable[object]) -> list[Read]:
+    return [t for t in walk(terms, stop=lambda term: not term.loads) if isinstance(t, Read)]
 
 
 def literal(value: Any, dtype: DType) -> Literal:

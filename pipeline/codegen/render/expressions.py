@@ -41,7 +41,7 @@ def c_literal(literal: Literal) -> str:
     dtype = literal.dtype
     if dtype in (FLOAT32, FLOAT64):
         return c_float(float(literal.array), "f" * (dtype is FLOAT32))
-    return f"({c_type(dtype)}){c_integer(int.from_bytes(literal.args[1], 'little'))}"
+    return f"({c_type(dtype)}){c_integer(int.from_bytes(literal.data, 'little'))}"
 
 
 def c_primitive(op: str, dtype: DType, operands: list[str]) -> str:
@@ -54,14 +54,13 @@ def c_term(term: Term, of: Operands) -> str:
     """Each operand's C must be a name, a literal or in parentheses."""
     match term:
         case Apply():
-            _, op, *operands = term.args
-            return c_primitive(op, operands[-1].dtype, [of(operand) for operand in operands])
+            return c_primitive(term.op, term.operands[-1].dtype, list(map(of, term.operands)))
         case Cast():
-            return _cast(of(term.args[1]), term.args[1].dtype, term.dtype)
+            return _cast(of(term.operand), term.operand.dtype, term.dtype)
         case Bitcast():
-            return f"__builtin_bit_cast({c_type(term.dtype)}, {of(term.args[1])})"
+            return f"__builtin_bit_cast({c_type(term.dtype)}, {of(term.operand)})"
         case Position():
-            return of(term.args[1])
+            return of(term.dim)
         case dims.Sum():
             products = (
                 " * ".join([*map(of, atoms), *[c_integer(n)] * (n != 1 or not atoms)])
@@ -82,7 +81,7 @@ def c_term(term: Term, of: Operands) -> str:
             *others, last = map(of, term.args)
             return "".join(f"{size} != 1 ? {size} : " for size in others) + last
         case Lookup():
-            return f"kiln_clamp_index({of(term.args[0])}, {of(term.args[1])})"
+            return f"kiln_clamp_index({of(term.value)}, {of(term.size)})"
     raise TypeError(f"No C for {type(term).__name__}")
 
 

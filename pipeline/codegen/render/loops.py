@@ -56,12 +56,13 @@ class _Renderer:
         self._sizes: dict[Dim, str] = {}
         self._names: dict[Term, str] = {}
         self._scopes = [_Scope("", ())]
+        # What reads the task's own result may change at every store, so it is never hoisted.
         self._volatile: set[Term] = set()
         for term in walk([task.value, task.address]) if task.ordered else ():
             own = isinstance(term, Load) and term.buffer is task.buffer
             if own or not self._volatile.isdisjoint(term.children):
                 self._volatile.add(term)
-        self._temporaries = 0
+        self._temporaries = self._innermost = 0
 
     def render(self) -> LoopFunction:
         count = self._columnwise() if self._task.reduced else self._elementwise()
@@ -193,7 +194,7 @@ class _Renderer:
         return max([*depths, self._innermost if term in self._volatile else 0])
 
     def _reduce(self, term: Reduce) -> str:
-        depth, op = self._depth(term), term.args[1]
+        depth, op = self._depth(term), term.op
         suspended, self._scopes = self._scopes[depth + 1 :], self._scopes[: depth + 1]
         dtype, total = _accumulator(op, term.dtype, term.loops), self._new_name("total")
         self._scopes[-1].lines.append(
@@ -246,7 +247,7 @@ def _shareable(task: LoopTask) -> int:
 def work_of(task: LoopTask) -> Dim:
     """Return roughly the scalar operations in a task: 0 only if it has nothing to do."""
     terms = list(walk([task.value], stop=_is_size))
-    cost: Dim = 1 + sum(PRIMITIVES[t.args[1]].cost for t in terms if isinstance(t, Apply))
+    cost: Dim = 1 + sum(PRIMITIVES[t.op].cost for t in terms if isinstance(t, Apply))
     cost += sum(isinstance(term, Load) for term in terms)
     innermost = set(task.loops[-1:])
     inner = [t.loops for t in terms if isinstance(t, Reduce) and innermost <= t.variables]

@@ -7,7 +7,7 @@ kernels return channels last, so that layout spreads through the graph with no p
 from collections.abc import Iterable, Sequence
 
 from graphkiln.pipeline.codegen.ir.calls import Copy, Input, Strides
-from graphkiln.pipeline.codegen.ir.scalars import Read, Scalar
+from graphkiln.pipeline.codegen.ir.scalars import Read, Scalar, reads_in
 from graphkiln.pipeline.codegen.ir.tensor import (
     Assembly,
     Constant,
@@ -20,14 +20,10 @@ from graphkiln.pipeline.codegen.ir.tensor import (
 from graphkiln.pipeline.codegen.schedule.tasks import Place
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Expr, Shape, Variable
-from graphkiln.pipeline.graph.terms import substitute, walk
+from graphkiln.pipeline.graph.terms import substitute
 
 Order = tuple[int, ...]
 """Axes, from the outermost to the contiguous one."""
-
-
-def reads_in(terms: Iterable[object]) -> list[Read]:
-    return [t for t in walk(terms, stop=lambda term: not term.loads) if isinstance(t, Read)]
 
 
 class Layouts:

@@ -1,5 +1,6 @@
 """A loop nest while producers are being inlined into it, and its final shape."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -40,7 +41,7 @@ class Nest:
         self._enclose((), (*loops[:-1], *reduced, *loops[-1:]))
         if isinstance(value, Reduce):
             self._enclose(self.loops, value.loops)
-        self._numbers = iter(range(_FIRST_FREE_NUMBER, 2**31))
+        self._numbers = itertools.count(_FIRST_FREE_NUMBER)
 
     @property
     def is_copy(self) -> bool:
@@ -170,7 +171,7 @@ def _indices(task: LoopTask) -> Iterator[Dim]:
     yield task.address
     for term in walk([task.value, task.address], stop=lambda term: not term.variables):
         if isinstance(term, Load | Position):
-            yield term.args[-1]
+            yield term.address if isinstance(term, Load) else term.dim
 
 
 def _walks_as_one(index: Dim, outer: Variable, inner: Variable) -> bool:

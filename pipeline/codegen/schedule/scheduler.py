@@ -8,7 +8,7 @@ from typing import Any
 from graphkiln.pipeline.codegen.ir.calls import Call, Copy, Input, Opaque, Operand, Output, Result
 from graphkiln.pipeline.codegen.ir.control import Append, Begin, End, Fetch, Put
 from graphkiln.pipeline.codegen.ir.primitives import PRIMITIVES
-from graphkiln.pipeline.codegen.ir.scalars import Apply, Read, Reduce
+from graphkiln.pipeline.codegen.ir.scalars import Apply, Read, Reduce, reads_in
 from graphkiln.pipeline.codegen.ir.tensor import (
     Assembly,
     Constant,
@@ -18,7 +18,7 @@ from graphkiln.pipeline.codegen.ir.tensor import (
     variables_of,
 )
 from graphkiln.pipeline.codegen.ir.trace import Step
-from graphkiln.pipeline.codegen.schedule.layout import Layouts, conform, reads_in, strided
+from graphkiln.pipeline.codegen.schedule.layout import Layouts, conform, strided
 from graphkiln.pipeline.codegen.schedule.nests import Nest
 from graphkiln.pipeline.codegen.schedule.tasks import Buffer, Place, StepTask, Task
 from graphkiln.pipeline.graph import dims
@@ -278,7 +278,7 @@ def _regions(steps: Sequence[Step]) -> Iterator[tuple[Step, Begin | None]]:
 
 def _cost(tensor: Map) -> int:
     terms = list(walk([tensor.body], stop=lambda term: not term.variables))
-    work = sum(PRIMITIVES[term.args[1]].cost for term in terms if isinstance(term, Apply))
+    work = sum(PRIMITIVES[term.op].cost for term in terms if isinstance(term, Apply))
     return max(work, 1)
 
 

@@ -46,17 +46,12 @@ def _address(index: tuple[Dim, ...], strides: Shape) -> Dim:
 class Load(Scalar):
     """`Load(dtype, buffer, address)`."""
 
+    buffer: Buffer
+    address: Dim
+
     def derive(self) -> None:
-        super().derive()
+        self.dtype, self.buffer, self.address = self.args
         self.loads = True
-
-    @property
-    def buffer(self) -> Buffer:
-        return self.args[1]  # type: ignore[no-any-return]
-
-    @property
-    def address(self) -> Dim:
-        return self.args[2]  # type: ignore[no-any-return]
 
 
 @dataclass(eq=False)
@@ -111,3 +106,7 @@ class StepTask:
 
 
 Task = LoopTask | StepTask
+
+
+def step_of(task: Task) -> Step | None:
+    return task.step if isinstance(task, StepTask) else None
