@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from graphkiln import __version__
 from graphkiln.store import Entry, Key, Store
 
 _LIBRARIES = ("ml-dtypes", "numpy", "onnx", "onnxruntime", "protobuf", "ziglang")
@@ -42,7 +43,7 @@ def remember(key: Key, entry: Entry, store: Store) -> None:
 @cache
 def _survey() -> tuple[str, _Stamps]:
     package = Path(__file__).parents[1]
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(__version__.encode())  # Which every .kiln records.
     stamps: _Stamps = {}
     for folder in ("pipeline", "runtime"):
         for path in sorted((package / folder).rglob("[!.]*.*")):

@@ -26,7 +26,8 @@ from graphkiln.pipeline.options.model import Options, RawSamples
 from graphkiln.pipeline.options.parse import parse_options
 from graphkiln.pipeline.placement.stage import place
 from graphkiln.pipeline.preprocess import precision
-from graphkiln.pipeline.preprocess.precision import Use, standard_node
+from graphkiln.pipeline.preprocess.narrowing import standard_node
+from graphkiln.pipeline.preprocess.precision import Use
 from graphkiln.pipeline.preprocess.sweep import sweep
 from graphkiln.pipeline.sources import load_source
 from graphkiln.pipeline.verify import inputs

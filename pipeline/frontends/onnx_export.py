@@ -5,13 +5,12 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
-from graphkiln.pipeline.graph import dims
+from graphkiln.pipeline.graph import dims, limits
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.model import Graph, Node, RawAttribute, Value
 from graphkiln.pipeline.graph.weights import Weight
 
 _OLDEST_IR_VERSION = 8
-_OLDEST_OPSET = 7
 
 
 def export_model(graph: Graph, weights: bool = True) -> onnx.ModelProto:
@@ -22,7 +21,7 @@ def export_model(graph: Graph, weights: bool = True) -> onnx.ModelProto:
             proto.initializer.append(numpy_helper.from_array(value.constant.array(), value.name))
         else:
             proto.input.append(value_info(value))
-    versions = {"": _OLDEST_OPSET}
+    versions = {"": limits.OLDEST_OPSET}
     for node in graph.all_nodes():
         versions[node.domain] = max(versions.get(node.domain, 1), _oldest_version(node))
     opsets = [helper.make_opsetid(domain, version) for domain, version in sorted(versions.items())]

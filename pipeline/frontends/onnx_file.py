@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
 from graphkiln.pipeline.frontends import wire
-from graphkiln.pipeline.graph.signature import Declared, DeclaredShape, Signature
 from graphkiln.pipeline.sources import Source
 from graphkiln.runtime.errors import ModelError
 from graphkiln.store import Key, Store
@@ -54,35 +52,10 @@ def read_model(source: Source, store: Store) -> onnx.ModelProto:
 def external_files(data: memoryview, name: str) -> list[str]:
     """Check that `data` is an ONNX model, and return the files that it refers to."""
     model, _ = _parse(data, name)
+    # Protobuf gives bytes for text that is not UTF-8.
+    if garbled := next((text for text in _names(model) if isinstance(text, bytes)), None):
+        raise ModelError(f"{name} is damaged: the name {garbled!r} in it is not UTF-8.", _AGAIN)
     return sorted({_external_span(tensor)[0] for tensor in external_tensors(model)})
-
-
-def read_signature(source: Source, store: Store) -> Signature:
-    return signature_of(read_model(source, store))
-
-
-def signature_of(model: onnx.ModelProto) -> Signature:
-    graph = model.graph
-    constants = {tensor.name for tensor in graph.initializer}
-    constants |= {sparse.values.name for sparse in graph.sparse_initializer}
-    # Before IR version 4 every initializer had to be listed as an input.
-    inputs = [
-        value for value in graph.input if model.ir_version >= 4 or value.name not in constants
-    ]
-    results = {name for node in graph.node for name in node.output if name}
-    return Signature(
-        inputs=tuple(_declared(value, optional=value.name in constants) for value in inputs),
-        outputs=tuple(_declared(value) for value in graph.output),
-        tensors=frozenset(results | constants | {value.name for value in inputs}),
-        nodes=frozenset(node_name(node) for node in graph.node),
-        results={node_name(node): tuple(node.output) for node in graph.node},
-        ops={node_name(node): node.op_type for node in all_nodes(model)},
-    )
-
-
-def import_graph(source: Source, store: Store) -> Any:
-    import_model = resolve_name("graphkiln.pipeline.frontends.onnx_import:import_model")
-    return import_model(read_model(source, store), store)
 
 
 def node_name(node: onnx.NodeProto) -> str:
@@ -100,14 +73,13 @@ def with_subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
         yield node
 
 
-def type_name(kind: onnx.TypeProto) -> str:
-    """Name a type as `Port.dtype` does."""
-    if not kind.HasField("tensor_type"):
-        return _onnx_type_name(kind)
-    element = kind.tensor_type.elem_type
-    if element in (TensorProto.STRING, TensorProto.UNDEFINED):
-        return _element_name(element)
-    return _numpy_dtype(element).name
+def numpy_dtype(element: int) -> np.dtype[Any]:
+    if element not in onnx.helper.get_all_tensor_dtypes():
+        raise ModelError(
+            f"The model uses element type {element}, which ONNX {onnx.__version__} does not know.",
+            "Upgrade the onnx package, or export the model again.",
+        )
+    return onnx.helper.tensor_dtype_to_np_dtype(element)
 
 
 def external_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
@@ -132,6 +104,26 @@ def external_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
         visit(attribute for node in graph.node for attribute in node.attribute)
     tensors += [part for tensor in sparse for part in (tensor.values, tensor.indices)]
     return (tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL)
+
+
+def _names(model: onnx.ModelProto) -> Iterator[str | bytes]:
+    graphs, declared = [model.graph], list[onnx.ValueInfoProto]()
+    yield from (opset.domain for opset in model.opset_import)
+    for function in model.functions:
+        yield from (opset.domain for opset in function.opset_import)
+        yield from (function.name, *function.input, *function.output)
+        yield from (attribute.name for attribute in function.attribute_proto)
+    for node in all_nodes(model):
+        yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
+        for attribute in node.attribute:
+            yield attribute.name
+            graphs += [attribute.g] if attribute.HasField("g") else []
+    for graph in graphs:
+        yield from (tensor.name for tensor in graph.initializer)
+        yield from (sparse.values.name for sparse in graph.sparse_initializer)
+        declared += [*graph.input, *graph.output]
+    for value in declared:
+        yield from (value.name, *(size.dim_param for size in value.type.tensor_type.shape.dim))
 
 
 def _parse(data: memoryview, name: str) -> tuple[onnx.ModelProto, Spans]:
@@ -216,51 +208,5 @@ def _point(tensor: TensorProto, key: Key, offset: int, length: int) -> None:
 
 
 def _byte_size(tensor: TensorProto) -> int:
-    bits = _PACKED_BITS.get(tensor.data_type) or _numpy_dtype(tensor.data_type).itemsize * 8
+    bits = _PACKED_BITS.get(tensor.data_type) or numpy_dtype(tensor.data_type).itemsize * 8
     return -(-math.prod(tensor.dims) * bits // 8)
-
-
-def _numpy_dtype(element: int) -> np.dtype[Any]:
-    if element not in onnx.helper.get_all_tensor_dtypes():
-        raise ModelError(
-            f"The model uses element type {element}, which ONNX {onnx.__version__} does not know.",
-            "Upgrade the onnx package, or export the model again.",
-        )
-    return onnx.helper.tensor_dtype_to_np_dtype(element)
-
-
-def _element_name(element: int) -> str:
-    if element != TensorProto.UNDEFINED:
-        _numpy_dtype(element)
-    return str(TensorProto.DataType.Name(element)).lower()
-
-
-def _onnx_type_name(kind: onnx.TypeProto) -> str:
-    match kind.WhichOneof("value"):
-        case "tensor_type":
-            return f"tensor({_element_name(kind.tensor_type.elem_type)})"
-        case "sparse_tensor_type":
-            return f"sparse_tensor({_element_name(kind.sparse_tensor_type.elem_type)})"
-        case "sequence_type":
-            return f"seq({_onnx_type_name(kind.sequence_type.elem_type)})"
-        case "optional_type":
-            return f"optional({_onnx_type_name(kind.optional_type.elem_type)})"
-        case "map_type":
-            key, value = kind.map_type.key_type, kind.map_type.value_type
-            return f"map({_element_name(key)},{_onnx_type_name(value)})"
-        case "opaque_type":  # TensorFlow's variant, for one.
-            return kind.opaque_type.name
-    return "undefined"
-
-
-def _declared(value: onnx.ValueInfoProto, optional: bool = False) -> Declared:
-    shape: DeclaredShape | None = None
-    if value.type.tensor_type.HasField("shape"):
-        shape = tuple(_dimension(dimension) for dimension in value.type.tensor_type.shape.dim)
-    return Declared(value.name, type_name(value.type), shape, optional)
-
-
-def _dimension(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
-    if dimension.HasField("dim_value"):
-        return dimension.dim_value if dimension.dim_value >= 0 else None
-    return None if dimension.dim_param in ("", "?") else dimension.dim_param

@@ -8,20 +8,27 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
-from graphkiln.pipeline.frontends.onnx_file import node_name
-from graphkiln.pipeline.frontends.onnx_tensors import constant_of, read_tensor, read_weight
+from graphkiln.pipeline.frontends.onnx_file import node_name, read_model
+from graphkiln.pipeline.frontends.onnx_tensors import (
+    NOT_VALID,
+    constant_of,
+    read_tensor,
+    read_weight,
+)
 from graphkiln.pipeline.graph import edit, limits
+from graphkiln.pipeline.graph.limits import OLDEST_OPSET
 from graphkiln.pipeline.graph.model import Graph, Node, RawAttribute, Value
+from graphkiln.pipeline.graph.weights import Weight
+from graphkiln.pipeline.options.model import Options
+from graphkiln.pipeline.sources import Source
 from graphkiln.runtime.errors import ModelError
 from graphkiln.store import Store
 
 _Functions = Mapping[tuple[str, str, str], FunctionProto]
 
-OLDEST_OPSET = 7
-_AGAIN = "The file is not valid ONNX: export the model again."
 
-
-def import_model(model: onnx.ModelProto, store: Store) -> Graph:
+def import_graph(source: Source, store: Store, options: Options | None) -> Graph:
+    model = read_model(source, store)
     opsets = _opsets(model.opset_import) or {"": 1}
     newest = onnx.defs.onnx_opset_version()
     standard = any(node.domain in ("", "ai.onnx") for node in model.graph.node)
@@ -106,17 +113,11 @@ class _Importer:
             (t.values if isinstance(t, onnx.SparseTensorProto) else t).name: t for t in tensors
         }
         given = [info.name for info in proto.input if defaults or info.name not in stored]
-        inputs = [self._define(name, own, scope) for name in given]
+        inputs = {name: self._define(name, own, scope) for name in given}
         makers = []
         for name, tensor in stored.items():
-            weight = read_weight(tensor, self._store)
-            if name in given and weight is not None:
-                inputs[given.index(name)].default = weight
-            elif name in given:
-                raise ModelError(
-                    f"Input {name!r} is optional but not numeric, which GraphKiln cannot compile.",
-                    hint="Remove it from the graph's inputs, or remove its initializer.",
-                )
+            if name in inputs:
+                inputs[name].default = self._default(name, tensor)
             else:
                 makers += self._constant(self._define(name, own, scope), tensor, scope)
         nodes = self._nodes(proto.node, own, scope)
@@ -126,7 +127,7 @@ class _Importer:
         outputs = [
             self._find(info.name, scope, "The graph's outputs name") for info in proto.output
         ]
-        graph = Graph(inputs, [value for value in outputs if value is not None], makers + nodes)
+        graph = Graph([*inputs.values()], [value for value in outputs if value], makers + nodes)
         edit.sort(graph)
         return graph
 
@@ -179,11 +180,19 @@ class _Importer:
     ) -> Node:
         if domain and domain not in scope.opsets:
             raise ModelError(
-                f"Node {name!r} is of the domain {domain!r}, which has no opset.", _AGAIN
+                f"Node {name!r} is of the domain {domain!r}, which has no opset.", NOT_VALID
             )
         unique = self.node_names.unique(name or op, scope.depth == 0)
         version = scope.opsets.get(domain, OLDEST_OPSET)
         return Node(op, inputs, outputs, {}, unique, domain, version, sources=(unique,))
+
+    def _default(self, name: str, tensor: Any) -> Weight:
+        if (weight := read_weight(tensor, self._store)) is None:
+            raise ModelError(
+                f"Input {name!r} is optional but not numeric, which GraphKiln cannot compile.",
+                hint="Remove it from the graph's inputs, or remove its initializer.",
+            )
+        return weight
 
     def _constant(self, value: Value, tensor: Any, scope: _Scope) -> list[Node]:
         """Make a value constant. Only a string or complex tensor needs a node to produce it."""
@@ -214,13 +223,13 @@ class _Importer:
 
     def _define(self, name: str, own: dict[str, Value | None], scope: _Scope) -> Value:
         if name in own:
-            raise ModelError(f"The tensor {name!r} is defined twice.", _AGAIN)
+            raise ModelError(f"The tensor {name!r} is defined twice.", NOT_VALID)
         own[name] = value = Value(self.value_names.unique(scope.prefix + name, scope.depth == 0))
         return value
 
     def _find(self, name: str, scope: _Scope, user: str) -> Value | None:
         if name not in scope.values:
-            raise ModelError(f"{user} {name!r}, which nothing defines.", _AGAIN)
+            raise ModelError(f"{user} {name!r}, which nothing defines.", NOT_VALID)
         return scope.values[name]
 
 

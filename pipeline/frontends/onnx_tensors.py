@@ -13,7 +13,12 @@ from graphkiln.pipeline.graph.weights import Weight
 from graphkiln.runtime.errors import ModelError
 from graphkiln.store import Store
 
-_AGAIN = "The file is not valid ONNX: export the model again."
+NOT_VALID = "The file is not valid ONNX: export the model again."
+_PLAIN_CONSTANTS: dict[int, type] = {
+    **dict.fromkeys([AttributeProto.FLOAT, AttributeProto.FLOATS], np.float32),
+    **dict.fromkeys([AttributeProto.INT, AttributeProto.INTS], np.int64),
+    **dict.fromkeys([AttributeProto.STRING, AttributeProto.STRINGS], object),
+}
 
 
 def read_weight(tensor: TensorProto | SparseTensorProto, store: Store | None) -> Weight | None:
@@ -23,7 +28,7 @@ def read_weight(tensor: TensorProto | SparseTensorProto, store: Store | None) ->
     if dtype is None:
         return None
     if min(shape, default=0) < 0:
-        raise ModelError(f"The constant {values.name!r} has the shape {list(shape)}.", _AGAIN)
+        raise ModelError(f"The constant {values.name!r} has the shape {list(shape)}.", NOT_VALID)
     limits.check_tensor(values.name, len(shape), math.prod(shape) * dtype.size)
     if tensor is values and values.data_location == TensorProto.EXTERNAL and dtype.bits >= 8:
         place = {entry.key: entry.value for entry in values.external_data}
@@ -33,7 +38,7 @@ def read_weight(tensor: TensorProto | SparseTensorProto, store: Store | None) ->
     except (ValueError, IndexError):
         raise ModelError(
             f"The data of the constant {values.name!r} does not fit its shape {list(shape)}.",
-            _AGAIN,
+            NOT_VALID,
         ) from None
 
 
@@ -52,11 +57,9 @@ def constant_of(attributes: Iterable[AttributeProto], node: str) -> TensorProto 
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, TensorProto | SparseTensorProto):
             return value
-        floats = attribute.type in (AttributeProto.FLOAT, AttributeProto.FLOATS)
-        texts = attribute.type in (AttributeProto.STRING, AttributeProto.STRINGS)
-        dtype = np.float32 if floats else object if texts else np.int64
-        return numpy_helper.from_array(np.array(value, dtype))
-    raise ModelError(f"The Constant node {node!r} has no value.", _AGAIN)
+        if attribute.type in _PLAIN_CONSTANTS:
+            return numpy_helper.from_array(np.array(value, _PLAIN_CONSTANTS[attribute.type]))
+    raise ModelError(f"The Constant node {node!r} has no value.", NOT_VALID)
 
 
 def _array(tensor: TensorProto | SparseTensorProto, store: Store | None) -> Array:

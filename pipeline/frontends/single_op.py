@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 from urllib.parse import quote
 
 import numpy as np
@@ -16,22 +16,28 @@ from graphkiln.pipeline.options.ge.config import Config, Place
 
 _OPSET, _IR_VERSION = 21, 10
 _FORMAT_CODES = {"NCHW": 0, "NHWC": 1, "ND": 2}
-# GraphEngine's types: its code, and ONNX's.
+
+
+class _Type(NamedTuple):
+    code: int  # GraphEngine's.
+    onnx: int
+
+
 _TYPES = {
-    "float": (0, TensorProto.FLOAT),
-    "float32": (0, TensorProto.FLOAT),
-    "float16": (1, TensorProto.FLOAT16),
-    "int8": (2, TensorProto.INT8),
-    "int32": (3, TensorProto.INT32),
-    "uint8": (4, TensorProto.UINT8),
-    "int16": (6, TensorProto.INT16),
-    "uint16": (7, TensorProto.UINT16),
-    "uint32": (8, TensorProto.UINT32),
-    "int64": (9, TensorProto.INT64),
-    "uint64": (10, TensorProto.UINT64),
-    "double": (11, TensorProto.DOUBLE),
-    "bool": (12, TensorProto.BOOL),
-    "bfloat16": (27, TensorProto.BFLOAT16),
+    "float": _Type(0, TensorProto.FLOAT),
+    "float32": _Type(0, TensorProto.FLOAT),
+    "float16": _Type(1, TensorProto.FLOAT16),
+    "int8": _Type(2, TensorProto.INT8),
+    "int32": _Type(3, TensorProto.INT32),
+    "uint8": _Type(4, TensorProto.UINT8),
+    "int16": _Type(6, TensorProto.INT16),
+    "uint16": _Type(7, TensorProto.UINT16),
+    "uint32": _Type(8, TensorProto.UINT32),
+    "int64": _Type(9, TensorProto.INT64),
+    "uint64": _Type(10, TensorProto.UINT64),
+    "double": _Type(11, TensorProto.DOUBLE),
+    "bool": _Type(12, TensorProto.BOOL),
+    "bfloat16": _Type(27, TensorProto.BFLOAT16),
 }
 _ATTRIBUTE_TYPES: dict[str, Any] = {
     **{kind.__name__: kind for kind in (bool, int, float)},
@@ -101,7 +107,7 @@ def _default_name(index: int, operator: _Operator) -> str:
     parts: list[object] = [index, operator.op]
     for tensor in [*operator.input_desc, *operator.output_desc]:
         if tensor.format != "RESERVED":
-            parts += [_TYPES[tensor.type][0], _FORMAT_CODES[tensor.format], *tensor.shape]
+            parts += [_TYPES[tensor.type].code, _FORMAT_CODES[tensor.format], *tensor.shape]
     return "_".join(map(str, parts))[:200]
 
 
@@ -151,7 +157,10 @@ class _Builder:
         if tensor.type not in _TYPES:
             hint = f"Choose from: {', '.join(_TYPES)}."
             raise self._file.bad((*place, "type"), f"there is no type {tensor.type!r}", hint)
-        name, element = tensor.name or f"{side[:-5]}{index}", _TYPES[tensor.type][1]
+        name, element = (
+            tensor.name or f"{side.removesuffix('_desc')}{index}",
+            _TYPES[tensor.type].onnx,
+        )
         if side == "output_desc":
             sizes = [None if size < 0 else size for size in tensor.shape]
             self.graph.output.append(helper.make_tensor_value_info(name, element, sizes))
@@ -185,10 +194,9 @@ class _Builder:
             raise self._file.bad((*place, "type"), f"there is no type {attribute.type!r}", hint)
         try:
             value = TypeAdapter(_ATTRIBUTE_TYPES[attribute.type]).validate_python(attribute.value)
-            is_type = attribute.type == "data_type"
-            return attribute.name, _TYPES[value.lower().removeprefix("dt_")][
-                1
-            ] if is_type else value
+            if attribute.type == "data_type":
+                value = _TYPES[value.lower().removeprefix("dt_")].onnx
+            return attribute.name, value
         except (ValueError, KeyError):
             raise self._file.bad((*place, "value"), f"it is no {attribute.type}") from None
 
@@ -283,7 +291,7 @@ def _softmax(to: _Builder, x: str, *, axes: list[int] | None = None) -> None:
 
 
 def _cast(to: _Builder, x: str, *, dst_type: int = 0) -> None:
-    to.add("Cast", x, to=_TYPES[to.operator.output_desc[0].type][1])
+    to.add("Cast", x, to=_TYPES[to.operator.output_desc[0].type].onnx)
 
 
 def _concat(to: _Builder, *parts: str, concat_dim: int, N: int = 0) -> None:

@@ -1,7 +1,8 @@
-"""How large a model may be. Past a limit, it is refused before any work is done on it."""
+"""How old or large a model may be. Past a limit, it is refused before any work is done on it."""
 
 from graphkiln.runtime.errors import ModelError
 
+OLDEST_OPSET = 7
 MAX_NODES = 1_000_000  # With functions inlined.
 MAX_DEPTH = 24  # Subgraphs and function calls, one inside another.
 MAX_RANK = 31  # One less than a cell holds, as stacking a loop's outputs adds an axis.

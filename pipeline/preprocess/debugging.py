@@ -19,9 +19,8 @@ def _checks(node: Node) -> Iterator[Node]:
         if result and _may_be_infinite(result) and not result.is_weight:
             raw = Value(f"{result.name}~unchecked", result.dtype, result.shape, result.declared)
             node.outputs[position] = raw
-            name = (
-                node.sources[0] + "'" * position
-            )  # Messages show it, and each node needs its own.
+            # Messages show the name, and each node needs its own.
+            name = node.sources[0] + "'" * position
             yield Node(
                 "OverflowCheck", [raw, *operands], [result], {"op": node.op}, name, OWN_DOMAIN
             )

@@ -9,7 +9,7 @@ from graphkiln.pipeline.codegen.ir.control import Begin
 from graphkiln.pipeline.codegen.ir.tensor import Given, Stored
 from graphkiln.pipeline.codegen.ir.trace import Guard, Step, tracing
 from graphkiln.pipeline.frontends.onnx_export import type_of
-from graphkiln.pipeline.frontends.onnx_file import type_name
+from graphkiln.pipeline.frontends.onnx_signature import type_name
 from graphkiln.pipeline.graph import dims, edit, limits
 from graphkiln.pipeline.graph.dtypes import BY_CODE
 from graphkiln.pipeline.graph.model import Graph, Node, Value
@@ -39,7 +39,7 @@ def try_lowering(node: Node, sweep: Callable[[Graph], None]) -> Lowered | str:
             node.varying = tuple(sorted({*node.varying, *more.varying}))
         except Unsupported as refusal:
             return str(refusal)
-        except (IndexError, TypeError, ValueError, ZeroDivisionError) as error:
+        except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
             # Most likely a malformed node. The framework has the last word on it.
             return f"its inputs or attributes are of an unexpected form ({error})"
 

@@ -20,20 +20,38 @@ class Sequences:
 
     def __init__(self) -> None:
         self._items: dict[Value, list[Value]] = {}
+        self._optionals: dict[Value, Value | None] = {}
 
     def rewrite(self, node: Node) -> list[Node] | None:
         """Return the nodes that take this one's place, if any do."""
         if node.domain or len(node.outputs) != 1 or not node.results:
             return None
-        if node.op in ("SequenceEmpty", "SequenceConstruct", "Optional"):
+        first = node.optional_input(0)
+        if node.op in ("SequenceEmpty", "SequenceConstruct"):
             self._items[node.output] = node.reads
+        elif node.op == "Optional":
+            self._optionals[node.output] = first
         elif node.op == "SplitToSequence":
             return _split(node)
-        elif (first := node.optional_input(0)) in self._items and first is not None:
+        elif first in self._optionals:
+            if node.op == "Identity":
+                self._optionals[node.output] = self._optionals[first]
+            return _read_optional(node, self._optionals[first])
+        elif first in self._items:
             if (changed := _changed(node, self._items[first])) is not None:
                 self._items[node.output] = changed
-            return _read(node, self._items[first])
+            return _read(node, self._items[first]) or _read_optional(node, first)
         return None
+
+
+def _read_optional(node: Node, element: Value | None) -> list[Node] | None:
+    """From opset 18, a plain sequence counts as an optional that holds it."""
+    new = _Replacement(node)
+    if node.op == "OptionalHasElement":
+        return new.ending_in("Identity", new.constant(element is not None))
+    if node.op == "OptionalGetElement" and element:
+        return new.ending_in("Identity", element)
+    return None
 
 
 def _changed(node: Node, items: list[Value]) -> list[Value] | None:
@@ -56,10 +74,6 @@ def _read(node: Node, items: list[Value]) -> list[Node] | None:
     match node.op:
         case "SequenceLength":
             return new.ending_in("Identity", new.constant(len(items)))
-        case "OptionalHasElement":
-            return new.ending_in("Identity", new.constant(bool(items)))
-        case "OptionalGetElement" if items:
-            return new.ending_in("Identity", items[0])
         case "SequenceAt":
             at = _integer(node.optional_input(1))
             if at is not None and -len(items) <= at < len(items):

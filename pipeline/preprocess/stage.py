@@ -15,7 +15,7 @@ from graphkiln.pipeline.options.stage import random_faults
 from graphkiln.pipeline.preprocess.boundary import convert_inputs, convert_outputs
 from graphkiln.pipeline.preprocess.debugging import check_overflow, expose_dumps
 from graphkiln.pipeline.preprocess.interface import apply_interface
-from graphkiln.pipeline.preprocess.precision import Narrower
+from graphkiln.pipeline.preprocess.narrowing import Narrower
 from graphkiln.pipeline.preprocess.sweep import sweep
 from graphkiln.pipeline.sources import load_source
 from graphkiln.store import Entry, Key, Store
@@ -30,6 +30,7 @@ def preprocess(previous: Key, options: Options, store: Store) -> Entry:
     framework = open_framework(program.framework, options)
     gears = resolve_gears(signature, options)
     narrower = Narrower(options, store)
+    unfolding = options.model_copy(update={"constant_folding": False})
     ops: set[str] = set()
     for shapes in gears:
         gear = apply_interface(edit.clone(imported) if gears[1:] else imported, shapes, outputs)
@@ -45,10 +46,8 @@ def preprocess(previous: Key, options: Options, store: Store) -> Entry:
             check_overflow(gear.graph)
         if options.narrow_storages:
             narrower.narrow(gear.graph)
-        if options.check_overflow or options.narrow_storages:
-            sweep(
-                gear.graph, framework, options.model_copy(update={"constant_folding": False}), store
-            )
+        if options.check_overflow or options.narrow_storages:  # Folding would widen weights again.
+            sweep(gear.graph, framework, unfolding, store)
         program.gears.append(gear)
     program.notes += narrower.notes() if options.narrow_storages else []
     program.notes += [_idle_precision(op, ops) for op in options.op_precisions if op not in ops]

@@ -40,11 +40,7 @@ class _Sweep:
         while waiting:
             node = waiting.pop()
             edit.replace_reads(node, self._replacements)
-            if (branch := self._taken_branch(node)) is not None:
-                waiting += branch[::-1]
-            elif (plainer := self._sequences.rewrite(node)) is not None:
-                waiting += plainer[::-1]
-            elif (parts := self._translated(node)) is not None:
+            if (parts := self._plainer_nodes(node)) is not None:
                 waiting += parts[::-1]
             elif not self._repeats_earlier(node):
                 self._infer(node)
@@ -52,6 +48,13 @@ class _Sweep:
                 graph.nodes.append(node)
         graph.outputs = [self._replacements.get(value, value) for value in graph.outputs]
         edit.prune(graph)
+
+    def _plainer_nodes(self, node: Node) -> list[Node] | None:
+        """Return the nodes that take this one's place, if any do."""
+        for rewrite in (self._taken_branch, self._sequences.rewrite, self._translated):
+            if (parts := rewrite(node)) is not None:
+                return parts
+        return None
 
     def _translated(self, node: Node) -> list[Node] | None:
         parts = self._framework.translate(node, self._makers, self._sweep_subgraph)

@@ -15,9 +15,9 @@ from graphkiln.pipeline.frontends.onnx_file import (
     all_nodes,
     external_tensors,
     read_model,
-    signature_of,
     with_subgraphs,
 )
+from graphkiln.pipeline.frontends.onnx_signature import signature_of
 from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.options.outputs import chosen_outputs
 from graphkiln.pipeline.sources import Source

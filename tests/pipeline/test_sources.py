@@ -18,6 +18,7 @@ from graphkiln.pipeline.graph.signature import Declared
 from graphkiln.pipeline.sources import capture, load_source
 from graphkiln.runtime.errors import ModelError
 from graphkiln.store import open_store
+from tests.support import parse
 
 WEIGHTS = {
     "small": np.arange(32, dtype=np.float32),
@@ -223,3 +224,15 @@ def test_a_source_from_a_newer_release_is_refused():
     store = open_store()
     with pytest.raises(ModelError, match="newer GraphKiln"):
         load_source(store.put(b'{"version": 2}'), store)
+
+
+@pytest.mark.parametrize("name", ["input", "size", "node", "Softmax", "axis", "between", "result"])
+def test_a_name_that_is_not_utf8_is_refused(tmp_path, name):
+    model = parse("""g (float[size] input) => (float[?] result) {
+        [node] between = Softmax <axis = 0> (input)
+        result = Abs(between)
+    }""")
+    garbled = model.SerializeToString().replace(name.encode(), b"\xe9" + name[1:].encode())
+    (tmp_path / "m.onnx").write_bytes(garbled)
+    with pytest.raises(ModelError, match="not UTF-8"):
+        capture(str(tmp_path / "m.onnx"), open_store())

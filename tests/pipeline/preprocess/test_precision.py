@@ -112,3 +112,34 @@ def test_inputs_and_outputs_take_other_types():
     feeds = {"x": np.array([1, 0.1, -3], np.float16), "k": np.arange(3, dtype=np.int32)}
     got = build(model, options=options, verify=True).run(feeds)
     assert_same(got, {"y": -feeds["x"], "j": -np.arange(3)}, 0)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_a_table_that_is_read_through_a_transpose_is_narrowed_by_its_rows(precision):
+    text = """g (int64[n] ids) => (float[n,64] y) {
+        table = Transpose(columns)
+        e = Gather(table, ids)
+        y = MatMul(e, columns)
+    }"""
+    columns, feeds = normal(64, 64), {"ids": np.array([3, -1, 0])}
+    wanted = reference(parse(text, columns=rounded(columns.T, precision).T), feeds)
+    assert_same(build(parse(text, columns=columns), precision=precision).run(feeds), wanted)
+
+
+@pytest.mark.parametrize("how", ["pinned", "unsupported"])
+def test_a_subgraph_that_the_framework_runs_keeps_its_weights(how):
+    to = 8 if how == "unsupported" else 1  # No native branch can give a string.
+    text = f"""g (float[2,4,16] x, bool c) => (float[2,4,16] y, float z) {{
+        [choice] y, t = If(c) <
+            then_branch = a () => (p, r) {{
+                m = MatMul(x, w)
+                p = Softmax(m)
+                r = Cast <to = {to}> (c)
+            }},
+            else_branch = b () => (q, s) {{ q = Abs(x) s = Cast <to = {to}> (c) }}>
+        z = Cast <to = 1> (t)
+    }}"""
+    model, feeds = parse(text, 11, w=normal(16, 16)), {"x": normal(2, 4, 16), "c": np.array(True)}
+    options = {"pin": "choice:framework"} if how == "pinned" else {}
+    compiled = build(model, precision="fp16", fallback=True, options=options)
+    assert_same(compiled.run(feeds), reference(model, feeds))

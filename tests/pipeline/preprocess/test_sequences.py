@@ -47,3 +47,12 @@ def test_an_unknown_length_or_position_is_left_to_the_framework(shape, position)
     body = f"rows = SplitToSequence(x)\n y = SequenceAt(rows, {position})"
     with pytest.raises(graphkiln.GraphKilnError, match="SequenceAt"):
         build(model_of(f"float[{shape}] x, int64 i", body))
+
+
+def test_a_plain_sequence_is_an_optional_that_holds_itself():
+    body = """rows = SequenceConstruct(x, x)
+        same = OptionalGetElement(rows)
+        joined = ConcatFromSequence<axis=0>(same)
+        none = SequenceEmpty()
+        there = OptionalHasElement(none)"""
+    check_sizes(model_of("float[n,5] x", body, 18), {"n": 2})

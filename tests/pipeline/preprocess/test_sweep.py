@@ -2,6 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
+from graphkiln import GraphKilnError
 from graphkiln.pipeline.graph import limits
 from graphkiln.runtime.errors import InputError, ModelError
 from tests.support import build, check, kernels, normal, parse, random_feeds
@@ -161,3 +162,16 @@ def test_a_graph_deeper_than_the_python_stack_compiles():
     ops = ["Tanh", "Transpose", "Neg", "Softmax"]
     nodes = "\n".join(f"v{n + 1} = {ops[n % 4]} (v{n})" for n in range(2000))
     check(parse(f"g (float[4,4] v0) => (float[4,4] v2000) {{ {nodes} }}"))
+
+
+@pytest.mark.parametrize("position", [0, 1], ids=["Constant", "If"])
+def test_an_attribute_that_has_lost_its_type_is_refused(position):
+    model = parse("""g (bool c) => (float y) {
+        k = Constant <value_float = 1.0> ()
+        y = If(c) <
+            then_branch = a () => (p) { p = Abs(k) },
+            else_branch = b () => (q) { q = Neg(k) }>
+    }""")
+    model.graph.node[position].attribute[0].type = 0
+    with pytest.raises(GraphKilnError):
+        build(model, fallback=True)
