@@ -94,6 +94,13 @@ KILN_INLINE void tile_step(tile *t, int rows, const float *const *left, int64_t 
     TILE_EACH(rows, r, v) t->sums[r][v] += left[r][k] * vector_load(panel_row + v * LANES);
 }
 
+/* A constant number of steps, on a left operand whose strides are constants too. */
+KILN_INLINE void tile_steps(tile *t, int rows, const float *left, int row_stride, int step_stride,
+                            const float *panel, int steps) {
+    KILN_UNROLL for (int k = 0; k < steps; k++, left += step_stride, panel += PANEL)
+        TILE_EACH(rows, r, v) t->sums[r][v] += left[r * row_stride] * vector_load(panel + v * LANES);
+}
+
 /* sums[r][c] += left[r][k] * panel[k][c] for each k below `depth`.
  *
  * Every four steps it also asks for one line at `ahead` to be brought into the second-level
