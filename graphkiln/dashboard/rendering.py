@@ -19,7 +19,7 @@ def render(template: str, /, **values: Any) -> bytes:
 
 def _prose(text: str) -> Markup:
     """Show as code what a message has in backticks."""
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text)))
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 @cache

@@ -107,6 +107,12 @@ def test_no_page_is_wider_than_a_phone(farm, page):
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, path
 
 
+def test_a_hint_shows_its_commands_as_code_and_all_else_as_text(farm, page):
+    page.goto(f"{farm.url}/batches/<b>")
+    expect(page.locator("main h1")).to_contain_text("<b>")
+    expect(page.locator("main code")).to_have_text("graphkiln batches")
+
+
 def test_the_json_is_that_of_the_command_line(farm):
     status = json.loads(get(f"{farm.url}/api/batches/{farm.batch}")[1])
     assert status == farm.rig.run("status", farm.batch)
