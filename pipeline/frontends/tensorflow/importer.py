@@ -5,6 +5,7 @@ Only what the outputs need is imported, so the rest of a training graph is never
 
 from collections import ChainMap
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -17,7 +18,7 @@ from graphkiln.pipeline.frontends.tensorflow.operators import Operator
 from graphkiln.pipeline.frontends.tensorflow.protos import Message, attribute, type_attributes
 from graphkiln.pipeline.frontends.tensorflow.scopes import Bound, Scope, Tokens, joined
 from graphkiln.pipeline.frontends.tensorflow.tensors import AGAIN, declare, read_weight
-from graphkiln.pipeline.frontends.tensorflow.translate import find_translation
+from graphkiln.pipeline.frontends.tensorflow.translate import TRANSLATIONS
 from graphkiln.pipeline.graph import limits
 from graphkiln.pipeline.graph.dtypes import BY_NAME
 from graphkiln.pipeline.graph.model import Node, Value
@@ -169,10 +170,10 @@ class Importer:
             return Bound(inputs, after)
         if (origin := self._origin(scope, name, node)) is not None:
             return Bound([origin], after)
-        if node.op in CALLS or node.op in self._functions:
-            called = protos.NodeDef(attr={"f": {"func": {"name": node.op, "attr": node.attr}}})
-            function = attribute(node if node.op in CALLS else called, "f")
-            return self.call(scope, function, name, inputs, after)
+        if node.op in CALLS:
+            return self.call(scope, attribute(node, "f"), name, inputs, after)
+        if node.op in self._functions:
+            return self._call_by_name(scope, name, node, inputs, after)
         if node.op in structures.FUNCTIONAL:
             return structures.FUNCTIONAL[node.op](self, scope, name, node, inputs, after)
         if inputs and inputs[0] in self.variables:
@@ -180,6 +181,15 @@ class Importer:
         if timed:
             return self._leftover(scope, name, node, inputs, after, reads_state=True)
         return self._operator(scope, name, node, inputs, after)
+
+    def _call_by_name(
+        self, scope: Scope, name: str, node: Message, inputs: list[Value], after: Tokens
+    ) -> Bound:
+        """Import a node whose operator is a function. Its results keep their own names."""
+        called = protos.NodeDef(attr={"f": {"func": {"name": node.op, "attr": node.attr}}})
+        results = [argument.name for argument in self._functions[node.op].signature.output_arg]
+        bound = self.call(scope, attribute(called, "f"), name, inputs, after)
+        return replace(bound, arguments=results)
 
     def _origin(self, scope: Scope, name: str, node: Message) -> Value | None:
         """Return the value of a constant, an asset, an input or a variable."""
@@ -239,7 +249,7 @@ class Importer:
     def _operator(
         self, scope: Scope, name: str, node: Message, inputs: list[Value], after: Tokens
     ) -> Bound:
-        translation = find_translation(node.op)
+        translation = TRANSLATIONS.get(node.op)
         if translation is None or not type_attributes(node) <= BY_NAME.keys():
             return self._leftover(scope, name, node, inputs, after)
         arguments = translation.outputs(node)
@@ -273,7 +283,7 @@ class Importer:
                     hint="Freeze the graph for inference, with is_training off.",
                 )
         other_types = sorted(type_attributes(definition) - BY_NAME.keys())
-        if find_translation(node.op):
+        if node.op in TRANSLATIONS:
             node.unsupported = f"it works on {(other_types or ['reference'])[0]} tensors"
         else:
             node.unsupported = f"the operator {node.op} has no translation"

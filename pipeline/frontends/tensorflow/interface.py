@@ -1,6 +1,7 @@
 """A TensorFlow model's inputs and outputs, and the graph between them."""
 
 import re
+from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -63,9 +64,7 @@ def read_model(source: Source, store: Store, options: Options) -> Model:
     nodes = importer.top.flow.nodes
     served = _choose_signature(meta, options.signature)
     feeds, named = (_tensors_of(served.inputs), _tensors_of(served.outputs)) if served else ({}, {})
-    for key, tensor in feeds.items():
-        importer.inputs.append(Value(key))
-        importer.top.bound[node_of(tensor)] = Bound(importer.inputs[-1:])
+    _feed(importer, feeds)
     fetches = dict(_chosen(importer, options.outputs, named))
     firsts = (f"{name}:0" for name, node in nodes.items() if node.op not in ("NoOp", "Assert"))
     tensors = frozenset([*firsts, *named, *fetches])
@@ -92,6 +91,17 @@ def read_model(source: Source, store: Store, options: Options) -> Model:
 
 def _tensors_of(ports: Mapping[str, Message]) -> dict[str, str]:
     return {key: ports[key].name for key in sorted(ports)}
+
+
+def _feed(importer: Importer, feeds: Mapping[str, str]) -> None:
+    """Put inputs in place of tensors. Several may be one node's, such as an iterator's."""
+    fed: dict[str, dict[int, Value]] = defaultdict(dict)
+    for key, tensor in feeds.items():
+        node, _, position = tensor.partition(":")
+        importer.inputs.append(Value(key))
+        fed[node][int(position) if position.isdecimal() else 0] = importer.inputs[-1]
+    for node, values in fed.items():
+        importer.top.bound[node] = Bound([values.get(n) for n in range(max(values) + 1)])
 
 
 def _inputs(importer: Importer, graph: Graph, kept: Container[str]) -> list[Value]:

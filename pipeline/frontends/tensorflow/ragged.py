@@ -63,8 +63,8 @@ def _lists_of(node: Node) -> Iterator[Sequence[Value]]:
         condition, body = node.subgraphs
         places = node.inputs, node.outputs, condition.inputs, body.inputs, body.outputs
         for versions in zip(*places, strict=False):
-            if all(versions) and kind_of(versions[1]) == "variant":
-                yield versions
+            if kind_of(versions[-2]) == "variant":
+                yield [value for value in versions if value]
     elif node.op == "TensorListSetItem":
         yield [node.input(0), *node.results]
     elif node.op in ("TensorListReserve", "TensorListFromTensor"):

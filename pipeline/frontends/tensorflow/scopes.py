@@ -18,7 +18,7 @@ Tokens = tuple[Value, ...]
 class Bound:
     """A node's outputs, and the tokens of the nodes with state that must have run before them."""
 
-    outputs: Sequence[Value | None]  # None is never computed: the dead side of a Switch.
+    outputs: Sequence[Value | None]  # None is never computed, as the dead side of a Switch.
     after: Tokens = ()
     arguments: Sequence[str] = ()  # The argument that each output belongs to, if they differ.
 
@@ -49,7 +49,8 @@ class Scope:
             raise ModelError(f"The graph reads {edge!r}, which that node does not make.", AGAIN)
         if (value := bound.outputs[position]) is None:
             raise ModelError(
-                f"The graph reads {edge!r}, on the side of a constant Switch that is never taken.",
+                f"The graph reads {edge!r}, which is never computed: it is the side that a "
+                "constant Switch does not take, or the signature feeds other results of its node.",
                 hint="Choose outputs that the model computes.",
             )
         return value

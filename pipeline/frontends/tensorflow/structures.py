@@ -81,9 +81,8 @@ def raise_choice(importer: "Importer", scope: Scope, merge: Message) -> Bound:
 
     importer.walk(scope, [choice.predicate])
     count = len(choice.merges)
-    types = [attribute(node, "T", 0) for node in choice.merges] + [
-        protos.TYPE_CODES["int32"]
-    ] * count
+    types = [attribute(node, "T", 0) for node in choice.merges]
+    types += [protos.TYPE_CODES["int32"]] * count
     name = importer.name(scope.prefix + choice.merges[-1].name)
     structure = _Structure(importer, scope, name, types, scope.after(choice.needs))
     branches = [partial(branch, way) for way in range(len(choice.branches))]

@@ -20,7 +20,7 @@ from graphkiln.pipeline.graph.model import OWN_DOMAIN, Value
 
 _SAME_NAME = """
     Abs Acos Acosh Add Asin Asinh Atan Atanh BitwiseAnd BitwiseOr BitwiseXor Ceil Cos Cosh Div Elu
-    Erf Exp Expm1 Floor Greater IsInf Less Log Log1p Mul Neg Reciprocal Relu Selu Sigmoid Sign Sin
+    Erf Exp Expm1 Floor Greater IsInf Less Log Log1p Neg Reciprocal Relu Selu Sigmoid Sign Sin
     Sinh Softplus Softsign Sqrt Sub Tan Tanh
 """
 _ONE_NODE = {

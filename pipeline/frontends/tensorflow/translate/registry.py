@@ -57,10 +57,6 @@ def translation(
     return register
 
 
-def find_translation(op: str) -> Translation | None:
-    return TRANSLATIONS.get(op)
-
-
 def translate_node(
     node: Node, makers: Mapping[Value, Node], sweep: Callable[[Graph], None]
 ) -> list[Node] | str:

@@ -12,6 +12,7 @@ import onnx
 import pytest
 from google.protobuf import text_format
 from tensorflow.core.protobuf import saved_model_pb2, tensor_bundle_pb2
+from tensorflow.python.framework import function
 
 import graphkiln
 from graphkiln import GraphKilnError
@@ -353,3 +354,37 @@ def test_another_version_of_tensorflow_finds_nothing_cached(frozen, tmp_path, mo
     assert load_source(before, store).framework_version == tf.__version__
     monkeypatch.setattr(files, "installed_version", lambda: "1.0")
     assert capture(str(frozen), store).key != before
+
+
+def test_a_signature_may_feed_several_results_of_one_node(tmp_path):
+    with tf.Graph().as_default(), v1.Session() as session:
+        first, second = tf.unstack(v1.placeholder(tf.float32, [2, 3]))
+        v1.saved_model.simple_save(
+            session, str(tmp_path / "model"), {"a": first, "b": second}, {"y": first * 2}
+        )
+    with build(tmp_path / "model") as model:
+        feeds = {"a": np.float32([1, 2, 3]), "b": np.float32([7, 8, 9])}
+        assert_same(model.run(feeds), {"y": np.float32([2, 4, 6])})
+
+
+def test_a_function_called_by_name_in_another_keeps_its_results_apart():
+    @function.Defun(tf.float32, out_names=["sum", "product"])
+    def both(x):
+        return x + 3, x * 3
+
+    @function.Defun(tf.float32)
+    def outer(x):
+        total, product = both(x)
+        return total - 10 * product
+
+    graph = graph_of(lambda: tf.identity(outer(v1.placeholder(tf.float32, [2], "x")), "y"))
+    with build(graph) as model:
+        assert_same(model.run({"x": np.float32([1, 2])}), {"y:0": np.float32([-26, -55])})
+
+
+def test_raw_calibration_data_has_the_type_of_an_input_named_without_its_index(frozen, tmp_path):
+    np.float32([-2, 4] * 12).tofile(tmp_path / "x.bin")
+    options = {"calibration": {"x": {"path": str(tmp_path / "x.bin"), "shape": [1, 24]}}}
+    with build(frozen, precision="int8", options=options) as model:
+        ranges = json.loads(model.description.options)["activation_ranges"]
+    assert list(ranges.values()) == [[-2, 4]]
