@@ -35,7 +35,7 @@ from graphkiln.pipeline.verify.boundary import Boundary
 from graphkiln.pipeline.verify.compare import difference
 from graphkiln.pipeline.verify.data import Arrays, decode_arrays
 from graphkiln.pipeline.verify.reference import ReferenceFailure, open_reference
-from graphkiln.pipeline.verify.samples import fit_samples
+from graphkiln.pipeline.verify.samples import find_port, fit_samples
 from graphkiln.runtime import load
 from graphkiln.runtime.arrays import find_dtype
 from graphkiln.runtime.errors import BuildError, InputError, RequestError
@@ -81,6 +81,8 @@ def _search(probe: "_Probe", cases: list[Arrays], limit: float) -> list[str]:
 
 
 class _Probe:
+    """A model that each run tells which of its nodes are narrow."""
+
     def __init__(self, request: stages.Request, options: Options, store: Store) -> None:
         kept = {name: value for name, value in request.options.items() if name not in _LEFT_OUT}
         wide = replace(request, options={**kept, "target": "host"})
@@ -150,9 +152,9 @@ class _Probe:
 
     def read_raw(self, files: Mapping[str, RawSamples]) -> Arrays:
         """Read ATC's calibration files, each of which holds whole samples with no header."""
-        ports, data = {port.name: port for port in self._gears[0].inputs}, {}
+        data = {}
         for name, raw in files.items():
-            dtype = find_dtype(ports[name].dtype if name in ports else "uint8")
+            dtype = find_dtype(find_port(name, self._gears).dtype)
             try:
                 content = b"".join(path.read_bytes() for path in raw.files())
                 samples = np.frombuffer(content, dtype).reshape(-1, *raw.shape)

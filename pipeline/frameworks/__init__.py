@@ -6,11 +6,13 @@ from typing import Protocol
 
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.options.model import Options
+from graphkiln.runtime.errors import BuildError
 
 _FRAMEWORKS = {
     "onnxruntime": "graphkiln.pipeline.frameworks.onnxruntime:OnnxRuntime",
     "tensorflow": "graphkiln.pipeline.frameworks.tensorflow:TensorFlow",
 }
+_MAX_FUNCTION_BYTES = 2**31 - 2**20  # Protobuf's limit.
 
 
 class Framework(Protocol):
@@ -43,3 +45,13 @@ class Framework(Protocol):
 def open_framework(name: str, options: Options) -> Framework:
     framework: Framework = resolve_name(_FRAMEWORKS[name])(options)
     return framework
+
+
+def check_size(function: Graph) -> None:
+    """Refuse a function whose constants would not fit in one protobuf message."""
+    constants = [value.constant for value in function.outer_values() if value.constant]
+    if sum(weight.nbytes for weight in constants) > _MAX_FUNCTION_BYTES:
+        raise BuildError(
+            f"The function that starts with {function.nodes[0].label} holds over 2 GB.",
+            hint="Pin fewer nodes to it, or raise min_cluster_size so that each runs alone.",
+        )

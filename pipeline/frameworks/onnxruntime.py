@@ -2,24 +2,25 @@
 
 import os
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
 from onnx import TensorProto, TypeProto
 
+from graphkiln.pipeline.frameworks import check_size
 from graphkiln.pipeline.frontends.onnx_export import export_model, size_name
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Symbol
-from graphkiln.pipeline.graph.dtypes import BY_CODE
+from graphkiln.pipeline.graph.dtypes import BY_CODE, Array
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.options.model import Options
-from graphkiln.runtime.errors import BuildError
 
 # Each holds a generator, whose sequence would otherwise change with what is clustered beside it.
 _STAND_ALONE = frozenset(
     ["RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial"]
 )
-_MAX_FUNCTION_BYTES = 2**31 - 2**20  # Protobuf's limit.
+_LONGEST_MESSAGE = 300
 
 
 class OnnxRuntime:
@@ -49,9 +50,9 @@ class OnnxRuntime:
             if value.dtype and not value.constant and value.dtype.numpy.kind not in "biuf":
                 return f"ONNX Runtime cannot exchange {value.dtype} tensors"
         try:
-            self._session(_alone(node))
-        except Exception as error:  # Its exceptions share no narrower base.
-            return f"ONNX Runtime says: {_gist(error)}"
+            open_session(_alone(node), self._libraries)
+        except Exception as error:
+            return f"ONNX Runtime says: {gist(error)}"
         return None
 
     def stands_alone(self, node: Node) -> bool:
@@ -61,33 +62,52 @@ class OnnxRuntime:
         return {}
 
     def serialise(self, function: Graph) -> bytes:
-        constants = [value.constant for value in function.outer_values() if value.constant]
-        if sum(weight.nbytes for weight in constants) > _MAX_FUNCTION_BYTES:
-            raise BuildError(
-                f"The function that starts with {function.nodes[0].label} holds over 2 GB.",
-                hint="Pin fewer nodes to it, or raise min_cluster_size so that each runs alone.",
-            )
+        check_size(function)
         return export_model(function).SerializeToString(deterministic=True)
 
     def _ask_types(self, model: onnx.ModelProto) -> list[TypeProto] | None:
         """ONNX does not know contributed and custom operators, but ONNX Runtime may."""
         try:
-            outputs = self._session(model).get_outputs()
+            outputs = open_session(model, self._libraries).get_outputs()
         except Exception:  # Placement asks again, and reports the reason.
             return None
         return [_parse_type(output.type, output.shape) for output in outputs]
 
-    def _session(self, model: onnx.ModelProto) -> Any:
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-        import onnxruntime
 
-        settings = onnxruntime.SessionOptions()
+def open_session(
+    model: onnx.ModelProto,
+    libraries: Sequence[str],
+    optimise: bool = False,
+    files: Mapping[str, Array] | None = None,
+) -> Any:
+    """Load a model on one thread, with its external data from `files`.
+
+    This and the session raise ONNX Runtime's own errors, which share no base class.
+    """
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = 1
+    settings.log_severity_level = 4  # Errors come back as exceptions.
+    if not optimise:
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        settings.intra_op_num_threads, settings.log_severity_level = 1, 4
-        for library in self._libraries:
-            settings.register_custom_ops_library(library)
-        providers = ["CPUExecutionProvider"]
-        return onnxruntime.InferenceSession(model.SerializeToString(), settings, providers)
+    for library in libraries:
+        settings.register_custom_ops_library(library)
+    if files:
+        settings.add_external_initializers_from_files_in_memory(
+            list(files), list(files.values()), [file.nbytes for file in files.values()]
+        )
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), settings, ["CPUExecutionProvider"], enable_fallback=False
+    )
+
+
+def gist(error: Exception) -> str:
+    """Return ONNX Runtime's message without its status codes and C++ source locations."""
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
+    text = re.sub(r"/\S+\.(?:cc|h):\d+ .*?\)(?: const)? ", "", text)
+    return text[:_LONGEST_MESSAGE].rstrip(". ")
 
 
 def _alone(node: Node) -> onnx.ModelProto:
@@ -151,9 +171,3 @@ def _parse_type(text: str, shape: list[Any]) -> TypeProto:
 
 def _element(name: str) -> int:
     return int(TensorProto.DataType.Value(name.upper()))
-
-
-def _gist(error: Exception) -> str:
-    """Drop the status codes and the C++ source location from ONNX Runtime's message."""
-    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error).strip())
-    return re.sub(r"/\S+\.(cc|h):\d+ .*?\) (const )?(?=[A-Z\[])", "", text).splitlines()[0][:300]

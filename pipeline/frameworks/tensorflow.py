@@ -5,6 +5,7 @@ from typing import Any
 
 import onnx
 
+from graphkiln.pipeline.frameworks import check_size
 from graphkiln.pipeline.frontends.tensorflow import export
 from graphkiln.pipeline.frontends.tensorflow.nodes import DOMAIN, data, definition_of, is_token
 from graphkiln.pipeline.frontends.tensorflow.operators import load_tensorflow
@@ -39,7 +40,6 @@ ASYNCHRONOUS = (
 )
 _ABORTING = ("IteratorGetNext", "DynamicGetNext")
 _CALLBACKS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
-_MAX_FUNCTION_BYTES = 2**31 - 2**20  # Protobuf's limit.
 _MAX_SHAPE_BYTES = 4096  # No shape depends on the elements of a larger constant.
 
 _Sizes = tuple[int | None, ...] | None
@@ -108,12 +108,7 @@ class TensorFlow:
 
     def serialise(self, function: Graph) -> bytes:
         self._runtime(function.nodes[0])
-        constants = [value.constant for value in function.outer_values() if value.constant]
-        if sum(weight.nbytes for weight in constants) > _MAX_FUNCTION_BYTES:
-            raise BuildError(
-                f"The function that starts with {function.nodes[0].label} holds over 2 GB.",
-                hint="Pin fewer nodes to it, or raise min_cluster_size so that each runs alone.",
-            )
+        check_size(function)
         return export.write_function(function)
 
     def _runtime(self, node: Node) -> Any:

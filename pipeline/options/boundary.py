@@ -6,7 +6,7 @@ from graphkiln.pipeline.graph.signature import Signature
 from graphkiln.pipeline.options.faults import Fault, suggest
 from graphkiln.pipeline.options.images import Image, Misfit, fit_image
 from graphkiln.pipeline.options.model import Options
-from graphkiln.pipeline.options.outputs import chosen_outputs, find_input, find_tensor
+from graphkiln.pipeline.options.names import chosen_outputs, find_input, find_tensor
 from graphkiln.pipeline.options.shapes import GearShapes
 
 
@@ -39,15 +39,11 @@ def boundary_faults(
 ) -> Iterator[Fault]:
     inputs = [port.name for port in signature.inputs]
     images, types = images_of(signature, options), input_types_of(signature, options)
+    outputs = _output_names(signature, options)
     for key, names, known, kind in [
         ("images", list(images), inputs, "input"),
         ("input_types", list(types), inputs, "input"),
-        (
-            "output_types",
-            list(output_types_of(signature, options)),
-            _output_names(signature, options),
-            "output",
-        ),
+        ("output_types", list(output_types_of(signature, options)), outputs, "output"),
     ]:
         for name in (name for name in names if name not in known):
             yield Fault(key, f"In {key}, the model has no {kind} {name!r}.", suggest(name, known))

@@ -2,12 +2,21 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    PositiveInt,
+    ValidationError,
+)
 
 from graphkiln.pipeline.options.images import Image
 from graphkiln.pipeline.options.values import Names, Pairs, Shape, Size, Sizes, Span
+from graphkiln.runtime.errors import ModelError
 
 EngineName = Literal["native", "host", "framework"]
 Storage = Literal["fp32", "fp16", "bf16", "int8"]
@@ -96,7 +105,7 @@ class Options(BaseModel):
     dead_code_elimination: Annotated[bool, _PREPROCESS] = True
     """Replace an If whose condition is constant by the branch that it takes."""
     custom_op_libraries: Annotated[list[str], Names, _PREPROCESS] = []
-    """ONNX Runtime custom-op libraries. They must be at these paths where the model runs."""
+    """The framework's custom-op libraries. They must be at these paths where the model runs."""
     file_digests: Annotated[dict[str, str], _PREPROCESS] = {}
     """Set for you: the SHA-256 of each file that a stage opens, so that no cache hit is stale."""
 
@@ -124,8 +133,8 @@ class Options(BaseModel):
     """The order of the tasks. "stable" is the source's, as "auto" is without memory_priority."""
     memory_priority: Annotated[bool, _BUILD] = False
     """Try each sort order, on a single stream, and keep the one that needs the least memory."""
-    max_memory: Annotated[int | None, Field(gt=0), _BUILD] = None
-    """Fail if the memory planned for intermediate tensors could pass this many bytes."""
+    max_memory: Annotated[Annotated[ByteSize, Field(gt=0)] | None, _BUILD] = None
+    """Fail if the memory planned for intermediate tensors could pass this size, such as 64MB."""
     max_streams: Annotated[int, Field(ge=1, le=64), _BUILD] = 8
     """How many independent branches may run side by side; 1 is a single stream."""
     profile: Annotated[str, _BUILD] = ""
@@ -166,3 +175,15 @@ class Options(BaseModel):
         fields = type(self).model_fields.items()
         read = {n for n, info in fields if any(isinstance(m, ReadFrom) for m in info.metadata)}
         return self.model_dump_json(include=read, exclude_defaults=True)
+
+    @classmethod
+    def from_record(cls, record: str) -> Self:
+        """Read what `recorded` wrote, in this release or another."""
+        try:
+            return cls.model_validate_json(record)
+        except ValidationError as error:
+            names = sorted({str(part) for found in error.errors() for part in found["loc"][:1]})
+            raise ModelError(
+                f"The model was built with options that this release lacks: {', '.join(names)}.",
+                hint="Use the release that `graphkiln inspect` names, or compile the model again.",
+            ) from None

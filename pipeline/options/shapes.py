@@ -8,7 +8,7 @@ from itertools import product
 from graphkiln.pipeline.graph.signature import Declared, Signature
 from graphkiln.pipeline.options.faults import Fault, refuse, suggest
 from graphkiln.pipeline.options.model import Options
-from graphkiln.pipeline.options.outputs import find_input
+from graphkiln.pipeline.options.names import find_input
 from graphkiln.pipeline.options.values import bounds
 from graphkiln.runtime.description import FreeDimension, Size
 
@@ -56,10 +56,10 @@ class _Resolver:
         self._taken = {size for port in tensors.values() for size in port.shape or ()}
         self._given: dict[str, list[Size]] = {}
         for name, shape in options.shapes.items():
-            if (found := find_input(signature, name)) in tensors:
-                self._given[found] = shape
-            else:
+            if (found := find_input(signature, name)) not in tensors:
                 self._unknown_input(found or name, signature, tensors)
+            elif self._given.setdefault(found, shape) != shape:
+                self._fault("shapes", f"Input {found!r} is given two shapes.", "Give it one.")
         shapes = {name: self._apply_shape(port) for name, port in tensors.items()}
         self._shapes: Shapes = {
             name: shape and tuple(self._follow(size, name) for size in shape)
@@ -77,6 +77,7 @@ class _Resolver:
         return GearShapes(inputs, tuple(free))
 
     def _fault(self, key: str, message: str, hint: str, code: str = "") -> None:
+        # GraphEngine's error codes are for its users, whose shapes always override.
         self.faults.append(Fault(key, message, hint, code if self._options.override_shapes else ""))
 
     def _unknown_input(

@@ -10,7 +10,7 @@ from graphkiln.pipeline.graph.signature import Signature
 from graphkiln.pipeline.options.boundary import boundary_faults
 from graphkiln.pipeline.options.faults import Fault, refuse, suggest
 from graphkiln.pipeline.options.model import Options
-from graphkiln.pipeline.options.outputs import find_tensor
+from graphkiln.pipeline.options.names import find_tensor
 from graphkiln.pipeline.options.shapes import try_gears
 from graphkiln.pipeline.sources import load_source
 from graphkiln.store import Entry, Key, Store
@@ -32,16 +32,11 @@ def check(source: Key, options: Options, store: Store) -> Entry:
 def find_faults(signature: Signature, options: Options) -> list[Fault]:
     gears, faults = try_gears(signature, options)
     faults += boundary_faults(signature, options, gears)
-    absent = [name for name in options.outputs if find_tensor(signature, name) is None]
-    faults += _unknown("outputs", absent, signature.tensors, "The model has no tensor")
+    faults += _absent_outputs(signature, options.outputs)
     faults += _unknown("pin", options.pin, signature.nodes, "The model has no node")
+    nodes = signature.nodes | signature.ops.keys()
     for key in ("node_precisions", "activation_ranges", "dump_nodes"):
-        faults += _unknown(
-            key,
-            getattr(options, key),
-            signature.nodes | signature.ops.keys(),
-            "The model has no node",
-        )
+        faults += _unknown(key, getattr(options, key), nodes, "The model has no node")
     if options.fusions:
         rules = ["all", *resolve_name("graphkiln.pipeline.fusion.rules:RULES")]
         faults += _unknown("fusions", options.fusions, rules, "There is no fusion rule")
@@ -59,6 +54,15 @@ def random_faults(nodes: Iterable[str]) -> list[Fault]:
         )
         for node in islice(nodes, 1)
     ]
+
+
+def _absent_outputs(signature: Signature, outputs: Iterable[str]) -> Iterator[Fault]:
+    for name in (name for name in outputs if find_tensor(signature, name) is None):
+        if results := [result for result in signature.results.get(name, ()) if result]:
+            hint = f"Give its result: {' or '.join(results)}."
+            yield Fault("outputs", f"{name!r} is a node, not a tensor.", hint)
+        else:
+            yield from _unknown("outputs", [name], signature.tensors, "The model has no tensor")
 
 
 def _unknown(key: str, names: Iterable[str], known: Collection[str], lack: str) -> Iterator[Fault]:

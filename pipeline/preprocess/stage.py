@@ -9,7 +9,7 @@ from graphkiln.pipeline.graph.randomness import draws
 from graphkiln.pipeline.options.boundary import images_of, input_types_of, output_types_of
 from graphkiln.pipeline.options.faults import refuse, suggest
 from graphkiln.pipeline.options.model import Options
-from graphkiln.pipeline.options.outputs import chosen_outputs
+from graphkiln.pipeline.options.names import chosen_outputs
 from graphkiln.pipeline.options.shapes import resolve_gears
 from graphkiln.pipeline.options.stage import random_faults
 from graphkiln.pipeline.preprocess.boundary import convert_inputs, convert_outputs

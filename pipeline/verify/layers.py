@@ -33,7 +33,7 @@ class Layer:
 def compare_layers(path: Path, against: Key, store: Store, data: Arrays) -> list[Layer]:
     """Build the model again with every node's results as outputs, and compare each of them."""
     description = read_description(path)
-    recorded = Options.model_validate_json(description.options)
+    recorded = Options.from_record(description.options)
     options = recorded.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_FOR_LAYERS)
     # Its plan is among its options already.
     options = {**options, "target": "host", "calibrate": False, "calibration": {}}

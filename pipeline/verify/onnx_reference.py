@@ -1,8 +1,5 @@
 """ONNX Runtime as the reference for ONNX models."""
 
-import os
-import re
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,39 +7,21 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
+from graphkiln.pipeline.frameworks.onnxruntime import gist, open_session
 from graphkiln.pipeline.frontends.onnx_file import (
     INLINE_BYTES,
-    all_nodes,
     external_tensors,
     read_model,
     with_subgraphs,
 )
 from graphkiln.pipeline.frontends.onnx_signature import signature_of
 from graphkiln.pipeline.options.model import Options
-from graphkiln.pipeline.options.outputs import chosen_outputs
+from graphkiln.pipeline.options.names import chosen_outputs
 from graphkiln.pipeline.sources import Source
 from graphkiln.pipeline.verify.data import Arrays
+from graphkiln.pipeline.verify.onnx_survey import arithmetic_of, index_limits
 from graphkiln.pipeline.verify.reference import Noise, ReferenceFailure
 from graphkiln.store import Store
-
-# Ops whose result holds the values of their first input, or for Concat of any.
-_REARRANGING = frozenset(
-    [
-        "Cast",
-        "Concat",
-        "Expand",
-        "Flatten",
-        "Gather",
-        "Identity",
-        "Reshape",
-        "Slice",
-        "Split",
-        "Squeeze",
-        "Tile",
-        "Transpose",
-        "Unsqueeze",
-    ]
-)
 
 
 class OnnxReference:
@@ -56,8 +35,8 @@ class OnnxReference:
         if options.override_shapes:
             _forget_shapes(graph)
         self._inline_what_shapes_may_depend_on()
-        self.arithmetic = _arithmetic(self._model)
-        self.index_limits = _index_limits(graph)
+        self.arithmetic = arithmetic_of(self._model)
+        self.index_limits = index_limits(graph)
         self._session = self._open()
 
     def run(self, feeds: Arrays) -> Arrays:
@@ -86,14 +65,6 @@ class OnnxReference:
                 del tensor.external_data[:]
 
     def _open(self, optimise: bool = False, noise: Noise | None = None) -> Any:
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-        import onnxruntime
-
-        settings = onnxruntime.SessionOptions()
-        settings.intra_op_num_threads = 1
-        settings.log_severity_level = 4
-        if not optimise:
-            settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         model = onnx.ModelProto()
         model.CopyFrom(self._model)
         files: dict[str, Any] = {}  # One for each weight, so that each can be shaken alone.
@@ -108,17 +79,9 @@ class OnnxReference:
                 shaken = noise(onnx.numpy_helper.to_array(tensor))
                 tensor.CopyFrom(onnx.numpy_helper.from_array(shaken, tensor.name))
         try:
-            for library in self._libraries:
-                settings.register_custom_ops_library(library)
-            if files:
-                settings.add_external_initializers_from_files_in_memory(
-                    list(files), list(files.values()), [len(file) for file in files.values()]
-                )
-            return onnxruntime.InferenceSession(
-                model.SerializeToString(), settings, ["CPUExecutionProvider"], enable_fallback=False
-            )
-        except Exception as error:  # Its errors share no base class.
-            raise ReferenceFailure(f"ONNX Runtime cannot load it: {_reason(error)}") from None
+            return open_session(model, self._libraries, optimise, files)
+        except Exception as error:
+            raise ReferenceFailure(f"ONNX Runtime cannot load it: {gist(error)}") from None
 
 
 def _run(session: Any, feeds: Arrays) -> Arrays:
@@ -127,14 +90,8 @@ def _run(session: Any, feeds: Arrays) -> Arrays:
     try:
         values = session.run(None, {name: feeds[name] for name in feeds if name in known})
     except Exception as error:
-        raise ReferenceFailure(f"ONNX Runtime cannot run it: {_reason(error)}") from None
+        raise ReferenceFailure(f"ONNX Runtime cannot run it: {gist(error)}") from None
     return dict(zip(names, values, strict=True))
-
-
-def _reason(error: Exception) -> str:
-    """Drop the status codes and the C++ source locations."""
-    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
-    return re.sub(r"/\S+\.(?:cc|h):\d+ .*?\)(?: const)? ", "", text)[:300].rstrip(". ")
 
 
 def _cut(graph: onnx.GraphProto, outputs: Sequence[str]) -> None:
@@ -163,57 +120,3 @@ def _forget_shapes(graph: onnx.GraphProto) -> None:
     for value in [*graph.input, *graph.output]:
         if value.type.HasField("tensor_type"):
             value.type.tensor_type.ClearField("shape")
-
-
-def _arithmetic(model: onnx.ModelProto) -> str:
-    graph = model.graph
-    nodes = list(all_nodes(model))
-    if any(re.search("^(Dynamic)?Quantize|^QLinear|^QGemm|^QAttention", n.op_type) for n in nodes):
-        return "quantised"
-    # At this level ONNX Runtime quantises the activations of a MatMulNBits.
-    if any(a.name == "accuracy_level" and a.i == 4 for node in nodes for a in node.attribute):
-        return "quantised"
-    types = {tensor.data_type for tensor in graph.initializer}
-    types |= {value.type.tensor_type.elem_type for value in [*graph.input, *graph.output]}
-    types |= {
-        a.i for node in nodes if node.op_type == "Cast" for a in node.attribute if a.name == "to"
-    }
-    if TensorProto.BFLOAT16 in types:
-        return "bf16"
-    return "fp16" if TensorProto.FLOAT16 in types else "fp32"
-
-
-def _index_limits(graph: onnx.GraphProto) -> dict[str, int]:
-    shapes = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
-    readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
-    for node in with_subgraphs(graph.node):
-        if node.op_type == "Constant" and node.attribute:
-            shapes[node.output[0]] = list(node.attribute[0].t.dims)
-        elif node.op_type in ("DequantizeLinear", "Cast", "Identity") and node.input[0] in shapes:
-            shapes[node.output[0]] = shapes[node.input[0]]
-        for name in node.input:
-            readers[name].append(node)
-    limits: dict[str, int] = {}
-    for port in graph.input:
-        carriers = [port.name]
-        for name in carriers:
-            for node in readers.pop(name, []) if name != port.name else readers[name]:
-                if length := _table_length(node, name, shapes):
-                    limits[port.name] = min(length, limits.get(port.name, length))
-                elif node.op_type in _REARRANGING and (
-                    node.input[0] == name or node.op_type == "Concat"
-                ):
-                    carriers += node.output
-    return limits
-
-
-def _table_length(node: onnx.NodeProto, indices: str, shapes: dict[str, list[int]]) -> int:
-    """Return the length of the constant table in which `node` looks `indices` up, or 0."""
-    position = list(node.input).index(indices)
-    if node.op_type in ("Gather", "GatherElements", "GatherBlockQuantized") and position == 1:
-        table = shapes.get(node.input[0], [])
-        axis = next((a.i for a in node.attribute if a.name in ("axis", "gather_axis")), 0)
-        return table[axis] if -len(table) <= axis < len(table) else 0
-    if node.op_type == "EmbedLayerNormalization" and position < 2:
-        return next(iter(shapes.get(node.input[2 + 2 * position], [])), 0)
-    return 0

@@ -16,28 +16,29 @@ from graphkiln.runtime.errors import RequestError
 
 def fit_samples(data: Arrays, gears: Sequence[Gear], several: bool = False) -> list[Arrays]:
     """Return the data as one sample or, with `several`, cut along axis 0 into batches that fit."""
-    ports = {port.name: port for port in gears[0].inputs}
-    data = {
-        name if name in ports or f"{name}:0" not in ports else f"{name}:0": array
-        for name, array in data.items()
-    }
-    if unknown := [name for name in data if name not in ports]:
-        message = f"The data holds {unknown[0]!r}, which is no input."
-        raise RequestError(message, suggest(unknown[0], ports))
-    data = {name: _convert(ports[name], array) for name, array in data.items()}
-    lengths = {np.shape(array)[:1] for array in data.values()}
-    total = sum(lengths.pop()) if several and len(lengths) == 1 else 0
+    ports = {name: find_port(name, gears) for name in data}
+    data = {port.name: _convert(port, data[name]) for name, port in ports.items()}
+    lengths = {len(array) if np.ndim(array) else 0 for array in data.values()} if several else ()
+    total = min(lengths) if len(lengths) == 1 else 0
     for step in range(1, total):
         starts = range(0, total - step + 1, step)
         if _fits({name: array[:step] for name, array in data.items()}, gears):
             return [{name: array[n : n + step] for name, array in data.items()} for n in starts]
     if _fits(data, gears):
         return [data]
-    wanted = ", ".join(f"{name}={list(ports[name].shape or ())}" for name in data)
+    wanted = ", ".join(f"{port.name}={list(port.shape or ())}" for port in ports.values())
     raise RequestError(
         f"The data ({describe(data)}) fits no shape that the model was compiled for.",
         f"Give arrays such as {wanted}, or compile for the data's shapes.",
     )
+
+
+def find_port(name: str, gears: Sequence[Gear]) -> Port:
+    """Return the input that data of this name is for. TensorFlow's `x` stands for `x:0`."""
+    ports = {port.name: port for port in gears[0].inputs}
+    if (port := ports.get(name) or ports.get(f"{name}:0")) is None:
+        raise RequestError(f"The data holds {name!r}, which is no input.", suggest(name, ports))
+    return port
 
 
 def _fits(sample: Arrays, gears: Sequence[Gear]) -> bool:

@@ -1,6 +1,5 @@
 """Verifying a built model: every gear, and two shapes of a dynamic one."""
 
-import json
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -13,9 +12,10 @@ from graphkiln.pipeline.frontends import read_signature
 from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.sources import Source, load_source
 from graphkiln.pipeline.verify import inputs
-from graphkiln.pipeline.verify.boundary import Counterpart, input_differences
+from graphkiln.pipeline.verify.boundary import Counterpart
 from graphkiln.pipeline.verify.compare import TOLERANCES
 from graphkiln.pipeline.verify.data import Arrays, decode_arrays
+from graphkiln.pipeline.verify.ports import input_differences
 from graphkiln.pipeline.verify.reference import ReferenceFailure
 from graphkiln.pipeline.verify.samples import fit_samples
 from graphkiln.pipeline.verify.trial import (
@@ -54,7 +54,7 @@ def verify_file(
 ) -> Verdict:
     """Compare a .kiln file with its source, and raise `VerificationError` if they differ."""
     description = read_description(path)
-    options = Options.model_validate(json.loads(description.options))
+    options = Options.from_record(description.options)
     data = fit_samples(data, description.gears, several=options.calibrate)[0]
     missing = cpu.missing_features(description.cpu_features)
     try:
@@ -109,6 +109,8 @@ class _Undebugged:
 
 
 class _Session:
+    """Chooses the shapes and values to compare on, and remembers what came of them."""
+
     def __init__(self, judge: Judge, reference: Counterpart, data: Arrays) -> None:
         self.errors: dict[str, float] = {}  # By the shapes compared.
         self._judge = judge

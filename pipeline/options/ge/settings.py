@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -92,8 +92,8 @@ class Settings:
         """Return a key's value, which is empty if the key is not set."""
         return self._in_force[key].value if key in self._in_force else ""
 
-    def keys(self) -> list[str]:
-        return list(self._in_force)
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._in_force)
 
     def on(self, key: str) -> bool:
         return self[key] in _BOOLEANS[True]

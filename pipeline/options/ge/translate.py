@@ -45,7 +45,7 @@ def translate(
     _attempt(_name_keys, ge)
     ge.check_values()
     _attempt(_check_parallel_compile, ge)
-    for key in ge.keys():  # noqa: SIM118
+    for key in ge:
         if KEYS[key].reason:
             ge.no_effect(key, KEYS[key].reason)
     options: Plain = {}

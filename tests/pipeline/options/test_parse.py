@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from graphkiln.pipeline.options.faults import OptionsError
 from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.options.parse import parse_options, resolve_options
+from graphkiln.runtime.errors import ModelError
 
 
 def plain(**keywords):
@@ -149,3 +150,14 @@ def test_keywords_may_repeat_the_defaults_or_agree_with_keys():
 @pytest.mark.parametrize("shape", ["(None, None, 3)", "?,null,3", [None, "None", 3]], ids=repr)
 def test_none_is_a_free_size_and_no_name(shape):
     assert plain(shapes={"x": shape}) == {"shapes": {"x": [-1, -1, 3]}}
+
+
+@pytest.mark.parametrize(("given", "size"), [(1000, 1000), ("64MB", 64 * 10**6), ("1 KiB", 1024)])
+def test_a_memory_limit_may_have_a_unit(given, size):
+    assert plain(options={"max_memory": given}) == {"max_memory": size}
+
+
+def test_a_later_releases_option_is_named_when_a_record_is_read():
+    assert Options.from_record(Options(max_streams=2).recorded()).max_streams == 2
+    with pytest.raises(ModelError, match="this release lacks: turbo"):
+        Options.from_record('{"turbo": true}')

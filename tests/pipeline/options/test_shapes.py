@@ -4,6 +4,7 @@ from graphkiln.pipeline.graph.signature import Declared, Signature
 from graphkiln.pipeline.options.faults import OptionsError
 from graphkiln.pipeline.options.parse import parse_options
 from graphkiln.pipeline.options.shapes import resolve_gears
+from graphkiln.pipeline.options.stage import find_faults
 from graphkiln.runtime.description import FreeDimension
 
 TEXT = {"ids": ("batch", "length"), "mask": ("batch", "length")}
@@ -54,6 +55,7 @@ def test_an_input_may_be_named_by_position_or_without_its_tensorflow_index():
     ("options", "message"),
     [
         ({"shapes": {"id": [1, 8]}}, "no input 'id'.*Did you mean 'ids'"),
+        ({"shapes": {"ids": [1, 8], "#0": [2, 8]}}, "'ids' is given two shapes"),
         ({"shapes": {"ids": [8]}}, "has 1 dimensions"),
         ({"dims": {"lenght": 8}}, "no free dimension 'lenght'.*Did you mean 'length'"),
         ({"shapes": {"ids": [1, 8]}, "dims": {"batch": 2}}, "'batch' is 1 in the shape of 'ids'"),
@@ -68,3 +70,9 @@ def test_an_input_may_be_named_by_position_or_without_its_tensorflow_index():
 def test_shapes_that_cannot_hold_are_refused(options, message):
     with pytest.raises(OptionsError, match=f"(?s){message}"):
         gears({**TEXT, "types": ("batch", "length")}, **options)
+
+
+def test_a_node_given_as_an_output_is_answered_with_its_result():
+    signature = Signature((), (), frozenset(["r"]), frozenset(["relu"]), {"relu": ("r",)})
+    [fault] = find_faults(signature, parse_options({"outputs": "relu"}))
+    assert str(fault) == "'relu' is a node, not a tensor. Give its result: r."

@@ -178,3 +178,14 @@ def test_a_product_that_the_reference_may_quantise_counts_as_quantised(reference
     weights = {"b": np.zeros((1, 1, 16), np.uint8), "s": f32(1)}
     kinds = [reference(text.format(level), **weights).arithmetic for level in (0, 4)]
     assert kinds == ["fp32", "quantised"]
+
+
+def test_inputs_that_are_joined_before_a_lookup_all_get_its_limit(reference):
+    source = reference(
+        """g (int64[n] a, int64[n] b) => (float[m] y) {
+            ids = Concat<axis = 0>(a, b)
+            y = Gather(table, ids)
+        }""",
+        table=f32(1, 2, 3),
+    )
+    assert source.index_limits == {"a": 3, "b": 3}
