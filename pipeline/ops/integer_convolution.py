@@ -1,16 +1,25 @@
-"""Convolutions of quantised operands. Their sums are exact."""
+"""Convolutions of quantised operands. Their sums are exact.
+
+With constant filters and no groups, each window's bytes become a row of an integer product.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Scalar, Tensor
+from graphkiln.pipeline.codegen.packing.epilogue import Epilogue
+from graphkiln.pipeline.codegen.packing.integer_gemm import Codes
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
-from graphkiln.pipeline.graph.dtypes import FLOAT32, INT32
+from graphkiln.pipeline.graph.dtypes import FLOAT32, INT8, INT32
+from graphkiln.pipeline.graph.model import OWN_DOMAIN
 from graphkiln.pipeline.ops.convolution import convolve
 from graphkiln.pipeline.ops.linear import Part, integer_linear
 from graphkiln.pipeline.ops.operands import as_weight, with_shape
 from graphkiln.pipeline.ops.quantisation import centred, spread, to_codes
 from graphkiln.pipeline.ops.registry import lowering
-from graphkiln.pipeline.ops.windows import Axis, Ints, Window, positions, read, unless_padding
+from graphkiln.pipeline.ops.windows import Ints, Window, positions, read, unless_padding
 
 _EXACT_TERMS = 2**24 // 255**2  # float32 holds any sum of so many products of centred bytes.
 
@@ -29,18 +38,16 @@ def convolve_integers(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    zero = ir.reshape(x_zero_point, []) if x_zero_point else ir.full([], 0, x.dtype)
-    w = with_shape(w, (*w.shape[:2], *(kernel_shape or w.shape[2:])), "weights")
-    constant = ir.is_weight(w) and (w_zero_point is None or ir.is_weight(w_zero_point))
-    if constant and group == 1 and w.size != 0:
-        axes = Window.over(x, w.shape[2:], strides, dilations, pads, auto_pad).slide(x.shape[2:])
-        return _as_product(x, w, zero, w_zero_point, axes)
+    window = Window.of_filters(x, w, kernel_shape, strides, dilations, pads, auto_pad)
+    if _is_product(group, w, w_zero_point):
+        rows, part = _as_product(x, x_zero_point, w, w_zero_point, window)
+        return ir.move_axis(integer_linear(rows, [part], zero_point=x_zero_point), -1, 1)
     # Grouped filters are small, and never go through Winograd's inexact transforms.
     exact = group > 1 and dims.proves(_EXACT_TERMS - dims.product(w.shape[1:]))
     dtype = FLOAT32 if exact else INT32
     filters = centred(w, w_zero_point and spread(w_zero_point, w.shape, 0)).cast(dtype)
     sums: Tensor = convolve(
-        centred(x, zero).cast(dtype),
+        centred(x, x_zero_point and ir.reshape(x_zero_point, [])).cast(dtype),
         as_weight(filters, w, w_zero_point),
         auto_pad=auto_pad,
         dilations=dilations,
@@ -49,24 +56,6 @@ def convolve_integers(
         strides=strides,
     ).cast(INT32)
     return sums
-
-
-def _as_product(
-    x: Tensor, w: Tensor, zero: Tensor, w_zero_point: Tensor | None, axes: list[Axis]
-) -> Tensor:
-    """Lay each window's bytes out as a row, and multiply the rows by the packed filters."""
-    filters, _, *taps = w.shape
-    channels = ir.require_equal(x.shape[1], w.shape[1], "the channels of its input and its weights")
-    pixels, depth = (x.shape[0], *(axis.outputs for axis in axes)), channels * dims.product(taps)
-
-    def element(image: Dim, *index: Dim) -> Scalar:
-        place = positions(axes, index[: len(axes)], index[len(axes) : -1])
-        return unless_padding(read(x, (image, index[-1]), axes, place), axes, place, zero[()])
-
-    rows = ir.reshape(ir.Map((*pixels, *taps, channels), element), (*pixels, depth))
-    matrix = ir.transpose(ir.reshape(ir.move_axis(w, 1, -1), [filters, depth]), [1, 0])
-    part = Part(matrix, zero_points=w_zero_point and spread(w_zero_point, (filters,), 0))
-    return ir.move_axis(integer_linear(rows, [part], zero_point=zero), -1, 1)
 
 
 @lowering("QLinearConv")
@@ -90,19 +79,93 @@ def qlinear_convolution(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    sums = convolve_integers(
-        ir.move_axis(x, -1, 1) if channels_last else x,
-        w,
-        x_zero_point,
-        w_zero_point,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
+    x, filters = ir.move_axis(x, -1, 1) if channels_last else x, w.shape[:1]
+    scales = ir.reshape(x_scale, []) * spread(w_scale, filters, 0) / ir.reshape(y_scale, [])
+    scales = as_weight(scales, x_scale, w_scale, y_scale) if scales.rank else scales
+    bias = bias and with_shape(bias, filters, "bias")
+    zero = ir.known(ir.reshape(y_zero_point, []))
+    if zero is not None and _is_product(group, w, w_zero_point, x_scale, w_scale, y_scale):
+        window = Window.of_filters(x, w, kernel_shape, strides, dilations, pads, auto_pad)
+        rows, part = _as_product(x, x_zero_point, w, w_zero_point, window)
+        part, codes = replace(part, scales=scales), Codes.of(y_zero_point.dtype is INT8, int(zero))
+        y = integer_linear(rows, [part], zero_point=x_zero_point, offsets=bias, codes=codes)
+    else:
+        sums = convolve_integers(
+            x,
+            w,
+            x_zero_point,
+            w_zero_point,
+            auto_pad=auto_pad,
+            dilations=dilations,
+            group=group,
+            kernel_shape=kernel_shape,
+            pads=pads,
+            strides=strides,
+        )
+        sums = ir.move_axis(sums, 1, -1)
+        steps = (sums + bias if bias else sums).cast(FLOAT32) * scales
+        y = to_codes(steps, ir.reshape(y_zero_point, []), y_zero_point.dtype)
+    return y if channels_last else ir.move_axis(y, -1, 1)
+
+
+@lowering("QuantizedConv", domain=OWN_DOMAIN)
+def quantized_convolution(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero_point: Tensor | None,
+    w: Tensor,
+    w_scale: Tensor,
+    w_zero_point: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    *,
+    epilogue: Sequence[float],
+    factor: float = 1.0,
+    codes: Sequence[int] = (),
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    """Conv of dequantised operands. Its result goes through an epilogue, or times `factor`
+    is rounded to `codes`."""
+    if not _is_product(group, w, w_zero_point, w_scale):
+        raise ir.Unsupported("it has groups, or its filters are not constant")
+    window = Window.of_filters(x, w, kernel_shape, strides, dilations, pads, auto_pad)
+    rows, part = _as_product(x, x_zero_point, w, w_zero_point, window)
+    shape = (rows.shape[0], w.shape[0], *rows.shape[1:-1])
+    y = integer_linear(
+        rows,
+        [replace(part, scales=w_scale, bias=bias, alpha=factor, beta=factor)],
+        scale=x_scale,
+        zero_point=x_zero_point,
+        residual=residual and ir.move_axis(ir.broadcast_to(residual, shape), 1, -1),
+        epilogue=Epilogue.of(epilogue),
+        codes=Codes(*codes) if codes else None,
     )
-    sums = sums + spread(bias, sums.shape, 1) if bias else sums
-    scales = spread(ir.reshape(x_scale, []) * w_scale / ir.reshape(y_scale, []), sums.shape, 1)
-    y = to_codes(sums.cast(FLOAT32) * scales, ir.reshape(y_zero_point, []), y_zero_point.dtype)
-    return ir.move_axis(y, 1, -1) if channels_last else y
+    return ir.move_axis(y, -1, 1)
+
+
+def _is_product(group: int, w: Tensor, *parameters: Tensor | None) -> bool:
+    return group == 1 and w.size != 0 and all(ir.is_weight(x) for x in (w, *parameters) if x)
+
+
+def _as_product(
+    x: Tensor, x_zero_point: Tensor | None, w: Tensor, w_zero_point: Tensor | None, window: Window
+) -> tuple[Tensor, Part]:
+    """Return the windows as `[image, *pixel, depth]`, and the filters as a matrix."""
+    filters, axes = w.shape[0], window.slide(x.shape[2:])
+    channels = ir.require_equal(x.shape[1], w.shape[1], "the channels of its input and its weights")
+    pixels = (x.shape[0], *(axis.outputs for axis in axes))
+    depth = channels * dims.product(window.taps)
+    zero = ir.reshape(x_zero_point, [])[()] if x_zero_point else 0
+
+    def element(image: Dim, *index: Dim) -> Scalar:
+        place = positions(axes, index[: len(axes)], index[len(axes) : -1])
+        return unless_padding(read(x, (image, index[-1]), axes, place), axes, place, zero)
+
+    rows = ir.reshape(ir.Map((*pixels, *window.taps, channels), element), (*pixels, depth))
+    matrix = ir.transpose(ir.reshape(ir.move_axis(w, 1, -1), [filters, depth]), [1, 0])
+    return rows, Part(matrix, zero_points=w_zero_point and spread(w_zero_point, (filters,), 0))

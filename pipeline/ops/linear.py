@@ -10,7 +10,7 @@ from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import CName, Field, Operand, Scalar, Tensor
 from graphkiln.pipeline.codegen.packing.epilogue import Activation, Epilogue
 from graphkiln.pipeline.codegen.packing.gemm import STORAGES, may_be_fast, pack_weights
-from graphkiln.pipeline.codegen.packing.integer_gemm import pack_integer_weights
+from graphkiln.pipeline.codegen.packing.integer_gemm import Codes, pack_integer_weights
 from graphkiln.pipeline.codegen.targets import Target
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Shape
@@ -79,22 +79,29 @@ def integer_linear(
     zero_point: Tensor | None = None,
     residual: Tensor | None = None,
     epilogue: Epilogue = _NO_EPILOGUE,
+    offsets: Tensor | None = None,
+    codes: Codes | None = None,
     twins: Sequence[Tensor] = (),
 ) -> Tensor:
     """The same in 8 bits. A float32 `x` is quantised as DynamicQuantizeLinear would do it.
 
-    The result is float32 if the parts have scales, and otherwise the int32 sums.
+    The result is the int32 sums, which start from `offsets`. If the parts have scales it is
+    float32, or with `codes`, which take the place of a residual and an epilogue, bytes.
     """
     ir.require_equal(x.shape[-1], parts[0].weights.shape[0], "its matrices' inner sizes")
     target, scaled = ir.settings().target, parts[0].scales is not None
     types = {"weights": INT8, "repeat_starts": INT32, "repeats": INT32, "column_sums": INT32}
-    types |= {"is_small": UINT8} | ({"column_scales": FLOAT32} if scaled else {})
+    types |= {"step_kinds": UINT8} | ({"column_scales": FLOAT32} if scaled else {})
     kinds = {name: (dtype, _ANY_SIZE) for name, dtype in types.items()}
     arrays = ir.packed_together(kinds, _pack_integers, _arguments(parts), scaled, target)
     given = {"a": x, "a_scale": _stored(scale), "a_zero_point": _stored(zero_point), **arrays}
+    given["offsets"] = offsets
     operands = [Operand(name, tensor) for name, tensor in given.items() if tensor]
     fields: dict[str, Field] = {"input": CName(_INTEGER_INPUTS[x.dtype])}
     dtype = FLOAT32 if scaled else INT32
+    if codes:
+        fields |= {f"codes.{name}": value for name, value in codes.fields().items()}
+        dtype = INT8 if codes.signed else UINT8
     if epilogue.activation == Activation.GELU:  # Each rounding that differs grows layer by layer.
         epilogue = replace(epilogue, activation=Activation.PRECISE_GELU)
     return _call("integer_gemm", x, parts, operands, fields, residual, epilogue, dtype, twins)
@@ -215,6 +222,7 @@ def fused_linear(
     epilogue: Sequence[float],
     integer: int,
     batch: Dim,
+    codes: Sequence[int] = (),
 ) -> list[Tensor]:
     """Each output is a part, and has four operands: weights, scales, zero points and bias."""
     parts = []
@@ -225,7 +233,13 @@ def fused_linear(
     finish = Epilogue.of(epilogue)
     if integer:
         y = integer_linear(
-            x, parts, scale=x_scale, zero_point=x_zero_point, residual=residual, epilogue=finish
+            x,
+            parts,
+            scale=x_scale,
+            zero_point=x_zero_point,
+            residual=residual,
+            epilogue=finish,
+            codes=Codes(*codes) if codes else None,
         )
     else:
         y = linear(x, parts, residual=residual, epilogue=finish, item_rows=_item_rows(x, batch))

@@ -44,6 +44,11 @@ def lower_node(
     return results
 
 
+def lower_graph(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Lower nodes that read only the graph's inputs and constants, within the current trace."""
+    return _Body(graph, {}).run(inputs)
+
+
 def _call(
     entry: Lowering, inputs: list[Tensor | None], keywords: dict[str, Any], output_count: int
 ) -> Sequence[Tensor | None]:
@@ -78,7 +83,7 @@ def _lower_function(node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor 
         domain = f" of the domain {node.domain}" if node.domain else ""
         raise Unsupported(f"the operator {node.op}{domain} has no native lowering")
     try:
-        results = iter(_Body(body, {}).run([x for x in inputs if x is not None]))
+        results = iter(lower_graph(body, [x for x in inputs if x is not None]))
     except SizesVary:
         raise Unsupported("its definition loops over tensors that change size") from None
     return [next(results) if value else None for value in node.outputs]

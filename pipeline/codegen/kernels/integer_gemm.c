@@ -1,23 +1,29 @@
 /* x86 multiplies bytes fastest with an instruction that adds each two products in 16 bits, and
  * saturates. The packer splits any weights that could make it do so, so the sums are exact. Where
- * the weights are small enough, two steps are added in 16 bits before they are widened. */
+ * the weights are small enough, two steps are added in 16 bits before they are widened. Where too
+ * many would be split, both operands are widened first. */
 #include "integer_gemm.h"
 #include "strip.h"
 
 #define HEIGHT (TILE_ROWS - 2) /* The products need registers of their own. */
 #define MOST_ROWS 160          /* Of an item. */
 #define SPAN 16384             /* Elements of A that one item prepares. */
+#define SHORT_ROW 512          /* Up to this depth, rows of codes are prepared as one run. */
 
 typedef int16_t word_vector __attribute__((ext_vector_type(2 * LANES)));
 typedef uint16_t unsigned_word_vector __attribute__((ext_vector_type(2 * LANES)));
 typedef char byte_vector __attribute__((vector_size(4 * LANES)));
-typedef int_vector step_vector __attribute__((aligned(4)));
+typedef int_vector unaligned_ints __attribute__((aligned(1)));
+typedef int8_t narrow_words __attribute__((ext_vector_type(2 * LANES), aligned(1)));
 typedef uint8_t narrow_vector __attribute__((ext_vector_type(LANES), aligned(1)));
+typedef uint16_t short_vector __attribute__((ext_vector_type(LANES), aligned(2)));
+typedef int32_t step __attribute__((aligned(1))); /* Of A: four bytes or two words, unsigned. */
 
 typedef struct {
     const kiln_integer_gemm_arguments *gemm;
-    int64_t steps, stride; /* The steps in a row of A, and from one row of `bytes` to the next. */
-    int32_t *bytes;        /* A, unsigned. */
+    int in_words;
+    step *a;
+    int64_t steps, stride; /* The steps in a row of A, and from one row to the next. */
     float *ranges;         /* The least and the greatest element of each span. */
     int64_t span_rows, height, width, across;
     float scale, zero_point;
@@ -31,6 +37,13 @@ typedef struct {
 #define X86_BUILTIN(name) __builtin_ia32_##name##128
 #endif
 
+/* Keeps clang from gathering products before it adds them, which takes too many registers. */
+#ifdef X86_BUILTIN
+#define PIN(sum) __asm__("" : "+v"(sum))
+#else
+#define PIN(sum)
+#endif
+
 /* In each word, the sum of two unsigned bytes of `a` times two signed ones of `b`. */
 KILN_INLINE word_vector multiply_bytes(int_vector a, int_vector b) {
 #ifdef X86_BUILTIN
@@ -42,13 +55,13 @@ KILN_INLINE word_vector multiply_bytes(int_vector a, int_vector b) {
 #endif
 }
 
-/* Adds both words of each lane to its sum. */
-KILN_INLINE int_vector add_words(int_vector sums, word_vector words) {
+/* In each lane, the sum of two products of words. */
+KILN_INLINE int_vector multiply_words(word_vector a, word_vector b) {
 #ifdef X86_BUILTIN
-    return sums + (int_vector)X86_BUILTIN(pmaddwd)(words, (word_vector)1);
+    return (int_vector)X86_BUILTIN(pmaddwd)(a, b);
 #else
-    return sums + __builtin_convertvector(words.even, int_vector) +
-           __builtin_convertvector(words.odd, int_vector);
+#define WIDE(words) __builtin_convertvector(words, int_vector)
+    return WIDE(a.even) * WIDE(b.even) + WIDE(a.odd) * WIDE(b.odd);
 #endif
 }
 
@@ -91,127 +104,231 @@ KILN_INLINE int_vector quantize(vector x, float scale, float zero_point) {
     return (int_vector)((x + ROUNDING_SHIFT) + zero_point);
 }
 
-/* Bytes past the depth may hold anything, since their weights are zero. */
+/* What lies past the elements may hold anything, since its weights are zero. */
+KILN_INLINE void prepare_run(int in_words, const plan *p, int64_t first, int64_t count, step *to) {
+    uint8_t *restrict bytes = (uint8_t *)to;
+    uint16_t *restrict words = (uint16_t *)to;
+    if (p->gemm->input != KILN_QUANTIZE_DYNAMICALLY) {
+        const uint8_t *a = (const uint8_t *)p->gemm->a + first, flip = sign_flip(p->gemm);
+        for (int64_t k = 0; k < count; k++) {
+            if (in_words)
+                words[k] = a[k] ^ flip;
+            else
+                bytes[k] = a[k] ^ flip;
+        }
+        return;
+    }
+    const float *a = (const float *)p->gemm->a + first, scale = p->scale, zero = p->zero_point;
+    for (int64_t k = 0; k < count; k += LANES) {
+        int_vector x = quantize(vector_load_first(a + k, count - k), scale, zero);
+        if (in_words)
+            *(short_vector *)(words + k) = __builtin_convertvector(x, short_vector);
+        else
+            *(narrow_vector *)(bytes + k) = __builtin_convertvector(x, narrow_vector);
+    }
+}
+
 static void prepare_span(const void *arguments, int64_t item, int32_t thread) {
     const plan *p = arguments;
-    const kiln_integer_gemm_arguments *g = p->gemm;
-    const int64_t depth = g->depth, end = kiln_min(g->rows, (item + 1) * p->span_rows);
-    const float scale = p->scale, zero_point = p->zero_point;
-    for (int64_t row = item * p->span_rows; row < end; row++) {
-        uint8_t *restrict to = (uint8_t *)(p->bytes + row * p->stride);
-        if (g->input == KILN_QUANTIZE_DYNAMICALLY) {
-            const float *a = (const float *)g->a + row * depth;
-            for (int64_t k = 0; k < depth; k += LANES) {
-                int_vector x = quantize(vector_load_first(a + k, depth - k), scale, zero_point);
-                *(narrow_vector *)(to + k) = __builtin_convertvector(x, narrow_vector);
-            }
-        } else {
-            const uint8_t *a = (const uint8_t *)g->a + row * depth, flip = sign_flip(g);
-            for (int64_t k = 0; k < depth; k++) to[k] = a[k] ^ flip;
-        }
+    const int64_t depth = p->gemm->depth, first = item * p->span_rows;
+    const int64_t end = kiln_min(p->gemm->rows, first + p->span_rows);
+    const int64_t together = p->stride == p->steps && depth % 8 == 0 ? end - first : 1;
+    for (int64_t row = first; row < end; row += together) {
+        if (p->in_words)
+            prepare_run(1, p, row * depth, together * depth, p->a + row * p->stride);
+        else
+            prepare_run(0, p, row * depth, together * depth, p->a + row * p->stride);
     }
+}
+
+/* Finds A's scale and zero point, and lays it out in steps unless it already lies so. */
+static kiln_status prepare(const kiln_context *context, plan *p) {
+    const kiln_integer_gemm_arguments *g = p->gemm;
+    const int dynamic = g->input == KILN_QUANTIZE_DYNAMICALLY, whole_steps = g->depth % 8 == 0;
+    p->scale = g->a_scale ? *g->a_scale : 1;
+    p->zero_point = (g->a_zero_point ? *(const uint8_t *)g->a_zero_point : 0) ^ sign_flip(g);
+    p->a = (step *)g->a, p->stride = p->steps;
+    if (g->input == KILN_UNSIGNED_BYTES && whole_steps && !p->in_words) return KILN_OK;
+
+    /* An odd number of cache lines spreads the rows over all of the cache's sets. */
+    if (dynamic || g->depth > SHORT_ROW)
+        p->stride = (kiln_divide_up(p->steps, LINE_FLOATS) | 1) * LINE_FLOATS;
+    p->span_rows = kiln_divide_up(SPAN, kiln_max(g->depth, 1));
+    const int64_t spans = kiln_divide_up(g->rows, p->span_rows);
+    p->a = kiln_scratch(context, (g->rows * p->stride + 2 * spans) * 4);
+    if (!p->a) return KILN_OUT_OF_MEMORY;
+    if (dynamic) {
+        p->ranges = (float *)(p->a + g->rows * p->stride);
+        kiln_parallel_for(context, find_range, p, spans);
+        choose_scale(p, spans);
+    }
+    kiln_parallel_for(context, prepare_span, p, spans);
+    return KILN_OK;
 }
 
 /* ---- Products ---- */
 
 typedef struct {
-    const step_vector *weights;
+    int_vector starts[TILE_VECTORS];
+    vector scales[TILE_VECTORS], biases[TILE_VECTORS];
+    const int8_t *weights;
     const int32_t *repeats;
     int64_t repeat_count, column, columns;
-    const char *ahead; /* The next panel, prefetched `pace` bytes in each step. */
+    const int8_t *ahead; /* The next panel, prefetched `pace` bytes in every two steps. */
     int64_t pace;
 } strip;
 
-/* Adds `count` steps, one or two, to a row's sums. */
-KILN_INLINE void run_row(int count, int_vector *sums, const int32_t *a,
-                         int_vector b[][TILE_VECTORS]) {
-    int_vector left[2] = {a[0], a[count - 1]};
+typedef int_vector tile_sums[TILE_ROWS][TILE_VECTORS];
+
+KILN_INLINE int64_t step_bytes(int in_words) { return in_words ? 2 * PANEL : 4 * PANEL; }
+
+KILN_INLINE void run_step(int in_words, int rows, tile_sums sums, const step *a, int64_t stride,
+                          const int8_t *weights) {
+    word_vector b[TILE_VECTORS];
+    TILE_EACH(1, one, v) {
+        b[v] = in_words ? __builtin_convertvector(((const narrow_words *)weights)[v], word_vector)
+                        : (word_vector)((const unaligned_ints *)weights)[v];
+    }
+    TILE_EACH(rows, r, v) {
+        int_vector left = a[r * stride];
+        sums[r][v] += in_words ? multiply_words((word_vector)left, b[v])
+                               : multiply_words(multiply_bytes(left, (int_vector)b[v]), 1);
+        PIN(sums[r][v]);
+    }
+}
+
+KILN_INLINE void run_double_row(int_vector *sums, const step *a, int_vector b[][TILE_VECTORS]) {
+    int_vector left[2] = {a[0], a[1]};
 #if defined(__AVX2__) && LANES == 8 && TILE_VECTORS == 2
     /* Two steps fill every register. Of seven orders this was the fastest on Zen 3, by up to 6%. */
     static const word_vector ones = 1;
     int_vector x, y;
-    if (count == 2) {
-        __asm__ volatile("vpmaddubsw %6, %2, %4; vpmaddubsw %8, %3, %5; vpaddw %5, %4, %4;"
-                         "vpmaddubsw %7, %2, %2; vpmaddubsw %9, %3, %3; vpmaddwd %10, %4, %4;"
-                         "vpaddw %3, %2, %2; vpaddd %4, %0, %0;"
-                         "vpmaddwd %10, %2, %2; vpaddd %2, %1, %1"
-                         : "+x"(sums[0]), "+x"(sums[1]), "+x"(left[0]), "+x"(left[1]), "=&x"(x),
-                           "=&x"(y)
-                         : "x"(b[0][0]), "x"(b[0][1]), "x"(b[1][0]), "x"(b[1][1]), "m"(ones));
-        return;
+    __asm__ volatile("vpmaddubsw %6, %2, %4; vpmaddubsw %8, %3, %5; vpaddw %5, %4, %4;"
+                     "vpmaddubsw %7, %2, %2; vpmaddubsw %9, %3, %3; vpmaddwd %10, %4, %4;"
+                     "vpaddw %3, %2, %2; vpaddd %4, %0, %0;"
+                     "vpmaddwd %10, %2, %2; vpaddd %2, %1, %1"
+                     : "+x"(sums[0]), "+x"(sums[1]), "+x"(left[0]), "+x"(left[1]), "=&x"(x),
+                       "=&x"(y)
+                     : "x"(b[0][0]), "x"(b[0][1]), "x"(b[1][0]), "x"(b[1][1]), "m"(ones));
+#else
+    TILE_EACH(1, one, v) {
+        word_vector words = multiply_bytes(left[0], b[0][v]) + multiply_bytes(left[1], b[1][v]);
+        sums[v] += multiply_words(words, 1);
     }
 #endif
-    KILN_UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-        word_vector words = multiply_bytes(left[0], b[0][v]);
-        if (count == 2) words += multiply_bytes(left[1], b[1][v]);
-        sums[v] = add_words(sums[v], words);
+}
+
+KILN_INLINE void run_two_steps(kiln_integer_steps kind, int rows, tile_sums sums, const step *a,
+                               int64_t stride, const int8_t *weights) {
+    const int in_words = kind == KILN_WORD_STEPS;
+    if (kind == KILN_DOUBLE_STEPS) {
+        int_vector b[2][TILE_VECTORS];
+        TILE_EACH(2, u, v) b[u][v] = ((const unaligned_ints *)weights)[u * TILE_VECTORS + v];
+        KILN_UNROLL for (int r = 0; r < rows; r++) run_double_row(sums[r], a + r * stride, b);
+    } else {
+        run_step(in_words, rows, sums, a, stride, weights);
+        run_step(in_words, rows, sums, a + 1, stride, weights + step_bytes(in_words));
     }
 }
 
-KILN_INLINE void run_steps(int count, int rows, int_vector sums[][TILE_VECTORS], const int32_t *a,
-                           int64_t stride, const step_vector *weights) {
-    int_vector b[2][TILE_VECTORS];
-    TILE_EACH(count, u, v) b[u][v] = weights[u * TILE_VECTORS + v];
-    KILN_UNROLL for (int r = 0; r < rows; r++) run_row(count, sums[r], a + r * stride, b);
-}
-
-KILN_INLINE void run_depth(int count, int rows, int_vector sums[][TILE_VECTORS], const plan *p,
-                           strip *s, const int32_t *a) {
-    const int64_t stride = p->stride, pace = s->pace * count;
-    const int32_t *end = a + p->steps;
-    const step_vector *b = s->weights;
-    const char *ahead = s->ahead;
-    _Pragma("nounroll") for (; a < end; a += count, b += count * TILE_VECTORS, ahead += pace) {
+KILN_INLINE void run_depth(kiln_integer_steps kind, int rows, tile_sums sums, const plan *p,
+                           strip *s, const step *row) {
+    const int in_words = kind == KILN_WORD_STEPS;
+    const int64_t stride = p->stride, pace = s->pace, size = step_bytes(in_words);
+    const int8_t *b = s->weights, *ahead = s->ahead;
+    const step *end = row + p->steps;
+    _Pragma("nounroll") for (const step *a = row; a < end; a += 2, b += 2 * size, ahead += pace) {
         __builtin_prefetch(ahead, 0, 2);
-        run_steps(count, rows, sums, a, stride, b);
+        run_two_steps(kind, rows, sums, a, stride, b);
     }
     s->ahead = ahead;
+    _Pragma("nounroll") for (int64_t i = 0; i < s->repeat_count; i++, b += size)
+        run_step(in_words, rows, sums, row + s->repeats[i], stride, b);
+}
+
+__attribute__((noinline)) static void copy_rows(uint8_t *to, int64_t stride, const uint8_t *part,
+                                                int rows, int64_t columns) {
+    for (int r = 0; r < rows; r++, to += stride, part += PANEL) {
+        int64_t at = 0;
+        KILN_UNROLL for (int size = PANEL / 2; size > 0; size /= 2)
+            if (columns & size) __builtin_memcpy(to + at, part + at, size), at += size;
+    }
+}
+
+KILN_INLINE void store_codes(const tile *t, int rows, const kiln_codes *codes, uint8_t *to,
+                             int64_t stride, int64_t columns) {
+    typedef int32_t panel_ints __attribute__((ext_vector_type(PANEL)));
+    typedef uint8_t panel_bytes __attribute__((ext_vector_type(PANEL), aligned(1)));
+    const vector least = (float)codes->least, most = (float)codes->most;
+    const uint8_t zero_point = codes->zero_point;
+    panel_bytes part[TILE_ROWS];
+    uint8_t *whole = columns < PANEL ? (uint8_t *)part : to;
+    KILN_UNROLL for (int r = 0; r < rows; r++) {
+        vector rounded[TILE_VECTORS];
+        TILE_EACH(1, one, v)
+        rounded[v] = vector_min(vector_max(t->sums[r][v], least), most) + ROUNDING_SHIFT;
+        *(panel_bytes *)(whole + r * (columns < PANEL ? PANEL : stride)) =
+            __builtin_convertvector(__builtin_bit_cast(panel_ints, rounded), panel_bytes) +
+            zero_point;
+    }
+    if (columns < PANEL) copy_rows(to, stride, (uint8_t *)part, rows, columns);
 }
 
 KILN_INLINE void run_tile(int rows, const plan *p, strip *s, int64_t row) {
     const kiln_integer_gemm_arguments *g = p->gemm;
-    int_vector sums[TILE_ROWS][TILE_VECTORS];
-    const step_vector *column_sums = (const void *)(g->column_sums + s->column);
-    TILE_EACH(rows, r, v) sums[r][v] = -(int32_t)p->zero_point * column_sums[v];
-    const int32_t *a = p->bytes + row * p->stride;
-    if (g->is_small[s->column / PANEL])
-        run_depth(2, rows, sums, p, s, a);
-    else
-        run_depth(1, rows, sums, p, s, a);
-    const step_vector *b = s->weights + p->steps * TILE_VECTORS;
-    _Pragma("nounroll") for (int64_t i = 0; i < s->repeat_count; i++, b += TILE_VECTORS)
-        run_steps(1, rows, sums, a + s->repeats[i], p->stride, b);
+    tile_sums sums;
+    TILE_EACH(rows, r, v) sums[r][v] = s->starts[v];
+    const step *a = p->a + row * p->stride;
+    switch (g->step_kinds[(uint64_t)s->column / PANEL]) {
+    case KILN_DOUBLE_STEPS: run_depth(KILN_DOUBLE_STEPS, rows, sums, p, s, a); break;
+    case KILN_BYTE_STEPS: run_depth(KILN_BYTE_STEPS, rows, sums, p, s, a); break;
+    default: run_depth(KILN_WORD_STEPS, rows, sums, p, s, a);
+    }
 
     tile t;
-    float *c = (float *)g->c + row * g->c_stride + s->column;
+    const int64_t place = row * g->c_stride + s->column;
     if (!g->column_scales) {
         TILE_EACH(rows, r, v) t.sums[r][v] = (vector)sums[r][v];
-        tile_store(&t, rows, c, g->c_stride, s->columns);
+        tile_store(&t, rows, (float *)g->c + place, g->c_stride, s->columns);
         return;
     }
-    TILE_EACH(rows, r, v) {
-        vector scales = p->scale * vector_load(g->column_scales + s->column + v * LANES);
-        t.sums[r][v] = __builtin_convertvector(sums[r][v], vector) * scales;
+    TILE_EACH(rows, r, v) t.sums[r][v] = __builtin_convertvector(sums[r][v], vector) * s->scales[v];
+    TILE_EACH(rows, r, v) t.sums[r][v] += s->biases[v]; /* Rounded apart, as the operators do. */
+    if (g->codes.wanted)
+        store_codes(&t, rows, &g->codes, (uint8_t *)g->c + place, g->c_stride, s->columns);
+    else
+        tile_finish(&t, rows, &g->epilogue, (float *)g->c + place, g->c_stride, row, s->column,
+                    s->columns);
+}
+
+static void load_columns(const plan *p, strip *s) {
+    const kiln_integer_gemm_arguments *g = p->gemm;
+    for (int v = 0; v < TILE_VECTORS; v++) {
+        const int64_t at = s->column + v * LANES, left = g->columns - at;
+        s->starts[v] = -(int32_t)p->zero_point * *(const unaligned_ints *)(g->column_sums + at);
+        if (g->offsets)
+            s->starts[v] += (int_vector)vector_load_first((const float *)g->offsets + at, left);
+        if (g->column_scales) s->scales[v] = p->scale * vector_load(g->column_scales + at);
+        if (g->epilogue.bias) s->biases[v] = vector_load_first(g->epilogue.bias + at, left);
     }
-    if (g->epilogue.bias) tile_add(&t, rows, g->epilogue.bias + s->column, 0, s->columns);
-    tile_finish(&t, rows, &g->epilogue, c, g->c_stride, row, s->column, s->columns);
 }
 
 static void run_panel(const plan *p, int64_t first, int64_t end, int64_t column) {
     const kiln_integer_gemm_arguments *g = p->gemm;
-    int64_t panel = column / PANEL, start = g->repeat_starts[panel];
-    const step_vector *weights = (const void *)g->weights;
-    strip s = {.weights = weights + (panel * p->steps + start) * TILE_VECTORS,
+    const int64_t panel = column / PANEL, start = g->repeat_starts[panel];
+    const int64_t size = step_bytes(p->in_words);
+    strip s = {.weights = g->weights + (panel * p->steps + start) * size,
                .repeats = g->repeats + start,
                .repeat_count = g->repeat_starts[panel + 1] - start,
                .column = column,
                .columns = g->columns - column,
-               .pace = kiln_divide_up(4 * PANEL, kiln_divide_up(end - first, HEIGHT))};
-    s.ahead = (const char *)(s.weights + (p->steps + s.repeat_count) * TILE_VECTORS);
-    for (int64_t row = first, rows; row < end; row += rows) {
-        rows = kiln_min(HEIGHT, end - row);
-        TILE_FOR_ROWS(rows, run_tile, p, &s, row)
-    }
+               .pace = kiln_divide_up(2 * size, kiln_divide_up(end - first, HEIGHT))};
+    s.ahead = s.weights + (p->steps + s.repeat_count) * size;
+    load_columns(p, &s);
+    int64_t row = first;
+    for (; row + HEIGHT <= end; row += HEIGHT) run_tile(HEIGHT, p, &s, row);
+    for (; row + 2 <= end; row += 2) run_tile(2, p, &s, row);
+    if (row < end) run_tile(1, p, &s, row);
 }
 
 static void run_block(const void *arguments, int64_t item, int32_t thread) {
@@ -223,22 +340,10 @@ static void run_block(const void *arguments, int64_t item, int32_t thread) {
 
 kiln_status kiln_integer_gemm(const kiln_context *context, const kiln_integer_gemm_arguments *g) {
     if (g->rows == 0 || g->columns == 0) return KILN_OK;
-    plan p = {g, .steps = kiln_round_up(g->depth, 8) / 4, .scale = g->a_scale ? *g->a_scale : 1};
-    /* An odd number of cache lines spreads the rows over all of the cache's sets. */
-    p.stride = (kiln_divide_up(p.steps, LINE_FLOATS) | 1) * LINE_FLOATS;
-    p.span_rows = kiln_divide_up(SPAN, kiln_max(g->depth, 1));
-    int64_t spans = kiln_divide_up(g->rows, p.span_rows);
-    p.bytes = kiln_scratch(context, (g->rows * p.stride + 2 * spans) * 4);
-    if (!p.bytes) return KILN_OUT_OF_MEMORY;
-    p.ranges = (float *)(p.bytes + g->rows * p.stride);
-    if (g->input == KILN_QUANTIZE_DYNAMICALLY) {
-        kiln_parallel_for(context, find_range, &p, spans);
-        choose_scale(&p, spans);
-    } else {
-        p.zero_point = (g->a_zero_point ? *(const uint8_t *)g->a_zero_point : 0) ^ sign_flip(g);
-    }
-    kiln_parallel_for(context, prepare_span, &p, spans);
-
+    plan p = {g, .in_words = g->step_kinds[0] == KILN_WORD_STEPS};
+    p.steps = kiln_round_up(g->depth, 8) / (p.in_words ? 2 : 4);
+    kiln_status status = prepare(context, &p);
+    if (status != KILN_OK) return status;
     p.height = even_part(g->rows, MOST_ROWS, HEIGHT);
     p.width = kiln_divide_up(ITEM_PRODUCTS, p.height * kiln_max(g->depth, 8) * PANEL) * PANEL;
     p.across = kiln_divide_up(g->columns, p.width);

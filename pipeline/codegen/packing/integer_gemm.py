@@ -1,5 +1,8 @@
-"""The constant operand of kernels/integer_gemm.h."""
+"""The Python side of kernels/integer_gemm.h: its constant operand, and its codes."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -9,8 +12,42 @@ from graphkiln.pipeline.codegen.targets import Target
 
 _WORD_LIMIT = 128  # 255 times this much still fits 16 bits.
 _MOST_CROWDED = 0.1  # Adding steps in twos saves a sixth, less the share of steps that it repeats.
+_MOST_REPEATED = 0.4  # Steps of words take so many more instructions than steps of bytes.
 
 Integers = NDArray[Any]
+
+
+class Steps(IntEnum):
+    """Numbered like `kiln_integer_steps`."""
+
+    DOUBLE = 0
+    BYTE = 1
+    WORD = 2
+
+
+@dataclass(frozen=True)
+class Codes:
+    """The Python side of `kiln_codes`: a result that is rounded to bytes."""
+
+    signed: int
+    zero_point: int
+    least: int  # Like `most`, before the zero point is added.
+    most: int
+
+    @classmethod
+    def of(cls, signed: bool, zero_point: int) -> "Codes":
+        least = -128 * signed - zero_point
+        return cls(int(signed), zero_point, least, least + 255)
+
+    def fields(self) -> dict[str, int]:
+        return {"wanted": 1, "least": self.least, "most": self.most, "zero_point": self.zero_point}
+
+
+@dataclass(frozen=True)
+class _Panel:
+    kind: Steps
+    weights: Integers  # [step, element, column], with the repeats last.
+    repeats: Integers
 
 
 def pack_integer_weights(
@@ -23,30 +60,39 @@ def pack_integer_weights(
     depth, columns = matrix.shape
     centred = matrix.astype(np.int16) - zero_points.astype(np.int16).ravel()
     centred = np.pad(centred, ((0, -depth % 8), (0, -columns % target.panel)))
-    panels = centred.shape[1] // target.panel
-    steps = centred.reshape(len(centred) // 4, 4, panels, target.panel)
-    weights, repeats, is_small = [np.empty((0, 4, target.panel), np.int8)], [], []
-    for panel in range(panels):
-        main = steps[:, :, panel].copy()
-        crowded = _crowded_steps(main)
-        is_small.append(len(crowded) <= _MOST_CROWDED * len(main))
-        moved = crowded if is_small[-1] else crowded[:0]
-        all_steps = np.concatenate([main, main[moved]])
-        all_steps[moved] = 0
-        parts, numbers = _split_steps(all_steps, np.concatenate([np.arange(len(main)), moved]))
-        weights.append(parts)
-        repeats.append(numbers[len(main) :])
+    strips = [centred[:, n : n + target.panel] for n in range(0, columns, target.panel)]
+    panels = [_in_bytes(strip) for strip in strips]
+    repeats = sum(len(panel.repeats) for panel in panels)
+    if repeats > _MOST_REPEATED * len(panels) * len(centred) / 4:
+        panels = [_in_words(strip) for strip in strips]
     fields = {
-        "weights": _interleaved(np.concatenate(weights)),
-        "repeat_starts": np.cumsum([0, *map(len, repeats)], dtype=np.int32),
-        "repeats": np.concatenate([np.empty(0, np.int32), *repeats], dtype=np.int32),
-        "is_small": np.array(is_small, np.uint8),
+        "weights": _joined([_interleaved(panel.weights) for panel in panels], np.int8),
+        "repeat_starts": np.cumsum([0, *(len(panel.repeats) for panel in panels)], dtype=np.int32),
+        "repeats": _joined([panel.repeats for panel in panels], np.int32),
+        "step_kinds": np.array([panel.kind for panel in panels], np.uint8),
         "column_sums": centred.sum(axis=0, dtype=np.int32),
     }
     if scales is not None:
         each = np.broadcast_to(scales.astype(np.float32).ravel(), columns)
         fields["column_scales"] = np.pad(each, (0, -columns % target.panel))
     return fields
+
+
+def _in_bytes(strip: Integers) -> _Panel:
+    main = strip.reshape(-1, 4, strip.shape[1]).copy()
+    crowded = _crowded_steps(main)
+    kind = Steps.DOUBLE if len(crowded) <= _MOST_CROWDED * len(main) else Steps.BYTE
+    moved = crowded if kind == Steps.DOUBLE else crowded[:0]
+    steps = np.concatenate([main, main[moved]])
+    steps[moved] = 0
+    parts, numbers = _split_steps(steps, np.concatenate([np.arange(len(main)), moved]))
+    return _Panel(kind, parts, numbers[len(main) :])
+
+
+def _in_words(strip: Integers) -> _Panel:
+    main = strip.reshape(-1, 2, strip.shape[1])
+    parts, numbers = _split_steps(main, np.arange(len(main)))
+    return _Panel(Steps.WORD, parts, numbers[len(main) :])
 
 
 def _crowded_steps(steps: Integers) -> Integers:
@@ -60,13 +106,16 @@ def _crowded_steps(steps: Integers) -> Integers:
 
 
 def _split_steps(steps: Integers, numbers: Integers) -> tuple[Integers, Integers]:
-    """Split `[step, 4, column]` into parts that cannot saturate, and number all the parts."""
+    """Split steps into parts that fit int8 and cannot saturate, and number all the parts."""
     parts, part_numbers = [], []
+    of_bytes = steps.shape[1] == 4
+    limit = _WORD_LIMIT // 2 if of_bytes else 127
     while True:
-        too_large = abs(steps[:, 0::2] + steps[:, 1::2]) > _WORD_LIMIT
-        large = too_large.any(axis=(1, 2)) | (abs(steps) > 127).any(axis=(1, 2))
         part = steps.astype(np.int8)
-        part[large] = steps[large].clip(-_WORD_LIMIT // 2, _WORD_LIMIT // 2)
+        large = (part != steps).any(axis=(1, 2))
+        if of_bytes:
+            large |= (abs(steps[:, 0::2] + steps[:, 1::2]) > _WORD_LIMIT).any(axis=(1, 2))
+        part[large] = steps[large].clip(-limit, limit)
         parts.append(part)
         part_numbers.append(numbers)
         if not large.any():
@@ -75,5 +124,9 @@ def _split_steps(steps: Integers, numbers: Integers) -> tuple[Integers, Integers
 
 
 def _interleaved(steps: Integers) -> Integers:
-    """Turn `[step, 4, column]` into `[step, column, 4]`, faster than NumPy's transposing copy."""
-    return np.stack([steps[:, n] for n in range(4)], axis=-1)
+    """Put each step's columns outside its elements, faster than NumPy's transposing copy."""
+    return np.stack([steps[:, n] for n in range(steps.shape[1])], axis=-1).ravel()
+
+
+def _joined(arrays: Sequence[Integers], dtype: type[np.generic]) -> Integers:
+    return np.concatenate([np.empty(0, dtype), *arrays], dtype=dtype)

@@ -1,19 +1,23 @@
 """Products with constant matrices. Every rule here makes the operator Linear of ops/linear.py."""
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from graphkiln.pipeline.codegen.packing.epilogue import Activation, Epilogue
 from graphkiln.pipeline.fusion.epilogues import RESHAPES, is_per_channel, match_tail
 from graphkiln.pipeline.fusion.matrices import StoredMatrix, stored_matrix
+from graphkiln.pipeline.fusion.quantised import (
+    is_scalar,
+    match_requantisation,
+    refuse_integer_product,
+)
 from graphkiln.pipeline.fusion.rule import Fuse, Refuse, data_readers, fusion, only_reader, producer
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
-from graphkiln.pipeline.graph.dtypes import FLOAT32, INT8, UINT8
+from graphkiln.pipeline.graph.dtypes import FLOAT32
 from graphkiln.pipeline.graph.model import Node, Value
 from graphkiln.pipeline.ops.matmul import is_tiny
 
-_MOST_INTEGER_DEPTH = 2**31 // 255**2  # No sum of so many products overflows.
 _LEADING_INPUTS = 4  # Of Linear, before those of its parts.
 _PART_ATTRIBUTES = ("transposed", "alphas", "betas", "shapes")
 
@@ -47,10 +51,8 @@ def quantized_linear(node: Node) -> Fuse | Refuse | None:
     if not (dequantize and isinstance(product, _Product) and product.matrix.scales):
         return None
     x, scale = dequantize.input(0), dequantize.input(1)
-    if x.dtype not in (INT8, UINT8) or scale.dtype is not FLOAT32 or not _is_scalar(scale):
-        return Refuse("its left operand is not 8 bits with one float32 scale")
-    if not dims.proves(_MOST_INTEGER_DEPTH - x.shape[-1]):
-        return Refuse("its sums could overflow 32 bits")
+    if refusal := refuse_integer_product(dequantize, x.shape[-1]):
+        return refusal
     covers, zero_point = [dequantize, *product.covers], dequantize.optional_input(2)
     return _with_tail(
         replace(product, covers=covers, x=x, integer=True, x_scale=scale, x_zero_point=zero_point)
@@ -73,8 +75,8 @@ def rescaled_integer_linear(node: Node) -> Fuse | Refuse | None:
         covers.insert(0, both)
     if weights.rank != 2 or not all(v.is_weight for v in (weights, scales, zero_points) if v):
         return Refuse("its weights are not a constant matrix with constant scales")
-    by_column = _is_scalar(scales) or is_per_channel(scales, node.output, -1)
-    by_tensor = all(_is_scalar(value) for value in (x_scale, x_zero_point) if value)
+    by_column = is_scalar(scales) or is_per_channel(scales, node.output, -1)
+    by_tensor = all(is_scalar(value) for value in (x_scale, x_zero_point) if value)
     if not (by_column and by_tensor) or rescale.output.shape != node.output.shape:
         return Refuse("its scales do not go by column")
     quantize = producer(x, "DynamicQuantizeLinear")
@@ -84,10 +86,6 @@ def rescaled_integer_linear(node: Node) -> Fuse | Refuse | None:
     return _with_tail(
         _Product(covers, x, matrix, integer=True, x_scale=x_scale, x_zero_point=x_zero_point)
     )
-
-
-def _is_scalar(value: Value) -> bool:
-    return dims.product(value.shape) == 1
 
 
 def _plain_product(node: Node, *, zero_points: bool) -> _Product | Refuse | None:
@@ -105,7 +103,7 @@ def _plain_product(node: Node, *, zero_points: bool) -> _Product | Refuse | None
     term = node.optional_input(2) if beta else None
     if term is None:
         return replace(product, beta=1.0)
-    if _is_scalar(term) or is_per_channel(term, node.output, -1):
+    if is_scalar(term) or is_per_channel(term, node.output, -1):
         return replace(product, bias=term)
     if term.shape == node.output.shape and beta == 1:
         return replace(product, residual=term)
@@ -120,7 +118,10 @@ def _with_tail(product: _Product) -> Fuse:
     plain_factor = epilogue.activation == Activation.IDENTITY and not epilogue.shift
     if plain_factor and epilogue.scale and not residual:  # So that it can merge with its siblings.
         alpha, beta, epilogue = alpha * epilogue.scale, beta * epilogue.scale, Epilogue()
-    x, covers = product.x, [*product.covers, *tail.covers]
+    x, covers, codes = product.x, [*product.covers, *tail.covers], ()
+    if product.integer and not residual and (rounding := match_requantisation(tail)):
+        alpha, beta, epilogue = alpha * rounding.factor, beta * rounding.factor, Epilogue()
+        covers, codes = [*covers, rounding.node], astuple(rounding.codes)
     # Before its rows were flattened, their shape says where the batch items lie.
     while (view := producer(x, *RESHAPES)) and not view.binds:
         if view.input(0).shape[-1:] != x.shape[-1:] or view.input(0).rank <= x.rank:
@@ -136,6 +137,7 @@ def _with_tail(product: _Product) -> Fuse:
         "epilogue": epilogue.numbers(),
         "integer": int(product.integer),
         "batch": _batch_size(x),
+        "codes": list(codes),
     }
     return Fuse("Linear", covers, inputs, attributes)
 
@@ -179,7 +181,7 @@ def _kind(node: Node) -> tuple[Any, ...] | None:
     if residual or not constant or any(value.is_output for value in node.results):
         return None
     storage = node.input(_LEADING_INPUTS).dtype
-    return (*left, storage, node.attributes["integer"], *node.attributes["epilogue"])
+    return (*left, storage, *(node.attributes[name] for name in ("integer", "epilogue", "codes")))
 
 
 @fusion(root="Gather", order=31)

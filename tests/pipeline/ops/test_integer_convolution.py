@@ -37,4 +37,5 @@ def test_qlinear_convolution_with_a_scale_for_each_filter():
         z=np.int8(-5),
         bias=codes(np.int8, 10).astype(np.int32) * 9,
     )
-    check(model, {"x": codes(np.int8, 2, 6, 50)})
+    gear = check(model, {"x": codes(np.int8, 2, 6, 50)})
+    assert kernels(gear).count("integer_gemm") == 1
