@@ -36,6 +36,8 @@ def read_data(data: Data) -> Arrays:
 
 
 def decode_arrays(content: bytes, name: str = "The data") -> Arrays:
+    if content.startswith(np.lib.format.MAGIC_PREFIX):
+        raise RequestError(f"{name} is one array (.npy), without an input's name.", _HOW_TO_SAVE)
     if not zipfile.is_zipfile(io.BytesIO(content)):
         raise RequestError(f"{name} is not an .npz file, or is truncated.", _HOW_TO_SAVE)
     try:

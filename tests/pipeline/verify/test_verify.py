@@ -189,3 +189,9 @@ def test_inputs_that_are_joined_before_a_lookup_all_get_its_limit(reference):
         table=f32(1, 2, 3),
     )
     assert source.index_limits == {"a": 3, "b": 3}
+
+
+def test_one_array_is_told_from_a_file_of_several(tmp_path):
+    np.save(tmp_path / "x.npy", f32(1))
+    with pytest.raises(RequestError, match="is one array"):
+        read_data(tmp_path / "x.npy")
