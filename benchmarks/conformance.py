@@ -47,14 +47,14 @@ def native(path: Path, folder: Path, **keywords: Any) -> Any:
 
 
 def error(ours: dict[str, Any], theirs: list[Any]) -> float:
-    """Return the largest difference over the largest magnitude; infinity for another shape."""
+    """Return the largest difference over the largest magnitude; infinity for other shapes or NaN."""
     errors = [
         np.abs(a - b).max(initial=0) / np.abs(b).max(initial=1e-30)
         if a.shape == b.shape
         else np.inf
         for a, b in zip(ours.values(), theirs, strict=True)
     ]
-    return float(np.max(errors))
+    return float(np.nan_to_num(np.max(errors), nan=np.inf, posinf=np.inf))
 
 
 def other_feeds(model: Model) -> Iterator[Feed]:

@@ -27,7 +27,7 @@ SENTENCES = [
 MEAN, SCALE = [124, 116, 104], [0.01712, 0.01751, 0.01743]
 
 
-def storage(folder):
+def storage(folder: Path) -> None:
     """The sizes of the files, and how far MiniLM's embeddings of sentences turn."""
     for name in ("minilm", "distilgpt2"):
         source = MODELS[name].path
@@ -39,7 +39,7 @@ def storage(folder):
             print(line, flush=True)
 
 
-def _least_cosine(source, path):
+def _least_cosine(source: Path, path: Path) -> float:
     words = Path(hf_hub_download(MODELS["minilm"].origin, "vocab.txt")).read_text("utf-8")
     numbers = {word: number for number, word in enumerate(words.split("\n"))}
     session, model, cosines = onnxruntime.InferenceSession(source), graphkiln.load(path), []
@@ -50,10 +50,10 @@ def _least_cosine(source, path):
         [ours], [theirs] = model.run(feeds).values(), session.run(None, feeds)
         ours, theirs = (states[0].mean(axis=0, dtype=float) for states in (ours, theirs))
         cosines.append(ours @ theirs / np.linalg.norm(ours) / np.linalg.norm(theirs))
-    return min(cosines)
+    return float(np.min(cosines))
 
 
-def decoding(folder):
+def decoding(folder: Path) -> None:
     """distilgpt2 at one token, which reads every weight once and so is bound by memory."""
     model = MODELS["distilgpt2"].resized(1, 1)
     paths = {
@@ -71,22 +71,15 @@ def decoding(folder):
         print(f"distilgpt2 at sequence 1, {threads} threads: {', '.join(figures)}", flush=True)
 
 
-def images(folder):
+def images(folder: Path) -> None:
     """resnet50 through atc, with and without AIPP, against NumPy and ONNX Runtime."""
     source = MODELS["resnet50"].path
     fields = [f"mean_chn_{c}: {MEAN[c]} var_reci_chn_{c}: {SCALE[c]}" for c in range(3)]
     block = f"aipp_op {{ aipp_mode: static input_format: RGB888_U8 {' '.join(fields)} }}"
     (folder / "aipp.cfg").write_text(block)
-    atc = [
-        sys.executable,
-        "-m",
-        "graphkiln",
-        "atc",
-        "--framework=5",
-        f"--model={source.absolute()}",
-    ]
+    atc = [sys.executable, "-m", "graphkiln", "atc", "--framework=5"]
+    atc += [f"--model={source.absolute()}", "--dynamic_batch_size=1,2,4"]
     atc += ["--soc_version=Ascend310P3", "--input_shape=pixel_values:-1,3,224,224"]
-    atc += ["--dynamic_batch_size=1,2,4"]
     subprocess.run([*atc, "--output=out/r50", "--insert_op_conf=aipp.cfg"], cwd=folder, check=True)
     subprocess.run([*atc, "--output=out/plain"], cwd=folder, check=True)
     built_in, plain = (graphkiln.load(folder / f"out/{name}.kiln", 1) for name in ("r50", "plain"))
@@ -104,6 +97,8 @@ def images(folder):
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (storage, decoding, images)}
+    if not parts.keys() >= set(sys.argv[1:]):
+        sys.exit(f"{__doc__}\nparts: {' '.join(parts)}")
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:
             parts[name](Path(scratch))

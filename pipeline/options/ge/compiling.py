@@ -19,7 +19,7 @@ _FOLDING_PASS = "ConstantFoldingPass"
 _ENGINES = {"AiCore": "native", "AiCpu": "framework", "HostCpu": "host"}
 _SORT_ORDERS = {"0": "bfs", "1": "dfs", "2": "reverse_dfs", "3": "stable"}
 # The ops, in ONNX's names and GraphEngine's, that have a faster and less exact form.
-_HAS_FAST_FORM = re.compile("Conv|Gemm|MatMul|FullyConnection|Einsum|Attention")
+_HAS_FAST_FORM = re.compile("Conv|Gemm|MatMul|FullyConnection|Einsum|Attention", re.IGNORECASE)
 
 _Switches = dict[str, Literal["on", "off"]]
 
