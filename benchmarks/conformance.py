@@ -47,7 +47,7 @@ def native(path: Path, folder: Path, **keywords: Any) -> Any:
 
 
 def error(ours: dict[str, Any], theirs: list[Any]) -> float:
-    """Return the largest difference over the largest magnitude; infinity for other shapes or NaN."""
+    """Return the largest difference over the largest magnitude; infinity for NaN or a misfit."""
     errors = [
         np.abs(a - b).max(initial=0) / np.abs(b).max(initial=1e-30)
         if a.shape == b.shape

@@ -132,7 +132,7 @@ class Options(BaseModel):
     sort_order: Annotated[Literal["auto", "stable", "dfs", "bfs", "reverse_dfs"], _BUILD] = "auto"
     """The order of the tasks. "stable" is the source's, as "auto" is without memory_priority."""
     memory_priority: Annotated[bool, _BUILD] = False
-    """Try each sort order, on a single stream, and keep the one that needs the least memory."""
+    """Use a single stream and, unless sort_order says, the order that needs the least memory."""
     max_memory: Annotated[Annotated[ByteSize, Field(gt=0)] | None, _BUILD] = None
     """Fail if the memory planned for intermediate tensors could pass this size, such as 64MB."""
     max_streams: Annotated[int, Field(ge=1, le=64), _BUILD] = 8

@@ -214,11 +214,16 @@ def _explain(details: ErrorDetails) -> Fault:
 
 
 def _idle_options(options: Options) -> Iterator[str]:
-    """Name the options that have no effect without another."""
+    """Name the options that have no effect without another, or beside one."""
     needs = dict.fromkeys(["dump_nodes", "dump_side", "dump_runs", "dump_statistics"], "dump")
     for name, needed in {**needs, "original_name": "save_original"}.items():
         if getattr(options, name) != _FIELDS[name].default and not getattr(options, needed):
             yield f"{name} has no effect without {needed}."
+    if options.memory_priority and options.max_streams not in (1, _FIELDS["max_streams"].default):
+        yield "max_streams has no effect: memory_priority uses a single stream."
+    for name, image in options.images.items():
+        if image.padding_value and not any(image.padding):
+            yield f"images.{name}.padding_value has no effect without padding."
 
 
 def _conflicts(options: Options) -> Iterator[Fault]:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from graphkiln.pipeline.options import image_settings as at
 from graphkiln.pipeline.options.images import FORMATS, Geometry, Image
+from graphkiln.pipeline.verify.reference import ReferenceFailure
 
 
 def preprocess(
@@ -18,8 +19,12 @@ def preprocess(
         size = height, images.shape[2]
         row = at.settings_row(image, size, geometry.window if image.crop else size)
         rows = np.array([row] * len(images), np.float32)
-    pairs = zip(images, rows, strict=True)
-    result = np.stack([_one_image(data.ravel(), row, "float" in dtype.name) for data, row in pairs])
+    normalise = "float" in dtype.name
+    try:
+        made = [_one_image(x.ravel(), row, normalise) for x, row in zip(images, rows, strict=True)]
+        result = np.stack(made)
+    except (ValueError, IndexError):
+        raise ReferenceFailure("the images are empty, or do not fit their settings") from None
     result = result[..., : int(geometry.result[3])].astype(dtype)
     return result if geometry.channels_last else np.ascontiguousarray(result.transpose(0, 3, 1, 2))
 

@@ -56,6 +56,7 @@ def verify_file(
     description = read_description(path)
     options = Options.from_record(description.options)
     data = fit_samples(data, description.gears, several=options.calibrate)[0]
+    hint = _hint(options, has_tolerance=tolerance is not None)
     missing = cpu.missing_features(description.cpu_features)
     try:
         if missing:
@@ -64,7 +65,7 @@ def verify_file(
         if tolerance is None:
             tolerance = max(TOLERANCES[k] for k in {reference.arithmetic, *options.narrow_storages})
         with emulate(path) if missing else load(path, threads=2) as model:
-            judge = Judge(_Undebugged(model), reference, tolerance, _hint(options))
+            judge = Judge(_Undebugged(model), reference, tolerance, hint)
             session = _Session(judge, reference, data)
             reason = next(iter(session.check(description.gears)), "")
     except CannotEmulate as obstacle:
@@ -80,9 +81,11 @@ def verify_file(
     return Verdict(not reason, reason, error, tolerance, tuple(session.errors), bool(missing))
 
 
-def _hint(options: Options) -> str:
+def _hint(options: Options, has_tolerance: bool) -> str:
+    if options.precision != "fp32" and not has_tolerance:
+        return "Compile with --tolerance, and the nodes that break it are found and kept in fp32."
     if options.narrow_storages:
-        return "Give --tolerance, and the nodes that break it are found and kept in fp32."
+        return "Keep more nodes in fp32 with node_precisions, or accept a larger --tolerance."
     return (
         "If the error is small, try --option plain_arithmetic=on, or accept it with --tolerance. "
         "To rule out a fusion, try --option fusions=all:off. "

@@ -161,3 +161,15 @@ def test_a_later_releases_option_is_named_when_a_record_is_read():
     assert Options.from_record(Options(max_streams=2).recorded()).max_streams == 2
     with pytest.raises(ModelError, match="this release lacks: turbo"):
         Options.from_record('{"turbo": true}')
+
+
+@pytest.mark.parametrize(
+    ("options", "idle"),
+    [
+        ({"memory_priority": True, "max_streams": 4}, "max_streams"),
+        ({"images": {"x": {"padding_value": 3}}}, "images.x.padding_value"),
+    ],
+)
+def test_an_idle_option_gets_a_note(options, idle):
+    [note] = resolve_options(options=options).notes
+    assert note.startswith(f"{idle} has no effect")

@@ -17,6 +17,7 @@ from graphkiln.runtime.description import FreeDimension, Gear, Port
 from graphkiln.runtime.errors import RequestError, VerificationError
 from graphkiln.store import open_store
 from tests.commands import command, save_model
+from tests.support import parse
 
 
 def f32(*values):
@@ -195,3 +196,15 @@ def test_one_array_is_told_from_a_file_of_several(tmp_path):
     np.save(tmp_path / "x.npy", f32(1))
     with pytest.raises(RequestError, match="is one array"):
         read_data(tmp_path / "x.npy")
+
+
+def test_images_that_do_not_fit_their_settings_leave_a_model_unverified(tmp_path):
+    text = "g (float[1,3,2,2] x) => (float[1,3,2,2] y) { y = Relu(x) }"
+    onnx.save(parse(text), tmp_path / "m.onnx")
+    data = {
+        "x": np.zeros((1, 12), np.uint8),
+        "x_settings": graphkiln.image_settings({"size": (9, 9)}),
+    }
+    options = {"images": {"x": {"dynamic_bytes": 12}}}
+    with pytest.warns(UserWarning, match="do not fit their settings"):
+        graphkiln.compile(tmp_path / "m.onnx", tmp_path / "m.kiln", options=options, data=data)
