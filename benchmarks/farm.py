@@ -147,7 +147,7 @@ def _overtake(rig: Rig, large: str) -> None:
     small = rig.run("submit", rig.manifest([20_000], "small"))["batch"]
     rig.await_end(small)
     (job,), sent = rig.ledger.jobs(small), rig.ledger.summary(small).submitted
-    cancelling, _ = _timed(lambda: rig.run("cancel", large))
+    cancelling, _ = _timed(lambda: rig.command("cancel", large).check_returncode())
     assert job.started
     ahead = sum(sent < (other.started or 0) < job.started for other in rig.ledger.jobs(large))
     print(

@@ -104,6 +104,8 @@ class ManifestFile:
             line = mark.line + 1 if mark else 1
             message = f"This is not valid YAML or JSON: {error.context or ''} {error.problem}."
             hint = "Indent with spaces, and put quotes around text that holds : or starts with *."
+            if pasted := _line_of_no_break_space(text):
+                hint = f"Line {pasted} has a no-break space (U+00A0). Retype it as a plain one."
         except yaml.reader.ReaderError as error:
             line = text.count(b"\n", 0, error.position) + 1
             message = f"The text is not UTF-8 or UTF-16: {error.reason}."
@@ -142,6 +144,13 @@ class ManifestFile:
                 message = f"{key.value!r} was given already, on line {first.start_mark.line + 1}."
                 line = key.start_mark.line + 1
                 self.faults.append(Fault(str(self.path), line, message, "Give it once."))
+
+
+def _line_of_no_break_space(text: bytes) -> int | None:
+    """Find one that stands where YAML needs a space, as in text pasted from a web page."""
+    lines = text.decode(json.detect_encoding(text), errors="replace").split("\n")
+    misplaced = re.compile(r"(^ *|[-:,])\xa0")
+    return next((number for number, line in enumerate(lines, 1) if misplaced.search(line)), None)
 
 
 def _without_surrogates(text: bytes) -> bytes:

@@ -4,7 +4,14 @@ import json
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    model_validator,
+)
 
 from graphkiln.tasks.jobs import Priority
 from graphkiln.tasks.units import parse_bytes, parse_seconds
@@ -102,7 +109,7 @@ class Defaults(Profile):
 class Model(Defaults):
     path: Text
     """A file, relative to the manifest; a glob; or a URL."""
-    name: Text = "{stem}"
+    name: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] = "{stem}"
     """Its folder in the output. {stem} is the file's name and {folder} that of its folder."""
     exclude: Exclusions | None = None
 

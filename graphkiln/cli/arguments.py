@@ -8,7 +8,21 @@ import typer
 
 from graphkiln.runtime.errors import RequestError
 
-KilnFile = Annotated[Path, typer.Argument(metavar="MODEL.kiln", help="A compiled model.")]
+
+def _choose_file(path: Path) -> Path:
+    from graphkiln.runtime.variants import choose_file
+
+    return choose_file(path)
+
+
+KilnFile = Annotated[
+    Path,
+    typer.Argument(
+        metavar="MODEL.kiln",
+        help="A compiled model, or its folder for the best target that this CPU runs.",
+        callback=_choose_file,
+    ),
+]
 DataFile = Annotated[
     str | None, typer.Option("--data", metavar="FILE.npz", help="Input arrays, by name.")
 ]

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from graphkiln.cli.arguments import DataFile, Json, Tolerance
-from graphkiln.cli.inspect import count_engines, print_description
 from graphkiln.cli.output import noting_if_slow, out, print_json, print_note, progress
 from graphkiln.cli.verify import verdict_document
 from graphkiln.runtime.errors import RequestError
@@ -83,6 +82,7 @@ def build_with_progress(
 ) -> tuple["Built", dict[str, Any]]:
     """Build, show the notes, and return the result with its JSON summary."""
     from graphkiln import api
+    from graphkiln.cli.model_document import count_engines
     from graphkiln.runtime import read_description
 
     started = time.perf_counter()
@@ -115,6 +115,7 @@ def build_with_progress(
 
 
 def print_summary(built: "Built", summary: dict[str, Any], resolved: "Resolved") -> None:
+    from graphkiln.cli.model_tables import print_description
     from graphkiln.runtime import read_description
 
     if resolved.options.get("summary") == "none":

@@ -69,6 +69,8 @@ def logs(
         return print_json({"batch": batch, "jobs": [_log_document(*one) for one in timelines]})
     for one, events in timelines:
         _print_log(one, events)
+    if not jobs:
+        out.print("No job has failed.")
     if len(shown) < len(jobs):
         out.print(f"{len(jobs) - len(shown)} more jobs are not shown. Name one, or give '*'.")
     return None

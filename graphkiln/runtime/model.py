@@ -5,8 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from .description import Description, Gear, Port
 from .dumps import Dumper, is_dump
 from .errors import RequestError
 from .program import Program
-from .variants import check_cpu, choose_variant
+from .variants import check_cpu, choose_file
 from .weights import Weights, open_weights
 
 _DIGEST = re.compile("[0-9a-fA-F]{64}")
@@ -76,6 +75,9 @@ class Model:
         state = f"threads={self.threads}" if self._program else "closed"
         return f"<Model {str(self.path)!r} {state}>"
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A loaded model cannot be pickled or copied. Load its path again instead.")
+
     def _refuse_closed(self) -> Program:
         raise RequestError(f"The model {self.path} has been closed.", hint="Load it again.")
 
@@ -92,7 +94,7 @@ def load(path: FilePath, threads: int | None = None, *, sha256: str | None = Non
     if sha256 is not None and not (isinstance(sha256, str) and _DIGEST.fullmatch(sha256)):
         hint = "Give the 64 hexadecimal digits of the job's `sha256` in report.json."
         raise RequestError(f"sha256 cannot be {sha256!r}.", hint)
-    with Container(choose_variant(Path(path)) if Path(path).is_dir() else path) as container:
+    with Container(choose_file(path)) as container:
         if sha256 is not None:
             container.check_digest(sha256)
         with open_weights(container, check_digest=sha256 is not None) as weights:

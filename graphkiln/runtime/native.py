@@ -11,8 +11,8 @@ from functools import cache
 
 from .errors import ModelError
 
-OK, OUT_OF_MEMORY, FRAMEWORK_FAILED = 0, -1, -2
-REQUEST_OUTPUT, REQUEST_FRAMEWORK = 0, 1
+OK, OUT_OF_MEMORY = 0, -1
+REQUEST_OUTPUT = 0  # Any other request is for a framework function.
 MAX_THREADS = 256
 
 

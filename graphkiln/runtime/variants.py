@@ -1,9 +1,10 @@
 """Which compiled files this machine can run, and which of them is best."""
 
 import json
+import os
 from pathlib import Path
 
-from .container import PROVENANCE, Container
+from .container import PROVENANCE, Container, FilePath
 from .cpu import missing_features
 from .description import Description
 from .errors import ModelError, RequestError
@@ -20,13 +21,21 @@ def check_cpu(path: Path, description: Description) -> None:
         )
 
 
-def choose_variant(folder: Path) -> Path:
+def choose_file(place: FilePath) -> Path:
+    """Return the file that a user means by a file or by a model's folder."""
+    path = Path(os.path.expanduser(place))  # noqa: PTH111 (keeps an unknown ~name)
+    return _choose_variant(path) if os.path.isdir(path) else path  # noqa: PTH112 (never raises)
+
+
+def _choose_variant(folder: Path) -> Path:
     """Choose among files that differ only in their target the most demanding one that runs."""
     variants = {path: _outline(path) for path in sorted(folder.glob("[!.]*.kiln"))}
     if not variants:
+        inner = min(folder.glob("*/*.kiln"), default=None)
+        example = f", such as {inner.parent}" if inner else ""
         raise ModelError(
             f"There is no .kiln file in {folder}.",
-            hint="Name a .kiln file, or the folder that holds one model's files.",
+            hint=f"Name a .kiln file, or the folder that holds one model's files{example}.",
         )
     runnable = {path: d for path, d in variants.items() if not missing_features(d.cpu_features)}
     if not runnable:

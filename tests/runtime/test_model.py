@@ -1,5 +1,6 @@
 import hashlib
 import os
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -14,6 +15,7 @@ from graphkiln.runtime.arrays import address
 from graphkiln.runtime.description import Port
 from graphkiln.runtime.errors import InputError, ModelError, RequestError
 from graphkiln.runtime.model import time_tasks
+from tests.commands import command
 from tests.runtime.handmade import HOST, WEIGHTS, adder, rows, write
 
 
@@ -231,6 +233,18 @@ def test_a_folder_gives_the_most_demanding_variant_that_runs(tmp_path):
     write(tmp_path / "d.kiln", adder(4), options='{"dims": {"n": 4}}')
     with pytest.raises(RequestError, match="differ in more than their target"):
         load(tmp_path)
+
+
+def test_commands_take_a_models_folder_too(tmp_path):
+    (tmp_path / "net").mkdir()
+    write(tmp_path / "net/m.kiln", adder(2))
+    assert command("inspect", tmp_path / "net", "--json").json["target"] == HOST.name
+    assert f"such as {tmp_path}/net" in command("inspect", tmp_path, status=2).err
+
+
+def test_a_model_is_not_pickled(files):
+    with pytest.raises(TypeError, match="Load its path again"):
+        pickle.dumps(load(files["static"]))
 
 
 def test_the_quick_address_is_numpys_own():

@@ -202,3 +202,13 @@ def test_graphengines_keys_name_the_precision_and_target_that_the_manifest_leave
 def test_a_manifest_of_a_later_version_says_so(expand):
     with pytest.raises(ManifestError, match="version 1, not 2"):
         expand("version: 2\nmodels: other.onnx")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_pasted_no_break_space_is_named(expand, encoding):
+    with pytest.raises(ManifestError, match="Line 2 has a no-break space"):
+        expand("models: other.onnx\npriority:\xa0high\nversion: 1\n".encode(encoding))
+
+
+def test_spaces_around_a_name_do_not_reach_its_folder(expand):
+    assert expand('models: [{path: other.onnx, name: " café "}]')[0].model == "café"

@@ -10,7 +10,8 @@ from typing import Any
 from graphkiln import api
 from graphkiln.cli.atc.flags import Flags
 from graphkiln.cli.compile import build_with_progress, print_summary
-from graphkiln.cli.inspect import document, print_description
+from graphkiln.cli.model_document import model_document
+from graphkiln.cli.model_tables import print_description
 from graphkiln.cli.output import out, print_note
 from graphkiln.files import check_destination, publish
 from graphkiln.pipeline import precheck, stages
@@ -92,7 +93,7 @@ def _to_json(flags: Flags) -> None:
     if flags["framework"]:
         described = _describe_source(flags["om"], resolved, with_shapes=flags["dump_mode"] == "1")
     else:
-        described = document(_kiln(flags), read_description(_kiln(flags)))
+        described = model_document(_kiln(flags), read_description(_kiln(flags)))
     _write_json(path, described)
     out.print(f"Wrote {path}", soft_wrap=True)
 

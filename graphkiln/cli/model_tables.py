@@ -1,0 +1,93 @@
+"""A compiled model's description as tables."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from rich.table import Table
+
+from graphkiln.cli.model_document import count_engines, working_bytes
+from graphkiln.cli.output import out, table
+from graphkiln.runtime.description import Description, FreeDimension, Gear
+from graphkiln.runtime.dumps import is_dump
+from graphkiln.runtime.signature import is_unbounded, show_shape
+from graphkiln.tasks.units import show_bytes
+
+_NAMES_SHOWN = 3
+
+
+def print_description(path: Path, description: Description, every_node: bool = False) -> None:
+    gear = description.gears[0]
+    engines = ", ".join(f"{count} {name}" for name, count in count_engines(description).items())
+    streams = len({task.stream for task in gear.tasks})
+    memory = show_bytes(max(map(working_bytes, description.gears)))
+    facts = {
+        "file": f"{path}, {show_bytes(path.stat().st_size)}",
+        "by": f"GraphKiln {description.compiler}",
+        "target": description.target,
+        "source": f"sha256 {description.source_sha256}",
+        "nodes": engines,
+        "tasks": f"{len(gear.tasks)} on {streams} stream{'' if streams == 1 else 's'}",
+        "memory": f"{memory} of working memory{' at a typical shape' if gear.dimensions else ''}",
+        "free": ", ".join(map(_range, gear.dimensions)),
+    }
+    for name, fact in [*facts.items(), *(("note", note) for note in description.notes)]:
+        if fact:
+            out.print(f"{name:8}{fact}", soft_wrap=True)
+    listings = [_ports(description.gears), _placements(gear, every_node), _fusions(gear)]
+    for listing in [*listings, _tasks(gear)] if every_node else listings:
+        if listing.row_count:
+            out.print(listing)
+
+
+def _range(free: FreeDimension) -> str:
+    return f"{free.name} ({free.low}..{'' if is_unbounded(free) else free.high})"
+
+
+def _ports(gears: Sequence[Gear]) -> Table:
+    listing = table("", "name", "dtype", "shape" if len(gears) == 1 else "shape in each gear")
+    for side in ("input", "output"):
+        for ports in zip(*(getattr(gear, f"{side}s") for gear in gears), strict=True):
+            shapes = dict.fromkeys(
+                "?" if port.shape is None else show_shape(port.shape) for port in ports
+            )
+            role = side if ports[0].default is None else "optional input"
+            if not is_dump(ports[0].name):
+                listing.add_row(role, ports[0].name, ports[0].dtype, " ".join(shapes))
+    return listing
+
+
+def _placements(gear: Gear, every_node: bool) -> Table:
+    groups: dict[tuple[str, str, tuple[str, ...]], list[str]] = defaultdict(list)
+    for placed in gear.placements:
+        if every_node or placed.engine == "framework":
+            groups[placed.engine, placed.op, placed.refusals].append(placed.node)
+    listing = table("engine", "op", "nodes", "refused by cheaper engines because")
+    for (engine, op, refusals), names in sorted(groups.items()):
+        shown = "\n".join(names) if every_node else _some(names)
+        listing.add_row(engine, op, shown, "\n".join(refusals))
+    return listing
+
+
+def _fusions(gear: Gear) -> Table:
+    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for fusion in gear.fusions:
+        groups[fusion.rule, fusion.refusal].append(next(iter(fusion.sources), ""))
+    listing = table("fusion", "times", "outcome", "at")
+    for (rule, refusal), names in sorted(groups.items()):
+        outcome = f"refused: {refusal}" if refusal else "fired"
+        listing.add_row(rule, str(len(names)), outcome, _some(names, 1))
+    return listing
+
+
+def _tasks(gear: Gear) -> Table:
+    listing = table("task", "stream", "engine", "kernel", "source nodes")
+    for index, task in enumerate(gear.tasks):
+        row = [str(index), str(task.stream), task.engine, task.kernel, ", ".join(task.sources)]
+        listing.add_row(*row)
+    return listing
+
+
+def _some(names: Iterable[str], most: int = _NAMES_SHOWN) -> str:
+    listed = list(names)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if listed[most:] else "")
