@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from graphkiln.runtime.errors import GraphKilnError
+from graphkiln.runtime.errors import GraphKilnError, UnreachableError
 from graphkiln.store import seals
 from graphkiln.store.files import LAYOUT, Files, Folder
 from graphkiln.store.hashing import Chunk, Hasher, chunks_of
@@ -211,16 +211,26 @@ class Store:
 
 def open_store(location: str | None = None) -> Store:
     """Open the store at `location`, or at GRAPHKILN_STORE, or in the user's cache folder."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "graphkiln"
-    location = (location or os.environ.get("GRAPHKILN_STORE") or str(cache)).removeprefix("file://")
+    location = location or os.environ.get("GRAPHKILN_STORE") or str(_cache_folder())
+    location = location.removeprefix("file://")
     if "://" not in location:
         store = Store(Path(location).expanduser().absolute())
         store.folder.check_layout()
         return store
     from graphkiln.store.remote import Remote  # fsspec takes 50 ms to import.
 
-    copies = cache / "copies" / hashlib.sha256(location.encode()).hexdigest()[:16]
+    copies = _cache_folder() / "copies" / hashlib.sha256(location.encode()).hexdigest()[:16]
     return Store(copies, Remote(location))
+
+
+def _cache_folder() -> Path:
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "graphkiln"
+    except RuntimeError:  # As in a container that runs under a user with no name.
+        raise UnreachableError(
+            "This user has no home folder to keep a cache in.",
+            hint="Set XDG_CACHE_HOME, or GRAPHKILN_STORE, to a folder that this user can write.",
+        ) from None
 
 
 def is_key(text: object) -> bool:

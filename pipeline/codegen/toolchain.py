@@ -1,5 +1,8 @@
 """Clang and lld, from the ziglang wheel."""
 
+import errno
+import os
+import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -9,7 +12,7 @@ from pathlib import Path
 import ziglang
 
 from graphkiln.pipeline.codegen.targets import Target
-from graphkiln.runtime.errors import BuildError
+from graphkiln.runtime.errors import BuildError, UnreachableError
 
 KERNELS = Path(__file__).parent / "kernels"
 
@@ -71,14 +74,32 @@ def _clang_flags(target: Target) -> tuple[str, ...]:
 
 def _run_zig(arguments: Sequence[str], files: dict[str, bytes]) -> bytes:
     # Names are relative to the folder, so that its path never reaches the output.
-    with tempfile.TemporaryDirectory(prefix="graphkiln-") as folder:
-        for name, content in files.items():
-            Path(folder, name).write_bytes(content)
-        command = [str(_ZIG), *arguments]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-        if done.returncode:
-            raise BuildError(
-                f"The C toolchain failed:\n{done.stderr[:2000]}",
-                hint="This is a fault in GraphKiln. Please report it, with the model if you can.",
-            )
-        return Path(folder, "result").read_bytes()
+    try:
+        with tempfile.TemporaryDirectory(prefix="graphkiln-") as folder:
+            for name, content in files.items():
+                Path(folder, name).write_bytes(content)
+            _check(subprocess.run([_ZIG, *arguments], cwd=folder, capture_output=True, check=False))
+            return Path(folder, "result").read_bytes()
+    except OSError as error:
+        raise _cannot_run(str(error)) from None
+
+
+def _check(done: subprocess.CompletedProcess[bytes]) -> None:
+    if done.returncode == 0:
+        return
+    if done.returncode == -signal.SIGKILL:
+        raise _cannot_run("it was killed, as happens when memory runs out")
+    if os.strerror(errno.ENOSPC) in (report := done.stderr.decode(errors="replace")):
+        raise _cannot_run("there is no room for its temporary files")
+    raise BuildError(
+        f"The C toolchain failed:\n{report[:2000]}",
+        hint="This is a fault in GraphKiln. Please report it, with the model if you can.",
+    )
+
+
+def _cannot_run(reason: str) -> UnreachableError:
+    """The machine is at fault and not the model, so a farm tries the job again."""
+    return UnreachableError(
+        f"The C toolchain could not run: {reason}.",
+        hint="Check this machine's free memory, and the room in its temporary folder (TMPDIR).",
+    )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphkiln.pipeline.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, Array
-from graphkiln.pipeline.graph.model import Graph, Node
+from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.graph.weights import Weight
 from graphkiln.pipeline.options.model import Options
 
@@ -43,14 +43,17 @@ def weight_uses(graph: Graph) -> Iterator[Use]:
         value = place and node.optional_input(place[0])
         if not place or not value or value.dtype is not FLOAT32 or value.rank < 2:
             continue
-        maker = value.producer
-        flipped = maker and maker.op == "Transpose" and maker.attributes.get("perm") != [0, 1]
-        stored = (
-            maker.input(0).constant if maker and flipped and value.rank == 2 else value.constant
-        )
+        stored = value.constant or _before_transposing(value)
         if stored and stored.size >= _LEAST_ELEMENTS:
             axis, transposed = place[1] % value.rank, value.constant is None
             yield Use(node, place[0], stored, 1 - axis if transposed else axis, transposed)
+
+
+def _before_transposing(matrix: Value) -> Weight | None:
+    maker = matrix.producer
+    if maker is None or (maker.domain, maker.op, matrix.rank) != ("", "Transpose", 2):
+        return None
+    return maker.input(0).constant if maker.attributes.get("perm") != [0, 1] else None
 
 
 def _weight_place(node: Node) -> tuple[int, int] | None:

@@ -1,9 +1,11 @@
+import tempfile
+
 import pytest
 
 from graphkiln.pipeline.codegen import library
 from graphkiln.pipeline.codegen.targets import find_target
 from graphkiln.runtime import native
-from graphkiln.runtime.errors import BuildError
+from graphkiln.runtime.errors import BuildError, UnreachableError
 from graphkiln.store import open_store
 
 HOST = find_target("host")
@@ -38,3 +40,9 @@ def test_two_empty_stores_give_the_same_bytes(tmp_path):
 def test_a_compiler_error_is_a_build_error(tmp_path):
     with pytest.raises(BuildError, match="undeclared"):
         library.link_model("int f(void) { return x; }", [], HOST, open_store(str(tmp_path)))
+
+
+def test_a_missing_temporary_folder_is_blamed_on_the_machine(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    with pytest.raises(UnreachableError, match="TMPDIR"):
+        library.link_model(answer(1), [], HOST, open_store(str(tmp_path)))
