@@ -10,6 +10,7 @@ from graphkiln.pipeline.frontends.tensorflow.dataflow import node_of
 from graphkiln.pipeline.frontends.tensorflow.grouping import group_leftovers
 from graphkiln.pipeline.frontends.tensorflow.importer import PLACEHOLDERS, Importer
 from graphkiln.pipeline.frontends.tensorflow.nodes import make_node
+from graphkiln.pipeline.frontends.tensorflow.operators import load_tensorflow
 from graphkiln.pipeline.frontends.tensorflow.protos import TYPE_NAMES, Message, attribute, sizes_of
 from graphkiln.pipeline.frontends.tensorflow.ragged import leave_ragged_lists
 from graphkiln.pipeline.frontends.tensorflow.scopes import Bound
@@ -59,6 +60,8 @@ def import_graph(source: Source, store: Store, options: Options | None) -> Graph
 
 
 def read_model(source: Source, store: Store, options: Options) -> Model:
+    if options.custom_op_libraries:  # The importer looks their operators up.
+        load_tensorflow("Loading custom_op_libraries", options.custom_op_libraries)
     meta = files.read_meta_graph(source.format, source.model, store)
     importer = Importer(meta, source, store, LoadedState(meta, source, store))
     nodes = importer.top.flow.nodes

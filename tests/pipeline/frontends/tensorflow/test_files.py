@@ -5,7 +5,9 @@ import pickle
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import fsspec
 import keras
 import numpy as np
 import onnx
@@ -140,6 +142,7 @@ def test_frozen_graphs_and_saved_models_need_no_tensorflow(frozen, exported, tmp
     (tmp_path / "other.pb").write_bytes(leftover.SerializeToString())
     script = f"""
 import sys
+from pathlib import Path
 sys.modules["tensorflow"] = None
 import graphkiln, numpy
 model = graphkiln.load(graphkiln.compile({str(frozen)!r}, "a.kiln"))
@@ -388,3 +391,26 @@ def test_raw_calibration_data_has_the_type_of_an_input_named_without_its_index(f
     with build(frozen, precision="int8", options=options) as model:
         ranges = json.loads(model.description.options)["activation_ranges"]
     assert list(ranges.values()) == [[-2, 4]]
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_a_custom_operator_compiles_and_runs_with_its_library(tmp_path):
+    source, library = Path(__file__).with_name("twice.c"), tmp_path / "twice.so"
+    flags = ["-shared", "-fPIC", f"-I{tf.sysconfig.get_include()}", *tf.sysconfig.get_link_flags()]
+    subprocess.run(["cc", source, "-o", library, *flags], check=True)
+    graph = graph_of(lambda: tf.abs(v1.placeholder(tf.float32, [2], "x"), "size"))
+    graph.node.add(name="y", op="Twice", input=["size"])
+    assert "custom_op_libraries" in refusal(graph)[1]
+    options = {"custom_op_libraries": [library]}
+    with build(graph, fallback=True, verify=True, options=options) as model:
+        assert_same(model.run({"x": np.float32([-1, 3])}), {"y:0": np.float32([2, 6])})
+        assert functions(model.description) == [{"Twice"}]
+
+
+@pytest.mark.parametrize("end", ["/", "/saved_model.pb"])
+def test_a_saved_model_at_a_url_is_the_same_source(exported, tmp_path, end):
+    folder, store = exported[0], open_store(str(tmp_path))
+    fsspec.filesystem("memory").put(
+        f"{folder}/", url := f"memory://{tmp_path.name}", recursive=True
+    )
+    assert capture(url + end, store).key == capture(str(folder), store).key
