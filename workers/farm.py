@@ -87,20 +87,13 @@ class Farm(ABC):
         """Run the failed and cancelled jobs again, and any that wait for a compiler now gone."""
         from graphkiln.tasks.submission import pin_batch
 
-        moved = self.adopt(batch) if self.is_stranded(self.ledger.summary(batch)) else 0
+        moved = self.adopt(batch) if self._is_stranded(self.ledger.summary(batch)) else 0
         jobs = self.ledger.jobs(batch)
         if not any(job.state in ("failed", "cancelled") and job.identity for job in jobs):
             return moved
         unpin_closed(self.records, self.store)  # Now, or its first end would undo the new pin.
         pin_batch(batch, jobs, self.store)
         return moved + self.records.retry(batch)
-
-    def is_stranded(self, summary: Summary) -> bool:
-        """Say whether the batch needs a compiler that neither we nor any worker has."""
-        from graphkiln.pipeline.fingerprint import compiler_fingerprint
-
-        workers = self.workers() or ()
-        return summary.compiler not in {compiler_fingerprint(), *(w.compiler for w in workers)}
 
     def adopt(self, batch: str) -> int:
         """Move a batch to our compiler. Return how many unfinished jobs start over."""
@@ -144,6 +137,13 @@ class Farm(ABC):
             watcher(summary, why)
         unpin_closed(self.records, self.store)
         return summary
+
+    def _is_stranded(self, summary: Summary) -> bool:
+        """Say whether the batch needs a compiler that neither we nor any worker has."""
+        from graphkiln.pipeline.fingerprint import compiler_fingerprint
+
+        workers = self.workers() or ()
+        return summary.compiler not in {compiler_fingerprint(), *(w.compiler for w in workers)}
 
     def _why_waiting(self, summary: Summary) -> list[str]:
         return []

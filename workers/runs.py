@@ -11,7 +11,7 @@ import redis
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
 from graphkiln.runtime.errors import GraphKilnError, RequestError, UnreachableError
 from graphkiln.store import upkeep
-from graphkiln.tasks import channels, webhook
+from graphkiln.tasks import channels, roster, webhook
 from graphkiln.tasks.broker import PREFIX
 from graphkiln.tasks.jobs import Summary, new_batch_id
 from graphkiln.tasks.report import Document, status_document
@@ -83,10 +83,8 @@ class Runs:
 
     def _needs_adopting(self, summary: Summary) -> bool:
         """After an upgrade, a run left to the old workers would make every later one be skipped."""
-        ours = any(
-            worker.compiler == compiler_fingerprint() for worker in self.farm.workers() or ()
-        )
-        return ours and self.farm.is_stranded(summary)
+        compilers = {worker.compiler for worker in roster.list_workers(self._records)}
+        return summary.compiler not in compilers and compiler_fingerprint() in compilers
 
     def _drive(self, name: str, run: Run, batch: str | None, enough: Callable[[Run], bool]) -> Run:
         """Advance a run, or wait while a scheduler does."""

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from benchmarks.farm_rig import open_rig
+from graphkiln.pipeline.fingerprint import compiler_fingerprint
 from tests.support import parse
 
 RELEASED = Path(__file__).parents[1] / "runtime/released"
@@ -62,6 +63,7 @@ def restore(version, folder):
             file.write_bytes(archive.extractfile(member).read())
     with open_rig(folder) as rig, rig.environment():
         dump = (RELEASED / f"{version}.redis.jsonl").read_text().replace(str(FOLDER), str(folder))
+        dump = dump.replace(compiler_fingerprint()[:12], "0" * 12)  # It is never the present one.
         for line in dump.splitlines():
             rig.ledger.redis.execute_command(*json.loads(line))
         rig.batches = {Path(one.manifest).stem: one.id for one in rig.ledger.batches(100)}

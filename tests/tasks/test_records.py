@@ -260,7 +260,9 @@ def test_every_job_ends_once_whatever_befalls_its_messages(desk, seed):
             desk.commit(message, lease) if chance.random() > 0.1 else desk.crash(lease)
         elif luck > 0.995:
             chance.choice([desk.records.cancel, desk.records.retry])("two")
-        elif luck > 0.985:
+        elif luck > 0.992:
+            desk.records.adopt("two", "v1", {n: str(chance.randrange(50, 80)) for n in range(20)})
+        elif luck > 0.982:
             desk.sweep(expire=True)
     while desk.records.open_batches():
         desk.sweep(expire=True)
