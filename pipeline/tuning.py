@@ -148,7 +148,13 @@ class _Probe:
                 finite = values[np.isfinite(values)]
                 seen[name] = float(finite.min(initial=low)), float(finite.max(initial=high))
         measured = {name: (-_coarse(-low), _coarse(high)) for name, (low, high) in seen.items()}
-        self.ranges = measured | self.ranges
+        # Where only zeros were seen, no step can be chosen, so that input stays in fp32.
+        self.ranges = {name: span for name, span in measured.items() if any(span)} | self.ranges
+        if self._watched and not self.ranges:
+            raise RequestError(
+                "On the calibration data, no matrix product gets a finite input other than zero.",
+                "Give --data with samples such as the model will see.",
+            )
 
     def read_raw(self, files: Mapping[str, RawSamples]) -> Arrays:
         """Read ATC's calibration files, each of which holds whole samples with no header."""
@@ -208,7 +214,11 @@ class _Probe:
         plan = {f"{name}~weights": pair[name in narrow] for name, pair in self._weights.items()}
         for name in self._watched:
             step, zero = precision.input_quantisation(self.ranges.get(name, (0, 0)))
-            settings = {"step": step, "zero": zero, "rounds": name in narrow}
+            settings = {
+                "step": step,
+                "zero": zero,
+                "rounds": name in narrow and name in self.ranges,
+            }
             plan |= {f"{name}~{role}": np.asarray(value) for role, value in settings.items()}
         return self._model.run(feeds | plan)
 

@@ -27,11 +27,14 @@ def input_types_of(signature: Signature, options: Options) -> dict[str, str]:
 
 
 def output_types_of(signature: Signature, options: Options) -> dict[str, str]:
+    """`all` stands for the outputs that may be tensors of numbers."""
     named = {
         find_tensor(signature, name) or name: kind for name, kind in options.output_types.items()
     }
     rest = None if find_tensor(signature, "all") else named.pop("all", None)
-    return {**{name: rest for name in _output_names(signature, options) if rest}, **named}
+    others = _not_numeric(signature)
+    usual = {n: rest for n in _output_names(signature, options) if rest and n not in others}
+    return {**usual, **named}
 
 
 def boundary_faults(
@@ -39,14 +42,17 @@ def boundary_faults(
 ) -> Iterator[Fault]:
     inputs = [port.name for port in signature.inputs]
     images, types = images_of(signature, options), input_types_of(signature, options)
-    outputs = _output_names(signature, options)
+    outputs, output_types = _output_names(signature, options), output_types_of(signature, options)
     for key, names, known, kind in [
         ("images", list(images), inputs, "input"),
         ("input_types", list(types), inputs, "input"),
-        ("output_types", list(output_types_of(signature, options)), outputs, "output"),
+        ("output_types", list(output_types), outputs, "output"),
     ]:
         for name in (name for name in names if name not in known):
             yield Fault(key, f"In {key}, the model has no {kind} {name!r}.", suggest(name, known))
+    for name in sorted(output_types.keys() & _not_numeric(signature)):
+        message = f"Output {name!r} is not a tensor of numbers, so it cannot be converted."
+        yield Fault("output_types", message, "Leave it out of output_types.")
     for name in sorted(images.keys() & types.keys()):
         message = f"Input {name!r} is given both image preprocessing and the type {types[name]}."
         yield Fault("images", message, "Images are always uint8: drop the type.", "E10034")
@@ -66,3 +72,7 @@ def _image_faults(name: str, image: Image, gears: Sequence[GearShapes]) -> Itera
 
 def _output_names(signature: Signature, options: Options) -> list[str]:
     return chosen_outputs(signature, options) or [port.name for port in signature.outputs]
+
+
+def _not_numeric(signature: Signature) -> set[str]:
+    return {port.name for port in signature.outputs if port.dtype == "string" or "(" in port.dtype}

@@ -70,7 +70,7 @@ class Options(BaseModel):
     input_types: Annotated[dict[str, ElementType], Pairs, _PREPROCESS] = {}
     """Other types for inputs, by name; "all" stands for the float ones."""
     output_types: Annotated[dict[str, ElementType], Pairs, _PREPROCESS] = {}
-    """Other types for outputs, by name or for "all"."""
+    """Other types for outputs, by name; "all" stands for the numeric ones."""
 
     precision: Annotated[Literal[Storage, "mixed_fp16", "mixed_bf16"], _PREPROCESS] = "fp32"
     """How weights are stored. Sums are always in fp32 or int32."""

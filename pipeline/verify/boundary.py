@@ -6,17 +6,21 @@ import numpy as np
 
 from graphkiln.pipeline.frontends import read_signature
 from graphkiln.pipeline.graph.signature import Signature
-from graphkiln.pipeline.options import image_settings as at
-from graphkiln.pipeline.options.boundary import images_of, input_types_of, output_types_of
-from graphkiln.pipeline.options.images import FORMATS, fit_image, settings_name
+from graphkiln.pipeline.options.boundary import (
+    boundary_faults,
+    images_of,
+    input_types_of,
+    output_types_of,
+)
+from graphkiln.pipeline.options.images import fit_image, settings_name
 from graphkiln.pipeline.options.model import Options
-from graphkiln.pipeline.options.shapes import resolve_gears
+from graphkiln.pipeline.options.shapes import try_gears
 from graphkiln.pipeline.sources import Source
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.compare import TOLERANCES
 from graphkiln.pipeline.verify.data import Arrays
-from graphkiln.pipeline.verify.images import preprocess
-from graphkiln.pipeline.verify.reference import Noise, open_reference
+from graphkiln.pipeline.verify.images import make_dynamic_images, preprocess
+from graphkiln.pipeline.verify.reference import Noise, ReferenceFailure, open_reference
 from graphkiln.runtime.arrays import find_dtype
 from graphkiln.runtime.description import Gear
 from graphkiln.store import Store
@@ -26,12 +30,17 @@ class Boundary:
     """The conversions that options put around a model: of images, and of types."""
 
     def __init__(self, signature: Signature, options: Options) -> None:
+        gears, faults = try_gears(signature, options) if options.images else ([], [])
+        if faults := [*faults, *boundary_faults(signature, options, gears)]:
+            cause = faults[0].message.rstrip(".")  # The model was built from another source.
+            raise ReferenceFailure(f"the source does not fit the model's options. {cause}")
         self._declared = {port.name: port.dtype for port in signature.inputs}
         self._images = images_of(signature, options)
         self._retyped = input_types_of(signature, options)
         self._output_types = output_types_of(signature, options)
-        shapes = resolve_gears(signature, options)[0].inputs if self._images else {}
-        self._geometry = {n: fit_image(image, shapes[n]) for n, image in self._images.items()}
+        self._geometry = {
+            name: fit_image(image, gears[0].inputs[name]) for name, image in self._images.items()
+        }
 
     @property
     def arithmetic(self) -> str:
@@ -68,14 +77,9 @@ class Boundary:
         given = {name for name in feeds if feeds[name] is data.get(name)}
         for name, image in self._images.items():
             if image.dynamic_bytes and name in feeds and not {name, settings_name(name)} <= given:
-                _, height, width, channels = self._geometry[name].result
-                kind = {1: "yuv400", 4: "xrgb8888"}.get(int(channels), "rgb888")
-                rows = min(int(height), max(image.dynamic_bytes // int(width) // FORMATS[kind], 1))
-                fields = {"format": kind, "size": (rows, width), "mean": 128, "scale": 1 / 64}
-                fields["padding"] = (0, int(height) - rows, 0, 0)
-                shape = len(feeds[name]), rows * int(width) * FORMATS[kind]
-                feeds[name] = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
-                feeds[settings_name(name)] = at.image_settings(*[fields] * shape[0])
+                feeds[name], feeds[settings_name(name)] = make_dynamic_images(
+                    len(feeds[name]), image, self._geometry[name]
+                )
         return feeds
 
 

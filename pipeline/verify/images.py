@@ -29,6 +29,22 @@ def preprocess(
     return result if geometry.channels_last else np.ascontiguousarray(result.transpose(0, 3, 1, 2))
 
 
+def make_dynamic_images(
+    count: int, image: Image, geometry: Geometry
+) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
+    """Return random images as large as are allowed, and settings that pad them to the model's."""
+    height, width, channels = map(int, geometry.result[1:])
+    kind = {1: "yuv400", 4: "xrgb8888"}.get(channels, "rgb888")
+    pixels = max(image.dynamic_bytes // FORMATS[kind], 1)
+    columns = min(width, pixels)
+    rows = min(height, pixels // columns)
+    fields = {"format": kind, "size": (rows, columns), "mean": 128, "scale": 1 / 64}
+    fields["padding"] = (0, height - rows, 0, width - columns)
+    shape = count, rows * columns * FORMATS[kind]
+    images = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    return images, at.image_settings(*[fields] * count)
+
+
 def _one_image(data: NDArray[np.uint8], row: NDArray[np.float32], normalise: bool) -> NDArray[Any]:
     kind, height, width, top, left, tall, wide, *pads = map(int, row[: at.FILL])
     name, step = list(FORMATS.items())[kind]

@@ -1,9 +1,11 @@
 """The user's arrays, checked against a built model and given its types."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from graphkiln.pipeline.options.faults import suggest
 from graphkiln.pipeline.verify import inputs
@@ -49,9 +51,11 @@ def _convert(port: Port, value: Any) -> Any:
     if "(" in port.dtype:
         return value
     array = np.asarray(value)
-    dtype = np.dtype(object) if port.dtype == "string" else find_dtype(port.dtype)
-    if array.dtype == dtype or dtype.kind == "O":
-        return array.astype(dtype)
+    if port.dtype == "string":
+        return _as_text(port, array)
+    dtype = find_dtype(port.dtype)
+    if array.dtype == dtype:
+        return array
     if array.dtype.kind in "biuf":
         with np.errstate(all="ignore"):
             converted = array.astype(dtype)
@@ -61,3 +65,13 @@ def _convert(port: Port, value: Any) -> Any:
         f"The data's {port.name!r} is {array.dtype}, with values that are not {dtype}.",
         f"Save it as {dtype}.",
     )
+
+
+def _as_text(port: Port, array: NDArray[Any]) -> NDArray[np.object_]:
+    if array.dtype.kind not in "OSU":
+        message = f"The data's {port.name!r} is {array.dtype}, but that input takes strings."
+        raise RequestError(message, "Save it as an array of str.")
+    if array.dtype.kind == "S":
+        with suppress(UnicodeDecodeError):  # TensorFlow's strings may be any bytes.
+            array = np.asarray(np.strings.decode(array))
+    return array.astype(object)

@@ -173,3 +173,8 @@ def test_a_later_releases_option_is_named_when_a_record_is_read():
 def test_an_idle_option_gets_a_note(options, idle):
     [note] = resolve_options(options=options).notes
     assert note.startswith(f"{idle} has no effect")
+
+
+def test_an_activation_range_goes_from_least_to_greatest():
+    with pytest.raises(OptionsError, match="range of 'p' is empty"):
+        resolve_options(precision="int8", options={"activation_ranges": {"p": [3, -3]}})

@@ -17,7 +17,7 @@ from graphkiln.runtime.description import FreeDimension, Gear, Port
 from graphkiln.runtime.errors import RequestError, VerificationError
 from graphkiln.store import open_store
 from tests.commands import command, save_model
-from tests.support import parse
+from tests.support import build, normal, parse
 
 
 def f32(*values):
@@ -154,7 +154,7 @@ def test_data_is_stored_by_its_contents_under_any_name(tmp_path):
 def test_data_that_is_no_plain_npz_is_refused(tmp_path):
     np.save(tmp_path / "one.npy", f32(1))
     np.savez(tmp_path / "objects.npz", x=np.array([{}]))
-    for name, cause in {"one.npy": "not an .npz", "objects.npz": "objects", "no": "exist"}.items():
+    for name, cause in {"one.npy": "one array", "objects.npz": "objects", "no": "exist"}.items():
         with pytest.raises(RequestError, match=cause):
             read_data(tmp_path / name)
 
@@ -192,12 +192,6 @@ def test_inputs_that_are_joined_before_a_lookup_all_get_its_limit(reference):
     assert source.index_limits == {"a": 3, "b": 3}
 
 
-def test_one_array_is_told_from_a_file_of_several(tmp_path):
-    np.save(tmp_path / "x.npy", f32(1))
-    with pytest.raises(RequestError, match="is one array"):
-        read_data(tmp_path / "x.npy")
-
-
 def test_images_that_do_not_fit_their_settings_leave_a_model_unverified(tmp_path):
     text = "g (float[1,3,2,2] x) => (float[1,3,2,2] y) { y = Relu(x) }"
     onnx.save(parse(text), tmp_path / "m.onnx")
@@ -208,3 +202,36 @@ def test_images_that_do_not_fit_their_settings_leave_a_model_unverified(tmp_path
     options = {"images": {"x": {"dynamic_bytes": 12}}}
     with pytest.warns(UserWarning, match="do not fit their settings"):
         graphkiln.compile(tmp_path / "m.onnx", tmp_path / "m.kiln", options=options, data=data)
+
+
+TEXT_AND_NUMBERS = """g (string[n] s, float[n] x) => (string[n] t, float[n] y) {
+    t = Identity(s)
+    y = Relu(x)
+}"""
+
+
+def test_strings_are_no_numbers_in_data_or_in_output_types():
+    model = parse(TEXT_AND_NUMBERS)
+    keywords = {"fallback": True, "verify": True, "options": {"output_types": "all:float16"}}
+    with build(model, data={"s": np.array([b"kiln"])}, **keywords) as built:
+        assert [port.dtype for port in built.outputs] == ["string", "float16"]
+    with pytest.raises(RequestError, match="takes strings"):
+        build(model, data={"s": np.arange(2)}, **keywords)
+    with pytest.raises(RequestError, match="'t' is not a tensor of numbers"):
+        build(model, options={"output_types": "t:int8"})
+
+
+def test_a_model_of_small_images_is_verified_but_not_against_another_source(tmp_path):
+    source, other = tmp_path / "m.onnx", tmp_path / "other.onnx"
+    onnx.save(parse("g (float[1,3,4,8] im) => (float[1,3,4,8] y) { y = Relu(im) }"), source)
+    onnx.save(parse(TEXT_AND_NUMBERS), other)
+    path = tmp_path / "m.kiln"
+    command("compile", source, "-o", path, "--option", "images.im=dynamic_bytes:10")
+    assert "does not fit" in command("verify", path, "--against", other, status=1).out
+
+
+@pytest.mark.parametrize("x", [np.zeros((0, 16)), np.full((1, 16), np.nan)], ids=["empty", "nan"])
+def test_calibration_refuses_data_that_shows_no_range(x):
+    model = parse("g (float[n,16] x) => (float[n,8] y) { y = MatMul(x, w) }", w=normal(16, 8))
+    with pytest.raises(RequestError, match="no matrix product gets a finite input"):
+        build(model, precision="int8", data={"x": x}, options={"calibrate": True})
