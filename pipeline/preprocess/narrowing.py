@@ -37,6 +37,7 @@ class Narrower:
         self._options, self._store = options, store
         self._made: dict[tuple[Weight, int | None, str], _Narrow | None] = {}
         self._outcomes: dict[str, str] = {}  # By node name.
+        self._calibrated: set[str] = set()
 
     def narrow(self, root: Graph) -> None:
         """Rewrite a swept graph. The new nodes have yet to be inferred, and must not be folded."""
@@ -58,8 +59,12 @@ class Narrower:
         counts = Counter(self._outcomes.values())
         done = ", ".join(f"{counts[kind]} in {kind}" for kind in (*STORAGE, "fp32") if counts[kind])
         notes = [f"Nodes with weights: {done}." if done else "No node has weights to narrow."]
-        if products := len(self._options.activation_ranges.keys() & self._outcomes.keys()):
-            notes.append(f"{products} matrix products are calibrated.")
+        if self._calibrated:
+            notes.append(f"Calibrated matrix products: {len(self._calibrated)}.")
+        unused = [name for name in self._options.activation_ranges if name not in self._calibrated]
+        if unused and not (self._options.calibrate or self._options.calibration):
+            listed = ", ".join(unused)
+            notes.append(f"activation_ranges has no effect outside int8 matrix products: {listed}.")
         for outcome, why in {"fp32": "Kept in fp32", "unfit": "Too large to narrow"}.items():
             if names := [name for name, found in self._outcomes.items() if found == outcome]:
                 notes.append(f"{why}: {', '.join(names)}.")
@@ -86,6 +91,7 @@ class Narrower:
             return _narrow_gather(use, narrow)
         bounds = self._options.activation_ranges.get(use.name)
         if bounds and narrow.scales and can_quantise_input(use):
+            self._calibrated.add(use.name)
             return _integer_product(use, narrow, bounds, self._store)
         wide = Value(f"{node.name}~wide")
         if narrow.scales:
