@@ -23,12 +23,18 @@ class CName:
 Field = Dim | float | CName
 
 
+class _OperandView(Map):
+    """It gets no layout of its own, whatever it reads: a copy made for a kernel is row-major."""
+
+    is_view = True
+
+
 class Operand:
     """A tensor that a kernel reads. It is copied only if its layout does not fit `strides`."""
 
     def __init__(self, name: str, tensor: Tensor, strides: Strides = ()) -> None:
         self.name = name
-        self.view = Map(tensor.shape, lambda *index: tensor[index])
+        self.view: Map = _OperandView(tensor.shape, lambda *index: tensor[index])
         self.strides = strides or (None,) * tensor.rank
 
 

@@ -129,7 +129,18 @@ class Map(Tensor):
     @property
     def is_view(self) -> bool:
         """Whether reading through it costs no more than reading a stored copy would."""
-        return isinstance(self.body, Read | Literal | Position) and self.body.weight < _VIEW_WEIGHT
+        plain = isinstance(self.body, Read | Literal | Position) and not self.is_table_look_up
+        return plain and self.body.weight < _VIEW_WEIGHT
+
+    @property
+    def is_table_look_up(self) -> bool:
+        """Whether each element of an image is an indexed load of its own, as no vector can be."""
+        body = self.body
+        if self.rank < 2 or not isinstance(body, Read) or body.tensor.rank != 1:
+            return False
+        (place,) = body.index
+        looked_up = isinstance(place, dims.Expr) and place.loads
+        return looked_up and body.variables == set(variables_of(self.index))
 
     def at(self, index: Index) -> Scalar:
         return self.inlined(index) if self.is_view else super().at(index)

@@ -27,6 +27,7 @@ from graphkiln.pipeline.graph.terms import Term, substitute, walk
 
 _MAX_INLINED = 64  # Clang's time per operation grows in longer loop bodies.
 _SPARE_WORK = 3  # Storing an element and loading it again costs about this many instructions.
+_LOOK_UP_COST = 24  # Two loads and a store for each of eight lanes.
 _MIN_COLUMNS = 4
 
 
@@ -279,7 +280,7 @@ def _regions(steps: Sequence[Step]) -> Iterator[tuple[Step, Begin | None]]:
 def _cost(tensor: Map) -> int:
     terms = list(walk([tensor.body], stop=lambda term: not term.variables))
     work = sum(PRIMITIVES[term.op].cost for term in terms if isinstance(term, Apply))
-    return max(work, 1)
+    return max(work + _LOOK_UP_COST * tensor.is_table_look_up, 1)
 
 
 def _is_overwritten(tensor: Tensor) -> bool:

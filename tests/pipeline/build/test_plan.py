@@ -160,3 +160,14 @@ def test_a_sum_over_an_empty_axis_and_a_free_one_is_zero():
         y = ReduceSum <keepdims = 0> (t, axes)
     }"""
     check(parse(text, axes=[0, 2]), {"x": normal(5, 33, 0)})
+
+
+@pytest.mark.parametrize("reader", ["Conv(v, w)", "MaxPool <kernel_shape = [3, 3]> (v)"])
+def test_a_look_up_in_a_table_is_made_once_for_each_element(reader):
+    text = f"""g (int64[1,9,9,16] ids) => (y) {{
+        turned = Transpose <perm = [0, 3, 1, 2]> (ids)
+        v = Gather(table, turned)
+        [reader] y = {reader}
+    }}"""
+    gear = check(parse(text, table=normal(50), w=normal(8, 16, 3, 3)))
+    assert [task.sources for task in gear.tasks if "reader" in task.sources] == [("reader",)]
