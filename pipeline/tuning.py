@@ -214,11 +214,8 @@ class _Probe:
         plan = {f"{name}~weights": pair[name in narrow] for name, pair in self._weights.items()}
         for name in self._watched:
             step, zero = precision.input_quantisation(self.ranges.get(name, (0, 0)))
-            settings = {
-                "step": step,
-                "zero": zero,
-                "rounds": name in narrow and name in self.ranges,
-            }
+            rounds = name in narrow and name in self.ranges
+            settings = {"step": step, "zero": zero, "rounds": rounds}
             plan |= {f"{name}~{role}": np.asarray(value) for role, value in settings.items()}
         return self._model.run(feeds | plan)
 

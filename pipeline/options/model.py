@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from graphkiln.pipeline.options.images import Image
-from graphkiln.pipeline.options.values import Names, Pairs, Shape, Size, Sizes, Span
+from graphkiln.pipeline.options.values import FileName, Names, Pairs, Shape, Size, Sizes, Span
 from graphkiln.runtime.errors import ModelError
 
 EngineName = Literal["native", "host", "framework"]
@@ -151,7 +151,7 @@ class Options(BaseModel):
     """Put the weights in weight/ beside the result, in a file named by content or by model."""
     save_original: bool = False
     """Write the source model beside the result."""
-    original_name: Annotated[str, Field(pattern=r"^([^/\\.][^/\\]*)?$")] = ""
+    original_name: FileName = ""
     """The file name for it. By default, the result's with `_original`."""
     fusion_report: bool = False
     """Write fusion_result.json beside the result: how often each rule matched and fired."""

@@ -7,7 +7,7 @@ from numbers import Integral
 from os import PathLike, fspath
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
 
 MAX_SIZE = 2**31 - 1
 _RANGE = re.compile(r"([0-9]*)\s*\.\.\s*([0-9]*)")
@@ -88,6 +88,12 @@ def _span(value: Any) -> int | str:
     return _size(value) if span is None else span
 
 
+def _file_name(name: str) -> str:
+    if re.search(r"^\.|[/\\]", name):
+        raise ValueError(f"{name!r} must be a file's name, with no folder and no leading dot")
+    return name
+
+
 def _json(text: str) -> Any:
     try:
         return json.loads(text)
@@ -125,6 +131,7 @@ def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]
     return merged
 
 
+FileName = Annotated[str, AfterValidator(_file_name)]
 Size = Annotated[int, BeforeValidator(_size)]
 Sizes = Annotated[int | list[int] | str, BeforeValidator(_sizes)]
 Span = Annotated[int | str, BeforeValidator(_span)]

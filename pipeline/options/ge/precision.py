@@ -122,6 +122,8 @@ def mode(ge: Settings) -> Plain:
             **dict.fromkeys(_onnx_ops(lists.black.add), "fp32"),
         }
     if ge.on(_COMPRESS) or ge.on("ge.compressFlag"):
+        if name:
+            ge.no_effect(_MODE if _MODE in ge else _MODE_V2, "compressed weights are int8")
         options["precision"] = "int8"
     return options
 

@@ -32,7 +32,10 @@ Axes = list[tuple[str, int]]
 def shapes_and_gears(ge: Settings) -> Plain:
     for first, second in combinations([_BATCH, _IMAGE, _DIMS, _RANGES, _RANGES_BY_POSITION], 2):
         ge.exclude(first, second, "E10009")
-    shapes = {**_read_shapes(ge), **_read_ranges(ge), **_read_ranges_by_position(ge)}
+    plain, ranges = _read_shapes(ge), _read_ranges(ge)
+    for name in sorted(plain.keys() & ranges.keys()):
+        ge.notes.append(f"{ge.name(_SHAPES)} has no effect on {name!r}, which has a range.")
+    shapes = {**plain, **ranges, **_read_ranges_by_position(ge)}
     if _FORMAT in ge and _IMAGE not in ge and "ge.insertOpFile" not in ge:
         ge.no_effect(_FORMAT, "only image gears and AIPP need it; inputs keep the model's layout")
     gears = []

@@ -168,6 +168,8 @@ def test_a_later_releases_option_is_named_when_a_record_is_read():
     [
         ({"memory_priority": True, "max_streams": 4}, "max_streams"),
         ({"images": {"x": {"padding_value": 3}}}, "images.x.padding_value"),
+        ({"precision_mode": "force_fp16", "ge.compressFlag": 1}, "precision_mode=force_fp16"),
+        ({"input_shape": "x:1", "input_shape_range": "x:[1~4]"}, "input_shape"),
     ],
 )
 def test_an_idle_option_gets_a_note(options, idle):
