@@ -4,7 +4,7 @@ A run is consecutive in an order in which the nodes can run, so no path leaves i
 and joining it can never make a cycle.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -53,7 +53,22 @@ def _runs(nodes: Sequence[Node], framework: Framework) -> Iterator[list[_Unit]]:
         return unit[0] if any(map(framework.stands_alone, unit)) else True
 
     units = (list(unit) for _, unit in groupby(nodes, key=lambda node: node.tie or node))
-    return (list(run) for _, run in groupby(units, key=kind))
+    for _, run in groupby(units, key=kind):
+        yield from _of_one_opset(run)
+
+
+def _of_one_opset(units: Iterable[_Unit]) -> Iterator[list[_Unit]]:
+    """A function has one version of each domain, and a node may mean something else in another."""
+    run: list[_Unit] = []
+    versions: dict[str, int] = {}
+    for unit in units:
+        own = {node.domain: node.version for node in unit}
+        if any(versions.get(domain, version) != version for domain, version in own.items()):
+            yield run
+            run, versions = [], {}
+        run.append(unit)
+        versions |= own
+    yield run
 
 
 def _refusal(run: Sequence[Node], min_size: int | None) -> str:

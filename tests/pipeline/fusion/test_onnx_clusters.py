@@ -119,3 +119,14 @@ def test_an_input_of_unknown_rank_runs_in_the_framework_until_it_is_given_a_shap
     gear = check(model, {"x": normal(2, 3)}, {"x": normal(4)}, fallback=True)
     assert "give its shape" in gear.placements[0].refusals[0]
     assert check(model, {"x": normal(2, 3)}, shapes={"x": [2, -1]}).placements[0].engine == "native"
+
+
+def test_nodes_of_different_opsets_keep_their_meanings():
+    # In the function's opset, the Softmax would take only the last axis.
+    text = """g (float[2,3,4] x) => (float[2,3,4] y) { s = Softmax (x)  y = own.Swish (s) }
+        <domain: "own", opset_import: ["" : 14]> Swish (a) => (b) { b = HardSwish (a) }"""
+    model, x = parse(text, opset=11, domains=["own"]), normal(2, 3, 4)
+    with build(model, fallback=True, options={"exclude_engines": ["native", "host"]}) as compiled:
+        assert len(compiled.description.functions) == 2
+        s = np.exp(x) / np.exp(x).sum(axis=(1, 2), keepdims=True)
+        assert_same(compiled.run({"x": x}), {"y": s * (s / 6 + 0.5)})
