@@ -78,10 +78,12 @@ def tiled_attention(
     fill: float,
     keep_is_inverted: int,
     nan_weighs_nothing: int,
+    group: int = 1,
 ) -> Tensor:
     """The masks broadcast to `scores`, and the first biases come before `keep`.
 
-    If the scores are `regrouped`, the operands' batch axes are a reshape of theirs.
+    If the scores are `regrouped`, the operands' batch axes are a reshape of theirs. Each `group`
+    consecutive heads have equal keys and values, so only the first of them is read.
     """
     key = ir.move_axis(transposed_key, -1, -2)
     *batch, queries, keys = scores
@@ -94,14 +96,17 @@ def tiled_attention(
     def by_head(x: Tensor, lead: Sequence[Dim], last: Sequence[Dim]) -> Tensor:
         return ir.reshape(ir.broadcast_to(x, (*lead, *last)), (*two_axes, *last))
 
+    def distinct(x: Tensor) -> Tensor:
+        return ir.narrow(x, 1, 0, x.shape[1] // group, group)
+
     terms = list(biases)
     if keep:
         kept = ~keep if keep_is_inverted else keep
         terms[:early_biases] = [ir.where(kept, bias, 0) for bias in biases[:early_biases]]
     output = attend(
         by_head(query, own_batch, (queries, query.shape[-1])),
-        by_head(key, own_batch, (keys, key.shape[-1])),
-        by_head(value, own_batch, value.shape[-2:]),
+        distinct(by_head(key, own_batch, (keys, key.shape[-1]))),
+        distinct(by_head(value, own_batch, value.shape[-2:])),
         scale=scale,
         keep=keep and by_head(keep, batch, (queries, keys)),
         fill=fill,

@@ -65,6 +65,8 @@ def attention(softmax: Node) -> Fuse | Refuse | None:
         "keep_is_inverted": int(masks.keep_is_inverted),
         "nan_weighs_nothing": int(any(node.op == "IsNaN" for node in after)),
     }
+    if not regrouped and (group := _shared_heads(scores, key, last.input(1))) > 1:
+        attributes["group"] = group
     inputs = [query, key, last.input(1), masks.keep, *masks.biases]
     return Fuse("TiledAttention", [*query_nodes, *key_nodes, *covers], inputs, attributes)
 
@@ -153,3 +155,29 @@ def _unscaled(value: Value) -> tuple[Value, float, list[Node]]:
         if node and inner.shape == value.shape and (factor := _factor(node, constant)):
             return inner, factor, [node]
     return value, 1.0, []
+
+
+def _shared_heads(scores: Value, key: Value, value: Value) -> int:
+    """Count the consecutive heads that have the same keys and the same values."""
+    heads = scores.shape[-3] if scores.rank > 3 else None
+    if not isinstance(heads, int) or any(x.shape[-3:-2] != (heads,) for x in (key, value)):
+        return 1
+    return math.gcd(heads, _repeats(key), _repeats(value))
+
+
+def _repeats(matrices: Value) -> int:
+    """Return how many times in a row each matrix appears, if that comes from spreading one."""
+    while node := producer(matrices, "Reshape", "Transpose", "Expand", "Tile"):
+        source = node.input(0)
+        if node.op in ("Expand", "Tile"):
+            count = matrices.shape[-3] if source.shape[-3:-2] == (1,) else 1
+            return count if isinstance(count, int) else 1
+        if node.op == "Reshape":
+            keeps_matrices = source.shape[-2:] == matrices.shape[-2:]
+        else:
+            order = node.attributes.get("perm", range(source.rank)[::-1])
+            keeps_matrices = list(order[:-2]) == list(range(source.rank - 2))
+        if not keeps_matrices:
+            break
+        matrices = source
+    return 1

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from tests.ops_harness import check_sizes, model_of
 from tests.support import check, kernels, normal, parse, random_feeds, refusals
 
 CONSTANTS = {
@@ -84,6 +85,31 @@ def test_a_mask_may_name_its_sizes_apart_from_the_cache_of_keys():
     ]
     found = kernels(check(model, *feeds))
     assert [kernel for kernel in found if "Concat" not in kernel] == ["attention"]
+
+
+@pytest.mark.parametrize(
+    ("key_axis", "value_axis", "copies"),
+    [(2, 2, False), (1, 1, True), (2, 1, True)],
+    ids=["consecutive heads share", "alternate heads share", "keys and values differ"],
+)
+def test_repeated_heads_are_read_where_they_lie(key_axis, value_axis, copies):
+    spread = {1: [1, 3, 1, 1, 1], 2: [1, 1, 3, 1, 1]}
+    model = model_of(
+        "float[n,6,5,8] q, float[n,2,7,8] k, float[n,2,7,8] v",
+        f"""tall_k = Unsqueeze(k, [{key_axis}])
+        ks = Expand(tall_k, {spread[key_axis]})
+        keys = Reshape(ks, [0, 6, 7, 8])
+        tall_v = Unsqueeze(v, [{value_axis}])
+        vs = Tile(tall_v, {spread[value_axis]})
+        values = Reshape(vs, [0, 6, 7, 8])
+        t = Transpose<perm=[0,1,3,2]>(keys)
+        s = MatMul(q, t)
+        p = Softmax(s)
+        y = MatMul(p, values)""",
+    )
+    found = kernels(check_sizes(model, {"n": 2}))
+    assert "attention" in found
+    assert (found[0] != "attention") == copies
 
 
 @pytest.mark.parametrize(
