@@ -1,25 +1,25 @@
 #include "block_gemm.h"
 
+#include "integers.h"
 #include "tile.h"
 
 #define RUN 16    /* Steps that surely share a scale. */
 #define CHUNK 256 /* Steps that are widened at once: few enough for the first-level cache. */
 
-typedef uint8_t byte_vector __attribute__((ext_vector_type(LANES), aligned(1)));
-
 #define EACH_VECTOR(v) KILN_UNROLL for (int v = 0; v < TILE_VECTORS; v++)
 
 /* One panel's weights, from some step on. */
 typedef struct {
-    const uint8_t *codes;
+    const uint32_t *codes;
     vector scale[TILE_VECTORS], zero[TILE_VECTORS];
 } run;
 
-KILN_INLINE run find_run(int bits, const kiln_block_gemm_arguments *a, int64_t panel, int64_t step) {
+KILN_INLINE run find_run(int bits, const kiln_block_gemm_arguments *a, int64_t panel,
+                         int64_t step) {
     int shift = __builtin_ctzll(a->block);
     int64_t blocks = (a->depth + a->block - 1) >> shift;
     int64_t at = (panel * blocks + (step >> shift)) * PANEL;
-    run r = {a->codes + ((panel * blocks << shift) + step) / (8 / bits) * PANEL};
+    run r = {a->codes + ((panel * blocks << shift) + step) / (32 / bits) * PANEL};
     EACH_VECTOR(v) {
         r.scale[v] = vector_load(a->scales + at + v * LANES);
         r.zero[v] = a->zero_points ? vector_load(a->zero_points + at + v * LANES)
@@ -29,8 +29,8 @@ KILN_INLINE run find_run(int bits, const kiln_block_gemm_arguments *a, int64_t p
 }
 
 KILN_INLINE vector centred(int bits, const run *r, int step, int v) {
-    byte_vector bytes = *(const byte_vector *)(r->codes + step * bits / 8 * PANEL + v * LANES);
-    int_vector codes = __builtin_convertvector(bytes, int_vector) >> step * bits % 8;
+    const uint32_t *words = r->codes + step * bits / 32 * PANEL + v * LANES;
+    int_vector codes = *(const unaligned_ints *)words >> step * bits % 32;
     return __builtin_convertvector(codes & ((1 << bits) - 1), vector) - r->zero[v];
 }
 
@@ -40,8 +40,8 @@ KILN_INLINE void multiply_row(int bits, const kiln_block_gemm_arguments *a, int6
     tile_begin(&t, 1, &a->epilogue, panel * PANEL, a->columns - panel * PANEL);
     for (int64_t step = 0; step < a->depth; step += RUN) {
         run r = find_run(bits, a, panel, step);
-        __builtin_prefetch(r.codes + 2048);
-        __builtin_prefetch(r.codes + 2048 + 64);
+        __builtin_prefetch(r.codes + 512);
+        __builtin_prefetch(r.codes + 512 + LINE_FLOATS);
         vector sums[TILE_VECTORS] = {0};
         KILN_UNROLL for (int k = 0; k < RUN; k++)
             EACH_VECTOR(v) sums[v] += a->a[step + k] * centred(bits, &r, k, v);
@@ -55,8 +55,8 @@ KILN_INLINE void widen(int bits, const kiln_block_gemm_arguments *a, int64_t pan
                        int64_t steps, float *to) {
     for (int64_t step = first; step < first + steps; step += RUN, to += RUN * PANEL) {
         run r = find_run(bits, a, panel, step);
-        KILN_UNROLL for (int k = 0; k < RUN; k++)
-            EACH_VECTOR(v) vector_store(to + k * PANEL + v * LANES, centred(bits, &r, k, v) * r.scale[v]);
+        TILE_EACH(RUN, k, v)
+        vector_store(to + k * PANEL + v * LANES, centred(bits, &r, k, v) * r.scale[v]);
     }
 }
 

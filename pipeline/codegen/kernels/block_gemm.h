@@ -12,7 +12,7 @@ typedef struct {
     int64_t a_stride;
     float *c;
     int64_t c_stride;
-    const uint8_t *codes;     /* [panels][blocks][block * bits / 8][PANEL], low bits first. */
+    const uint32_t *codes;    /* [panels][blocks][block * bits / 32][PANEL], low bits first. */
     const float *scales;      /* [panels][blocks][PANEL] */
     const float *zero_points; /* Likewise, or null for the middle code. */
     kiln_epilogue epilogue;

@@ -3,6 +3,7 @@
  * the weights are small enough, two steps are added in 16 bits before they are widened. Where too
  * many would be split, both operands are widened first. */
 #include "integer_gemm.h"
+#include "integers.h"
 #include "strip.h"
 
 #define HEIGHT (TILE_ROWS - 2) /* The products need registers of their own. */
@@ -10,10 +11,6 @@
 #define SPAN 16384             /* Elements of A that one item prepares. */
 #define SHORT_ROW 512          /* Up to this depth, rows of codes are prepared as one run. */
 
-typedef int16_t word_vector __attribute__((ext_vector_type(2 * LANES)));
-typedef uint16_t unsigned_word_vector __attribute__((ext_vector_type(2 * LANES)));
-typedef char byte_vector __attribute__((vector_size(4 * LANES)));
-typedef int_vector unaligned_ints __attribute__((aligned(1)));
 typedef int8_t narrow_words __attribute__((ext_vector_type(2 * LANES), aligned(1)));
 typedef uint8_t narrow_vector __attribute__((ext_vector_type(LANES), aligned(1)));
 typedef uint16_t short_vector __attribute__((ext_vector_type(LANES), aligned(2)));
@@ -28,42 +25,6 @@ typedef struct {
     int64_t span_rows, height, width, across;
     float scale, zero_point;
 } plan;
-
-#if defined(__AVX512BW__) && LANES == 16
-#define X86_BUILTIN(name) __builtin_ia32_##name##512
-#elif defined(__AVX2__) && LANES == 8
-#define X86_BUILTIN(name) __builtin_ia32_##name##256
-#elif defined(__SSSE3__) && LANES == 4
-#define X86_BUILTIN(name) __builtin_ia32_##name##128
-#endif
-
-/* Keeps clang from gathering products before it adds them, which takes too many registers. */
-#ifdef X86_BUILTIN
-#define PIN(sum) __asm__("" : "+v"(sum))
-#else
-#define PIN(sum)
-#endif
-
-/* In each word, the sum of two unsigned bytes of `a` times two signed ones of `b`. */
-KILN_INLINE word_vector multiply_bytes(int_vector a, int_vector b) {
-#ifdef X86_BUILTIN
-    return (word_vector)X86_BUILTIN(pmaddubsw)((byte_vector)a, (byte_vector)b);
-#else
-    unsigned_word_vector x = (unsigned_word_vector)a;
-    word_vector y = (word_vector)b;
-    return (word_vector)(x & 255) * (y << 8 >> 8) + (word_vector)(x >> 8) * (y >> 8);
-#endif
-}
-
-/* In each lane, the sum of two products of words. */
-KILN_INLINE int_vector multiply_words(word_vector a, word_vector b) {
-#ifdef X86_BUILTIN
-    return (int_vector)X86_BUILTIN(pmaddwd)(a, b);
-#else
-#define WIDE(words) __builtin_convertvector(words, int_vector)
-    return WIDE(a.even) * WIDE(b.even) + WIDE(a.odd) * WIDE(b.odd);
-#endif
-}
 
 /* ---- Preparing A ---- */
 

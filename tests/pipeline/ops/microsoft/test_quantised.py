@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from tests.contrib_harness import assert_nearly_same_codes, codes, contrib_model
-from tests.support import check, kernels, normal
+from tests.support import build, check, kernels, normal
 
 SCALES = {"s": np.float32(0.031), "t": np.float32(0.047), "u": np.float32(0.071)}
 
@@ -74,6 +74,28 @@ def test_matmul_n_bits(bits, block, depth):
     rows = [(1, 1), (2, 7), (1, 2)]
     gear = check(model, *({"a": normal(*n, depth), "given": normal(37, blocks)} for n in rows))
     assert kernels(gear).count("block_gemm") == 2
+
+
+@pytest.mark.parametrize(("block", "depth"), [(32, 96), (128, 288)])
+def test_activations_are_rounded_to_bytes_where_the_node_allows_it(block, depth):
+    blocks = -(-depth // block)
+    node = f"MatMulNBits<K={depth}, N=37, bits=4, block_size={block}, accuracy_level=4>"
+    model = contrib_model(
+        f"float[m,{depth}] a",
+        f"""symmetric = ms.{node}(a, b, scales)
+        shifted = ms.{node}(a, b, scales, zeros, "", bias)""",
+        b=codes(np.uint8, 37, blocks, block // 2) | np.uint8([[[255]]] + [[[0]]] * 36),
+        scales=normal(37, blocks),
+        zeros=codes(np.uint8, 37, -(-blocks // 2)),
+        bias=normal(37),
+    )
+    extremes = np.float32([[1], [-1], [0]]).repeat(depth, 1)
+    feeds = [{"a": a} for a in (normal(1, depth), normal(71, depth), extremes)]
+    assert set(kernels(check(model, *feeds, tolerance=1e-3))) == {"nibble_gemm"}
+    with build(model, options={"plain_arithmetic": True}) as plain, build(model) as rounded:
+        assert set(kernels(plain.description.gears[0])) == {"block_gemm"}
+        extremes[0, 40], extremes[1, 0] = np.nan, np.inf
+        assert np.isnan(rounded.run({"a": extremes})["symmetric"][:2]).all()
 
 
 def test_gather_of_blocks():
