@@ -20,7 +20,7 @@ _PRIMITIVES = {
     "Round": "round_even",
     **{name: name.lower() for name in ("And", "Or", "Xor", "Floor", "Ceil", "Sqrt")},
     **{name: name.lower() for name in ("Exp", "Expm1", "Log", "Log1p", "Erf")},
-    **{name: name.lower() for name in ("Asin", "Acos", "Atan")},
+    **{name: name.lower() for name in ("Asin", "Acos")},
     **{name: name.lower() for name in ("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh")},
     **{f"Bitwise{name}": name.lower() for name in ("And", "Or", "Xor")},
 }

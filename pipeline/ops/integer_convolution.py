@@ -16,12 +16,11 @@ from graphkiln.pipeline.graph.dtypes import FLOAT32, INT8, INT32
 from graphkiln.pipeline.graph.model import OWN_DOMAIN
 from graphkiln.pipeline.ops.convolution import convolve
 from graphkiln.pipeline.ops.linear import Part, integer_linear
+from graphkiln.pipeline.ops.matmul import EXACT_TERMS
 from graphkiln.pipeline.ops.operands import as_weight, with_shape
 from graphkiln.pipeline.ops.quantisation import centred, spread, to_codes
 from graphkiln.pipeline.ops.registry import lowering
 from graphkiln.pipeline.ops.windows import Ints, Window, positions, read, unless_padding
-
-_EXACT_TERMS = 2**24 // 255**2  # float32 holds any sum of so many products of centred bytes.
 
 
 @lowering("ConvInteger")
@@ -43,7 +42,7 @@ def convolve_integers(
         rows, part = _as_product(x, x_zero_point, w, w_zero_point, window)
         return ir.move_axis(integer_linear(rows, [part], zero_point=x_zero_point), -1, 1)
     # Grouped filters are small, and never go through Winograd's inexact transforms.
-    exact = group > 1 and dims.proves(_EXACT_TERMS - dims.product(w.shape[1:]))
+    exact = group > 1 and dims.proves(EXACT_TERMS - dims.product(w.shape[1:]))
     dtype = FLOAT32 if exact else INT32
     filters = centred(w, w_zero_point and spread(w_zero_point, w.shape, 0)).cast(dtype)
     sums: Tensor = convolve(

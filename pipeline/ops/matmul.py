@@ -9,6 +9,8 @@ from graphkiln.pipeline.graph.dtypes import FLOAT32, INT8, INT32, UINT8
 from graphkiln.pipeline.ops.linear import Part, integer_linear, linear
 from graphkiln.pipeline.ops.registry import lowering
 
+EXACT_TERMS = 2**24 // 255**2  # float32 holds any sum of so many products of centred bytes.
+
 _BATCH_RANK = 4  # KILN_BATCH_RANK
 _FEW_ROWS = 32  # Matrices so short are stacked, so that they share the packing of their operand.
 _TINY = 32  # A right operand of so few elements fills too little of a tile.
@@ -124,13 +126,33 @@ def matmul_integer(
     left, right = a.cast(INT32), b.cast(INT32)
     left = left - _per_row(a_zero_point, a).cast(INT32) if a_zero_point else left
     right = right - b_zero_point.cast(INT32) if b_zero_point else right
-    loops = matmul(left, right)
+    loops = _exact_product(left, right)
     constant = ir.is_weight(b) and (b_zero_point is None or ir.is_weight(b_zero_point))
     plain = b.rank == 2 and (a_zero_point is None or a_zero_point.size == 1)
     if not (constant and plain and {a.dtype, b.dtype} <= {INT8, UINT8}) or is_tiny(*b.shape):
         return loops
     part = Part(b, zero_points=b_zero_point)
     return integer_linear(a, [part], zero_point=a_zero_point, twins=[loops])
+
+
+def _exact_product(left: Tensor, right: Tensor) -> Tensor:
+    """Multiply centred bytes in float32, in slices of the depth whose sums it holds exactly."""
+    if min(left.rank, right.rank) < 2 or is_tiny(*right.shape[-2:]):
+        return matmul(left, right)
+    left, right = _aligned(left.cast(FLOAT32), right.cast(FLOAT32))
+    depth = left.shape[-1]
+    count = dims.maximum(dims.ceil_div(depth, EXACT_TERMS), 1)
+    length = dims.ceil_div(depth, count)
+
+    def sliced(x: Tensor, axis: int) -> Tensor:
+        padding = ir.replaced([0] * x.rank, axis, count * length - depth)
+        padded = ir.pad(x, [0] * x.rank, padding, 0)
+        shape = (count, *ir.replaced(x.shape, axis, length))
+        return ir.Map(shape, lambda n, *i: padded[ir.replaced(i, axis, n * length + i[axis])])
+
+    return ir.reduce_sum(
+        matmul(sliced(left, left.rank - 1), sliced(right, right.rank - 2)).cast(INT32), 0
+    )
 
 
 @lowering("QLinearMatMul", widen=False)

@@ -7,6 +7,7 @@ from functools import reduce
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Index, Invalid, Scalar, Tensor, Unsupported
+from graphkiln.pipeline.codegen.ir.calls import Copy
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import BOOL, FLOAT64
@@ -17,6 +18,7 @@ from graphkiln.pipeline.ops.windows import Axis, Ints, Window, positions
 
 _MODES = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}
 _MAX_TAPS = 64  # Cubic, in three dimensions.
+_MANY_CHANNELS = 8  # They fill vectors, once each pixel's channels lie together.
 _FAR = 2.0**30
 
 
@@ -46,12 +48,15 @@ def _sample(x: Tensor, taps: Sequence[Sequence[_Tap]], zeros_outside: bool) -> T
     sizes, shape = x.shape[2:], taps[0][0].place.shape
     ir.require(dims.product(sizes) - 1, "its images are empty")
 
+    by_pixel = dims.typical(x.shape[1]) >= _MANY_CHANNELS
+    x = Copy(ir.move_axis(x, 1, -1)) if by_pixel else ir.move_axis(x, 1, -1)
+
     def term(corner: Sequence[_Tap], index: Index, channel: Dim) -> Scalar:
         places = [
             ir.where(t.place[index] > -1, ir.minimum(t.place[index], _FAR), -1) for t in corner
         ]
         found = [ir.lookup(place, size) for place, size in zip(places, sizes, strict=True)]
-        pixel = x[(index[0], channel, *found)]
+        pixel = x[(index[0], *found, channel)]
         if zeros_outside:
             inside = (
                 (place >= 0) & (place < size) for place, size in zip(places, sizes, strict=True)
@@ -63,7 +68,8 @@ def _sample(x: Tensor, taps: Sequence[Sequence[_Tap]], zeros_outside: bool) -> T
         terms = (term(corner, index[:-1], index[-1]) for corner in itertools.product(*taps))
         return reduce(Scalar.__add__, terms)
 
-    return ir.Map((*shape, x.shape[1]), element)
+    samples = ir.Map((*shape, x.shape[-1]), element)
+    return Copy(samples) if by_pixel else samples
 
 
 @lowering("GridSample")

@@ -1,7 +1,7 @@
-"""Sin, Cos and Tan. In float32 they are plain arithmetic, which vectorises where libm's do not."""
+"""Sin, Cos, Tan and Atan. In float32 they are plain arithmetic, which unlike libm's vectorises."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from graphkiln.pipeline.codegen import ir
@@ -17,6 +17,8 @@ _PIECES = [
 _TAIL = math.ldexp(_TURNS_PER_RADIAN & (2**58 - 1), -203)  # Too small to make a whole turn.
 # Taylor's series, highest power first. Over a quarter turn it is within 7e-10.
 _SERIES = [(-1) ** (n // 2) * math.tau**n / math.factorial(n) for n in range(13, 0, -2)]
+# The arctangent's, in the square of an argument up to tan(pi / 8), where it is within 7e-9.
+_ARCTANGENT_SERIES = [(-1) ** (n // 2) / n for n in range(17, 0, -2)]
 
 
 def _turns(x: Scalar) -> Scalar:
@@ -30,9 +32,9 @@ def _fraction(x: Scalar) -> Scalar:
     return x - ir.round_even(x)
 
 
-def _series(t: Scalar) -> Scalar:
-    square, total = t * t, ir.scalar(_SERIES[0], FLOAT64)
-    for coefficient in _SERIES[1:]:
+def _series(t: Scalar, coefficients: Sequence[float] = _SERIES) -> Scalar:
+    square, total = t * t, ir.scalar(coefficients[0], t.dtype)
+    for coefficient in coefficients[1:]:
         total = total * square + coefficient
     return t * total
 
@@ -51,12 +53,24 @@ def _tangent(x: Scalar) -> Scalar:
     return _sine(x) / _cosine(x)
 
 
-def _circular(primitive: str, in_double: Callable[[Scalar], Scalar], x: Tensor) -> Tensor:
+def _arctangent(x: Scalar) -> Scalar:
+    """Turn the angle back by a quarter or by half of pi, whichever leaves it nearest to 0."""
+    size = abs(x)
+    steep, slanted = size > math.tan(3 * math.pi / 8), size > math.tan(math.pi / 8)
+    rise = ir.where(steep, -1, ir.where(slanted, size - 1, size))
+    run = ir.where(steep, size, ir.where(slanted, size + 1, 1))
+    rest = _series(rise / run, _ARCTANGENT_SERIES)
+    angle = ir.where(steep, rest + math.pi / 2, ir.where(slanted, rest + math.pi / 4, rest))
+    return ir.where(ir.equal(x, 0), x, ir.where(x < 0, -angle, angle))
+
+
+def _circular(primitive: str, function: Callable[[Scalar], Scalar], x: Tensor) -> Tensor:
     if x.dtype is not FLOAT32:
         return ir.apply(primitive, x)
-    return ir.pointwise(lambda element: in_double(element).cast(FLOAT32), x)
+    return ir.pointwise(lambda element: function(element).cast(FLOAT32), x)
 
 
 lowering("Sin")(partial(_circular, "sin", _sine))
 lowering("Cos")(partial(_circular, "cos", _cosine))
 lowering("Tan")(partial(_circular, "tan", _tangent))
+lowering("Atan")(partial(_circular, "atan", _arctangent))

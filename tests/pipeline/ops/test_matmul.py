@@ -1,5 +1,6 @@
 import numpy as np
 
+from tests.contrib_harness import codes
 from tests.ops_harness import check_sizes, model_of
 from tests.support import check, kernels, normal
 
@@ -66,3 +67,10 @@ def test_integer_products_take_constant_or_run_time_weights():
         scales=abs(normal(9)) / 10,
     )
     assert kernels(check(model)).count("integer_gemm") == 2
+
+
+def test_long_products_of_two_inputs_bytes_are_exact():
+    model = model_of("uint8[2,3,k] a, uint8[k,9] b", "y = MatMulInteger(a, b, z)", z=np.uint8(1))
+    sizes = [1, 258, 259, 2001]
+    feeds = [{"a": codes(np.uint8, 2, 3, k) | 224, "b": codes(np.uint8, k, 9) | 224} for k in sizes]
+    assert "matmul" in kernels(check(model, *feeds))

@@ -64,6 +64,15 @@ def test_circular_functions_are_right_to_the_last_bit_but_one_over_all_of_float3
             np.testing.assert_allclose(have, function(x.astype(np.float64)), 2e-7, atol=1e-45)
 
 
+def test_the_arctangent_is_accurate_over_all_of_float32():
+    anywhere = np.random.default_rng(0).integers(0, 2**32, 50_000, np.uint32).view(np.float32)
+    x = np.concatenate([anywhere, np.linspace(-4, 4, 50_001, dtype=np.float32), EDGES])
+    with build(model_of("float[n] x", "y = Atan(x)")) as compiled, np.errstate(invalid="ignore"):
+        y, wanted = compiled.run({"x": x})["y"], np.arctan(x.astype(np.float64))
+    np.testing.assert_allclose(y, wanted, 3e-7)
+    assert (np.signbit(y) == np.signbit(x))[~np.isnan(x)].all()
+
+
 def test_gelu_keeps_its_digits_far_below_zero():
     x = np.linspace(-9, 9, 1001, dtype=np.float32)
     model = model_of("float[n] x", lines('Gelu<approximate="{}">(x)', ["none", "tanh"]))
