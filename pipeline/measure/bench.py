@@ -50,7 +50,7 @@ def open_rival(
 ) -> Iterator[Contestant]:
     """Yield the source's own runtime, with the source as local files."""
     if source.format != "onnx":
-        options = Options.model_validate_json(description.options)
+        options = Options.from_record(description.options)
         model = read_model(source, store, options)
         yield TensorFlow(Original.of(model, source, options, store), threads)
         return
