@@ -13,10 +13,12 @@ import os
 import time
 import zlib
 from contextlib import suppress
+from io import FileIO
 
 _ALWAYS_HASHED = 256 << 10  # Up to here, hashing costs about as much as opening the file.
 _TRUSTED_SECONDS = 3600
 _TRUSTED_UNSEALED_SECONDS = 60
+_MOST_UNSEALED = 1000
 _NANO = 10**9
 
 _unsealed: dict[tuple[int, ...], float] = {}
@@ -28,21 +30,16 @@ def is_sound(path: str, key: str, trust_seal: bool = True) -> bool:
     with open(path, "rb", buffering=0) as file:
         status = os.fstat(file.fileno())
         if status.st_size <= _ALWAYS_HASHED:
-            digest = hashlib.sha256(file.readall())
+            sound = hashlib.sha256(file.readall()).hexdigest() == key
         elif trust_seal and _is_sealed(status, key):
-            _set_times(path, status.st_mtime_ns)
-            return True
-        elif trust_seal and time.monotonic() < _unsealed.get(_state(status), 0):
-            return True
+            sound = True
+        elif trust_seal and _is_trusted_unsealed(status):
+            return True  # Marking it would change its state.
         else:
-            digest = hashlib.file_digest(file, "sha256")
-        if digest.hexdigest() != key:
-            return False
-        if status.st_size > _ALWAYS_HASHED or time.time() - status.st_atime > 1:
-            seal(path, key, status.st_size)
-        if status.st_size > _ALWAYS_HASHED and not _is_sealed(now := os.fstat(file.fileno()), key):
-            _trust_unsealed(now)
-    return True
+            return _hash_and_seal(file, path, key)
+    if sound and time.time() - status.st_atime > 1:
+        _set_times(path, status.st_mtime_ns)
+    return sound
 
 
 def seal(path: str, key: str, size: int) -> None:
@@ -56,11 +53,20 @@ def _is_sealed(status: os.stat_result, key: str) -> bool:
     return fresh and status.st_mtime_ns == _seal_time(second, key, status.st_size)
 
 
-def _trust_unsealed(status: os.stat_result) -> None:
-    """A build maps its source once for each weight, and must not hash it each time."""
-    if len(_unsealed) > 1000:
-        _unsealed.clear()
-    _unsealed[_state(status)] = time.monotonic() + _TRUSTED_UNSEALED_SECONDS
+def _hash_and_seal(file: FileIO, path: str, key: str) -> bool:
+    if hashlib.file_digest(file, "sha256").hexdigest() != key:
+        return False
+    seal(path, key, file.tell())
+    # A build maps its source once for each weight, and must not hash it each time.
+    if not _is_sealed(status := os.fstat(file.fileno()), key):
+        if len(_unsealed) >= _MOST_UNSEALED:
+            _unsealed.clear()
+        _unsealed[_state(status)] = time.monotonic() + _TRUSTED_UNSEALED_SECONDS
+    return True
+
+
+def _is_trusted_unsealed(status: os.stat_result) -> bool:
+    return time.monotonic() < _unsealed.get(_state(status), 0)
 
 
 def _state(status: os.stat_result) -> tuple[int, ...]:
