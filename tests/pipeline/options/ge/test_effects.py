@@ -206,7 +206,7 @@ CASES = [
         "ge.compressionOptimizeConf",
         "f",
         "dense",
-        lambda build: "calibrated" in stored(build),
+        lambda build: "calibrated" in stored(build).lower(),
         files={
             "f": "calibration: {\ninput_data_dir: x.bin\ninput_shape: x:1,32\n}",
             "x.bin": "?" * 256,
