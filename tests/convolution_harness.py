@@ -15,7 +15,7 @@ def structure(**fields):
     return type("Structure", (ctypes.Structure,), {"_fields_": list(fields.items())})
 
 
-_Window = structure(images=c_int64, image_pitch=c_int64, axes=c_int64 * 7 * 3)
+_Window = structure(images=c_int64, image_pitch=c_int64, axes=c_int64 * 7 * 3, ring=c_int64)
 _Epilogue = structure(
     bias=c_void_p,
     residual=c_void_p,
@@ -34,6 +34,8 @@ _Arguments = structure(
     epilogue=_Epilogue,
     forms=c_int64 * 3 * 2,
 )
+_Layer = structure(a=_Arguments, is_depthwise=c_int32, residual_distance=c_int32)
+_Chain = structure(count=c_int64, layers=_Layer * 6)
 
 _ACTIVATIONS = {
     Activation.IDENTITY: lambda x, _: x,
@@ -109,7 +111,7 @@ class Call:
     """A kernel with its arguments. `forms` are for the kernel `winograd`."""
 
     def __init__(self, kernel, problem, forms=None, target=TARGET, front=False):
-        self.function = getattr(build(kernel, target=target), f"kiln_{kernel}")
+        self.kernel, self.target = kernel, target
         self.gap, self.front, self.buffers = problem.gap, front, []
         self.output = self._place(np.full(problem.shape, np.nan, np.float32), self.gap)
         source = self._place(problem.input, self.gap)
@@ -139,7 +141,8 @@ class Call:
         self.output[...] = 7
         before = self.buffers[0].copy()
         with context(threads) as kiln:
-            assert self.function(kiln, ctypes.byref(self.arguments)) == 0
+            function = getattr(build(self.kernel, target=self.target), f"kiln_{self.kernel}")
+            assert function(kiln, ctypes.byref(self.arguments)) == 0
         result = self.output.copy()
         self.output[...] = 7
         np.testing.assert_array_equal(self.buffers[0], before, "It wrote between the pixels.")
@@ -159,3 +162,16 @@ class Call:
             axes.insert(0, (a.inputs, a.outputs, pitch, a.taps, a.stride, a.dilation, a.before))
             pitch *= a.inputs
         return _Window(problem.images, pitch, tuple(axes))
+
+
+def chained(calls, residual_distances):
+    """Turn the last of these calls into one of the kernel `chain`, and return it."""
+    chain, last = _Chain(len(calls)), calls[-1]
+    for layer, call, distance in zip(chain.layers, calls, residual_distances, strict=False):
+        layer.a, layer.residual_distance = call.arguments, distance
+        layer.is_depthwise = call.kernel == "depthwise"
+        layer.a.input = layer.a.input if call is calls[0] else None
+        layer.a.output = layer.a.output if call is last else None
+        layer.a.epilogue.residual = None if distance else layer.a.epilogue.residual
+    last.kernel, last.arguments = "chain", chain
+    return last

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import wraps
+from typing import Any
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor
@@ -11,7 +13,7 @@ from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import FLOAT32
 from graphkiln.pipeline.graph.model import OWN_DOMAIN
 from graphkiln.pipeline.ops.convolution_kernels import Convolution, Filters, computed_now
-from graphkiln.pipeline.ops.convolution_phases import convolve_transposed
+from graphkiln.pipeline.ops.convolution_phases import TransposedConvolution
 from graphkiln.pipeline.ops.registry import lowering
 from graphkiln.pipeline.ops.windows import Axis, Ints, Window, per_axis
 
@@ -52,11 +54,10 @@ def transposed_convolution(
     window = Window.over(x, _taps(w, kernel_shape), strides, dilations, pads, auto_pad)
     axes = _spread(window, x.shape[2:], output_padding, output_shape)
     filters = _filters(x, w, bias, group, transposed=True)
-    return convolve_transposed(_wide(x), filters, axes, Epilogue()).cast(x.dtype)
+    return TransposedConvolution(_wide(x), filters, axes, Epilogue()).lower().cast(x.dtype)
 
 
-@lowering("FusedConv", domain=OWN_DOMAIN, widen=False)
-def fused_convolution(
+def fused_layer(
     x: Tensor,
     w: Tensor,
     bias: Tensor | None,
@@ -75,7 +76,7 @@ def fused_convolution(
     output_shape: Ints = (),
     pads: Ints = (),
     strides: Ints = (),
-) -> Tensor:
+) -> Convolution | TransposedConvolution:
     """Either operator, then the `folds` with their `terms`, then a residual and an epilogue.
 
     The weights may be of a narrow type, and stand for themselves times each filter's `scales`.
@@ -88,8 +89,14 @@ def fused_convolution(
     ending = Epilogue.of(epilogue)
     if transposed:
         axes = _spread(window, x.shape[2:], output_padding, output_shape)
-        return convolve_transposed(x, filters, axes, ending)
-    return Convolution(x, filters, window.slide(x.shape[2:]), residual, ending).lower()
+        return TransposedConvolution(x, filters, axes, ending)
+    return Convolution(x, filters, window.slide(x.shape[2:]), residual, ending)
+
+
+@lowering("FusedConv", domain=OWN_DOMAIN, widen=False)
+@wraps(fused_layer, assigned=())  # The registry then sees its attributes.
+def fused_convolution(*inputs: Any, **attributes: Any) -> Tensor:
+    return fused_layer(*inputs, **attributes).lower()
 
 
 def _wide(x: Tensor) -> Tensor:

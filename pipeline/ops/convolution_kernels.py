@@ -69,6 +69,14 @@ class Convolution:
         return self.residual is None and self.epilogue == Epilogue()
 
     @property
+    def flops(self) -> Dim:
+        return 2 * dims.product((*self.shape, *self.filters.weights.shape[2:]))
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.filters.groups != 1 and self.filters.weights.shape[1:3] == (1, 1)
+
+    @property
     def is_product(self) -> bool:
         """Whether it multiplies pixels by one constant matrix, and GEMM does that best."""
         pointwise = all(axis.taps == 1 and axis.stays_inside for axis in self.axes)
@@ -76,7 +84,9 @@ class Convolution:
             return False
         # Where the weights are small beside the images, the direct kernel prefetches better.
         thinnest = min(dims.typical(self.filters.channels), dims.typical(self.filters.count))
-        return thinnest >= _THIN_MATRIX or math.prod(map(_likely, self.shape[2:])) < _MANY_PIXELS
+        return (
+            thinnest >= _THIN_MATRIX or math.prod(map(likely_side, self.shape[2:])) < _MANY_PIXELS
+        )
 
     @property
     def has_few_filters(self) -> bool:
@@ -160,40 +170,71 @@ def _residual(c: Convolution) -> Tensor | None:
     return c.residual and ir.move_axis(ir.broadcast_to(c.residual, c.shape), 1, -1)
 
 
-def _call_kernel(c: Convolution) -> Tensor:
-    twins = _twins(c)
-    groups, filters, channels, *taps = dims.static(c.filters.weights.shape) or ()
-    absent = len(_AXES) - len(c.axes)
-    axes = [*[_ABSENT] * absent, *c.axes]
-    x = ir.move_axis(ir.unsqueeze(c.x, *range(2, 2 + absent)), 1, -1)
-    fields: dict[str, Field] = {"groups": groups, "channels": channels, "filters": filters}
-    kernel, pitches = "convolution", _PITCHES
-    if groups > 1 and channels == filters == 1:
-        kernel = "depthwise"
-    elif forms := _winograd_forms(c, *axes[1:]):
-        kernel = "winograd"
-        for name, form in zip(_AXES[1:], forms, strict=True):
-            fields |= {f"{name}_form.{key}": value for key, value in asdict(form).items()}
-    elif groups == 1 and channels < FEW_CHANNELS and taps[-1] > 1 and axes[-1].dilation == 1:
-        # With dense, padded lines, a row of the window is one run of memory: a single long tap.
-        x, pitches = _pad_width(x, axes[-1]), (*_PITCHES[:-2], None, None)
-        axes[-1] = replace(axes[-1], inputs=x.shape[-2], taps=1, before=0)
-        fields |= {"channels": channels * taps[-1], "window.width.pitch": channels}
-    fields |= _window_fields(x.shape[0], axes) | epilogue_fields(c.epilogue)
+@dataclass
+class Arguments:
+    """Members of `kiln_convolution_arguments`."""
 
-    pixels = [None] * len(c.axes)
-    weights = _packed(c.filters, depthwise=kernel == "depthwise")
-    operands = [Operand("input", x, pitches), Operand("weights", weights)]
-    if c.filters.bias:
-        operands.append(Operand("epilogue.bias", c.filters.bias))
-    if residual := _residual(c):
-        strides = (*pixels, "epilogue.residual_stride", None)
-        operands.append(Operand("epilogue.residual", residual, strides))
-    shape = (c.shape[0], *c.shape[2:], c.shape[1])
-    out = ir.Out("output", FLOAT32, shape, (*pixels, "output_stride", None))
-    flops = 2 * dims.product(shape) * channels * math.prod(taps)
-    (y,) = ir.call(kernel, operands, [out], fields, flops=flops, twins=twins)
+    operands: list[Operand]
+    fields: dict[str, Field]
+
+    def __or__(self, more: "Arguments") -> "Arguments":
+        return Arguments(self.operands + more.operands, self.fields | more.fields)
+
+
+def _call_kernel(c: Convolution) -> Tensor:
+    arguments = layer_arguments(c)
+    if c.is_depthwise:
+        kernel, arguments = "depthwise", arguments | image_arguments(c)
+    elif forms := _winograd_forms(c):
+        kernel, arguments = "winograd", arguments | image_arguments(c, merge_taps=False)
+        for name, form in zip(_AXES[1:], forms, strict=True):
+            arguments.fields |= {f"{name}_form.{key}": value for key, value in asdict(form).items()}
+    else:
+        kernel, arguments = "convolution", arguments | image_arguments(c)
+    operands, fields = arguments.operands, arguments.fields
+    (y,) = ir.call(kernel, operands, [result_of(c)], fields, flops=c.flops, twins=_twins(c))
     return ir.move_axis(y, -1, 1)
+
+
+def layer_arguments(c: Convolution, prefix: str = "") -> Arguments:
+    """Return all but the input and the output. Names begin with `prefix`, here and below."""
+    groups, filters, channels = c.filters.weights.shape[:3]
+    fields: dict[str, Field] = {"groups": groups, "channels": channels, "filters": filters}
+    fields |= _window_fields(c.x.shape[0], _three_axes(c)) | epilogue_fields(c.epilogue)
+    operands = [Operand(f"{prefix}weights", _packed(c.filters, depthwise=c.is_depthwise))]
+    if c.filters.bias:
+        operands.append(Operand(f"{prefix}epilogue.bias", c.filters.bias))
+    if residual := _residual(c):
+        strides = (*[None] * len(c.axes), f"{prefix}epilogue.residual_stride", None)
+        operands.append(Operand(f"{prefix}epilogue.residual", residual, strides))
+    return Arguments(operands, {prefix + name: value for name, value in fields.items()})
+
+
+def image_arguments(c: Convolution, prefix: str = "", *, merge_taps: bool = True) -> Arguments:
+    """Return the input, and the fields that its form changes."""
+    *outer, width = _three_axes(c)
+    x = ir.move_axis(ir.unsqueeze(c.x, *range(2, 2 + len(_AXES) - len(c.axes))), 1, -1)
+    pitches = [pitch and prefix + pitch for pitch in _PITCHES]
+    channels, fields = dims.typical(c.filters.channels), {}
+    few = c.filters.groups == 1 and channels < FEW_CHANNELS
+    if merge_taps and few and width.taps != 1 and width.dilation == 1:
+        # With dense, padded lines, a row of the window is one run of memory: a single long tap.
+        x, pitches[-2] = _pad_width(x, width), None
+        merged = replace(width, inputs=x.shape[-2], taps=1, before=0)
+        fields = _window_fields(x.shape[0], [*outer, merged])
+        fields |= {"channels": channels * width.taps, "window.width.pitch": channels}
+    operand = Operand(f"{prefix}input", x, tuple(pitches))
+    return Arguments([operand], {prefix + name: value for name, value in fields.items()})
+
+
+def result_of(c: Convolution, prefix: str = "") -> ir.Out:
+    """Return the output, which has its channels last."""
+    strides = (*[None] * len(c.axes), f"{prefix}output_stride", None)
+    return ir.Out(f"{prefix}output", FLOAT32, (c.shape[0], *c.shape[2:], c.shape[1]), strides)
+
+
+def _three_axes(c: Convolution) -> list[Axis]:
+    return [*[_ABSENT] * (len(_AXES) - len(c.axes)), *c.axes]
 
 
 def _window_fields(images: Dim, axes: Sequence[Axis]) -> dict[str, Field]:
@@ -205,19 +246,22 @@ def _window_fields(images: Dim, axes: Sequence[Axis]) -> dict[str, Field]:
     return fields
 
 
-def _winograd_forms(c: Convolution, height: Axis, width: Axis) -> tuple[Form, Form] | None:
+def _winograd_forms(c: Convolution) -> tuple[Form, Form] | None:
     if ir.settings().options.plain_arithmetic or c.filters.groups != 1 or len(c.axes) > 2:
         return None
 
     def extent(axis: Axis) -> Extent:
-        return Extent(_likely(axis.outputs), dims.typical(axis.taps), axis.stride, axis.dilation)
+        return Extent(
+            likely_side(axis.outputs), dims.typical(axis.taps), axis.stride, axis.dilation
+        )
 
+    _, height, width = _three_axes(c)
     images = max(dims.low(c.x.shape[0]), 1)
     channels, filters = dims.typical(c.filters.channels), dims.typical(c.filters.count)
     return choose_forms(images, extent(height), extent(width), channels, filters)
 
 
-def _likely(side: Dim) -> int:
+def likely_side(side: Dim) -> int:
     return min(max(_LIKELY_SIDE, dims.typical(side)), dims.high(side))
 
 

@@ -38,33 +38,40 @@ class _Phases:
         return Axis(a.outputs, steps, self.taps, 1, a.dilation, before)
 
 
-def convolve_transposed(
-    x: Tensor, filters: Filters, axes: Sequence[Axis], epilogue: Epilogue
-) -> Tensor:
-    """`axes` are those of the convolution whose transpose this is."""
-    axes = list(axes)
-    for number, axis in enumerate(axes):
-        if not _has_phases(axis):
-            x = _insert_zeros(x, number + 2, axis.stride)
-            axes[number] = replace(axis, outputs=x.shape[number + 2], stride=1)
-    choices = list(itertools.product(*map(_phases, axes)))
-    parts = [_convolve(x, filters, phases, epilogue) for phases in choices]
-    whole = parts[0]
-    if len(parts) > 1:
-        outer, inner = whole.shape[: len(axes) + 2], (*(a.stride for a in axes), whole.shape[-1])
-        whole = ir.Assembly(x.dtype, (*outer, *inner))
-        for part, phases in zip(parts, choices, strict=True):
-            whole.place(part, [*[0] * len(outer), *(p.first for p in phases), 0])
-    share = filters.weights.shape[1]
+@dataclass(frozen=True)
+class TransposedConvolution:
+    x: Tensor
+    filters: Filters
+    axes: Sequence[Axis]  # Those of the convolution whose transpose this is.
+    epilogue: Epilogue
 
-    def element(image: Dim, filter_: Dim, *pixel: Dim) -> Scalar:
-        places = [(i + a.before % a.stride, a.stride) for i, a in zip(pixel, axes, strict=True)]
-        group, within = ir.split_index(filter_, [filters.groups, share])
-        return whole[
-            [image, *(i // s for i, s in places), group, *(i % s for i, s in places), within]
-        ]
+    def lower(self) -> Tensor:
+        x, filters, axes = self.x, self.filters, list(self.axes)
+        for number, axis in enumerate(axes):
+            if not _has_phases(axis):
+                x = _insert_zeros(x, number + 2, axis.stride)
+                axes[number] = replace(axis, outputs=x.shape[number + 2], stride=1)
+        choices = list(itertools.product(*map(_phases, axes)))
+        parts = [_convolve(x, filters, phases, self.epilogue) for phases in choices]
+        whole = parts[0]
+        if len(parts) > 1:
+            outer, inner = (
+                whole.shape[: len(axes) + 2],
+                (*(a.stride for a in axes), whole.shape[-1]),
+            )
+            whole = ir.Assembly(x.dtype, (*outer, *inner))
+            for part, phases in zip(parts, choices, strict=True):
+                whole.place(part, [*[0] * len(outer), *(p.first for p in phases), 0])
+        share = filters.weights.shape[1]
 
-    return ir.Map((x.shape[0], filters.count, *(axis.inputs for axis in axes)), element)
+        def element(image: Dim, filter_: Dim, *pixel: Dim) -> Scalar:
+            places = [(i + a.before % a.stride, a.stride) for i, a in zip(pixel, axes, strict=True)]
+            group, within = ir.split_index(filter_, [filters.groups, share])
+            return whole[
+                [image, *(i // s for i, s in places), group, *(i % s for i, s in places), within]
+            ]
+
+        return ir.Map((x.shape[0], filters.count, *(axis.inputs for axis in axes)), element)
 
 
 def _has_phases(axis: Axis) -> bool:

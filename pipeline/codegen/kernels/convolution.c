@@ -7,7 +7,6 @@
  * the next, and blocks are as tall as that cache allows, to hide the time that this takes. */
 #define MOST_RESIDENT_FLOATS (48 * 1024)
 #define SHORT_BLOCK_PIXELS 48
-#define TALL_BLOCK_PIXELS 108
 
 typedef struct {
     const kiln_convolution_arguments *a;
@@ -15,54 +14,64 @@ typedef struct {
     window_scratch scratch;
     int64_t pixels, taps, panels;
     int resident;         /* Whether the weights are small. */
+    int streams;          /* Whether they are, and the images come from memory. */
+    int64_t weights_pace; /* At which a block's tiles fetch one panel between them. */
     int64_t blocks;       /* Of pixels. */
     int64_t panel_shares; /* Work items for each block. */
 } convolution_plan;
 
+/* One panel's way over a block. All that its tiles need is copied here: clang must assume that
+ * their stores change whatever a pointer leads to. */
 typedef struct {
-    const float *weights, *ahead;
-    int64_t lead;            /* From an input to the one to prefetch instead of `ahead`, or 0. */
-    int64_t channel;         /* The first that its group reads. */
-    int64_t column, columns; /* Its first filter, and how many its group has from there on. */
-} panel_view;
+    vector bias[TILE_VECTORS];
+    kiln_epilogue epilogue; /* Its residual moves along with `output`. */
+    const float *weights;
+    const float *const *table;
+    float *output;
+    int64_t output_stride, taps, line_taps, channels;
+    int64_t channel; /* The first that its group reads. */
+    int64_t columns; /* How many filters its group has from this panel on. */
+    int streams;     /* Whether to prefetch the next block's results and residual. */
+    int64_t lead;    /* From an input to the one to prefetch instead of weights, or 0. */
+    tile_prefetcher ahead;
+} panel_pass;
 
 KILN_INLINE void prefetch_tile(int rows, const float *first, int64_t stride) {
-    KILN_UNROLL for (int r = 0; r < rows; r++)
-        KILN_UNROLL for (int f = 0; f < PANEL; f += LINE_FLOATS)
-            __builtin_prefetch(first + (SHORT_BLOCK_PIXELS + r) * stride + f, 0, 2);
+    first += SHORT_BLOCK_PIXELS * stride;
+    KILN_UNROLL for (int r = 0; r < rows; r++, first += stride)
+        KILN_UNROLL for (int f = 0; f < PANEL; f += LINE_FLOATS) __builtin_prefetch(first + f, 0, 2);
 }
 
-KILN_INLINE void convolve_tile(int rows, int vectors, const convolution_plan *plan,
-                               panel_view *panel, const float *const *table, int64_t pixel) {
-    const kiln_convolution_arguments *a = plan->a;
-    const float *weights = panel->weights, *ahead = panel->ahead;
-    float *output = a->output + pixel * a->output_stride + panel->column;
-    if (plan->resident) {
-        int64_t stride = a->epilogue.residual_stride;
-        prefetch_tile(rows, output, a->output_stride);
-        if (a->epilogue.residual)
-            prefetch_tile(rows, a->epilogue.residual + pixel * stride + panel->column, stride);
+/* `columns` is a constant where that can spare the masks. */
+KILN_INLINE void convolve_tile(int rows, int pointwise, int vectors, int64_t columns, panel_pass *p) {
+    kiln_epilogue *e = &p->epilogue;
+    if (p->streams) {
+        prefetch_tile(rows, p->output, p->output_stride);
+        if (e->residual) prefetch_tile(rows, e->residual, e->residual_stride);
     }
     tile t;
-    tile_begin(&t, rows, &a->epilogue, panel->column, panel->columns);
-    for (int64_t tap = 0, line = 0; tap < plan->taps; tap++, table += TILE_ROWS) {
-        if (panel->lead && tap == line) {
-            ahead = table[0] + panel->lead;
-            line += a->window.width.taps;
+    TILE_EACH(rows, r, v) t.sums[r][v] = p->bias[v];
+    const float *weights = p->weights;
+    for (int64_t tap = 0, line = 0; tap < (pointwise ? 1 : p->taps); tap++, p->table += TILE_ROWS) {
+        if (p->lead && tap == line) {
+            p->ahead.next = (const char *)(p->table[0] + p->lead);
+            line += p->line_taps;
         }
         const float *left[TILE_ROWS];
-        KILN_UNROLL for (int r = 0; r < rows; r++) left[r] = table[r] + panel->channel;
-        ahead = tile_multiply_rows(&t, rows, left, weights, a->channels, ahead);
-        weights += a->channels * PANEL;
+        KILN_UNROLL for (int r = 0; r < rows; r++) left[r] = p->table[r] + p->channel;
+        tile_multiply_rows(&t, rows, left, weights, p->channels, &p->ahead);
+        weights += p->channels * PANEL;
     }
-    panel->ahead = ahead;
     /* Sums that are overwritten here are never computed. */
     TILE_EACH(rows, r, v) if (v >= vectors) t.sums[r][v] = vector_splat(0);
-    if (vectors == 1 && panel->columns == LANES) /* A constant here spares the masks. */
-        tile_finish(&t, rows, &plan->early, output, a->output_stride, pixel, panel->column, LANES);
-    else
-        tile_finish(&t, rows, &plan->early, output, a->output_stride, pixel, panel->column,
-                    kiln_min(panel->columns, vectors * LANES));
+    tile_finish_lightly(&t, rows, e, p->output, p->output_stride, e->residual, columns);
+    p->output += rows * p->output_stride;
+    if (e->residual) e->residual += rows * e->residual_stride;
+}
+
+KILN_INLINE void convolve_whole_tiles(int pointwise, int vectors, int64_t columns, panel_pass *p,
+                                      int64_t count) {
+    _Pragma("nounroll") while (count--) convolve_tile(TILE_ROWS, pointwise, vectors, columns, p);
 }
 
 /* Each of the first panels prefetches a part of the inputs, as much as its tiles have time for. */
@@ -70,30 +79,48 @@ static int64_t input_lead(const convolution_plan *plan, int64_t panel) {
     const kiln_axis *width = &plan->a->window.width;
     int64_t step = width->stride * width->pitch;
     int64_t start = panel * width->taps * (plan->a->channels / 4) * LINE_FLOATS;
-    return plan->resident && start < TILE_ROWS * step ? SHORT_BLOCK_PIXELS * step + start : 0;
+    return plan->resident && !plan->a->window.ring && start < TILE_ROWS * step ? SHORT_BLOCK_PIXELS * step + start : 0;
 }
 
-static void convolve_panel(const convolution_plan *plan, int64_t number, const float *const *table,
-                           int64_t pixel, int64_t end) {
+KILN_INLINE panel_pass start_pass(const convolution_plan *plan, int64_t number, int64_t group,
+                                  int64_t filter, int64_t pixel) {
     const kiln_convolution_arguments *a = plan->a;
-    int64_t group_panels = kiln_divide_up(a->filters, PANEL);
-    int64_t group = number / group_panels, filter = number % group_panels * PANEL;
-    int64_t floats = plan->taps * a->channels * PANEL;
-    panel_view panel = {
+    int64_t floats = plan->taps * a->channels * PANEL, column = group * a->filters + filter;
+    panel_pass p = {
+        .epilogue = plan->early,
         .weights = a->weights + number * floats,
-        .ahead = a->weights + (number + 1) * floats,
-        .lead = input_lead(plan, number),
+        .output = a->output + pixel * a->output_stride + column,
+        .output_stride = a->output_stride,
+        .taps = plan->taps,
+        .line_taps = a->window.width.taps,
+        .channels = a->channels,
         .channel = group * a->channels,
-        .column = group * a->filters + filter,
         .columns = a->filters - filter,
+        .streams = plan->streams,
+        .lead = input_lead(plan, number),
+        .ahead.turns = 1,
     };
-    for (int rows; pixel < end; pixel += rows, table += plan->taps * TILE_ROWS) {
-        rows = tile_height(end - pixel);
-        if (panel.ahead >= panel.weights + 2 * floats) panel.ahead = panel.weights;
-        if (rows == TILE_ROWS && panel.columns <= LANES)
-            convolve_tile(TILE_ROWS, 1, plan, &panel, table, pixel);
-        else
-            TILE_FOR_ROWS(rows, convolve_tile, TILE_VECTORS, plan, &panel, table, pixel)
+    /* With small weights the prefetching stands still, unless it has inputs to fetch. */
+    p.ahead.next = (const char *)(p.weights + (plan->resident ? 0 : floats));
+    p.ahead.pace = p.lead ? LINE_BYTES : plan->resident ? 0 : plan->weights_pace;
+    tile first;
+    tile_begin(&first, 1, &a->epilogue, column, p.columns);
+    TILE_EACH(1, r, v) p.bias[v] = first.sums[r][v];
+    if (p.epilogue.residual) p.epilogue.residual += pixel * p.epilogue.residual_stride + column;
+    return p;
+}
+
+KILN_INLINE void convolve_panel(panel_pass *p, int64_t pixels) {
+    /* `tile_height` makes the last two tiles lower, unless the pixels are whole tiles. */
+    int64_t whole = kiln_max(0, pixels / TILE_ROWS - (pixels % TILE_ROWS != 0));
+    if (p->columns >= PANEL && p->taps == 1) convolve_whole_tiles(1, TILE_VECTORS, PANEL, p, whole);
+    else if (p->columns >= PANEL) convolve_whole_tiles(0, TILE_VECTORS, PANEL, p, whole);
+    else if (p->columns == LANES) convolve_whole_tiles(0, 1, LANES, p, whole);
+    else if (p->columns < LANES) convolve_whole_tiles(0, 1, p->columns, p, whole);
+    else whole = 0;
+    for (int64_t left = pixels - whole * TILE_ROWS, rows; left; left -= rows) {
+        rows = tile_height(left);
+        TILE_FOR_ROWS(rows, convolve_tile, 0, TILE_VECTORS, p->columns, p)
     }
 }
 
@@ -119,36 +146,56 @@ static void convolve_block(const void *arguments, int64_t item, int32_t thread) 
     int64_t panel = share_start(plan->panels, 1, plan->panel_shares, share);
     int64_t last = share_start(plan->panels, 1, plan->panel_shares, share + 1);
     int64_t column = first_column(a, panel);
-    for (; panel < last; panel++) convolve_panel(plan, panel, table, first, end);
+    int64_t group = column / a->filters, filter = column % a->filters;
+    for (; panel < last; panel++) {
+        panel_pass pass = start_pass(plan, panel, group, filter, first);
+        pass.table = table;
+        convolve_panel(&pass, end - first);
+        if ((filter += PANEL) >= a->filters) filter = 0, group++;
+    }
     if (epilogue_is_light(&a->epilogue)) return;
     kiln_epilogue_finish(&a->epilogue, a->output + first * a->output_stride + column,
                          a->output_stride, first, column, end - first,
                          first_column(a, last) - column);
 }
 
-kiln_status kiln_convolution(const kiln_context *context, const kiln_convolution_arguments *a) {
+/* Images that are `cached` are neither cut into short blocks nor have their results prefetched. */
+static convolution_plan plan_blocks(const kiln_convolution_arguments *a, window_scratch scratch,
+                                    int cached) {
     convolution_plan plan = {
         a,
         .early = epilogue_for_tiles(&a->epilogue),
+        .scratch = scratch,
         .pixels = window_pixels(&a->window),
         .taps = window_taps(&a->window),
         .panels = a->groups * kiln_divide_up(a->filters, PANEL),
         .panel_shares = 1,
     };
-    if (!plan.pixels) return KILN_OK;
     plan.resident = plan.panels * PANEL * plan.taps * a->channels <= MOST_RESIDENT_FLOATS;
-    int64_t block_pixels = plan.resident ? SHORT_BLOCK_PIXELS : TALL_BLOCK_PIXELS;
-    plan.blocks = kiln_divide_up(plan.pixels, block_pixels);
+    plan.streams = plan.resident && !cached;
+    plan.blocks = kiln_divide_up(plan.pixels, plan.streams ? SHORT_BLOCK_PIXELS : MOST_TABLE_PIXELS);
+    int64_t tiles = kiln_divide_up(plan.pixels, plan.blocks * TILE_ROWS);
+    plan.weights_pace =
+        kiln_min(LINE_BYTES, kiln_divide_up(4 * PANEL * sizeof(float), tiles));
+    return plan;
+}
+
+void kiln_convolution_alone(const kiln_convolution_arguments *a, window_scratch scratch) {
+    convolution_plan plan = plan_blocks(a, scratch, 1);
+    for (int64_t block = 0; block < plan.blocks; block++) convolve_block(&plan, block, 0);
+}
+
+kiln_status kiln_convolution(const kiln_context *context, const kiln_convolution_arguments *a) {
+    if (!window_pixels(&a->window)) return KILN_OK;
+    window_scratch scratch = kiln_window_scratch(context, a->groups * a->channels, thread_bytes(a));
+    if (!scratch.padding) return KILN_OUT_OF_MEMORY;
+    convolution_plan plan = plan_blocks(a, scratch, 0);
     /* Threads split whichever is larger, so that less is read by all of them. */
     if (plan.taps * a->filters > 4 * plan.pixels && plan.panels >= 2 * context->threads)
         plan.panel_shares = context->threads;
     else
         plan.blocks = kiln_min(kiln_round_up(plan.blocks, context->threads),
                                kiln_divide_up(plan.pixels, TILE_ROWS));
-
-    int64_t table_bytes = kiln_round_up(block_pixels, TILE_ROWS) * plan.taps * sizeof(float *);
-    plan.scratch = kiln_window_scratch(context, a->groups * a->channels, 0, table_bytes);
-    if (!plan.scratch.padding) return KILN_OUT_OF_MEMORY;
     kiln_parallel_for(context, convolve_block, &plan, plan.blocks * plan.panel_shares);
     return KILN_OK;
 }

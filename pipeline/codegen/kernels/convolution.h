@@ -24,4 +24,14 @@ typedef struct {
 
 kiln_status kiln_convolution(const kiln_context *, const kiln_convolution_arguments *);
 
+#define MOST_TABLE_PIXELS 108
+
+/* What this kernel or the depthwise one needs on each thread: a table, and a spare pixel. */
+KILN_INLINE int64_t thread_bytes(const kiln_convolution_arguments *a) {
+    return MOST_TABLE_PIXELS * window_taps(&a->window) * sizeof(float *) + a->groups * sizeof(float);
+}
+
+/* The same on this thread alone, for at least one pixel, with the scratch's first part. */
+void kiln_convolution_alone(const kiln_convolution_arguments *, window_scratch);
+
 #endif

@@ -8,5 +8,6 @@
 typedef kiln_convolution_arguments kiln_depthwise_arguments;
 
 kiln_status kiln_depthwise(const kiln_context *, const kiln_depthwise_arguments *);
+void kiln_depthwise_alone(const kiln_depthwise_arguments *, window_scratch);
 
 #endif

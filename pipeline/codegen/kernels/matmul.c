@@ -70,8 +70,9 @@ static void copy_rows(float *to, const kiln_matmul_arguments *m, const float *a,
 
 static void multiply_packed(const kiln_matmul_arguments *m, const block *x, float *copy) {
     _Alignas(KILN_ALIGNMENT) float panel[BLOCK_DEPTH * PANEL];
+    kiln_epilogue early = epilogue_for_tiles(&x->epilogue);
     kiln_strip s = {.row = x->row, .rows = x->rows, .c_stride = m->c_stride, .block = panel,
-                    .epilogue = &x->epilogue};
+                    .epilogue = &early};
     int64_t k = 0, block_depth = even_part(m->depth, BLOCK_DEPTH, 4);
     do {
         s.depth = kiln_min(block_depth, m->depth - k);
@@ -90,6 +91,8 @@ static void multiply_packed(const kiln_matmul_arguments *m, const block *x, floa
         }
         k += s.depth;
     } while (k < m->depth);
+    if (!epilogue_is_light(&x->epilogue))
+        kiln_epilogue_finish(&x->epilogue, x->c, m->c_stride, x->row, x->column, x->rows, x->columns);
 }
 
 static void run_blocks(const void *arguments, int64_t item, int32_t thread) {

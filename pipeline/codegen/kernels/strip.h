@@ -21,7 +21,7 @@ typedef struct {
     int64_t depth;
     int continues, finishes; /* Whether other blocks came before, and whether none comes after. */
     const float *column_scales;
-    const kiln_epilogue *epilogue;
+    const kiln_epilogue *epilogue; /* A light one. */
     const char *ahead; /* What to prefetch meanwhile; it need not exist. */
     int64_t ahead_bytes;
 } kiln_strip;

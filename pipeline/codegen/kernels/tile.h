@@ -67,7 +67,8 @@ KILN_INLINE void tile_add(tile *t, int rows, const float *from, int64_t stride, 
 
 KILN_INLINE void tile_store(const tile *t, int rows, float *to, int64_t stride, int64_t columns) {
     if (__builtin_expect(columns >= PANEL, 1)) {
-        TILE_EACH(rows, r, v) vector_store(to + r * stride + v * LANES, t->sums[r][v]);
+        KILN_UNROLL for (int r = 0; r < rows; r++, to += stride)
+            TILE_EACH(1, one, v) vector_store(to + v * LANES, t->sums[r][v]);
         return;
     }
     tile part;
@@ -89,11 +90,6 @@ KILN_INLINE void tile_begin(tile *t, int rows, const kiln_epilogue *epilogue, in
     }
 }
 
-KILN_INLINE void tile_step(tile *t, int rows, const float *const *left, int64_t k,
-                           const float *panel_row) {
-    TILE_EACH(rows, r, v) t->sums[r][v] += left[r][k] * vector_load(panel_row + v * LANES);
-}
-
 /* A constant number of steps, on a left operand whose strides are constants too. */
 KILN_INLINE void tile_steps(tile *t, int rows, const float *left, int row_stride, int step_stride,
                             const float *panel, int steps) {
@@ -101,51 +97,72 @@ KILN_INLINE void tile_steps(tile *t, int rows, const float *left, int row_stride
         TILE_EACH(rows, r, v) t->sums[r][v] += left[r * row_stride] * vector_load(panel + v * LANES);
 }
 
-/* sums[r][c] += left[r][k] * panel[k][c] for each k below `depth`.
- *
- * Every four steps it also asks for one line at `ahead` to be brought into the second-level
- * cache. It returns where it got to, so successive tiles can fetch the next panel between them.
- * The address need not be valid; pass a constant null for no prefetching at all. */
-KILN_INLINE const float *tile_multiply_rows(tile *t, int rows, const float *const *left,
-                                            const float *panel, int64_t depth, const float *ahead) {
-    int prefetch = !(__builtin_constant_p(ahead == 0) && ahead == 0);
+/* Asks for memory to be brought into the second-level cache: `turns` times in every four steps,
+ * `pace` bytes apart. Successive tiles so fetch the next panel between them. The address need not
+ * be valid. */
+typedef struct {
+    const char *next;
+    int64_t pace;
+    int turns; /* A constant. */
+} tile_prefetcher;
+
+#define LINE_BYTES 64
+
+KILN_INLINE void tile_step(tile *t, int rows, const float *const *left, int64_t k,
+                           const float *panel_row) {
+    TILE_EACH(rows, r, v) t->sums[r][v] += left[r][k] * vector_load(panel_row + v * LANES);
+}
+
+/* sums[r][c] += left[r][k] * panel[k][c] for each k below `depth`. `ahead` may be a constant null. */
+KILN_INLINE void tile_multiply_rows(tile *t, int rows, const float *const *left, const float *panel,
+                                    int64_t depth, tile_prefetcher *ahead) {
+    const int steps = rows == TILE_ROWS ? 8 : 4; /* Lower tiles are too rare to be worth the room. */
     int64_t k = 0;
-    _Pragma("nounroll") for (; k + 4 <= depth; k += 4, panel += 4 * PANEL) {
-        if (prefetch) {
-            __builtin_prefetch(ahead, 0, 2);
-            ahead += LINE_FLOATS;
+    _Pragma("nounroll") for (; k < (depth & -steps); k += steps, panel += steps * PANEL) {
+        if (ahead) {
+            int turns = ahead->turns * steps / 4;
+            KILN_UNROLL for (int i = 0; i < 4; i++)
+                if (i < turns) __builtin_prefetch(ahead->next + i * ahead->pace, 0, 2);
+            ahead->next += turns * ahead->pace;
         }
-        KILN_UNROLL for (int u = 0; u < 4; u++) tile_step(t, rows, left, k + u, panel + u * PANEL);
+        KILN_UNROLL for (int u = 0; u < steps; u++)
+            tile_step(t, rows, left, k + u, panel + u * PANEL);
     }
     _Pragma("nounroll") for (; k < depth; k++, panel += PANEL) tile_step(t, rows, left, k, panel);
-    return ahead;
 }
 
 /* The same for rows that lie `stride` apart. */
-KILN_INLINE const float *tile_multiply(tile *t, int rows, const float *left, int64_t stride,
-                                       const float *panel, int64_t depth, const float *ahead) {
+KILN_INLINE void tile_multiply(tile *t, int rows, const float *left, int64_t stride,
+                               const float *panel, int64_t depth, tile_prefetcher *ahead) {
     const float *starts[TILE_ROWS];
-    KILN_UNROLL for (int r = 0; r < rows; r++) starts[r] = left + r * stride;
-    return tile_multiply_rows(t, rows, starts, panel, depth, ahead);
+    KILN_UNROLL for (int r = 0; r < rows; r++, left += stride) {
+        starts[r] = left;
+        /* Where each row can have a register, this stops clang from working it out anew. */
+        if (TILE_ROWS <= 6) __asm__("" : "+r"(starts[r]));
+    }
+    tile_multiply_rows(t, rows, starts, panel, depth, ahead);
+}
+
+/* Adds the residual, unless it is null, applies a light epilogue's activation and stores the tile. */
+KILN_INLINE void tile_finish_lightly(tile *t, int rows, const kiln_epilogue *light, float *to,
+                                     int64_t stride, const float *residual, int64_t columns) {
+    if (residual) tile_add(t, rows, residual, light->residual_stride, columns);
+    if (light->activation == KILN_RELU) {
+        TILE_EACH(rows, r, v) t->sums[r][v] = vector_max(vector_splat(0), t->sums[r][v]);
+    } else if (light->activation == KILN_CLIP) {
+        TILE_EACH(rows, r, v) t->sums[r][v] = vector_clamp(t->sums[r][v], light->alpha, light->beta);
+    }
+    tile_store(t, rows, to, stride, columns);
 }
 
 /* Applies all of the epilogue but the bias, and stores the tile. `to` points at the element
  * (`row`, `column`) of the result. */
 KILN_INLINE void tile_finish(tile *t, int rows, const kiln_epilogue *epilogue, float *to,
                              int64_t stride, int64_t row, int64_t column, int64_t columns) {
-    if (epilogue->residual && !epilogue->residual_is_late) {
-        const float *residual = epilogue->residual + row * epilogue->residual_stride + column;
-        tile_add(t, rows, residual, epilogue->residual_stride, columns);
-    }
-    int light = epilogue_is_light(epilogue);
-    if (light && epilogue->activation == KILN_RELU) {
-        TILE_EACH(rows, r, v) t->sums[r][v] = vector_max(vector_splat(0), t->sums[r][v]);
-    } else if (light && epilogue->activation == KILN_CLIP) {
-        TILE_EACH(rows, r, v)
-        t->sums[r][v] = vector_clamp(t->sums[r][v], epilogue->alpha, epilogue->beta);
-    }
-    tile_store(t, rows, to, stride, columns);
-    if (!light)
+    kiln_epilogue early = epilogue_for_tiles(epilogue);
+    const float *residual = early.residual ? early.residual + row * early.residual_stride + column : 0;
+    tile_finish_lightly(t, rows, &early, to, stride, residual, columns);
+    if (!epilogue_is_light(epilogue))
         kiln_epilogue_finish(epilogue, to, stride, row, column, rows, kiln_min(columns, PANEL));
 }
 

@@ -21,7 +21,7 @@ KILN_INLINE void locate_run(const kiln_window *window, const float *input, const
         int64_t y = axis_input(height, at->y, 0);
         for (int64_t j = 0; j < height->taps; j++, y += height->dilation) {
             int inside = axis_holds(depth, z) && axis_holds(height, y);
-            const float *line = inside ? image + z * depth->pitch + y * height->pitch : padding;
+            const float *line = inside ? image + z * depth->pitch + window_line(window, y) : padding;
             int64_t pitch = inside ? width->pitch : 0;
             int64_t x = axis_input(width, at->x, 0);
             _Pragma("nounroll") for (int64_t k = 0; k < width->taps; k++) {
@@ -56,12 +56,12 @@ void kiln_window_locate(const kiln_window *window, const float *input, const flo
     window_advance(window, at, rows);
 }
 
-window_scratch kiln_window_scratch(const kiln_context *context, int64_t channels, float padding,
+window_scratch kiln_window_scratch(const kiln_context *context, int64_t channels,
                                    int64_t part_bytes) {
     int64_t padding_bytes = kiln_round_up(channels * sizeof(float), KILN_ALIGNMENT);
     part_bytes = kiln_round_up(part_bytes, KILN_ALIGNMENT);
     float *memory = kiln_scratch(context, padding_bytes + context->threads * part_bytes);
     if (!memory) return (window_scratch){0};
-    for (int64_t c = 0; c < channels; c += LANES) vector_store(memory + c, vector_splat(padding));
+    for (int64_t c = 0; c < channels; c += LANES) vector_store(memory + c, 0);
     return (window_scratch){memory, (char *)memory + padding_bytes, part_bytes};
 }

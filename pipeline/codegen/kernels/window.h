@@ -19,6 +19,7 @@ typedef struct {
 typedef struct {
     int64_t images, image_pitch;
     kiln_axis depth, height, width;
+    int64_t ring; /* If not 0, the input holds only so many lines, which take turns. */
 } kiln_window;
 
 typedef struct {
@@ -41,6 +42,11 @@ KILN_INLINE int axis_holds(const kiln_axis *axis, int64_t position) {
     return (uint64_t)position < (uint64_t)axis->inputs;
 }
 
+/* Where line `y` of the input starts. */
+KILN_INLINE int64_t window_line(const kiln_window *window, int64_t y) {
+    return (window->ring ? (uint32_t)y % (uint32_t)window->ring : y) * window->height.pitch;
+}
+
 window_position kiln_window_position(const kiln_window *, int64_t pixel);
 
 /* Moves on by pixels that all lie in the present line. */
@@ -59,7 +65,7 @@ KILN_INLINE void window_advance(const kiln_window *window, window_position *at, 
 void kiln_window_locate(const kiln_window *, const float *input, const float *padding,
                         window_position *at, int rows, const float **table);
 
-/* Scratch memory that starts with one pixel of padding, and then has a part for each thread. */
+/* Scratch memory that starts with one pixel of zeros, and then has a part for each thread. */
 typedef struct {
     const float *padding;
     char *parts;
@@ -67,8 +73,7 @@ typedef struct {
 } window_scratch;
 
 /* `padding` is null when memory has run out. */
-window_scratch kiln_window_scratch(const kiln_context *, int64_t channels, float padding,
-                                   int64_t part_bytes);
+window_scratch kiln_window_scratch(const kiln_context *, int64_t channels, int64_t part_bytes);
 
 KILN_INLINE void *scratch_part(const window_scratch *scratch, int32_t thread) {
     return scratch->parts + thread * scratch->part_bytes;

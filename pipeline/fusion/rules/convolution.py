@@ -19,13 +19,13 @@ from graphkiln.pipeline.graph.model import Node, Value
 
 _ROOTS = ("Conv", "ConvTranspose", "FusedConv")
 _AFFINE = ("Add", "Sub", "Mul", "Div", "BatchNormalization")
-_INPUT, _WEIGHTS, _BIAS, _RESIDUAL, _SCALES = range(5)
+INPUT, WEIGHTS, BIAS, RESIDUAL, SCALES = range(5)
 
 
 @fusion(root="Conv", order=10)
 def pad_into_convolution(conv: Node) -> Fuse | Refuse | None:
     """Let a convolution do the zero padding that comes before it."""
-    pad = producer(conv.input(_INPUT), "Pad")
+    pad = producer(conv.input(INPUT), "Pad")
     if pad is None or conv.output.dtype is not FLOAT32:
         return None
     if pad.attributes.get("mode", "constant") != "constant" or not _pads_with_zero(pad):
@@ -38,8 +38,8 @@ def pad_into_convolution(conv: Node) -> Fuse | Refuse | None:
         return Refuse("the convolution's own padding depends on the padded size")
     added = amounts[2:rank] + amounts[rank + 2 :]
     own = (auto_pad != "VALID" and conv.attributes.get("pads")) or [0] * len(added)
-    inputs, attributes = _fused_form(conv)
-    inputs[_INPUT] = pad.input(0)
+    inputs, attributes = fused_form(conv)
+    inputs[INPUT] = pad.input(0)
     attributes |= {"pads": [a + b for a, b in zip(added, own, strict=True)], "auto_pad": "NOTSET"}
     return Fuse("FusedConv", [pad, conv], inputs, attributes)
 
@@ -47,10 +47,10 @@ def pad_into_convolution(conv: Node) -> Fuse | Refuse | None:
 @fusion(root=_ROOTS, order=11)
 def narrow_weights_into_convolution(conv: Node) -> Fuse | Refuse | None:
     """Keep a convolution's weights in the narrow type in which the model stores them."""
-    widen = producer(conv.input(_WEIGHTS), "Cast", "DequantizeLinear")
+    widen = producer(conv.input(WEIGHTS), "Cast", "DequantizeLinear")
     if widen is None or conv.output.dtype is not FLOAT32 or not widen.output.is_weight:
         return None
-    inputs, attributes = _fused_form(conv)
+    inputs, attributes = fused_form(conv)
     stored, scales, zero = map(widen.optional_input, range(3))
     if stored is None or stored.dtype not in ((INT8,) if scales else (FLOAT16, BFLOAT16)):
         return None
@@ -62,7 +62,7 @@ def narrow_weights_into_convolution(conv: Node) -> Fuse | Refuse | None:
             return Refuse("the weights do not have one scale for each filter")
     if scales and scales.dtype is not FLOAT32:
         return Refuse("the scales are not float32")
-    inputs[_WEIGHTS], inputs[_SCALES] = stored, scales
+    inputs[WEIGHTS], inputs[SCALES] = stored, scales
     return Fuse("FusedConv", [widen, conv], inputs, attributes)
 
 
@@ -81,8 +81,8 @@ def affine_into_convolution(conv: Node) -> Fuse | Refuse | None:
         terms += found
     if not terms:
         return _refuse_shared(conv.output, "BatchNormalization")
-    inputs, attributes = _fused_form(conv)
-    if not all(value.is_weight for value in inputs[_WEIGHTS:_RESIDUAL] if value):
+    inputs, attributes = fused_form(conv)
+    if not all(value.is_weight for value in inputs[WEIGHTS:RESIDUAL] if value):
         return Refuse("the weights are not constant")
     norms = [node for node in covers if node.op == "BatchNormalization"]
     attributes["folds"] = [node.op for node in covers[1:]]
@@ -95,19 +95,19 @@ def epilogue_into_convolution(conv: Node) -> Fuse | Refuse | None:
     """Let a convolution's kernel add a residual and apply an activation."""
     if conv.output.dtype is not FLOAT32:
         return None
-    inputs, attributes = _fused_form(conv)
+    inputs, attributes = fused_form(conv)
     # A transposed convolution's pixels are interleaved only after its kernel has run.
     residual = not attributes.get("transposed")
     tail = match_tail(conv.output, 1 - conv.output.rank, bias=False, residual=residual)
     if not tail.covers:
         return _refuse_shared(conv.output, "Relu")
-    inputs[_RESIDUAL] = tail.residual
+    inputs[RESIDUAL] = tail.residual
     attributes["epilogue"] = tail.epilogue.numbers()
     return Fuse("FusedConv", [conv, *tail.covers], inputs, attributes)
 
 
-def _fused_form(conv: Node) -> tuple[list[Value | None], dict[str, Any]]:
-    inputs = [*conv.inputs, *[None] * (_SCALES + 1 - len(conv.inputs))]
+def fused_form(conv: Node) -> tuple[list[Value | None], dict[str, Any]]:
+    inputs = [*conv.inputs, *[None] * (SCALES + 1 - len(conv.inputs))]
     return inputs, conv.attributes | ({"transposed": 1} if conv.op == "ConvTranspose" else {})
 
 

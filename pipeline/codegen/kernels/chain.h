@@ -1,0 +1,26 @@
+/* Convolutions in a row, each reading the one before, whose results never leave the cache. */
+#ifndef KILN_CHAIN_H
+#define KILN_CHAIN_H
+
+#include "convolution.h"
+
+#define KILN_MOST_LAYERS 6
+
+/* A convolution along two axes. Only the first layer is given an input and its pitches, and only
+ * the last an output. */
+typedef struct {
+    kiln_convolution_arguments a;
+    int32_t is_depthwise;
+    /* If not 0, the residual is the result of the layer so many before. Those after that one, up
+     * to this one, must then be pointwise. */
+    int32_t residual_distance;
+} kiln_layer;
+
+typedef struct {
+    int64_t count;
+    kiln_layer layers[KILN_MOST_LAYERS];
+} kiln_chain_arguments;
+
+kiln_status kiln_chain(const kiln_context *, const kiln_chain_arguments *);
+
+#endif
