@@ -12,8 +12,10 @@ from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import FLOAT32
 from graphkiln.pipeline.graph.model import OWN_DOMAIN
-from graphkiln.pipeline.ops.convolution_kernels import Convolution, Filters, computed_now
+from graphkiln.pipeline.ops.convolution_filters import Filters
+from graphkiln.pipeline.ops.convolution_kernels import Convolution
 from graphkiln.pipeline.ops.convolution_phases import TransposedConvolution
+from graphkiln.pipeline.ops.operands import as_weight
 from graphkiln.pipeline.ops.registry import lowering
 from graphkiln.pipeline.ops.windows import Axis, Ints, Window, per_axis
 
@@ -31,7 +33,7 @@ def convolve(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    window = Window.over(x, _taps(w, kernel_shape), strides, dilations, pads, auto_pad)
+    window = Window.of_filters(x, w, kernel_shape, strides, dilations, pads, auto_pad)
     filters = _filters(x, w, bias, group)
     return Convolution(_wide(x), filters, window.slide(x.shape[2:])).lower().cast(x.dtype)
 
@@ -51,7 +53,7 @@ def transposed_convolution(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    window = Window.over(x, _taps(w, kernel_shape), strides, dilations, pads, auto_pad)
+    window = Window.of_filters(x, w, kernel_shape, strides, dilations, pads, auto_pad)
     axes = _spread(window, x.shape[2:], output_padding, output_shape)
     filters = _filters(x, w, bias, group, transposed=True)
     return TransposedConvolution(_wide(x), filters, axes, Epilogue()).lower().cast(x.dtype)
@@ -81,7 +83,7 @@ def fused_layer(
 
     The weights may be of a narrow type, and stand for themselves times each filter's `scales`.
     """
-    window = Window.over(x, _taps(w, kernel_shape), strides, dilations, pads, auto_pad)
+    window = Window.of_filters(x, w, kernel_shape, strides, dilations, pads, auto_pad)
     filters = _filters(x, w, bias, group, bool(transposed))
     if scales:
         filters = replace(filters, scales=_per_filter(scales, filters))
@@ -101,14 +103,6 @@ def fused_convolution(*inputs: Any, **attributes: Any) -> Tensor:
 
 def _wide(x: Tensor) -> Tensor:
     return x.cast(x.dtype.wide) if x.dtype.is_float else x
-
-
-def _taps(w: Tensor, kernel_shape: Ints) -> Sequence[Dim]:
-    if not kernel_shape:
-        return w.shape[2:]
-    ir.require_equal(len(kernel_shape), w.rank - 2, "the ranks of kernel_shape and its window")
-    pairs = zip(kernel_shape, w.shape[2:], strict=True)
-    return [ir.require_equal(a, b, "kernel_shape and its weights' sizes") for a, b in pairs]
 
 
 def _filters(
@@ -178,4 +172,4 @@ def _fold(
             factor = term if op == "Mul" else 1 / term
             bias = bias * factor
         scales = scales * factor if scales else factor
-    return replace(filters, scales=scales, bias=computed_now(bias))
+    return replace(filters, scales=scales, bias=as_weight(bias))

@@ -4,16 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 
-import numpy as np
-
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Field, Index, Operand, Scalar, Tensor
-from graphkiln.pipeline.codegen.packing.convolution import pack_filters
 from graphkiln.pipeline.codegen.packing.epilogue import Epilogue
 from graphkiln.pipeline.codegen.packing.winograd import FEW_CHANNELS, Extent, Form, choose_forms
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Shape
-from graphkiln.pipeline.graph.dtypes import FLOAT32, Array, DType
+from graphkiln.pipeline.graph.dtypes import FLOAT32
+from graphkiln.pipeline.ops.convolution_filters import Filters, packed_filters
 from graphkiln.pipeline.ops.linear import Part, epilogue_fields, linear
 from graphkiln.pipeline.ops.windows import Axis, positions, read, unless_padding
 
@@ -23,31 +21,6 @@ _ABSENT = Axis(inputs=1, outputs=1, taps=1)
 _FEW_FILTERS = 4  # One filter of 7 x 32 weights took eight times as long in the direct kernel.
 _THIN_MATRIX, _MANY_PIXELS = 128, 1024  # From profiles of ResNet-50 and PP-OCR on Zen 3.
 _LIKELY_SIDE = 60  # For a free size. A guess that is too large costs only some partial patches.
-
-
-@dataclass(frozen=True)
-class Filters:
-    weights: Tensor  # [group, filter, channel, *taps], perhaps of a narrow type.
-    bias: Tensor | None = None
-    scales: Tensor | None = None  # Each filter's weights are multiplied by its scale.
-    constant: bool = False  # The weights and the scales can be packed at compile time.
-
-    @property
-    def groups(self) -> Dim:
-        return self.weights.shape[0]
-
-    @property
-    def count(self) -> Dim:
-        return self.groups * self.weights.shape[1]
-
-    @property
-    def channels(self) -> Dim:
-        return self.weights.shape[2]
-
-    def widened(self, dtype: DType) -> Tensor:
-        wide = self.weights.cast(dtype)
-        shape = [*wide.shape[:2], *[1] * (wide.rank - 2)]
-        return wide * ir.reshape(self.scales, shape) if self.scales else wide
 
 
 @dataclass(frozen=True)
@@ -106,12 +79,6 @@ class Convolution:
         sums = _sum_by_tap(self) if fits else _sum_in_loops(self)
         bias = self.filters.bias
         return sums + ir.reshape(bias, [self.shape[1], *[1] * len(self.axes)]) if bias else sums
-
-
-def computed_now(x: Tensor) -> Tensor:
-    """Return an expression of weights as a constant."""
-    shape = dims.static(x.shape)
-    return x if shape is None else ir.packed(x.dtype, shape, np.asarray, x)
 
 
 def _sum_in_loops(c: Convolution) -> Tensor:
@@ -201,7 +168,7 @@ def layer_arguments(c: Convolution, prefix: str = "") -> Arguments:
     groups, filters, channels = c.filters.weights.shape[:3]
     fields: dict[str, Field] = {"groups": groups, "channels": channels, "filters": filters}
     fields |= _window_fields(c.x.shape[0], _three_axes(c)) | epilogue_fields(c.epilogue)
-    operands = [Operand(f"{prefix}weights", _packed(c.filters, depthwise=c.is_depthwise))]
+    operands = [Operand(f"{prefix}weights", packed_filters(c.filters, depthwise=c.is_depthwise))]
     if c.filters.bias:
         operands.append(Operand(f"{prefix}epilogue.bias", c.filters.bias))
     if residual := _residual(c):
@@ -276,36 +243,3 @@ def _pad_width(x: Tensor, width: Axis) -> Tensor:
         return ir.where(ir.within(place, width.inputs), value, 0)
 
     return ir.Map((*x.shape[:-2], length, x.shape[-1]), element)
-
-
-def _packed(filters: Filters, *, depthwise: bool) -> Tensor:
-    """Return the weights as a kernel reads them. Narrow ones are widened on each run."""
-    target = ir.settings().target
-    groups, share, channels, *window = dims.static(filters.weights.shape) or ()
-    taps, width = math.prod(window), target.lanes if depthwise else target.panel
-    if depthwise:
-        groups, share = 1, groups
-    plain = (groups, share, channels, taps)
-    shape = (groups, math.ceil(share / width), taps, channels, width)
-
-    def filter_at(panel: Dim, lane: Dim) -> Dim:
-        return dims.minimum(panel * width + lane, share - 1)
-
-    if not filters.constant:
-        flat = ir.reshape(filters.widened(FLOAT32), plain)
-        return ir.Map(shape, lambda g, p, t, c, lane: flat[g, filter_at(p, lane), c, t])
-
-    narrow = filters.weights.dtype is not FLOAT32
-    stored = filters.weights if narrow else filters.widened(FLOAT32)
-    wide = ir.packed(stored.dtype, shape, _pack_filters, stored, plain, width)
-    wide = wide.cast(FLOAT32)
-    if narrow and (scales := filters.scales):
-        lanes = (*shape[:2], 1, 1, width)
-        return wide * computed_now(
-            ir.Map(lanes, lambda g, p, _t, _c, lane: scales[g * share + filter_at(p, lane)])
-        )
-    return wide
-
-
-def _pack_filters(weights: Array, shape: Sequence[int], width: int) -> Array:
-    return pack_filters(weights.reshape(shape), width)

@@ -14,7 +14,9 @@ from graphkiln.pipeline.codegen.ir import Scalar, Tensor
 from graphkiln.pipeline.codegen.packing.epilogue import Epilogue
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
-from graphkiln.pipeline.ops.convolution_kernels import Convolution, Filters, computed_now
+from graphkiln.pipeline.ops.convolution_filters import Filters
+from graphkiln.pipeline.ops.convolution_kernels import Convolution
+from graphkiln.pipeline.ops.operands import as_weight
 from graphkiln.pipeline.ops.windows import Axis
 
 
@@ -111,8 +113,7 @@ def _convolve(x: Tensor, filters: Filters, phases: Sequence[_Phases], epilogue: 
         if vector is None:
             return None
         each = ir.broadcast_to(ir.reshape(vector, (groups, *[1] * rank, share)), split)
-        flat = ir.reshape(each, [each.size])
-        return computed_now(flat) if ir.is_weight(vector) else flat
+        return as_weight(ir.reshape(each, [each.size]), vector)
 
     merged = Filters(weights, repeated(filters.bias), repeated(filters.scales), filters.constant)
     y = Convolution(x, merged, [p.slide() for p in phases], epilogue=epilogue).lower()
