@@ -79,6 +79,6 @@ def _addition(
         fits = is_per_channel(term, value, channel_axis)
     else:
         fits = (*[1] * (value.rank - term.rank), *term.shape) == value.shape
-    return (
-        ([*views, add], term) if fits and term is not value and not is_large_shift(term) else None
-    )
+    if not fits or term is value or is_large_shift(term):
+        return None
+    return [*views, add], term

@@ -129,6 +129,16 @@ def _normal_probability(x: Scalar) -> Scalar:
     return ir.where(x < 0, tail, 1 - tail)
 
 
+@lowering("Affine")  # ONNX dropped this operator and the next in opset 10.
+def affine(x: Tensor, *, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    return x * alpha + beta
+
+
+@lowering("ScaledTanh")
+def scaled_tanh(x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    return ir.tanh(x * beta) * alpha
+
+
 @lowering("Clip")
 def clip_by_attributes(x: Tensor, *, min: float = -3.402823e38, max: float = 3.402823e38) -> Tensor:
     return ir.clip(x, min, max)

@@ -57,10 +57,9 @@ def require_divisor(b: Tensor) -> None:
 @lowering("Mod")
 def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     require_divisor(b)
-    rest = ir.apply("remainder", a, b)
     if fmod:
-        return rest
-    rest = ir.where(_has_other_sign(rest, b), rest + b, rest)
+        return ir.apply("remainder", a, b)
+    rest = floor_modulo(a, b)
     if not a.dtype.is_float:
         return rest
     return ir.where(ir.equal(rest, 0), ir.where(b < 0, -abs(rest), abs(rest)), rest)
@@ -69,6 +68,12 @@ def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 def floor_divide(a: Tensor, b: Tensor) -> Tensor:
     """Divide integers, rounding down."""
     return a / b - _has_other_sign(ir.apply("remainder", a, b), b).cast(a.dtype)
+
+
+def floor_modulo(a: Tensor, b: Tensor) -> Tensor:
+    """Return the remainder that has the divisor's sign."""
+    rest = ir.apply("remainder", a, b)
+    return ir.where(_has_other_sign(rest, b), rest + b, rest)
 
 
 def _has_other_sign(rest: Tensor, divisor: Tensor) -> Tensor:

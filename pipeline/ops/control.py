@@ -9,6 +9,7 @@ from graphkiln.pipeline.codegen.ir.trace import current_trace
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Symbol
 from graphkiln.pipeline.graph.dtypes import BOOL, INT64
+from graphkiln.pipeline.ops.operands import slice_at
 from graphkiln.pipeline.ops.registry import SizesVary, Subgraph, lowering
 
 _FOREVER = 2**63 - 1
@@ -60,19 +61,19 @@ def scan(
     for n, axis in enumerate(scan_input_axes):
         scanned[n] = ir.move_axis(scanned[n], axis, 0)
     for n, backwards in enumerate(scan_input_directions):
-        scanned[n] = _reversed(scanned[n]) if backwards else scanned[n]
+        scanned[n] = ir.flip(scanned[n], 0) if backwards else scanned[n]
     length = scanned[0].shape[0]
     for x in scanned[1:]:
         length = ir.require_equal(length, x.shape[0], "the lengths of its scan inputs")
 
     def step(counter: Dim, state: list[Tensor]) -> list[Tensor]:
-        rows = [ir.reshape(ir.narrow(x, 0, counter, 1), x.shape[1:]) for x in scanned]
+        rows = [slice_at(x, 0, counter) for x in scanned]
         return body.run([*state, *rows])
 
     results = _iterate(length, initial, step, body, stops=False)
     stacks = results[len(initial) :]
     for n, backwards in enumerate(scan_output_directions):
-        stacks[n] = _reversed(stacks[n]) if backwards else stacks[n]
+        stacks[n] = ir.flip(stacks[n], 0) if backwards else stacks[n]
     for n, axis in enumerate(scan_output_axes):
         stacks[n] = ir.move_axis(stacks[n], 0, axis)
     return [*results[: len(initial)], *stacks]
@@ -135,7 +136,3 @@ def _put_all(cells: Sequence[Cell], tensors: Sequence[Tensor]) -> None:
         if tensor.rank != cell.rank:
             raise Unsupported("the rank of one of its results is not known at compile time")
         Put(cell, tensor)
-
-
-def _reversed(x: Tensor) -> Tensor:
-    return ir.narrow(x, 0, x.shape[0] - 1, x.shape[0], -1)

@@ -12,19 +12,9 @@ from graphkiln.pipeline.ops.registry import lowering
 lowering("DynamicSlice", widen=False)(slice_)
 
 
-@lowering("Affine")
-def affine(x: Tensor, *, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
-    return x * alpha + beta
-
-
 @lowering("ImageScaler")
 def image_scaler(x: Tensor, *, scale: float = 1.0, bias: Sequence[float] = ()) -> Tensor:
     return x * scale + per_channel(ir.constant(bias, x.dtype), x) if bias else x * scale
-
-
-@lowering("ScaledTanh")
-def scaled_tanh(x: Tensor, *, alpha: float, beta: float) -> Tensor:
-    return ir.tanh(x * beta) * alpha
 
 
 @lowering("ParametricSoftplus")

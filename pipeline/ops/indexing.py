@@ -12,8 +12,15 @@ from graphkiln.pipeline.ops.registry import lowering
 _ENDLESS = 2**62  # No axis is this long, so a slice that ends here or beyond runs to the end.
 
 
+def checked_index(index: Dim, size: Dim) -> Dim:
+    """Require an index to lie on an axis, and return it counted from the start."""
+    reason = f"an index is outside an axis of {size}"
+    ir.require(dims.minimum(index + size, size - 1 - index), reason)
+    return index + size * dims.holds(-1 - index)
+
+
 def checked_indices(indices: Tensor, size: Dim) -> Tensor:
-    """Require indices to lie on an axis, and return them counted from its start."""
+    """The same for a tensor of indices."""
     indices = indices.cast(INT64)
     ir.require_all((indices >= -size) & (indices < size), f"an index is outside an axis of {size}")
     return ir.where(indices < 0, indices + size, indices)
@@ -25,14 +32,17 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     size, end = x.shape[axis], axis + indices.rank
     shape = ir.replaced(x.shape, axis, *indices.shape)
     if indices.size == 1:  # One index makes a view.
-        (index,) = ir.read_ints(indices)
-        ir.require(
-            dims.minimum(index + size, size - 1 - index), f"an index is outside an axis of {size}"
-        )
-        place = index + size * dims.holds(-1 - index)
+        place = checked_index(ir.read_ints(indices)[0], size)
         return ir.Map(shape, lambda *i: x[(*i[:axis], place, *i[end:])])
     places = checked_indices(indices, size)
     return ir.Map(shape, lambda *i: x[(*i[:axis], ir.lookup(places[i[axis:end]], size), *i[end:])])
+
+
+def rows_of(table: Tensor, rows: Tensor) -> Tensor:
+    """Look up rows of a matrix. Unlike Gather's, their numbers may not be negative."""
+    count, width = table.shape
+    ir.require_all((rows >= 0) & (rows < count), f"an index is outside a table of {count} rows")
+    return ir.Map((*rows.shape, width), lambda *i: table[ir.lookup(rows[i[:-1]], count), i[-1]])
 
 
 @lowering("GatherElements", widen=False)

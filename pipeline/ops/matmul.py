@@ -7,6 +7,7 @@ from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Shape
 from graphkiln.pipeline.graph.dtypes import FLOAT32, INT8, INT32, UINT8
 from graphkiln.pipeline.ops.linear import Part, integer_linear, linear
+from graphkiln.pipeline.ops.quantisation import to_codes
 from graphkiln.pipeline.ops.registry import lowering
 
 EXACT_TERMS = 2**24 // 255**2  # float32 holds any sum of so many products of centred bytes.
@@ -170,9 +171,10 @@ def qlinear_matmul(
         raise ir.Unsupported("its operands are not integers")
     sums = matmul_integer(a, b, a_zero_point, b_zero_point)
     scales = _per_row(a_scale, a).cast(FLOAT32) * b_scale.cast(FLOAT32)
-    steps = ir.round_even(sums.cast(FLOAT32) * (scales / _per_row(y_scale, a).cast(FLOAT32)))
-    shifted = ir.broadcast_to(steps + _per_row(y_zero_point, a).cast(FLOAT32), sums.shape)
-    return ir.clip(shifted, *y_zero_point.dtype.limits).cast(y_zero_point.dtype)
+    steps = sums.cast(FLOAT32) * (scales / _per_row(y_scale, a).cast(FLOAT32))
+    return ir.broadcast_to(
+        to_codes(steps, _per_row(y_zero_point, a), y_zero_point.dtype), sums.shape
+    )
 
 
 def _per_row(values: Tensor, a: Tensor) -> Tensor:

@@ -45,9 +45,14 @@ def layer_normalization(
 def rms_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    power = ir.reduce_mean(x * x, range(ir.normal_axis(axis, x.rank), x.rank), keepdims=True)
-    unit = x * (1 / ir.sqrt(power + epsilon))
+    unit = x * inverse_root_mean_square(x, axis, epsilon)
     return unit.cast(scale.dtype) * ir.broadcast_to(scale, x.shape)
+
+
+def inverse_root_mean_square(x: Tensor, axis: int, epsilon: float) -> Tensor:
+    """Over the axes from `axis` on, which are kept."""
+    power = ir.reduce_mean(x * x, range(ir.normal_axis(axis, x.rank), x.rank), keepdims=True)
+    return 1 / ir.sqrt(power + epsilon)
 
 
 @lowering("BatchNormalization", since=7)

@@ -1,4 +1,4 @@
-"""What lowerings with many inputs do to each of them."""
+"""What many lowerings do to their inputs."""
 
 from collections.abc import Sequence
 
@@ -17,6 +17,11 @@ def with_shape(x: Tensor, shape: Sequence[Dim], name: str) -> Tensor:
     for size, wanted in zip(x.shape, shape, strict=True):
         ir.require(dims.equals(size, wanted) - 1, reason)
     return x if x.shape == tuple(shape) else ir.Map(shape, lambda *index: x[index])
+
+
+def slice_at(x: Tensor, axis: int, place: Dim) -> Tensor:
+    """Drop an axis by taking one place on it. The caller sees to it that the place exists."""
+    return ir.Map(ir.replaced(x.shape, axis), lambda *i: x[(*i[:axis], place, *i[axis:])])
 
 
 def as_weight(x: Tensor, *sources: Tensor | None) -> Tensor:

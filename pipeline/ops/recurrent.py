@@ -11,21 +11,12 @@ from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import INT64
 from graphkiln.pipeline.ops import activations
 from graphkiln.pipeline.ops.matmul import matmul
-from graphkiln.pipeline.ops.operands import as_weight, with_shape
+from graphkiln.pipeline.ops.operands import as_weight, slice_at, with_shape
 from graphkiln.pipeline.ops.registry import lowering
 
 Activation = Callable[[Tensor], Tensor]
 
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-
-
-def _affine(x: Tensor, *, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
-    return x * alpha + beta
-
-
-def _scaled_tanh(x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
-    return ir.tanh(x * beta) * alpha
-
 
 # With the parameters that each takes from the node's lists, while those last.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
@@ -38,9 +29,29 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
     "thresholdedrelu": (activations.thresholded_relu, ("alpha",)),
     "elu": (activations.elu, ("alpha",)),
     "hardsigmoid": (activations.hard_sigmoid, ("alpha", "beta")),
-    "affine": (_affine, ("alpha", "beta")),
-    "scaledtanh": (_scaled_tanh, ("alpha", "beta")),
+    "affine": (activations.affine, ("alpha", "beta")),
+    "scaledtanh": (activations.scaled_tanh, ("alpha", "beta")),
 }
+
+
+@dataclass(frozen=True)
+class Weights:
+    """`[direction, gate * hidden, depth]`, and the node's input that they are a view of."""
+
+    tensor: Tensor
+    source: Tensor
+
+    @classmethod
+    def of(cls, given: "Tensor | Weights") -> "Weights":
+        return given if isinstance(given, Weights) else cls(given, given)
+
+    def matrix(self, direction: int, first: Dim, count: Dim) -> Tensor:
+        """Return the transpose of some rows of one direction."""
+        rows = ir.narrow(slice_at(self.tensor, 0, direction), 0, first, count)
+        return as_weight(ir.transpose(rows, [1, 0]), self.source)
+
+    def times(self, x: Tensor, direction: int, first: Dim, count: Dim) -> Tensor:
+        return matmul(x, self.matrix(direction, first, count))
 
 
 @dataclass(frozen=True)
@@ -49,7 +60,7 @@ class _Direction:
 
     number: int
     hidden: Dim
-    weights: Tensor  # Of all directions, as the node has them.
+    weights: Weights
     bias: Tensor  # The state's.
     activations: Sequence[Activation]
     clip: float | None
@@ -57,7 +68,7 @@ class _Direction:
     def project(self, state: Tensor, first: int, count: int) -> Tensor:
         """Return what the state adds to some of the gates."""
         span = first * self.hidden, count * self.hidden
-        return _times(state, self.weights, self.number, *span) + ir.narrow(self.bias, 0, *span)
+        return self.weights.times(state, self.number, *span) + ir.narrow(self.bias, 0, *span)
 
     def gate(self, gates: Tensor, number: int) -> Tensor:
         return ir.narrow(gates, -1, number * self.hidden, self.hidden)
@@ -93,7 +104,7 @@ def rnn(
         return [d.activate(0, given + d.project(state, 0, 1))]
 
     functions = _functions(activations, ["tanh"], direction, activation_alpha, activation_beta)
-    layer = _Layer(1, w, r, bias, functions, clip, direction, hidden_size)
+    layer = _Layer(1, Weights.of(w), Weights.of(r), bias, functions, clip, direction, hidden_size)
     return layer.run(step, x, lengths, [initial], batch_first=bool(layout))
 
 
@@ -125,15 +136,15 @@ def gru(
 
     defaults = ["sigmoid", "tanh"]
     functions = _functions(activations, defaults, direction, activation_alpha, activation_beta)
-    layer = _Layer(3, w, r, bias, functions, clip, direction, hidden_size)
+    layer = _Layer(3, Weights.of(w), Weights.of(r), bias, functions, clip, direction, hidden_size)
     return layer.run(step, x, lengths, [initial], batch_first=bool(layout))
 
 
 @lowering("LSTM", since=7)
 def lstm(
     x: Tensor,
-    w: Tensor,
-    r: Tensor,
+    w: Tensor | Weights,
+    r: Tensor | Weights,
     bias: Tensor | None = None,
     lengths: Tensor | None = None,
     initial: Tensor | None = None,
@@ -154,7 +165,7 @@ def lstm(
 
         def opening(number: int, seen: Tensor) -> Tensor:
             gate = d.gate(gates, number)
-            peeped = peepholes and d.gate(_row(peepholes, d.number), number) * seen
+            peeped = peepholes and d.gate(slice_at(peepholes, 0, d.number), number) * seen
             return d.activate(0, gate + peeped if peeped else gate)
 
         admitted = opening(0, memory)
@@ -164,9 +175,9 @@ def lstm(
 
     defaults = ["sigmoid", "tanh", "tanh"]
     functions = _functions(activations, defaults, direction, activation_alpha, activation_beta)
-    layer = _Layer(4, w, r, bias, functions, clip, direction, hidden_size)
+    layer = _Layer(4, Weights.of(w), Weights.of(r), bias, functions, clip, direction, hidden_size)
     if peepholes:
-        with_shape(peepholes, (len(functions), 3 * r.shape[-1]), "peepholes")
+        with_shape(peepholes, (len(functions), 3 * layer.hidden), "peepholes")
     return layer.run(step, x, lengths, [initial, initial_cell], batch_first=bool(layout))
 
 
@@ -202,13 +213,17 @@ def _functions(
 @dataclass(frozen=True)
 class _Layer:
     gates: int
-    input_weights: Tensor
-    state_weights: Tensor
+    input_weights: Weights
+    state_weights: Weights
     bias: Tensor | None
     activations: Sequence[Sequence[Activation]]
     clip: float | None
     direction: str
     hidden_size: int
+
+    @property
+    def hidden(self) -> Dim:
+        return self.hidden_size or self.state_weights.tensor.shape[-1]
 
     def run(
         self,
@@ -224,13 +239,13 @@ class _Layer:
         def swapped(tensor: Tensor) -> Tensor:
             return ir.transpose(tensor, [1, 0, 2] if batch_first else [0, 1, 2])
 
-        x, hidden = swapped(x), self.hidden_size or self.state_weights.shape[-1]
+        x, hidden = swapped(x), self.hidden
         shape = (len(self.activations), x.shape[1], hidden)
         states = [swapped(state) if state else ir.full(shape, 0, x.dtype) for state in initial]
         width = self.gates * hidden
         bias = self.bias or ir.full([shape[0], 2 * width], 0, x.dtype)
-        with_shape(self.input_weights, (shape[0], width, x.shape[2]), "input weights")
-        with_shape(self.state_weights, (shape[0], width, hidden), "recurrence weights")
+        with_shape(self.input_weights.tensor, (shape[0], width, x.shape[2]), "input weights")
+        with_shape(self.state_weights.tensor, (shape[0], width, hidden), "recurrence weights")
         with_shape(bias, (shape[0], 2 * width), "bias")
         states = [with_shape(state, shape, "initial state") for state in states]
         if lengths:
@@ -239,12 +254,14 @@ class _Layer:
             ir.require_all(fits, "a sequence length is negative or longer than its input")
         passes = []
         for n, backwards in enumerate(_DIRECTIONS[self.direction]):
-            given_bias, state_bias = (ir.narrow(_row(bias, n), 0, at, width) for at in (0, width))
+            given_bias, state_bias = (
+                ir.narrow(slice_at(bias, 0, n), 0, at, width) for at in (0, width)
+            )
             d = _Direction(
                 n, hidden, self.state_weights, state_bias, self.activations[n], self.clip
             )
-            given = _times(x, self.input_weights, n, 0, width)
-            starts = [_row(state, n) for state in states]
+            given = self.input_weights.times(x, n, 0, width)
+            starts = [slice_at(state, 0, n) for state in states]
             passes.append(
                 _one_pass(partial(step, d), given, given_bias, starts, lengths, backwards)
             )
@@ -269,7 +286,7 @@ def _one_pass(
     with repeat(times) as counter:
         time = times - 1 - counter if backwards else counter
         before = [fetch(cell, shape) for cell in cells]
-        after = step(_row(given, time) + bias, *before)
+        after = step(slice_at(given, 0, time) + bias, *before)
         output = after[0]
         if lengths:  # Past its end a sequence holds its state, so a backward pass starts there.
             alive = ir.unsqueeze(lengths, 1) > time
@@ -282,13 +299,3 @@ def _one_pass(
     if lengths:
         last = [ir.where(ir.unsqueeze(lengths, 1) > 0, state, 0) for state in last]
     return [ir.flip(y, 0) if backwards else y, *last]
-
-
-def _times(x: Tensor, weights: Tensor, direction: int, first: Dim, count: Dim) -> Tensor:
-    """Multiply by the transpose of some rows of one direction's weights."""
-    matrix = ir.transpose(ir.narrow(_row(weights, direction), 0, first, count), [1, 0])
-    return matmul(x, as_weight(matrix, weights))
-
-
-def _row(x: Tensor, number: Dim) -> Tensor:
-    return ir.Map(x.shape[1:], lambda *index: x[(number, *index)])

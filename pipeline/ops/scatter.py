@@ -4,11 +4,10 @@ from collections.abc import Callable
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Index, Invalid, Tensor
-from graphkiln.pipeline.graph import dims
-from graphkiln.pipeline.graph.dims import Shape
 from graphkiln.pipeline.graph.dtypes import BOOL, INT64
 from graphkiln.pipeline.ops.arithmetic import floor_divide
 from graphkiln.pipeline.ops.indexing import element_locator, tuple_locator
+from graphkiln.pipeline.ops.operands import with_shape
 from graphkiln.pipeline.ops.registry import lowering
 
 _COMBINERS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
@@ -19,7 +18,7 @@ _ON_BOOLEANS = {"add": "or", "mul": "and", "max": "or", "min": "and"}
 def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
 ) -> Tensor:
-    _require_shape(updates, indices.shape)
+    with_shape(updates, indices.shape, "updates")
     return _scatter(x, updates, element_locator(x, indices, axis), reduction)
 
 
@@ -27,7 +26,7 @@ def scatter_elements(
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     place, rest = tuple_locator(x.shape, indices)
     n = indices.rank - 1
-    _require_shape(updates, (*indices.shape[:n], *rest))
+    with_shape(updates, (*indices.shape[:n], *rest), "updates")
     return _scatter(x, updates, lambda i: (*place(i[:n]), *i[n:]), reduction)
 
 
@@ -41,12 +40,12 @@ def tensor_scatter(
     mode: str = "linear",
 ) -> Tensor:
     axis = ir.normal_axis(axis, cache.rank)
-    if axis == 0 or mode not in ("linear", "circular"):
-        raise Invalid(
-            "its axis is that of the batch" if axis == 0 else f"there is no mode {mode!r}"
-        )
+    if axis == 0:
+        raise Invalid("its axis is that of the batch")
+    if mode not in ("linear", "circular"):
+        raise Invalid(f"there is no mode {mode!r}")
     room, length = cache.shape[axis], update.shape[axis]
-    _require_shape(update, ir.replaced(cache.shape, axis, length))
+    with_shape(update, ir.replaced(cache.shape, axis, length), "update")
     ir.require(room - length, "its update is longer than its cache")
     first = ir.reshape(starts, cache.shape[:1]) if starts else ir.full(cache.shape[:1], 0, INT64)
     ir.require_all(first >= 0, "a write index is negative")
@@ -59,14 +58,6 @@ def tensor_scatter(
     return _scatter(
         cache, update, lambda i: ir.replaced(i, axis, ir.lookup(places[i[0], i[axis]], room))
     )
-
-
-def _require_shape(updates: Tensor, shape: Shape) -> None:
-    reason = f"its updates have the shape {list(updates.shape)} where {list(shape)} is needed"
-    if updates.rank != len(shape):
-        raise Invalid(reason)
-    for size, wanted in zip(updates.shape, shape, strict=True):
-        ir.require(dims.equals(size, wanted) - 1, reason)
 
 
 def _scatter(

@@ -59,15 +59,13 @@ def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
     )
 
 
-def _over_trailing_axes(
-    function: Callable[[Tensor], Tensor], x: Tensor, *, axis: int = 1
-) -> Tensor:
+def over_trailing_axes(function: Callable[[Tensor], Tensor], x: Tensor, *, axis: int = 1) -> Tensor:
     """Before opset 13, these operators take all the axes from `axis` on as one."""
     axis = ir.normal_axis(axis, x.rank)
     rows = ir.reshape(x, [*x.shape[:axis], dims.product(x.shape[axis:])])
     return ir.reshape(function(rows), x.shape)
 
 
-lowering("Softmax")(partial(_over_trailing_axes, softmax))
-lowering("LogSoftmax")(partial(_over_trailing_axes, log_softmax))
-lowering("Hardmax")(partial(_over_trailing_axes, hardmax))
+lowering("Softmax")(partial(over_trailing_axes, softmax))
+lowering("LogSoftmax")(partial(over_trailing_axes, log_softmax))
+lowering("Hardmax")(partial(over_trailing_axes, hardmax))

@@ -25,9 +25,8 @@ def least_first(keys: Tensor, count: Dim) -> Tensor:
     """Return the places of the `count` least items in order, for keys of `[..., items, width]`."""
     *rows, length, width = keys.shape
     fields = {"rows": dims.product(rows), "length": length, "count": count, "width": width}
-    return ir.call("sort", [Operand("keys", keys)], [Out("order", INT64, (*rows, count))], fields)[
-        0
-    ]
+    out = Out("order", INT64, (*rows, count))
+    return ir.call("sort", [Operand("keys", keys)], [out], fields)[0]
 
 
 @lowering("TopK", widen=False)

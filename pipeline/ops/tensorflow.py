@@ -10,8 +10,9 @@ from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import FLOAT32, FLOAT64, INT64
 from graphkiln.pipeline.graph.model import OWN_DOMAIN
-from graphkiln.pipeline.ops.arithmetic import floor_divide, require_divisor
-from graphkiln.pipeline.ops.indexing import checked_indices
+from graphkiln.pipeline.ops.arithmetic import floor_divide, floor_modulo, require_divisor
+from graphkiln.pipeline.ops.indexing import checked_index, checked_indices
+from graphkiln.pipeline.ops.operands import slice_at
 from graphkiln.pipeline.ops.registry import lowering
 
 arithmetic = partial(lowering, domain=OWN_DOMAIN)
@@ -44,8 +45,7 @@ def floor_quotient(a: Tensor, b: Tensor) -> Tensor:
 @arithmetic("FloorMod")
 def floor_remainder(a: Tensor, b: Tensor) -> Tensor:
     require_divisor(b)
-    rest = ir.apply("remainder", a, b)
-    return ir.where(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
+    return floor_modulo(a, b)
 
 
 @arithmetic("Erfc")
@@ -110,18 +110,11 @@ def strided_slice(x: Tensor, *bounds: Tensor, masks: Sequence[int]) -> Tensor:
         elif new:
             x, axis = ir.unsqueeze(x, axis), axis + 1
         elif shrink:
-            x = _element(x, axis, start)
+            x = slice_at(x, axis, checked_index(start, x.shape[axis]))
         else:
             x = _range(x, axis, None if no_start else start, None if no_stop else stop, step)
             axis += 1
     return x
-
-
-def _element(x: Tensor, axis: int, index: Dim) -> Tensor:
-    size = x.shape[axis]
-    ir.require(dims.minimum(index + size, size - 1 - index), f"an index is outside axis {axis}")
-    place = index + size * dims.holds(-1 - index)
-    return ir.Map(ir.replaced(x.shape, axis), lambda *i: x[(*i[:axis], place, *i[axis:])])
 
 
 def _range(x: Tensor, axis: int, start: Dim | None, stop: Dim | None, step: Dim) -> Tensor:

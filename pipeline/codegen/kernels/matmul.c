@@ -2,8 +2,8 @@
 #include "panel.h"
 #include "strip.h"
 
-#define MOST_ROWS 192       /* Of an item: enough to pay for packing each block of B. */
-#define THIN 2              /* So few rows or columns are not worth packing for. */
+#define MOST_ROWS 192 /* Of an item: enough to pay for packing each block of B. */
+#define THIN 2        /* So few rows or columns are not worth packing for. */
 
 typedef struct {
     const kiln_matmul_arguments *matmul;
@@ -17,14 +17,12 @@ typedef struct {
     const float *a, *b; /* At the block's first row and first column. */
     float *c;
     int64_t row, rows, column, columns;
-    kiln_epilogue epilogue;
 } block;
 
 static block locate(const plan *p, int64_t number) {
     const kiln_matmul_arguments *m = p->matmul;
     block x = {.row = number / p->across % p->down * p->height,
-               .column = number % p->across * p->width,
-               .epilogue = m->epilogue};
+               .column = number % p->across * p->width};
     x.rows = kiln_min(p->height, m->rows - x.row);
     x.columns = kiln_min(p->width, m->columns - x.column);
     x.a = m->a + x.row * m->a_row_stride;
@@ -36,7 +34,6 @@ static block locate(const plan *p, int64_t number) {
         x.a += index * m->a_batch_strides[axis];
         x.b += index * m->b_batch_strides[axis];
         x.c += index * m->c_batch_strides[axis];
-        if (x.epilogue.residual) x.epilogue.residual += index * m->c_batch_strides[axis];
     }
     return x;
 }
@@ -52,7 +49,6 @@ static int multiply_thin(const kiln_matmul_arguments *m, const block *x) {
         for (int64_t j = 0; dots && j < x->columns; j++)
             c[j] = dot_product(a, x->b + j * m->b_column_stride, m->depth);
     }
-    kiln_epilogue_apply(&x->epilogue, x->c, m->c_stride, x->row, x->column, x->rows, x->columns);
     return 1;
 }
 
@@ -70,9 +66,8 @@ static void copy_rows(float *to, const kiln_matmul_arguments *m, const float *a,
 
 static void multiply_packed(const kiln_matmul_arguments *m, const block *x, float *copy) {
     _Alignas(KILN_ALIGNMENT) float panel[BLOCK_DEPTH * PANEL];
-    kiln_epilogue early = epilogue_for_tiles(&x->epilogue);
     kiln_strip s = {.row = x->row, .rows = x->rows, .c_stride = m->c_stride, .block = panel,
-                    .epilogue = &early};
+                    .epilogue = &(kiln_epilogue){0}};
     int64_t k = 0, block_depth = even_part(m->depth, BLOCK_DEPTH, 4);
     do {
         s.depth = kiln_min(block_depth, m->depth - k);
@@ -91,8 +86,6 @@ static void multiply_packed(const kiln_matmul_arguments *m, const block *x, floa
         }
         k += s.depth;
     } while (k < m->depth);
-    if (!epilogue_is_light(&x->epilogue))
-        kiln_epilogue_finish(&x->epilogue, x->c, m->c_stride, x->row, x->column, x->rows, x->columns);
 }
 
 static void run_blocks(const void *arguments, int64_t item, int32_t thread) {

@@ -1,8 +1,8 @@
-/* Batches of C = epilogue(A B), where both operands are known only at run time. */
+/* Batches of C = A B, where both operands are known only at run time. */
 #ifndef KILN_MATMUL_H
 #define KILN_MATMUL_H
 
-#include "epilogue.h"
+#include "kiln.h"
 
 #define KILN_BATCH_RANK 4
 
@@ -16,7 +16,6 @@ typedef struct {
     int64_t b_batch_strides[KILN_BATCH_RANK], b_step_stride, b_column_stride;
     float *c;
     int64_t c_batch_strides[KILN_BATCH_RANK], c_stride;
-    kiln_epilogue epilogue; /* Its residual has the batch strides of C. */
 } kiln_matmul_arguments;
 
 kiln_status kiln_matmul(const kiln_context *, const kiln_matmul_arguments *);

@@ -39,9 +39,8 @@ def attention(softmax: Node) -> Fuse | Refuse | None:
     if before is None or after is None:
         return None
     first, last, scores = before[0], after[-1], softmax.output
-    if softmax.attributes.get("axis", -1 if softmax.version >= 13 else 1) % scores.rank != (
-        scores.rank - 1
-    ):
+    axis = softmax.attributes.get("axis", -1 if softmax.version >= 13 else 1)
+    if axis % scores.rank != scores.rank - 1:
         return Refuse("the Softmax is not along the keys")
     if scores.dtype is not FLOAT32 or min(v.rank for v in (*first.reads, *last.reads)) < 2:
         return Refuse("its operands are not float32 matrices")
@@ -102,9 +101,9 @@ def _path_to_product(weights: Value) -> list[Node] | None:
         if test and zero and where.inputs[2] is weights and where.output.shape == weights.shape:
             path, weights = [test, where], where.output
             break
-    while (view := only_reader(weights, "Reshape")) and view.output.shape[-1:] == weights.shape[
-        -1:
-    ]:
+    while view := only_reader(weights, "Reshape"):
+        if view.output.shape[-1:] != weights.shape[-1:]:
+            break
         path, weights = [*path, view], view.output
     products = [n for n in data_readers(weights) if n.op == "MatMul" and n.inputs[0] is weights]
     return [*path, products[0]] if products else None

@@ -6,7 +6,7 @@ from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor, Unsupported
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
-from graphkiln.pipeline.graph.dtypes import INT64
+from graphkiln.pipeline.graph.dtypes import INT64, DType
 from graphkiln.pipeline.ops.attention import (
     Scoring,
     all_of,
@@ -16,10 +16,11 @@ from graphkiln.pipeline.ops.attention import (
     rotate,
     split_heads,
 )
+from graphkiln.pipeline.ops.indexing import rows_of
 from graphkiln.pipeline.ops.matmul import matmul
 from graphkiln.pipeline.ops.microsoft import DOMAIN
-from graphkiln.pipeline.ops.microsoft.transformer import rows_of
-from graphkiln.pipeline.ops.operands import with_shape
+from graphkiln.pipeline.ops.microsoft.quantised import matmul_integer_to_float
+from graphkiln.pipeline.ops.operands import slice_at, with_shape
 from graphkiln.pipeline.ops.registry import lowering
 
 
@@ -40,32 +41,72 @@ def attention(
     qkv_hidden_sizes: Sequence[Dim] = (),
     scale: float = 0.0,
     unidirectional: int = 0,
-) -> list[Tensor | None]:
+) -> list[Tensor]:
     if do_rotary or past_present_share_buffer or past_length:
         raise Unsupported("it has a rotary embedding or shares its past's buffer")
-    wide, sizes = x.dtype.wide, qkv_hidden_sizes or [weights.shape[1] // 3] * 3
-    packed = matmul(x, weights).cast(wide)
-    query, key, value = _unpacked(packed + bias.cast(wide) if bias else packed, sizes)
+    packed = matmul(x, weights).cast(x.dtype.wide)
+    packed = packed + bias.cast(packed.dtype) if bias else packed
+    settings = num_heads, mask_filter_value, scale, unidirectional
+    return _attend_packed(packed, qkv_hidden_sizes, mask, score_bias, past, x.dtype, *settings)
+
+
+@lowering("QAttention", domain=DOMAIN, widen=False)
+def quantised_attention(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    x_scale: Tensor,
+    weight_scales: Tensor,
+    mask: Tensor | None = None,
+    x_zero_point: Tensor | None = None,
+    weight_zero_points: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> list[Tensor]:
+    packed = matmul_integer_to_float(
+        x, weights, x_scale, weight_scales, x_zero_point, weight_zero_points, bias
+    )
+    settings = num_heads, mask_filter_value, scale, unidirectional
+    return _attend_packed(packed.cast(bias.dtype.wide), (), mask, None, past, bias.dtype, *settings)
+
+
+def _attend_packed(
+    packed: Tensor,
+    sizes: Sequence[Dim],
+    mask: Tensor | None,
+    score_bias: Tensor | None,
+    past: Tensor | None,
+    dtype: DType,
+    num_heads: int,
+    mask_filter_value: float,
+    scale: float,
+    unidirectional: int,
+) -> list[Tensor]:
+    """The queries, keys and values lie side by side. The past is keys on top of values."""
+    query, key, value = _unpacked(packed, sizes or [packed.shape[-1] // 3] * 3)
     if past:
-        past = with_shape(past, (2, *past.shape[1:]), "past").cast(wide)
-    pasts = [past and ir.reshape(ir.narrow(past, 0, n, 1), past.shape[1:]) for n in range(2)]
+        past = with_shape(past, (2, *past.shape[1:]), "past").cast(packed.dtype)
     y, keys, values = multi_head_attention(
         query,
         key,
         value,
         mask=mask,
-        score_bias=score_bias and score_bias.cast(wide),
-        past_key=pasts[0],
-        past_value=pasts[1],
+        score_bias=score_bias and score_bias.cast(packed.dtype),
+        past_key=past and slice_at(past, 0, 0),
+        past_value=past and slice_at(past, 0, 1),
         num_heads=num_heads,
         mask_filter_value=mask_filter_value,
         scale=scale,
         unidirectional=unidirectional,
     )
-    if sizes[1] != sizes[2]:
-        return [y.cast(x.dtype), None]
+    if key.shape != value.shape:
+        return [y.cast(dtype)]
     present = ir.concat([ir.unsqueeze(keys, 0), ir.unsqueeze(values, 0)], 0)
-    return [y.cast(x.dtype), present.cast(x.dtype)]
+    return [y.cast(dtype), present.cast(dtype)]
 
 
 def _unpacked(packed: Tensor, sizes: Sequence[Dim]) -> list[Tensor]:
@@ -233,7 +274,10 @@ def rotary_embedding(
     span = rotary_embedding_dim or 2 * cosines.shape[1]
     if is_packed_batching or scale != 1 or not isinstance(span, int):
         raise Unsupported("it is scaled, or its batch is ragged, or its tables' width is free")
-    heads = split_heads(x, num_heads or dims.typical(x.shape[2]) // max(span, 1))
+    count = num_heads or (x.shape[2] // max(span, 1) if x.rank == 3 else 0)
+    if not isinstance(count, int):
+        raise Unsupported("the number of its heads is not constant")
+    heads = split_heads(x, count)
     if not rotary_embedding_dim:
         ir.require_equal(heads.shape[3], span, "the sizes of its heads and of its tables")
     ir.require(cosines.shape[1] - span // 2, "its tables are too narrow")

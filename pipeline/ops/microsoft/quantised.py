@@ -10,6 +10,7 @@ from graphkiln.pipeline.ops.microsoft import DOMAIN
 from graphkiln.pipeline.ops.operands import as_weight
 from graphkiln.pipeline.ops.quantisation import centred, dynamic_quantize_linear, to_codes
 from graphkiln.pipeline.ops.registry import lowering
+from graphkiln.pipeline.ops.softmax import over_trailing_axes, softmax
 from graphkiln.pipeline.ops.windows import Ints
 
 
@@ -56,14 +57,10 @@ def leaky_relu(*inputs: Tensor, alpha: float = 0.01) -> Tensor:
 
 
 @lowering("QLinearSoftmax", domain=DOMAIN)
-def softmax(*inputs: Tensor, opset: int, axis: int = -1) -> Tensor:
+def quantised_softmax(*inputs: Tensor, opset: int, axis: int = -1) -> Tensor:
     x = _real(*inputs[:3])
-    first = ir.normal_axis(axis, x.rank)
-    axes = [first] if opset >= 13 else range(first, x.rank)
-    weights = ir.exp(x - ir.reduce_max(x, axes, keepdims=True))
-    return _codes(
-        weights / ir.reduce_sum(weights, axes, keepdims=True), inputs[0].dtype, *inputs[3:]
-    )
+    y = softmax(x, axis=axis) if opset >= 13 else over_trailing_axes(softmax, x, axis=axis)
+    return _codes(y, inputs[0].dtype, *inputs[3:])
 
 
 @lowering("QLinearGlobalAveragePool", domain=DOMAIN)

@@ -5,9 +5,10 @@ from graphkiln.pipeline.codegen.ir import Tensor
 from graphkiln.pipeline.graph.dtypes import FLOAT32, INT32
 from graphkiln.pipeline.ops.activations import gelu
 from graphkiln.pipeline.ops.casts import dtype_of
+from graphkiln.pipeline.ops.indexing import rows_of
 from graphkiln.pipeline.ops.matmul import matmul
 from graphkiln.pipeline.ops.microsoft import DOMAIN
-from graphkiln.pipeline.ops.normalisation import layer_normalization
+from graphkiln.pipeline.ops.normalisation import inverse_root_mean_square, layer_normalization
 from graphkiln.pipeline.ops.operands import as_weight, with_shape
 from graphkiln.pipeline.ops.registry import lowering
 
@@ -37,8 +38,7 @@ def simplified_layer_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Tensor]:
     x = x.cast(x.dtype.wide)
-    power = ir.reduce_mean(x * x, range(ir.normal_axis(axis, x.rank), x.rank), keepdims=True)
-    inverse = 1 / ir.sqrt(power + epsilon)
+    inverse = inverse_root_mean_square(x, axis, epsilon)
     y = x * inverse * ir.broadcast_to(scale.cast(x.dtype), x.shape)
     return [y.cast(scale.dtype), inverse.cast(dtype_of(stash_type))]
 
@@ -96,13 +96,6 @@ def embed_layer_normalization(
     flags = ir.equal(with_shape(mask, ids.shape, "mask"), 1) if mask else None
     counts = ir.reduce_sum(flags.cast(INT32), 1) if flags else ir.full([batch], 0, INT32)
     return [y.cast(dtype), counts, total.cast(dtype)]
-
-
-def rows_of(table: Tensor, rows: Tensor) -> Tensor:
-    """Look up rows of a matrix. Unlike Gather's, their numbers may not be negative."""
-    count, width = table.shape
-    ir.require_all((rows >= 0) & (rows < count), f"an index is outside a table of {count} rows")
-    return ir.Map((*rows.shape, width), lambda *i: table[ir.lookup(rows[i[:-1]], count), i[-1]])
 
 
 @lowering("FusedMatMul", "TransposeMatMul", domain=DOMAIN, widen=False)

@@ -98,6 +98,37 @@ def test_activations_are_rounded_to_bytes_where_the_node_allows_it(block, depth)
         assert np.isnan(rounded.run({"a": extremes})["symmetric"][:2]).all()
 
 
+@pytest.mark.parametrize("per_column", [False, True])
+def test_a_dynamically_quantised_lstm(per_column):
+    shape = (2, 80) if per_column else (2,)
+    model = contrib_model(
+        "float[t,n,12] x",
+        """y, h, c = ms.DynamicQuantizeLSTM<hidden_size=20, direction="bidirectional">"""
+        """(x, w, r, bias, "", "", "", "", scales, zeros, scales, zeros)""",
+        w=codes(np.int8, 2, 12, 80) // 2,  # ONNX Runtime's own sums of larger ones may saturate.
+        r=codes(np.int8, 2, 20, 80) // 2,
+        bias=normal(2, 160),
+        scales=(abs(normal(*shape)) + 1) / 400,
+        zeros=np.zeros(shape, np.int8),
+    )
+    gear = check(model, {"x": normal(5, 1, 12)}, {"x": normal(2, 3, 12)}, tolerance=2e-3)
+    assert kernels(gear).count("integer_gemm") == 4
+
+
+def test_quantised_attention():
+    model = contrib_model(
+        "uint8[n,t,16] x, int32[n] ends",
+        "y = ms.QAttention<num_heads=2>(x, w, bias, 0.01, scales, ends, z, zeros)",
+        w=codes(np.uint8, 16, 48),
+        bias=normal(48),
+        scales=abs(normal(48)) / 100,
+        z=np.uint8(120),
+        zeros=np.arange(100, 148, dtype=np.uint8),
+    )
+    gear = check(model, {"x": codes(np.uint8, 2, 7, 16), "ends": np.int32([7, 3])})
+    assert {"integer_gemm", "attention"} <= set(kernels(gear))
+
+
 def test_gather_of_blocks():
     model = contrib_model(
         "int64[n,2] ids",
