@@ -5,6 +5,7 @@
 #include "integer_gemm.h"
 #include "integers.h"
 #include "strip.h"
+#include "wide.h"
 
 #define HEIGHT (TILE_ROWS - 2) /* The products need registers of their own. */
 #define MOST_ROWS 160          /* Of an item. */
@@ -24,6 +25,7 @@ typedef struct {
     float *ranges;         /* The least and the greatest element of each span. */
     int64_t span_rows, height, width, across;
     float scale, zero_point;
+    kiln_epilogue light;
 } plan;
 
 /* ---- Preparing A ---- */
@@ -255,11 +257,14 @@ KILN_INLINE void run_tile(int rows, const plan *p, strip *s, int64_t row) {
     }
     TILE_EACH(rows, r, v) t.sums[r][v] = __builtin_convertvector(sums[r][v], vector) * s->scales[v];
     TILE_EACH(rows, r, v) t.sums[r][v] += s->biases[v]; /* Rounded apart, as the operators do. */
-    if (g->codes.wanted)
+    if (g->codes.wanted) {
         store_codes(&t, rows, &g->codes, (uint8_t *)g->c + place, g->c_stride, s->columns);
-    else
-        tile_finish(&t, rows, &g->epilogue, (float *)g->c + place, g->c_stride, row, s->column,
-                    s->columns);
+        return;
+    }
+    const float *residual = p->light.residual;
+    if (residual) residual += row * p->light.residual_stride + s->column;
+    tile_finish_lightly(&t, rows, &p->light, (float *)g->c + place, g->c_stride, residual,
+                        s->columns);
 }
 
 static void load_columns(const plan *p, strip *s) {
@@ -294,19 +299,27 @@ static void run_panel(const plan *p, int64_t first, int64_t end, int64_t column)
 
 static void run_block(const void *arguments, int64_t item, int32_t thread) {
     const plan *p = arguments;
-    int64_t row = item / p->across * p->height, column = item % p->across * p->width;
-    for (int64_t end = kiln_min(p->gemm->columns, column + p->width); column < end; column += PANEL)
-        run_panel(p, row, kiln_min(p->gemm->rows, row + p->height), column);
+    const kiln_integer_gemm_arguments *g = p->gemm;
+    const int64_t row = item / p->across * p->height, column = item % p->across * p->width;
+    const int64_t rows = kiln_min(p->height, g->rows - row);
+    const int64_t columns = kiln_min(p->width, g->columns - column);
+    for (int64_t done = 0; done < columns; done += PANEL)
+        run_panel(p, row, row + rows, column + done);
+    if (!epilogue_is_light(&g->epilogue))
+        kiln_epilogue_finish(&g->epilogue, (float *)g->c + row * g->c_stride + column, g->c_stride,
+                             row, column, rows, columns);
 }
 
 kiln_status kiln_integer_gemm(const kiln_context *context, const kiln_integer_gemm_arguments *g) {
     if (g->rows == 0 || g->columns == 0) return KILN_OK;
     plan p = {g, .in_words = g->step_kinds[0] == KILN_WORD_STEPS};
     p.steps = kiln_round_up(g->depth, 8) / (p.in_words ? 2 : 4);
+    p.light = epilogue_for_tiles(&g->epilogue);
     kiln_status status = prepare(context, &p);
     if (status != KILN_OK) return status;
     p.height = even_part(g->rows, MOST_ROWS, HEIGHT);
-    p.width = kiln_divide_up(ITEM_PRODUCTS, p.height * kiln_max(g->depth, 8) * PANEL) * PANEL;
+    p.width = kiln_divide_up(ITEM_PRODUCTS, p.height * kiln_max(g->depth, 8));
+    p.width = kiln_round_up(p.width, WIDE_LANES); /* Whole panels, and what activations like. */
     p.across = kiln_divide_up(g->columns, p.width);
     kiln_parallel_for(context, run_block, &p, kiln_divide_up(g->rows, p.height) * p.across);
     return KILN_OK;
