@@ -7,10 +7,9 @@
 #include "strip.h"
 #include "wide.h"
 
-#define HEIGHT (TILE_ROWS - 2) /* The products need registers of their own. */
-#define MOST_ROWS 160          /* Of an item. */
-#define SPAN 16384             /* Elements of A that one item prepares. */
-#define SHORT_ROW 512          /* Up to this depth, rows of codes are prepared as one run. */
+#define MOST_ROWS 160 /* Of an item. */
+#define SPAN 16384    /* Elements of A that one item prepares. */
+#define SHORT_ROW 512 /* Up to this depth, rows of codes are prepared as one run. */
 
 typedef int8_t narrow_words __attribute__((ext_vector_type(2 * LANES), aligned(1)));
 typedef uint8_t narrow_vector __attribute__((ext_vector_type(LANES), aligned(1)));
@@ -143,6 +142,8 @@ typedef struct {
 
 typedef int_vector tile_sums[TILE_ROWS][TILE_VECTORS];
 
+/* Products of bytes need registers of their own. */
+KILN_INLINE int tile_rows(int in_words) { return in_words ? TILE_ROWS : TILE_ROWS - 2; }
 KILN_INLINE int64_t step_bytes(int in_words) { return in_words ? 2 * PANEL : 4 * PANEL; }
 
 KILN_INLINE void run_step(int in_words, int rows, tile_sums sums, const step *a, int64_t stride,
@@ -237,16 +238,17 @@ KILN_INLINE void store_codes(const tile *t, int rows, const kiln_codes *codes, u
     if (columns < PANEL) copy_rows(to, stride, (uint8_t *)part, rows, columns);
 }
 
-KILN_INLINE void run_tile(int rows, const plan *p, strip *s, int64_t row) {
+KILN_INLINE void run_tile(int in_words, int rows, const plan *p, strip *s, int64_t row) {
     const kiln_integer_gemm_arguments *g = p->gemm;
     tile_sums sums;
     TILE_EACH(rows, r, v) sums[r][v] = s->starts[v];
     const step *a = p->a + row * p->stride;
-    switch (g->step_kinds[(uint64_t)s->column / PANEL]) {
-    case KILN_DOUBLE_STEPS: run_depth(KILN_DOUBLE_STEPS, rows, sums, p, s, a); break;
-    case KILN_BYTE_STEPS: run_depth(KILN_BYTE_STEPS, rows, sums, p, s, a); break;
-    default: run_depth(KILN_WORD_STEPS, rows, sums, p, s, a);
-    }
+    if (in_words)
+        run_depth(KILN_WORD_STEPS, rows, sums, p, s, a);
+    else if (g->step_kinds[(uint64_t)s->column / PANEL] == KILN_DOUBLE_STEPS)
+        run_depth(KILN_DOUBLE_STEPS, rows, sums, p, s, a);
+    else
+        run_depth(KILN_BYTE_STEPS, rows, sums, p, s, a);
 
     tile t;
     const int64_t place = row * g->c_stride + s->column;
@@ -267,6 +269,13 @@ KILN_INLINE void run_tile(int rows, const plan *p, strip *s, int64_t row) {
                         s->columns);
 }
 
+KILN_INLINE void run_tiles(int in_words, const plan *p, strip *s, int64_t row, int64_t end) {
+    const int rows = tile_rows(in_words);
+    for (; row + rows <= end; row += rows) run_tile(in_words, rows, p, s, row);
+    for (; row + 2 <= end; row += 2) run_tile(in_words, 2, p, s, row);
+    if (row < end) run_tile(in_words, 1, p, s, row);
+}
+
 static void load_columns(const plan *p, strip *s) {
     const kiln_integer_gemm_arguments *g = p->gemm;
     for (int v = 0; v < TILE_VECTORS; v++) {
@@ -283,18 +292,19 @@ static void run_panel(const plan *p, int64_t first, int64_t end, int64_t column)
     const kiln_integer_gemm_arguments *g = p->gemm;
     const int64_t panel = column / PANEL, start = g->repeat_starts[panel];
     const int64_t size = step_bytes(p->in_words);
+    const int64_t tiles = kiln_divide_up(end - first, tile_rows(p->in_words));
     strip s = {.weights = g->weights + (panel * p->steps + start) * size,
                .repeats = g->repeats + start,
                .repeat_count = g->repeat_starts[panel + 1] - start,
                .column = column,
                .columns = g->columns - column,
-               .pace = kiln_divide_up(2 * size, kiln_divide_up(end - first, HEIGHT))};
+               .pace = kiln_divide_up(2 * size, tiles)};
     s.ahead = s.weights + (p->steps + s.repeat_count) * size;
     load_columns(p, &s);
-    int64_t row = first;
-    for (; row + HEIGHT <= end; row += HEIGHT) run_tile(HEIGHT, p, &s, row);
-    for (; row + 2 <= end; row += 2) run_tile(2, p, &s, row);
-    if (row < end) run_tile(1, p, &s, row);
+    if (p->in_words)
+        run_tiles(1, p, &s, first, end);
+    else
+        run_tiles(0, p, &s, first, end);
 }
 
 static void run_block(const void *arguments, int64_t item, int32_t thread) {
@@ -317,7 +327,7 @@ kiln_status kiln_integer_gemm(const kiln_context *context, const kiln_integer_ge
     p.light = epilogue_for_tiles(&g->epilogue);
     kiln_status status = prepare(context, &p);
     if (status != KILN_OK) return status;
-    p.height = even_part(g->rows, MOST_ROWS, HEIGHT);
+    p.height = even_part(g->rows, MOST_ROWS, tile_rows(p.in_words));
     p.width = kiln_divide_up(ITEM_PRODUCTS, p.height * kiln_max(g->depth, 8));
     p.width = kiln_round_up(p.width, WIDE_LANES); /* Whole panels, and what activations like. */
     p.across = kiln_divide_up(g->columns, p.width);
