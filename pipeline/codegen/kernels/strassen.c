@@ -63,16 +63,6 @@ KILN_INLINE vector load_operand(int subtracts, operand b, int64_t at) {
     return x;
 }
 
-/* sum + x y, in the order written. Left to itself, clang spills a tile that also subtracts. */
-KILN_INLINE vector accumulate(vector sum, vector x, vector y) {
-#if defined(__FMA__) && LANES == 8
-    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(x), "x"(y));
-    return sum;
-#else
-    return sum + x * y;
-#endif
-}
-
 KILN_INLINE void multiply_tile(int rows, int subtracts, band_state *s, const float *a, operand b,
                                float *sums) {
     const char *ahead = s->ahead;
@@ -82,13 +72,12 @@ KILN_INLINE void multiply_tile(int rows, int subtracts, band_state *s, const flo
     tile_clear(&t, rows);
     _Pragma("nounroll") do {
         __builtin_prefetch(ahead, 0, 2);
+        const float *left[TILE_ROWS];
+        KILN_UNROLL for (int r = 0; r < rows; r++) left[r] = a + r * STEP;
         KILN_UNROLL for (int k = 0; k < STEP; k++) {
             vector weights[TILE_VECTORS];
             TILE_EACH(1, r, v) weights[v] = load_operand(subtracts, b, k * PANEL + v * LANES);
-            KILN_UNROLL for (int r = 0; r < rows; r++) {
-                vector x = a[r * STEP + k];
-                TILE_EACH(1, one, v) t.sums[r][v] = accumulate(t.sums[r][v], x, weights[v]);
-            }
+            tile_accumulate(&t, rows, left, k, weights);
         }
         a += rows * STEP, b.block += STEP * PANEL, ahead += pace;
         if (subtracts) b.subtrahend += STEP * PANEL, b.difference += STEP * PANEL;

@@ -10,6 +10,7 @@
 
 #define PANEL (LANES * TILE_VECTORS)
 #define LINE_FLOATS 16 /* In a cache line. */
+#define LINE_BYTES 64
 
 typedef struct {
     vector sums[TILE_ROWS][TILE_VECTORS];
@@ -90,11 +91,39 @@ KILN_INLINE void tile_begin(tile *t, int rows, const kiln_epilogue *epilogue, in
     }
 }
 
+/* Keeps a row's products in their place. Left to itself, clang loads so far ahead that it spills. */
+KILN_INLINE void end_row(vector *sums) {
+#if defined(__aarch64__) && LANES == 4
+    TILE_EACH(1, r, v) __asm__ volatile("" : "+w"(sums[v]));
+#elif defined(__AVX__) && LANES == 8
+    TILE_EACH(1, r, v) __asm__ volatile("" : "+x"(sums[v]));
+#endif
+}
+
+/* sums[r][c] += left[r][k] * right[c] */
+KILN_INLINE void tile_accumulate(tile *t, int rows, const float *const *left, int64_t k,
+                                 const vector *right) {
+    KILN_UNROLL for (int r = 0; r < rows; r++) {
+        float x = left[r][k];
+        TILE_EACH(1, one, v) t->sums[r][v] += x * right[v];
+        end_row(t->sums[r]);
+    }
+}
+
+KILN_INLINE void tile_step(tile *t, int rows, const float *const *left, int64_t k,
+                           const float *panel_row) {
+    vector right[TILE_VECTORS];
+    TILE_EACH(1, r, v) right[v] = vector_load(panel_row + v * LANES);
+    tile_accumulate(t, rows, left, k, right);
+}
+
 /* A constant number of steps, on a left operand whose strides are constants too. */
 KILN_INLINE void tile_steps(tile *t, int rows, const float *left, int row_stride, int step_stride,
                             const float *panel, int steps) {
-    KILN_UNROLL for (int k = 0; k < steps; k++, left += step_stride, panel += PANEL)
-        TILE_EACH(rows, r, v) t->sums[r][v] += left[r * row_stride] * vector_load(panel + v * LANES);
+    const float *starts[TILE_ROWS];
+    KILN_UNROLL for (int r = 0; r < rows; r++) starts[r] = left + r * row_stride;
+    KILN_UNROLL for (int k = 0; k < steps; k++)
+        tile_step(t, rows, starts, k * step_stride, panel + k * PANEL);
 }
 
 /* Asks for memory to be brought into the second-level cache: `turns` times in every four steps,
@@ -103,44 +132,60 @@ KILN_INLINE void tile_steps(tile *t, int rows, const float *left, int row_stride
 typedef struct {
     const char *next;
     int64_t pace;
-    int turns; /* A constant. */
+    int turns; /* A constant, 1 or 2. */
 } tile_prefetcher;
 
-#define LINE_BYTES 64
+/* The steps in a round of a tile's loop. Lower tiles are too rare to be worth the room. */
+#define ROUND_STEPS(rows) ((rows) == TILE_ROWS ? 8 : 4)
 
-KILN_INLINE void tile_step(tile *t, int rows, const float *const *left, int64_t k,
-                           const float *panel_row) {
-    TILE_EACH(rows, r, v) t->sums[r][v] += left[r][k] * vector_load(panel_row + v * LANES);
+KILN_INLINE void tile_round(tile *t, int rows, const float *const *left, int64_t k,
+                            const float *panel, tile_prefetcher *ahead) {
+    if (ahead) {
+        int turns = ahead->turns * ROUND_STEPS(rows) / 4;
+        KILN_UNROLL for (int i = 0; i < 4; i++)
+            if (i < turns) __builtin_prefetch(ahead->next + i * ahead->pace, 0, 2);
+        ahead->next += turns * ahead->pace;
+    }
+    KILN_UNROLL for (int u = 0; u < ROUND_STEPS(rows); u++)
+        tile_step(t, rows, left, k + u, panel + u * PANEL);
 }
 
 /* sums[r][c] += left[r][k] * panel[k][c] for each k below `depth`. `ahead` may be a constant null. */
 KILN_INLINE void tile_multiply_rows(tile *t, int rows, const float *const *left, const float *panel,
                                     int64_t depth, tile_prefetcher *ahead) {
-    const int steps = rows == TILE_ROWS ? 8 : 4; /* Lower tiles are too rare to be worth the room. */
+    const int steps = ROUND_STEPS(rows);
     int64_t k = 0;
-    _Pragma("nounroll") for (; k < (depth & -steps); k += steps, panel += steps * PANEL) {
-        if (ahead) {
-            int turns = ahead->turns * steps / 4;
-            KILN_UNROLL for (int i = 0; i < 4; i++)
-                if (i < turns) __builtin_prefetch(ahead->next + i * ahead->pace, 0, 2);
-            ahead->next += turns * ahead->pace;
-        }
-        KILN_UNROLL for (int u = 0; u < steps; u++)
-            tile_step(t, rows, left, k + u, panel + u * PANEL);
-    }
+    _Pragma("nounroll") for (; k < (depth & -steps); k += steps, panel += steps * PANEL)
+        tile_round(t, rows, left, k, panel, ahead);
     _Pragma("nounroll") for (; k < depth; k++, panel += PANEL) tile_step(t, rows, left, k, panel);
 }
 
-/* The same for rows that lie `stride` apart. */
-KILN_INLINE void tile_multiply(tile *t, int rows, const float *left, int64_t stride,
-                               const float *panel, int64_t depth, tile_prefetcher *ahead) {
-    const float *starts[TILE_ROWS];
-    KILN_UNROLL for (int r = 0; r < rows; r++, left += stride) {
-        starts[r] = left;
-        /* Where each row can have a register, this stops clang from working it out anew. */
-        if (TILE_ROWS <= 6) __asm__("" : "+r"(starts[r]));
+/* Finds the rows, and moves them on. An x86 address reaches three rows from one register, but only
+ * if clang cannot see where that register came from. */
+KILN_INLINE void take_rows(int rows, const float **thirds, int64_t stride, int steps,
+                           const float **left) {
+    KILN_UNROLL for (int r = 0; r < rows; r++) {
+        if (r % 3 == 0) __asm__("" : "+r"(thirds[r / 3]));
+        left[r] = thirds[r / 3] + r % 3 * stride;
     }
-    tile_multiply_rows(t, rows, starts, panel, depth, ahead);
+    KILN_UNROLL for (int r = 0; r < rows; r += 3) thirds[r / 3] += steps;
+}
+
+/* The same for rows that lie `stride` apart. */
+KILN_INLINE void tile_multiply(tile *t, int rows, const float *first, int64_t stride,
+                               const float *panel, int64_t depth, tile_prefetcher *ahead) {
+    const int steps = ROUND_STEPS(rows);
+    const float *thirds[(TILE_ROWS + 2) / 3], *left[TILE_ROWS], *end = panel + depth * PANEL;
+    KILN_UNROLL for (int r = 0; r < rows; r += 3) thirds[r / 3] = first + r * stride;
+    const float *rounds_end = panel + (depth & -steps) * PANEL;
+    _Pragma("nounroll") for (; panel != rounds_end; panel += steps * PANEL) {
+        take_rows(rows, thirds, stride, steps, left);
+        tile_round(t, rows, left, 0, panel, ahead);
+    }
+    _Pragma("nounroll") for (; panel != end; panel += PANEL) {
+        take_rows(rows, thirds, stride, 1, left);
+        tile_step(t, rows, left, 0, panel);
+    }
 }
 
 /* Adds the residual, unless it is null, applies a light epilogue's activation and stores the tile. */
