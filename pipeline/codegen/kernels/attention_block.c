@@ -62,7 +62,8 @@ static void pack_masks(const head *h, const query_panel *q, key_block *b) {
         for (int64_t row = 0; row < (s.row ? q->count : 1); row++) {
             const uint8_t *keep = h->keep + (q->first + row) * s.row + b->first * s.column;
             float *restrict to = b->scores + row * KEY_BLOCK;
-            for (int64_t key = 0; key < keys; key++) to[key] = (keep[key * s.column] == 0) == inverted;
+            for (int64_t key = 0; key < keys; key++)
+                to[key] = (keep[key * s.column] == 0) == inverted;
         }
         pack_mask(b->keep, b->scores, s.row ? KEY_BLOCK : 0, 1, q->count, keys);
     }
@@ -106,7 +107,8 @@ KILN_INLINE void score_tile(int rows, const head *h, const query_panel *q, key_b
                             int64_t key, vector *largest) {
     const kiln_attention_arguments *a = h->a;
     int64_t depth = packed_depth(a), at = key * PANEL;
-    const float *keys = b->keys + key * depth, *queries = q->queries, *end = queries + depth * PANEL;
+    const float *keys = b->keys + key * depth;
+    const float *queries = q->queries, *end = queries + depth * PANEL;
     tile t;
     tile_clear(&t, rows);
     _Pragma("nounroll") for (; queries != end; queries += STEP * PANEL, keys += rows * STEP)

@@ -39,11 +39,13 @@ typedef struct {
 KILN_INLINE void prefetch_tile(int rows, const float *first, int64_t stride) {
     first += SHORT_BLOCK_PIXELS * stride;
     KILN_UNROLL for (int r = 0; r < rows; r++, first += stride)
-        KILN_UNROLL for (int f = 0; f < PANEL; f += LINE_FLOATS) __builtin_prefetch(first + f, 0, 2);
+        KILN_UNROLL for (int f = 0; f < PANEL; f += LINE_FLOATS)
+            __builtin_prefetch(first + f, 0, 2);
 }
 
-/* `columns` is a constant where that can spare the masks. */
-KILN_INLINE void convolve_tile(int rows, int pointwise, int vectors, int64_t columns, panel_pass *p) {
+/* All but `p` are constants where they can be. Only the first `vectors` are computed. */
+KILN_INLINE void convolve_tile(int rows, int pointwise, int vectors, int64_t columns,
+                               panel_pass *p) {
     kiln_epilogue *e = &p->epilogue;
     if (p->streams) {
         prefetch_tile(rows, p->output, p->output_stride);
@@ -76,10 +78,11 @@ KILN_INLINE void convolve_whole_tiles(int pointwise, int vectors, int64_t column
 
 /* Each of the first panels prefetches a part of the inputs, as much as its tiles have time for. */
 static int64_t input_lead(const convolution_plan *plan, int64_t panel) {
+    if (!plan->resident || plan->a->window.ring) return 0;
     const kiln_axis *width = &plan->a->window.width;
     int64_t step = width->stride * width->pitch;
     int64_t start = panel * width->taps * (plan->a->channels / 4) * LINE_FLOATS;
-    return plan->resident && !plan->a->window.ring && start < TILE_ROWS * step ? SHORT_BLOCK_PIXELS * step + start : 0;
+    return start < TILE_ROWS * step ? SHORT_BLOCK_PIXELS * step + start : 0;
 }
 
 KILN_INLINE panel_pass start_pass(const convolution_plan *plan, int64_t number, int64_t group,
@@ -173,7 +176,8 @@ static convolution_plan plan_blocks(const kiln_convolution_arguments *a, window_
     };
     plan.resident = plan.panels * PANEL * plan.taps * a->channels <= MOST_RESIDENT_FLOATS;
     plan.streams = plan.resident && !cached;
-    plan.blocks = kiln_divide_up(plan.pixels, plan.streams ? SHORT_BLOCK_PIXELS : MOST_TABLE_PIXELS);
+    int64_t block_pixels = plan.streams ? SHORT_BLOCK_PIXELS : MOST_TABLE_PIXELS;
+    plan.blocks = kiln_divide_up(plan.pixels, block_pixels);
     int64_t tiles = kiln_divide_up(plan.pixels, plan.blocks * TILE_ROWS);
     plan.weights_pace =
         kiln_min(LINE_BYTES, kiln_divide_up(4 * PANEL * sizeof(float), tiles));

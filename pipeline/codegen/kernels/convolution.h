@@ -28,7 +28,8 @@ kiln_status kiln_convolution(const kiln_context *, const kiln_convolution_argume
 
 /* What this kernel or the depthwise one needs on each thread: a table, and a spare pixel. */
 KILN_INLINE int64_t thread_bytes(const kiln_convolution_arguments *a) {
-    return MOST_TABLE_PIXELS * window_taps(&a->window) * sizeof(float *) + a->groups * sizeof(float);
+    int64_t entries = MOST_TABLE_PIXELS * window_taps(&a->window);
+    return entries * sizeof(float *) + a->groups * sizeof(float);
 }
 
 /* The same on this thread alone, for at least one pixel, with the scratch's first part. */

@@ -114,10 +114,13 @@ KILN_INLINE void convolve_runs(int across, int step, const depthwise_plan *plan,
     for (; run < end; run++) {
         int pixels = kiln_min(RUN, width - at.x);
         float *output = a->output + pixel * stride;
-        KILN_UNROLL for (int r = 0; r < RUN; r++) outputs[r] = r < pixels ? output + r * stride : spare;
+        KILN_UNROLL for (int r = 0; r < RUN; r++)
+            outputs[r] = r < pixels ? output + r * stride : spare;
         locate_run(across, step, plan, at, table);
-        KILN_UNROLL for (int i = 0; i < step; i++) /* The upper rows are in the cache already. */
-            s.next_inputs[i] = table[kiln_max(0, s.rows - 1 - i) * SPAN(across, step) + across - 1] + lead;
+        KILN_UNROLL for (int i = 0; i < step; i++) { /* The upper rows are in the cache already. */
+            int64_t row = kiln_max(0, s.rows - 1 - i);
+            s.next_inputs[i] = table[row * SPAN(across, step) + across - 1] + lead;
+        }
         s.next_output = output + RUN * stride;
         s.weights = a->weights;
         int64_t c = 0;

@@ -51,7 +51,8 @@ KILN_INLINE void prefetch_results(band_state *s) {
         KILN_UNROLL for (int f = 0; f < WIDTH; f += LINE_FLOATS) {
             int64_t at = s->column + f;
             __builtin_prefetch(g->c + s->row * g->c_stride + at, 0, 2);
-            if (e->residual) __builtin_prefetch(e->residual + s->row * e->residual_stride + at, 0, 2);
+            if (e->residual)
+                __builtin_prefetch(e->residual + s->row * e->residual_stride + at, 0, 2);
         }
     }
 }

@@ -93,7 +93,8 @@ void kiln_strassen_pack(const strassen_plan *p, int64_t band, line *lines, float
 KILN_INLINE void combine(const float *sums, vector results[2][VECTORS]) {
     KILN_UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
         vector m[PRODUCTS];
-        KILN_UNROLL for (int i = 0; i < PRODUCTS; i++) m[i] = vector_load(sums + i * PANEL + v * LANES);
+        KILN_UNROLL for (int i = 0; i < PRODUCTS; i++)
+            m[i] = vector_load(sums + i * PANEL + v * LANES);
         vector shared = m[0] + m[2], lower = shared + m[5];
         results[0][v] = m[0] + m[4];
         results[0][TILE_VECTORS + v] = shared + m[1] + m[6];

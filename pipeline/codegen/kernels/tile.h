@@ -91,7 +91,7 @@ KILN_INLINE void tile_begin(tile *t, int rows, const kiln_epilogue *epilogue, in
     }
 }
 
-/* Keeps a row's products in their place. Left to itself, clang loads so far ahead that it spills. */
+/* Keeps a row's products in place: clang would load so far ahead that it spills the sums. */
 KILN_INLINE void end_row(vector *sums) {
 #if defined(__aarch64__) && LANES == 4
     TILE_EACH(1, r, v) __asm__ volatile("" : "+w"(sums[v]));
@@ -150,7 +150,7 @@ KILN_INLINE void tile_round(tile *t, int rows, const float *const *left, int64_t
         tile_step(t, rows, left, k + u, panel + u * PANEL);
 }
 
-/* sums[r][c] += left[r][k] * panel[k][c] for each k below `depth`. `ahead` may be a constant null. */
+/* sums[r][c] += left[r][k] * panel[k][c] for each k below `depth`. `ahead` may be null. */
 KILN_INLINE void tile_multiply_rows(tile *t, int rows, const float *const *left, const float *panel,
                                     int64_t depth, tile_prefetcher *ahead) {
     const int steps = ROUND_STEPS(rows);
@@ -188,14 +188,15 @@ KILN_INLINE void tile_multiply(tile *t, int rows, const float *first, int64_t st
     }
 }
 
-/* Adds the residual, unless it is null, applies a light epilogue's activation and stores the tile. */
+/* Adds the residual unless it is null, applies a light activation, and stores the tile. */
 KILN_INLINE void tile_finish_lightly(tile *t, int rows, const kiln_epilogue *light, float *to,
                                      int64_t stride, const float *residual, int64_t columns) {
     if (residual) tile_add(t, rows, residual, light->residual_stride, columns);
     if (light->activation == KILN_RELU) {
         TILE_EACH(rows, r, v) t->sums[r][v] = vector_max(vector_splat(0), t->sums[r][v]);
     } else if (light->activation == KILN_CLIP) {
-        TILE_EACH(rows, r, v) t->sums[r][v] = vector_clamp(t->sums[r][v], light->alpha, light->beta);
+        TILE_EACH(rows, r, v)
+        t->sums[r][v] = vector_clamp(t->sums[r][v], light->alpha, light->beta);
     }
     tile_store(t, rows, to, stride, columns);
 }
@@ -205,7 +206,8 @@ KILN_INLINE void tile_finish_lightly(tile *t, int rows, const kiln_epilogue *lig
 KILN_INLINE void tile_finish(tile *t, int rows, const kiln_epilogue *epilogue, float *to,
                              int64_t stride, int64_t row, int64_t column, int64_t columns) {
     kiln_epilogue early = epilogue_for_tiles(epilogue);
-    const float *residual = early.residual ? early.residual + row * early.residual_stride + column : 0;
+    const float *residual = early.residual;
+    if (residual) residual += row * early.residual_stride + column;
     tile_finish_lightly(t, rows, &early, to, stride, residual, columns);
     if (!epilogue_is_light(epilogue))
         kiln_epilogue_finish(epilogue, to, stride, row, column, rows, kiln_min(columns, PANEL));

@@ -21,7 +21,8 @@ KILN_INLINE void locate_run(const kiln_window *window, const float *input, const
         int64_t y = axis_input(height, at->y, 0);
         for (int64_t j = 0; j < height->taps; j++, y += height->dilation) {
             int inside = axis_holds(depth, z) && axis_holds(height, y);
-            const float *line = inside ? image + z * depth->pitch + window_line(window, y) : padding;
+            const float *line =
+                inside ? image + z * depth->pitch + window_line(window, y) : padding;
             int64_t pitch = inside ? width->pitch : 0;
             int64_t x = axis_input(width, at->x, 0);
             _Pragma("nounroll") for (int64_t k = 0; k < width->taps; k++) {
