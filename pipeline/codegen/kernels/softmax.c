@@ -1,6 +1,7 @@
 /* Each pass ends with a vector that overlaps the one before it, so nothing is loaded or stored
  * under a mask. That vector is loaded first, since the result may be overwriting the row. */
 #include "softmax.h"
+#include "scalar.h"
 #include "vector.h"
 
 enum {
@@ -23,6 +24,12 @@ KILN_INLINE vector lifted_exp(vector gap) {
     vector p = (0.00132647273f * r + 0.00967151299f) * r + 0.0555073358f;
     p = ((p * r + 0.240222424f) * r + 0.693147004f) * r + 1.0f;
     return p * (vector)((int_vector)shifted << 23);
+}
+
+/* The ratio undoes the rounding of 1 + x. */
+KILN_INLINE float log_of_one_plus(float x) {
+    float rounded = 1 + x;
+    return rounded == 1 ? x : kiln_logf(rounded) * (x / (rounded - 1));
 }
 
 /* It passes NaN over, which then spreads from the sum to the whole row. */
@@ -73,7 +80,7 @@ KILN_INLINE float add_terms(int logarithmic, const float *x, float *y, int64_t l
     total += vector_sum(sum);
     if (!logarithmic) return 1 / (float)total;
     ties += unseen & last_ties;
-    return __builtin_log1pf(total / (1LL << LIFT) + (__builtin_reduce_add(ties) - 1));
+    return log_of_one_plus(total / (1LL << LIFT) + (__builtin_reduce_add(ties) - 1));
 }
 
 KILN_INLINE void finish(int logarithmic, const float *x, float *y, int64_t length, float peak,
