@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field, replace
 
-from graphkiln.pipeline.codegen.packing.epilogue import Epilogue
+from graphkiln.pipeline.codegen.packing.epilogue import Activation, Epilogue
 from graphkiln.pipeline.fusion.activations import match_activation
 from graphkiln.pipeline.fusion.rule import is_large_shift, only_reader
 from graphkiln.pipeline.graph.model import Node, Value
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+
+_BIASED_GELUS = {"BiasGelu": Activation.GELU, "FastGelu": Activation.GELU_TANH}
 
 
 @dataclass
@@ -30,6 +32,8 @@ def match_tail(
     are followed too. `bias` and `residual` say whether the kernel still has room for each.
     """
     tail = Tail(value)
+    if bias and channel_axis == -1 and (gelu := _biased_gelu(value)):
+        return gelu
     if bias and (found := _addition(tail, channel_axis, per_channel=True)):
         tail.bias = _advance(tail, *found)
     if residual and (found := _addition(tail, channel_axis, per_channel=False)):
@@ -49,6 +53,15 @@ def is_per_channel(term: Value, result: Value, channel_axis: int) -> bool:
     """Tell whether a value broadcasts against a result as one element for each channel."""
     wanted = (result.shape[channel_axis], *[1] * (-channel_axis - 1))
     return term.shape == (*[1] * (term.rank - len(wanted)), *wanted)
+
+
+def _biased_gelu(value: Value) -> Tail | None:
+    """ONNX Runtime's optimiser joins a bias and a GELU in one node."""
+    node = only_reader(value, *_BIASED_GELUS)
+    bias = node.optional_input(1) if node else None
+    if node is None or bias is None or bias is value or node.input(0) is not value:
+        return None
+    return Tail(node.output, [node], bias, epilogue=Epilogue(_BIASED_GELUS[node.op]))
 
 
 def _advance(tail: Tail, nodes: list[Node], term: Value) -> Value:

@@ -1,12 +1,14 @@
 """Operators on bytes. A quantised operand is three inputs: its codes, a scale and a zero point."""
 
+from typing import Any
+
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor
 from graphkiln.pipeline.graph.dtypes import FLOAT32, DType
 from graphkiln.pipeline.ops import activations, pooling
 from graphkiln.pipeline.ops.linear import Part, integer_linear
 from graphkiln.pipeline.ops.matmul import matmul_integer
-from graphkiln.pipeline.ops.microsoft import DOMAIN
+from graphkiln.pipeline.ops.microsoft import DOMAIN, transformer
 from graphkiln.pipeline.ops.operands import as_weight
 from graphkiln.pipeline.ops.quantisation import centred, dynamic_quantize_linear, to_codes
 from graphkiln.pipeline.ops.registry import lowering
@@ -92,6 +94,18 @@ def average_pool(
         strides=strides,
     )
     return _codes(ir.move_axis(y, 1, channels), inputs[0].dtype, *inputs[3:])
+
+
+@lowering("QEmbedLayerNormalization", domain=DOMAIN)
+def embed_layer_normalization(
+    ids: Tensor, segments: Tensor | None, *others: Any, epsilon: float = 1e-12
+) -> list[Tensor]:
+    """Five tables of codes come before the mask, and then their scales and their zero points."""
+    operands = zip(others[:5], others[6:11], others[11:], strict=True)
+    words, positions, kinds, scale, shift = (x[0] and _real(*x) for x in operands)
+    return transformer.embed_layer_normalization(
+        ids, segments, words, positions, kinds, scale, shift, others[5], epsilon=epsilon
+    )[:2]
 
 
 @lowering("QGemm", domain=DOMAIN)

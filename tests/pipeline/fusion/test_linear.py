@@ -6,6 +6,7 @@ import onnx
 import pytest
 
 import graphkiln
+from tests.contrib_harness import contrib_model
 from tests.support import build, check, fired, kernels, normal, parse, random_feeds, refusals
 
 NUMBERS = {
@@ -228,3 +229,12 @@ def test_an_operand_with_a_scale_for_each_row_multiplies_as_floats():
     gear = check(model)
     assert "gemm" in kernels(gear)
     assert refusals(gear, "quantized_linear")
+
+
+@pytest.mark.parametrize("op", ["BiasGelu", "FastGelu"])
+def test_a_gelu_that_has_its_own_bias_joins_the_product(op):
+    body = f"p = MatMul(x, w)\n y = ms.{op}(p, b)"
+    constants = {"w": normal(16, 24), "b": normal(24)}
+    assert kernels(check(contrib_model("float[2,5,16] x", body, **constants))) == ["gemm"]
+    shared = contrib_model("float[2,5,16] x", f"{body}\n z = Neg(p)", **constants)
+    assert f"loop({op})" in kernels(check(shared))

@@ -129,6 +129,23 @@ def test_quantised_attention():
     assert {"integer_gemm", "attention"} <= set(kernels(gear))
 
 
+def test_quantised_embeddings():
+    model = contrib_model(
+        "int32[n,t] ids, int32[n,t] segments, int32[n,t] mask",
+        "y, ends = ms.QEmbedLayerNormalization<epsilon=0.01>(ids, segments, words, places, kinds,"
+        " gain, shift, mask, 0.1, 0.2, 0.3, 0.02, 0.01, z, other, z, other, z)",
+        words=codes(np.uint8, 30, 12),
+        places=codes(np.uint8, 9, 12),
+        kinds=codes(np.uint8, 2, 12),
+        gain=codes(np.uint8, 12),
+        shift=codes(np.uint8, 12)[::-1],
+        z=np.uint8(120),
+        other=np.uint8(9),
+    )
+    ids, flags = np.int32([[3, 29, 0], [7, 7, 1]]), np.int32([[1, 1, 0], [1, 0, 0]])
+    check(model, {"ids": ids, "segments": 1 - flags, "mask": flags})
+
+
 def test_gather_of_blocks():
     model = contrib_model(
         "int64[n,2] ids",
