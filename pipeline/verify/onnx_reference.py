@@ -19,6 +19,7 @@ from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.options.names import chosen_outputs
 from graphkiln.pipeline.sources import Source
 from graphkiln.pipeline.verify.data import Arrays
+from graphkiln.pipeline.verify.onnx_saturation import make_weights_unsigned
 from graphkiln.pipeline.verify.onnx_survey import arithmetic_of, index_limits
 from graphkiln.pipeline.verify.reference import Noise, ReferenceFailure
 from graphkiln.store import Store
@@ -37,6 +38,7 @@ class OnnxReference:
         self._inline_what_shapes_may_depend_on()
         self.arithmetic = arithmetic_of(self._model)
         self.index_limits = index_limits(graph)
+        make_weights_unsigned(graph)
         self._session = self._open()
 
     def run(self, feeds: Arrays) -> Arrays:
