@@ -24,15 +24,16 @@ from graphkiln.store import open_store
 MOST_COMPILE_ROUNDS = 3
 
 # A worker is warm once it has compiled something: here the same model, into another store.
+# For a second variant, that was the same model at batch 2, into the same store.
 _WARM_COMPILE = """
 import os, time, graphkiln
-def build(store):
+def build(store, name, shapes):
     os.environ["GRAPHKILN_STORE"] = store
     start = time.perf_counter()
-    graphkiln.compile({source!r}, store + "/m.kiln", shapes={shapes!r}, verify=False)
+    graphkiln.compile({source!r}, store + name, shapes=shapes, verify=False)
     return time.perf_counter() - start
-build({warm_up!r})
-print(build({store!r}))
+build({warm_up!r}, "/first.kiln", {first!r})
+print(build({store!r}, "/second.kiln", {shapes!r}))
 """
 
 _IREE_FLAGS = (
@@ -69,16 +70,17 @@ def compile_time(settings: Settings, report: Report) -> None:
     names = [path.stem for path in KERNELS.glob("*.c")]
     link_model("", names, find_target("host"), open_store(str(kernels)))
     peer = ["IREE s", "warm speed-up", "fresh speed-up"] if settings.iree else []
-    report.table("model", "warm worker s", "fresh process s", *peer)
+    report.table("model", "warm worker s", "fresh process s", "second variant s", *peer)
     for model in settings.models("resnet50", "minilm"):
         runs = {
             "warm": lambda model=model: _compile_warm(model, kernels, settings),
             "fresh": lambda model=model: _compile_fresh(model, kernels, settings),
+            "variant": lambda model=model: _compile_warm(model, kernels, settings, variant=True),
         }
         if settings.iree:
             runs["iree"] = _prepare_iree(model, settings.iree, settings.scratch())
         seconds = _medians(runs, min(settings.rounds, MOST_COMPILE_ROUNDS))
-        ratios = [times(seconds[2] / ours) for ours in seconds[:2]] if settings.iree else []
+        ratios = [times(seconds[-1] / ours) for ours in seconds[:2]] if settings.iree else []
         report.row(model.name, *(f"{each:.2f}" for each in seconds), *ratios)
 
 
@@ -116,10 +118,13 @@ def _execute(*command: object, **variables: str) -> str:
     ).stdout
 
 
-def _compile_warm(model: Model, kernels: Path, settings: Settings) -> float:
+def _compile_warm(model: Model, kernels: Path, settings: Settings, variant: bool = False) -> float:
     folder = settings.scratch()
     stores = {name: str(shutil.copytree(kernels, folder / name)) for name in ("warm_up", "store")}
-    script = _WARM_COMPILE.format(source=str(model.path), shapes=model.shapes, **stores)
+    if variant:
+        stores["warm_up"] = stores["store"]
+    shapes = {"first": (model.resized(0, 2) if variant else model).shapes, "shapes": model.shapes}
+    script = _WARM_COMPILE.format(source=str(model.path), **shapes, **stores)
     seconds = float(_execute(sys.executable, "-c", script))
     shutil.rmtree(folder)
     return seconds
