@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
 from graphkiln.runtime.errors import UnreachableError
+from graphkiln.store.streaming import Chunk, write_all
 
 LAYOUT = "v1"
 """The folder that holds everything in a store. Another layout would have another."""
@@ -81,12 +82,12 @@ class Folder:
                     yield Listing(path.removeprefix(self._prefix), status.st_size, used)
 
     @contextmanager
-    def draft(self, chunks: Iterable[bytes | memoryview]) -> Iterator[str]:
+    def draft(self, chunks: Iterable[Chunk]) -> Iterator[str]:
         """Write a file that nobody else sees. It is removed unless it is published."""
         path = self.locate(f"drafts/{os.urandom(16).hex()}")
         try:
             with _in_its_folder(path, lambda: open(path, "xb")) as file:
-                file.writelines(chunks)
+                write_all(file, chunks)
             yield path
         except OSError as error:
             raise self.explain(error) from None

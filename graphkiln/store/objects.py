@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from graphkiln.runtime.errors import GraphKilnError, UnreachableError
 from graphkiln.store import seals
 from graphkiln.store.files import LAYOUT, Files, Folder
-from graphkiln.store.hashing import Chunk, Hasher, chunks_of
+from graphkiln.store.streaming import Chunk, Hasher, chunks_of
 
 if TYPE_CHECKING:
     from graphkiln.store.remote import Remote
