@@ -2,7 +2,7 @@
 
 #define TOO_LARGE ((int64_t)1 << 46)
 
-/* Under this many instructions (about 2 us, vectorised), sharing a loop costs more than it saves. */
+/* Under so many instructions (about 2 us, vectorised), sharing a loop costs more than it saves. */
 #define WORK_PER_ITEM 32768
 #define ITEMS_PER_THREAD 4
 

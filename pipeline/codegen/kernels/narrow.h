@@ -65,7 +65,9 @@ NARROW_FLOAT(float4_e2m1fn, uint8_t, 4, 1, 1, ALL_FINITE)
 
 #if defined(__F16C__) || defined(__aarch64__)
 SCALAR_INLINE float kiln_from_float16(uint16_t code) { return __builtin_bit_cast(_Float16, code); }
-SCALAR_INLINE uint16_t kiln_to_float16(float x) { return __builtin_bit_cast(uint16_t, (_Float16)x); }
+SCALAR_INLINE uint16_t kiln_to_float16(float x) {
+    return __builtin_bit_cast(uint16_t, (_Float16)x);
+}
 #else
 NARROW_FLOAT(float16, uint16_t, 16, 10, 15, LIKE_IEEE)
 #endif

@@ -1,6 +1,6 @@
 #include "roi_align.h"
 
-/* One side of a bin. Of its `count` samples, only those from `first` to `end` can meet the image. */
+/* One side of a bin. Of its `count` samples, only `first` to `end` can meet the image. */
 typedef struct {
     float start, size;
     int64_t count, first, end;
@@ -83,9 +83,10 @@ static void pool_row(const void *arguments, int64_t item, int32_t thread) {
     const float *start = a->starts + 2 * region, *size = a->sizes + 2 * region;
     const float *image = a->images + a->image_numbers[region] * a->height * a->width * a->channels;
     side down = side_of(start[1], size[1], item % a->rows, a->rows, a->samples, a->height);
-    for (int64_t column = 0; column < a->columns; column++)
-        pool_bin(a, image, down, side_of(start[0], size[0], column, a->columns, a->samples, a->width),
-                 a->pooled + (item * a->columns + column) * a->channels);
+    for (int64_t column = 0; column < a->columns; column++) {
+        side across = side_of(start[0], size[0], column, a->columns, a->samples, a->width);
+        pool_bin(a, image, down, across, a->pooled + (item * a->columns + column) * a->channels);
+    }
 }
 
 kiln_status kiln_roi_align(const kiln_context *context, const kiln_roi_align_arguments *a) {

@@ -65,7 +65,8 @@ static void sort_row(const sorting *job, int64_t row, kiln_sort_item *items) {
 static void sort_share(const void *arguments, int64_t share, int32_t thread) {
     const sorting *job = arguments;
     int64_t first = share * job->rows_per_share;
-    for (int64_t row = first; row < first + job->rows_per_share && row < job->arguments->rows; row++)
+    int64_t end = first + job->rows_per_share;
+    for (int64_t row = first; row < end && row < job->arguments->rows; row++)
         sort_row(job, row, job->scratch + thread * 2 * job->capacity);
 }
 

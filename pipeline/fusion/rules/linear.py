@@ -1,4 +1,4 @@
-"""Products with constant matrices. Every rule here makes the operator Linear of ops/linear.py."""
+"""Products with constant matrices. The operators that these rules make are in ops/linear.py."""
 
 from dataclasses import astuple, dataclass, replace
 from typing import Any
