@@ -67,6 +67,6 @@ def _table_length(node: onnx.NodeProto, indices: str, shapes: dict[str, list[int
         table = shapes.get(node.input[0], [])
         axis = next((a.i for a in node.attribute if a.name in ("axis", "gather_axis")), 0)
         return table[axis] if -len(table) <= axis < len(table) else 0
-    if node.op_type == "EmbedLayerNormalization" and position < 2:
+    if node.op_type in ("EmbedLayerNormalization", "QEmbedLayerNormalization") and position < 2:
         return next(iter(shapes.get(node.input[2 + 2 * position], [])), 0)
     return 0

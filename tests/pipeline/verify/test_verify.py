@@ -11,6 +11,7 @@ from graphkiln.pipeline.sources import capture, load_source
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.compare import difference
 from graphkiln.pipeline.verify.data import capture_data, encode_arrays, read_data
+from graphkiln.pipeline.verify.onnx_survey import index_limits
 from graphkiln.pipeline.verify.reference import open_reference
 from graphkiln.pipeline.verify.trial import Judge, Nondeterministic, Unsteady
 from graphkiln.runtime.description import FreeDimension, Gear, Port
@@ -132,6 +133,20 @@ def test_generated_ids_lie_in_their_table_and_masks_are_padded(reference):
     assert set(feeds["attention_mask"].flat) == {0, 1}
     assert feeds["attention_mask"][:, 0].all()
     assert (np.diff(feeds["attention_mask"]) <= 0).all()
+
+
+@pytest.mark.parametrize("op", ["EmbedLayerNormalization", "QEmbedLayerNormalization"])
+def test_a_fused_embedding_limits_its_ids_and_segments(op):
+    model = parse(
+        f"""g (int32[1,4] ids, int32[1,4] segments) => (float[1,4,8] y) {{
+            y = com.microsoft.{op}(ids, segments, words, places, kinds)
+        }}""",
+        domains=["com.microsoft"],
+        words=np.zeros((30, 8)),
+        places=np.zeros((9, 8)),
+        kinds=np.zeros((2, 8)),
+    )
+    assert index_limits(model.graph) == {"ids": 30, "segments": 2}
 
 
 def test_a_decoder_s_mask_covers_its_past_and_its_new_tokens():
