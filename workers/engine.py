@@ -69,9 +69,8 @@ def run_engine(
     signals.worker_ready.connect(on_ready, weak=False)
     signals.worker_process_init.connect(lambda **_: processes.die_with(engine), weak=False)
     signals.setup_logging.connect(lambda **_: None, weak=False)  # The supervisor has set it up.
-    warnings.simplefilter(
-        "ignore", SecurityWarning
-    )  # About root and pickle, which is not accepted.
+    # The warning is about root and pickle, which is not accepted.
+    warnings.simplefilter("ignore", SecurityWarning)
     scales = settings.least_slots < settings.most_slots
     app.set_current()
     app.Worker(

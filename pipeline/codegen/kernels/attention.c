@@ -5,7 +5,6 @@
  */
 #include "attention_block.h"
 #include "panel.h"
-#include "strip.h"
 
 #define MOST_PANELS 32 /* Of queries in an item; they share each block of K and V. */
 #define FEW_QUERIES 2  /* So few would waste most of a panel. */

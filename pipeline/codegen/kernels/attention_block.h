@@ -49,8 +49,6 @@ typedef struct {
     enum { UNCHECKED, ALL_MODEST, NOT_MODEST } size;
 } key_block;
 
-#define EACH_VECTOR(v) KILN_UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-
 /* Q and K are padded with zeros to whole rounds. */
 KILN_INLINE int64_t packed_depth(const kiln_attention_arguments *a) {
     return kiln_round_up(a->depth, STEP);

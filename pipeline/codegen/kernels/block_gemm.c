@@ -6,8 +6,6 @@
 #define RUN 16    /* Steps that surely share a scale. */
 #define CHUNK 256 /* Steps that are widened at once: few enough for the first-level cache. */
 
-#define EACH_VECTOR(v) KILN_UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-
 /* One panel's weights, from some step on. */
 typedef struct {
     const uint32_t *codes;

@@ -108,7 +108,7 @@ KILN_INLINE panel_pass start_pass(const convolution_plan *plan, int64_t number, 
     p.ahead.pace = p.lead ? LINE_BYTES : plan->resident ? 0 : plan->weights_pace;
     tile first;
     tile_begin(&first, 1, &a->epilogue, column, p.columns);
-    TILE_EACH(1, r, v) p.bias[v] = first.sums[r][v];
+    EACH_VECTOR(v) p.bias[v] = first.sums[0][v];
     if (p.epilogue.residual) p.epilogue.residual += pixel * p.epilogue.residual_stride + column;
     return p;
 }

@@ -24,7 +24,7 @@ typedef struct {
 
 kiln_status kiln_convolution(const kiln_context *, const kiln_convolution_arguments *);
 
-#define MOST_TABLE_PIXELS 108
+#define MOST_TABLE_PIXELS (108 / TILE_ROWS * TILE_ROWS) /* A table holds whole tiles. */
 
 /* What this kernel or the depthwise one needs on each thread: a table, and a spare pixel. */
 KILN_INLINE int64_t thread_bytes(const kiln_convolution_arguments *a) {

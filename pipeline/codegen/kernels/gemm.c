@@ -1,10 +1,12 @@
 /* GEMM in plain arithmetic, and the choice between that and strassen.c. */
+#include "gemm.h"
 #include "strassen.h"
 #include "strip.h"
 
 #define FEW_ROWS 2 /* So few rows are bound by memory, and stream the weights. */
 /* One Zen 3 core reads 13 GB/s from one stream and 19 from four; prefetching by hand slows both. */
 #define STREAMS 4
+_Static_assert(STREAMS <= TILE_ROWS, "Each stream sums in one row of a tile");
 #define STREAM_PRODUCTS 262144 /* In an item, so that its streams are long. */
 #define ROW_BLOCK_FLOATS 65536 /* Of A: half of a 512 KB second-level cache. */
 
@@ -55,11 +57,11 @@ KILN_INLINE void widen_rows(kiln_storage storage, const kiln_gemm_arguments *g, 
     for (int64_t step = start; step < start + steps;) {
         int64_t panel = step / g->depth, end = kiln_min(start + steps, (panel + 1) * g->depth);
         vector factors[TILE_VECTORS];
-        TILE_EACH(1, r, v)
-        factors[v] = column_factors(g->widening_scales, panel * PANEL + v * LANES);
+        EACH_VECTOR(v)
+            factors[v] = column_factors(g->widening_scales, panel * PANEL + v * LANES);
         for (; step < end; step++, to += PANEL) {
-            TILE_EACH(1, r, v)
-            vector_store(to + v * LANES,
+            EACH_VECTOR(v)
+                vector_store(to + v * LANES,
                          factors[v] * widen(storage, weights, step * PANEL + v * LANES));
         }
     }
@@ -75,8 +77,8 @@ const float *kiln_gemm_weights(const kiln_gemm_arguments *g, int64_t start, int6
 static void finish_row(const kiln_gemm_arguments *g, const vector *sums, int64_t row,
                        int64_t column) {
     tile t;
-    TILE_EACH(1, r, v) {
-        t.sums[r][v] = sums[v] * column_factors(g->widening_scales, column + v * LANES) *
+    EACH_VECTOR(v) {
+        t.sums[0][v] = sums[v] * column_factors(g->widening_scales, column + v * LANES) *
                        column_factors(g->column_scales, column + v * LANES);
     }
     int64_t columns = g->columns - column;

@@ -30,4 +30,19 @@ typedef struct {
 
 kiln_status kiln_gemm(const kiln_context *, const kiln_gemm_arguments *);
 
+/* ---- What strassen.c takes from gemm.c ---- */
+
+/* Computes a block of a GEMM's result in plain arithmetic. `column` starts a panel. */
+void kiln_gemm_block(const kiln_gemm_arguments *, int64_t row, int64_t rows, int64_t column,
+                     int64_t columns);
+
+/* Returns `steps` rows of packed weights in fp32, using `buffer` if they are stored otherwise.
+ * `start` counts such rows from the beginning of the first panel. */
+const float *kiln_gemm_weights(const kiln_gemm_arguments *, int64_t start, int64_t steps,
+                               float *buffer);
+
+KILN_INLINE int64_t storage_bytes(kiln_storage storage) {
+    return storage == KILN_FP32 ? 4 : storage == KILN_INT8 ? 1 : 2;
+}
+
 #endif

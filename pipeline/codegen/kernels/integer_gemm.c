@@ -4,7 +4,7 @@
  * many would be split, both operands are widened first. */
 #include "integer_gemm.h"
 #include "integers.h"
-#include "strip.h"
+#include "tile.h"
 #include "wide.h"
 
 #define MOST_ROWS 160 /* Of an item. */
@@ -112,9 +112,7 @@ static kiln_status prepare(const kiln_context *context, plan *p) {
     p->a = (step *)g->a, p->stride = p->steps;
     if (g->input == KILN_UNSIGNED_BYTES && whole_steps && !p->in_words) return KILN_OK;
 
-    /* An odd number of cache lines spreads the rows over all of the cache's sets. */
-    if (dynamic || g->depth > SHORT_ROW)
-        p->stride = (kiln_divide_up(p->steps, LINE_FLOATS) | 1) * LINE_FLOATS;
+    if (dynamic || g->depth > SHORT_ROW) p->stride = odd_lines(p->steps);
     p->span_rows = kiln_divide_up(SPAN, kiln_max(g->depth, 1));
     const int64_t spans = kiln_divide_up(g->rows, p->span_rows);
     p->a = kiln_scratch(context, (g->rows * p->stride + 2 * spans) * 4);
@@ -149,7 +147,7 @@ KILN_INLINE int64_t step_bytes(int in_words) { return in_words ? 2 * PANEL : 4 *
 KILN_INLINE void run_step(int in_words, int rows, tile_sums sums, const step *a, int64_t stride,
                           const int8_t *weights) {
     word_vector b[TILE_VECTORS];
-    TILE_EACH(1, one, v) {
+    EACH_VECTOR(v) {
         b[v] = in_words ? __builtin_convertvector(((const narrow_words *)weights)[v], word_vector)
                         : (word_vector)((const unaligned_ints *)weights)[v];
     }
@@ -175,7 +173,7 @@ KILN_INLINE void run_double_row(int_vector *sums, const step *a, int_vector b[][
                        "=&x"(y)
                      : "x"(b[0][0]), "x"(b[0][1]), "x"(b[1][0]), "x"(b[1][1]), "m"(ones));
 #else
-    TILE_EACH(1, one, v) {
+    EACH_VECTOR(v) {
         word_vector words = multiply_bytes(left[0], b[0][v]) + multiply_bytes(left[1], b[1][v]);
         sums[v] += multiply_words(words, 1);
     }
@@ -229,8 +227,8 @@ KILN_INLINE void store_codes(const tile *t, int rows, const kiln_codes *codes, u
     uint8_t *whole = columns < PANEL ? (uint8_t *)part : to;
     KILN_UNROLL for (int r = 0; r < rows; r++) {
         vector rounded[TILE_VECTORS];
-        TILE_EACH(1, one, v)
-        rounded[v] = vector_min(vector_max(t->sums[r][v], least), most) + ROUNDING_SHIFT;
+        EACH_VECTOR(v)
+            rounded[v] = vector_min(vector_max(t->sums[r][v], least), most) + ROUNDING_SHIFT;
         *(panel_bytes *)(whole + r * (columns < PANEL ? PANEL : stride)) =
             __builtin_convertvector(__builtin_bit_cast(panel_ints, rounded), panel_bytes) +
             zero_point;

@@ -77,7 +77,7 @@ KILN_INLINE void multiply_tile(int rows, int subtracts, band_state *s, const flo
         KILN_UNROLL for (int r = 0; r < rows; r++) left[r] = a + r * STEP;
         KILN_UNROLL for (int k = 0; k < STEP; k++) {
             vector weights[TILE_VECTORS];
-            TILE_EACH(1, r, v) weights[v] = load_operand(subtracts, b, k * PANEL + v * LANES);
+            EACH_VECTOR(v) weights[v] = load_operand(subtracts, b, k * PANEL + v * LANES);
             tile_accumulate(&t, rows, left, k, weights);
         }
         a += rows * STEP, b.block += STEP * PANEL, ahead += pace;

@@ -2,6 +2,7 @@
 #ifndef KILN_STRASSEN_BANDS_H
 #define KILN_STRASSEN_BANDS_H
 
+#include "gemm.h"
 #include "strip.h"
 
 #define PRODUCTS 7

@@ -11,13 +11,15 @@
 #define PANEL (LANES * TILE_VECTORS)
 #define LINE_FLOATS 16 /* In a cache line. */
 #define LINE_BYTES 64
+/* Over a microsecond of work, which pays for handing it to a thread. */
+#define ITEM_PRODUCTS 65536
 
 typedef struct {
     vector sums[TILE_ROWS][TILE_VECTORS];
 } tile;
 
-#define TILE_EACH(rows, r, v) \
-    KILN_UNROLL for (int r = 0; r < (rows); r++) KILN_UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+#define EACH_VECTOR(v) KILN_UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+#define TILE_EACH(rows, r, v) KILN_UNROLL for (int r = 0; r < (rows); r++) EACH_VECTOR(v)
 
 /* Calls `function(rows, ...)` with `rows`, from 1 to TILE_ROWS, as a constant. */
 #define TILE_FOR_ROWS(rows, function, ...)                                        \
@@ -43,6 +45,12 @@ KILN_INLINE int tile_height(int64_t left) {
     return (int)(left > TILE_ROWS ? (left + 1) / 2 : left);
 }
 
+/* The size of the equal parts, each a multiple of `unit`, that cut `total` into few enough. */
+KILN_INLINE int64_t even_part(int64_t total, int64_t most, int64_t unit) {
+    int64_t parts = kiln_max(1, kiln_divide_up(total, most));
+    return kiln_max(unit, kiln_round_up(kiln_divide_up(total, parts), unit));
+}
+
 /* An odd number of cache lines, so that rows at this stride spread over the cache's sets. */
 KILN_INLINE int64_t odd_lines(int64_t floats) {
     return (kiln_divide_up(floats, LINE_FLOATS) | 1) * LINE_FLOATS;
@@ -58,7 +66,7 @@ KILN_INLINE void tile_add(tile *t, int rows, const float *from, int64_t stride, 
     tile part;
     if (__builtin_expect(columns < PANEL, 0)) {
         _Pragma("nounroll") for (int r = 0; r < (stride ? rows : 1); r++) {
-            TILE_EACH(1, one, v)
+            EACH_VECTOR(v)
             part.sums[r][v] = vector_load_first(from + r * stride + v * LANES, columns - v * LANES);
         }
         from = (const float *)&part, stride = stride ? PANEL : 0;
@@ -69,14 +77,14 @@ KILN_INLINE void tile_add(tile *t, int rows, const float *from, int64_t stride, 
 KILN_INLINE void tile_store(const tile *t, int rows, float *to, int64_t stride, int64_t columns) {
     if (__builtin_expect(columns >= PANEL, 1)) {
         KILN_UNROLL for (int r = 0; r < rows; r++, to += stride)
-            TILE_EACH(1, one, v) vector_store(to + v * LANES, t->sums[r][v]);
+            EACH_VECTOR(v) vector_store(to + v * LANES, t->sums[r][v]);
         return;
     }
     tile part;
     TILE_EACH(rows, r, v) part.sums[r][v] = t->sums[r][v];
     _Pragma("nounroll") for (int r = 0; r < rows; r++) {
-        TILE_EACH(1, one, v)
-        vector_store_first(to + r * stride + v * LANES, part.sums[r][v], columns - v * LANES);
+        EACH_VECTOR(v)
+            vector_store_first(to + r * stride + v * LANES, part.sums[r][v], columns - v * LANES);
     }
 }
 
@@ -94,9 +102,9 @@ KILN_INLINE void tile_begin(tile *t, int rows, const kiln_epilogue *epilogue, in
 /* Keeps a row's products in place: clang would load so far ahead that it spills the sums. */
 KILN_INLINE void end_row(vector *sums) {
 #if defined(__aarch64__) && LANES == 4
-    TILE_EACH(1, r, v) __asm__ volatile("" : "+w"(sums[v]));
+    EACH_VECTOR(v) __asm__ volatile("" : "+w"(sums[v]));
 #elif defined(__AVX__) && LANES == 8
-    TILE_EACH(1, r, v) __asm__ volatile("" : "+x"(sums[v]));
+    EACH_VECTOR(v) __asm__ volatile("" : "+x"(sums[v]));
 #endif
 }
 
@@ -105,7 +113,7 @@ KILN_INLINE void tile_accumulate(tile *t, int rows, const float *const *left, in
                                  const vector *right) {
     KILN_UNROLL for (int r = 0; r < rows; r++) {
         float x = left[r][k];
-        TILE_EACH(1, one, v) t->sums[r][v] += x * right[v];
+        EACH_VECTOR(v) t->sums[r][v] += x * right[v];
         end_row(t->sums[r]);
     }
 }
@@ -113,7 +121,7 @@ KILN_INLINE void tile_accumulate(tile *t, int rows, const float *const *left, in
 KILN_INLINE void tile_step(tile *t, int rows, const float *const *left, int64_t k,
                            const float *panel_row) {
     vector right[TILE_VECTORS];
-    TILE_EACH(1, r, v) right[v] = vector_load(panel_row + v * LANES);
+    EACH_VECTOR(v) right[v] = vector_load(panel_row + v * LANES);
     tile_accumulate(t, rows, left, k, right);
 }
 
@@ -171,7 +179,7 @@ KILN_INLINE void take_rows(int rows, const float **thirds, int64_t stride, int s
     KILN_UNROLL for (int r = 0; r < rows; r += 3) thirds[r / 3] += steps;
 }
 
-/* The same for rows that lie `stride` apart. */
+/* Like `tile_multiply_rows`, for rows that lie `stride` apart. */
 KILN_INLINE void tile_multiply(tile *t, int rows, const float *first, int64_t stride,
                                const float *panel, int64_t depth, tile_prefetcher *ahead) {
     const int steps = ROUND_STEPS(rows);

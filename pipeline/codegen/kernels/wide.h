@@ -10,6 +10,7 @@
 #include "vector.h"
 
 #define WIDE_LANES (4 * LANES)
+_Static_assert(4 % TILE_VECTORS == 0, "A wide vector is whole rows of a panel");
 
 typedef float wide __attribute__((ext_vector_type(WIDE_LANES)));
 typedef int32_t int_wide __attribute__((ext_vector_type(WIDE_LANES)));
@@ -74,7 +75,7 @@ KILN_INLINE wide wide_clamp(wide x, float low, float high) {
  * near the ends of the normal floats become 0 or infinity. */
 KILN_INLINE wide wide_quick_exp(wide x) {
     /* Adding this rounds to an integer, and leaves the exponent of 2^n in the sum's low bits. */
-    const float shift = 0x1.8p23f + 127, log2_e = 1.44269504f;
+    const float shift = ROUNDING_SHIFT + 127, log2_e = 1.44269504f;
     x = wide_max(-88.0f, x);
     wide shifted = wide_in_step(x * log2_e + shift);
     wide f = wide_in_step(x * log2_e - (shifted - shift));
