@@ -19,6 +19,8 @@ from graphkiln.pipeline.graph.model import Node, Value
 
 _ROOTS = ("Conv", "ConvTranspose", "FusedConv")
 _AFFINE = ("Add", "Sub", "Mul", "Div", "BatchNormalization")
+_MOST_GAIN = 1e12  # Of the factors folded together. Weights that overflow would sum to NaN.
+_EPSILON = 1e-5  # BatchNormalization's default.
 INPUT, WEIGHTS, BIAS, RESIDUAL, SCALES = range(5)
 
 
@@ -71,11 +73,13 @@ def affine_into_convolution(conv: Node) -> Fuse | Refuse | None:
     """Fold BatchNormalization, scales and biases into a convolution's weights."""
     if conv.output.dtype is not FLOAT32:
         return None
-    covers, terms = [conv], []
+    covers, terms, gain = [conv], [], 1.0
     while (node := only_reader(covers[-1].output, *_AFFINE)) and (
         found := _affine_terms(node, covers[-1].output)
     ):
-        if node.op in ("Add", "Sub") and any(map(is_large_shift, found)):
+        gain *= _gain(node, found)
+        rounds = node.op in ("Add", "Sub") and any(map(is_large_shift, found))
+        if rounds or not gain < _MOST_GAIN:
             break
         covers.append(node)
         terms += found
@@ -86,7 +90,7 @@ def affine_into_convolution(conv: Node) -> Fuse | Refuse | None:
         return Refuse("the weights are not constant")
     norms = [node for node in covers if node.op == "BatchNormalization"]
     attributes["folds"] = [node.op for node in covers[1:]]
-    attributes["epsilons"] = [node.attributes.get("epsilon", 1e-5) for node in norms]
+    attributes["epsilons"] = [node.attributes.get("epsilon", _EPSILON) for node in norms]
     return Fuse("FusedConv", covers, [*inputs, *terms], attributes)
 
 
@@ -149,6 +153,15 @@ def _affine_terms(node: Node, x: Value) -> list[Value]:
         fits = weights[0].size == 1 or is_per_channel(terms[0], x, 1 - x.rank)
     if not fits or (node.op not in ("Add", "Mul") and node.input(0) is not x):
         return []
-    # An infinite factor would turn sums of mixed signs into NaN.
-    finite = all(np.isfinite(weight.array()).all() for weight in weights)
-    return terms if finite and (node.op != "Div" or weights[0].array().all()) else []
+    return terms if all(np.isfinite(weight.array()).all() for weight in weights) else []
+
+
+def _gain(node: Node, terms: list[Value]) -> float:
+    """Return the most that a node magnifies a channel by, from 1 up, or NaN."""
+    if node.op in ("Add", "Sub"):
+        return 1.0
+    factors, *others = (term.constant.array() for term in terms if term.constant)
+    with np.errstate(all="ignore"):
+        if node.op == "BatchNormalization":
+            factors = factors / np.sqrt(others[-1] + node.attributes.get("epsilon", _EPSILON))
+        return float(abs(1 / factors if node.op == "Div" else factors).max(initial=1))

@@ -72,6 +72,22 @@ def test_what_only_looks_like_a_scale_is_not_folded(after):
     assert "affine_into_convolution" not in fired(gear)
 
 
+@pytest.mark.parametrize(
+    "after",
+    [
+        "y = Div(c, tiny)",
+        "y = Div(c, 0.0)",
+        "d = Mul(c, 1e20) \n y = Mul(d, 1e20)",
+        "y = BatchNormalization<epsilon=1e-30>(c, b, b, zeros, zeros)",
+    ],
+)
+def test_factors_that_would_overflow_the_weights_are_not_folded(after):
+    body = f"c = Conv(x, w) \n {after}".replace(" \n ", "\n") + "\n"
+    constants = {"tiny": np.float32(1e-39), "zeros": np.zeros(8, np.float32), "b": normal(8)}
+    model = model_of("float[1,8,8,8] x", body, w=normal(8, 8, 3, 3) / 2**24, **constants)
+    assert "affine_into_convolution" not in fired(check(model))
+
+
 def test_nothing_is_folded_into_weights_that_arrive_at_run_time():
     gear = compiled(f"c = Conv(x, v) \n y = {NORMALISE}", "float[1,8,4,4] x, float[8,8,3,3] v")
     assert refusals(gear, "affine_into_convolution") == ["the weights are not constant"]
