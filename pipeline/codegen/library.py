@@ -11,6 +11,7 @@ from pathlib import Path
 
 from graphkiln.pipeline.codegen.targets import Target
 from graphkiln.pipeline.codegen.toolchain import KERNELS, compile_object, compiler_identity, link
+from graphkiln.pipeline.fingerprint import remember
 from graphkiln.runtime.cpu import usable_cores
 from graphkiln.store import Entry, Key, Store
 
@@ -50,7 +51,7 @@ def compiling(
 
     def make(text: str) -> bytes:
         code = compile_object(text, target)
-        store.remember(keys[text], Entry(store.put(code)))
+        remember(keys[text], Entry(store.put(code)), store)
         return code
 
     threads = ThreadPoolExecutor(usable_cores())

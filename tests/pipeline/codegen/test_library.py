@@ -2,6 +2,7 @@ import tempfile
 
 import pytest
 
+from graphkiln.pipeline import fingerprint
 from graphkiln.pipeline.codegen import library
 from graphkiln.pipeline.codegen.targets import find_target
 from graphkiln.runtime import native
@@ -28,6 +29,14 @@ def test_only_new_text_is_compiled(tmp_path, monkeypatch):
     second = library.link_model(answer(2), [], HOST, store)
     assert compiled == [answer(2)]
     assert [native.load_library(code).answer() for code in (first, second)] == [1, 2]
+
+
+def test_what_is_compiled_during_an_upgrade_is_not_cached(tmp_path, monkeypatch):
+    """Clang then reads the new headers, while the key names the old ones."""
+    store = open_store(str(tmp_path))
+    monkeypatch.setattr(fingerprint, "compiler_has_changed", lambda: True)
+    library.link_model(answer(1), [], HOST, store)
+    assert store.lookup(library._cache_key(answer(1), HOST)) is None
 
 
 def test_two_empty_stores_give_the_same_bytes(tmp_path):
