@@ -34,8 +34,9 @@ class Cron:
         try:
             self.next_after(0)
         except (CronSimError, StopIteration) as error:
+            reason = str(error) or "it never comes due"
             raise RequestError(
-                f"{self.expression!r} is not a cron expression: {error or 'it never comes due'}.",
+                f"{self.expression!r} is not a cron expression: {reason}.",
                 hint="Write minute, hour, day, month and weekday, in quotes: '0 2 * * *'.",
             ) from None
 

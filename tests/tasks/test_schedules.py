@@ -75,6 +75,7 @@ def test_a_paused_schedule_does_not_fire(schedules):
         ("a:b", "@daily", "UTC", "cannot name"),
         ("new", "0 25 * * *", "UTC", "Bad hour"),
         ("new", "0 0 30 2 *", "UTC", "not a cron expression"),
+        ("new", "0 0 */31 2 1#2", "UTC", "never comes due"),
         ("new", "@daily", "europe/berlin", "Did you mean 'Europe/Berlin'"),
         ("new", "@daily", "../etc", "no time zone"),
     ],
