@@ -15,6 +15,7 @@ _FAST_DEPTH = 128
 _FAST_COLUMNS = 128
 _FAST_DEPTH_UNIT = 16
 _LEAST_SPREAD = 0.25  # Gaussian columns have 0.8; an identity of depth 128 has 0.09.
+_FAINT = 1 / 64  # Of a column's root mean square. One Gaussian entry in 80 is below it.
 _CHUNK = 128  # Columns, so that NumPy's passes over them stay in the cache.
 
 Floats = NDArray[np.float32]
@@ -106,8 +107,9 @@ def pack_weights(
 def _measure(matrix: NDArray[Any]) -> tuple[Floats, Floats] | None:
     """Return a power of two near each column's norm, and each row's energy after dividing by it.
 
-    Returns None for a matrix that must keep plain arithmetic: one that is not finite, or so
-    sparse (a filter bank, a selection) that a small result may stand beside a huge one.
+    Returns None for a matrix that must keep plain arithmetic: one that is not finite, or has a
+    column whose norm lies in few entries (a filter bank, a selection, an outlier). An input that
+    misses those would get a small result with the error of a huge one.
     """
     depth, columns = matrix.shape
     norms = np.zeros(columns, np.float32)
@@ -120,8 +122,6 @@ def _measure(matrix: NDArray[Any]) -> tuple[Floats, Floats] | None:
         live = largest > 0
         if not (largest < 2.0**100).all():
             return None
-        if not sizes.min() and ((sizes == 0).sum(axis=0)[live] > depth // 4).any():
-            return None
         # Squares neither overflow nor all vanish once the largest entry is near 1.
         exponents = np.maximum(np.frexp(largest)[1], -120)
         sizes *= np.ldexp(np.float32(1), -exponents)
@@ -132,6 +132,9 @@ def _measure(matrix: NDArray[Any]) -> tuple[Floats, Floats] | None:
         roots = np.frexp(squares)[1] // 2
         norms[part] = np.ldexp(live.astype(np.float32), np.maximum(exponents + roots, -126))
         sizes /= squares
+        faint = (sizes < _FAINT**2 / depth).sum(axis=0, dtype=np.uint32)
+        if (faint[live] > depth // 4).any():
+            return None
         energies += sizes.sum(axis=1)
     if np.median(spreads) < _LEAST_SPREAD or not norms.any():
         return None

@@ -86,6 +86,15 @@ def test_a_huge_feature_with_tiny_weights_costs_no_precision(method):
     assert_close(gemm(a, b, **method), exact(a, b))
 
 
+@pytest.mark.parametrize("size", [10, 100, 1e3, 1e4, 1e6])
+@pytest.mark.parametrize("outliers", [1, 9, 150])
+def test_huge_weights_on_idle_features_cost_little_precision(size, outliers):
+    a, b = normal(100, 256), normal(256, 256)
+    a[:, :outliers] = 0
+    b[:outliers, 3] *= size
+    assert_close(gemm(a, b), exact(a, b), 2e-5)
+
+
 @each_method
 def test_a_filter_bank_keeps_its_small_results(method):
     spectrum = np.exp(8 * normal(100, 256))
