@@ -52,7 +52,9 @@ def verify(
         layers = compare_layers(model, key, store, arrays) if per_layer and verdict.verified else []
     if as_json:
         listed = [
-            {**vars(layer), "difference": min(layer.difference.error, 1e30)} for layer in layers
+            {"node": layer.node, "op": layer.op, "tensor": layer.tensor}
+            | {"difference": min(layer.difference.error, 1e30)}
+            for layer in layers
         ]
         print_json(verdict_document(verdict) | ({"layers": listed} if per_layer else {}))
     else:

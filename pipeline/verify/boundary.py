@@ -17,7 +17,7 @@ from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.options.shapes import try_gears
 from graphkiln.pipeline.sources import Source
 from graphkiln.pipeline.verify import inputs
-from graphkiln.pipeline.verify.compare import TOLERANCES
+from graphkiln.pipeline.verify.compare import coarsest
 from graphkiln.pipeline.verify.data import Arrays
 from graphkiln.pipeline.verify.images import make_dynamic_images, preprocess
 from graphkiln.pipeline.verify.reference import Noise, ReferenceFailure, open_reference
@@ -42,11 +42,10 @@ class Boundary:
             name: fit_image(image, gears[0].inputs[name]) for name, image in self._images.items()
         }
 
-    @property
-    def arithmetic(self) -> str:
-        """The coarsest that the conversions of the outputs add."""
-        kinds = self._output_types.values()
-        return "bf16" if "bfloat16" in kinds else "fp16" if "float16" in kinds else "fp32"
+    def arithmetic(self, output: str) -> str:
+        """Return the arithmetic that an output's conversion adds."""
+        kinds = {"bfloat16": "bf16", "float16": "fp16"}
+        return kinds.get(self._output_types.get(output, ""), "fp32")
 
     def source_feeds(self, feeds: Arrays) -> Arrays:
         converted = dict(feeds)
@@ -89,8 +88,10 @@ class Counterpart:
     def __init__(self, source: Source, options: Options, store: Store) -> None:
         self._inner = open_reference(source, options, store)
         self._boundary = Boundary(read_signature(source, store, options), options)
-        kinds = self._inner.arithmetic, self._boundary.arithmetic
-        self.arithmetic = max(kinds, key=TOLERANCES.__getitem__)
+        self.arithmetic = {
+            name: coarsest([kind, self._boundary.arithmetic(name)])
+            for name, kind in self._inner.arithmetic.items()
+        }
         self.index_limits = self._inner.index_limits
 
     def make_feeds(

@@ -1,7 +1,7 @@
 """How far a built model's outputs are from the reference's."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,10 @@ from numpy.typing import NDArray
 
 TOLERANCES = {"fp32": 2e-4, "fp16": 1e-2, "quantised": 3e-2, "bf16": 6e-2, "int8": 1.5e-1}
 """By the source's arithmetic and by the precision asked for; the larger one holds."""
+
+
+def coarsest(kinds: Iterable[str]) -> str:
+    return max(kinds, key=TOLERANCES.__getitem__, default="fp32")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.sources import Source, load_source, save_source
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.boundary import Counterpart
-from graphkiln.pipeline.verify.compare import Difference, difference
+from graphkiln.pipeline.verify.compare import TOLERANCES, Difference, difference
 from graphkiln.pipeline.verify.data import Arrays
 from graphkiln.pipeline.verify.reference import ReferenceFailure
 from graphkiln.pipeline.verify.samples import fit_samples
@@ -28,6 +28,7 @@ class Layer:
     op: str
     tensor: str
     difference: Difference
+    usual: float  # The tolerance for the arithmetic upstream of it.
 
 
 def compare_layers(path: Path, against: Key, store: Store, data: Arrays) -> list[Layer]:
@@ -48,7 +49,7 @@ def compare_layers(path: Path, against: Key, store: Store, data: Arrays) -> list
         v.name for v in results if v.name in nodes and v.dtype and not v.is_weight
     ]
     built = stages.run_request(stages.Request(own, options, verify=False), store).artefact
-    got, expected = _run_both(
+    got, expected, arithmetic = _run_both(
         store.path(built), source, Options.model_validate(options), store, data
     )
     return [
@@ -57,6 +58,7 @@ def compare_layers(path: Path, against: Key, store: Store, data: Arrays) -> list
             signature.ops.get(nodes[name], ""),
             name,
             difference(got[name], expected[name]),
+            TOLERANCES[arithmetic[name]],
         )
         for name in options["outputs"]
     ]
@@ -65,7 +67,8 @@ def compare_layers(path: Path, against: Key, store: Store, data: Arrays) -> list
 def blame(mismatch: Mismatch, layers: list[Layer]) -> VerificationError:
     """Add to a mismatch the first node that shows it."""
     for layer in layers:
-        if layer.difference.error > mismatch.tolerance:
+        # What is coarser than the output at fault is not upstream of it.
+        if layer.usual <= mismatch.usual and layer.difference.error > mismatch.tolerance:
             return VerificationError(
                 f"{mismatch.message}\nThe first node that differs is {layer.op} {layer.node!r}: "
                 f"its result {layer.tensor!r} {layer.difference.detail}.",
@@ -87,7 +90,7 @@ def _own_source(model: Key, against: Source, store: Store) -> Key:
 
 def _run_both(
     path: Path, source: Source, options: Options, store: Store, data: Arrays
-) -> tuple[Arrays, Arrays]:
+) -> tuple[Arrays, Arrays, dict[str, str]]:
     with load(path, threads=2) as model:
         gears = model.description.gears
         data = fit_samples(data, gears, several=True)[0]
@@ -104,5 +107,5 @@ def _run_both(
             except ReferenceFailure as error:
                 failure = failure or error
             else:
-                return model.run(feeds), expected
+                return model.run(feeds), expected, reference.arithmetic
     raise VerificationError(f"The layers cannot be compared. {failure}.", "Give --data.")

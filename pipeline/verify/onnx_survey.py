@@ -2,11 +2,13 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
 
 import onnx
 from onnx import TensorProto
 
-from graphkiln.pipeline.frontends.onnx_file import all_nodes, with_subgraphs
+from graphkiln.pipeline.frontends.onnx_file import with_subgraphs
+from graphkiln.pipeline.verify.compare import TOLERANCES, coarsest
 
 # Their results hold the values of their first input, or for Concat of any.
 _REARRANGING = {
@@ -14,24 +16,69 @@ _REARRANGING = {
     *("Squeeze", "Tile", "Transpose", "Unsqueeze"),
 }
 
+_QUANTISING = re.compile("(Dynamic)?Quantize|QLinear|QGemm|QAttention")
+_NARROW: dict[int, str] = {TensorProto.FLOAT16: "fp16", TensorProto.BFLOAT16: "bf16"}
 
-def arithmetic_of(model: onnx.ModelProto) -> str:
-    """Return the coarsest arithmetic that the model uses."""
+
+def arithmetic_of(model: onnx.ModelProto) -> dict[str, str]:
+    """Return, for each output, the coarsest arithmetic upstream of it.
+
+    A node with subgraphs, or a call of a function, counts as a whole.
+    """
     graph = model.graph
-    nodes = list(all_nodes(model))
-    if any(re.search("^(Dynamic)?Quantize|^QLinear|^QGemm|^QAttention", n.op_type) for n in nodes):
-        return "quantised"
-    # At this level ONNX Runtime quantises the activations of a MatMulNBits.
-    if any(a.name == "accuracy_level" and a.i == 4 for node in nodes for a in node.attribute):
-        return "quantised"
-    types = {tensor.data_type for tensor in graph.initializer}
-    types |= {value.type.tensor_type.elem_type for value in [*graph.input, *graph.output]}
-    types |= {
-        a.i for node in nodes if node.op_type == "Cast" for a in node.attribute if a.name == "to"
-    }
-    if TensorProto.BFLOAT16 in types:
-        return "bf16"
-    return "fp16" if TensorProto.FLOAT16 in types else "fp32"
+    functions: dict[tuple[str, str], list[onnx.NodeProto]] = defaultdict(list)
+    for function in model.functions:
+        functions[function.domain, function.name] += function.node
+    pending = list(_declared_arithmetic(graph))
+    followers: dict[str, list[str]] = defaultdict(list)
+    for node in graph.node:
+        if node.op_type in ("Shape", "Size"):  # Rounding does not reach their results.
+            continue
+        results = [name for name in node.output if name]
+        kind = coarsest(k for inner in _within(node, functions) for k in _own_arithmetic(inner))
+        pending += [(name, kind) for name in results]
+        for inner in with_subgraphs([node]):
+            returned = [value.name for item in inner.attribute for value in item.g.output]
+            for name in {*inner.input, *returned}:
+                followers[name] += results
+    kinds: dict[str, str] = defaultdict(lambda: "fp32")
+    for name, kind in pending:
+        if TOLERANCES[kind] > TOLERANCES[kinds[name]]:
+            kinds[name] = kind
+            pending += [(follower, kind) for follower in followers[name]]
+    return {port.name: kinds[port.name] for port in graph.output}
+
+
+def _within(
+    node: onnx.NodeProto, functions: Mapping[tuple[str, str], list[onnx.NodeProto]]
+) -> list[onnx.NodeProto]:
+    """Return a node, with those of its subgraphs and of the functions that they call."""
+    nodes, called = list(with_subgraphs([node])), set()
+    for inner in nodes:
+        if (key := (inner.domain, inner.op_type)) in functions and key not in called:
+            called.add(key)
+            nodes += with_subgraphs(functions[key])
+    return nodes
+
+
+def _declared_arithmetic(graph: onnx.GraphProto) -> Iterator[tuple[str, str]]:
+    types = [(tensor.name, tensor.data_type) for tensor in graph.initializer]
+    types += [(v.name, v.type.tensor_type.elem_type) for v in [*graph.input, *graph.output]]
+    return ((name, _NARROW[element]) for name, element in types if element in _NARROW)
+
+
+def _own_arithmetic(node: onnx.NodeProto) -> Iterator[str]:
+    """Yield the kinds that a node brings in, whatever its inputs are."""
+    if _QUANTISING.match(node.op_type):
+        yield "quantised"
+    for item in node.attribute:
+        # At this level ONNX Runtime quantises the activations of a MatMulNBits.
+        if item.name == "accuracy_level" and item.i == 4:
+            yield "quantised"
+        element = item.i if item.name in ("to", "dtype", "output_dtype") else item.t.data_type
+        yield _NARROW.get(element, "fp32")
+        if item.HasField("g"):
+            yield from (kind for _, kind in _declared_arithmetic(item.g))
 
 
 def index_limits(graph: onnx.GraphProto) -> dict[str, int]:

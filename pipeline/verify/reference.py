@@ -34,10 +34,12 @@ class Noise:
 class Reference(Protocol):
     """The source model in its own framework. It is made from (Source, Options, Store)."""
 
-    arithmetic: str
-    """The coarsest that the source uses: a key of `compare.TOLERANCES`."""
     index_limits: Mapping[str, int]
     """For each input that indexes a table, the table's length."""
+
+    @property
+    def arithmetic(self) -> Mapping[str, str]:
+        """For each output, the coarsest upstream of it: a key of `compare.TOLERANCES`."""
 
     def run(self, feeds: Arrays) -> Arrays:
         """Run with the framework's optimisations off. The outputs keep the model's order."""

@@ -13,7 +13,7 @@ from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.sources import Source, load_source
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.boundary import Counterpart
-from graphkiln.pipeline.verify.compare import TOLERANCES
+from graphkiln.pipeline.verify.compare import TOLERANCES, coarsest
 from graphkiln.pipeline.verify.data import Arrays, decode_arrays
 from graphkiln.pipeline.verify.ports import input_differences
 from graphkiln.pipeline.verify.reference import ReferenceFailure
@@ -62,10 +62,16 @@ def verify_file(
         if missing:
             find_emulator(find_target(description.target))
         reference = Counterpart(source, options, store)
+        tolerances = {
+            name: TOLERANCES[coarsest([kind, *options.narrow_storages])]
+            for name, kind in reference.arithmetic.items()
+        }
         if tolerance is None:
-            tolerance = max(TOLERANCES[k] for k in {reference.arithmetic, *options.narrow_storages})
+            tolerance = max(tolerances.values(), default=TOLERANCES["fp32"])
+        else:
+            tolerances = dict.fromkeys(tolerances, tolerance)
         with emulate(path) if missing else load(path, threads=2) as model:
-            judge = Judge(_Undebugged(model), reference, tolerance, hint)
+            judge = Judge(_Undebugged(model), reference, tolerances, hint)
             session = _Session(judge, reference, data)
             reason = next(iter(session.check(description.gears)), "")
     except CannotEmulate as obstacle:

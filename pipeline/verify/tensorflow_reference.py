@@ -11,12 +11,14 @@ from graphkiln.pipeline.frontends.tensorflow.protos import type_attributes
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.sources import Source
+from graphkiln.pipeline.verify.compare import coarsest
 from graphkiln.pipeline.verify.data import Arrays
 from graphkiln.pipeline.verify.reference import Noise, ReferenceFailure
 from graphkiln.runtime.errors import ModelError
 from graphkiln.store import Store
 
-_NARROW = (("bfloat16", "bf16"), ("float16", "fp16"))
+_NARROW = {"bfloat16": "bf16", "float16": "fp16"}
+_MEASURING = ("Rank", "Shape", "ShapeN", "Size")  # Rounding does not reach their results.
 
 # Their results hold the values of their inputs. Keras wraps negative ids around with SelectV2.
 _REARRANGING = frozenset(
@@ -33,10 +35,7 @@ class TensorFlowReference:
                 "TensorFlow cannot be imported; pip install 'graphkiln[tensorflow]'"
             ) from None
         model = read_model(source, store, options)
-        kinds = {
-            k for node in model.graph.all_nodes() for k in type_attributes(definition_of(node))
-        }
-        self.arithmetic = next((name for kind, name in _NARROW if kind in kinds), "fp32")
+        self.arithmetic = dict(zip(model.fetches, _arithmetic_of(model.graph), strict=True))
         self.index_limits = _index_limits(model.graph)
         self._original = Original.of(model, source, options, store)
         self._plain = self._load(optimise=False)
@@ -67,6 +66,22 @@ class TensorFlowReference:
             return loaded.run(feeds, more)
         except Exception as error:
             raise ReferenceFailure(f"TensorFlow cannot run it: {self._gist(error)}") from None
+
+
+def _arithmetic_of(graph: Graph) -> list[str]:
+    """Return the coarsest arithmetic upstream of each output. Subgraphs count as a whole."""
+    kinds: dict[Value, str] = {}
+
+    def kind_of(value: Value) -> str:
+        return kinds.get(value) or _NARROW.get(value.dtype.name if value.dtype else "", "fp32")
+
+    for node in graph.nodes:
+        if node.op not in _MEASURING:
+            nodes = [node, *(inner for body in node.subgraphs for inner in body.all_nodes())]
+            types = {name for inner in nodes for name in type_attributes(definition_of(inner))}
+            own = [_NARROW[name] for name in types & _NARROW.keys()]
+            kinds |= dict.fromkeys(node.results, coarsest([*own, *map(kind_of, node.reads)]))
+    return [kind_of(value) for value in graph.outputs]
 
 
 def _index_limits(graph: Graph) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """One comparison of the built model with the reference, and the judging of a difference."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -23,6 +24,7 @@ class Runnable(Protocol):
 
 class Mismatch(VerificationError):
     tolerance = 0.0
+    usual = np.inf  # The tolerance for the arithmetic of the output at fault, if one is.
 
 
 class Doubt(Exception):
@@ -50,7 +52,7 @@ class Match:
 class Judge:
     model: Runnable
     reference: Reference
-    tolerance: float
+    tolerances: Mapping[str, float]  # By output.
     hint: str  # For a mismatch.
 
     def compare(self, feeds: Arrays) -> Match:
@@ -66,22 +68,25 @@ class Judge:
         if list(got) != list(expected):
             raise self._mismatch(f"Its outputs are {list(got)}, not {list(expected)}.", feeds)
         differences = {name: difference(got[name], expected[name]) for name in expected}
-        wrong = {name: d for name, d in differences.items() if d.error > self.tolerance}
+        wrong = {name: d for name, d in differences.items() if d.error > self.tolerances[name]}
         if wrong:
             self._expect_repeatable(feeds, expected)
-            self._expect_excuse(feeds, got, expected, wrong)
+            self._expect_excuses(feeds, got, expected, wrong)
         errors = [d.error for name, d in differences.items() if name not in wrong]
         return Match(max(errors, default=0.0), _is_telling(expected))
 
     def _mismatch(self, detail: str, feeds: Arrays) -> Mismatch:
         inputs = f" The inputs were {describe(feeds)}." if feeds else ""
         mismatch = Mismatch(f"The model does not match its source. {detail}{inputs}", self.hint)
-        mismatch.tolerance = self.tolerance
+        mismatch.tolerance = max(self.tolerances.values(), default=0.0)
         return mismatch
 
     def _off(self, name: str, found: Difference, feeds: Arrays) -> Mismatch:
-        limit = f" The tolerance is {self.tolerance:g}." if found.error < np.inf else ""
-        return self._mismatch(f"Output {name!r} {found.detail}.{limit}", feeds)
+        limit = f" The tolerance is {self.tolerances[name]:g}." if found.error < np.inf else ""
+        mismatch = self._mismatch(f"Output {name!r} {found.detail}.{limit}", feeds)
+        mismatch.tolerance = self.tolerances[name]
+        mismatch.usual = TOLERANCES[self.reference.arithmetic[name]]
+        return mismatch
 
     def _expect_repeatable(self, feeds: Arrays, expected: Arrays) -> None:
         for _ in range(3):  # A few random bits may well come out the same once.
@@ -89,20 +94,37 @@ class Judge:
             if difference(again, expected).error > 0:
                 raise Nondeterministic
 
+    def _expect_excuses(
+        self, feeds: Arrays, got: Arrays, expected: Arrays, wrong: dict[str, Difference]
+    ) -> None:
+        """Judge the outputs of each arithmetic apart, so that none hides behind a coarser one."""
+        groups: dict[str, dict[str, Difference]] = {}
+        for name, found in wrong.items():
+            groups.setdefault(self.reference.arithmetic[name], {})[name] = found
+        unsettled: list[Doubt | Unsteady] = []
+        for group in groups.values():
+            try:
+                self._expect_excuse(feeds, got, expected, group)
+            except (Doubt, Unsteady) as outcome:
+                unsettled.append(outcome)
+        if unsettled:
+            raise unsettled[0]
+
     def _expect_excuse(
         self, feeds: Arrays, got: Arrays, expected: Arrays, wrong: dict[str, Difference]
     ) -> None:
         """Raise `Doubt`, `Unsteady` or `Mismatch`, unless all differences are near-ties."""
-        usual = TOLERANCES[self.reference.arithmetic]
         name, worst = max(wrong.items(), key=lambda item: item[1].error)
+        arithmetic, tolerance = self.reference.arithmetic[name], self.tolerances[name]
+        usual = TOLERANCES[arithmetic]
         if (
-            self.reference.arithmetic == "quantised"
-            and usual <= self.tolerance
+            arithmetic == "quantised"
+            and usual <= tolerance
             and worst.error <= _LARGEST_CHANCE_ERROR
         ):
             raise Doubt(self._off(name, worst, feeds))
         discrete = not any(is_float(expected[name]) for name in wrong)
-        noise = _NOISE_SHARE * (max(usual, self.tolerance) if discrete else usual)
+        noise = _NOISE_SHARE * (max(usual, tolerance) if discrete else usual)
         # A tolerance tighter than usual is the user's demand, which unsteadiness does not waive.
         excusable = all(found.error > usual for found in wrong.values())
         opinions = self._second_opinions(feeds, noise) if excusable else []

@@ -8,7 +8,7 @@ class Verdict:
     verified: bool
     reason: str = ""  # Why the model could not be checked.
     error: float | None = None  # The largest, relative to its output's largest magnitude.
-    tolerance: float | None = None
+    tolerance: float | None = None  # The largest of the outputs'.
     cases: tuple[str, ...] = ()  # The input shapes that were compared.
     emulated: bool = False
 

@@ -11,7 +11,7 @@ from graphkiln.pipeline.sources import capture, load_source
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.compare import difference
 from graphkiln.pipeline.verify.data import capture_data, encode_arrays, read_data
-from graphkiln.pipeline.verify.onnx_survey import index_limits
+from graphkiln.pipeline.verify.onnx_survey import arithmetic_of, index_limits
 from graphkiln.pipeline.verify.reference import open_reference
 from graphkiln.pipeline.verify.trial import Judge, Nondeterministic, Unsteady
 from graphkiln.runtime.description import FreeDimension, Gear, Port
@@ -66,14 +66,14 @@ ARGMAX = "g (float[n,2] x) => (int64[n,1] y) { a = Mul(x, k)  y = ArgMax<axis=1>
 
 def test_an_error_past_the_tolerance_names_the_output_and_the_place(reference):
     source, feeds = reference(SCALE, k=f32(1)), {"x": f32(1, 2)}
-    close = Judge(reference(SCALE, k=f32(1.0001)), source, 2e-4, "").compare(feeds)
+    close = Judge(reference(SCALE, k=f32(1.0001)), source, {"y": 2e-4}, "").compare(feeds)
     assert close.error == pytest.approx(1e-4, rel=0.01)
     with pytest.raises(VerificationError, match=r"'y' is off by 0.0003: at \[1\]"):
-        Judge(reference(SCALE, k=f32(1.0003)), source, 2e-4, "").compare(feeds)
+        Judge(reference(SCALE, k=f32(1.0003)), source, {"y": 2e-4}, "").compare(feeds)
 
 
 def test_a_tight_tolerance_is_not_waived_as_unsteadiness(reference):
-    judge = Judge(reference(SCALE, k=f32(1.000001)), reference(SCALE, k=f32(1)), 1e-9, "")
+    judge = Judge(reference(SCALE, k=f32(1.000001)), reference(SCALE, k=f32(1)), {"y": 1e-9}, "")
     with pytest.raises(VerificationError):
         judge.compare({"x": f32(1, 2)})
 
@@ -81,15 +81,20 @@ def test_a_tight_tolerance_is_not_waived_as_unsteadiness(reference):
 def test_argmax_may_differ_on_a_near_tie_and_nowhere_else(reference):
     source, rows = reference(ARGMAX, k=f32(1, 1)), [[1.0000002, 1], [1.01, 1], [0, 5]]
     feeds = {"x": np.array(rows, np.float32)}
-    assert Judge(reference(ARGMAX, k=f32(1, 1.000001)), source, 2e-4, "").compare(feeds).error == 0
+    assert (
+        Judge(reference(ARGMAX, k=f32(1, 1.000001)), source, {"y": 2e-4}, "").compare(feeds).error
+        == 0
+    )
     with pytest.raises(VerificationError, match="differs in 2 of 3"):
-        Judge(reference(ARGMAX, k=f32(1, 1.02)), source, 2e-4, "").compare(feeds)
+        Judge(reference(ARGMAX, k=f32(1, 1.02)), source, {"y": 2e-4}, "").compare(feeds)
 
 
 def test_a_near_tie_behind_integer_inputs_is_found_by_shaking_the_weights(reference):
     text = "g (int64[n] i) => (int64[n,1] y) { a = Gather(k, i)  y = ArgMax<axis=1>(a) }"
     table = np.tile(f32(1.0000002, 1), (200, 1))
-    judge = Judge(reference(text, k=table[:, ::-1].copy()), reference(text, k=table), 2e-4, "")
+    judge = Judge(
+        reference(text, k=table[:, ::-1].copy()), reference(text, k=table), {"y": 2e-4}, ""
+    )
     assert judge.compare({"i": np.array([0])}).error == 0
 
 
@@ -97,15 +102,15 @@ def test_cancellation_is_unsteady_but_excuses_no_gross_error(reference):
     text = "g (float[n] x) => (float[n] y) { y = Sub(x, k) }"
     source, feeds = reference(text, k=f32(1)), {"x": f32(1.0001, 1.0002)}
     with pytest.raises(Unsteady):
-        Judge(reference(text, k=f32(1.0000002)), source, 2e-4, "").compare(feeds)
+        Judge(reference(text, k=f32(1.0000002)), source, {"y": 2e-4}, "").compare(feeds)
     with pytest.raises(VerificationError):
-        Judge(reference(text, k=f32(1.001)), source, 2e-4, "").compare(feeds)
+        Judge(reference(text, k=f32(1.001)), source, {"y": 2e-4}, "").compare(feeds)
 
 
 def test_a_random_source_cannot_be_compared(reference):
     source = reference("g (float[n] x) => (float[n] y) { y = RandomNormalLike(x) }")
     with pytest.raises(Nondeterministic):
-        Judge(reference(SCALE, k=f32(1)), source, 2e-4, "").compare({"x": f32(1, 2)})
+        Judge(reference(SCALE, k=f32(1)), source, {"y": 2e-4}, "").compare({"x": f32(1, 2)})
 
 
 def test_the_reference_is_cut_where_the_build_is(reference):
@@ -192,7 +197,7 @@ def test_a_product_that_the_reference_may_quantise_counts_as_quantised(reference
         y = com.microsoft.MatMulNBits<K=32, N=1, bits=4, block_size=32, accuracy_level={}>(a, b, s)
     }}"""
     weights = {"b": np.zeros((1, 1, 16), np.uint8), "s": f32(1)}
-    kinds = [reference(text.format(level), **weights).arithmetic for level in (0, 4)]
+    kinds = [reference(text.format(level), **weights).arithmetic["y"] for level in (0, 4)]
     assert kinds == ["fp32", "quantised"]
 
 
@@ -250,3 +255,53 @@ def test_calibration_refuses_data_that_shows_no_range(x):
     model = parse("g (float[n,16] x) => (float[n,8] y) { y = MatMul(x, w) }", w=normal(16, 8))
     with pytest.raises(RequestError, match="no matrix product gets a finite input"):
         build(model, precision="int8", data={"x": x}, options={"calibrate": True})
+
+
+@pytest.mark.parametrize(
+    ("side", "options"),
+    [
+        ("h = Cast<to=10>(x)  z = Cast<to=1>(h)", []),
+        ("q, s, o = DynamicQuantizeLinear(x)  z = DequantizeLinear(q, s, o)", []),
+        ("z = Neg(x)", ["--option", "output_types=z:float16"]),
+    ],
+)
+def test_a_coarse_output_loosens_no_other(tmp_path, side, options):
+    text = f"g (float[8] x) => (float[8] z, float[8] y) {{ {side}  y = Mul(x, k) }}"
+    source, built = save_model(text, tmp_path / "m.onnx", k=f32(1)), tmp_path / "m.kiln"
+    assert command("compile", source, "-o", built, "--json", *options).json["tolerance"] >= 0.01
+    other = save_model(text, tmp_path / "other.onnx", k=f32(1.002))
+    refusal = command("verify", built, "--against", other, status=1).err
+    assert "Output 'y' is off by 0.002" in refusal
+    assert "The tolerance is 0.0002." in refusal
+    command("verify", built, "--against", other, "--tolerance=0.003")
+
+
+def test_a_doubt_about_one_output_excuses_no_other(reference):
+    text = """g (float[2] x) => (float[2] z, float[2] y) {
+        q, s, o = DynamicQuantizeLinear(x)  d = DequantizeLinear(q, s, o)
+        z = Mul(d, k)  y = Mul(x, k)
+    }"""
+    judge = Judge(
+        reference(text, k=f32(1.1)), reference(text, k=f32(1)), {"z": 0.03, "y": 2e-4}, ""
+    )
+    with pytest.raises(VerificationError, match="Output 'y'"):
+        judge.compare({"x": f32(1, 2)})
+
+
+def test_arithmetic_follows_values_through_subgraphs_and_functions_but_not_shapes():
+    model = parse(
+        """g (float[2] x, bool c) => (float[2] branch, float[2] call, float[2] shaped) {
+            h = Cast<to=10>(x)
+            wide = Cast<to=1>(h)
+            branch = If(c) <
+                then_branch = t () => (float[2] a) { a = Neg(wide) },
+                else_branch = e () => (float[2] b) { b = Neg(x) }>
+            call = own.Round(x)
+            size = Shape(h)
+            shaped = Reshape(x, size)
+        }
+        <domain: "own", opset_import: ["": 20]>
+        Round (p) => (r) { q = Cast<to=16>(p)  r = Cast<to=1>(q) }""",
+        domains=["own"],
+    )
+    assert arithmetic_of(model) == {"branch": "fp16", "call": "bf16", "shaped": "fp32"}

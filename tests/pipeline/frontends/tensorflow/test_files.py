@@ -23,6 +23,7 @@ from graphkiln.pipeline.measure.bench import open_rival
 from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.preprocess.stage import preprocess
 from graphkiln.pipeline.sources import capture, load_source
+from graphkiln.pipeline.verify.reference import open_reference
 from graphkiln.store import Store, open_store
 from tests.support import assert_same, normal, parse
 from tests.tensorflow_harness import build, freeze, functions, graph_of, tf, v1
@@ -414,3 +415,16 @@ def test_a_saved_model_at_a_url_is_the_same_source(exported, tmp_path, end):
         f"{folder}/", url := f"memory://{tmp_path.name}", recursive=True
     )
     assert capture(url + end, store).key == capture(str(folder), store).key
+
+
+def test_each_output_has_the_arithmetic_upstream_of_it(tmp_path):
+    def function(x):
+        half = tf.cast(x, tf.float16)
+        return {"coarse": tf.sin(tf.cast(half, tf.float32)), "fine": tf.reshape(x, tf.shape(half))}
+
+    graph = freeze(function, tf.TensorSpec([None], tf.float32, "x"))
+    (tmp_path / "m.pb").write_bytes(graph.SerializeToString())
+    store = open_store()
+    source = load_source(capture(str(tmp_path / "m.pb"), store).key, store)
+    reference = open_reference(source, Options(outputs=["out_fine", "out_coarse"]), store)
+    assert reference.arithmetic == {"out_fine:0": "fp32", "out_coarse:0": "fp16"}
