@@ -93,7 +93,7 @@ def _hint(options: Options, has_tolerance: bool) -> str:
     if options.narrow_storages:
         return "Keep more nodes in fp32 with node_precisions, or accept a larger --tolerance."
     return (
-        "If the error is small, try --option plain_arithmetic=on, or accept it with --tolerance. "
+        "Try --option plain_arithmetic=on, or accept the error with --tolerance. "
         "To rule out a fusion, try --option fusions=all:off. "
         "If the model needs particular inputs, give them with --data. "
         "To find the node, compile with --no-verify and run `graphkiln verify --per-layer`."

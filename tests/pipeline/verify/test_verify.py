@@ -273,6 +273,7 @@ def test_a_coarse_output_loosens_no_other(tmp_path, side, options):
     refusal = command("verify", built, "--against", other, status=1).err
     assert "Output 'y' is off by 0.002" in refusal
     assert "The tolerance is 0.0002." in refusal
+    assert "hint: Try --option plain_arithmetic=on" in refusal
     command("verify", built, "--against", other, "--tolerance=0.003")
 
 
