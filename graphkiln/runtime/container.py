@@ -128,12 +128,13 @@ class Container:
     def description(self, skip: Collection[str] = ()) -> Description:
         return schema.decode(self.read(Kind.DESCRIPTION), skip)
 
-    def check_digest(self, expected: str) -> None:
+    def check_digest(self, expected: Collection[str]) -> None:
         self.file.seek(0)
         found = hashlib.file_digest(self.file, "sha256").hexdigest()
-        if found != expected.lower():
+        if found not in expected:
+            wanted = " or ".join(sorted(expected))
             raise ModelError(
-                f"{self.path} has the SHA-256 {found}, but {expected} was expected.",
+                f"{self.path} has the SHA-256 {found}, but {wanted} was expected.",
                 hint="It is not the file that was built. Fetch it again, or check the digest.",
             )
 

@@ -3,7 +3,7 @@
 import operator
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, NoReturn, Self
 
@@ -82,22 +82,23 @@ class Model:
         raise RequestError(f"The model {self.path} has been closed.", hint="Load it again.")
 
 
-def load(path: FilePath, threads: int | None = None, *, sha256: str | None = None) -> Model:
+def load(
+    path: FilePath, threads: int | None = None, *, sha256: str | Iterable[str] | None = None
+) -> Model:
     """Load a .kiln file, or from a model's folder the best variant for this CPU.
 
     `threads` is how many each run may use; the default is every core that the process may use.
-    `sha256` is the file's digest, which is then checked before any of its code is loaded.
+    `sha256` is one digest or several. Only a file that has one of them is loaded, and it is
+    checked before any of its code is.
     """
     count = _count_threads(threads)
     if not isinstance(path, str | os.PathLike):
         raise RequestError(f"The model is a {type(path).__name__}.", "Give a .kiln file's path.")
-    if sha256 is not None and not (isinstance(sha256, str) and _DIGEST.fullmatch(sha256)):
-        hint = "Give the 64 hexadecimal digits of the job's `sha256` in report.json."
-        raise RequestError(f"sha256 cannot be {sha256!r}.", hint)
-    with Container(choose_file(path)) as container:
-        if sha256 is not None:
-            container.check_digest(sha256)
-        with open_weights(container, check_digest=sha256 is not None) as weights:
+    digests = None if sha256 is None else _read_digests(sha256)
+    with Container(choose_file(path, digests)) as container:
+        if digests is not None:  # Also of a folder's file, which may have been replaced since.
+            container.check_digest(digests)
+        with open_weights(container, check_digest=digests is not None) as weights:
             return Model(container, weights, count)
 
 
@@ -120,6 +121,16 @@ def time_tasks(model: Model, inputs: Mapping[str, Any]) -> tuple[Gear, Array]:
 def keep_dumps_as_outputs(model: Model) -> None:
     """Make a debugging build return its dumps, and write no files."""
     model._dumper = None
+
+
+def _read_digests(sha256: Any) -> frozenset[str]:
+    several = isinstance(sha256, Iterable) and not isinstance(sha256, str | bytes)
+    given = list(sha256) if several else [sha256]
+    for digest in given or [sha256]:
+        if not (isinstance(digest, str) and _DIGEST.fullmatch(digest)):
+            hint = "Give the 64 hexadecimal digits of a job's `sha256` in report.json, or a list."
+            raise RequestError(f"sha256 cannot be {digest!r}.", hint)
+    return frozenset(digest.lower() for digest in given)
 
 
 def _count_threads(threads: int | None) -> int:

@@ -1,7 +1,9 @@
 """Which compiled files this machine can run, and which of them is best."""
 
+import hashlib
 import json
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from .container import PROVENANCE, Container, FilePath
@@ -21,27 +23,39 @@ def check_cpu(path: Path, description: Description) -> None:
         )
 
 
-def choose_file(place: FilePath) -> Path:
-    """Return the file that a user means by a file or by a model's folder."""
+def choose_file(place: FilePath, digests: Collection[str] | None = None) -> Path:
+    """Return the file that a user means by a file or by a model's folder.
+
+    Given `digests`, only those of a folder's files count that have one of them.
+    """
     path = Path(os.path.expanduser(place))  # noqa: PTH111 (keeps an unknown ~name)
-    return _choose_variant(path) if os.path.isdir(path) else path  # noqa: PTH112 (never raises)
+    is_folder = os.path.isdir(path)  # noqa: PTH112 (never raises)
+    return _choose_variant(path, digests) if is_folder else path
 
 
-def _choose_variant(folder: Path) -> Path:
+def _choose_variant(folder: Path, digests: Collection[str] | None) -> Path:
     """Choose among files that differ only in their target the most demanding one that runs."""
-    variants = {path: _outline(path) for path in sorted(folder.glob("[!.]*.kiln"))}
-    if not variants:
+    paths = sorted(folder.glob("[!.]*.kiln"))
+    if not paths:
         inner = min(folder.glob("*/*.kiln"), default=None)
         example = f", such as {inner.parent}" if inner else ""
         raise ModelError(
             f"There is no .kiln file in {folder}.",
             hint=f"Name a .kiln file, or the folder that holds one model's files{example}.",
         )
+    if digests is not None and not (paths := [p for p in paths if _digest(p) in digests]):
+        raise ModelError(
+            f"No .kiln file in {folder} has the SHA-256 {' or '.join(sorted(digests))}.",
+            hint="Fetch the files again, or check the digest.",
+        )
+    variants = {path: _outline(path) for path in paths}
     runnable = {path: d for path, d in variants.items() if not missing_features(d.cpu_features)}
     if not runnable:
         targets = ", ".join(sorted({description.target for description in variants.values()}))
+        among = "" if digests is None else " whose digest was given"
         raise ModelError(
-            f"This machine runs none of the targets in {folder}: {targets}.", _RECOMPILE
+            f"This machine runs none of the targets in {folder}{among}: {targets}.",
+            _RECOMPILE if digests is None else "Give the digests of all of the model's variants.",
         )
     if len({_apart_from_target(description) for description in variants.values()}) > 1:
         raise RequestError(
@@ -49,6 +63,18 @@ def _choose_variant(folder: Path) -> Path:
             hint=f"Name the one to load: {', '.join(path.name for path in runnable)}.",
         )
     return max(runnable, key=lambda path: len(runnable[path].cpu_features))
+
+
+def _digest(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise ModelError(
+            f"Cannot read {path}: {error.strerror}.", "Check its permissions."
+        ) from None
 
 
 def _outline(path: Path) -> Description:

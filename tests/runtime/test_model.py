@@ -196,9 +196,30 @@ def test_the_digest_is_checked(files):
     load(files["static"], sha256=digest.upper()).close()
     with pytest.raises(ModelError, match=f"has the SHA-256 {digest}"):
         load(files["static"], sha256="0" * 64)
-    for wrong in ("", digest[:12], bytes.fromhex(digest)):
+    for wrong in ("", digest[:12], bytes.fromhex(digest), [], [digest, None], 7):
         with pytest.raises(RequestError, match="64 hexadecimal"):
             load(files["static"], sha256=wrong)
+
+
+def test_digests_choose_among_the_variants_in_a_folder(tmp_path):
+    future = replace(HOST, name="future", cpu_features=(*HOST.cpu_features, "teleport"))
+    digests = {}
+    for name, target in {
+        "old": replace(HOST, cpu_features=()),
+        "best": HOST,
+        "new": future,
+    }.items():
+        path = write(tmp_path / f"{name}.kiln", adder(2), target=target)
+        digests[name] = hashlib.sha256(path.read_bytes()).hexdigest()
+    (tmp_path / "stray.kiln").write_text("It is never parsed.")
+    assert load(tmp_path, sha256=digests["old"]).path.stem == "old"
+    assert load(tmp_path, sha256=[digests["new"], digests["old"]]).path.stem == "old"
+    assert load(tmp_path, sha256=digests.values()).path.stem == "best"
+    assert load(tmp_path / "old.kiln", sha256=digests.values()).path.stem == "old"
+    with pytest.raises(ModelError, match="whose digest was given: future"):
+        load(tmp_path, sha256=digests["new"])
+    with pytest.raises(ModelError, match=r"No \.kiln file in .* has the SHA-256 0000"):
+        load(tmp_path, sha256="0" * 64)
 
 
 def test_a_model_names_its_inputs_and_outputs(files):
