@@ -31,7 +31,8 @@ def bench(
     ] = None,
     data: DataFile = None,
     dim: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=SIZE", help="The size of a free dimension.")
+        list[str] | None,
+        typer.Option(metavar="NAME=SIZE", help="A free dimension's size, or a gear's."),
     ] = None,
     threads: Annotated[int | None, typer.Option(min=1, help="By default, every core.")] = None,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to time for.")] = 3,

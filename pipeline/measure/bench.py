@@ -21,6 +21,7 @@ from graphkiln.pipeline.measure.contestants import (
 from graphkiln.pipeline.measure.timing import Timing, race
 from graphkiln.pipeline.options.faults import suggest
 from graphkiln.pipeline.options.model import Options
+from graphkiln.pipeline.options.shapes import gear_sizes
 from graphkiln.pipeline.sources import Source
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.data import Arrays
@@ -66,10 +67,10 @@ def open_rival(
 
 
 def choose_inputs(model: Model, data: Arrays, sizes: Mapping[str, int]) -> Arrays:
-    """Complete the user's arrays, with these sizes of free dimensions, to inputs that run."""
-    gears = model.description.gears
+    """Complete the user's arrays, with these sizes of dimensions, to inputs that run."""
+    gears, sizes = _select_gears(model.description, sizes)
     data = dict(with_full_names(data, gears[0].inputs))
-    _check_request(gears, data, sizes)
+    _check_data(gears, data)
     gear = next(gear for gear in gears if inputs.sizes_from(gear, data) is not None)
     known = {**sizes, **(inputs.sizes_from(gear, data) or {})}
     if clashes := [name for name in sizes if sizes[name] != known[name]]:
@@ -89,17 +90,29 @@ def choose_inputs(model: Model, data: Arrays, sizes: Mapping[str, int]) -> Array
     raise InputError(refusals[0].message, "Give inputs that the model takes, with --data or --dim.")
 
 
-def _check_request(gears: Sequence[Gear], data: Arrays, sizes: Mapping[str, int]) -> None:
+def _select_gears(
+    description: Description, sizes: Mapping[str, int]
+) -> tuple[Sequence[Gear], Mapping[str, int]]:
+    """Return the gears that have these sizes, and the sizes that are left for free dimensions."""
+    free = [dimension.name for dimension in description.gears[0].dimensions]
+    if not (wanted := {name: size for name, size in sizes.items() if name not in free}):
+        return description.gears, sizes
+    fixed = list(gear_sizes(Options.from_record(description.options)))
+    if unknown := [name for name in wanted if name not in fixed[0]]:
+        names = [*free, *fixed[0]]
+        hint = suggest(unknown[0], names) if names else "Its input shapes are fixed: leave it out."
+        raise RequestError(f"The model has no free dimension {unknown[0]!r}.", hint)
+    pairs = zip(description.gears, fixed, strict=True)
+    if not (gears := [gear for gear, own in pairs if wanted.items() <= own.items()]):
+        asked, *offered = (" ".join(f"{n}={own[n]}" for n in wanted) for own in [wanted, *fixed])
+        hint = f"It was compiled for {', '.join(dict.fromkeys(offered))}."
+        raise RequestError(f"The model has no gear with {asked}.", hint)
+    return gears, {name: size for name, size in sizes.items() if name in free}
+
+
+def _check_data(gears: Sequence[Gear], data: Arrays) -> None:
     ports = [port.name for port in gears[0].inputs]
-    free = [dimension.name for dimension in gears[0].dimensions]
     if unknown := [name for name in data if name not in ports]:
         message = f"The data holds {unknown[0]!r}, which is no input."
         raise RequestError(message, suggest(unknown[0], ports))
-    if unknown := [name for name in sizes if name not in free]:
-        hint = (
-            suggest(unknown[0], free)
-            if free
-            else "To time another gear, give its inputs with --data."
-        )
-        raise RequestError(f"The model has no free dimension {unknown[0]!r}.", hint)
     choose_gear(gears, [data[name].shape if name in data else None for name in ports])

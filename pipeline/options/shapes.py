@@ -33,11 +33,12 @@ def resolve_gears(signature: Signature, options: Options) -> list[GearShapes]:
 
 def try_gears(signature: Signature, options: Options) -> tuple[list[GearShapes], list[Fault]]:
     resolver = _Resolver(signature, options)
-    gears = [] if resolver.faults else [resolver.gear(sizes) for sizes in _gear_sizes(options)]
+    gears = [] if resolver.faults else [resolver.gear(sizes) for sizes in gear_sizes(options)]
     return gears, resolver.faults
 
 
-def _gear_sizes(options: Options) -> Iterator[dict[str, int]]:
+def gear_sizes(options: Options) -> Iterator[dict[str, int]]:
+    """Yield, for each gear in order, the sizes that it fixes."""
     lists = {name: sizes for name, sizes in options.dims.items() if isinstance(sizes, list)}
     fixed = {name: size for name, size in options.dims.items() if isinstance(size, int)}
     for gear, sizes in product(options.gears or [{}], product(*lists.values())):

@@ -9,6 +9,7 @@ import pytest
 from graphkiln.cli import main
 from graphkiln.pipeline.measure.contestants import measure_start
 from graphkiln.runtime.errors import GraphKilnError
+from tests.commands import command
 from tests.runtime.handmade import adder, rows, write
 
 SOURCE = """<ir_version: 10, opset_import: ["": 20]>
@@ -73,6 +74,16 @@ def test_a_bad_request_is_refused(bench, arguments, message):
     status, printed = bench(*arguments)
     assert status == 2
     assert message in printed.err
+
+
+def test_a_size_selects_a_gear(bench):
+    command("compile", "m.onnx", "--no-verify", "--dim", "n=1,2")
+    assert "x [2, 3]" in bench("--dim=n=2")[1].out
+    status, printed = bench("--dim=n=3")
+    assert status == 2
+    assert "no gear with n=3" in printed.err
+    assert "compiled for n=1, n=2" in printed.err
+    assert bench("--dim=n=2", "--data=five.npz")[0] == 2
 
 
 class Dying:
