@@ -59,9 +59,9 @@ def bench(
         announce("load")
         loaded = stack.enter_context(load(model, threads=threads))
         feeds = choose_inputs(loaded, read_data(data) if data else {}, _parse_sizes(dim or []))
-        rivals = [_open_rival(against, loaded, stack)] if against else []
+        rivals = [_open_rival(against, loaded, feeds, stack)] if against else []
         announce("time")
-        results = compare([Compiled(loaded.path, loaded.threads), *rivals], feeds, seconds)
+        results = compare([(Compiled(loaded.path, loaded.threads), feeds), *rivals], seconds)
         announce("profile")
         tasks = profile_model(loaded, feeds, seconds / 3) if trace else None
     if trace and tasks:
@@ -83,8 +83,12 @@ def _parse_sizes(items: Sequence[str]) -> dict[str, int]:
     return {name: int(size) for name, _, size in pairs}
 
 
-def _open_rival(location: str, model: "Model", stack: ExitStack) -> "Contestant":
-    from graphkiln.pipeline.measure.bench import open_rival
+def _open_rival(
+    location: str, model: "Model", feeds: dict[str, Any], stack: ExitStack
+) -> tuple["Contestant", dict[str, Any]]:
+    """Return the source's runtime, and the inputs as it takes them."""
+    from graphkiln.pipeline.measure.bench import open_rival, source_feeds
+    from graphkiln.pipeline.options.model import Options
     from graphkiln.pipeline.sources import capture, load_source
     from graphkiln.store import open_store
 
@@ -94,7 +98,11 @@ def _open_rival(location: str, model: "Model", stack: ExitStack) -> "Contestant"
         print_note(f"{model.path} was compiled from another file than this source.")
     if source.format == "onnx" and json.loads(description.options).get("outputs"):
         print_note("The model was compiled for other outputs; ONNX Runtime computes the source's.")
-    return stack.enter_context(open_rival(location, source, description, model.threads, store))
+    if converting := sorted({"images", "input_types"} & json.loads(description.options).keys()):
+        feeds = source_feeds(feeds, source, Options.from_record(description.options), store)
+        print_note(f"Only GraphKiln's time includes the conversion for {' and '.join(converting)}.")
+    rival = open_rival(location, source, description, model.threads, store)
+    return stack.enter_context(rival), feeds
 
 
 def _speedup(results: Sequence["Result"]) -> float | None:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from graphkiln.pipeline import locations
+from graphkiln.pipeline.frontends import read_signature
 from graphkiln.pipeline.frontends.tensorflow.interface import read_model
 from graphkiln.pipeline.frontends.tensorflow.original import Original
 from graphkiln.pipeline.measure.contestants import (
@@ -24,7 +25,9 @@ from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.options.shapes import gear_sizes
 from graphkiln.pipeline.sources import Source
 from graphkiln.pipeline.verify import inputs
+from graphkiln.pipeline.verify.boundary import Boundary
 from graphkiln.pipeline.verify.data import Arrays
+from graphkiln.pipeline.verify.reference import ReferenceFailure
 from graphkiln.runtime.description import Description, Gear
 from graphkiln.runtime.errors import InputError, RequestError
 from graphkiln.runtime.model import Model
@@ -39,10 +42,22 @@ class Result:
     start: Start
 
 
-def compare(contestants: Sequence[Contestant], feeds: Arrays, seconds: float) -> list[Result]:
-    starts = [measure_start(contestant, feeds) for contestant in contestants]
-    timings = race({each.name: partial(each.load(), feeds) for each in contestants}, seconds)
+def compare(entries: Sequence[tuple[Contestant, Arrays]], seconds: float) -> list[Result]:
+    """Time each contestant on its own inputs."""
+    starts = [measure_start(contestant, feeds) for contestant, feeds in entries]
+    timings = race({each.name: partial(each.load(), feeds) for each, feeds in entries}, seconds)
     return [Result(*timed, start) for timed, start in zip(timings.items(), starts, strict=True)]
+
+
+def source_feeds(feeds: Arrays, source: Source, options: Options, store: Store) -> Arrays:
+    """Convert a compiled model's inputs as the options `images` and `input_types` make it do."""
+    try:
+        return Boundary(read_signature(source, store, options), options).source_feeds(feeds)
+    except ReferenceFailure as failure:
+        raise RequestError(
+            f"The inputs cannot be converted as `images` or `input_types` asks: {failure}.",
+            hint="Check that it is this model's source, or leave out --against.",
+        ) from None
 
 
 @contextmanager

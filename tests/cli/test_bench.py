@@ -9,7 +9,7 @@ import pytest
 from graphkiln.cli import main
 from graphkiln.pipeline.measure.contestants import measure_start
 from graphkiln.runtime.errors import GraphKilnError
-from tests.commands import command
+from tests.commands import command, save_model
 from tests.runtime.handmade import adder, rows, write
 
 SOURCE = """<ir_version: 10, opset_import: ["": 20]>
@@ -84,6 +84,16 @@ def test_a_size_selects_a_gear(bench):
     assert "no gear with n=3" in printed.err
     assert "compiled for n=1, n=2" in printed.err
     assert bench("--dim=n=2", "--data=five.npz")[0] == 2
+
+
+@pytest.mark.parametrize("option", ["input_types=x:float16", "images.x=format:rgb888"])
+def test_the_source_gets_converted_inputs(bench, option):
+    source = save_model("g (float[1,3,4,4] x) => (float[1,3,4,4] y) { y = Relu(x) }")
+    command("compile", source, "--no-verify", "--option", option)
+    status, printed = bench("--against=m.onnx")
+    assert status == 0, printed.err
+    assert "ONNX Runtime" in printed.out
+    assert "includes the conversion" in printed.err
 
 
 class Dying:
