@@ -15,7 +15,8 @@ def warm(tmp_path_factory):
 def rig(tmp_path, warm):
     """A Redis and a store, with no worker yet."""
     warm_store(tmp_path / "store", like=warm)
-    with open_rig(tmp_path) as rig, rig.environment():
+    # While a sync waits for a busy disk, Redis holds writes back, and killing it would lose them.
+    with open_rig(tmp_path, "--appendfsync", "no") as rig, rig.environment():
         yield rig
 
 
