@@ -1,5 +1,6 @@
 """A gear's plan: its tasks in order, its streams and its memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphkiln.pipeline.build.lifetimes import find_lifetimes, overwrite_in_place
@@ -38,6 +39,17 @@ def plan_gear(gear: GearGraph, settings: Settings, functions: list[Node]) -> Pla
     if options.max_memory is not None:
         _check_memory(plan, options.max_memory)
     return plan
+
+
+def stream_notes(plans: Sequence[Plan], options: Options) -> list[str]:
+    """Say so if streams were asked for and no gear got any. memory_priority has its own note."""
+    asked = options.max_streams not in (1, Options.model_fields["max_streams"].default)
+    if not asked or options.memory_priority or any(plan.forks for plan in plans):
+        return []
+    note = "max_streams has no effect: streams need independent branches of small, bounded sizes."
+    if free := ", ".join(symbol.name for symbol in plans[0].gear.dimensions):
+        note += f" Try fixed sizes or narrow ranges for {free}, with --dim."
+    return [note]
 
 
 def _plan(gear: GearGraph, tasks: list[Task], options: Options) -> Plan:

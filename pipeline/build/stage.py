@@ -5,7 +5,7 @@ from itertools import repeat
 
 from graphkiln import __version__
 from graphkiln.pipeline.build.describe import describe_gear, describe_port
-from graphkiln.pipeline.build.plan import plan_gear
+from graphkiln.pipeline.build.plan import plan_gear, stream_notes
 from graphkiln.pipeline.build.units import with_offsets, write_code
 from graphkiln.pipeline.build.variants import LastVariant
 from graphkiln.pipeline.build.weights import WeightTable
@@ -42,7 +42,7 @@ def build(previous: Key, options: Options, store: Store) -> Entry:
                 options=options.recorded(),
                 gears=tuple(map(describe_gear, plans, code.entries, repeat(weights.offsets))),
                 functions=described,
-                notes=tuple(program.notes),
+                notes=(*program.notes, *stream_notes(plans, options)),
             )
             driver, *others = objects()
             driver = with_offsets(driver, list(weights.offsets.values()))

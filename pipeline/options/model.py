@@ -136,7 +136,7 @@ class Options(BaseModel):
     max_memory: Annotated[Annotated[ByteSize, Field(gt=0)] | None, _BUILD] = None
     """Fail if the memory planned for intermediate tensors could pass this size, such as 64MB."""
     max_streams: Annotated[int, Field(ge=1, le=64), _BUILD] = 8
-    """How many independent branches may run side by side; 1 is a single stream."""
+    """The most branches to run side by side, or 1. Streams need small, bounded sizes."""
     profile: Annotated[str, _BUILD] = ""
     """A folder in which each `graphkiln run` of the model leaves its tasks' times."""
 

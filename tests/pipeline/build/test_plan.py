@@ -129,6 +129,23 @@ def test_small_branches_get_streams_and_give_the_same_bits(most):
         assert all(np.array_equal(compiled.run(feeds)["y"], wanted) for _ in range(200))
 
 
+@pytest.mark.parametrize(
+    ("keywords", "streams", "noted"),
+    [
+        ({"options": {"max_streams": 4}}, 1, True),
+        ({"options": {"max_streams": 4}, "dims": {"n": "1..16"}}, 4, False),
+        ({}, 1, False),
+    ],
+)
+def test_streams_that_were_asked_for_in_vain_are_noted(keywords, streams, noted):
+    model = branches()
+    for port in [*model.graph.input, *model.graph.output]:
+        port.type.tensor_type.shape.dim[0].dim_param = "n"
+    description = build(model, **keywords).description
+    assert len({task.stream for task in description.gears[0].tasks}) == streams
+    assert any("narrow ranges for n" in note for note in description.notes) == noted
+
+
 def test_a_chain_stays_on_one_stream():
     assert {task.stream for task in check(branches(count=1, depth=6)).tasks} == {0}
 
