@@ -1,5 +1,6 @@
 """Sizes and durations, as people write and read them."""
 
+import math
 import re
 
 _BYTES = {
@@ -36,6 +37,12 @@ def show_seconds(seconds: float) -> str:
         if seconds >= size:
             return f"{seconds / size:.1f} {unit}"
     return f"{seconds * 1000:.0f} ms"
+
+
+def show_figure(value: float, decimals: int) -> str:
+    """Give a number this many decimals, or more if it needs them to show two digits."""
+    needed = 1 - math.floor(math.log10(value)) if value > 0 else 0
+    return f"{value:.{max(decimals, needed)}f}"
 
 
 def _amount(text: str, units: dict[str, int]) -> float | None:

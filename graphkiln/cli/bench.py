@@ -1,6 +1,7 @@
 """`graphkiln bench`."""
 
 import json
+import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -72,7 +73,7 @@ def bench(
         print_json(facts | _document(results, tasks))
         return
     if tasks:
-        _print_profile(tasks, trace)
+        _print_profile(tasks, trace, loaded)
     _print_results(results, shapes, loaded.threads)
 
 
@@ -128,10 +129,15 @@ def _document(results: Sequence["Result"], profile: "Profile | None") -> dict[st
     }
 
 
-def _print_profile(profile: "Profile", trace: Path | None) -> None:
+def _print_profile(profile: "Profile", trace: Path | None, model: "Model") -> None:
     from graphkiln.cli.profile_tables import kernel_table, task_table
 
     out.print(kernel_table(profile), task_table(profile, _TASKS_SHOWN))
+    free = model.description.gears[0].dimensions
+    if free and not all(each.task.flops for each in profile.tasks):
+        flags = " ".join(f"--dim {shlex.quote(f'{each.name}=SIZE')}" for each in free)
+        why = "GFLOP/s is blank where a task's size depends on a free dimension."
+        out.print(f"{why} To get it, compile with {flags}.", soft_wrap=True)
     out.print(f"Wrote {trace}, which Perfetto opens. --json lists every task.\n", soft_wrap=True)
 
 

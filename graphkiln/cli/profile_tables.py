@@ -4,6 +4,7 @@ from rich.table import Table
 
 from graphkiln.cli.output import table
 from graphkiln.pipeline.measure.profile import Profile, gigaflops, task_label
+from graphkiln.tasks.units import show_figure
 
 
 def kernel_table(profile: Profile) -> Table:
@@ -27,4 +28,4 @@ def task_table(profile: Profile, limit: int) -> Table:
 def _figures(profile: Profile, seconds: float, flops: int) -> tuple[str, str, str]:
     rate = gigaflops(flops, seconds)
     share = seconds / profile.seconds if seconds else 0
-    return f"{seconds * 1e3:.3f}", f"{share:.1%}", f"{rate:.0f}" if rate else ""
+    return show_figure(seconds * 1e3, 3), f"{share:.1%}", show_figure(rate, 0) if rate else ""

@@ -9,7 +9,7 @@ from markupsafe import Markup, escape
 
 from graphkiln import __version__
 from graphkiln.dashboard import layout
-from graphkiln.tasks.units import show_bytes, show_seconds
+from graphkiln.tasks.units import show_bytes, show_figure, show_seconds
 
 
 def render(template: str, /, **values: Any) -> bytes:
@@ -36,6 +36,7 @@ def _environment() -> jinja2.Environment:
         bytes=show_bytes,
         count="{:,}".format,
         failed_indexes=layout.failed_indexes,
+        figure=show_figure,
         outcome=layout.outcome,
         prose=_prose,
         seconds=show_seconds,

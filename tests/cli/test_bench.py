@@ -9,6 +9,7 @@ import pytest
 from graphkiln.cli import main
 from graphkiln.pipeline.measure.contestants import measure_start
 from graphkiln.runtime.errors import GraphKilnError
+from graphkiln.tasks.units import show_figure
 from tests.commands import command, save_model
 from tests.runtime.handmade import adder, rows, write
 
@@ -94,6 +95,20 @@ def test_the_source_gets_converted_inputs(bench, option):
     assert status == 0, printed.err
     assert "ONNX Runtime" in printed.out
     assert "includes the conversion" in printed.err
+
+
+def test_a_profile_says_how_to_get_the_rates_that_it_lacks(bench):
+    text = "g (float[n,3] x) => (float[n,3] y) { y = MatMul(x, w) }"
+    source = save_model(text, w=np.ones((3, 3), np.float32))
+    command("compile", source, "--no-verify")
+    assert "To get it, compile with --dim n=SIZE." in bench("--profile")[1].out
+    command("compile", source, "--no-verify", "--dim", "n=2")
+    assert "To get it" not in bench("--profile")[1].out
+
+
+def test_a_small_figure_keeps_two_digits():
+    shown = [show_figure(value, 3) for value in (0, 0.00004, 0.0123, 12)]
+    assert shown == ["0.000", "0.000040", "0.012", "12.000"]
 
 
 class Dying:
