@@ -127,7 +127,7 @@ def _row(job: Mapping[str, Any]) -> list[str | Text]:
         result += f" {job['stage']}"
     return [
         job["model"],
-        variant(job),
+        f"{job['profile']} {job['precision']} {job['target']}",  # So that it wraps between words.
         result,
         ("yes" if job["verified"] else "no") if built else "",
         show_bytes(job["bytes"]) if built else "",

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from graphkiln.cli.arguments import Json, KilnFile
-from graphkiln.cli.output import out, print_json
+from graphkiln.cli.output import out, print_json, print_note
 from graphkiln.files import check_destination, writing
 
 
@@ -19,7 +19,8 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a compiled model as a C library, with its header, weights and an example."""
-    from graphkiln.pipeline.export.files import export_files
+    from graphkiln.pipeline.export.files import EXAMPLE, export_files, is_own_example
+    from graphkiln.runtime import cpu, read_description
     from graphkiln.runtime.atomic import replace_file
     from graphkiln.store import open_store
 
@@ -27,10 +28,16 @@ def export(
     for file, chunks in export_files(model, name, open_store()):
         check_destination(output / file, model)
         with writing(output / file) as place:
+            if file == EXAMPLE and place.is_file() and not is_own_example(place.read_bytes()):
+                print_note(f"{output / file} was edited, and is kept. Remove it to get a new one.")
+                continue
             replace_file(place, chunks)
         written.append(str(output / file))
     if as_json:
         print_json({"files": written})
         return
     build = f'cc example.c -o example -L. -l{name} -lpthread -ldl -Wl,-rpath,"$PWD" && ./example'
-    out.print(f"Wrote {', '.join(written)}\nTo try it, in that folder:\n  {build}", soft_wrap=True)
+    description, where = read_description(model), "in that folder"
+    if cpu.missing_features(description.cpu_features):
+        where = f"copy that folder to a machine that runs {description.target}, and there"
+    out.print(f"Wrote {', '.join(written)}\nTo try it, {where}:\n  {build}", soft_wrap=True)

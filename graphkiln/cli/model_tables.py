@@ -8,6 +8,7 @@ from rich.table import Table
 
 from graphkiln.cli.model_document import count_engines, working_bytes
 from graphkiln.cli.output import out, table
+from graphkiln.pipeline.graph.dims import typical_within
 from graphkiln.runtime.description import Description, FreeDimension, Gear
 from graphkiln.runtime.dumps import is_dump
 from graphkiln.runtime.signature import is_unbounded, show_shape
@@ -21,6 +22,7 @@ def print_description(path: Path, description: Description, every_node: bool = F
     engines = ", ".join(f"{count} {name}" for name, count in count_engines(description).items())
     streams = len({task.stream for task in gear.tasks})
     memory = show_bytes(max(map(working_bytes, description.gears)))
+    sizes = ", ".join(f"{d.name}={typical_within(d.low, d.high)}" for d in gear.dimensions)
     facts = {
         "file": f"{path}, {show_bytes(path.stat().st_size)}",
         "by": f"GraphKiln {description.compiler}",
@@ -28,7 +30,7 @@ def print_description(path: Path, description: Description, every_node: bool = F
         "source": f"sha256 {description.source_sha256}",
         "nodes": engines,
         "tasks": f"{len(gear.tasks)} on {streams} stream{'' if streams == 1 else 's'}",
-        "memory": f"{memory} of working memory{' at a typical shape' if gear.dimensions else ''}",
+        "memory": f"{memory} of working memory{f' at {sizes}' if sizes else ''}",
         "free": ", ".join(map(_range, gear.dimensions)),
     }
     for name, fact in [*facts.items(), *(("note", note) for note in description.notes)]:

@@ -16,11 +16,12 @@ _RECOMPILE = "Compile the model on this machine, or with a --target that it can 
 
 def check_cpu(path: Path, description: Description) -> None:
     if missing := missing_features(description.cpu_features):
-        raise ModelError(
-            f"{path} was compiled for {description.target}, "
-            f"but this machine lacks: {', '.join(missing)}.",
-            hint=_RECOMPILE,
-        )
+        why = f"but this machine lacks: {', '.join(missing)}"
+        if {"x86_64", "aarch64"} & {*missing}:
+            why = f"which is another architecture: this machine is {os.uname().machine}"
+        elif {"linux", "darwin"} & {*missing}:
+            why = f"which is another system: this machine runs {os.uname().sysname}"
+        raise ModelError(f"{path} was compiled for {description.target}, {why}.", _RECOMPILE)
 
 
 def choose_file(place: FilePath, digests: Collection[str] | None = None) -> Path:

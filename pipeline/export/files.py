@@ -15,16 +15,23 @@ from graphkiln.runtime.errors import RequestError
 from graphkiln.runtime.weights import file_signature, open_weights
 from graphkiln.store import Store
 
+EXAMPLE = "example.c"
+
 # These would clash with the system's libraries, or with names inside this one.
 _TAKEN_NAMES = re.compile("c|m|dl|pthread|kiln|kiln_context|make|pool|services|system")
 
 
 def export_files(path: Path, name: str, store: Store) -> Iterator[tuple[str, Iterable[bytes]]]:
     """Yield each file's name and bytes. `name` is the library's, and starts its C names."""
-    if not re.fullmatch("[a-z][a-z0-9_]{0,63}", name) or _TAKEN_NAMES.fullmatch(name):
+    if not re.fullmatch("[a-z][a-z0-9_]{0,63}", name):
         raise RequestError(
             f"A C library cannot be named {name!r}.",
-            hint="Choose a name of your own from lower-case letters, digits and underscores.",
+            hint="Give a lower-case letter, and then up to 63 more, digits or underscores.",
+        )
+    if _TAKEN_NAMES.fullmatch(name):
+        raise RequestError(
+            f"A C library cannot be named {name!r}: a system library or GraphKiln's code has it.",
+            hint=f"Choose another name, such as {name}_model.",
         )
     with Container(path) as container, open_weights(container) as weights:
         description = container.description(skip=PROVENANCE)
@@ -40,7 +47,13 @@ def export_files(path: Path, name: str, store: Store) -> Iterator[tuple[str, Ite
         yield f"{name}.weights", weights.as_file(identity)
         yield library, [linked]
         yield f"{name}.h", [_rename(header, name).encode()]
-        yield "example.c", [_rename(_template("example.c"), name).encode()]
+        yield EXAMPLE, [_rename(_template(EXAMPLE), name).encode()]
+
+
+def is_own_example(content: bytes) -> bool:
+    """Whether this is the example just as it is exported, under whatever name."""
+    header = re.search(rb'#include "([a-z0-9_]+)\.h"', content)
+    return bool(header and content == _rename(_template(EXAMPLE), header[1].decode()).encode())
 
 
 def _check_exportable(path: Path, description: Description) -> None:

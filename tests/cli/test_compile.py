@@ -205,3 +205,10 @@ def test_a_source_with_other_inputs_is_told_by_the_input(inputs, cause):
     name = "z" if " z" in inputs else "x"
     save_model(f"g ({inputs}) => (bool[] y) {{ y = IsNaN({name}) }}", "other.onnx")
     assert cause in command("verify", "m.kiln", "--against=other.onnx", status=1).out
+
+
+def test_inspect_names_the_shape_at_which_it_gives_memory(tmp_path):
+    text = "g (float[b,n] x) => (float[b,n] y) { y = Relu(x) }"
+    source, built = save_model(text, tmp_path / "m.onnx"), tmp_path / "m.kiln"
+    command("compile", source, "-o", built, "--no-verify", "--dim", "b=1..8")
+    assert "of working memory at b=8, n=64" in command("inspect", built).out

@@ -157,9 +157,11 @@ def test_a_cpu_without_avx512_is_refused_before_any_of_it_runs(tmp_path):
         ("macos-arm64", "libmodel.dylib", b"\xcf\xfa\xed\xfe"),
     ],
 )
-def test_a_foreign_target_exports(tmp_path, target, library, magic):
+def test_a_foreign_target_exports(tmp_path, capsys, target, library, magic):
     assert export(write(tmp_path / "m.kiln", adder(2), target=TARGETS[target]), tmp_path / "c") == 0
     assert (tmp_path / "c" / library).read_bytes().startswith(magic)
+    named = f"a machine that runs {target}," in capsys.readouterr().out
+    assert named != TARGETS[target].runs_here
 
 
 def test_what_needs_python_is_refused_and_nothing_is_written(tmp_path, capsys):
@@ -171,7 +173,18 @@ def test_what_needs_python_is_refused_and_nothing_is_written(tmp_path, capsys):
         (write(tmp_path / "a.kiln", adder(2), functions=[function]), [], "'odd one'"),
         (write(tmp_path / "b.kiln", words), [], "'words' is a string"),
         (write(tmp_path / "c.kiln", adder(2)), ["--name", "a;b"], "cannot be named"),
+        (tmp_path / "c.kiln", ["--name", "m"], "such as m_model"),
     ]:
         assert export(path, tmp_path / "out", *arguments) == 2
         assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_an_edited_example_is_kept(tmp_path, capsys):
+    model, example = write(tmp_path / "m.kiln", adder(2)), tmp_path / "example.c"
+    assert export(model, tmp_path, "--name", "first") == export(model, tmp_path) == 0
+    assert '#include "model.h"' in example.read_text()
+    example.write_text(edited := example.read_text() + "// Mine.\n")
+    assert export(model, tmp_path) == 0
+    assert example.read_text() == edited
+    assert capsys.readouterr().err.count("example.c was edited, and is kept") == 1

@@ -180,3 +180,11 @@ def test_a_farm_without_redis_has_every_page(tmp_path):
         assert client.get(path).status_code == client.get(f"/api{path}").status_code == 200
     assert "caf\\udce9" in client.get("/batches/b-1").text
     assert 'graphkiln_jobs{state="queued"} 1.0' in client.get("/metrics").text
+
+
+def test_a_batchs_legend_counts_its_unverified_models(farm, page):
+    manifest = farm.rig.manifest([{"path": 0}, {"path": 1, "verify": False}], "unverified")
+    batch = farm.rig.run("submit", manifest, "--wait")["batch"]
+    page.goto(farm.url)
+    page.get_by_text(batch).click()
+    expect(page.locator(".legend .unverified")).to_have_text("1 of them unverified")

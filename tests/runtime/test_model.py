@@ -256,6 +256,12 @@ def test_a_folder_gives_the_most_demanding_variant_that_runs(tmp_path):
         load(tmp_path)
 
 
+def test_a_file_for_another_architecture_is_called_that(tmp_path):
+    other = replace(HOST, name="other", cpu_features=("x86_64", "aarch64"))
+    with pytest.raises(ModelError, match="for other, which is another architecture: this machine"):
+        load(write(tmp_path / "m.kiln", adder(2), target=other))
+
+
 def test_commands_take_a_models_folder_too(tmp_path):
     (tmp_path / "net").mkdir()
     write(tmp_path / "net/m.kiln", adder(2))

@@ -39,6 +39,7 @@ from graphkiln.pipeline.graph.dims.polynomials import (
     total,
     typical,
     typical_size,
+    typical_within,
 )
 from graphkiln.pipeline.graph.dims.proofs import proves
 
@@ -76,6 +77,7 @@ __all__ = [
     "total",
     "typical",
     "typical_size",
+    "typical_within",
 ]
 
 MAX_SIZE = 2**31 - 1

@@ -116,7 +116,7 @@ class Symbol(Atom):
 
     def measure(self) -> tuple[int, int, int]:
         _, least, most = self.args
-        return least, most, min(max(_TYPICAL_SIZE, least), most)
+        return least, most, typical_within(least, most)
 
 
 class Variable(Atom):
@@ -158,6 +158,12 @@ def high(dim: Dim) -> int:
 def typical(dim: Dim) -> int:
     """Return a plausible value, for heuristics only."""
     return dim if isinstance(dim, int) else dim.typical
+
+
+def typical_within(least: int, most: int | None) -> int:
+    """Return the value that stands for a free dimension of this range."""
+    size = max(_TYPICAL_SIZE, least)
+    return size if most is None else min(size, most)
 
 
 def typical_size(shape: Iterable[Dim]) -> int:

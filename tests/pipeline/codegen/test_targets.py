@@ -14,7 +14,8 @@ def test_every_target_links_and_then_runs_or_is_refused(tmp_path, target):
     if target.runs_here:
         assert (load(path).run({"x": rows(2)})["y"] == rows(2) + WEIGHTS).all()
     else:
-        with pytest.raises(ModelError, match=f"compiled for {target.name}, but this machine lacks"):
+        why = "(but this machine lacks|which is another (architecture|system))"
+        with pytest.raises(ModelError, match=f"compiled for {target.name}, {why}"):
             load(path)
 
 
