@@ -1,5 +1,6 @@
 """Synthetic models that show the runtime's own costs."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from benchmarks.report import Report, times
 from benchmarks.settings import Settings
 from graphkiln.pipeline.measure.timing import race
 
-BRANCHES, LAYERS, ROWS, WIDTH = 8, 12, 4, 32
+BRANCHES, LAYERS = 8, 12
+LAYER_SIZES = [(4, 32), (8, 64)]  # Rows and width. The GEMM kernel splits neither.
 
 
 def overhead(settings: Settings, report: Report) -> None:
@@ -36,31 +38,32 @@ def overhead(settings: Settings, report: Report) -> None:
 def streams(settings: Settings, report: Report) -> None:
     """Many small branches, with streams and with a single one."""
     report.table("model", "threads", "one stream µs", "streams µs", "speed-up", "same results")
-    source = _branches(settings.scratch())
-    feed = {"x": np.random.default_rng(0).normal(size=(ROWS, WIDTH)).astype(np.float32)}
-    builds = [settings.compile(source, None, max_streams=1), settings.compile(source, None)]
-    for threads in settings.threads:
-        models = [graphkiln.load(path, threads=threads) for path in builds]
-        runs = {model: lambda model=model: model.run(feed) for model in models}
-        single, many = (t.p50 * 1e6 for t in race(runs, settings.seconds).values())
-        same = "yes" if np.array_equal(*(model.run(feed)["y"] for model in models)) else "NO"
-        cells = f"{single:.0f}", f"{many:.0f}", times(single / many), same
-        report.row(f"{BRANCHES} x {LAYERS} small layers", threads, *cells)
+    for rows, width in LAYER_SIZES:
+        source = _branches(settings.scratch(), rows, width)
+        feed = {"x": np.random.default_rng(0).normal(size=(rows, width)).astype(np.float32)}
+        builds = [settings.compile(source, None, max_streams=1), settings.compile(source, None)]
+        for threads in settings.threads:
+            models = [graphkiln.load(path, threads=threads) for path in builds]
+            runs = {model: partial(model.run, feed) for model in models}
+            single, many = (t.p50 * 1e6 for t in race(runs, settings.seconds).values())
+            same = "yes" if np.array_equal(*(model.run(feed)["y"] for model in models)) else "NO"
+            cells = f"{single:.0f}", f"{many:.0f}", times(single / many), same
+            report.row(f"layers of {rows} x {width}", threads, *cells)
 
 
-def _branches(folder: Path) -> Path:
+def _branches(folder: Path, rows: int, width: int) -> Path:
     random = np.random.default_rng(1)
     lines, weights, ends = [], {}, []
     for branch in range(BRANCHES):
         value = "x"
         for layer in range(LAYERS):
             name = f"b{branch}_{layer}"
-            weights[f"{name}_w"] = random.normal(0, WIDTH**-0.5, (WIDTH, WIDTH)).astype(np.float32)
+            weights[f"{name}_w"] = random.normal(0, width**-0.5, (width, width)).astype(np.float32)
             lines += [f"{name}_p = MatMul({value}, {name}_w)", f"{name} = Tanh({name}_p)"]
             value = name
         ends.append(value)
     lines.append(f"y = Sum({', '.join(ends)})")
-    shape = f"float[{ROWS},{WIDTH}]"
+    shape = f"float[{rows},{width}]"
     return _save(folder, f"g ({shape} x) => ({shape} y) {{ {' '.join(lines)} }}", weights)
 
 
