@@ -8,6 +8,7 @@ a free batch). `bare` compiles and runs the frozen ones where TensorFlow cannot 
 """
 
 import argparse
+import os
 import subprocess
 import sys
 from functools import partial
@@ -94,6 +95,8 @@ def main() -> None:
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--seconds", type=float, default=3.0)
     arguments = parser.parse_args()
+    # TensorFlow reads this once, as Keras makes the first model. Without it, it takes every core.
+    os.environ["TF_OVERRIDE_GLOBAL_THREADPOOL"] = "1"
     arguments.folder.mkdir(parents=True, exist_ok=True)
     steps = [STEPS[arguments.step]] if arguments.step else STEPS.values()
     passes = [
