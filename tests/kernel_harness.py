@@ -29,6 +29,8 @@ SIXTEEN_LANES = replace(
     TARGET, lanes=_V4.lanes, tile_rows=_V4.tile_rows, tile_vectors=_V4.tile_vectors
 )
 """The AVX-512 tiles, compiled for the instructions that this machine has."""
+NARROW = find_target("x86-64-v3") if TARGET == _V4 else TARGET
+"""A target with fewer lanes that this machine runs."""
 
 
 @cache

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import re
+from contextlib import contextmanager, nullcontext
 from functools import cache
 
 import numpy as np
@@ -54,10 +55,22 @@ def arguments_of(kernel, fields):
     return structure_of(f"kiln_{kernel}_arguments", fields)
 
 
-def call(kernel, fields, *, threads=1, target=TARGET):
-    function = getattr(build(kernel, target=target), f"kiln_{kernel}")
-    with context(threads) as kiln:
-        assert function(kiln, arguments_of(kernel, fields)) == 0
+@contextmanager
+def _pretending(library, traits):
+    """Make a library's kernels take the CPU for one with these `kiln_traits`."""
+    cpu = _c_type("kiln_traits").in_dll(library, "kiln_cpu")
+    found = {name: getattr(cpu, name) for name in traits}
+    _fill(cpu, traits)
+    try:
+        yield
+    finally:
+        _fill(cpu, found)
+
+
+def call(kernel, fields, *, threads=1, target=TARGET, traits=None):
+    library = build(kernel, target=target)
+    with context(threads) as kiln, _pretending(library, traits) if traits else nullcontext():
+        assert getattr(library, f"kiln_{kernel}")(kiln, arguments_of(kernel, fields)) == 0
 
 
 def strides(array):

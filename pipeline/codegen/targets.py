@@ -29,6 +29,11 @@ class Target:
         return self.lanes * self.tile_vectors
 
     @property
+    def may_dot_bytes(self) -> bool:
+        """Whether most of its CPUs have VNNI, which kernels/integer_steps.h then uses."""
+        return self.lanes == 16
+
+    @property
     def defines(self) -> tuple[str, ...]:
         return (
             f"-DLANES={self.lanes}",

@@ -1,20 +1,15 @@
-/* x86 multiplies bytes fastest with an instruction that adds each two products in 16 bits, and
- * saturates. The packer splits any weights that could make it do so, so the sums are exact. Where
- * the weights are small enough, two steps are added in 16 bits before they are widened. Where too
- * many would be split, both operands are widened first. */
+/* Lays A out in steps, runs tiles of integer_steps.h over it, and scales or rounds the sums. */
 #include "integer_gemm.h"
-#include "integers.h"
-#include "tile.h"
+#include "integer_steps.h"
+#include "traits.h"
 #include "wide.h"
 
 #define MOST_ROWS 160 /* Of an item. */
 #define SPAN 16384    /* Elements of A that one item prepares. */
 #define SHORT_ROW 512 /* Up to this depth, rows of codes are prepared as one run. */
 
-typedef int8_t narrow_words __attribute__((ext_vector_type(2 * LANES), aligned(1)));
 typedef uint8_t narrow_vector __attribute__((ext_vector_type(LANES), aligned(1)));
 typedef uint16_t short_vector __attribute__((ext_vector_type(LANES), aligned(2)));
-typedef int32_t step __attribute__((aligned(1))); /* Of A: four bytes or two words, unsigned. */
 
 typedef struct {
     const kiln_integer_gemm_arguments *gemm;
@@ -138,65 +133,9 @@ typedef struct {
     int64_t pace;
 } strip;
 
-typedef int_vector tile_sums[TILE_ROWS][TILE_VECTORS];
-
-/* Products of bytes need registers of their own. */
-KILN_INLINE int tile_rows(int in_words) { return in_words ? TILE_ROWS : TILE_ROWS - 2; }
-KILN_INLINE int64_t step_bytes(int in_words) { return in_words ? 2 * PANEL : 4 * PANEL; }
-
-KILN_INLINE void run_step(int in_words, int rows, tile_sums sums, const step *a, int64_t stride,
-                          const int8_t *weights) {
-    word_vector b[TILE_VECTORS];
-    EACH_VECTOR(v) {
-        b[v] = in_words ? __builtin_convertvector(((const narrow_words *)weights)[v], word_vector)
-                        : (word_vector)((const unaligned_ints *)weights)[v];
-    }
-    TILE_EACH(rows, r, v) {
-        int_vector left = a[r * stride];
-        sums[r][v] += in_words ? multiply_words((word_vector)left, b[v])
-                               : multiply_words(multiply_bytes(left, (int_vector)b[v]), 1);
-        PIN(sums[r][v]);
-    }
-}
-
-KILN_INLINE void run_double_row(int_vector *sums, const step *a, int_vector b[][TILE_VECTORS]) {
-    int_vector left[2] = {a[0], a[1]};
-#if defined(__AVX2__) && LANES == 8 && TILE_VECTORS == 2
-    /* Two steps fill every register. Of seven orders this was the fastest on Zen 3, by up to 6%. */
-    static const word_vector ones = 1;
-    int_vector x, y;
-    __asm__ volatile("vpmaddubsw %6, %2, %4; vpmaddubsw %8, %3, %5; vpaddw %5, %4, %4;"
-                     "vpmaddubsw %7, %2, %2; vpmaddubsw %9, %3, %3; vpmaddwd %10, %4, %4;"
-                     "vpaddw %3, %2, %2; vpaddd %4, %0, %0;"
-                     "vpmaddwd %10, %2, %2; vpaddd %2, %1, %1"
-                     : "+x"(sums[0]), "+x"(sums[1]), "+x"(left[0]), "+x"(left[1]), "=&x"(x),
-                       "=&x"(y)
-                     : "x"(b[0][0]), "x"(b[0][1]), "x"(b[1][0]), "x"(b[1][1]), "m"(ones));
-#else
-    EACH_VECTOR(v) {
-        word_vector words = multiply_bytes(left[0], b[0][v]) + multiply_bytes(left[1], b[1][v]);
-        sums[v] += multiply_words(words, 1);
-    }
-#endif
-}
-
-KILN_INLINE void run_two_steps(kiln_integer_steps kind, int rows, tile_sums sums, const step *a,
-                               int64_t stride, const int8_t *weights) {
-    const int in_words = kind == KILN_WORD_STEPS;
-    if (kind == KILN_DOUBLE_STEPS) {
-        int_vector b[2][TILE_VECTORS];
-        TILE_EACH(2, u, v) b[u][v] = ((const unaligned_ints *)weights)[u * TILE_VECTORS + v];
-        KILN_UNROLL for (int r = 0; r < rows; r++) run_double_row(sums[r], a + r * stride, b);
-    } else {
-        run_step(in_words, rows, sums, a, stride, weights);
-        run_step(in_words, rows, sums, a + 1, stride, weights + step_bytes(in_words));
-    }
-}
-
-KILN_INLINE void run_depth(kiln_integer_steps kind, int rows, tile_sums sums, const plan *p,
-                           strip *s, const step *row) {
-    const int in_words = kind == KILN_WORD_STEPS;
-    const int64_t stride = p->stride, pace = s->pace, size = step_bytes(in_words);
+KILN_INLINE void run_depth(int kind, int rows, tile_sums sums, const plan *p, strip *s,
+                           const step *row) {
+    const int64_t stride = p->stride, pace = s->pace, size = step_bytes(kind == KILN_WORD_STEPS);
     const int8_t *b = s->weights, *ahead = s->ahead;
     const step *end = row + p->steps;
     _Pragma("nounroll") for (const step *a = row; a < end; a += 2, b += 2 * size, ahead += pace) {
@@ -205,7 +144,7 @@ KILN_INLINE void run_depth(kiln_integer_steps kind, int rows, tile_sums sums, co
     }
     s->ahead = ahead;
     _Pragma("nounroll") for (int64_t i = 0; i < s->repeat_count; i++, b += size)
-        run_step(in_words, rows, sums, row + s->repeats[i], stride, b);
+        run_step(kind, rows, sums, row + s->repeats[i], stride, b);
 }
 
 __attribute__((noinline)) static void copy_rows(uint8_t *to, int64_t stride, const uint8_t *part,
@@ -243,10 +182,12 @@ KILN_INLINE void run_tile(int in_words, int rows, const plan *p, strip *s, int64
     const step *a = p->a + row * p->stride;
     if (in_words)
         run_depth(KILN_WORD_STEPS, rows, sums, p, s, a);
+    else if (MAY_DOT && kiln_cpu.byte_dots)
+        run_depth(DOT_STEPS, rows, sums, p, s, a);
     else if (g->step_kinds[(uint64_t)s->column / PANEL] == KILN_DOUBLE_STEPS)
         run_depth(KILN_DOUBLE_STEPS, rows, sums, p, s, a);
     else
-        run_depth(KILN_BYTE_STEPS, rows, sums, p, s, a);
+        run_depth(MAY_DOT ? KILN_FULL_STEPS : KILN_BYTE_STEPS, rows, sums, p, s, a);
 
     tile t;
     const int64_t place = row * g->c_stride + s->column;
@@ -299,7 +240,7 @@ static void run_panel(const plan *p, int64_t first, int64_t end, int64_t column)
                .pace = kiln_divide_up(2 * size, tiles)};
     s.ahead = s.weights + (p->steps + s.repeat_count) * size;
     load_columns(p, &s);
-    if (p->in_words)
+    if (!MAY_DOT && p->in_words)
         run_tiles(1, p, &s, first, end);
     else
         run_tiles(0, p, &s, first, end);
@@ -320,7 +261,7 @@ static void run_block(const void *arguments, int64_t item, int32_t thread) {
 
 kiln_status kiln_integer_gemm(const kiln_context *context, const kiln_integer_gemm_arguments *g) {
     if (g->rows == 0 || g->columns == 0) return KILN_OK;
-    plan p = {g, .in_words = g->step_kinds[0] == KILN_WORD_STEPS};
+    plan p = {g, .in_words = !MAY_DOT && g->step_kinds[0] == KILN_WORD_STEPS};
     p.steps = kiln_round_up(g->depth, 8) / (p.in_words ? 2 : 4);
     p.light = epilogue_for_tiles(&g->epilogue);
     kiln_status status = prepare(context, &p);

@@ -46,4 +46,22 @@ KILN_INLINE int_vector multiply_words(word_vector a, word_vector b) {
 #endif
 }
 
+/* In each lane, the sum of four unsigned bytes of `a` times four signed ones of `b`. */
+KILN_INLINE int_vector multiply_widened_bytes(int_vector a, int_vector b) {
+    unsigned_word_vector x = (unsigned_word_vector)a;
+    word_vector y = (word_vector)b;
+    return multiply_words((word_vector)(x & 255), y << 8 >> 8) +
+           multiply_words((word_vector)(x >> 8), y >> 8);
+}
+
+/* The same added to `sums`. With AVX-512 it needs `kiln_cpu.byte_dots`. */
+KILN_INLINE int_vector add_byte_dots(int_vector sums, int_vector a, int_vector b) {
+#if defined(__AVX512BW__) && LANES == 16
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+#else
+    return sums + multiply_widened_bytes(a, b);
+#endif
+}
+
 #endif

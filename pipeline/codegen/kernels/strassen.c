@@ -9,7 +9,8 @@
  * from entries that meet small weights, takes no part and is computed in plain arithmetic.
  */
 #include "strassen.h"
-#include "strassen_bands.h"
+#include "strassen_tiles.h"
+#include "traits.h"
 
 #define MOST_LINES 160 /* In a band. */
 /* From profiles on Zen 3: fetching a block of weights takes as long as multiplying it by so many
@@ -23,90 +24,6 @@ int kiln_strassen_pays(const kiln_gemm_arguments *g) {
     return g->item_rows >= 16 && g->rows >= 48 && g->depth * g->columns >= 256 * 256;
 }
 
-/* ---- Tiles ---- */
-
-/* A block of weights, or the difference of two. A band's first tile works that out as it goes,
- * and leaves it in `difference` for the others. */
-typedef struct {
-    const float *block, *subtrahend;
-    float *difference;
-} operand;
-
-/* One band's way through the products of one chunk. */
-typedef struct {
-    const strassen_plan *plan;
-    const float *a; /* The next product's left operand. */
-    int64_t depth;
-    int continues;
-    const char *ahead; /* Advances by `pace` bytes in each round of a tile's loop. */
-    int64_t pace;
-    int64_t row, end, column; /* What is still to be prefetched of the result and the residual. */
-} band_state;
-
-/* Two rows for each tile, so that the results' stores do not wait for memory. */
-KILN_INLINE void prefetch_results(band_state *s) {
-    const kiln_gemm_arguments *g = s->plan->gemm;
-    const kiln_epilogue *e = &g->epilogue;
-    for (int64_t end = kiln_min(s->end, s->row + 2); s->row < end; s->row++) {
-        KILN_UNROLL for (int f = 0; f < WIDTH; f += LINE_FLOATS) {
-            int64_t at = s->column + f;
-            __builtin_prefetch(g->c + s->row * g->c_stride + at, 0, 2);
-            if (e->residual)
-                __builtin_prefetch(e->residual + s->row * e->residual_stride + at, 0, 2);
-        }
-    }
-}
-
-KILN_INLINE vector load_operand(int subtracts, operand b, int64_t at) {
-    if (!subtracts) return vector_load(b.block + at);
-    vector x = vector_load(b.block + at) - vector_load(b.subtrahend + at);
-    vector_store(b.difference + at, x);
-    return x;
-}
-
-KILN_INLINE void multiply_tile(int rows, int subtracts, band_state *s, const float *a, operand b,
-                               float *sums) {
-    const char *ahead = s->ahead;
-    const int64_t pace = s->pace;
-    const float *end = b.block + s->depth * PANEL;
-    tile t;
-    tile_clear(&t, rows);
-    _Pragma("nounroll") do {
-        __builtin_prefetch(ahead, 0, 2);
-        const float *left[TILE_ROWS];
-        KILN_UNROLL for (int r = 0; r < rows; r++) left[r] = a + r * STEP;
-        KILN_UNROLL for (int k = 0; k < STEP; k++) {
-            vector weights[TILE_VECTORS];
-            EACH_VECTOR(v) weights[v] = load_operand(subtracts, b, k * PANEL + v * LANES);
-            tile_accumulate(&t, rows, left, k, weights);
-        }
-        a += rows * STEP, b.block += STEP * PANEL, ahead += pace;
-        if (subtracts) b.subtrahend += STEP * PANEL, b.difference += STEP * PANEL;
-    } while (b.block != end);
-    if (s->continues) tile_add(&t, rows, sums, PRODUCTS * PANEL, PANEL);
-    tile_store(&t, rows, sums, PRODUCTS * PANEL, PANEL);
-    s->ahead = ahead;
-}
-
-/* Adds the next product to its sums. */
-static void multiply(band_state *s, operand b, float *sums) {
-    const strassen_plan *p = s->plan;
-    const float *a = s->a;
-    for (int64_t number = 0; number < p->tiles; number++) {
-        int rows = p->tile_lines + (number < p->taller_tiles);
-        __builtin_assume(rows > TILE_ROWS / 2);
-        prefetch_results(s);
-        if (b.subtrahend) {
-            TILE_FOR_ROWS(rows, multiply_tile, 1, s, a, b, sums)
-            b = (operand){b.difference};
-        } else {
-            TILE_FOR_ROWS(rows, multiply_tile, 0, s, a, b, sums)
-        }
-        a += rows * s->depth, sums += rows * PRODUCTS * PANEL;
-    }
-    s->a += product_floats(p, s->depth);
-}
-
 /* ---- Products ---- */
 
 /* Points the prefetching at `steps` rows of weights from `start` on, for so many products. */
@@ -114,7 +31,8 @@ static void look_ahead(band_state *s, int64_t start, int64_t steps, int products
     const kiln_gemm_arguments *g = s->plan->gemm;
     int64_t step_bytes = PANEL * storage_bytes(g->storage);
     s->ahead = (const char *)g->weights + start * step_bytes;
-    s->pace = kiln_divide_up(steps * step_bytes, products * s->plan->tiles * (s->depth / STEP));
+    int64_t fetches = products * s->plan->tiles * (s->depth / STEP) * FETCHES;
+    s->pace = kiln_divide_up(steps * step_bytes, fetches);
 }
 
 /* Adds the chunk from depth `k` on to each product's sums. `buffer` holds five blocks. */
@@ -135,7 +53,8 @@ static void multiply_chunk(band_state *s, int64_t k, float *sums, float *buffer)
         if (i == 1) look_ahead(s, start + s->depth, s->depth, 2);
         if (i == 3) look_ahead(s, next, s->plan->block_depth, 2);
         if (i == 5) look_ahead(s, next + g->depth, s->plan->block_depth, 2);
-        multiply(s, (operand){operands[i][0], operands[i][1], buffer}, sums + i * PANEL);
+        operand b = {operands[i][0], operands[i][1], buffer};
+        kiln_strassen_multiply(s, b, sums + i * PANEL);
     }
 }
 
@@ -147,7 +66,7 @@ typedef struct {
     int64_t band; /* The one that is packed, or -1. */
     line lines[MOST_LINES];
     _Alignas(KILN_ALIGNMENT) float buffer[5 * BLOCK_DEPTH * PANEL];
-    float sums[MOST_LINES * PRODUCTS * PANEL];
+    float sums[(MOST_LINES + 1) * LINE_SUMS];
     float packed[];
 } workspace;
 
@@ -174,7 +93,7 @@ static void run_item(const void *arguments, int64_t item, int32_t thread) {
 /* More bands leave less to be packed twice, and fewer spread the cost of fetching the weights. */
 static int64_t count_bands(const strassen_plan *p, int64_t threads) {
     int64_t fewest = kiln_divide_up(p->lines, MOST_LINES), best = fewest;
-    int64_t most = kiln_min(fewest + threads - 1, p->lines / (2 * TILE_ROWS));
+    int64_t most = kiln_min(fewest + threads - 1, p->lines / (2 * MOST_TILE_LINES));
     float least = KILN_INFINITY;
     for (int64_t bands = fewest; bands <= most; bands++) {
         float items = kiln_divide_up(bands * p->across, threads);
@@ -190,9 +109,10 @@ kiln_status kiln_strassen(const kiln_context *context, const kiln_gemm_arguments
     p.lines = g->rows / g->item_rows * p.item_lines;
     p.across = kiln_divide_up(g->columns, WIDTH);
     p.band_lines = kiln_divide_up(p.lines, count_bands(&p, context->threads));
-    p.tiles = kiln_divide_up(p.band_lines, TILE_ROWS);
+    p.tiles = kiln_divide_up(p.band_lines, MOST_TILE_LINES);
     p.tile_lines = p.band_lines / p.tiles, p.taller_tiles = p.band_lines % p.tiles;
-    p.block_depth = even_part(g->depth / 2, BLOCK_DEPTH, STEP);
+    p.pairs = kiln_cpu.spare_adders;
+    p.block_depth = even_part(g->depth / 2, BLOCK_DEPTH, MAY_PAIR ? 2 * STEP : STEP);
     int64_t chunks = kiln_divide_up(g->depth / 2, p.block_depth);
     int64_t packed = chunks * PRODUCTS * product_floats(&p, p.block_depth);
     p.workspace_bytes = sizeof(workspace) + packed * sizeof(float);

@@ -46,6 +46,20 @@ static line describe_line(const strassen_plan *p, int64_t number) {
     return l;
 }
 
+/* Adds to a line's excess that of one chunk, which has been packed. */
+KILN_INLINE void add_excess(const strassen_plan *p, line *l, int64_t depth, int64_t height,
+                            const float *packed) {
+    const int64_t stride = product_floats(p, depth), paired = paired_depth(p, depth);
+    if (!paired) return;
+    octet signs, sums[PRODUCTS] = {0};
+    KILN_UNROLL for (int k = 0; k < STEP; k++) signs[k] = PAIR_SIGN(k);
+    for (const float *x = packed; x < packed + paired * height; x += 2 * STEP * height) {
+        KILN_UNROLL for (int i = 0; i < PRODUCTS; i++)
+            sums[i] += octet_load(x + i * stride) * octet_load(x + i * stride + height * STEP);
+    }
+    KILN_UNROLL for (int i = 0; i < PRODUCTS; i++) l->excess[i] += octet_sum(signs * sums[i]);
+}
+
 /* Packs the chunk of a line that starts at depth `start`, as a row of a tile of `height` lines. */
 KILN_INLINE void pack_chunk(const strassen_plan *p, const line *l, int64_t start, int64_t depth,
                             int64_t height, float *to) {
@@ -79,6 +93,7 @@ void kiln_strassen_pack(const strassen_plan *p, int64_t band, line *lines, float
             for (int64_t k = 0, depth; k < p->gemm->depth; k += 2 * depth) {
                 depth = kiln_min(p->block_depth, (p->gemm->depth - k) / 2);
                 pack_chunk(p, l, k, depth, height, chunk + start * depth + i * STEP);
+                add_excess(p, l, depth, height, chunk + start * depth + i * STEP);
                 chunk += PRODUCTS * product_floats(p, depth);
             }
         }
@@ -90,11 +105,14 @@ void kiln_strassen_pack(const strassen_plan *p, int64_t band, line *lines, float
 #define VECTORS (WIDTH / LANES)
 
 /* One line's two rows of results, from the products' sums. */
-KILN_INLINE void combine(const float *sums, vector results[2][VECTORS]) {
+KILN_INLINE void combine(const line *l, const float *sums, const float *column_excess,
+                         vector results[2][VECTORS]) {
     KILN_UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
         vector m[PRODUCTS];
-        KILN_UNROLL for (int i = 0; i < PRODUCTS; i++)
+        KILN_UNROLL for (int i = 0; i < PRODUCTS; i++) {
             m[i] = vector_load(sums + i * PANEL + v * LANES);
+            if (MAY_PAIR) m[i] -= l->excess[i] + vector_load(column_excess + i * PANEL + v * LANES);
+        }
         vector shared = m[0] + m[2], lower = shared + m[5];
         results[0][v] = m[0] + m[4];
         results[0][TILE_VECTORS + v] = shared + m[1] + m[6];
@@ -114,8 +132,9 @@ KILN_INLINE void store_lines(const strassen_plan *p, const line *l, const float 
         scales[v] = vector_load(g.column_scales + column + v * LANES);
         bias[v] = e.bias ? vector_load_first(e.bias + column + v * LANES, columns - v * LANES) : 0;
     }
-    for (const line *end = l + p->band_lines; l < end; l++, sums += PRODUCTS * PANEL) {
-        combine(sums, results);
+    const float *column_excess = sums + p->band_lines * LINE_SUMS;
+    for (const line *end = l + p->band_lines; l < end; l++, sums += LINE_SUMS) {
+        combine(l, sums, column_excess, results);
         KILN_UNROLL for (int r = 0; r < 2; r++) {
             if (r == l->rows) break;
             float scale = l->scales[r], *c = g.c + (l->row + r) * g.c_stride + column;

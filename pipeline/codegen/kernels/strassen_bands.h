@@ -6,13 +6,28 @@
 #include "strip.h"
 
 #define PRODUCTS 7
+#define LINE_SUMS (PRODUCTS * PANEL)
 #define WIDTH (2 * PANEL) /* Of the results that are made together. */
 #define STEP 8            /* The depth of one round of a tile's loop. */
+#define MOST_TILE_LINES (TILE_ROWS < 8 ? TILE_ROWS : 8) /* Pairing needs the other registers. */
+
+/* Winograd's inner product takes a pair of steps in one multiplication and two more additions:
+ *
+ *     a b + c d = (a + d)(c + b) - a c - b d
+ *
+ * The excess, a c and b d, is summed once for each line and each column. In every two STEPs, the
+ * first PAIRS steps of one are paired with those of the other: that loads Zen 4's multipliers and
+ * adders evenly. Every other pair is negated, lest the excess of positive rows dwarf their sums.
+ * With narrower vectors the CPU cannot decode the instructions fast enough to gain by it. */
+#define MAY_PAIR (LANES == 16)
+#define PAIRS 5
+#define PAIR_SIGN(k) ((k) >= PAIRS ? 0.0f : (k) % 2 ? -1.0f : 1.0f)
 
 /* The two neighbouring rows of A that make one row of each product's left operand. */
 typedef struct {
     int64_t row, rows; /* A batch item may end with one, and a band with none. */
     float scales[2];   /* What each was divided by; negative if it takes no part. */
+    float excess[PRODUCTS];
 } line;
 
 /* A band is the lines that meet a block of weights while it is in the first-level cache. */
@@ -23,9 +38,15 @@ typedef struct {
     int64_t tile_lines, taller_tiles; /* So many of the first tiles have one line more. */
     int64_t block_depth;              /* A chunk of the depth is two blocks. */
     int64_t across;                   /* Work items in a band, each of WIDTH columns. */
+    int pairs;                        /* Whether steps are paired. */
     char *workspaces;                 /* One for each thread. */
     int64_t workspace_bytes;
 } strassen_plan;
+
+/* How much of a block is taken in rounds with pairs. */
+KILN_INLINE int64_t paired_depth(const strassen_plan *p, int64_t depth) {
+    return MAY_PAIR && p->pairs ? depth & -(2 * STEP) : 0;
+}
 
 /* The room for one product's left operand. */
 KILN_INLINE int64_t product_floats(const strassen_plan *p, int64_t depth) {
@@ -40,7 +61,8 @@ KILN_INLINE int64_t band_end(const strassen_plan *p, const line *lines) {
 /* Describes a band's lines, and packs them as [chunk][product][tile][step][line][STEP]. */
 void kiln_strassen_pack(const strassen_plan *, int64_t band, line *, float *packed);
 
-/* Stores WIDTH columns of a band's results, given the products' sums as [line][product][PANEL]. */
+/* Stores WIDTH columns of a band's results, given the products' sums as [line][product][PANEL].
+ * One more line holds the columns' excess. */
 void kiln_strassen_finish(const strassen_plan *, const line *, const float *sums, int64_t column);
 
 #endif

@@ -103,8 +103,8 @@ KILN_INLINE void tile_begin(tile *t, int rows, const kiln_epilogue *epilogue, in
 KILN_INLINE void end_row(vector *sums) {
 #if defined(__aarch64__) && LANES == 4
     EACH_VECTOR(v) __asm__ volatile("" : "+w"(sums[v]));
-#elif defined(__AVX__) && LANES == 8
-    EACH_VECTOR(v) __asm__ volatile("" : "+x"(sums[v]));
+#elif defined(__AVX512F__) || (defined(__AVX__) && LANES == 8)
+    EACH_VECTOR(v) __asm__ volatile("" : "+v"(sums[v]));
 #endif
 }
 
@@ -112,7 +112,7 @@ KILN_INLINE void end_row(vector *sums) {
 KILN_INLINE void tile_accumulate(tile *t, int rows, const float *const *left, int64_t k,
                                  const vector *right) {
     KILN_UNROLL for (int r = 0; r < rows; r++) {
-        float x = left[r][k];
+        vector x = vector_broadcast(left[r] + k);
         EACH_VECTOR(v) t->sums[r][v] += x * right[v];
         end_row(t->sums[r]);
     }

@@ -26,6 +26,17 @@ KILN_INLINE vector vector_splat(float x) { return (vector)x; }
 KILN_INLINE vector vector_load(const float *from) { return *(const unaligned_vector *)from; }
 KILN_INLINE void vector_store(float *to, vector x) { *(unaligned_vector *)to = x; }
 
+/* On Zen 4 the float instruction, which clang would choose, occupies an arithmetic unit. */
+KILN_INLINE vector vector_broadcast(const float *from) {
+#if defined(__AVX512F__) && LANES == 16
+    vector x;
+    __asm__("vpbroadcastd %1, %0" : "=v"(x) : "m"(*from));
+    return x;
+#else
+    return *from;
+#endif
+}
+
 KILN_INLINE int_vector lane_numbers(void) {
     int_vector numbers;
     KILN_UNROLL for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
@@ -63,6 +74,14 @@ KILN_INLINE vector vector_abs(vector x) { return __builtin_elementwise_abs(x); }
 #if defined(__AVX__) && LANES == 8
 KILN_INLINE vector vector_max(vector bound, vector x) { return __builtin_ia32_maxps256(bound, x); }
 KILN_INLINE vector vector_min(vector bound, vector x) { return __builtin_ia32_minps256(bound, x); }
+#elif defined(__AVX512F__) && LANES == 16
+#define CURRENT_ROUNDING 4
+KILN_INLINE vector vector_max(vector bound, vector x) {
+    return __builtin_ia32_maxps512(bound, x, CURRENT_ROUNDING);
+}
+KILN_INLINE vector vector_min(vector bound, vector x) {
+    return __builtin_ia32_minps512(bound, x, CURRENT_ROUNDING);
+}
 #else
 KILN_INLINE vector vector_max(vector bound, vector x) { return bound > x ? bound : x; }
 KILN_INLINE vector vector_min(vector bound, vector x) { return bound < x ? bound : x; }

@@ -13,6 +13,7 @@ from graphkiln.pipeline.codegen.targets import Target
 _WORD_LIMIT = 128  # 255 times this much still fits 16 bits.
 _MOST_CROWDED = 0.1  # Adding steps in twos saves a sixth, less the share of steps that it repeats.
 _MOST_REPEATED = 0.4  # Steps of words take so many more instructions than steps of bytes.
+_MOST_REPEATED_FOR_DOTS = 0.03  # Repeats help only the few CPUs with AVX-512 that lack VNNI.
 
 Integers = NDArray[Any]
 
@@ -23,6 +24,7 @@ class Steps(IntEnum):
     DOUBLE = 0
     BYTE = 1
     WORD = 2
+    FULL = 3
 
 
 @dataclass(frozen=True)
@@ -61,10 +63,7 @@ def pack_integer_weights(
     centred = matrix.astype(np.int16) - zero_points.astype(np.int16).ravel()
     centred = np.pad(centred, ((0, -depth % 8), (0, -columns % target.panel)))
     strips = [centred[:, n : n + target.panel] for n in range(0, columns, target.panel)]
-    panels = [_in_bytes(strip) for strip in strips]
-    repeats = sum(len(panel.repeats) for panel in panels)
-    if repeats > _MOST_REPEATED * len(panels) * len(centred) / 4:
-        panels = [_in_words(strip) for strip in strips]
+    panels = [_for_dots(strip) for strip in strips] if target.may_dot_bytes else _for_pairs(strips)
     fields = {
         "weights": _joined([_interleaved(panel.weights) for panel in panels], np.int8),
         "repeat_starts": np.cumsum([0, *(len(panel.repeats) for panel in panels)], dtype=np.int32),
@@ -78,6 +77,20 @@ def pack_integer_weights(
     return fields
 
 
+def _for_pairs(strips: Sequence[Integers]) -> list[_Panel]:
+    panels = [_in_bytes(strip) for strip in strips]
+    repeats, steps = sum(len(panel.repeats) for panel in panels), sum(map(len, strips)) / 4
+    return panels if repeats <= _MOST_REPEATED * steps else [_in_words(strip) for strip in strips]
+
+
+def _for_dots(strip: Integers) -> _Panel:
+    main = strip.reshape(-1, 4, strip.shape[1])
+    if len(_crowded_steps(main)) <= _MOST_REPEATED_FOR_DOTS * len(main):
+        return _in_bytes(strip)
+    parts, numbers = _split_steps(main, np.arange(len(main)), saturates=False)
+    return _Panel(Steps.FULL, parts, numbers[len(main) :])
+
+
 def _in_bytes(strip: Integers) -> _Panel:
     main = strip.reshape(-1, 4, strip.shape[1]).copy()
     crowded = _crowded_steps(main)
@@ -85,13 +98,14 @@ def _in_bytes(strip: Integers) -> _Panel:
     moved = crowded if kind == Steps.DOUBLE else crowded[:0]
     steps = np.concatenate([main, main[moved]])
     steps[moved] = 0
-    parts, numbers = _split_steps(steps, np.concatenate([np.arange(len(main)), moved]))
+    numbers = np.concatenate([np.arange(len(main)), moved])
+    parts, numbers = _split_steps(steps, numbers, saturates=True)
     return _Panel(kind, parts, numbers[len(main) :])
 
 
 def _in_words(strip: Integers) -> _Panel:
     main = strip.reshape(-1, 2, strip.shape[1])
-    parts, numbers = _split_steps(main, np.arange(len(main)))
+    parts, numbers = _split_steps(main, np.arange(len(main)), saturates=False)
     return _Panel(Steps.WORD, parts, numbers[len(main) :])
 
 
@@ -105,15 +119,16 @@ def _crowded_steps(steps: Integers) -> Integers:
     return 2 * np.flatnonzero((sizes + abs(sums) > 2 * _WORD_LIMIT).any(axis=(1, 2))) + 1
 
 
-def _split_steps(steps: Integers, numbers: Integers) -> tuple[Integers, Integers]:
+def _split_steps(
+    steps: Integers, numbers: Integers, *, saturates: bool
+) -> tuple[Integers, Integers]:
     """Split steps into parts that fit int8 and cannot saturate, and number all the parts."""
     parts, part_numbers = [], []
-    of_bytes = steps.shape[1] == 4
-    limit = _WORD_LIMIT // 2 if of_bytes else 127
+    limit = _WORD_LIMIT // 2 if saturates else 127
     while True:
         part = steps.astype(np.int8)
         large = (part != steps).any(axis=(1, 2))
-        if of_bytes:
+        if saturates:
             large |= (abs(steps[:, 0::2] + steps[:, 1::2]) > _WORD_LIMIT).any(axis=(1, 2))
         part[large] = steps[large].clip(-limit, limit)
         parts.append(part)

@@ -7,7 +7,12 @@ from graphkiln.pipeline.codegen.packing.gemm import pack_weights
 from tests.kernel_harness import SIXTEEN_LANES, TARGET, guarded
 from tests.matmul_harness import activate, assert_close, call, normal
 
-METHODS = {"plain": {"plain_arithmetic": True}, "strassen": {}}
+UNPAIRED, PAIRED = ({"traits": {"spare_adders": spare}} for spare in (0, 1))
+METHODS = {
+    "plain": {"plain_arithmetic": True},
+    "strassen": UNPAIRED,
+    "paired": PAIRED | {"target": SIXTEEN_LANES},
+}
 each_method = pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
 
 
@@ -27,17 +32,21 @@ def exact(a, b):
         return a.astype(float) @ b.astype(float)
 
 
-@pytest.mark.parametrize("target", [TARGET, SIXTEEN_LANES], ids=["host", "sixteen-lanes"])
-def test_any_shape_is_right_and_does_not_depend_on_the_threads(target):
+@pytest.mark.parametrize(
+    "cpu",
+    [{}, UNPAIRED | {"target": SIXTEEN_LANES}, METHODS["paired"]],
+    ids=["host", "sixteen-lanes", "paired"],
+)
+def test_any_shape_is_right_and_does_not_depend_on_the_threads(cpu):
     random = np.random.default_rng(0)
     for _ in range(120):
         rows = random.choice([0, 1, 2, 3, 7, 13, 25, 50, 97, 331])
         depth = random.choice([0, 1, 5, 24, 128, 255, 272, 528, 1030])
         columns = random.choice([0, 1, 9, 16, 47, 130, 273])
         a, b = normal(rows, depth), normal(depth, columns, seed=1)
-        c = gemm(a, b, target=target)
+        c = gemm(a, b, **cpu)
         assert_close(c, exact(a, b))
-        np.testing.assert_array_equal(gemm(a, b, threads=3, target=target), c)
+        np.testing.assert_array_equal(gemm(a, b, threads=3, **cpu), c)
 
 
 @pytest.mark.parametrize("activation", Activation)
@@ -86,13 +95,25 @@ def test_a_huge_feature_with_tiny_weights_costs_no_precision(method):
     assert_close(gemm(a, b, **method), exact(a, b))
 
 
+@each_method
+@pytest.mark.parametrize("depth", [256, 4096])
+def test_operands_of_one_sign_or_with_outliers_cost_little_precision(depth, method):
+    a, b = normal(100, depth), normal(depth, 256)
+    spiked, alternating = a.copy(), np.abs(a) * (np.arange(depth) % 2 == 0)
+    spiked[:, [0, 8]] = 300  # These two steps make a pair.
+    for left in (np.maximum(a, 0), np.ones_like(a), spiked, alternating):
+        assert_close(gemm(left, b, **method), exact(left, b), 2e-5)
+    assert_close(gemm(a, np.abs(b), **method), exact(a, np.abs(b)), 2e-5)
+
+
+@each_method
 @pytest.mark.parametrize("size", [10, 100, 1e3, 1e4, 1e6])
 @pytest.mark.parametrize("outliers", [1, 9, 150])
-def test_huge_weights_on_idle_features_cost_little_precision(size, outliers):
+def test_huge_weights_on_idle_features_cost_little_precision(size, outliers, method):
     a, b = normal(100, 256), normal(256, 256)
     a[:, :outliers] = 0
     b[:outliers, 3] *= size
-    assert_close(gemm(a, b), exact(a, b), 2e-5)
+    assert_close(gemm(a, b, **method), exact(a, b), 2e-5)
 
 
 @each_method
@@ -102,19 +123,27 @@ def test_a_filter_bank_keeps_its_small_results(method):
     np.testing.assert_allclose(gemm(spectrum, bank, **method), exact(spectrum, bank), rtol=1e-6)
 
 
+@each_method
 @pytest.mark.parametrize("item_rows", [0, 33])
-def test_one_batch_item_never_changes_a_bit_of_another(item_rows):
+def test_one_batch_item_never_changes_a_bit_of_another(item_rows, method):
     a, b = normal(4 * 33, 256), normal(256, 256)
     other = a.copy()
     other[:33], other[66:99] = np.nan, normal(33, 256, seed=1)
-    first, second = (gemm(x, b, item_rows=item_rows).reshape(4, 33, -1) for x in (a, other))
+    first, second = (
+        gemm(x, b, item_rows=item_rows, **method).reshape(4, 33, -1) for x in (a, other)
+    )
     np.testing.assert_array_equal(first[1::2], second[1::2])
 
 
 def test_each_method_takes_effect():
     a, b = normal(100, 256), normal(256, 256)
-    results = {gemm(a, b, **method).tobytes() for method in METHODS.values()}
+    results = {gemm(a, b, **m | {"target": SIXTEEN_LANES}).tobytes() for m in METHODS.values()}
     assert len(results) == len(METHODS)
+
+
+def test_plain_arithmetic_gives_the_same_bits_on_any_cpu():
+    a, b, plain = normal(100, 256), normal(256, 256), METHODS["plain"] | {"target": SIXTEEN_LANES}
+    np.testing.assert_array_equal(gemm(a, b, **plain, **PAIRED), gemm(a, b, **plain, **UNPAIRED))
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.int8])

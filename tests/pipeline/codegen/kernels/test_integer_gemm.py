@@ -2,25 +2,32 @@ import numpy as np
 import pytest
 
 from graphkiln.pipeline.codegen.packing.integer_gemm import Codes, Steps, pack_integer_weights
-from tests.kernel_harness import SIXTEEN_LANES, TARGET, guarded
+from tests.kernel_harness import NARROW, SIXTEEN_LANES, TARGET, guarded
 from tests.matmul_harness import assert_close, call, normal
 
 INPUTS = {"float32": 0, "uint8": 1, "int8": 2}
 
+WITHOUT_VNNI = {"byte_dots": 0}
 
-def multiply(a, b, zero_points, scales=None, target=TARGET, **fields):
+
+def multiply(a, b, zero_points, scales=None, target=TARGET, traits=None, **fields):
     packed = pack_integer_weights(b, zero_points, scales, target)
     fields |= {name: guarded(array) for name, array in packed.items()}
     fields |= {"depth": len(b), "columns": b.shape[1]}
     dtype = np.uint8 if "codes" in fields else np.int32 if scales is None else np.float32
     c = guarded(np.full((len(a), b.shape[1]), 7, dtype))
     fields |= {"rows": len(a), "a": guarded(a), "input": INPUTS[a.dtype.name]}
-    call("integer_gemm", fields | {"c": c, "c_stride": c.shape[1]}, threads=2, target=target)
+    fields |= {"c": c, "c_stride": c.shape[1]}
+    call("integer_gemm", fields, threads=2, target=target, traits=traits)
     return c
 
 
-@pytest.mark.parametrize("target", [TARGET, SIXTEEN_LANES], ids=["host", "sixteen-lanes"])
-def test_sums_are_exact_for_any_shape_sign_and_zero_point(target):
+@pytest.mark.parametrize(
+    "cpu",
+    [{}, {"target": NARROW}, {"target": SIXTEEN_LANES, "traits": WITHOUT_VNNI}],
+    ids=["host", "narrow", "sixteen-lanes"],
+)
+def test_sums_are_exact_for_any_shape_sign_and_zero_point(cpu):
     random = np.random.default_rng(0)
 
     def any_bytes(dtype, *shape):
@@ -34,7 +41,7 @@ def test_sums_are_exact_for_any_shape_sign_and_zero_point(target):
         a_zero, b_zeros = any_bytes(a_type, 1), any_bytes(b_type, columns)
         if random.random() < 0.7:  # Narrower weights take the other kinds of step.
             b, b_zeros = b >> int(random.integers(1, 4)), b_zeros >> 3
-        c = multiply(a, b, b_zeros, target=target, a_zero_point=a_zero)
+        c = multiply(a, b, b_zeros, a_zero_point=a_zero, **cpu)
         np.testing.assert_array_equal(c, (a.astype(float) - a_zero) @ (b.astype(float) - b_zeros))
 
 
@@ -44,14 +51,23 @@ def test_the_largest_products_do_not_saturate():
 
 
 @pytest.mark.parametrize(
-    ("spread", "kind"), [(5, Steps.DOUBLE), (30, Steps.BYTE), (60, Steps.WORD)]
+    ("target", "spread", "kind"),
+    [
+        (NARROW, 5, Steps.DOUBLE),
+        (NARROW, 30, Steps.BYTE),
+        (NARROW, 60, Steps.WORD),
+        (SIXTEEN_LANES, 5, Steps.DOUBLE),
+        (SIXTEEN_LANES, 60, Steps.FULL),
+    ],
 )
-def test_each_kind_of_step_is_exact_on_the_worst_input(spread, kind):
+@pytest.mark.parametrize("traits", [None, WITHOUT_VNNI], ids=["host", "without-vnni"])
+def test_each_kind_of_step_is_exact_on_the_worst_input(target, spread, kind, traits):
     b = (normal(1024, 64) * spread).astype(np.int8)
     b[8:16, 3], b[100:102, 40] = 127, -128
-    assert set(pack_integer_weights(b, np.int8([0]), None, TARGET)["step_kinds"]) == {kind}
+    assert set(pack_integer_weights(b, np.int8([0]), None, target)["step_kinds"]) == {kind}
     a = np.where(np.concatenate([b.T > 0, b.T < 0]), 255, 0).astype(np.uint8)
-    np.testing.assert_array_equal(multiply(a, b, np.int8([0])), a.astype(float) @ b)
+    c = multiply(a, b, np.int8([0]), target=target, traits=traits)
+    np.testing.assert_array_equal(c, a.astype(float) @ b)
 
 
 @pytest.mark.parametrize("target", [TARGET, SIXTEEN_LANES], ids=["host", "sixteen-lanes"])
