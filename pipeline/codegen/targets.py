@@ -43,11 +43,14 @@ class Target:
 
 
 _X86_LINUX = ("-target", "x86_64-linux-gnu")
+# With them, a loop over 24 channels took four times as long on Zen 4.
+_NO_GATHERS = ("-mno-gather", "-mno-scatter")
 _V2 = ("linux", "x86_64", "cx16", "popcnt", "ssse3", "sse4_1", "sse4_2")
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi1", "bmi2", "abm", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
-# Three quarters of the registers accumulate: 12 of 16, or 24 of 32.
+# Three quarters of the registers accumulate: 12 of 16, or 24 of 32. With AVX-512 it is half, since
+# paired steps need the rest, and twelve rows' addresses would not fit the integer registers.
 TARGETS = {
     target.name: target
     for target in [
@@ -69,10 +72,10 @@ TARGETS = {
         ),
         Target(
             "x86-64-v4",
-            (*_X86_LINUX, "-march=x86-64-v4", "-mprefer-vector-width=512"),
+            (*_X86_LINUX, "-march=x86-64-v4", "-mprefer-vector-width=512", *_NO_GATHERS),
             _V4,
             lanes=16,
-            tile_rows=12,
+            tile_rows=8,
             tile_vectors=2,
         ),
         Target(

@@ -66,7 +66,8 @@ KILN_INLINE void multiply_tile(int rows, const kiln_block_gemm_arguments *a, int
     tile_clear(&t, rows);
     if (first == 0) tile_begin(&t, rows, &a->epilogue, column, columns);
     else tile_add(&t, rows, c, a->c_stride, columns);
-    tile_multiply(&t, rows, a->a + row * a->a_stride + first, a->a_stride, weights, steps, 0);
+    const float *left = a->a + row * a->a_stride + first;
+    tile_multiply(&t, rows, TILE_VECTORS, left, a->a_stride, weights, steps, 0);
     if (first + steps < a->depth) tile_store(&t, rows, c, a->c_stride, columns);
     else tile_finish(&t, rows, &a->epilogue, c, a->c_stride, row, column, columns);
 }

@@ -61,11 +61,9 @@ KILN_INLINE void convolve_tile(int rows, int pointwise, int vectors, int64_t col
         }
         const float *left[TILE_ROWS];
         KILN_UNROLL for (int r = 0; r < rows; r++) left[r] = p->table[r] + p->channel;
-        tile_multiply_rows(&t, rows, left, weights, p->channels, &p->ahead);
+        tile_multiply_rows(&t, rows, vectors, left, weights, p->channels, &p->ahead);
         weights += p->channels * PANEL;
     }
-    /* Sums that are overwritten here are never computed. */
-    TILE_EACH(rows, r, v) if (v >= vectors) t.sums[r][v] = vector_splat(0);
     tile_finish_lightly(&t, rows, e, p->output, p->output_stride, e->residual, columns);
     p->output += rows * p->output_stride;
     if (e->residual) e->residual += rows * e->residual_stride;
@@ -120,7 +118,7 @@ KILN_INLINE void convolve_panel(panel_pass *p, int64_t pixels) {
     else if (p->columns >= PANEL) convolve_whole_tiles(0, TILE_VECTORS, PANEL, p, whole);
     else if (p->columns == LANES) convolve_whole_tiles(0, 1, LANES, p, whole);
     else if (p->columns < LANES) convolve_whole_tiles(0, 1, p->columns, p, whole);
-    else whole = 0;
+    else convolve_whole_tiles(0, TILE_VECTORS, p->columns, p, whole);
     for (int64_t left = pixels - whole * TILE_ROWS, rows; left; left -= rows) {
         rows = tile_height(left);
         TILE_FOR_ROWS(rows, convolve_tile, 0, TILE_VECTORS, p->columns, p)

@@ -20,11 +20,8 @@ typedef int8_t narrow_words __attribute__((ext_vector_type(2 * LANES), aligned(1
 typedef int32_t step __attribute__((aligned(1))); /* Of A: four bytes or two words, unsigned. */
 typedef int_vector tile_sums[TILE_ROWS][TILE_VECTORS];
 
-/* Products of bytes need registers of their own. */
-KILN_INLINE int tile_rows(int in_words) {
-    return in_words ? TILE_ROWS : kiln_min(TILE_ROWS - 2, 8);
-}
-
+/* Products of bytes need registers of their own, which only AVX-512 has to spare. */
+KILN_INLINE int tile_rows(int in_words) { return in_words || MAY_DOT ? TILE_ROWS : TILE_ROWS - 2; }
 KILN_INLINE int64_t step_bytes(int in_words) { return in_words ? 2 * PANEL : 4 * PANEL; }
 
 KILN_INLINE int_vector add_products(int kind, int_vector sums, int_vector a, word_vector b) {

@@ -93,7 +93,7 @@ static void run_item(const void *arguments, int64_t item, int32_t thread) {
 /* More bands leave less to be packed twice, and fewer spread the cost of fetching the weights. */
 static int64_t count_bands(const strassen_plan *p, int64_t threads) {
     int64_t fewest = kiln_divide_up(p->lines, MOST_LINES), best = fewest;
-    int64_t most = kiln_min(fewest + threads - 1, p->lines / (2 * MOST_TILE_LINES));
+    int64_t most = kiln_min(fewest + threads - 1, p->lines / (2 * TILE_ROWS));
     float least = KILN_INFINITY;
     for (int64_t bands = fewest; bands <= most; bands++) {
         float items = kiln_divide_up(bands * p->across, threads);
@@ -109,7 +109,7 @@ kiln_status kiln_strassen(const kiln_context *context, const kiln_gemm_arguments
     p.lines = g->rows / g->item_rows * p.item_lines;
     p.across = kiln_divide_up(g->columns, WIDTH);
     p.band_lines = kiln_divide_up(p.lines, count_bands(&p, context->threads));
-    p.tiles = kiln_divide_up(p.band_lines, MOST_TILE_LINES);
+    p.tiles = kiln_divide_up(p.band_lines, TILE_ROWS);
     p.tile_lines = p.band_lines / p.tiles, p.taller_tiles = p.band_lines % p.tiles;
     p.pairs = kiln_cpu.spare_adders;
     p.block_depth = even_part(g->depth / 2, BLOCK_DEPTH, MAY_PAIR ? 2 * STEP : STEP);

@@ -9,7 +9,6 @@
 #define LINE_SUMS (PRODUCTS * PANEL)
 #define WIDTH (2 * PANEL) /* Of the results that are made together. */
 #define STEP 8            /* The depth of one round of a tile's loop. */
-#define MOST_TILE_LINES (TILE_ROWS < 8 ? TILE_ROWS : 8) /* Pairing needs the other registers. */
 
 /* Winograd's inner product takes a pair of steps in one multiplication and two more additions:
  *

@@ -16,7 +16,7 @@ typedef struct {
 KILN_INLINE void prefetch_results(band_state *s) {
     const kiln_gemm_arguments *g = s->plan->gemm;
     const kiln_epilogue *e = &g->epilogue;
-    for (int64_t end = kiln_min(s->end, s->row + (MOST_TILE_LINES + 2) / 3); s->row < end; s->row++) {
+    for (int64_t end = kiln_min(s->end, s->row + 2); s->row < end; s->row++) {
         KILN_UNROLL for (int f = 0; f < WIDTH; f += LINE_FLOATS) {
             int64_t at = s->column + f;
             __builtin_prefetch(g->c + s->row * g->c_stride + at, 0, 2);
@@ -47,7 +47,7 @@ KILN_INLINE void plain_step(int rows, int duties, tile_state *s, int k) {
     KILN_UNROLL for (int r = 0; r < rows; r++) {
         vector x = left_operand(rows, s, r, k);
         EACH_VECTOR(v) s->t.sums[r][v] += x * weights[v];
-        end_row(s->t.sums[r]);
+        end_row(s->t.sums[r], TILE_VECTORS);
     }
 }
 
@@ -60,7 +60,7 @@ KILN_INLINE void paired_steps(int rows, int duties, tile_state *s, int k, int si
     load_weights(duties, s->b, single, third);
     if (duties & FINDS_EXCESS) {
         EACH_VECTOR(v) s->excess[v] += sign * first[v] * second[v];
-        end_row(s->excess);
+        end_row(s->excess, TILE_VECTORS);
     }
     KILN_UNROLL for (int r = 0; r < rows; r++) {
         vector *sums = s->t.sums[r];
@@ -73,7 +73,7 @@ KILN_INLINE void paired_steps(int rows, int duties, tile_state *s, int k, int si
         }
         vector z = left_operand(rows, s, r, single);
         EACH_VECTOR(v) sums[v] += z * third[v];
-        end_row(sums);
+        end_row(sums, TILE_VECTORS);
     }
 }
 
@@ -99,7 +99,7 @@ KILN_INLINE void paired_round(int rows, int duties, tile_state *s) {
 
 KILN_INLINE void multiply_tile(int rows, int duties, band_state *band, const float *a, operand b,
                                float *sums) {
-    if (rows > MOST_TILE_LINES || rows <= MOST_TILE_LINES / 2) __builtin_unreachable();
+    if (rows <= TILE_ROWS / 2) __builtin_unreachable();
     tile_state s = {.a = a, .b = b, .ahead = band->ahead, .pace = band->pace};
     const float *end = b.block + band->depth * PANEL;
     const float *pairs_end = b.block + paired_depth(band->plan, band->depth) * PANEL;

@@ -7,7 +7,8 @@ KILN_INLINE void run_tiles(int rows, const kiln_strip *s, int64_t row, tile_pref
         float *c = s->c + row * s->c_stride + done;
         tile t;
         tile_clear(&t, rows);
-        tile_multiply(&t, rows, s->a + row * s->a_stride, s->a_stride, panel, s->depth, ahead);
+        const float *a = s->a + row * s->a_stride;
+        tile_multiply(&t, rows, TILE_VECTORS, a, s->a_stride, panel, s->depth, ahead);
         if (s->continues) tile_add(&t, rows, c, s->c_stride, columns);
         if (!s->finishes) {
             tile_store(&t, rows, c, s->c_stride, columns);

@@ -28,15 +28,13 @@ typedef struct {
         TILE_CASE(3, function, __VA_ARGS__) TILE_CASE(4, function, __VA_ARGS__)   \
         TILE_CASE(5, function, __VA_ARGS__) TILE_CASE(6, function, __VA_ARGS__)   \
         TILE_CASE(7, function, __VA_ARGS__) TILE_CASE(8, function, __VA_ARGS__)   \
-        TILE_CASE(9, function, __VA_ARGS__) TILE_CASE(10, function, __VA_ARGS__)  \
-        TILE_CASE(11, function, __VA_ARGS__) TILE_CASE(12, function, __VA_ARGS__) \
     }
 #define TILE_CASE(rows, function, ...)                                     \
     case rows:                                                             \
         if (rows <= TILE_ROWS)                                             \
             function((rows <= TILE_ROWS ? rows : TILE_ROWS), __VA_ARGS__); \
         break;
-_Static_assert(TILE_ROWS <= 12, "TILE_FOR_ROWS needs more cases");
+_Static_assert(TILE_ROWS <= 8, "TILE_FOR_ROWS needs more cases");
 
 /* How many of the rows that are left the next tile takes. A tile of one or two rows waits on
  * the latency of its sums, so the last two tiles share their rows evenly. */
@@ -61,8 +59,14 @@ KILN_INLINE void tile_clear(tile *t, int rows) {
 }
 
 /* Adds a block of memory; a stride of 0 repeats one row. `columns` may exceed PANEL.
- * Narrower blocks pass through a buffer: unrolled, their masks would be most of the code. */
+ * Without mask registers, narrower blocks pass through a buffer: unrolled, their masks would be
+ * most of the code. */
 KILN_INLINE void tile_add(tile *t, int rows, const float *from, int64_t stride, int64_t columns) {
+    if (MASK_REGISTERS && __builtin_expect(columns < PANEL, 0)) {
+        TILE_EACH(rows, r, v)
+        t->sums[r][v] += vector_load_masked(from + r * stride + v * LANES, columns - v * LANES);
+        return;
+    }
     tile part;
     if (__builtin_expect(columns < PANEL, 0)) {
         _Pragma("nounroll") for (int r = 0; r < (stride ? rows : 1); r++) {
@@ -78,6 +82,11 @@ KILN_INLINE void tile_store(const tile *t, int rows, float *to, int64_t stride, 
     if (__builtin_expect(columns >= PANEL, 1)) {
         KILN_UNROLL for (int r = 0; r < rows; r++, to += stride)
             EACH_VECTOR(v) vector_store(to + v * LANES, t->sums[r][v]);
+        return;
+    }
+    if (MASK_REGISTERS) {
+        TILE_EACH(rows, r, v)
+        vector_store_masked(to + r * stride + v * LANES, t->sums[r][v], columns - v * LANES);
         return;
     }
     tile part;
@@ -100,29 +109,24 @@ KILN_INLINE void tile_begin(tile *t, int rows, const kiln_epilogue *epilogue, in
 }
 
 /* Keeps a row's products in place: clang would load so far ahead that it spills the sums. */
-KILN_INLINE void end_row(vector *sums) {
+KILN_INLINE void end_row(vector *sums, int vectors) {
 #if defined(__aarch64__) && LANES == 4
-    EACH_VECTOR(v) __asm__ volatile("" : "+w"(sums[v]));
+    EACH_VECTOR(v) if (v < vectors) __asm__ volatile("" : "+w"(sums[v]));
 #elif defined(__AVX512F__) || (defined(__AVX__) && LANES == 8)
-    EACH_VECTOR(v) __asm__ volatile("" : "+v"(sums[v]));
+    EACH_VECTOR(v) if (v < vectors) __asm__ volatile("" : "+v"(sums[v]));
 #endif
 }
 
-/* sums[r][c] += left[r][k] * right[c] */
-KILN_INLINE void tile_accumulate(tile *t, int rows, const float *const *left, int64_t k,
-                                 const vector *right) {
-    KILN_UNROLL for (int r = 0; r < rows; r++) {
-        vector x = vector_broadcast(left[r] + k);
-        EACH_VECTOR(v) t->sums[r][v] += x * right[v];
-        end_row(t->sums[r]);
-    }
-}
-
-KILN_INLINE void tile_step(tile *t, int rows, const float *const *left, int64_t k,
+/* sums[r][c] += left[r][k] * panel_row[c], in the first `vectors`, which is a constant too. */
+KILN_INLINE void tile_step(tile *t, int rows, int vectors, const float *const *left, int64_t k,
                            const float *panel_row) {
     vector right[TILE_VECTORS];
     EACH_VECTOR(v) right[v] = vector_load(panel_row + v * LANES);
-    tile_accumulate(t, rows, left, k, right);
+    KILN_UNROLL for (int r = 0; r < rows; r++) {
+        vector x = vector_broadcast(left[r] + k);
+        EACH_VECTOR(v) if (v < vectors) t->sums[r][v] += x * right[v];
+        end_row(t->sums[r], vectors);
+    }
 }
 
 /* A constant number of steps, on a left operand whose strides are constants too. */
@@ -131,7 +135,7 @@ KILN_INLINE void tile_steps(tile *t, int rows, const float *left, int row_stride
     const float *starts[TILE_ROWS];
     KILN_UNROLL for (int r = 0; r < rows; r++) starts[r] = left + r * row_stride;
     KILN_UNROLL for (int k = 0; k < steps; k++)
-        tile_step(t, rows, starts, k * step_stride, panel + k * PANEL);
+        tile_step(t, rows, TILE_VECTORS, starts, k * step_stride, panel + k * PANEL);
 }
 
 /* Asks for memory to be brought into the second-level cache: `turns` times in every four steps,
@@ -146,7 +150,7 @@ typedef struct {
 /* The steps in a round of a tile's loop. Lower tiles are too rare to be worth the room. */
 #define ROUND_STEPS(rows) ((rows) == TILE_ROWS ? 8 : 4)
 
-KILN_INLINE void tile_round(tile *t, int rows, const float *const *left, int64_t k,
+KILN_INLINE void tile_round(tile *t, int rows, int vectors, const float *const *left, int64_t k,
                             const float *panel, tile_prefetcher *ahead) {
     if (ahead) {
         int turns = ahead->turns * ROUND_STEPS(rows) / 4;
@@ -155,17 +159,18 @@ KILN_INLINE void tile_round(tile *t, int rows, const float *const *left, int64_t
         ahead->next += turns * ahead->pace;
     }
     KILN_UNROLL for (int u = 0; u < ROUND_STEPS(rows); u++)
-        tile_step(t, rows, left, k + u, panel + u * PANEL);
+        tile_step(t, rows, vectors, left, k + u, panel + u * PANEL);
 }
 
 /* sums[r][c] += left[r][k] * panel[k][c] for each k below `depth`. `ahead` may be null. */
-KILN_INLINE void tile_multiply_rows(tile *t, int rows, const float *const *left, const float *panel,
-                                    int64_t depth, tile_prefetcher *ahead) {
+KILN_INLINE void tile_multiply_rows(tile *t, int rows, int vectors, const float *const *left,
+                                    const float *panel, int64_t depth, tile_prefetcher *ahead) {
     const int steps = ROUND_STEPS(rows);
     int64_t k = 0;
     _Pragma("nounroll") for (; k < (depth & -steps); k += steps, panel += steps * PANEL)
-        tile_round(t, rows, left, k, panel, ahead);
-    _Pragma("nounroll") for (; k < depth; k++, panel += PANEL) tile_step(t, rows, left, k, panel);
+        tile_round(t, rows, vectors, left, k, panel, ahead);
+    _Pragma("nounroll") for (; k < depth; k++, panel += PANEL)
+        tile_step(t, rows, vectors, left, k, panel);
 }
 
 /* Finds the rows, and moves them on. An x86 address reaches three rows from one register, but only
@@ -180,7 +185,7 @@ KILN_INLINE void take_rows(int rows, const float **thirds, int64_t stride, int s
 }
 
 /* Like `tile_multiply_rows`, for rows that lie `stride` apart. */
-KILN_INLINE void tile_multiply(tile *t, int rows, const float *first, int64_t stride,
+KILN_INLINE void tile_multiply(tile *t, int rows, int vectors, const float *first, int64_t stride,
                                const float *panel, int64_t depth, tile_prefetcher *ahead) {
     const int steps = ROUND_STEPS(rows);
     const float *thirds[(TILE_ROWS + 2) / 3], *left[TILE_ROWS], *end = panel + depth * PANEL;
@@ -188,11 +193,11 @@ KILN_INLINE void tile_multiply(tile *t, int rows, const float *first, int64_t st
     const float *rounds_end = panel + (depth & -steps) * PANEL;
     _Pragma("nounroll") for (; panel != rounds_end; panel += steps * PANEL) {
         take_rows(rows, thirds, stride, steps, left);
-        tile_round(t, rows, left, 0, panel, ahead);
+        tile_round(t, rows, vectors, left, 0, panel, ahead);
     }
     _Pragma("nounroll") for (; panel != end; panel += PANEL) {
         take_rows(rows, thirds, stride, 1, left);
-        tile_step(t, rows, left, 0, panel);
+        tile_step(t, rows, vectors, left, 0, panel);
     }
 }
 

@@ -48,18 +48,29 @@ KILN_INLINE int_vector first_lanes(int64_t count) {
     return lane_numbers() < (int32_t)kiln_max(0, kiln_min(count, LANES));
 }
 
+#define MASK_REGISTERS (LANES == 16) /* With these, a partial access is one quick instruction. */
+
 /* Touches only the first `count` floats; the other lanes are zero. */
-KILN_INLINE vector vector_load_first(const float *from, int64_t count) {
-    if (__builtin_expect(count >= LANES, 1)) return vector_load(from);
+KILN_INLINE vector vector_load_masked(const float *from, int64_t count) {
     return __builtin_masked_load(__builtin_convertvector(first_lanes(count), lane_set), from,
                                  vector_splat(0));
+}
+
+KILN_INLINE void vector_store_masked(float *to, vector x, int64_t count) {
+    __builtin_masked_store(__builtin_convertvector(first_lanes(count), lane_set), x, to);
+}
+
+/* The same, where most vectors are whole. */
+KILN_INLINE vector vector_load_first(const float *from, int64_t count) {
+    if (__builtin_expect(count >= LANES, 1)) return vector_load(from);
+    return vector_load_masked(from, count);
 }
 
 KILN_INLINE void vector_store_first(float *to, vector x, int64_t count) {
     if (__builtin_expect(count >= LANES, 1))
         vector_store(to, x);
     else
-        __builtin_masked_store(__builtin_convertvector(first_lanes(count), lane_set), x, to);
+        vector_store_masked(to, x, count);
 }
 
 KILN_INLINE vector vector_select(int_vector condition, vector yes, vector no) {
