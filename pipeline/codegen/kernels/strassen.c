@@ -18,10 +18,13 @@
 #define FETCH_LINES 8
 #define PACK_ITEMS 0.9f
 
-/* Below these sizes the extra passes over A, B and C cost more than the eighth that is saved. */
+static int pairs_pay(void) { return MAY_PAIR && kiln_cpu.spare_adders; }
+
+/* Below these sizes the extra passes over A, B and C cost more than is saved. */
 int kiln_strassen_pays(const kiln_gemm_arguments *g) {
     if (!g->depth_energies || g->depth_energies[0] < 0) return 0;
-    return g->item_rows >= 16 && g->rows >= 48 && g->depth * g->columns >= 256 * 256;
+    int64_t fewest_rows = pairs_pay() ? 34 : 48;
+    return g->item_rows >= 16 && g->rows >= fewest_rows && g->depth * g->columns >= 256 * 256;
 }
 
 /* ---- Products ---- */
@@ -111,7 +114,7 @@ kiln_status kiln_strassen(const kiln_context *context, const kiln_gemm_arguments
     p.band_lines = kiln_divide_up(p.lines, count_bands(&p, context->threads));
     p.tiles = kiln_divide_up(p.band_lines, TILE_ROWS);
     p.tile_lines = p.band_lines / p.tiles, p.taller_tiles = p.band_lines % p.tiles;
-    p.pairs = kiln_cpu.spare_adders;
+    p.pairs = pairs_pay();
     p.block_depth = even_part(g->depth / 2, BLOCK_DEPTH, MAY_PAIR ? 2 * STEP : STEP);
     int64_t chunks = kiln_divide_up(g->depth / 2, p.block_depth);
     int64_t packed = chunks * PRODUCTS * product_floats(&p, p.block_depth);

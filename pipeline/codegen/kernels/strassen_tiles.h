@@ -17,12 +17,13 @@ typedef struct {
     const float *a; /* The next product's left operand. */
     int64_t depth;
     int continues;
-    const char *ahead; /* Advances by `pace` bytes, FETCHES times in each STEP of a tile. */
+    const char *ahead; /* Advances by `pace` bytes, FETCHES times in each STEP. */
     int64_t pace;
     int64_t row, end, column; /* What is still to be prefetched of the result and the residual. */
 } band_state;
 
-#define FETCHES (PANEL <= 16 ? 1 : 2)
+/* Enough for the lowest bands. With half as many, 48 rows took 10% to 30% longer on Zen 4. */
+#define FETCHES (PANEL <= 16 ? 2 : 6)
 
 /* Adds the next product to its sums. */
 void kiln_strassen_multiply(band_state *, operand, float *sums);

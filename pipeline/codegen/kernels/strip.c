@@ -26,7 +26,7 @@ KILN_INLINE void run_tiles(int rows, const kiln_strip *s, int64_t row, tile_pref
 }
 
 void kiln_strip_multiply(const kiln_strip *s) {
-    tile_prefetcher ahead = {(const char *)s->block, .turns = 2};
+    tile_prefetcher ahead = {(const char *)s->block, .turns = MOST_TURNS};
     if (s->ahead_bytes) {
         int64_t tiles = kiln_divide_up(s->rows, TILE_ROWS) * kiln_divide_up(s->columns, PANEL);
         int64_t turns = kiln_max(1, s->depth / 4 * ahead.turns * tiles);

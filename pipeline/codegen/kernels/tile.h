@@ -144,8 +144,11 @@ KILN_INLINE void tile_steps(tile *t, int rows, const float *left, int row_stride
 typedef struct {
     const char *next;
     int64_t pace;
-    int turns; /* A constant, 1 or 2. */
+    int turns; /* A constant, at most MOST_TURNS. */
 } tile_prefetcher;
+
+#define STEP_LINES (PANEL <= LINE_FLOATS ? 1 : PANEL / LINE_FLOATS) /* In a step of a panel. */
+#define MOST_TURNS (4 * STEP_LINES) /* Enough for one tile to fetch a panel. */
 
 /* The steps in a round of a tile's loop. Lower tiles are too rare to be worth the room. */
 #define ROUND_STEPS(rows) ((rows) == TILE_ROWS ? 8 : 4)
@@ -154,7 +157,7 @@ KILN_INLINE void tile_round(tile *t, int rows, int vectors, const float *const *
                             const float *panel, tile_prefetcher *ahead) {
     if (ahead) {
         int turns = ahead->turns * ROUND_STEPS(rows) / 4;
-        KILN_UNROLL for (int i = 0; i < 4; i++)
+        KILN_UNROLL for (int i = 0; i < 2 * MOST_TURNS; i++)
             if (i < turns) __builtin_prefetch(ahead->next + i * ahead->pace, 0, 2);
         ahead->next += turns * ahead->pace;
     }

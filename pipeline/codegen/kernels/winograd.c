@@ -64,7 +64,7 @@ KILN_INLINE void multiply_tile(int rows, int vectors, const winograd_layout *lay
     int64_t stride = layout->value_patch_stride;
     tile t;
     tile_clear(&t, rows);
-    tile_prefetcher lines = {(const char *)*ahead, LINE_BYTES, .turns = 1};
+    tile_prefetcher lines = {(const char *)*ahead, LINE_BYTES, .turns = STEP_LINES};
     tile_multiply(&t, rows, vectors, values, stride, s->weights, s->depth, &lines);
     *ahead = (const float *)lines.next;
     if (s->continues) tile_add(&t, rows, products, layout->product_patch_stride, vectors * LANES);

@@ -40,7 +40,7 @@ def exact(a, b):
 def test_any_shape_is_right_and_does_not_depend_on_the_threads(cpu):
     random = np.random.default_rng(0)
     for _ in range(120):
-        rows = random.choice([0, 1, 2, 3, 7, 13, 25, 50, 97, 331])
+        rows = random.choice([0, 1, 2, 3, 7, 13, 25, 34, 50, 97, 331])
         depth = random.choice([0, 1, 5, 24, 128, 255, 272, 528, 1030])
         columns = random.choice([0, 1, 9, 16, 47, 130, 273])
         a, b = normal(rows, depth), normal(depth, columns, seed=1)
