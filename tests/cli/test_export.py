@@ -143,11 +143,12 @@ def test_one_program_runs_two_models_from_many_threads(tmp_path):
 
 @needs_cc
 def test_a_cpu_without_avx512_is_refused_before_any_of_it_runs(tmp_path):
-    if TARGETS["x86-64-v4"].runs_here or not TARGETS["x86-64-v2"].runs_here:
-        pytest.skip("needs an x86 CPU without AVX-512")
+    under = ["qemu-x86_64", "-cpu", "Haswell"] if TARGETS["x86-64-v4"].runs_here else []
+    if not TARGETS["x86-64-v2"].runs_here or (under and not shutil.which(under[0])):
+        pytest.skip("needs an x86 CPU without AVX-512, or qemu-user to play one")
     assert export(write(tmp_path / "m.kiln", adder(2), target=TARGETS["x86-64-v4"]), tmp_path) == 0
     build(tmp_path)
-    assert "cannot run the target x86-64-v4" in run(tmp_path).stderr
+    assert "cannot run the target x86-64-v4" in run(tmp_path, under=under).stderr
 
 
 @pytest.mark.parametrize(

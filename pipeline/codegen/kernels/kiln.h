@@ -1,8 +1,8 @@
 /* The native interface of a .kiln file.
  *
  * This is part of the file format. Code from any release may meet services from any other, so
- * the structures only ever grow at their ends. A model has no mutable globals: all that a run
- * writes lies in its outputs or its workspace.
+ * the structures only ever grow at their ends. A run writes no global: all that it writes lies in
+ * its outputs or its workspace.
  */
 #ifndef KILN_H
 #define KILN_H

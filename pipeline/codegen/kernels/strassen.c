@@ -1,7 +1,8 @@
 /* One level of Strassen's method, in Winograd's form, on the ordinary weight layout.
  *
  * It makes a 2 x 2 block product from seven products. The blocks are neighbouring rows,
- * neighbouring panels and the halves of a chunk of the depth.
+ * neighbouring panels and the halves of a chunk of the depth. Where it pays, the tiles also take
+ * steps in pairs, as strassen_bands.h describes.
  *
  * Its error is bounded by the norms of the row and the column, not by the terms of each sum. So
  * the packer scales each column to a norm near 1, and gives `depth_energies` only to dense
