@@ -21,7 +21,7 @@ from graphkiln.pipeline.codegen.targets import find_target
 from graphkiln.pipeline.codegen.toolchain import KERNELS
 from graphkiln.store import open_store
 
-MOST_COMPILE_ROUNDS = 3
+MOST_COMPILE_ROUNDS = 7
 
 # A worker is warm once it has compiled something: here the same model, into another store.
 # For a second variant, that was the same model at batch 2, into the same store.

@@ -9,6 +9,8 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
+from graphkiln.pipeline.codegen.targets import find_target
+
 DOCS = Path(__file__).parents[1] / "docs"
 
 
@@ -67,8 +69,10 @@ def describe_machine(peers: Sequence[str]) -> str:
     cpu = platform.machine()
     with suppress(OSError):
         text = Path("/proc/cpuinfo").read_text()
-        facts = dict(re.findall(r"(?m)^(model name|cpu family)\s*: (.*)", text))
-        cpu = f"{facts['model name']}, family {facts['cpu family']}" if facts else cpu
+        facts = dict(re.findall(r"(?m)^(model name|cpu family|model)\s*: (.*)", text))
+        if len(facts) == 3:
+            cpu = f"{facts['model name']}, family {facts['cpu family']}, model {facts['model']}"
     versions = ", ".join(f"{peer} {metadata.version(peer)}" for peer in peers)
     system = f"{platform.system()}, Python {platform.python_version()}"
-    return f"Measured on {os.cpu_count()} CPUs ({cpu}), {system}, {versions}."
+    target = find_target("host").name
+    return f"Measured for {target} on {os.cpu_count()} CPUs ({cpu}), {system}, {versions}."
