@@ -34,6 +34,11 @@ class Target:
         return self.lanes == 16
 
     @property
+    def may_pair_steps(self) -> bool:
+        """Whether some of its CPUs take steps in pairs, as kernels/strassen_bands.h describes."""
+        return self.lanes == 16
+
+    @property
     def defines(self) -> tuple[str, ...]:
         return (
             f"-DLANES={self.lanes}",

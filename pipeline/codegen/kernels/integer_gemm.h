@@ -10,7 +10,7 @@ typedef enum {
     KILN_SIGNED_BYTES,
 } kiln_integer_input;
 
-/* How a panel's products are summed, from the fastest way to the one that takes any weights. */
+/* How a panel's products are summed. The last two ways cannot saturate, whatever the weights. */
 typedef enum {
     KILN_DOUBLE_STEPS, /* Like the next, but every two steps are added in 16 bits. */
     KILN_BYTE_STEPS,   /* A step is four adjacent elements of the depth. */

@@ -1,6 +1,8 @@
 #include "strassen_bands.h"
 
 #define MOST_IMBALANCE 256.0f /* In energy: it costs four bits. */
+/* Paired sums carry their excess, and are rounded at its size. This is over a typical result. */
+#define MOST_EXCESS 32.0f
 
 static const float zeros[2 * BLOCK_DEPTH];
 
@@ -14,8 +16,9 @@ KILN_INLINE float octet_sum(octet x) {
     return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
 }
 
-/* A power of two near the row's norm, 0 for a row of zeros, or -1 if it takes no part. */
-static float row_scale(const float *a, const float *energies, int64_t depth) {
+/* A power of two near the row's norm, 0 for a row of zeros, or -1 if it takes no part. A row that
+ * does take part lowers `room` to the excess that it can bear. */
+static float row_scale(const float *a, const float *energies, int64_t depth, float *room) {
     octet own[2] = {0, 0}, met[2] = {0, 0};
     for (int64_t k = 0; k < depth; k += 2 * STEP) {
         KILN_UNROLL for (int u = 0; u < 2; u++) {
@@ -31,9 +34,13 @@ static float row_scale(const float *a, const float *energies, int64_t depth) {
         return 0;
     }
     if (!(energy > 0x1p-80f && energy < 0x1p80f)) return -1;
-    if (energy > MOST_IMBALANCE * octet_sum(met[0] + met[1])) return -1;
+    float met_energy = octet_sum(met[0] + met[1]);
+    if (energy > MOST_IMBALANCE * met_energy) return -1;
     int32_t exponent = __builtin_bit_cast(int32_t, energy) >> 23;
-    return __builtin_bit_cast(float, (exponent + 128) / 2 << 23);
+    float scale = __builtin_bit_cast(float, (exponent + 128) / 2 << 23);
+    if (MAY_PAIR)
+        *room = __builtin_fminf(*room, MOST_EXCESS * __builtin_sqrtf(met_energy / depth) / scale);
+    return scale;
 }
 
 static line describe_line(const strassen_plan *p, int64_t number) {
@@ -41,8 +48,11 @@ static line describe_line(const strassen_plan *p, int64_t number) {
     if (number >= p->lines) return (line){g->rows};
     int64_t within = number % p->item_lines * 2;
     line l = {number / p->item_lines * g->item_rows + within, kiln_min(2, g->item_rows - within)};
-    for (int64_t r = 0; r < l.rows; r++)
-        l.scales[r] = row_scale(g->a + (l.row + r) * g->a_stride, g->depth_energies, g->depth);
+    l.room = KILN_INFINITY;
+    for (int64_t r = 0; r < l.rows; r++) {
+        const float *a = g->a + (l.row + r) * g->a_stride;
+        l.scales[r] = row_scale(a, g->depth_energies, g->depth, &l.room);
+    }
     return l;
 }
 
@@ -57,7 +67,13 @@ KILN_INLINE void add_excess(const strassen_plan *p, line *l, int64_t depth, int6
         KILN_UNROLL for (int i = 0; i < PRODUCTS; i++)
             sums[i] += octet_load(x + i * stride) * octet_load(x + i * stride + height * STEP);
     }
-    KILN_UNROLL for (int i = 0; i < PRODUCTS; i++) l->excess[i] += octet_sum(signs * sums[i]);
+    octet peaks = l->peak;
+    KILN_UNROLL for (int i = 0; i < PRODUCTS; i++) {
+        l->excess[i] += octet_sum(signs * sums[i]);
+        octet reach = __builtin_elementwise_abs(signs * sums[i]) + __builtin_fabsf(l->excess[i]);
+        peaks = __builtin_elementwise_max(peaks, reach);
+    }
+    l->peak = __builtin_reduce_max(peaks);
 }
 
 /* Packs the chunk of a line that starts at depth `start`, as a row of a tile of `height` lines. */
@@ -150,13 +166,15 @@ KILN_INLINE void store_lines(const strassen_plan *p, const line *l, const float 
     }
 }
 
-/* Computes the rows that took no part in plain arithmetic, a run of them at a time. */
+/* Computes in plain arithmetic the rows that took no part or that their excess swamped, a run of
+ * them at a time. */
 static void finish_plain_rows(const strassen_plan *p, const line *lines, int64_t column,
                               int64_t columns) {
     int64_t run = 0, end = 0;
     for (const line *l = lines; l < lines + p->band_lines; l++) {
+        int swamped = MAY_PAIR && l->peak > l->room;
         for (int64_t r = 0; r < l->rows; r++) {
-            if (l->scales[r] < 0) {
+            if (l->scales[r] < 0 || swamped) {
                 run++, end = l->row + r + 1;
             } else if (run) {
                 kiln_gemm_block(p->gemm, end - run, run, column, columns);

@@ -27,6 +27,7 @@ typedef struct {
     int64_t row, rows; /* A batch item may end with one, and a band with none. */
     float scales[2];   /* What each was divided by; negative if it takes no part. */
     float excess[PRODUCTS];
+    float peak, room; /* How large the excess gets on the way, and how large it may be. */
 } line;
 
 /* A band is the lines that meet a block of weights while it is in the first-level cache. */

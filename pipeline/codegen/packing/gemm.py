@@ -16,6 +16,7 @@ _FAST_COLUMNS = 128
 _FAST_DEPTH_UNIT = 16
 _LEAST_SPREAD = 0.25  # Gaussian columns have 0.8; an identity of depth 128 has 0.09.
 _FAINT = 1 / 64  # Of a column's root mean square. One Gaussian entry in 80 is below it.
+_MOST_EXCESS = 128  # Of paired steps, over a typical result. It gives an error near 2e-5.
 _CHUNK = 128  # Columns, so that NumPy's passes over them stay in the cache.
 
 Floats = NDArray[np.float32]
@@ -83,7 +84,7 @@ def pack_weights(
         return PackedMatrix(depth, columns, pack_panels(matrix, target.panel), storage, scales)
 
     unbalanced = np.ones(columns, np.float32), np.full(depth, -1, np.float32)
-    norms, energies = _measure(matrix) or unbalanced
+    norms, energies = _measure(matrix, target) or unbalanced
     width = 2 * target.panel  # Fast arithmetic takes panels two at a time.
     factors = _padded(1 / np.where(norms > 0, norms, np.float32(1)), width)
     weights = np.zeros((len(factors) // target.panel, depth, target.panel), matrix.dtype)
@@ -104,7 +105,7 @@ def pack_weights(
     )
 
 
-def _measure(matrix: NDArray[Any]) -> tuple[Floats, Floats] | None:
+def _measure(matrix: NDArray[Any], target: Target) -> tuple[Floats, Floats] | None:
     """Return a power of two near each column's norm, and each row's energy after dividing by it.
 
     Returns None for a matrix that must keep plain arithmetic: one that is not finite, or has a
@@ -115,10 +116,12 @@ def _measure(matrix: NDArray[Any]) -> tuple[Floats, Floats] | None:
     norms = np.zeros(columns, np.float32)
     energies = np.zeros(depth)
     spreads = np.ones(columns)  # The mean magnitude over the root mean square.
+    peaks = np.zeros((_FAST_DEPTH_UNIT, columns), np.float32)  # By the row's place in its unit.
     for start in range(0, columns, _CHUNK):
         part = slice(start, start + _CHUNK)
         sizes = np.abs(matrix[:, part].astype(np.float32, order="C"))
-        largest = sizes.max(axis=0)
+        peaks[:, part] = sizes.reshape(-1, *peaks[:, part].shape).max(axis=0)
+        largest = peaks[:, part].max(axis=0)
         live = largest > 0
         if not (largest < 2.0**100).all():
             return None
@@ -138,7 +141,22 @@ def _measure(matrix: NDArray[Any]) -> tuple[Floats, Floats] | None:
         energies += sizes.sum(axis=1)
     if np.median(spreads) < _LEAST_SPREAD or not norms.any():
         return None
+    if target.may_pair_steps:
+        peaks /= np.where(norms > 0, norms, np.float32(1))
+        if _excess(peaks, spreads, target.panel) * depth**0.5 > _MOST_EXCESS:
+            return None
     return norms, (energies / energies.mean()).astype(np.float32)
+
+
+def _excess(peaks: Floats, spreads: NDArray[Any], panel: int) -> float:
+    """Bound a product of two weights that paired steps would carry in a sum, over the spread.
+
+    Paired rows are half a unit apart, and Strassen's method mixes columns that are a panel apart.
+    """
+    padding = (0, -len(spreads) % (2 * panel))
+    halves = np.pad(peaks, ((0, 0), padding)).reshape(2, len(peaks) // 2, -1, 2, panel).max(axis=3)
+    least_spreads = np.pad(spreads, padding, constant_values=1).reshape(-1, 2, panel).min(axis=1)
+    return float((halves[0] * halves[1] / least_spreads).max())
 
 
 def _padded(values: NDArray[Any], unit: int) -> Floats:

@@ -13,7 +13,7 @@ from graphkiln.pipeline.codegen.targets import Target
 _WORD_LIMIT = 128  # 255 times this much still fits 16 bits.
 _MOST_CROWDED = 0.1  # Adding steps in twos saves a sixth, less the share of steps that it repeats.
 _MOST_REPEATED = 0.4  # Steps of words take so many more instructions than steps of bytes.
-_MOST_REPEATED_FOR_DOTS = 0.03  # Repeats help only the few CPUs with AVX-512 that lack VNNI.
+_MOST_REPEATED_FOR_DOTS = 0.03  # Steps in twos help only the few such CPUs that lack VNNI.
 
 Integers = NDArray[Any]
 
@@ -63,7 +63,9 @@ def pack_integer_weights(
     centred = matrix.astype(np.int16) - zero_points.astype(np.int16).ravel()
     centred = np.pad(centred, ((0, -depth % 8), (0, -columns % target.panel)))
     strips = [centred[:, n : n + target.panel] for n in range(0, columns, target.panel)]
-    panels = [_for_dots(strip) for strip in strips] if target.may_dot_bytes else _for_pairs(strips)
+    panels = (
+        [_for_dots(strip) for strip in strips] if target.may_dot_bytes else _for_saturation(strips)
+    )
     fields = {
         "weights": _joined([_interleaved(panel.weights) for panel in panels], np.int8),
         "repeat_starts": np.cumsum([0, *(len(panel.repeats) for panel in panels)], dtype=np.int32),
@@ -77,7 +79,7 @@ def pack_integer_weights(
     return fields
 
 
-def _for_pairs(strips: Sequence[Integers]) -> list[_Panel]:
+def _for_saturation(strips: Sequence[Integers]) -> list[_Panel]:
     panels = [_in_bytes(strip) for strip in strips]
     repeats, steps = sum(len(panel.repeats) for panel in panels), sum(map(len, strips)) / 4
     return panels if repeats <= _MOST_REPEATED * steps else [_in_words(strip) for strip in strips]

@@ -106,6 +106,32 @@ def test_operands_of_one_sign_or_with_outliers_cost_little_precision(depth, meth
     assert_close(gemm(a, np.abs(b), **method), exact(a, np.abs(b)), 2e-5)
 
 
+# Steps 8 apart make a pair, as do those that Strassen's sums of blocks bring 8 apart.
+_PAIRS = [[2, 10], [0, 1, 8, 9], [3, 128 + 11]]
+
+
+@each_method
+@pytest.mark.parametrize("steps", _PAIRS, ids=str)
+def test_outliers_that_make_a_pair_cost_little_precision(steps, method):
+    a, b = normal(64, 8192), normal(8192, 256, seed=1)
+    a[:40, steps] += 1000
+    b[steps] *= 0.07
+    c = gemm(a, b, **method)
+    assert_close(c, exact(a, b), 2e-5)
+    np.testing.assert_array_equal(gemm(a, b, threads=3, **method), c)
+
+
+@each_method
+@pytest.mark.parametrize("steps", _PAIRS, ids=str)
+@pytest.mark.parametrize("apart", [0, SIXTEEN_LANES.panel])
+def test_huge_weights_that_make_a_pair_cost_little_precision(steps, apart, method):
+    a, b = normal(64, 8192), normal(8192, 256, seed=1)
+    a[:, steps] = 0
+    for number, step in enumerate(steps):
+        b[step, 70 + number % 2 * apart] = 600 + 100 * number
+    assert_close(gemm(a, b, **method), exact(a, b), 2e-5)
+
+
 @each_method
 @pytest.mark.parametrize("size", [10, 100, 1e3, 1e4, 1e6])
 @pytest.mark.parametrize("outliers", [1, 9, 150])
