@@ -7,7 +7,7 @@
 #define MOST_ROWS 160 /* Of an item. */
 #define SPAN 16384    /* Elements of A that one item prepares. */
 #define SHORT_ROW 512 /* Up to this depth, rows of codes are prepared as one run. */
-#define DOUBLE_STEP_FETCHES (MAY_DOT ? 4 : 1)
+#define FETCHES (MAY_DOT ? 4 : 1) /* In every two steps. */
 
 typedef uint8_t narrow_vector __attribute__((ext_vector_type(LANES), aligned(1)));
 typedef uint16_t short_vector __attribute__((ext_vector_type(LANES), aligned(2)));
@@ -140,7 +140,7 @@ KILN_INLINE void run_depth(int kind, int rows, tile_sums sums, const plan *p, st
     const int8_t *b = s->weights, *ahead = s->ahead;
     const step *end = row + p->steps;
     _Pragma("nounroll") for (const step *a = row; a < end; a += 2, b += 2 * size) {
-        KILN_UNROLL for (int i = 0; i < DOUBLE_STEP_FETCHES; i++, ahead += pace)
+        KILN_UNROLL for (int i = 0; i < FETCHES; i++, ahead += pace)
             __builtin_prefetch(ahead, 0, 2);
         run_two_steps(kind, rows, sums, a, stride, b);
     }
@@ -239,7 +239,7 @@ static void run_panel(const plan *p, int64_t first, int64_t end, int64_t column)
                .repeat_count = g->repeat_starts[panel + 1] - start,
                .column = column,
                .columns = g->columns - column,
-               .pace = kiln_divide_up(2 * size, DOUBLE_STEP_FETCHES * tiles)};
+               .pace = kiln_divide_up(2 * size, FETCHES * tiles)};
     s.ahead = s.weights + (p->steps + s.repeat_count) * size;
     load_columns(p, &s);
     if (!MAY_DOT && p->in_words)

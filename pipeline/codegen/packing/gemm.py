@@ -86,7 +86,7 @@ def pack_weights(
     unbalanced = np.ones(columns, np.float32), np.full(depth, -1, np.float32)
     norms, energies = _measure(matrix, target) or unbalanced
     width = 2 * target.panel  # Fast arithmetic takes panels two at a time.
-    factors = _padded(1 / np.where(norms > 0, norms, np.float32(1)), width)
+    factors = _padded(1 / _divisors(norms), width)
     weights = np.zeros((len(factors) // target.panel, depth, target.panel), matrix.dtype)
     for start in range(0, columns, _CHUNK):
         chunk = matrix[:, start : start + _CHUNK]
@@ -141,22 +141,25 @@ def _measure(matrix: NDArray[Any], target: Target) -> tuple[Floats, Floats] | No
         energies += sizes.sum(axis=1)
     if np.median(spreads) < _LEAST_SPREAD or not norms.any():
         return None
-    if target.may_pair_steps:
-        peaks /= np.where(norms > 0, norms, np.float32(1))
-        if _excess(peaks, spreads, target.panel) * depth**0.5 > _MOST_EXCESS:
-            return None
+    if target.may_pair_steps and _swamps_pairs(peaks / _divisors(norms), spreads, depth, target):
+        return None
     return norms, (energies / energies.mean()).astype(np.float32)
 
 
-def _excess(peaks: Floats, spreads: NDArray[Any], panel: int) -> float:
-    """Bound a product of two weights that paired steps would carry in a sum, over the spread.
+def _swamps_pairs(peaks: Floats, spreads: NDArray[Any], depth: int, target: Target) -> bool:
+    """Tell whether paired steps could carry a product of two weights that dwarfs their sum.
 
     Paired rows are half a unit apart, and Strassen's method mixes columns that are a panel apart.
     """
+    panel = target.panel
     padding = (0, -len(spreads) % (2 * panel))
     halves = np.pad(peaks, ((0, 0), padding)).reshape(2, len(peaks) // 2, -1, 2, panel).max(axis=3)
     least_spreads = np.pad(spreads, padding, constant_values=1).reshape(-1, 2, panel).min(axis=1)
-    return float((halves[0] * halves[1] / least_spreads).max())
+    return bool((halves[0] * halves[1] / least_spreads).max() * depth**0.5 > _MOST_EXCESS)
+
+
+def _divisors(norms: Floats) -> Floats:
+    return np.where(norms > 0, norms, np.float32(1))
 
 
 def _padded(values: NDArray[Any], unit: int) -> Floats:
