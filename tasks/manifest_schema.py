@@ -114,6 +114,28 @@ class Model(Defaults):
     exclude: Exclusions | None = None
 
 
+Action = Literal["hold", "allow"]
+
+
+class Gates(Section):
+    """What keeps a schedule's run from its channel, until `graphkiln schedule promote`."""
+
+    lost_models: Action = "hold"
+    """A model of the channel is not in the run."""
+    lost_variants: Action = "hold"
+    """A model lacks a target, precision or profile that it has in the channel."""
+    changed_signatures: Action = "hold"
+    """A model's inputs or outputs have other names, types or shapes."""
+    lost_verification: Action = "hold"
+    """A variant that is verified in the channel is not verified in the run."""
+    new_models: Action = "allow"
+    """The run has a model that the channel lacks."""
+    unverified: Action = "allow"
+    """A variant is not verified, whatever the channel holds."""
+    max_growth: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    """The share by which a variant's file may grow, such as 0.2. Default: any."""
+
+
 class Manifest(Section):
     """A GraphKiln batch. A job is one model x profile x precision x target."""
 
@@ -128,6 +150,7 @@ class Manifest(Section):
         BeforeValidator(_one_or_more, json_schema_input_type=str | Model | list[str | Model]),
     ]
     exclude: Exclusions | None = None
+    gates: Gates = Gates()
 
 
 if __name__ == "__main__":
