@@ -11,6 +11,7 @@ class Verdict:
     tolerance: float | None = None  # The largest of the outputs'.
     cases: tuple[str, ...] = ()  # The input shapes that were compared.
     emulated: bool = False
+    measured_on: str = ""  # Such as "16 rows of the data and 9 generated cases".
 
     def __str__(self) -> str:
         if not self.verified:
