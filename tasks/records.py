@@ -131,6 +131,11 @@ class Records(RedisLedger):
         """Return batches that have ended. Each is returned to one caller."""
         return list(self.redis.spop(f"{PREFIX}closed", 100))
 
+    def seconds_kept(self, batch: str) -> float | None:
+        """Return how much longer a batch's records stay, or None if it has not ended."""
+        seconds = self.redis.ttl(batch_key(batch))
+        return None if seconds == -1 else max(seconds, 0)
+
     def _sender(self) -> Send:
         if self._send is None:
             from graphkiln.tasks.app import create_app, send_chains  # Many commands send nothing.

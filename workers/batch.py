@@ -8,7 +8,7 @@ from typing import Any
 from graphkiln.runtime.errors import RequestError
 from graphkiln.tasks.jobs import PRIORITIES, Priority, new_batch_id
 from graphkiln.tasks.manifest import expand_manifest
-from graphkiln.tasks.submission import prepare_jobs, summarise
+from graphkiln.tasks.submission import summarise
 from graphkiln.workers.farm import open_farm
 
 
@@ -61,7 +61,7 @@ def submit(manifest: str | os.PathLike[str], *, priority: Priority | None = None
     with open_farm() as farm, farm.attending(batch):
         for note in filter(None, [*expansion.notes, farm.note]):
             warnings.warn(note, stacklevel=2)
-        farm.start(summarise(batch, expansion, priority), prepare_jobs(expansion, farm.store))
+        farm.start(summarise(batch, expansion, priority), farm.prepare(batch, expansion))
         if not farm.is_shared:
             farm.wait(batch)
     return Batch(batch)

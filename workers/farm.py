@@ -5,18 +5,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import redis
 
 from graphkiln.runtime.errors import RequestError, UnreachableError
-from graphkiln.store import Store, open_store, upkeep
-from graphkiln.tasks import roster
+from graphkiln.store import Store, open_store, pins
+from graphkiln.tasks import retention, roster
 from graphkiln.tasks.broker import Broker
 from graphkiln.tasks.delivery import deliver
 from graphkiln.tasks.jobs import Job, Ledger, Summary
 from graphkiln.tasks.records import Records
 from graphkiln.tasks.report import Document, overview_document, status_document
 from graphkiln.workers.file_records import FileRecords
+
+if TYPE_CHECKING:
+    from graphkiln.tasks.manifest import Expansion
 
 Watcher = Callable[[Summary, str | None], object]
 """Hears of a batch's progress, and why it is held up if it is."""
@@ -76,43 +80,56 @@ class Farm(ABC):
         waiting = self._why_waiting(summary) if summary.counts["queued"] else []
         return overview_document(summary, self.ledger.highlights(batch), waiting)
 
-    def start(self, summary: Summary, jobs: Sequence[Job]) -> None:
-        from graphkiln.tasks.submission import pin_batch
+    def prepare(
+        self,
+        batch: str,
+        expansion: "Expansion",
+        progress: Callable[[int, int], object] = lambda done, total: None,
+    ) -> list[Job]:
+        """Capture a batch's sources and ask the cache. What the jobs refer to is pinned."""
+        from graphkiln.tasks.submission import prepare_jobs
 
-        if summary.schedule or any(job.state == "queued" for job in jobs):
-            pin_batch(summary.id, jobs, self.store)
+        def capture_and_pin() -> list[Job]:
+            jobs = prepare_jobs(expansion, self.store, progress)
+            retention.pin_running(batch, jobs, self.store)
+            retention.check_stored(jobs, self.store)
+            return jobs
+
+        return pins.run_held(self.store, capture_and_pin)
+
+    def start(self, summary: Summary, jobs: Sequence[Job]) -> None:
+        """Record a batch whose jobs `prepare` has returned."""
+        retention.pin_running(summary.id, jobs, self.store)
         self.records.open_batch(summary, jobs)
+        pin_closed(self.records, self.store)
 
     def retry(self, batch: str) -> int:
         """Run the failed and cancelled jobs again, and any that wait for a compiler now gone."""
-        from graphkiln.tasks.submission import pin_batch
-
         moved = self.adopt(batch) if self._is_stranded(self.ledger.summary(batch)) else 0
         jobs = self.ledger.jobs(batch)
         if not any(job.state in ("failed", "cancelled") and job.identity for job in jobs):
             return moved
-        unpin_closed(self.records, self.store)  # Now, or its first end would undo the new pin.
-        pin_batch(batch, jobs, self.store)
+        pin_closed(self.records, self.store)  # Now, or its first end would replace the new pin.
+        retention.pin_running(batch, jobs, self.store)
         return moved + self.records.retry(batch)
 
     def adopt(self, batch: str) -> int:
         """Move a batch to our compiler. Return how many unfinished jobs start over."""
         from graphkiln.pipeline.fingerprint import compiler_fingerprint
         from graphkiln.tasks.steps import request_of
-        from graphkiln.tasks.submission import pin_batch
 
         jobs = self.ledger.jobs(batch)
         left = [job for job in jobs if job.state != "succeeded" and job.identity]
         for job in left:
             job.identity = request_of(job.spec).cache_key
         if self.ledger.summary(batch).finished is None:
-            pin_batch(batch, jobs, self.store)
+            retention.pin_running(batch, jobs, self.store)
         identities = {job.index: job.identity for job in left}
         return self.records.adopt(batch, compiler_fingerprint(), identities) if left else 0
 
     def cancel(self, batch: str) -> int:
         count = self.records.cancel(batch)
-        unpin_closed(self.records, self.store)
+        pin_closed(self.records, self.store)
         return count
 
     def wait(
@@ -135,7 +152,7 @@ class Farm(ABC):
                 why = "The broker does not answer. Trying again."
                 time.sleep(0.2)
             watcher(summary, why)
-        unpin_closed(self.records, self.store)
+        pin_closed(self.records, self.store)
         return summary
 
     def _is_stranded(self, summary: Summary) -> bool:
@@ -198,12 +215,13 @@ def redis_records(farm: Farm) -> Records:
     return farm.records
 
 
-def unpin_closed(records: Records | FileRecords, store: Store) -> None:
-    """Let the store collect what ended batches used. A schedule's run does so when it concludes."""
-    closed = set(records.take_closed())
-    if closed and isinstance(records, Records):
-        from graphkiln.tasks.schedules import Schedules
-
-        closed -= {schedule.run.batch for schedule in Schedules(records).all() if schedule.run}
-    for batch in closed:
-        upkeep.unpin(store, f"batch-{batch}")
+def pin_closed(records: Records | FileRecords, store: Store) -> None:
+    """Make the pins of batches that have ended last just as long as their records."""
+    for batch in records.take_closed():
+        try:
+            jobs, seconds = records.jobs(batch), records.seconds_kept(batch)
+        except RequestError:  # Its records have expired already.
+            retention.unpin(batch, store)
+            continue
+        if seconds is not None:
+            retention.pin_ended(batch, jobs, seconds, store)

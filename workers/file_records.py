@@ -123,6 +123,10 @@ class FileRecords:
             mark.unlink(missing_ok=True)
         return [mark.parent.name for mark in marks]
 
+    def seconds_kept(self, batch: str) -> float | None:
+        finished = self.summary(batch).finished
+        return finished and finished + retention_seconds() - time.time()
+
     def should_stop(self, batch: str) -> bool:
         """Say whether somebody is waiting to cancel the batch."""
         return (self.root / batch / "stop").exists()

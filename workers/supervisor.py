@@ -15,7 +15,7 @@ from graphkiln.tasks.broker import Broker
 from graphkiln.tasks.records import Records
 from graphkiln.workers import processes
 from graphkiln.workers.engine import Gauges, Settings, run_engine
-from graphkiln.workers.farm import unpin_closed
+from graphkiln.workers.farm import pin_closed
 from graphkiln.workers.service import Service, restart
 from graphkiln.workers.slot import runnable_targets
 
@@ -124,7 +124,7 @@ class Supervisor:
             roster.announce(self._records, self._me)
         if self._records.sweep():
             roster.forget_dead(self._records)
-            unpin_closed(self._records, self._store)
+            pin_closed(self._records, self._store)
         if time.monotonic() - self._trimmed > _TRIM_SECONDS:
             self._trimmed = time.monotonic()
             upkeep.trim_copies(self._store, self._copies, min_age=_TRIM_SECONDS)

@@ -1,5 +1,6 @@
 """`graphkiln cache`: looking after the store."""
 
+import math
 from typing import Annotated
 
 import typer
@@ -21,7 +22,7 @@ def stats(as_json: Json = False) -> None:
         return print_json({"store": store.shown, **vars(usage)})
     return out.print(
         f"{store.shown} holds {show_bytes(usage.bytes)} in {usage.objects} objects, with "
-        f"{usage.cache_entries} cache entries. Channels and running batches use "
+        f"{usage.cache_entries} cache entries. Channels and batches use "
         f"{show_bytes(usage.pinned_bytes)}.",
         soft_wrap=True,
     )
@@ -31,16 +32,25 @@ def stats(as_json: Json = False) -> None:
 def gc(
     max_size: Annotated[str, typer.Option(help="The size to shrink to, such as 20GB.")],
     min_age: Annotated[str, typer.Option(help="Spare whatever was used this recently.")] = "10m",
+    keep_batches: Annotated[
+        str | None,
+        typer.Option(help="Spare a batch for this long after its end. Default: as its records."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Remove the least recently used objects, sparing those of channels and running batches."""
+    """Remove the least recently used objects, sparing those of channels and batches."""
     limit = amount(parse_bytes, max_size, "--max-size", least=0)
-    done = upkeep.collect(open_store(), limit, amount(parse_seconds, min_age, "--min-age", least=0))
+    age = amount(parse_seconds, min_age, "--min-age", least=0)
+    kept = math.inf
+    if keep_batches is not None:
+        kept = amount(parse_seconds, keep_batches, "--keep-batches", least=0)
+    done = upkeep.collect(open_store(), limit, age, kept)
     if done.kept_bytes > limit:
         print_note(
-            f"The store is still over {max_size}: channels and running batches use "
-            f"{show_bytes(done.pinned_bytes)}, and {show_bytes(done.recent_bytes)} more was used "
-            f"in the last {min_age} (see --min-age)."
+            f"The store is still over {max_size}: channels and batches use "
+            f"{show_bytes(done.pinned_bytes)} (see --keep-batches), and "
+            f"{show_bytes(done.recent_bytes)} more is in use or was used in the last {min_age} "
+            "(see --min-age)."
         )
     if as_json:
         return print_json(vars(done))

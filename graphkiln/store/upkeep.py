@@ -1,18 +1,19 @@
-"""Measuring, checking and shrinking a store, and the pins that keep objects in it."""
+"""Measuring, checking and shrinking a store."""
 
+import math
 import time
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
-from urllib.parse import quote
 
-from graphkiln.runtime.errors import UnreachableError
+from graphkiln.store import pins
 from graphkiln.store.files import Listing
 from graphkiln.store.objects import Key, Store, is_key, key_of
+from graphkiln.store.pins import pin as pin
+from graphkiln.store.pins import unpin as unpin
 
 _ABANDONED_DRAFT_SECONDS = 3600
-_PINS_TRUSTED_SECONDS = 2
-_PIN_VERSION = 1
+_ROUND_SECONDS = 1  # Of deleting between two readings of the pins. Submitters wait this long.
 
 
 @dataclass(frozen=True)
@@ -32,27 +33,8 @@ class Collection:
     recent_bytes: int
 
 
-def pin(
-    store: Store,
-    name: str,
-    objects: Iterable[Key] = (),
-    results: Iterable[Key] = (),
-    seconds: float | None = None,
-) -> None:
-    """Spare these objects, and whatever is or will be remembered under these cache keys."""
-    keys = sorted(set(objects))
-    expires = None if seconds is None else time.time() + seconds
-    note = {"version": _PIN_VERSION, "objects": keys, "results": [*results], "expires": expires}
-    store.write_note(_pin_name(name), note)
-    store.share(keys)  # A remote store keeps no times of use, so it may just have dropped one.
-
-
-def unpin(store: Store, name: str) -> None:
-    store.files.delete(_pin_name(name))
-
-
 def measure(store: Store) -> Usage:
-    objects, pinned = _keyed(store, "objects"), _pinned(store)
+    objects, pinned = _keyed(store, "objects"), pins.find_spared(store).objects
     return Usage(
         objects=len(objects),
         bytes=sum(file.size for file in objects),
@@ -67,32 +49,30 @@ def remove_damaged(store: Store) -> list[Key]:
     return [key for key in keys if not store.check(key)]
 
 
-def collect(store: Store, max_bytes: int, min_age: float) -> Collection:
+def collect(
+    store: Store, max_bytes: int, min_age: float, keep_ended: float = math.inf
+) -> Collection:
     """Remove the least recently used objects until the rest fit in `max_bytes`.
 
-    Pinned objects stay, as do those used in the last `min_age` seconds. A job that still loses
-    an intermediate result builds it again.
+    Pinned and held objects stay, as do those used in the last `min_age` seconds. The pins of
+    work that ended over `keep_ended` seconds ago do not count.
     """
     objects = sorted(_keyed(store, "objects"), key=lambda file: file.used)
     total = sum(file.size for file in objects)
     removed: set[Key] = set()
     freed = pinned_bytes = recent_bytes = 0
-    pinned: set[Key] = set()
-    stale_at = 0.0
-    for file in objects:
-        if time.monotonic() > stale_at:  # Batches are submitted while we work.
-            started, pinned = time.monotonic(), _pinned(store)
-            reading = time.monotonic() - started
-            stale_at = time.monotonic() + max(_PINS_TRUSTED_SECONDS, 2 * reading)
-        if key_of(file.name) in pinned:
+    for file, spared in _in_rounds(objects, store, keep_ended):
+        if key_of(file.name) in spared.objects:
             pinned_bytes += file.size
-        elif time.time() - _last_use(store, file.name, file.used) < min_age:
+        elif _last_use(store, file) > min(time.time() - min_age, spared.used_since):
             recent_bytes += file.size
         elif total - freed > max_bytes:
             store.files.delete(file.name)
             removed.add(key_of(file.name))
             freed += file.size
-    _remove_leftovers(store, removed)
+    if removed:
+        _remove_dead_entries(store, removed)
+    _remove_abandoned_drafts(store)
     return Collection(len(removed), freed, total - freed, pinned_bytes, recent_bytes)
 
 
@@ -107,55 +87,39 @@ def _keyed(store: Store, kind: str) -> list[Listing]:
     return [file for file in store.files.list(kind) if is_key(key_of(file.name))]
 
 
-def _last_use(store: Store, name: str, listed: float) -> float:
+def _in_rounds(
+    files: Iterable[Listing], store: Store, keep_ended: float = math.inf
+) -> Iterator[tuple[Listing, pins.Spared]]:
+    """Pair files with what is spared, which is read again and again, as work starts meanwhile."""
+    left = deque(files)
+    while left:
+        started = time.monotonic()
+        with pins.collecting(store, keep_ended) as spared:
+            end = time.monotonic() + max(_ROUND_SECONDS, time.monotonic() - started)
+            while left and time.monotonic() < end:
+                yield left.popleft(), spared
+
+
+def _last_use(store: Store, file: Listing) -> float:
     try:
-        return listed if store.remote else (store.folder.root / name).stat().st_atime
+        return file.used if store.remote else (store.folder.root / file.name).stat().st_atime
     except FileNotFoundError:
-        return listed
+        return file.used
 
 
-def _pinned(store: Store) -> set[Key]:
-    keys: set[Key] = set()
-    for file in store.files.list("pins"):
-        if not file.name.endswith(".json") or (note := _read_pin(store, file.name)) is None:
-            continue
-        if note["expires"] is not None and note["expires"] < time.time():
+def _remove_dead_entries(store: Store, removed: set[Key]) -> None:
+    """Remove the cache entries of removed objects, but none that a batch is about to renew."""
+    dead = [
+        file
+        for file in _keyed(store, "cache")
+        if not (entry := store.peek(key_of(file.name))) or not removed.isdisjoint(entry.keys)
+    ]
+    for file, spared in _in_rounds(dead, store):
+        if key_of(file.name) not in spared.results:
             store.files.delete(file.name)
-            continue
-        keys.update(note["objects"])
-        for entry in filter(None, map(store.peek, note["results"])):
-            keys.update(entry.keys)
-    return keys
 
 
-def _read_pin(store: Store, name: str) -> dict[str, Any] | None:
-    """Return a pin, or None if it has just been removed."""
-    note = store.read_note(name)
-    if note is None and store.files.read(name) is None:
-        return None
-    if isinstance(note, dict) and note.get("version", 1) != _PIN_VERSION:
-        fault, hint = "is from a newer GraphKiln", "Upgrade GraphKiln here."
-    elif isinstance(note, dict) and note.keys() >= {"objects", "results", "expires"}:
-        return note
-    else:
-        fault, hint = "is damaged", "Remove that file if its batch or channel is no longer needed."
-    raise UnreachableError(
-        f"{name} in the store at {store.shown} {fault}, so it is not known which objects "
-        "are in use.",
-        hint,
-    )
-
-
-def _remove_leftovers(store: Store, removed: set[Key]) -> None:
-    """Remove the cache entries of removed objects, and the drafts of processes that died."""
-    for file in _keyed(store, "cache") if removed else []:
-        entry = store.peek(key_of(file.name))
-        if entry is None or not removed.isdisjoint(entry.keys):
-            store.files.delete(file.name)
+def _remove_abandoned_drafts(store: Store) -> None:
     for file in store.folder.list("drafts"):
         if time.time() - file.used > _ABANDONED_DRAFT_SECONDS:
             store.folder.delete(file.name)
-
-
-def _pin_name(name: str) -> str:
-    return f"pins/{quote(name, safe='')}.json"
