@@ -12,6 +12,7 @@ from graphkiln.pipeline.options.model import Options, ReadFrom
 from graphkiln.pipeline.options.parse import parse_options
 from graphkiln.pipeline.verify.verdict import Verdict
 from graphkiln.store import DamagedError, Entry, Key, Store
+from graphkiln.store.access import PUBLIC
 
 StageFunction = Callable[[Key, Options, Store], Entry]
 """Takes the previous stage's result, which for the first two stages is the captured source."""
@@ -26,6 +27,7 @@ class Request:
     data: Key | None = None
     tolerance: float | None = None
     verify: bool = True
+    mode: int = PUBLIC  # The widest permissions that its results may have. It changes no byte.
 
     @property
     def cache_key(self) -> Key:

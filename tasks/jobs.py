@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol, TypeVar, get_args
 
 from graphkiln.runtime.errors import RequestError, UnreachableError
 from graphkiln.store import Key
+from graphkiln.store.access import PUBLIC
 from graphkiln.tasks.units import parse_seconds
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
@@ -49,12 +50,15 @@ class Spec:
     location: str  # Without its secrets.
     options: Mapping[str, Any]
     source: Key = ""  # Empty if it could not be captured.
-    needs: Sequence[Key] = ()
+    needs: Sequence[Key] = ()  # The model's files, and the calibration files.
     data: Key | None = None
     tolerance: float | None = None
     verify: bool = True
     time_limit: float | None = None  # For each stage. The worker's own, if None.
     memory_limit: int | None = None
+    source_sha256: str = ""  # Of all that was captured.
+    revision: str | None = None  # The Hub's commit.
+    mode: int = PUBLIC  # The widest permissions that what is made from the source may have.
 
     @property
     def variant(self) -> str:
@@ -80,7 +84,9 @@ class Job:
     built: bool = False  # Some compile stage ran.
     verified: bool = False
     unverified: str = ""  # Why not.
-    difference: float | None = None  # What verification measured.
+    difference: float | None = None  # What verification measured,
+    tolerance: float | None = None  # what it allowed,
+    measured_on: str = ""  # and on which inputs.
     error: Failure | None = None
     worker: str | None = None
     attempts: int = 1

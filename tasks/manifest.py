@@ -20,6 +20,7 @@ from graphkiln.pipeline.options.faults import suggest
 from graphkiln.pipeline.options.parse import resolve_options
 from graphkiln.pipeline.stages import Request
 from graphkiln.tasks import manifest_schema as schema
+from graphkiln.tasks.failures import in_manifest_words
 from graphkiln.tasks.file_names import MOST_NAME_BYTES, path_part
 from graphkiln.tasks.jobs import Priority, Spec
 from graphkiln.tasks.manifest_file import ManifestError, ManifestFile, Place
@@ -46,6 +47,7 @@ class Expansion:
     priority: Priority
     jobs: Sequence[Wanted]
     notes: Sequence[str]
+    gates: schema.Gates
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,8 @@ def expand_manifest(path: str | os.PathLike[str]) -> Expansion:
         file.fault(("exclude",), "Every job is excluded.", "Exclude less.")
     if file.faults:
         raise ManifestError.of(file.faults)
-    return Expansion(file.path.absolute(), manifest.priority, matrix.jobs, list(matrix.notes))
+    notes = list(matrix.notes)
+    return Expansion(file.path.absolute(), manifest.priority, matrix.jobs, notes, manifest.gates)
 
 
 def _validate(file: ManifestFile) -> schema.Manifest:
@@ -126,6 +129,7 @@ def _keys_at(place: Place) -> list[str]:
             "models": schema.Model,
             "limits": schema.Limits,
             "exclude": schema.Exclusion,
+            "gates": schema.Gates,
         }
         section = sections.get(key, schema.Defaults)
     return [name for name, info in section.model_fields.items() if not info.alias]
@@ -222,7 +226,8 @@ class _Matrix:
             strict=False,
         )
         for fault in resolved.faults:
-            self._file.fault(_place_of(fault.key, layers), fault.headline, fault.hint)
+            hint = in_manifest_words(fault.hint)
+            self._file.fault(_place_of(fault.key, layers), fault.headline, hint)
         self.notes |= dict.fromkeys(resolved.notes)
         return resolved.options
 

@@ -32,7 +32,9 @@ class Policy:
 
 
 def request_of(spec: Spec) -> stages.Request:
-    return stages.Request(spec.source, spec.options, spec.data, spec.tolerance, spec.verify)
+    return stages.Request(
+        spec.source, spec.options, spec.data, spec.tolerance, spec.verify, mode=spec.mode
+    )
 
 
 def take_step(stage: int, spec: Spec, previous: Key, store: Store) -> Step | Failure:
@@ -95,7 +97,13 @@ def _take_step(stage: int, spec: Spec, previous: Key, store: Store) -> Step:
 def _verdict_fields(verdict: Verdict | None, spec: Spec) -> dict[str, Any]:
     if verdict is None:
         return {} if spec.verify else {"unverified": "Verification was switched off."}
-    fields: dict[str, Any] = {"verified": verdict.verified, "unverified": verdict.reason}
+    fields: dict[str, Any] = {
+        "verified": verdict.verified,
+        "unverified": verdict.reason,
+        "measured_on": verdict.measured_on,
+    }
+    if verdict.tolerance is not None:
+        fields["tolerance"] = verdict.tolerance
     if verdict.error is not None and math.isfinite(verdict.error):
         fields["difference"] = verdict.error
     return fields

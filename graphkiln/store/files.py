@@ -3,15 +3,20 @@
 import errno
 import os
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
 from graphkiln.runtime.errors import UnreachableError
+from graphkiln.store.access import PUBLIC, Access
 from graphkiln.store.streaming import Chunk, write_all
 
 LAYOUT = "v1"
 """The folder that holds everything in a store. Another layout would have another."""
+
+_SYNCS_AT_ONCE = 16
 
 _Result = TypeVar("_Result")
 
@@ -23,10 +28,13 @@ class Listing(NamedTuple):
 
 
 class Files(Protocol):
-    """Files by relative name. Each appears whole or not at all."""
+    """Files by relative name. Each appears whole or not at all.
+
+    What is written survives a power cut, unless `sync` is off.
+    """
 
     def read(self, name: str) -> bytes | None: ...
-    def write(self, name: str, data: bytes) -> None: ...
+    def write(self, name: str, data: bytes, sync: bool = True) -> None: ...
     def delete(self, name: str) -> None: ...
     def list(self, prefix: str) -> Iterator[Listing]: ...
 
@@ -61,9 +69,20 @@ class Folder:
         except OSError as error:
             raise self.explain(error) from None
 
-    def write(self, name: str, data: bytes) -> None:
-        with self.draft([data]) as draft:
+    def write(self, name: str, data: bytes, sync: bool = True, mode: int = PUBLIC) -> None:
+        with self.draft([data], mode) as draft:
+            if sync:  # Before the rename, or a power cut could leave neither version.
+                _sync(draft)
             self.publish(draft, name)
+            if sync:
+                for folder in self._folders_of([name]):
+                    _sync(folder)
+
+    def sync(self, names: Iterable[str]) -> None:
+        """Write files and their names to the disk. Syncs made at once share a journal commit."""
+        names = [*names]
+        with self.reporting(), ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
+            [*pool.map(_sync, [*map(self.locate, names), *self._folders_of(names)])]
 
     def delete(self, name: str) -> None:
         with self.reporting(), suppress(FileNotFoundError):
@@ -82,11 +101,12 @@ class Folder:
                     yield Listing(path.removeprefix(self._prefix), status.st_size, used)
 
     @contextmanager
-    def draft(self, chunks: Iterable[Chunk]) -> Iterator[str]:
+    def draft(self, chunks: Iterable[Chunk], mode: int = PUBLIC) -> Iterator[str]:
         """Write a file that nobody else sees. It is removed unless it is published."""
         path = self.locate(f"drafts/{os.urandom(16).hex()}")
         try:
-            with _in_its_folder(path, lambda: open(path, "xb")) as file:
+            opener = partial(self._access.create_file, mode=mode)
+            with self._in_its_folder(path, lambda: open(path, "xb", opener=opener)) as file:
                 write_all(file, chunks)
             yield path
         except OSError as error:
@@ -97,7 +117,12 @@ class Folder:
 
     def publish(self, draft: str, name: str) -> None:
         place = self.locate(name)
-        _in_its_folder(place, lambda: os.replace(draft, place))
+        self._in_its_folder(place, lambda: os.replace(draft, place))
+
+    def make_folder(self, path: str) -> None:
+        """Make a folder in the store, and those above it, for all who share the store."""
+        with suppress(FileExistsError):
+            self._in_its_folder(path, lambda: self._access.create_folder(path))
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
@@ -119,11 +144,35 @@ class Folder:
             hint="Set GRAPHKILN_STORE to a folder that this user can write.",
         )
 
+    @cached_property
+    def _access(self) -> Access:
+        os.makedirs(self.root.parent, exist_ok=True)
+        return Access.of(self.root.parent)
 
-def _in_its_folder(path: str, create: Callable[[], _Result]) -> _Result:
-    """Create a file, making its folder only if that turns out to be missing."""
+    def _in_its_folder(self, path: str, create: Callable[[], _Result]) -> _Result:
+        """Create a file, making its folder only if that turns out to be missing."""
+        try:
+            return create()
+        except FileNotFoundError:
+            self.make_folder(os.path.dirname(path))
+            return create()
+
+    def _folders_of(self, names: Iterable[str]) -> set[Path]:
+        """Return the folders on the way to these files, any of which may be new."""
+        nearest = {Path(name) for name in set(map(os.path.dirname, names))}
+        inner = {self.root / folder for path in nearest for folder in (path, *path.parents)}
+        return inner | {self.root.parent}
+
+
+def _sync(path: str | Path) -> None:
     try:
-        return create()
-    except FileNotFoundError:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        return create()
+        descriptor = os.open(path, os.O_RDONLY)
+    except (FileNotFoundError, PermissionError):  # Then it is not we who wrote it.
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some network file systems cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,23 +1,23 @@
 """Immutable objects named by their SHA-256, and cache entries that point at them."""
 
+import copy
 import hashlib
 import json
 import mmap
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from graphkiln.runtime.atomic import replace_file
 from graphkiln.runtime.errors import GraphKilnError, UnreachableError
-from graphkiln.store import seals
+from graphkiln.store import access, seals
 from graphkiln.store.files import LAYOUT, Files, Folder
+from graphkiln.store.remote import Remote
 from graphkiln.store.streaming import Chunk, Hasher, chunks_of
-
-if TYPE_CHECKING:
-    from graphkiln.store.remote import Remote
 
 Key = str
 """A SHA-256 in hexadecimal."""
@@ -46,21 +46,28 @@ class DamagedError(GraphKilnError):
 class Store:
     """Objects in a folder. With a `remote`, that holds the store and the folder keeps copies."""
 
-    def __init__(self, root: Path, remote: "Remote | None" = None) -> None:
+    def __init__(self, root: Path, remote: Remote | None = None) -> None:
         self.folder = Folder(root / LAYOUT)
         self.remote = remote
         self.files: Files = remote or self.folder
         self.shown = remote.shown if remote else str(root)
+        self._mode = access.PRIVATE if remote else access.PUBLIC  # Copies are for this user only.
 
     @property
     def local(self) -> "Store":
         """The part that is on this machine, as a store of its own."""
         return Store(self.folder.root.parent) if self.remote else self
 
+    def restricted(self, mode: int) -> "Store":
+        """Return this store, for work on a source that only `mode` may read. See `access`."""
+        view = copy.copy(self)
+        view._mode &= mode
+        return view
+
     def put(self, data: Chunk) -> Key:
         key = hashlib.sha256(data).hexdigest()
         if not self._is_here(key):
-            with self.folder.draft([data]) as draft:
+            with self.folder.draft([data], self._mode) as draft:
                 self._keep(draft, key)
         self.share([key])
         return key
@@ -68,7 +75,7 @@ class Store:
     def put_stream(self, chunks: Iterable[Chunk]) -> Key:
         """Store an object that need not fit in memory. A chunk must not be changed once given."""
         hasher = Hasher()
-        with self.folder.draft(hasher.passing(chunks)) as draft:
+        with self.folder.draft(hasher.passing(chunks), self._mode) as draft:
             if not self._is_here(hasher.key):
                 self._keep(draft, hasher.key)
         self.share([hasher.key])
@@ -115,19 +122,18 @@ class Store:
             return os.stat(self.folder.locate(object_name(key))).st_size
         return (self.remote and self.remote.size(object_name(key))) or 0
 
+    def stream(self, key: Key) -> Iterator[Chunk]:
+        """Yield an object's bytes. If they turn out to be damaged, raise after the last."""
+        hasher = Hasher()
+        with self.path(key).open("rb") as file:
+            yield from hasher.passing(chunks_of(file))
+        if hasher.key != key:
+            self._discard(key)
+            raise self._damaged(key)
+
     def export(self, key: Key, destination: Path) -> None:
         """Copy an object out, hashing every byte. The file appears whole or not at all."""
-        source, hasher = self.path(key), Hasher()
-        draft = destination.with_name(f".graphkiln-{os.urandom(8).hex()}")
-        try:
-            with source.open("rb") as file, draft.open("xb") as copy:
-                copy.writelines(hasher.passing(chunks_of(file)))
-            if hasher.key != key:
-                self.folder.delete(object_name(key))
-                raise self._damaged(key)
-            draft.replace(destination)
-        finally:
-            draft.unlink(missing_ok=True)
+        replace_file(destination, self.stream(key))
 
     def holds(self, keys: Sequence[Key]) -> bool:
         if self.remote:
@@ -136,7 +142,18 @@ class Store:
 
     def check(self, key: Key) -> bool:
         """Hash an object where the store keeps it, whatever its seal says; remove it if damaged."""
-        return self._download(key) if self.remote else self._is_here(key, trust_seal=False)
+        is_here = self._is_here(key, trust_seal=False)
+        return self._download(key) if self.remote else is_here
+
+    def sync(self, keys: Iterable[Key]) -> None:
+        """Make objects survive a power cut. Any other that one damages is found, and made again."""
+        if not self.remote:
+            self.folder.sync(map(object_name, keys))
+
+    def open_up(self, keys: Iterable[Key]) -> None:
+        """Lift the restriction on objects that were first made from a private copy of a source."""
+        for key in keys:
+            access.widen(self.folder.locate(object_name(key)), self._mode)
 
     def share(self, keys: Sequence[Key]) -> None:
         """Upload those of these objects that the remote store lacks."""
@@ -158,7 +175,7 @@ class Store:
         return None
 
     def remember(self, cache_key: Key, entry: Entry) -> None:
-        self.write_note(_name("cache", cache_key), entry.keys)
+        self.write_note(_name("cache", cache_key), entry.keys, sync=False)
 
     def read_note(self, name: str) -> Any:
         """Return a small named JSON document, or None if it is missing or damaged."""
@@ -167,8 +184,8 @@ class Store:
         except ValueError:
             return None
 
-    def write_note(self, name: str, document: Any) -> None:
-        self.files.write(name, json.dumps(document).encode())
+    def write_note(self, name: str, document: Any, sync: bool = True) -> None:
+        self.files.write(name, json.dumps(document).encode(), sync)
 
     def _is_here(self, key: Key, trust_seal: bool = True) -> bool:
         try:
@@ -178,8 +195,17 @@ class Store:
             return False
         except OSError as error:
             raise self.folder.explain(error) from None
-        self.folder.delete(object_name(key))
+        self._discard(key)
         return False
+
+    def _discard(self, key: Key) -> None:
+        """Remove a damaged object, and forget every result that may have been made from it."""
+        since = seals.trusted_since(self.folder.locate(object_name(key)), key)
+        if since is not None:
+            for file in self.files.list("cache"):
+                if file.used >= since:
+                    self.files.delete(file.name)
+        self.folder.delete(object_name(key))
 
     def _keep(self, draft: str, key: Key) -> None:
         seals.seal(draft, key, os.stat(draft).st_size)
@@ -194,7 +220,8 @@ class Store:
         if not self.remote:
             return False
         hasher = Hasher()
-        with self.folder.draft(hasher.passing(self.remote.download(object_name(key)))) as draft:
+        chunks = hasher.passing(self.remote.download(object_name(key)))
+        with self.folder.draft(chunks, self._mode) as draft:
             if hasher.key == key:
                 self._keep(draft, key)
                 return True
@@ -217,8 +244,6 @@ def open_store(location: str | None = None) -> Store:
         store = Store(Path(location).expanduser().absolute())
         store.folder.check_layout()
         return store
-    from graphkiln.store.remote import Remote  # fsspec takes 50 ms to import.
-
     copies = _cache_folder() / "copies" / hashlib.sha256(location.encode()).hexdigest()[:16]
     return Store(copies, Remote(location))
 

@@ -1,16 +1,14 @@
 """A store's files behind an fsspec URL, such as an S3 bucket."""
 
-import re
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import fsspec
-
 from graphkiln.runtime.errors import GraphKilnError, UnreachableError
 from graphkiln.store.files import LAYOUT, Listing
+from graphkiln.store.urls import Url
 
 _CHUNK = 32 << 20
 _REQUESTS_AT_ONCE = 16
@@ -18,15 +16,15 @@ _REQUESTS_AT_ONCE = 16
 
 class Remote:
     def __init__(self, url: str) -> None:
-        self._url = url
-        self.shown = re.sub(r"//[^/]*@", "//", url).split("?")[0]
+        self._url = Url.parse(url)
+        self.shown = self._url.shown
 
     def read(self, name: str) -> bytes | None:
         with self._open(name) as (system, path), suppress(FileNotFoundError):
             return bytes(system.cat_file(path))
         return None
 
-    def write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, data: bytes, sync: bool = True) -> None:
         with self._open(name) as (system, path):
             system.pipe_file(path, data)
 
@@ -68,11 +66,23 @@ class Remote:
             return int(system.size(path))
         return None
 
+    def abort_uploads(self, older_than: float) -> None:
+        """Remove the parts that killed uploads left in S3, where no listing of files shows them."""
+        with self._open("") as (system, path), suppress(PermissionError):  # It is a right apart.
+            if "s3" not in system.protocol:
+                return
+            bucket, prefix, _ = system.split_path(path)
+            for upload in _unfinished_uploads(system, bucket, prefix):
+                if time.time() - upload["Initiated"].timestamp() > older_than:
+                    names = {"Key": upload["Key"], "UploadId": upload["UploadId"]}
+                    with suppress(FileNotFoundError):
+                        system.call_s3("abort_multipart_upload", Bucket=bucket, **names)
+
     @contextmanager
     def _open(self, name: str) -> Iterator[tuple[Any, str]]:
         # fsspec keeps one client for each process, which is what a forked stage needs.
         try:
-            system, root = fsspec.url_to_fs(self._url, use_listings_cache=False)
+            system, root = self._url.open_file_system()
             yield system, f"{root.rstrip('/')}/{LAYOUT}/{name}"
         except GraphKilnError:
             raise
@@ -82,9 +92,19 @@ class Remote:
                 hint="For S3: pip install 'graphkiln[s3]'",
             ) from None
         except Exception as error:  # Each backend has errors of its own, with no common root.
-            cause = str(error).replace(self._url, self.shown) or type(error).__name__
             raise UnreachableError(
-                f"The store at {self.shown} cannot be used: {cause}",
+                f"The store at {self.shown} cannot be used: {self._url.explain(error)}.",
                 hint="Check GRAPHKILN_STORE, that the bucket exists, and the endpoint and keys "
                 "(AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY).",
             ) from None
+
+
+def _unfinished_uploads(system: Any, bucket: str, prefix: str) -> Iterator[dict[str, Any]]:
+    """s3fs's own list is of the whole bucket, and stops at the first page."""
+    after: dict[str, str] = {}
+    while True:
+        page = system.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix, **after)
+        yield from page.get("Uploads", ())
+        if not page.get("IsTruncated"):
+            return
+        after = {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}

@@ -46,6 +46,19 @@ def seal(path: str, key: str, size: int) -> None:
     _set_times(path, _seal_time(int(time.time()), key, size))
 
 
+def trusted_since(path: str, key: str) -> float | None:
+    """Return from when on a damaged file may have been read unhashed, if it can have been."""
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return None
+    if status.st_size <= _ALWAYS_HASHED:
+        return None
+    second = status.st_mtime_ns // _NANO
+    kept_its_seal = status.st_mtime_ns == _seal_time(second, key, status.st_size)
+    return second if kept_its_seal else status.st_mtime
+
+
 def _is_sealed(status: os.stat_result, key: str) -> bool:
     second = status.st_mtime_ns // _NANO
     uptime = time.monotonic()  # Counts from the machine's start on Linux and macOS.

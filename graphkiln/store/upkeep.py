@@ -13,6 +13,7 @@ from graphkiln.store.pins import pin as pin
 from graphkiln.store.pins import unpin as unpin
 
 _ABANDONED_DRAFT_SECONDS = 3600
+_ABANDONED_UPLOAD_SECONDS = 86400  # Counted from its start, not from its latest part.
 _ROUND_SECONDS = 1  # Of deleting between two readings of the pins. Submitters wait this long.
 
 
@@ -120,6 +121,8 @@ def _remove_dead_entries(store: Store, removed: set[Key]) -> None:
 
 
 def _remove_abandoned_drafts(store: Store) -> None:
+    if store.remote:
+        store.remote.abort_uploads(older_than=_ABANDONED_UPLOAD_SECONDS)
     for file in store.folder.list("drafts"):
         if time.time() - file.used > _ABANDONED_DRAFT_SECONDS:
             store.folder.delete(file.name)

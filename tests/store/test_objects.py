@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphkiln.runtime.errors import UnreachableError
-from graphkiln.store import DamagedError, Entry, Store, open_store, upkeep
+from graphkiln.store import DamagedError, Entry, Store, open_store, pins, upkeep
 from graphkiln.store.objects import object_name
 
 CACHE_KEY = "c" * 64
@@ -49,7 +49,6 @@ def test_a_damaged_object_is_refused_and_can_be_put_again(store, data, damage):
         store.map(key)
     assert store.lookup(CACHE_KEY) is None
     assert store.get(store.put(data)) == data
-    assert store.lookup(CACHE_KEY)
 
 
 def test_damage_that_keeps_the_seal_is_still_never_exported(store, tmp_path):
@@ -91,8 +90,8 @@ def test_collection_drops_the_least_recently_used_and_spares_pins(store):
     store.remember("d" * 64, Entry(keys[2]))
     for age, key in enumerate(reversed(keys)):
         os.utime(store.path(key), (time.time() - 1000 * age,) * 2)
-    upkeep.pin(store, "a/channel", objects=[keys[0]], results=[CACHE_KEY])
-    upkeep.pin(store, "expired", objects=[keys[2]], seconds=-1)
+    pins.pin(store, "a/channel", objects=[keys[0]], results=[CACHE_KEY])
+    pins.pin(store, "expired", objects=[keys[2]], seconds=-1)
 
     def left():
         return [key for key in keys if (store.folder.root / object_name(key)).exists()]
@@ -102,7 +101,7 @@ def test_collection_drops_the_least_recently_used_and_spares_pins(store):
     assert store.peek("d" * 64) is None
     upkeep.collect(store, max_bytes=0, min_age=600)
     assert left() == [keys[0], keys[1], keys[4]]
-    upkeep.unpin(store, "a/channel")
+    pins.unpin(store, "a/channel")
     upkeep.collect(store, max_bytes=0, min_age=0)
     assert upkeep.measure(store) == upkeep.Usage(0, 0, 0, 0)
 

@@ -1,0 +1,65 @@
+"""Who may read and write what a store holds.
+
+A *mode* here is a mask of permission bits, which says how widely a model's files may be read.
+A store is *shared* with whoever may write to its top folder. They may use all that it holds,
+whatever the umask of the user who wrote it. Anybody else may read only what the mode allows.
+"""
+
+import os
+import stat
+from contextlib import suppress
+from dataclasses import dataclass
+
+PRIVATE, PUBLIC = 0o600, 0o666
+_GROUP, _OTHERS = 0o060, 0o006
+
+
+def mode_of(status: os.stat_result) -> int:
+    """Return the mode for what is made from a file, so that nobody new can read it."""
+    if not status.st_mode & stat.S_IRGRP:
+        return PRIVATE
+    if status.st_mode & stat.S_IROTH:
+        return PUBLIC
+    return PRIVATE | _GROUP if status.st_gid == os.getegid() else PRIVATE
+
+
+@dataclass(frozen=True)
+class Access:
+    """What a store's top folder hands down."""
+
+    permissions: int
+    group: int
+
+    @classmethod
+    def of(cls, top: os.PathLike[str]) -> "Access":
+        status = os.stat(top)
+        return cls(status.st_mode & 0o777, status.st_gid)
+
+    @property
+    def _sharers(self) -> int:
+        if self.permissions & stat.S_IWOTH:
+            return _GROUP | _OTHERS
+        return _GROUP if self.permissions & stat.S_IWGRP else 0
+
+    def create_file(self, path: str, flags: int, mode: int) -> int:
+        descriptor = os.open(path, flags, mode)
+        if self._sharers:
+            with suppress(OSError):  # Some file systems keep no modes.
+                os.fchmod(descriptor, self.permissions & (mode | self._sharers))
+        return descriptor
+
+    def create_folder(self, path: str) -> None:
+        os.mkdir(path)
+        if self._sharers:
+            with suppress(OSError):  # Only a member may give a folder to the group.
+                os.chown(path, -1, self.group)
+            with suppress(OSError):
+                os.chmod(path, self.permissions | stat.S_ISGID)
+
+
+def widen(path: str, mode: int) -> None:
+    """Let a file be read as widely as `mode` and its folder allow, if it is ours to change."""
+    with suppress(OSError):
+        present = stat.S_IMODE(os.stat(path).st_mode)
+        if mode & ~present & 0o044:
+            os.chmod(path, present | (mode & os.stat(os.path.dirname(path)).st_mode))
