@@ -149,6 +149,7 @@ class Rig:
         self.settings = {
             "GRAPHKILN_BROKER": server.url,
             "GRAPHKILN_STORE": str(store or folder / "store"),
+            "XDG_STATE_HOME": str(folder / "state"),
         }
         self.processes: list[Process] = []
 
