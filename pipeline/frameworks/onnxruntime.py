@@ -1,8 +1,10 @@
 """ONNX Runtime, for the nodes of an ONNX model that are not compiled."""
 
+import copy
 import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import onnx
@@ -10,17 +12,25 @@ from onnx import TensorProto, TypeProto
 
 from graphkiln.pipeline.frameworks import check_size
 from graphkiln.pipeline.frontends.onnx_export import export_model, size_name
+from graphkiln.pipeline.frontends.onnx_file import external_tensors
+from graphkiln.pipeline.frontends.onnx_opsets import downgrade, upgrade
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Symbol
 from graphkiln.pipeline.graph.dtypes import BY_CODE, Array
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.options.model import Options
+from graphkiln.store import Store
 
 # Each holds a generator, whose sequence would otherwise change with what is clustered beside it.
 _STAND_ALONE = frozenset(
     ["RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial"]
 )
 _LONGEST_MESSAGE = 300
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+
+
+class Refusal(Exception):
+    """ONNX Runtime does not load a model. The message is the gist of its reason."""
 
 
 class OnnxRuntime:
@@ -42,7 +52,7 @@ class OnnxRuntime:
         known = {size_name(s): s for v in node.reads for s in v.shape if not isinstance(s, int)}
         binds: list[Symbol] = []
         for value, kind in zip(node.results, found, strict=True):
-            _adopt(value, _with_declared_rank(kind, value), known, binds, node.name)
+            _adopt(value, _with_declared_type(kind, value), known, binds, node.name)
         node.binds = tuple(binds)
 
     def refuse(self, node: Node) -> str | None:
@@ -51,25 +61,27 @@ class OnnxRuntime:
                 return f"ONNX Runtime cannot exchange {value.dtype} tensors"
         try:
             open_session(_alone(node), self._libraries)
-        except Exception as error:
-            return f"ONNX Runtime says: {gist(error)}"
+        except Refusal as refusal:
+            return f"ONNX Runtime says: {refusal}"
         return None
 
     def stands_alone(self, node: Node) -> bool:
         return node.op in _STAND_ALONE
 
     def marks(self, function: Graph) -> dict[str, bool | tuple[str, ...]]:
-        return {}
+        return {"op_types": tuple(sorted({node.op for node in function.all_nodes()}))}
 
     def serialise(self, function: Graph) -> bytes:
         check_size(function)
-        return export_model(function).SerializeToString(deterministic=True)
+        model = export_model(function)
+        downgrade(model, _newest_opset())
+        return model.SerializeToString(deterministic=True)
 
     def _ask_types(self, model: onnx.ModelProto) -> list[TypeProto] | None:
         """ONNX does not know contributed and custom operators, but ONNX Runtime may."""
         try:
             outputs = open_session(model, self._libraries).get_outputs()
-        except Exception:  # Placement asks again, and reports the reason.
+        except Refusal:  # Placement asks again, and reports the reason.
             return None
         return [_parse_type(output.type, output.shape) for output in outputs]
 
@@ -78,29 +90,40 @@ def open_session(
     model: onnx.ModelProto,
     libraries: Sequence[str],
     optimise: bool = False,
-    files: Mapping[str, Array] | None = None,
+    *,
+    store: Store | None = None,
+    replaced: Mapping[str, Array] | None = None,
 ) -> Any:
-    """Load a model on one thread, with its external data from `files`.
+    """Load a model on one thread, or raise Refusal.
 
-    This and the session raise ONNX Runtime's own errors, which share no base class.
+    The locations of its external data are keys in `store`. `replaced` has other values for external
+    initializers of the main graph. The session raises ONNX Runtime's errors, which share no base.
     """
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
+    onnxruntime = _import_onnxruntime()
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = 1
     settings.log_severity_level = 4  # Errors come back as exceptions.
     if not optimise:
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    for library in libraries:
-        settings.register_custom_ops_library(library)
-    if files:
-        settings.add_external_initializers_from_files_in_memory(
-            list(files), list(files.values()), [file.nbytes for file in files.values()]
+    readable = copy.deepcopy(model)
+    upgrade(readable)
+    downgrade(readable, _newest_opset())
+    if store and (folder := _point_at_files(readable, store)):
+        settings.add_session_config_entry(_DATA_FOLDER, folder)
+    if replaced:
+        values = [onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in replaced.values()]
+        settings.add_external_initializers(list(replaced), values)
+    data = readable.SerializeToString()
+    try:
+        for library in libraries:
+            settings.register_custom_ops_library(library)
+        return onnxruntime.InferenceSession(
+            data, settings, ["CPUExecutionProvider"], enable_fallback=False
         )
-    return onnxruntime.InferenceSession(
-        model.SerializeToString(), settings, ["CPUExecutionProvider"], enable_fallback=False
-    )
+    except MemoryError:
+        raise
+    except Exception as error:  # Its errors share no base class.
+        raise Refusal(gist(error)) from None
 
 
 def gist(error: Exception) -> str:
@@ -108,6 +131,32 @@ def gist(error: Exception) -> str:
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
     text = re.sub(r"/\S+\.(?:cc|h):\d+ .*?\)(?: const)? ", "", text)
     return text[:_LONGEST_MESSAGE].rstrip(". ")
+
+
+def _import_onnxruntime() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime  # Slow to import, and a model without fallback may not need it.
+
+    return onnxruntime
+
+
+@cache
+def _newest_opset() -> int:
+    schemas = _import_onnxruntime().capi.onnxruntime_pybind11_state.get_all_operator_schema()
+    return int(max(schema.since_version for schema in schemas if not schema.domain))
+
+
+def _point_at_files(model: onnx.ModelProto, store: Store) -> str | None:
+    """Turn the keys of external data into paths, and return the folder that they start from."""
+    entries = (entry for tensor in external_tensors(model) for entry in tensor.external_data)
+    locations = [entry for entry in entries if entry.key == "location"]
+    paths = {key: store.path(key).resolve() for key in {entry.value for entry in locations}}
+    if not paths:
+        return None
+    folder = os.path.commonpath([path.parent for path in paths.values()])
+    for entry in locations:
+        entry.value = str(paths[entry.value].relative_to(folder))
+    return folder
 
 
 def _alone(node: Node) -> onnx.ModelProto:
@@ -121,17 +170,13 @@ def _infer_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
         return model
 
 
-def _with_declared_rank(kind: TypeProto, value: Value) -> TypeProto:
-    """Fall back on what the model declares, but not on its sizes, which options may change."""
+def _with_declared_type(kind: TypeProto, value: Value) -> TypeProto:
+    if kind.WhichOneof("value"):
+        return kind
+    # The declared shape may be stale, even in its rank, and ONNX Runtime holds no run to it.
     declared = TypeProto.FromString(value.declared)
-    if kind.WhichOneof("value") and (
-        kind.tensor_type.HasField("shape") or not kind.HasField("tensor_type")
-    ):
-        return kind
-    if not declared.WhichOneof("value"):
-        return kind
-    for size in declared.tensor_type.shape.dim:
-        size.Clear()
+    if declared.HasField("tensor_type"):
+        declared.tensor_type.ClearField("shape")
     return declared
 
 

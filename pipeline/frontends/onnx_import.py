@@ -9,6 +9,7 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from graphkiln.pipeline.frontends.onnx_file import node_name, read_model
+from graphkiln.pipeline.frontends.onnx_opsets import upgrade
 from graphkiln.pipeline.frontends.onnx_tensors import (
     NOT_VALID,
     constant_of,
@@ -29,13 +30,12 @@ _Functions = Mapping[tuple[str, str, str], FunctionProto]
 
 def import_graph(source: Source, store: Store, options: Options | None) -> Graph:
     model = read_model(source, store)
-    opsets = _opsets(model.opset_import) or {"": 1}
-    newest = onnx.defs.onnx_opset_version()
-    standard = any(node.domain in ("", "ai.onnx") for node in model.graph.node)
-    if standard and not OLDEST_OPSET <= opsets.get("", 0) <= newest:
+    upgrade(model)
+    opsets = _opsets(model.opset_import)
+    if opsets.get("", 0) > (newest := onnx.defs.onnx_opset_version()):
         raise ModelError(
-            f"The model's opset is {opsets.get('')}; GraphKiln reads {OLDEST_OPSET} to {newest}.",
-            hint="Export it again with such an opset, or convert it with onnx.version_converter.",
+            f"The model's opset is {opsets['']}, and the installed onnx knows up to {newest}.",
+            hint="Upgrade the onnx package, or export the model with an older opset.",
         )
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     _count_nodes(model.graph.node, functions, {}, 0)
@@ -178,10 +178,6 @@ class _Importer:
         scope: _Scope,
         domain: str = "",
     ) -> Node:
-        if domain and domain not in scope.opsets:
-            raise ModelError(
-                f"Node {name!r} is of the domain {domain!r}, which has no opset.", NOT_VALID
-            )
         unique = self.node_names.unique(name or op, scope.depth == 0)
         version = scope.opsets.get(domain, OLDEST_OPSET)
         return Node(op, inputs, outputs, {}, unique, domain, version, sources=(unique,))

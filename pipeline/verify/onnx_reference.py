@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from graphkiln.pipeline.frameworks.onnxruntime import gist, open_session
+from graphkiln.pipeline.frameworks.onnxruntime import Refusal, gist, open_session
 from graphkiln.pipeline.frontends.onnx_file import (
     INLINE_BYTES,
     external_tensors,
@@ -52,7 +52,7 @@ class OnnxReference:
         return self._store.map(key)[int(offset) : int(offset) + int(length)]
 
     def _inline_what_shapes_may_depend_on(self) -> None:
-        """ONNX Runtime takes only the main graph's initializers from memory, and not as shapes."""
+        """ONNX Runtime's shape inference does not read external data."""
         weights = {
             (tensor.name, str(tensor.external_data))
             for tensor in self._model.graph.initializer
@@ -69,21 +69,22 @@ class OnnxReference:
     def _open(self, optimise: bool = False, noise: Noise | None = None) -> Any:
         model = onnx.ModelProto()
         model.CopyFrom(self._model)
-        files: dict[str, Any] = {}  # One for each weight, so that each can be shaken alone.
+        replaced = {}
         for tensor in model.graph.initializer:
+            if not noise or tensor.data_type != TensorProto.FLOAT:
+                continue
             if tensor.data_location == TensorProto.EXTERNAL:
-                weight = np.frombuffer(self._bytes_of(tensor), np.uint8)
-                if noise and tensor.data_type == TensorProto.FLOAT:
-                    weight = noise(weight.view(np.float32)).view(np.uint8)
-                tensor.external_data[0].value, tensor.external_data[1].value = str(len(files)), "0"
-                files[str(len(files))] = weight
-            elif noise and tensor.data_type == TensorProto.FLOAT and len(tensor.dims) > 1:
+                weight = np.frombuffer(self._bytes_of(tensor), np.float32)
+                replaced[tensor.name] = noise(weight).reshape(tensor.dims)
+            elif len(tensor.dims) > 1:
                 shaken = noise(onnx.numpy_helper.to_array(tensor))
                 tensor.CopyFrom(onnx.numpy_helper.from_array(shaken, tensor.name))
         try:
-            return open_session(model, self._libraries, optimise, files)
-        except Exception as error:
-            raise ReferenceFailure(f"ONNX Runtime cannot load it: {gist(error)}") from None
+            return open_session(
+                model, self._libraries, optimise, store=self._store, replaced=replaced
+            )
+        except Refusal as refusal:
+            raise ReferenceFailure(f"ONNX Runtime cannot load it: {refusal}") from None
 
 
 def _run(session: Any, feeds: Arrays) -> Arrays:

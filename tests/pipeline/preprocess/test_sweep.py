@@ -152,8 +152,8 @@ def test_functions_that_would_expand_without_bound_are_refused():
         build(function_chain(depth=12, calls=10))
 
 
-@pytest.mark.parametrize("opset", [6, onnx.defs.onnx_opset_version() + 1])
-def test_an_opset_out_of_range_is_refused(opset):
+def test_an_opset_from_the_future_is_refused():
+    opset = onnx.defs.onnx_opset_version() + 1
     with pytest.raises(ModelError, match=f"opset is {opset}"):
         build(parse("g (float[4] x) => (float[4] y) { y = Relu (x) }", opset=opset))
 
