@@ -15,12 +15,13 @@ def check_overflow(root: Graph) -> None:
 
 def _checks(node: Node) -> Iterator[Node]:
     operands: list[Value | None] = [value for value in node.reads if _may_be_infinite(value)]
-    for position, result in enumerate(node.outputs if node.sources else ()):
+    # A float16 model overflows in the Cast that rounds a result, which is no source node.
+    for position, result in enumerate(node.outputs if node.sources or node.op == "Cast" else ()):
         if result and _may_be_infinite(result) and not result.is_weight:
             raw = Value(f"{result.name}~unchecked", result.dtype, result.shape, result.declared)
             node.outputs[position] = raw
             # Messages show the name, and each node needs its own.
-            name = node.sources[0] + "'" * position
+            name = (node.sources or [node.name])[0] + "'" * position
             yield Node(
                 "OverflowCheck", [raw, *operands], [result], {"op": node.op}, name, OWN_DOMAIN
             )

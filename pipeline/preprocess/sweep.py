@@ -15,6 +15,7 @@ from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.preprocess.folding import fold, note_knowledge, unchanged_input
 from graphkiln.pipeline.preprocess.inference import Lowered, adopt_type, invalid_node, try_lowering
 from graphkiln.pipeline.preprocess.sequences import Sequences
+from graphkiln.pipeline.preprocess.widening import Widening
 from graphkiln.store import Store
 
 
@@ -30,6 +31,7 @@ class _Sweep:
         self._seen: dict[Hashable, Node] = {}
         self._readings: Counter[Value] = Counter()
         self._sequences = Sequences()
+        self._widening = Widening()
         self._makers: dict[Value, Node] = {}
 
     def run(self) -> None:
@@ -58,6 +60,8 @@ class _Sweep:
 
     def _translated(self, node: Node) -> list[Node] | None:
         parts = self._framework.translate(node, self._makers, self._sweep_subgraph)
+        if parts is None:
+            parts = self._widening.rewrite(node)
         if parts is not None:
             self._readings.subtract(node.reads)
             self._readings.update(value for part in parts for value in part.reads)
@@ -92,6 +96,7 @@ class _Sweep:
     def _replace(self, old: Value, new: Value) -> None:
         self._replacements[old] = new
         self._readings[new] += self._readings[old]
+        self._widening.note_replacement(old, new)
 
     def _sweep_subgraph(self, graph: Graph) -> None:
         sweep(graph, self._framework, self._options, self._store)
@@ -114,7 +119,7 @@ class _Sweep:
         ]
 
     def _repeats_earlier(self, node: Node) -> bool:
-        if node.op in RANDOM_OPS or node.subgraphs:
+        if node.op in RANDOM_OPS or node.subgraphs or self._widening.is_rounding(node):
             return False
         inputs = tuple(value and (value.constant or value) for value in node.inputs)
         attributes = tuple(sorted((k, _frozen(v)) for k, v in node.attributes.items()))
