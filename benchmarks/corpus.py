@@ -95,3 +95,6 @@ MODELS = {
         Model("minilm-int8", "Xenova/all-MiniLM-L6-v2", _BERT, quantised=True),
     ]
 }
+
+T5_ENCODER = Model("t5-small-encoder", "google-t5/t5-small", _tokens(32100))
+"""Never timed. Its activations outgrow float16, which `benchmarks.half_precision` needs."""

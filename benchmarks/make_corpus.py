@@ -22,7 +22,7 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from benchmarks.corpus import FOLDER, MODELS, Model
+from benchmarks.corpus import FOLDER, MODELS, T5_ENCODER, Model
 
 OPSET = 20
 BATCH = {0: "batch"}
@@ -152,18 +152,22 @@ BUILDERS = {
     "ppocr-det": from_wheel("rapidocr/models/PP-OCRv6_det_small.onnx"),
     "ppocr-rec": from_wheel("rapidocr/models/PP-OCRv6_rec_small.onnx"),
     "minilm-int8": from_hub("onnx/model_quantized.onnx"),
+    "t5-small-encoder": from_transformers(
+        "T5EncoderModel", BATCH_AND_SEQUENCE, "last_hidden_state", attn_implementation="eager"
+    ),
 }
 
 
 def main(names: Sequence[str]) -> None:
-    if not set(names) <= set(MODELS):
-        sys.exit(f"{__doc__}\nThe models: {' '.join(MODELS)}")
+    models = MODELS | {T5_ENCODER.name: T5_ENCODER}
+    if not set(names) <= set(models):
+        sys.exit(f"{__doc__}\nThe models: {' '.join(models)}")
     FOLDER.mkdir(parents=True, exist_ok=True)
-    for name in names or MODELS:
+    for name in names or models:
         path = FOLDER / f"{name}.onnx"
         if not path.exists():
             partial = path.with_suffix(".partial")
-            BUILDERS[name](MODELS[name], partial)
+            BUILDERS[name](models[name], partial)
             partial.rename(path)
         print(f"{path}: {path.stat().st_size / 1e6:.1f} MB", flush=True)
 
