@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import CName, Field, Invalid, Operand, Out, Tensor
-from graphkiln.pipeline.graph.dtypes import BOOL, FLOAT64, INT32
+from graphkiln.pipeline.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType
 
 _LESS, _EQUAL, _GREATER, _MISSING = 1, 2, 4, 8
 
@@ -27,6 +27,11 @@ _AGGREGATES = {"SUM": "KILN_SUM", "AVERAGE": "KILN_SUM", "MIN": "KILN_LEAST", "M
 
 Test = tuple[str, int, float]  # A mode, a feature and a threshold.
 Vote = tuple[int, float]  # A target and a weight.
+
+
+def working_type(features: Tensor) -> DType:
+    """Training rounds integer features to float32, and so chose the thresholds for those."""
+    return FLOAT64 if features.dtype is FLOAT64 else FLOAT32
 
 
 class _Branch(NamedTuple):
@@ -126,10 +131,10 @@ class Forest:
         }
         fields: dict[str, Field] = {"rows": x.shape[0], "features": x.shape[1], "targets": targets}
         fields |= {"trees": len(self.roots), "aggregate": CName(_AGGREGATES[aggregate])}
-        shape = (x.shape[0], targets)
+        shape, rows = (x.shape[0], targets), x.cast(working_type(x)).cast(FLOAT64)
         scores, voted = ir.call(
             "forest",
-            [Operand("x", x.cast(FLOAT64)), *itertools.starmap(Operand, tables.items())],
+            [Operand("x", rows), *itertools.starmap(Operand, tables.items())],
             [Out("scores", FLOAT64, shape), Out("voted", BOOL, shape)],
             fields,
         )

@@ -13,7 +13,7 @@ from graphkiln.pipeline.codegen.ir import Invalid, Tensor, Unsupported
 from graphkiln.pipeline.graph.dtypes import FLOAT32, FLOAT64, INT64, Array
 from graphkiln.pipeline.ops.matmul import matmul
 from graphkiln.pipeline.ops.ml import DOMAIN
-from graphkiln.pipeline.ops.ml.forest import MODES, Forest
+from graphkiln.pipeline.ops.ml.forest import MODES, Forest, working_type
 from graphkiln.pipeline.ops.registry import lowering
 from graphkiln.pipeline.ops.softmax import softmax
 
@@ -106,7 +106,7 @@ def tree_ensemble_regressor(
         list(zip(target_treeids, target_nodeids, target_ids, target_weights, strict=True)),
     )
     scores, _ = forest.run(_rows(x), n_targets, aggregate_function)
-    return _transformed(_based(scores, base_values), post_transform)
+    return _transformed(_based(scores, base_values).cast(FLOAT32), post_transform)
 
 
 @lowering("TreeEnsembleClassifier", domain=DOMAIN)
@@ -138,24 +138,23 @@ def tree_ensemble_classifier(
     )
     if len(classlabels_int64s) > 2:
         sums, voted = forest.run(_rows(x), len(classlabels_int64s), "SUM")
-        scores = _based(sums, base_values)
+        scores = _based(sums, base_values).cast(working_type(x))
         ranked = scores if base_values else ir.where(voted, scores, -np.inf)
-        return [_best_label(ranked, classlabels_int64s), _transformed(scores, post_transform)]
+        labels = _best_label(ranked, classlabels_int64s)
+        return [labels, _transformed(scores.cast(FLOAT32), post_transform)]
     is_chance = min(class_weights) >= 0  # Otherwise the score is a margin.
     transforms = ["NONE"] if is_chance else ["NONE", "LOGISTIC"]
     if any(class_ids) or len(base_values) > 1 or post_transform not in transforms:
         raise Unsupported("it has two classes, and scores them in an unusual way")
-    score = _based(forest.run(_rows(x), 1, "SUM")[0], base_values)
+    score = _based(forest.run(_rows(x), 1, "SUM")[0], base_values).cast(working_type(x))
     no, yes = (ir.constant(label, INT64) for label in classlabels_int64s)
     labels = ir.reshape(ir.where(score > (0.5 if is_chance else 0), yes, no), score.shape[:1])
     scores = ir.concat([1 - score if is_chance else -score, score], 1)
-    return [labels, _transformed(scores, post_transform)]
+    return [labels, _transformed(scores.cast(FLOAT32), post_transform)]
 
 
 def _based(scores: Tensor, base: Floats) -> Tensor:
-    if base:
-        scores += ir.reshape(ir.constant(base, FLOAT64), scores.shape[1:])
-    return scores.cast(FLOAT32)
+    return scores + ir.reshape(ir.constant(base, FLOAT64), scores.shape[1:]) if base else scores
 
 
 @lowering("TreeEnsemble", domain=DOMAIN)

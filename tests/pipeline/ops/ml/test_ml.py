@@ -6,12 +6,12 @@ from onnx import TensorProto, helper, numpy_helper
 
 from graphkiln import GraphKilnError
 from tests.ops_harness import model_of
-from tests.support import build, check, normal
+from tests.support import assert_same, build, check, normal, reference
 
 MODES = ["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ"]
 
 
-def ml_model(*nodes, version=3):
+def ml_model(*nodes, version=3, kind=TensorProto.FLOAT):
     """Each node is an operator and its attributes. All read x, of four features."""
     made = [
         helper.make_node(
@@ -23,7 +23,7 @@ def ml_model(*nodes, version=3):
         )
         for n, (op, attributes) in enumerate(nodes)
     ]
-    x = helper.make_tensor_value_info("x", TensorProto.FLOAT, ["n", 4])
+    x = helper.make_tensor_value_info("x", kind, ["n", 4])
     outputs = [helper.make_empty_tensor_value_info(name) for node in made for name in node.output]
     opsets = [helper.make_opsetid("", 20), helper.make_opsetid("ai.onnx.ml", version)]
     graph = helper.make_graph(made, "g", [x], outputs)
@@ -67,6 +67,32 @@ def test_features_and_linear_models():
         ("LinearClassifier", linear | {"classlabels_ints": [7, 8, 9], "post_transform": "SOFTMAX"}),
     )
     check(model, features(200))
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int32", "float64"])
+def test_large_features_are_compared_in_the_type_that_training_saw(dtype):
+    def dated(attributes):
+        return attributes | {"nodes_values": [20180132 + 2 * v for v in attributes["nodes_values"]]}
+
+    labels = {"classlabels_int64s": [4, 5, 6]}
+    model = ml_model(
+        ("TreeEnsembleClassifier", dated(trees("class", 3)) | labels),
+        ("Scaler", {"offset": [20180132.0], "scale": [0.5]}),
+        ("Normalizer", {"norm": "L1"}),
+        ("FeatureVectorizer", {"inputdimensions": [4]}),
+        kind=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)),
+    )
+    check(
+        model, {"x": np.random.default_rng(0).integers(20180128, 20180137, (200, 4)).astype(dtype)}
+    )
+
+
+def test_a_regressor_rounds_integer_features_too():
+    attributes = trees("target", 2) | {"n_targets": 2}
+    attributes["nodes_values"] = [2.0**25 + 4 * value for value in attributes["nodes_values"]]
+    node, x = ("TreeEnsembleRegressor", attributes), 2**25 + (4 * normal(200, 4)).astype(np.int64)
+    with build(ml_model(node, kind=TensorProto.INT64)) as compiled:  # ONNX Runtime has no such one.
+        assert_same(compiled.run({"x": x}), reference(ml_model(node), {"x": np.float32(x)}))
 
 
 def test_array_feature_extractor():
