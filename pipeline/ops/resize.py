@@ -1,7 +1,7 @@
 """Resize and Upsample, one axis at a time.
 
 Each axis gets small tables of source positions and weights. Coordinates are worked out in float32,
-as the runtimes that models are checked against do: which pixel is nearest can depend on it.
+step for step as ONNX Runtime does it: which pixel is nearest can depend on their rounding.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,10 +12,11 @@ from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Index, Invalid, Scalar, Tensor, Unsupported
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
-from graphkiln.pipeline.graph.dtypes import FLOAT32, INT64
+from graphkiln.pipeline.graph.dtypes import FLOAT32, FLOAT64, INT64
 from graphkiln.pipeline.ops.registry import lowering
 
 _EXACT_DENOMINATOR = 64  # A size times a multiple of 1/64 needs no rounding in float32.
+_TIE = 1e-6  # A coordinate so near the middle between two pixels is on it, as in ONNX Runtime.
 _CENTRED = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
 
 
@@ -41,7 +42,9 @@ class _Axis:
                 return ir.where(several, centred, 0)
             case "half_pixel_symmetric":
                 kept = _real(self.new) / (self.scale * _real(self.old))
-                return _real(self.old) / 2 * (1 - kept) + (x + 0.5) / self.scale - 0.5
+                offset = (_real(self.old) / 2 * (1 - kept)).cast(FLOAT64)
+                centre = (x.cast(FLOAT64) + 0.5) / self.scale.cast(FLOAT64)
+                return (offset + centre - 0.5).cast(FLOAT32)
             case "tf_half_pixel_for_nn":
                 return (x + 0.5) / self.scale
             case "asymmetric":
@@ -206,7 +209,12 @@ def _rounded(axis: _Axis, x: Scalar, rounding: str) -> Scalar:
         return ir.where(axis.scale < 1, ir.ceil(x), ir.floor(x))
     below = ir.floor(x)
     part = x - below
-    ups = {"ceil": part > 0, "round_prefer_floor": part > 0.5, "round_prefer_ceil": part >= 0.5}
+    past_middle = part - 0.5
+    ups = {
+        "ceil": part > 0,
+        "round_prefer_floor": past_middle > _TIE,
+        "round_prefer_ceil": past_middle >= -_TIE,
+    }
     return ir.where(ups[rounding], below + 1, below) if rounding in ups else below
 
 

@@ -1,6 +1,7 @@
 import itertools
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from tests.ops_harness import assert_fails, check_sizes, lines, model_of
@@ -23,6 +24,28 @@ def test_nearest_picks_the_same_pixels_as_onnx_runtime():
     targets = ["[1., 1., 2., 3.]", "[1., 1., 0.7, 1.5]"]
     model = model_of(IMAGE, lines(node, itertools.product(TRANSFORMS, ROUNDINGS, targets)))
     check_sizes(model, *SIZES, tolerance=0)
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_nearest_breaks_ties_as_onnx_runtime_for_every_pair_of_sizes(transform):
+    node = 'Resize<coordinate_transformation_mode="{}", nearest_mode="{}">(x, , , size)'
+    model = model_of(
+        "float[n] x, int64[1] size", lines(node, itertools.product([transform], ROUNDINGS))
+    )
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    with build(model, threads=1) as compiled:
+        for old, new in itertools.product(range(1, 64), repeat=2):
+            feeds = {"x": np.arange(old, dtype=np.float32), "size": np.array([new])}
+            got = list(compiled.run(feeds).values())
+            assert np.array_equal(got, session.run(None, feeds)), (old, new)
+
+
+@pytest.mark.parametrize("target", ["[1., 1., 0.3, 0.3]", ", [1, 1, 6, 6]"])
+def test_a_tie_between_fixed_sizes(target):
+    body = f'y = Resize<nearest_mode="round_prefer_ceil">(x, , {target})'
+    x = np.arange(400, dtype=np.int32).reshape(1, 1, 20, 20)
+    with build(model_of("int32[1,1,20,20] x", body)) as compiled:
+        assert compiled.run({"x": x})["y"][0, 0, 4, 4] == x[0, 0, 15, 15]
 
 
 def test_interpolation_matches_onnx_runtime():
