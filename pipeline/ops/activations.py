@@ -6,11 +6,12 @@ from typing import TypeVar
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Scalar, Tensor
-from graphkiln.pipeline.graph.dtypes import FLOAT64
+from graphkiln.pipeline.graph.dtypes import FLOAT32, FLOAT64
 from graphkiln.pipeline.ops.registry import lowering
 
 T = TypeVar("T", Scalar, Tensor)
 
+_FLOAT_MAX = FLOAT32.limits[1]
 # A minimax fit to the normal tail over exp(-x * x / 2), within 2e-7 of it for x from 0 to 15.
 _NORMAL_TAIL = (
     *(0.0351803602, -0.15514894, 0.202827368, -0.0504540186),
@@ -140,7 +141,7 @@ def scaled_tanh(x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
 
 
 @lowering("Clip")
-def clip_by_attributes(x: Tensor, *, min: float = -3.402823e38, max: float = 3.402823e38) -> Tensor:
+def clip_by_attributes(x: Tensor, *, min: float = -_FLOAT_MAX, max: float = _FLOAT_MAX) -> Tensor:
     return ir.clip(x, min, max)
 
 

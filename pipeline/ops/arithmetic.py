@@ -98,7 +98,7 @@ def power(x: Tensor, y: Tensor) -> Tensor:
     exponent = ir.known(y) if y.size == 1 else None
     if exponent is not None and (cheap := _cheap_power(x, exponent.item())):
         return ir.expand(cheap, y.shape)
-    if x.dtype.is_float or not y.dtype.is_float:
+    if x.dtype is y.dtype or not (x.dtype.is_float or y.dtype.is_float):
         return ir.apply("power", x, y.cast(x.dtype))
     return ir.apply("power", x.cast(FLOAT64), y.cast(FLOAT64)).cast(x.dtype)
 
@@ -106,7 +106,8 @@ def power(x: Tensor, y: Tensor) -> Tensor:
 def _cheap_power(x: Tensor, exponent: float) -> Tensor | None:
     """The powers that models mostly take need no call to libm, and so they vectorise."""
     if x.dtype.is_float and exponent in (-0.5, -1, -2):
-        return _cheap_power(1 / x, -exponent) if exponent != -0.5 else 1 / _root(x)
+        divisor = _cheap_power(x, -exponent)
+        return divisor and 1 / divisor
     if exponent in (1, 2, 3, 4):
         return reduce(Tensor.__mul__, [x] * int(exponent))
     return _root(x) if exponent == 0.5 and x.dtype.is_float else None

@@ -4,11 +4,13 @@ A variance is always taken about the mean: the mean of squares less the squared 
 use subtracts the mean anew, which is cheaper than storing the difference.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor
 from graphkiln.pipeline.graph import dims
+from graphkiln.pipeline.graph.dtypes import FLOAT32, FLOAT64
 from graphkiln.pipeline.graph.model import OWN_DOMAIN
 from graphkiln.pipeline.ops.casts import dtype_of
 from graphkiln.pipeline.ops.registry import lowering
@@ -16,12 +18,26 @@ from graphkiln.pipeline.ops.registry import lowering
 
 def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """Return the mean and the variance, with the axes kept."""
-    mean = ir.reduce_mean(x, axes, keepdims=True)
-    return mean, ir.reduce_mean(_squared_distance(x, mean), axes, keepdims=True)
+    return _moments(x, partial(_average, axes=axes))
 
 
-def _squared_distance(x: Tensor, centre: Tensor) -> Tensor:
-    return ir.pointwise(lambda a, b: (a - b) * (a - b), x, centre)
+def _moments(x: Tensor, average: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    """The mean of equal values must be that value, or its error would be what is normalised."""
+    mean = average(x.cast(FLOAT64)).cast(x.dtype)
+    if x.dtype is FLOAT64:  # No type is wider, so a second pass finds the error of the first.
+        mean += average(x - mean)
+    return mean, average(ir.pointwise(lambda a, b: (a - b) * (a - b), x, mean))
+
+
+def _average(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Unlike `ir.reduce_mean`, this sums in the type of `x`, which is enough for squares."""
+    sums = ir.reduce_sum(x, axes, keepdims=True)
+    return sums / dims.product(x.shape[axis] for axis in sorted({a % x.rank for a in axes}))
+
+
+def stashed(statistic: Tensor, stash_type: int) -> Tensor:
+    """Exporters that write a `stash_type` of 0, which is no type, mean the default."""
+    return statistic.cast(dtype_of(stash_type) if stash_type else FLOAT32)
 
 
 @lowering("LayerNormalization")
@@ -35,24 +51,23 @@ def layer_normalization(
     stash_type: int = 1,
 ) -> list[Tensor]:
     mean, variance = moments(x, range(ir.normal_axis(axis, x.rank), x.rank))
-    inverse = 1 / ir.sqrt(variance + epsilon)
-    y = (x - mean) * inverse * ir.broadcast_to(scale.cast(x.dtype), x.shape)
+    deviation = ir.sqrt(variance + epsilon)
+    y = (x - mean) / deviation * ir.broadcast_to(scale.cast(x.dtype), x.shape)
     y = y + ir.broadcast_to(bias.cast(x.dtype), x.shape) if bias else y
-    return [y, mean.cast(dtype_of(stash_type)), inverse.cast(dtype_of(stash_type))]
+    return [y, stashed(mean, stash_type), stashed(1 / deviation, stash_type)]
 
 
 @lowering("RMSNormalization")
 def rms_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    unit = x * inverse_root_mean_square(x, axis, epsilon)
+    unit = x / root_mean_square(x, axis, epsilon)
     return unit.cast(scale.dtype) * ir.broadcast_to(scale, x.shape)
 
 
-def inverse_root_mean_square(x: Tensor, axis: int, epsilon: float) -> Tensor:
+def root_mean_square(x: Tensor, axis: int, epsilon: float) -> Tensor:
     """Over the axes from `axis` on, which are kept."""
-    power = ir.reduce_mean(x * x, range(ir.normal_axis(axis, x.rank), x.rank), keepdims=True)
-    return 1 / ir.sqrt(power + epsilon)
+    return ir.sqrt(_average(x * x, range(ir.normal_axis(axis, x.rank), x.rank)) + epsilon)
 
 
 @lowering("BatchNormalization", since=7)
@@ -128,8 +143,8 @@ def group_normalization(
         each = ir.reshape(ir.broadcast_to(totals, grouped), sums.shape)
         return each / dims.product([grouped[2], *space])
 
-    mean = group_mean(x)
-    gain = per_channel(scale, x) / ir.sqrt(group_mean(_squared_distance(x, mean)) + epsilon)
+    mean, variance = _moments(x, group_mean)
+    gain = per_channel(scale, x) / ir.sqrt(variance + epsilon)
     return (x - mean) * gain + per_channel(bias, x)
 
 

@@ -18,7 +18,7 @@ from graphkiln.pipeline.codegen.ir.tensor import (
 )
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
-from graphkiln.pipeline.graph.dtypes import INT64, DType
+from graphkiln.pipeline.graph.dtypes import FLOAT64, INT64, DType
 
 T = TypeVar("T", Scalar, Tensor)
 Axes = int | Iterable[int] | None
@@ -152,9 +152,14 @@ def reduce_min(x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 def reduce_mean(x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
+    """Floats are summed in float64, so that the mean of equal float32 values is that value.
+
+    Any error would be all that is left of such values once a normalisation has centred them.
+    """
     listed = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else list(axes)
-    sums = reduce_sum(x, listed, keepdims)
-    return sums / dims.product(x.shape[axis] for axis in sorted({a % x.rank for a in listed}))
+    sums = reduce_sum(x.cast(FLOAT64) if x.dtype.is_float else x, listed, keepdims)
+    count = dims.product(x.shape[axis] for axis in sorted({a % x.rank for a in listed}))
+    return (sums / count).cast(x.dtype)
 
 
 def scan(op: str | Callable[[Scalar, Scalar], Scalar], x: Tensor, axis: int) -> Tensor:

@@ -4,11 +4,10 @@ from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Tensor
 from graphkiln.pipeline.graph.dtypes import FLOAT32, INT32
 from graphkiln.pipeline.ops.activations import gelu
-from graphkiln.pipeline.ops.casts import dtype_of
 from graphkiln.pipeline.ops.indexing import rows_of
 from graphkiln.pipeline.ops.matmul import matmul
 from graphkiln.pipeline.ops.microsoft import DOMAIN
-from graphkiln.pipeline.ops.normalisation import inverse_root_mean_square, layer_normalization
+from graphkiln.pipeline.ops.normalisation import layer_normalization, root_mean_square, stashed
 from graphkiln.pipeline.ops.operands import as_weight, with_shape
 from graphkiln.pipeline.ops.registry import lowering
 
@@ -38,9 +37,9 @@ def simplified_layer_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Tensor]:
     x = x.cast(x.dtype.wide)
-    inverse = inverse_root_mean_square(x, axis, epsilon)
-    y = x * inverse * ir.broadcast_to(scale.cast(x.dtype), x.shape)
-    return [y.cast(scale.dtype), inverse.cast(dtype_of(stash_type))]
+    root = root_mean_square(x, axis, epsilon)
+    y = x / root * ir.broadcast_to(scale.cast(x.dtype), x.shape)
+    return [y.cast(scale.dtype), stashed(1 / root, stash_type)]
 
 
 @lowering("SkipLayerNormalization", domain=DOMAIN, widen=False)
