@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from graphkiln.runtime.atomic import replace_file
+from graphkiln.runtime.atomic import ANY_MODE, replace_file
 from graphkiln.runtime.errors import RequestError
 
 
@@ -29,17 +29,25 @@ def check_destination(path: Path, *inputs: Path) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[Path]:
-    """Make the file's folder, and explain any failure to write there."""
+    """Yield the place that a path stands for, and explain any failure to write there."""
     try:
-        place = path.resolve()
-        place.parent.mkdir(parents=True, exist_ok=True)
-        yield place
+        yield path.resolve()
     except OSError as error:
         raise RequestError(
             f"{path} cannot be written: {error.strerror}.", "Make room, or choose another place."
         ) from None
 
 
-def publish(path: Path, content: bytes) -> None:
+def publish(path: Path, content: bytes, *sources: Path) -> None:
+    """Write a file that is no more readable than the files that it was made from."""
     with writing(path) as place:
-        replace_file(place, [content])
+        replace_file(place, [content], mode_of(*sources))
+
+
+def mode_of(*sources: Path) -> int:
+    """Return the most that a file made from these may allow."""
+    mode = ANY_MODE
+    for source in sources:
+        with suppress(OSError):  # It may be a URL.
+            mode &= source.stat().st_mode
+    return mode

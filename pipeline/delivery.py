@@ -1,8 +1,9 @@
 """Writing a built model out, with the files that its options ask for beside it."""
 
-import hashlib
 import json
+import os
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,43 +11,80 @@ from graphkiln.pipeline import locations
 from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.sources import load_source
 from graphkiln.pipeline.stages import Request
+from graphkiln.runtime.atomic import Chunks, Drafts
 from graphkiln.runtime.container import Container, read_description
 from graphkiln.runtime.description import Description
-from graphkiln.runtime.weights import move_weights_out, open_weights
+from graphkiln.runtime.weights import linked_model, open_weights
 from graphkiln.store import Key, Store
 
 FUSION_REPORT = "fusion_result.json"
 
 
 def deliver(
-    artefact: Key, request: Request, store: Store, path: Path, alone: bool = False
+    artefact: Key,
+    request: Request,
+    store: Store,
+    path: Path,
+    alone: bool = False,
+    replaces: Path | None = None,
 ) -> list[Path]:
-    """Write the model to `path`, whose folder exists, and return every file written.
+    """Write the model to `path` and its other files beside it, or none. Return them, model first.
 
     Unless the model is `alone` in its folder, the other files' names start with its own.
+    `replaces` is the model's final place, if it is to be moved on from `path`.
     """
     options = Options.model_validate(request.options)
-    prefix = "" if alone else f"{path.stem}_"
-    written = []
+    written, home = [], (replaces or path).parent
+    with Drafts(request.mode) as drafts:
+        for files in (
+            _side_files(artefact, request, store, path, "" if alone else f"{path.stem}_"),
+            _model_files(artefact, store, path, options.external_weights),
+        ):
+            for file, chunks in files:
+                drafts.write(file, chunks, replaces=home / os.path.relpath(file, path.parent))
+                written.append(file)
+    return [written[-1], *written[:-1]]
+
+
+def writes_other_files(request: Request) -> bool:
+    options = Options.model_validate(request.options)
+    asked = options.fusion_report or options.save_original or options.dump_graphs
+    return asked or options.external_weights != "off"
+
+
+def _side_files(
+    artefact: Key, request: Request, store: Store, path: Path, prefix: str
+) -> Iterator[tuple[Path, Chunks]]:
+    options = Options.model_validate(request.options)
     if options.fusion_report:
-        report = fusion_result(read_description(store.path(artefact)))
-        written.append(path.with_name(f"{prefix}{FUSION_REPORT}"))
-        written[-1].write_text(json.dumps(report, indent=2) + "\n")
+        report = json.dumps(fusion_result(read_description(store.path(artefact))), indent=2)
+        yield path.with_name(f"{prefix}{FUSION_REPORT}"), [f"{report}\n".encode()]
     if options.save_original:
         name = f"{prefix}{options.original_name}" if options.original_name else ""
         for file, part in original_files(request.source, store, path, name).items():
-            file.parent.mkdir(parents=True, exist_ok=True)
-            store.export(part, file)
-            written.append(file)
+            yield file, store.stream(part)
     if options.dump_graphs:
-        from graphkiln.pipeline.graph_dumps import write_graphs  # Which imports the compiler.
+        from graphkiln.pipeline.graph_dumps import graph_files  # Which imports the compiler.
 
-        written += write_graphs(request, store, path.with_name(f"{prefix}graphs"))
-    store.export(artefact, path)
-    if options.external_weights != "off":
-        written.append(path.parent / "weight" / _weights_name(path, options.external_weights))
-        move_weights_out(path, written[-1])
-    return [path, *written]
+        for name, content in graph_files(request, store):
+            yield path.with_name(f"{prefix}graphs") / name, [content]
+
+
+def _model_files(
+    artefact: Key, store: Store, path: Path, external_weights: str
+) -> Iterator[tuple[Path, Chunks]]:
+    """The model comes last, so that it never names weights that are not there yet."""
+    if external_weights == "off":
+        yield path, store.stream(artefact)
+        return
+    for _ in store.stream(artefact):  # The store must find any damage itself, to mend it.
+        pass
+    with Container(store.path(artefact)) as container, open_weights(container) as weights:
+        summary = weights.summarise()
+        own, shared = f"{path.stem}_weight_combined", f"weight_{summary.sha256.hex()}"
+        name = f"weight/{own if external_weights == 'own' else shared}"
+        yield path.parent / name, weights.as_file(summary)
+        yield path, linked_model(container, summary, name)
 
 
 def fusion_result(description: Description) -> dict[str, Any]:
@@ -61,16 +99,6 @@ def fusion_result(description: Description) -> dict[str, Any]:
         }
         graphs[f"session_and_graph_id_0_{index}"] = {"graph_fusion": counts, "ub_fusion": {}}
     return graphs
-
-
-def _weights_name(path: Path, mode: str) -> str:
-    if mode == "own":
-        return f"{path.stem}_weight_combined"
-    digest = hashlib.sha256()
-    with Container(path) as container, open_weights(container) as weights:
-        for chunk in weights.chunks():
-            digest.update(chunk)
-    return f"weight_{digest.hexdigest()}"
 
 
 def original_files(key: Key, store: Store, beside: Path, name: str) -> dict[Path, Key]:

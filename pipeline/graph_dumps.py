@@ -1,7 +1,6 @@
 """The graph as each stage leaves it, in ONNX files that Netron opens."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from graphkiln.pipeline import stages
 from graphkiln.pipeline.frontends import import_graph
@@ -11,17 +10,13 @@ from graphkiln.pipeline.graph.model import OWN_DOMAIN, Graph
 from graphkiln.pipeline.graph.weights import Weight
 from graphkiln.pipeline.options.parse import parse_options
 from graphkiln.pipeline.sources import load_source
-from graphkiln.runtime.atomic import replace_file
 from graphkiln.store import Store
 
 
-def write_graphs(request: stages.Request, store: Store, folder: Path) -> list[Path]:
+def graph_files(request: stages.Request, store: Store) -> Iterator[tuple[str, bytes]]:
     """The graphs come from the stages' stored results, so a cache hit dumps them too."""
-    paths = []
     for name, graph in _graphs(request, store):
-        paths.append(folder / f"{name}.onnx")
-        replace_file(paths[-1], [_for_viewing(graph)])
-    return paths
+        yield f"{name}.onnx", _for_viewing(graph)
 
 
 def _graphs(request: stages.Request, store: Store) -> Iterator[tuple[str, Graph]]:

@@ -14,6 +14,7 @@ from graphkiln.cli.arguments import DataFile, Json, KilnFile
 from graphkiln.cli.output import out, print_json, print_note, progress, table
 from graphkiln.files import check_destination, publish
 from graphkiln.runtime.errors import RequestError
+from graphkiln.runtime.text import one_line
 from graphkiln.tasks.units import show_bytes
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ def bench(
         announce("profile")
         tasks = profile_model(loaded, feeds, seconds / 3) if trace else None
     if trace and tasks:
-        publish(trace, json.dumps(tasks.trace()).encode())
+        publish(trace, json.dumps(tasks.trace()).encode(), model)
     shapes = {name: list(getattr(value, "shape", ())) for name, value in feeds.items()}
     if as_json:
         facts = {"threads": loaded.threads, "shapes": shapes, "trace": trace and str(trace)}
@@ -137,13 +138,13 @@ def _print_profile(profile: "Profile", trace: Path | None, model: "Model") -> No
     if free and not all(each.task.flops for each in profile.tasks):
         flags = " ".join(f"--dim {shlex.quote(f'{each.name}=SIZE')}" for each in free)
         why = "GFLOP/s is blank where a task's size depends on a free dimension."
-        out.print(f"{why} To get it, compile with {flags}.", soft_wrap=True)
+        out.print(f"{why} To get it, compile with {one_line(flags)}.", soft_wrap=True)
     out.print(f"Wrote {trace}, which Perfetto opens. --json lists every task.\n", soft_wrap=True)
 
 
 def _print_results(results: Sequence["Result"], shapes: dict[str, Any], threads: int) -> None:
     inputs = ", ".join(f"{name} {shape}" for name, shape in shapes.items()) or "no inputs"
-    out.print(f"{threads} thread{'s' * (threads > 1)}; {inputs}", soft_wrap=True)
+    out.print(f"{threads} thread{'s' * (threads > 1)}; {one_line(inputs)}", soft_wrap=True)
     listing = table("", "p50", "p99", "runs", "load", "first run", "memory")
     for each in results:
         timing, start = each.timing, each.start

@@ -31,9 +31,11 @@ def inspect(
     from graphkiln.cli.model_document import model_document
     from graphkiln.cli.model_tables import print_description
     from graphkiln.runtime import read_description
+    from graphkiln.runtime.weights import check_weights
 
     if (output or no_profile) and not html:
         raise RequestError("--output and --no-profile apply only to the page.", "Add --html.")
+    check_weights(model)
     description = read_description(model)
     if html:
         _write_page(model, description, output or Path(f"{model.stem}.html"), not no_profile)
@@ -47,5 +49,5 @@ def _write_page(model: Path, description: Description, page: Path, run: bool) ->
     from graphkiln.dashboard.model_page import model_page
 
     check_destination(page, model)
-    publish(page, model_page(model, description, run))
+    publish(page, model_page(model, description, run), model)
     err.print(f"Wrote {page}", soft_wrap=True)

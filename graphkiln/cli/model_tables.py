@@ -7,11 +7,12 @@ from pathlib import Path
 from rich.table import Table
 
 from graphkiln.cli.model_document import count_engines, working_bytes
-from graphkiln.cli.output import out, table
+from graphkiln.cli.output import lines, out, table
 from graphkiln.pipeline.graph.dims import typical_within
 from graphkiln.runtime.description import Description, FreeDimension, Gear
 from graphkiln.runtime.dumps import is_dump
 from graphkiln.runtime.signature import is_unbounded, show_shape
+from graphkiln.runtime.text import one_line
 from graphkiln.tasks.units import show_bytes
 
 _NAMES_SHOWN = 3
@@ -35,7 +36,7 @@ def print_description(path: Path, description: Description, every_node: bool = F
     }
     for name, fact in [*facts.items(), *(("note", note) for note in description.notes)]:
         if fact:
-            out.print(f"{name:8}{fact}", soft_wrap=True)
+            out.print(f"{name:8}{one_line(fact)}", soft_wrap=True)
     listings = [_ports(description.gears), _placements(gear, every_node), _fusions(gear)]
     for listing in [*listings, _tasks(gear)] if every_node else listings:
         if listing.row_count:
@@ -66,8 +67,8 @@ def _placements(gear: Gear, every_node: bool) -> Table:
             groups[placed.engine, placed.op, placed.refusals].append(placed.node)
     listing = table("engine", "op", "nodes", "refused by cheaper engines because")
     for (engine, op, refusals), names in sorted(groups.items()):
-        shown = "\n".join(names) if every_node else _some(names)
-        listing.add_row(engine, op, shown, "\n".join(refusals))
+        shown = lines(names) if every_node else _some(names)
+        listing.add_row(engine, op, shown, lines(refusals))
     return listing
 
 

@@ -1,17 +1,20 @@
 """How commands speak: results on standard output, progress and errors on standard error."""
 
 import json
+import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from graphkiln.runtime.errors import GraphKilnError
+from graphkiln.runtime.text import one_line
+from graphkiln.runtime.text import printable as printable
 
 _SLOW_SECONDS = 4
 
@@ -26,14 +29,14 @@ class _Console(Console):
         return super().render_str(printable(text), **settings)
 
 
+class _Table(Table):
+    """A string fills one line of its cell, whatever it holds. `lines` makes a cell of several."""
+
+    def add_row(self, *cells: RenderableType | None, **settings: Any) -> None:
+        super().add_row(*(one_line(c) if isinstance(c, str) else c for c in cells), **settings)
+
+
 out, err = _Console(stderr=False), _Console(stderr=True)
-
-
-def printable(text: str) -> str:
-    """Keep a name from steering the terminal, or from failing to encode."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
 def print_json(document: Any) -> None:
@@ -41,18 +44,28 @@ def print_json(document: Any) -> None:
 
 
 def print_error(error: GraphKilnError) -> None:
-    err.print(Text.assemble(("error: ", "bold red"), printable(error.message)), soft_wrap=True)
+    _print_labelled("error", "bold red", error.message)
     if error.hint:
-        err.print(Text.assemble(("hint: ", "bold cyan"), printable(error.hint)), soft_wrap=True)
+        _print_labelled("hint", "bold cyan", error.hint)
 
 
 def print_note(note: str) -> None:
-    err.print(Text.assemble(("note: ", "bold yellow"), printable(note)), soft_wrap=True)
+    _print_labelled("note", "bold yellow", note)
+
+
+def _print_labelled(label: str, style: str, message: str) -> None:
+    """Further lines are indented, so that no name in a message can pass for another message."""
+    text = re.sub(r"\n(?=\S)", "\n  ", printable(message))
+    err.print(Text.assemble((f"{label}: ", style), text), soft_wrap=True)
+
+
+def lines(items: Iterable[str]) -> Text:
+    return Text("\n".join(map(one_line, items)))
 
 
 def table(*columns: str, title: str | None = None) -> Table:
     """Return an empty table in the house style. Long cells wrap; they are never cut."""
-    result = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD)
+    result = _Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD)
     for column in columns:
         result.add_column(column, overflow="fold")
     return result

@@ -39,7 +39,7 @@ def run(
         if folder := json.loads(loaded.description.options).get("profile"):
             _write_profile(loaded, feeds, Path(folder, f"{model.stem}_profile.json"))
     if output is not None:
-        publish(output, encode_arrays(results))
+        publish(output, encode_arrays(results), model, Path(data or model))
     rows = [_describe(name, value) for name, value in results.items()]
     if as_json:
         print_json({"outputs": rows, "seconds": seconds, "output": output and str(output)})
@@ -68,7 +68,8 @@ def _write_profile(model: "Model", feeds: dict[str, Any], path: Path) -> None:
     from graphkiln.files import publish
     from graphkiln.pipeline.measure.profile import profile_model
 
-    publish(path, json.dumps(profile_model(model, feeds, seconds=0).trace()).encode())
+    trace = profile_model(model, feeds, seconds=0).trace()
+    publish(path, json.dumps(trace).encode(), model.path)
     print_note(f"The tasks' times are in {path}, which Perfetto opens.")
 
 

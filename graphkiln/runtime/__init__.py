@@ -1,4 +1,4 @@
-"""The .kiln format and its loader. Needs only NumPy and protobuf, and imports relatively."""
+"""The .kiln format and its loader. Needs only NumPy, protobuf and xxhash. Imports are relative."""
 
 from typing import TYPE_CHECKING, Any
 

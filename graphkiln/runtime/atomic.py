@@ -1,17 +1,154 @@
-"""Replacing a file in one step."""
+"""The one writer of outputs. Its files appear whole and together, or not at all."""
 
+import errno
 import os
+import stat
 from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any, Self
+
+from .interrupts import cleaning_up_on_termination
+
+ANY_MODE = 0o666
+
+_MOST_UNNAMED = 32  # Each holds a descriptor open.
+
+Chunks = Iterable[bytes | memoryview]
 
 
-def replace_file(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
-    """Write a file whole, or not at all. A process that has the old one mapped keeps it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".graphkiln-{os.urandom(8).hex()}")
-    try:
-        with draft.open("xb") as file:
+def replace_file(path: Path, chunks: Chunks, mode: int = ANY_MODE) -> None:
+    with Drafts(mode) as drafts:
+        drafts.write(path, chunks)
+
+
+class Drafts:
+    """Files that take their places, in the order written, if the block ends without an error.
+
+    Each is on the disk before it is renamed. It allows other users no more than the umask, `mode`
+    and the file that it replaces all do.
+    """
+
+    def __init__(self, mode: int = ANY_MODE) -> None:
+        self._mode = mode
+        self._drafts: list[_Draft] = []
+        self._new_folders: list[Path] = []
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Self:
+        self._cleanup.enter_context(cleaning_up_on_termination())
+        self._cleanup.callback(self._remove_empty_folders)
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        with self._cleanup:
+            if error_type is None:
+                self._commit()
+
+    def write(self, path: Path, chunks: Chunks, replaces: Path | None = None) -> None:
+        """Draft a file. `replaces` is its final place, if it is to be moved on from `path`."""
+        if path.is_dir():
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
+        self._new_folders += [folder for folder in path.parents[::-1] if not folder.exists()]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = _Draft(path)
+        self._cleanup.callback(draft.discard)
+        draft.write(chunks, self._mode, replaces or path)
+        self._drafts.append(draft)
+        if len(self._drafts) > _MOST_UNNAMED:
+            draft.finish()
+
+    def _commit(self) -> None:
+        for draft in self._drafts:
+            draft.finish()
+        with ExitStack() as undo:
+            for draft in self._drafts:
+                if len(self._drafts) > 1:
+                    draft.back_up(undo)
+                draft.hidden.replace(draft.path)
+            undo.pop_all()
+        changed = [*(draft.path for draft in self._drafts), *self._new_folders]
+        for folder in {path.parent for path in changed}:
+            sync_folder(folder)
+
+    def _remove_empty_folders(self) -> None:
+        for folder in reversed(self._new_folders):
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the renames in a folder outlast a power cut, where its file system can."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+class _Draft:
+    """On Linux it has no name until it is finished, so that even SIGKILL leaves nothing."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.hidden, self._backup = (
+            path.with_name(f".graphkiln-{os.urandom(8).hex()}") for _ in range(2)
+        )
+        self._descriptor: int | None = None
+
+    def write(self, chunks: Chunks, mode: int, replaces: Path) -> None:
+        try:
+            old = replaces.stat()
+        except FileNotFoundError:
+            old = None
+        allowed = mode & (old.st_mode if old else ANY_MODE) & ANY_MODE | stat.S_IRUSR | stat.S_IWUSR
+        self._descriptor = descriptor = self._create(allowed)
+        if old:
+            _keep_owners(descriptor, old)
+        with open(descriptor, "wb", closefd=False) as file:
             file.writelines(chunks)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        os.fsync(descriptor)
+
+    def finish(self) -> None:
+        """Give the draft its hidden name, and close it."""
+        if self._descriptor is not None and not self.hidden.exists():
+            # Only with a folder's descriptor does Python call linkat, which follows /proc's link.
+            source = f"/proc/self/fd/{self._descriptor}"
+            os.link(source, self.hidden, src_dir_fd=self._descriptor)
+        self._close()
+
+    def back_up(self, undo: ExitStack[Any]) -> None:
+        if not os.path.lexists(self.path):
+            undo.callback(partial(self.path.unlink, missing_ok=True))
+            return
+        with suppress(OSError):  # Not every file system has hard links.
+            self._backup.hardlink_to(self.path)
+            undo.callback(self._backup.replace, self.path)
+
+    def discard(self) -> None:
+        self._close()
+        for leftover in (self.hidden, self._backup):
+            leftover.unlink(missing_ok=True)
+
+    def _create(self, mode: int) -> int:
+        if hasattr(os, "O_TMPFILE") and Path("/proc/self/fd").is_dir():
+            with suppress(OSError):  # NFS, for one, has no unnamed files.
+                return os.open(self.path.parent, os.O_WRONLY | os.O_TMPFILE, mode)
+        return os.open(self.hidden, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+
+    def _close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def _keep_owners(descriptor: int, old: os.stat_result) -> None:
+    """Permission bits mean the same only for the same group, and only root may keep the user."""
+    for user, group in ((-1, old.st_gid), (old.st_uid, -1)):
+        with suppress(OSError):
+            os.fchown(descriptor, user, group)
+    new = os.fstat(descriptor)
+    if new.st_gid != old.st_gid and (beyond_others := new.st_mode & 0o070 & ~(new.st_mode << 3)):
+        os.fchmod(descriptor, stat.S_IMODE(new.st_mode) & ~beyond_others)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Self
 
 from . import schema
+from .checksum import Checksum
 from .description import Description
 from .errors import ModelError
 
@@ -26,9 +27,10 @@ PROVENANCE = ("tasks", "blocks", "placements", "fusions")
 """The bulk of a description, which running a model does not need."""
 
 _HEADER = struct.Struct("<8sII")  # Magic, version, required features as bits.
-_ENTRY = struct.Struct("<QQQ32s")  # Kind, offset, size, SHA-256.
+_ENTRY = struct.Struct("<QQQ32s")  # Kind, offset, size, digest.
 _FOOTER = struct.Struct("<Q32s8s")  # The table's size, its SHA-256, magic.
 _ALIGNMENT = 64
+_CHUNK_BYTES = 1 << 20
 
 FilePath = str | os.PathLike[str]
 
@@ -45,7 +47,7 @@ class Kind(IntEnum):
 class Partition:
     offset: int
     size: int
-    sha256: bytes  # Zeros for the weights, which are mapped without being read.
+    digest: bytes  # A SHA-256, but for the weights their checksum, wherever they lie.
 
 
 def write_model(
@@ -62,18 +64,22 @@ def write_model(
         encoded = schema.encode(description)
         return {Kind.CODE: code, Kind.FUNCTIONS: functions, Kind.DESCRIPTION: encoded}
 
-    return write_partitions(weights, rest, features=0)
+    return write_partitions(weights, rest)
 
 
 def write_partitions(
-    weights: Iterable[bytes | memoryview], rest: Callable[[], dict[Kind, bytes]], features: int
+    weights: Iterable[bytes | memoryview],
+    rest: Callable[[], dict[Kind, bytes]],
+    external_checksum: bytes | None = None,
 ) -> Iterator[bytes | memoryview]:
+    features = EXTERNAL_WEIGHTS if external_checksum else 0
     yield _HEADER.pack(MAGIC, FORMAT_VERSION, features).ljust(WEIGHTS_OFFSET, b"\0")
-    end = WEIGHTS_OFFSET
+    checksum = Checksum()
     for chunk in weights:
-        end += memoryview(chunk).nbytes
+        checksum.update(chunk)
         yield chunk
-    table = _ENTRY.pack(Kind.WEIGHTS, WEIGHTS_OFFSET, end - WEIGHTS_OFFSET, b"")
+    digest, end = external_checksum or checksum.digest(), WEIGHTS_OFFSET + checksum.size
+    table = _ENTRY.pack(Kind.WEIGHTS, WEIGHTS_OFFSET, checksum.size, digest)
     for kind, data in rest().items():
         padding = -end % _ALIGNMENT
         yield bytes(padding)
@@ -106,7 +112,7 @@ class Container:
         try:
             self.size = os.fstat(self.file.fileno()).st_size
             self._check_header()
-            self.partitions = self._read_table()
+            self.partitions, self._table_and_footer = self._read_table()
         except BaseException:
             self.file.close()
             raise
@@ -121,17 +127,27 @@ class Container:
         """Return a partition other than the weights, having checked its digest."""
         partition = self.partitions[kind]
         data = self._read_at(partition.offset, partition.size)
-        if hashlib.sha256(data).digest() != partition.sha256:
-            raise self._damaged(f"its {kind.name.lower()} partition fails its checksum")
+        if hashlib.sha256(data).digest() != partition.digest:
+            raise damaged(self.path, f"its {kind.name.lower()} partition fails its checksum")
         return data
 
     def description(self, skip: Collection[str] = ()) -> Description:
         return schema.decode(self.read(Kind.DESCRIPTION), skip)
 
-    def check_digest(self, expected: Collection[str]) -> None:
-        self.file.seek(0)
-        found = hashlib.file_digest(self.file, "sha256").hexdigest()
-        if found not in expected:
+    def check_digest(self, expected: Collection[str], weights: bytes | memoryview) -> None:
+        """Check the file's SHA-256, given its weights partition as it is in memory.
+
+        That and the table are not read again, since the file may have changed meanwhile. The table
+        then vouches for the other partitions, whenever they are read.
+        """
+        start = self.partitions[Kind.WEIGHTS].offset
+        digest = hashlib.sha256(self._read_at(0, start))
+        digest.update(weights)
+        end = self.size - len(self._table_and_footer)
+        for offset in range(start + len(weights), end, _CHUNK_BYTES):
+            digest.update(self._read_at(offset, min(_CHUNK_BYTES, end - offset)))
+        digest.update(self._table_and_footer)
+        if (found := digest.hexdigest()) not in expected:
             wanted = " or ".join(sorted(expected))
             raise ModelError(
                 f"{self.path} has the SHA-256 {found}, but {wanted} was expected.",
@@ -150,7 +166,7 @@ class Container:
                 hint="Compile a source model first: graphkiln compile MODEL -o OUT.kiln",
             )
         if self.size < WEIGHTS_OFFSET + _FOOTER.size:
-            raise self._damaged("it is truncated" if self.size else "it is empty")
+            raise damaged(self.path, "it is truncated" if self.size else "it is empty")
         _, version, features = _HEADER.unpack_from(header)
         if version != FORMAT_VERSION or features & ~EXTERNAL_WEIGHTS:
             raise ModelError(
@@ -159,26 +175,26 @@ class Container:
                 hint="Upgrade GraphKiln here, or compile the model again with this release.",
             )
 
-    def _read_table(self) -> dict[int, Partition]:
+    def _read_table(self) -> tuple[dict[int, Partition], bytes]:
         footer_offset = self.size - _FOOTER.size
-        size, digest, magic = _FOOTER.unpack(self._read_at(footer_offset, _FOOTER.size))
+        footer = self._read_at(footer_offset, _FOOTER.size).ljust(_FOOTER.size)
+        size, digest, magic = _FOOTER.unpack(footer)
         if magic != MAGIC:
-            raise self._damaged("it is truncated, or its end was changed")
+            raise damaged(self.path, "it is truncated, or its end was changed")
         start = max(footer_offset - size, 0)
         table = self._read_at(start, min(size, WEIGHTS_OFFSET))
         if size % _ENTRY.size or hashlib.sha256(table).digest() != digest:
-            raise self._damaged("its table of partitions fails its checksum")
+            raise damaged(self.path, "its table of partitions fails its checksum")
         partitions = {kind: Partition(*place) for kind, *place in _ENTRY.iter_unpack(table)}
         ends = [partition.offset + partition.size for partition in partitions.values()]
         if not {*Kind} - {Kind.WEIGHTS_LINK} <= {*partitions} or max(ends) != start:
-            raise self._damaged("its size is not the one that its table of partitions gives")
-        return partitions
+            raise damaged(self.path, "its size is not the one that its table of partitions gives")
+        return partitions, table + footer
 
     def _read_at(self, offset: int, size: int) -> bytes:
         self.file.seek(offset)
         return self.file.read(size)
 
-    def _damaged(self, how: str) -> ModelError:
-        return ModelError(
-            f"{self.path} is damaged: {how}.", hint="Copy, download or compile it again."
-        )
+
+def damaged(path: Path, how: str) -> ModelError:
+    return ModelError(f"{path} is damaged: {how}.", hint="Copy, download or compile it again.")

@@ -13,6 +13,7 @@ import numpy as np
 
 from .arrays import Array
 from .errors import RequestError
+from .text import csv_text
 
 _PREFIX = "(dump) "
 _LONGEST_STEM = 200
@@ -88,4 +89,5 @@ def _write_statistics(folder: Path, dumps: Mapping[str, Array]) -> None:
             finite = array[np.isfinite(array)].astype(np.float64)
             figures = [finite.min(), finite.max(), finite.mean()] if finite.size else [""] * 3
             shape = "x".join(map(str, array.shape))
-            table.writerow([name, array.dtype, shape, *figures, array.size - finite.size])
+            not_finite = array.size - finite.size
+            table.writerow([csv_text(name), array.dtype, shape, *figures, not_finite])

@@ -3,8 +3,9 @@
 import operator
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -17,8 +18,8 @@ from .description import Description, Gear, Port
 from .dumps import Dumper, is_dump
 from .errors import RequestError
 from .program import Program
-from .variants import check_cpu, choose_file
-from .weights import Weights, open_weights
+from .resident import ResidentWeights
+from .variants import check_cpu, with_chosen_file
 
 _DIGEST = re.compile("[0-9a-fA-F]{64}")
 
@@ -26,12 +27,15 @@ _DIGEST = re.compile("[0-9a-fA-F]{64}")
 class Model:
     """A loaded model. Any number of threads may run it at once, also after a fork."""
 
-    def __init__(self, container: Container, weights: Weights, threads: int) -> None:
+    def __init__(
+        self, container: Container, threads: int, mapped: bool, digests: Collection[str] | None
+    ) -> None:
         self.path = container.path
         self.threads = threads
         self._encoded_description = container.read(Kind.DESCRIPTION)
         outline = schema.decode(self._encoded_description, skip=PROVENANCE)
         check_cpu(self.path, outline)
+        weights = ResidentWeights(container, mapped, digests)
         self._first_gear = outline.gears[0]
         self._dumper = Dumper.asked_for(outline.options)
         self._program: Program | None = Program(container, weights, outline, threads)
@@ -83,23 +87,32 @@ class Model:
 
 
 def load(
-    path: FilePath, threads: int | None = None, *, sha256: str | Iterable[str] | None = None
+    path: FilePath,
+    threads: int | None = None,
+    *,
+    sha256: str | Iterable[str] | None = None,
+    mapped: bool = False,
 ) -> Model:
     """Load a .kiln file, or from a model's folder the best variant for this CPU.
 
     `threads` is how many each run may use; the default is every core that the process may use.
     `sha256` is one digest or several. Only a file that has one of them is loaded, and it is
     checked before any of its code is.
+    The weights are checked, and read into this process's memory. With `mapped`, processes share
+    the file's pages instead, and the file must not be written to while the model is loaded.
     """
     count = _count_threads(threads)
     if not isinstance(path, str | os.PathLike):
         raise RequestError(f"The model is a {type(path).__name__}.", "Give a .kiln file's path.")
+    if not isinstance(mapped, bool | np.bool_):
+        raise RequestError(f"mapped cannot be {mapped!r}.", "Give True or False.")
     digests = None if sha256 is None else _read_digests(sha256)
-    with Container(choose_file(path, digests)) as container:
-        if digests is not None:  # Also of a folder's file, which may have been replaced since.
-            container.check_digest(digests)
-        with open_weights(container, check_digest=digests is not None) as weights:
-            return Model(container, weights, count)
+
+    def read(file: Path) -> Model:
+        with Container(file) as container:
+            return Model(container, count, mapped, digests)
+
+    return with_chosen_file(path, digests, read)
 
 
 # These two are for GraphKiln's own tools, and so are kept out of the released class.

@@ -1,19 +1,27 @@
 """Loads native code, and mirrors the structures of kiln.h and services.h."""
 
 import ctypes
+import errno
 import hashlib
 import mmap
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from ctypes import CFUNCTYPE, POINTER, c_int32, c_int64, c_size_t, c_void_p
 from functools import cache
+from pathlib import Path
+from typing import TypeVar
 
 from .errors import ModelError
 
 OK, OUT_OF_MEMORY = 0, -1
 REQUEST_OUTPUT = 0  # Any other request is for a framework function.
 MAX_THREADS = 256
+
+_MFD_CLOEXEC = 1
+
+_Loaded = TypeVar("_Loaded")
 
 
 class Tensor(ctypes.Structure):
@@ -69,31 +77,38 @@ def shared_services(library: ctypes.CDLL, code: bytes) -> Services:
 
 def load_library(code: bytes) -> ctypes.CDLL:
     """Load a shared library from memory."""
-    _import_libm()
-    if sys.platform == "linux":
-        with suppress(OSError):
-            return _load_from_memory(code)
-    try:
-        return _load_from_temporary_file(code)
-    except OSError as error:
-        raise ModelError(
-            f"The model's native code could not be loaded: {error}",
-            hint="Check that the folder TMPDIR is writable and not mounted noexec.",
-        ) from None
+    libm()  # The code is not linked against it, and expects to find it loaded.
+    return _through_file(code, ctypes.CDLL)
 
 
 def unload_library(library: ctypes.CDLL) -> None:
     libc().dlclose(c_void_p(library._handle))
 
 
-def map_file(descriptor: int, size: int) -> int:
-    """Map a file read-only. Python's own mmap would hold a descriptor open for every model."""
-    start: int = libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_PRIVATE, descriptor, 0)
+@contextmanager
+def executable(code: bytes) -> Iterator[int]:
+    """Yield the address of machine code.
+
+    It is mapped from a file, as a library is: hardened services may not run memory that they wrote.
+    """
+
+    def map_code(path: str) -> int:
+        with Path(path).open("rb") as file:
+            return map_memory(len(code), mmap.PROT_READ | mmap.PROT_EXEC, file.fileno())
+
+    start = _through_file(code, map_code)
+    try:
+        yield start
+    finally:
+        unmap(start, len(code))
+
+
+def map_memory(size: int, access: int, descriptor: int = -1) -> int:
+    """Map a file, or new memory. Python's own mmap would hold a descriptor open for every model."""
+    flags = mmap.MAP_PRIVATE | (mmap.MAP_ANONYMOUS if descriptor < 0 else 0)
+    start: int = libc().mmap(None, size, access, flags, descriptor, 0)
     if start == c_void_p(-1).value:
-        raise ModelError(
-            f"The model cannot be mapped into memory: {os.strerror(ctypes.get_errno())}.",
-            hint="Copy it to a local disk, and check the process's limit on address space.",
-        )
+        raise _last_error()
     return start
 
 
@@ -110,27 +125,45 @@ def libc() -> ctypes.CDLL:
 
 
 @cache
-def _import_libm() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
+def libm() -> ctypes.CDLL:
+    return ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL) if sys.platform == "linux" else libc()
 
 
-def _load_from_memory(code: bytes) -> ctypes.CDLL:
-    # The dynamic loader takes two libraries of one path to be the same, and descriptor numbers
-    # come round again. So the path spells the code's digest, in steps that lead nowhere.
-    digest = int.from_bytes(hashlib.sha256(code).digest()[:16])
-    detour = f"{digest:0128b}".replace("0", "/").replace("1", "./")
-    with os.fdopen(os.memfd_create("graphkiln"), "wb") as file:
-        file.write(code)
-        file.flush()
-        return ctypes.CDLL(f"/proc/self/fd/{detour}{file.fileno()}")
-
-
-def _load_from_temporary_file(code: bytes) -> ctypes.CDLL:
+def _through_file(code: bytes, load: Callable[[str], _Loaded]) -> _Loaded:
+    """Give `load` the path of a file that holds the code, in memory if the system allows."""
+    digest = hashlib.sha256(code).digest()
+    with suppress(OSError), _file_in_memory(code, digest) as path:
+        return load(path)
     import tempfile  # Slow to import, and seldom needed.
 
-    suffix = hashlib.sha256(code).hexdigest()
-    with tempfile.NamedTemporaryFile(prefix="graphkiln-", suffix=suffix) as file:
+    try:
+        with tempfile.NamedTemporaryFile(prefix="graphkiln-", suffix=digest.hex()) as file:
+            file.write(code)
+            file.flush()
+            return load(file.name)
+    except OSError as error:
+        raise ModelError(
+            f"Native code could not be loaded: {error}",
+            hint="Check that the folder TMPDIR is writable and not mounted noexec.",
+        ) from None
+
+
+@contextmanager
+def _file_in_memory(code: bytes, digest: bytes) -> Iterator[str]:
+    # Pythons that were built for an old glibc, as conda-forge's are, have no os.memfd_create.
+    if not hasattr(libc(), "memfd_create"):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    if (descriptor := libc().memfd_create(b"graphkiln", _MFD_CLOEXEC)) < 0:
+        raise _last_error()
+    # The dynamic loader takes two libraries of one path to be the same, and descriptor numbers
+    # come round again. So the path spells the code's digest, in steps that lead nowhere.
+    detour = f"{int.from_bytes(digest[:16]):0128b}".replace("0", "/").replace("1", "./")
+    with os.fdopen(descriptor, "wb") as file:
         file.write(code)
         file.flush()
-        return ctypes.CDLL(file.name)
+        yield f"/proc/self/fd/{detour}{descriptor}"
+
+
+def _last_error() -> OSError:
+    number = ctypes.get_errno()
+    return OSError(number, os.strerror(number))

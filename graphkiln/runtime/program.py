@@ -1,4 +1,4 @@
-"""A model in memory: its mapped weights, its native code and its workspaces."""
+"""A model in memory: its weights, its native code and its workspaces."""
 
 import copy
 import ctypes
@@ -16,7 +16,7 @@ from .cpu import usable_cores
 from .description import Description, Gear, Port
 from .errors import InputError
 from .frameworks import open_functions
-from .weights import Weights
+from .resident import ResidentWeights
 from .workspace import Run, Workspace
 
 _MAX_REMEMBERED_SHAPES = 4096
@@ -47,7 +47,7 @@ class Program:
     """Frees all that it holds with its last reference, so never under a run in progress."""
 
     def __init__(
-        self, container: Container, weights: Weights, description: Description, threads: int
+        self, container: Container, weights: ResidentWeights, description: Description, threads: int
     ) -> None:
         resources = ExitStack()
         weakref.finalize(self, resources.close).atexit = False  # Daemon threads may be running.
@@ -61,10 +61,8 @@ class Program:
         code = container.read(Kind.CODE)
         functions = container.read(Kind.FUNCTIONS)
         self._functions = open_functions(description.functions, functions, threads)
-        start = native.map_file(weights.file.fileno(), weights.end)
-        resources.callback(native.unmap, start, weights.end)
-        self._weights = start + weights.offset
-        self._weights_pointer = ctypes.c_void_p(self._weights)
+        self._weights = weights
+        self._weights_pointer = ctypes.c_void_p(weights.address)
         self._library = native.load_library(code)
         resources.callback(native.unload_library, self._library)
         self._services = native.shared_services(self._library, code)
@@ -123,7 +121,7 @@ class Program:
             elif value is not None:
                 inputs[index] = address(value)
             elif port.default:
-                inputs[index] = self._weights + port.default.offset
+                inputs[index] = self._weights.address + port.default.offset
 
         results = {}
         for index, name, shape, dtype in call.constant_outputs:

@@ -3,13 +3,17 @@
 import hashlib
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import TypeVar
 
 from .container import PROVENANCE, Container, FilePath
 from .cpu import missing_features
 from .description import Description
 from .errors import ModelError, RequestError
+from .folders import list_variants, reading_one_release
+
+_Result = TypeVar("_Result")
 
 _RECOMPILE = "Compile the model on this machine, or with a --target that it can run."
 
@@ -24,21 +28,32 @@ def check_cpu(path: Path, description: Description) -> None:
         raise ModelError(f"{path} was compiled for {description.target}, {why}.", _RECOMPILE)
 
 
-def choose_file(place: FilePath, digests: Collection[str] | None = None) -> Path:
-    """Return the file that a user means by a file or by a model's folder.
+def choose_file(place: FilePath) -> Path:
+    """Return the file that a user means by a file or by a model's folder."""
+    return with_chosen_file(place, None, lambda path: path)
+
+
+def with_chosen_file(
+    place: FilePath, digests: Collection[str] | None, read: Callable[[Path], _Result]
+) -> _Result:
+    """Choose a file and read it, both from one release.
 
     Given `digests`, only those of a folder's files count that have one of them.
     """
     path = Path(os.path.expanduser(place))  # noqa: PTH111 (keeps an unknown ~name)
-    is_folder = os.path.isdir(path)  # noqa: PTH112 (never raises)
-    return _choose_variant(path, digests) if is_folder else path
+
+    def choose_and_read() -> _Result:
+        is_folder = os.path.isdir(path)  # noqa: PTH112 (never raises)
+        return read(_choose_variant(path, digests) if is_folder else path)
+
+    return reading_one_release(path, choose_and_read)
 
 
 def _choose_variant(folder: Path, digests: Collection[str] | None) -> Path:
     """Choose among files that differ only in their target the most demanding one that runs."""
-    paths = sorted(folder.glob("[!.]*.kiln"))
+    paths = list_variants(folder)
     if not paths:
-        inner = min(folder.glob("*/*.kiln"), default=None)
+        inner = min(folder.glob("[!.]*/*.kiln"), default=None)
         example = f", such as {inner.parent}" if inner else ""
         raise ModelError(
             f"There is no .kiln file in {folder}.",

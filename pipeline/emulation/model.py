@@ -86,7 +86,7 @@ class EmulatedModel:
         with open_weights(container) as weights:
             self._weights = end = _Memory(guest).reserve(weights.size)
             for chunk in weights.chunks():
-                guest.write(end, chunk)
+                guest.write(end, bytes(chunk))
                 end += len(chunk)
         (guest.folder / "code.so").write_bytes(container.read(Kind.CODE))
         self._library = guest.call(guest.find("dlopen"), guest.note("./code.so"), _RTLD_NOW)

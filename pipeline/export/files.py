@@ -1,18 +1,19 @@
 """The files of an exported model: a shared library, its header, the weights and an example."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from graphkiln.pipeline.codegen.library import link_model
 from graphkiln.pipeline.codegen.targets import Target, find_target
 from graphkiln.pipeline.export.tables import render_tables
-from graphkiln.runtime.container import PROVENANCE, WEIGHTS_OFFSET, Container, Kind
+from graphkiln.runtime.atomic import Chunks
+from graphkiln.runtime.container import PROVENANCE, Container, Kind
 from graphkiln.runtime.description import Description
 from graphkiln.runtime.dumps import is_dump
 from graphkiln.runtime.errors import RequestError
-from graphkiln.runtime.weights import file_signature, open_weights
+from graphkiln.runtime.weights import open_weights
 from graphkiln.store import Store
 
 EXAMPLE = "example.c"
@@ -21,7 +22,7 @@ EXAMPLE = "example.c"
 _TAKEN_NAMES = re.compile("c|m|dl|pthread|kiln|kiln_context|make|pool|services|system")
 
 
-def export_files(path: Path, name: str, store: Store) -> Iterator[tuple[str, Iterable[bytes]]]:
+def export_files(path: Path, name: str, store: Store) -> Iterator[tuple[str, Chunks]]:
     """Yield each file's name and bytes. `name` is the library's, and starts its C names."""
     if not re.fullmatch("[a-z][a-z0-9_]{0,63}", name):
         raise RequestError(
@@ -36,15 +37,14 @@ def export_files(path: Path, name: str, store: Store) -> Iterator[tuple[str, Ite
     with Container(path) as container, open_weights(container) as weights:
         description = container.description(skip=PROVENANCE)
         _check_exportable(path, description)
-        target, identity = find_target(description.target), weights.identity()
-        code, size = container.read(Kind.CODE), WEIGHTS_OFFSET + weights.size
-        tables = render_tables(description, code, file_signature(identity), size)
+        target, summary = find_target(description.target), weights.summarise()
+        tables = render_tables(description, container.read(Kind.CODE), summary)
         header = _header(description)
         library = f"lib{name}.{'dylib' if target.is_macos else 'so'}"
         source = _rename(_library_source(header, tables), name)
         linked = link_model(source, [], _baseline(target), store, resident_as=library)
 
-        yield f"{name}.weights", weights.as_file(identity)
+        yield f"{name}.weights", weights.as_file(summary)
         yield library, [linked]
         yield f"{name}.h", [_rename(header, name).encode()]
         yield EXAMPLE, [_rename(_template(EXAMPLE), name).encode()]
@@ -101,6 +101,7 @@ def _library_source(header: str, tables: str) -> str:
             _template("tables.h"),
             tables,
             _template("machine.c"),
+            _template("weights.c"),
             _template("model.c"),
         ]
     )

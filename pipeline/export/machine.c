@@ -4,40 +4,51 @@ int open(const char *, int, ...);
 int close(int);
 long read(int, void *, size_t);
 long write(int, const void *, size_t);
-int64_t lseek(int, int64_t, int);
-void *mmap(void *, size_t, int, int, int, int64_t);
-int munmap(void *, size_t);
 int snprintf(char *, size_t, const char *, ...);
 long long strtoll(const char *, char **, int);
-int memcmp(const void *, const void *, size_t);
 void *dlopen(const char *, int);
 void *dlsym(void *, const char *);
 int dlclose(void *);
 
-enum { O_RDONLY = 0, SEEK_END = 2, PROT_READ = 1, MAP_PRIVATE = 2, RTLD_NOW = 2 };
+enum { O_RDONLY = 0, RTLD_NOW = 2 };
 
 #ifdef __x86_64__
 
-static int has_bits(uint32_t leaf, uint32_t in_ebx, uint32_t in_ecx) {
-    uint32_t a, b, c, d;
-    __asm__("cpuid" : "=a"(a), "=b"(b), "=c"(c), "=d"(d) : "a"(leaf), "c"(0));
-    return (b & in_ebx) == in_ebx && (c & in_ecx) == in_ecx;
+static uint32_t cpuid(uint32_t leaf, uint32_t subleaf, uint32_t word) {
+    uint32_t words[4];
+    __asm__("cpuid"
+            : "=a"(words[0]), "=b"(words[1]), "=c"(words[2]), "=d"(words[3])
+            : "a"(leaf), "c"(subleaf));
+    return words[word];
 }
 
-static int system_saves(uint32_t registers) {
-    uint32_t low, high;
-    __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
-    return (low & registers) == registers;
+static int is_set(CpuidBit place) {
+    if (place.leaf > cpuid(place.leaf & 0x80000000, 0, 0)) return 0;
+    return cpuid(place.leaf, place.subleaf, place.word) >> place.bit & 1;
 }
 
-/* The levels of the x86-64 psABI. The library itself is compiled for level 1. */
+/* The registers that the system saves, as bits of XCR0. */
+static uint32_t saved_state(void) {
+    uint32_t low = 0, high;
+    const CpuidBit has_xgetbv = {1, 0, 2, 27};
+    if (is_set(has_xgetbv)) __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return low;
+}
+
+/* The library itself is compiled for any x86-64 CPU. */
 static int cpu_runs_code(void) {
-    int v2 = has_bits(1, 0, 1 << 9 | 1 << 13 | 1 << 19 | 1 << 20 | 1 << 23);
-    int v3 = v2 && has_bits(1, 0, 1 << 12 | 1 << 22 | 7 << 27) && system_saves(0x06) &&
-             has_bits(7, 1 << 3 | 1 << 5 | 1 << 8, 0) && has_bits(0x80000001, 0, 1 << 5);
-    int v4 = v3 && has_bits(7, 3 << 16 | 1 << 28 | 3u << 30, 0) && system_saves(0xE6);
-    return 1 + v2 + v3 + v4 >= X86_LEVEL;
+    uint32_t saved = saved_state();
+    for (int32_t n = 0; n < COUNT(X86_FEATURES); n++)
+        if (!is_set(X86_FEATURES[n]) || X86_FEATURES[n].state & ~saved) return 0;
+    return 1;
 }
+
+#elif defined __linux__
+
+unsigned long getauxval(unsigned long);
+enum { AT_HWCAP = 16 };
+
+static int cpu_runs_code(void) { return !(ARM_FEATURES & ~getauxval(AT_HWCAP)); }
 
 #else
 

@@ -1,9 +1,5 @@
 /* The functions of model.h. */
 
-#define COUNT(array) (int32_t)(sizeof array / sizeof *array)
-
-static const char OUT_OF_MEMORY[] = "There is not enough memory.";
-
 /* A context, and the outputs of the run that is using it. */
 typedef struct {
     kiln_context *context;
@@ -11,7 +7,7 @@ typedef struct {
 } Workspace;
 
 struct model_handle {
-    char *mapping;
+    Weights weights;
     void *library;
     int library_descriptor;
     kiln_entry *entries[COUNT(GEARS)];
@@ -27,19 +23,6 @@ const model_port *model_output(int32_t index) {
     return index >= 0 && index < MODEL_OUTPUTS ? &OUTPUT_PORTS[index] : 0;
 }
 
-static const char *map_weights(model_handle *handle, const char *path) {
-    int file = open(path, O_RDONLY);
-    if (file < 0) return "The weights file cannot be opened.";
-    int whole = lseek(file, 0, SEEK_END) == WEIGHTS_FILE_BYTES;
-    char *mapping = whole ? mmap(0, WEIGHTS_FILE_BYTES, PROT_READ, MAP_PRIVATE, file, 0) : 0;
-    close(file);
-    if (mapping == (char *)-1) return "The weights file cannot be mapped into memory.";
-    handle->mapping = mapping;
-    if (!whole || memcmp(mapping, WEIGHTS_SIGNATURE, sizeof WEIGHTS_SIGNATURE - 1))
-        return "The weights file is truncated, or was not exported with this library.";
-    return 0;
-}
-
 static const char *find_entries(model_handle *handle) {
     handle->library = load_code(&handle->library_descriptor);
     if (!handle->library) return "The model's native code cannot be loaded.";
@@ -48,7 +31,8 @@ static const char *find_entries(model_handle *handle) {
     return 0;
 }
 
-const char *model_open(const char *weights_path, int32_t threads, model_handle **opened) {
+static const char *open_handle(const char *path, int mapped, int32_t threads,
+                               model_handle **opened) {
     *opened = 0;
     if (threads < 0) return "The number of threads is negative.";
     if (!cpu_runs_code()) return "This CPU cannot run the target " TARGET_NAME ".";
@@ -60,11 +44,19 @@ const char *model_open(const char *weights_path, int32_t threads, model_handle *
     handle->library_descriptor = -1;
     handle->cores = usable_cores();
     handle->threads = threads ? threads : handle->cores;
-    const char *error = map_weights(handle, weights_path);
+    const char *error = load_weights(&handle->weights, path, mapped, handle->cores);
     if (!error) error = find_entries(handle);
     if (error) model_close(handle);
     else *opened = handle;
     return error;
+}
+
+const char *model_open(const char *weights_path, int32_t threads, model_handle **opened) {
+    return open_handle(weights_path, 0, threads, opened);
+}
+
+const char *model_open_mapped(const char *weights_path, int32_t threads, model_handle **opened) {
+    return open_handle(weights_path, 1, threads, opened);
 }
 
 static void close_workspace(Workspace *workspace) {
@@ -77,7 +69,7 @@ void model_close(model_handle *handle) {
     for (int32_t slot = 0; slot < COUNT(handle->idle); slot++) close_workspace(handle->idle[slot]);
     if (handle->library) dlclose(handle->library);
     if (handle->library_descriptor >= 0) close(handle->library_descriptor);
-    if (handle->mapping) munmap(handle->mapping, WEIGHTS_FILE_BYTES);
+    free_weights(&handle->weights);
     free(handle);
 }
 
@@ -185,7 +177,7 @@ static Workspace *take_workspace(model_handle *handle) {
 static const char *run_gear(model_handle *handle, int32_t number, const int64_t *dimensions,
                             const model_tensor *inputs, model_tensor *outputs) {
     const Gear *gear = &GEARS[number];
-    const char *weights = handle->mapping + WEIGHTS_OFFSET;
+    const char *weights = handle->weights.data;
     const void *sources[MODEL_INPUTS + 1];
     void *results[MODEL_OUTPUTS + 1] = {0};
     const char *error = point_at_inputs(gear, weights, inputs, sources);

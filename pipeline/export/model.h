@@ -38,8 +38,13 @@ const model_port *model_output(int32_t index);
 
 /* Functions that can fail return null, or else a message that the caller does not free. */
 
-/* Maps the weights file. With `threads` 0, a run uses every core that the process may. */
+/* Reads the weights into memory and checks them. The file is not needed afterwards. With `threads`
+ * 0, a run uses every core that the process may. */
 const char *model_open(const char *weights_path, int32_t threads, model_handle **handle);
+
+/* The same, but shares the file's pages with other processes. Nothing may write to the file until
+ * the handle is closed. */
+const char *model_open_mapped(const char *weights_path, int32_t threads, model_handle **handle);
 
 /* Takes a tensor for each input; an optional one is left out by giving it null data. Fills a
  * tensor for each output, whose data the caller releases with free(). On failure there is nothing

@@ -1,5 +1,12 @@
 /* The form of a model's description in C. The library's source is model.h, this file, the
- * generated tables, machine.c and model.c, in that order. */
+ * generated tables, machine.c, weights.c and model.c, in that order. */
+
+#define COUNT(array) (int32_t)(sizeof array / sizeof *array)
+
+/* As in runtime/cpu.py. */
+typedef struct {
+    uint32_t leaf, subleaf, word, bit, state;
+} CpuidBit;
 
 typedef struct {
     int32_t rank;

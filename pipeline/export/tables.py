@@ -6,29 +6,34 @@ Every string is written as escaped bytes, so that nothing in a model can be read
 from collections.abc import Iterable, Sequence
 
 from graphkiln.runtime.arrays import find_dtype
+from graphkiln.runtime.checksum import BLOCK_BYTES
 from graphkiln.runtime.container import WEIGHTS_OFFSET
+from graphkiln.runtime.cpu import ARM_FEATURES, X86_FEATURES
 from graphkiln.runtime.description import Description, FreeDimension, Gear, Port, Size
 from graphkiln.runtime.signature import show_gear
+from graphkiln.runtime.weights import Summary
 
 _ESCAPES = [f"\\x{byte:02x}" for byte in range(256)]
 
 
-def render_tables(
-    description: Description, code: bytes, weights_signature: bytes, weights_file_bytes: int
-) -> str:
+def render_tables(description: Description, code: bytes, weights: Summary) -> str:
     gears, first = description.gears, description.gears[0]
     accepted = "; or ".join(map(show_gear, gears))
-    level = description.target.partition("x86-64-v")[2]
+    features = [X86_FEATURES[name] for name in description.cpu_features if name in X86_FEATURES]
+    hardware = [ARM_FEATURES[name] for name in description.cpu_features if name in ARM_FEATURES]
     constants = {
         "TARGET_NAME": _string(description.target),
-        "X86_LEVEL": int(level or 0),
+        "ARM_FEATURES": sum(1 << bit for bit in hardware),
         "WEIGHTS_OFFSET": WEIGHTS_OFFSET,
-        "WEIGHTS_FILE_BYTES": weights_file_bytes,
+        "WEIGHTS_BYTES": f"{weights.size}ll",
+        "BLOCK_BYTES": f"{BLOCK_BYTES}ll",
         "MAX_DIMENSIONS": max(len(gear.dimensions) for gear in gears),
     }
     arrays = {
         "char CODE": _string(code),
-        "char WEIGHTS_SIGNATURE": _string(weights_signature),
+        "char WEIGHTS_SIGNATURE": _string(weights.signature),
+        "uint64_t BLOCK_HASHES": _list(f"{each}ull" for each in weights.block_hashes),
+        "CpuidBit X86_FEATURES": _list(map(_list, features)),
         "char WRONG_SHAPES": _string(
             f"The inputs have the wrong shapes. The model takes {accepted}."
         ),

@@ -9,6 +9,8 @@ from numpy.testing import assert_array_equal
 from graphkiln.cli import main
 from graphkiln.pipeline.codegen.targets import TARGETS
 from graphkiln.runtime import load
+from graphkiln.runtime.checksum import BLOCK_BYTES
+from graphkiln.runtime.container import WEIGHTS_OFFSET
 from graphkiln.runtime.description import FrameworkFunction, Port
 from graphkiln.runtime.dumps import dump_name
 from tests.runtime.handmade import adder, rows, write
@@ -46,6 +48,29 @@ int main(void) {
     for (long n = 0; n < 8; n++) pthread_join(threads[n], 0);
     first_close(shared);
     return 0;
+}
+"""
+
+OVERWRITING_THE_WEIGHTS = """
+#include <stdio.h>
+#include "model.h"
+
+static float bias_of(model_handle *model) {
+    float x[6] = {0};
+    model_tensor inputs[2] = {{x, 2, {2, 3}}, {0}}, y;
+    return model_run(model, inputs, &y) ? -1 : *(float *)y.data;
+}
+
+int main(void) {
+    model_handle *read, *mapped;
+    const char *first = model_open("model.weights", 0, &read);
+    const char *second = model_open_mapped("model.weights", 0, &mapped);
+    if (first || second) return printf("%s %s", first ? first : "", second ? second : "");
+    FILE *file = fopen("model.weights", "r+b");
+    fseek(file, 4096, SEEK_SET);
+    fwrite(&(float){0}, sizeof(float), 1, file);
+    fclose(file);
+    printf("read %g, mapped %g", bias_of(read), bias_of(mapped));
 }
 """
 
@@ -130,6 +155,21 @@ def test_the_library_refuses_other_weights(exported, tmp_path):
     for bad in (good[:-1], good[:20] + b"other" + good[25:]):
         (tmp_path / "model.weights").write_bytes(bad)
         assert "was not exported with this library" in run(tmp_path).stderr
+
+
+@needs_cc
+@pytest.mark.parametrize("size", [13, 32 + 15, 2 * BLOCK_BYTES + 64 + 4])
+def test_the_library_checks_its_weights_and_keeps_its_own_copy(tmp_path, size):
+    weights = np.ones(3, np.float32).tobytes() + np.random.default_rng(0).bytes(size - 12)
+    assert export(write(tmp_path / "m.kiln", adder(2), weights=weights), tmp_path) == 0
+    (tmp_path / "overwrite.c").write_text(OVERWRITING_THE_WEIGHTS)
+    build(tmp_path, "overwrite.c")
+    good = (tmp_path / "model.weights").read_bytes()
+    assert run(tmp_path).stdout == "read 1, mapped 0"
+    for offset in (WEIGHTS_OFFSET, WEIGHTS_OFFSET + size // 2, len(good) - 1):
+        bad = good[:offset] + bytes([good[offset] ^ 1]) + good[offset + 1 :]
+        (tmp_path / "model.weights").write_bytes(bad)
+        assert run(tmp_path).stdout.count("fails its checksum") == 2
 
 
 @needs_cc

@@ -4,7 +4,8 @@ import numpy as np
 
 from graphkiln.pipeline.codegen.library import link_model
 from graphkiln.pipeline.codegen.targets import find_target
-from graphkiln.runtime.container import write_model
+from graphkiln.runtime.atomic import replace_file
+from graphkiln.runtime.container import Container, write_model
 from graphkiln.runtime.description import (
     Default,
     Description,
@@ -13,6 +14,7 @@ from graphkiln.runtime.description import (
     Port,
     Task,
 )
+from graphkiln.runtime.weights import linked_model, open_weights
 from graphkiln.store import open_store
 
 HOST = find_target("host")
@@ -82,14 +84,21 @@ def adder(rows, entry=None):
     return gear(entry or f"add_{rows}", [x, bias], [y], dimensions)
 
 
-def write(path, *gears, functions=(), graphs=b"", target=HOST, options="{}"):
+def write(path, *gears, functions=(), graphs=b"", target=HOST, options="{}", weights=WEIGHTS):
     description = Description(
         target.name, target.cpu_features, "test", "0" * 64, options, gears, tuple(functions)
     )
     code = link_model(CODE, [], target, open_store())
-    chunks = write_model([memoryview(WEIGHTS)], lambda: (description, code, graphs))
+    chunks = write_model([memoryview(weights)], lambda: (description, code, graphs))
     path.write_bytes(b"".join(chunks))
     return path
+
+
+def move_weights_out(model, destination):
+    with Container(model) as container, open_weights(container) as weights:
+        summary, name = weights.summarise(), destination.relative_to(model.parent)
+        replace_file(destination, weights.as_file(summary))
+        replace_file(model, linked_model(container, summary, str(name)))
 
 
 def rows(count):

@@ -7,12 +7,20 @@ from pathlib import Path
 import pytest
 
 from graphkiln.pipeline import export
-from graphkiln.runtime.cpu import cgroup_quotas, usable_cores
+from graphkiln.pipeline.codegen.targets import TARGETS
+from graphkiln.runtime import cgroups
+from graphkiln.runtime.cpu import ARM_FEATURES, X86_FEATURES, cpu_features, usable_cores
+from tests.runtime.handmade import adder, write
+
+LOAD = "import sys; from graphkiln.runtime import load; load(sys.argv[1])"
 
 QUOTA_IN_C = """
 #include <stddef.h>
 #include <stdint.h>
-#define X86_LEVEL 0
+#define MODEL_MAX_RANK 1
+#include "tables.h"
+static const CpuidBit X86_FEATURES[1];
+#define ARM_FEATURES 0
 #define CODE ""
 #include "machine.c"
 int main(int count, char **words) { return within_groups(64, words[1], words[2]); }
@@ -48,8 +56,53 @@ def test_quotas_of_both_cgroup_versions_are_read(tmp_path, membership, files, co
     for name, text in {"self": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert list(cgroup_quotas(str(tmp_path / "self"), str(tmp_path))) == cores
+    assert list(cgroups.cpu_quotas(str(tmp_path / "self"), str(tmp_path))) == cores
     assert subprocess.call([quota_in_c, tmp_path / "self", tmp_path]) == min([64, *cores])
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "limits"),
+    [
+        ("0::/a/b", {"a/memory.max": "700\n", "a/b/memory.max": "max\n"}, [700]),
+        ("5:memory:/docker/1", {"memory/memory.limit_in_bytes": "300\n"}, [300]),
+        (
+            "5:memory:/slurm/job\n4:cpu:/other\n0::/",
+            {
+                "memory/memory.limit_in_bytes": "9223372036854771712\n",
+                "memory/slurm/memory.limit_in_bytes": "900\n",
+                "memory/slurm/job/memory.limit_in_bytes": "500\n",
+                "memory/other/memory.limit_in_bytes": "1\n",
+            },
+            [9223372036854771712, 900, 500],
+        ),
+    ],
+)
+def test_memory_limits_of_both_cgroup_versions_are_read(tmp_path, membership, files, limits):
+    for name, text in {"self": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(cgroups.memory_limits(str(tmp_path / "self"), str(tmp_path))) == limits
+
+
+def test_every_feature_of_a_target_can_be_found():
+    known = {"linux", "darwin", "x86_64", "aarch64", *X86_FEATURES, *ARM_FEATURES}
+    assert {name for target in TARGETS.values() for name in target.cpu_features} <= known
+
+
+@pytest.mark.skipif(not {"linux", "x86_64"} <= cpu_features(), reason="needs Linux on x86")
+def test_cpuid_agrees_with_the_kernel():
+    flags = Path("/proc/cpuinfo").read_text().partition("flags")[2].partition("\n")[0].split()
+    assert cpu_features() - {"linux", "x86_64"} == X86_FEATURES.keys() & flags
+
+
+@pytest.mark.skipif(
+    "avx2" not in cpu_features() or not shutil.which("qemu-x86_64"), reason="needs AVX2 and qemu"
+)
+def test_the_cpu_that_runs_the_process_decides_and_not_the_kernels(tmp_path):
+    model = write(tmp_path / "m.kiln", adder(2), target=TARGETS["x86-64-v3"])
+    command = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-c", LOAD, model]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert "this machine lacks: avx, avx2, fma" in done.stderr
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")

@@ -5,12 +5,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from graphkiln.runtime import load
+from graphkiln.runtime import load, native
 from graphkiln.runtime.arrays import address
 from graphkiln.runtime.description import Port
 from graphkiln.runtime.errors import InputError, ModelError, RequestError
@@ -189,6 +190,17 @@ def test_closing_frees_mappings_and_descriptors(files):
 
     first = cycle()
     assert all(now <= then for _ in range(50) for now, then in zip(cycle(), first, strict=True))
+
+
+@pytest.mark.parametrize("lacking", ["Python", "the C library"])
+def test_a_model_loads_without_memfd_create(files, monkeypatch, lacking):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    if lacking == "the C library":
+        needed = ("mmap", "munmap", "madvise", "mprotect", "dlclose")
+        older = SimpleNamespace(**{name: getattr(native.libc(), name) for name in needed})
+        monkeypatch.setattr(native, "libc", lambda: older)
+    with load(files["static"]) as model:
+        assert_array_equal(model.run({"x": rows(2)})["y"], rows(2) + WEIGHTS)
 
 
 def test_the_digest_is_checked(files):

@@ -3,9 +3,6 @@
 #include "pool.h"
 #include "system.h"
 
-/* Activations in huge pages make convolutional networks about 2% faster. */
-#define HUGE_PAGE (2 << 20)
-
 typedef struct {
     void *data;
     int64_t bytes;
@@ -47,6 +44,7 @@ static Block *find_block(Workspace *workspace, int32_t slot) {
     return &workspace->blocks[slot];
 }
 
+/* Activations in huge pages make convolutional networks about 2% faster. */
 static void *fit_block(Block *block, int64_t bytes) {
     if (block->data && block->bytes >= bytes) return block->data;
     free(block->data);

@@ -34,6 +34,7 @@ void *realloc(void *, size_t);
 int posix_memalign(void **, size_t, size_t);
 void free(void *);
 int madvise(void *, size_t, int);
+#define HUGE_PAGE (2 << 20)
 
 struct timespec {
     int64_t seconds, nanoseconds;
