@@ -7,6 +7,7 @@ import onnx
 
 from graphkiln.pipeline.frameworks import check_size
 from graphkiln.pipeline.frontends.tensorflow import export
+from graphkiln.pipeline.frontends.tensorflow.checks import CHECKS
 from graphkiln.pipeline.frontends.tensorflow.nodes import DOMAIN, data, definition_of, is_token
 from graphkiln.pipeline.frontends.tensorflow.operators import load_tensorflow
 from graphkiln.pipeline.frontends.tensorflow.protos import (
@@ -77,7 +78,10 @@ class TensorFlow:
             node.output.declared, self._lists[node.output] = declare("variant"), node
             return
         binds: list[Symbol] = []
-        for value, tensor in zip(node.outputs, self._add(node), strict=False):
+        if node.op in CHECKS and (flag := node.outputs[-1]):
+            _adopt(flag, "bool", (), binds, node.name)
+        tensors = [] if node.op == "Assert" else self._add(node)
+        for value, tensor in zip(node.outputs, tensors, strict=False):
             if value is not None and not is_token(value):
                 kind = TYPE_NAMES[tensor.dtype.base_dtype.as_datatype_enum]
                 sizes = None if tensor.shape.rank is None else tuple(tensor.shape.as_list())

@@ -6,9 +6,11 @@ from functools import partial
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Scalar, Tensor, Unsupported
+from graphkiln.pipeline.codegen.ir.calls import Bind
+from graphkiln.pipeline.codegen.ir.trace import current_trace
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
-from graphkiln.pipeline.graph.dtypes import FLOAT32, FLOAT64, INT64
+from graphkiln.pipeline.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from graphkiln.pipeline.graph.model import OWN_DOMAIN
 from graphkiln.pipeline.ops.arithmetic import floor_divide, floor_modulo, require_divisor
 from graphkiln.pipeline.ops.indexing import checked_index, checked_indices
@@ -34,6 +36,26 @@ def not_negative(x: Tensor, *, what: str) -> Tensor:
     else:
         ir.require_all(x >= 0, f"{what} is negative")
     return x
+
+
+@movement("Assert", "CheckNumerics", "EnsureShape")  # A failure is named after its operator.
+def assertion(conditions: Tensor, *, reason: str) -> Tensor:
+    """Return a flag that folds only if it is true: a failure belongs to the run that reaches it."""
+    holds = ir.reduce_min(conditions) if conditions.size != 0 else ir.full([], True, BOOL)
+    (passed,) = ir.read_ints(holds, 0, 1)
+    if passed == 0:
+        passed = current_trace().new_symbol(0, 1)
+        Bind(holds.cast(INT64), {0: passed})
+    ir.require(passed - 1, reason)
+    return ir.full([], passed, BOOL)
+
+
+@movement("After")
+def after(x: Tensor, flag: Tensor) -> Tensor:
+    """Pass a tensor on, but depend on a flag, so that the checks behind that stay in the graph."""
+    ir.require_all(flag, "one of the model's checks has failed")
+    # Integers may be known sizes, which would fold and take the flag with them.
+    return x if x.dtype.is_float else ir.where(flag, x, ir.full([], 0, x.dtype))
 
 
 @arithmetic("FloorDiv")

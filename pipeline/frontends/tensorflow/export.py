@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from graphkiln.pipeline.frontends.tensorflow import protos
+from graphkiln.pipeline.frontends.tensorflow.checks import CHECKS
 from graphkiln.pipeline.frontends.tensorflow.files import valid_name
 from graphkiln.pipeline.frontends.tensorflow.nodes import data, definition_of, is_token, tokens
 from graphkiln.pipeline.frontends.tensorflow.operators import Operator
-from graphkiln.pipeline.frontends.tensorflow.protos import TYPE_CODES, Message
+from graphkiln.pipeline.frontends.tensorflow.protos import TYPE_CODES, TYPE_NAMES, Message
 from graphkiln.pipeline.frontends.tensorflow.tensors import kind_of, write_tensor
 from graphkiln.pipeline.graph.dtypes import Array
 from graphkiln.pipeline.graph.model import Graph, Node, Value
@@ -65,7 +66,7 @@ def write_node(node: Node) -> tuple[bytes, dict[str, Value]]:
         kind = "bool" if is_token(value) else kind_of(value)
         whole.node.add(name=name, op="Placeholder", attr={"dtype": {"type": TYPE_CODES[kind]}})
         body.edges[value] = _Edge(name, kind)
-    body.add_all([node])
+    body.add(node)
     whole.node.extend(body.function.node_def)
     whole.node[-1].name = CALL_NODE
     return whole.SerializeToString(), inputs
@@ -119,7 +120,9 @@ class _Body:
 
     def add_all(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
-            self._add(node)
+            added = self.add(node)
+            if node.op in CHECKS and (flag := node.outputs[-1]):
+                self.edges[flag] = self._flag(added)
 
     def finish(self, results: Sequence[_Edge], effects: Sequence[Value] = ()) -> str:
         """Add the function to the library, and return its name."""
@@ -137,17 +140,21 @@ class _Body:
         return str(signature.name)
 
     def _constant(self, array: Array) -> _Edge:
-        tensor, name = write_tensor(array), valid_name(f"constant_{len(self.names)}", self.names)
+        return self._literal(write_tensor(array))
+
+    def _literal(self, tensor: Message) -> _Edge:
+        name = valid_name(f"constant_{len(self.names)}", self.names)
         attributes = {"dtype": {"type": tensor.dtype}, "value": {"tensor": tensor}}
         self.function.node_def.add(name=name, op="Const", attr=attributes)
-        return _Edge(f"{name}:output:0", array.dtype.name)
+        return _Edge(f"{name}:output:0", TYPE_NAMES[tensor.dtype])
 
     def _flag(self, token: _Edge) -> _Edge:
         flag = self._constant(np.array(True))
         self.function.node_def[-1].input.append(token.control)
         return flag
 
-    def _add(self, node: Node) -> None:
+    def add(self, node: Node) -> _Edge:
+        """Add a node, and return the edge by which others wait for it."""
         definition = definition_of(node)
         for key in [key for key in definition.attr if key.startswith("_")]:
             del definition.attr[key]
@@ -156,6 +163,12 @@ class _Body:
             inputs = self._with_functions(definition, node, inputs)
         elif node.op == "Identity":  # The importer's own have no type until now.
             definition.attr["T"].type = TYPE_CODES[inputs[0].kind]
+        elif node.op == "IdentityN":
+            definition.attr["T"].list.type.extend(TYPE_CODES[edge.kind] for edge in inputs)
+        elif node.op == "Assert":
+            string, message = TYPE_CODES["string"], definition.attr["message"].s
+            inputs.append(self._literal(protos.Tensor(dtype=string, string_val=[message])))
+            definition = protos.NodeDef(op=node.op, attr={"T": {"list": {"type": [string]}}})
         _merge(
             self.library, protos.Library.FromString(node.attributes.get("library", b"")).function
         )
@@ -168,6 +181,7 @@ class _Body:
         for value, slot in zip(node.outputs, slots, strict=False):
             if value is not None and not is_token(value):
                 self.edges[value] = _Edge(f"{name}:{slot.argument}:{slot.position}", slot.kind)
+        return _Edge(name, "control")
 
     def _with_functions(self, definition: Message, node: Node, own: list[_Edge]) -> list[_Edge]:
         """Make a node's subgraphs its functions, and what they read outside its last inputs."""

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from graphkiln.pipeline import locations
 from graphkiln.pipeline.frontends import wire
-from graphkiln.pipeline.frontends.tensorflow import checkpoint, protos
+from graphkiln.pipeline.frontends.tensorflow import checkpoint, protos, tables
 from graphkiln.pipeline.frontends.tensorflow.protos import Message
 from graphkiln.runtime.errors import ModelError
 from graphkiln.store import Key, Store
@@ -80,7 +80,7 @@ def find_format(data: memoryview, name: str) -> str | None:
     if head.startswith(b"\x08\x01\x12"):  # An ONNX file opens with an IR version above 1.
         return SAVED_MODEL
     named = _CHECKPOINT_NAME.search(PurePosixPath(name).name)
-    known = data[-8:] == checkpoint.MAGIC or head.startswith(b"model_checkpoint_path")
+    known = data[-8:] == tables.MAGIC or head.startswith(b"model_checkpoint_path")
     if known or (named and not head.startswith(b"\x08")):
         raise _checkpoint_error(name)
     # A node, with its name first; or the library or the versions, as some writers order them.
@@ -124,6 +124,11 @@ def named_files(form: str, key: Key, store: Store, name: str) -> list[str]:
         *([checkpoint.INDEX] if has_variables(meta) else []),
         *sorted(set(assets(meta).values())),
     ]
+
+
+def asset_files(form: str, key: Key, store: Store) -> list[str]:
+    """Return the files that a model names, but may do without."""
+    return sorted(set(assets(read_meta_graph(form, key, store)).values()))
 
 
 def assets(meta: Message) -> dict[str, str]:

@@ -10,22 +10,22 @@ from typing import Protocol
 
 import numpy as np
 
-from graphkiln.pipeline.frontends.tensorflow import dataflow, protos, structures
+from graphkiln.pipeline.frontends.tensorflow import checks, dataflow, protos, structures
+from graphkiln.pipeline.frontends.tensorflow.assets import read_asset
 from graphkiln.pipeline.frontends.tensorflow.dataflow import Dataflow, in_order, node_of
-from graphkiln.pipeline.frontends.tensorflow.files import FREEZE, assets, with_content
-from graphkiln.pipeline.frontends.tensorflow.nodes import make_node, make_token
+from graphkiln.pipeline.frontends.tensorflow.files import assets, with_content
+from graphkiln.pipeline.frontends.tensorflow.nodes import data, make_node, make_token, tokens
 from graphkiln.pipeline.frontends.tensorflow.operators import Operator
 from graphkiln.pipeline.frontends.tensorflow.protos import Message, attribute, type_attributes
 from graphkiln.pipeline.frontends.tensorflow.scopes import Bound, Scope, Tokens, joined
 from graphkiln.pipeline.frontends.tensorflow.tensors import AGAIN, declare, read_weight
 from graphkiln.pipeline.frontends.tensorflow.translate import TRANSLATIONS
-from graphkiln.pipeline.graph import limits
+from graphkiln.pipeline.graph import edit, limits
 from graphkiln.pipeline.graph.dtypes import BY_NAME
-from graphkiln.pipeline.graph.model import Node, Value
+from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.graph.weights import Weight
 from graphkiln.pipeline.sources import Source
 from graphkiln.runtime.errors import ModelError
-from graphkiln.runtime.frameworks import FILE_CONTENT
 from graphkiln.store import Store
 
 Literal = Weight | Message
@@ -38,8 +38,8 @@ CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _PASSING = frozenset(
     [
         *("Identity", "RefIdentity", "IdentityN", "Snapshot", "DeepCopy", "GuaranteeConst", "NoOp"),
-        *("StopGradient", "PreventGradient", "PlaceholderWithDefault", "CheckNumerics"),
-        *("CheckNumericsV2", "DebugGradientIdentity", "DisableCopyOnRead", "ControlTrigger"),
+        *("StopGradient", "PreventGradient", "PlaceholderWithDefault"),
+        *("DebugGradientIdentity", "DisableCopyOnRead", "ControlTrigger"),
         *("Enter", "RefEnter", "NextIteration", "RefNextIteration", "LoopCond"),
     ]
 )
@@ -55,7 +55,8 @@ _VARIABLE_READERS = {
 class State(Protocol):
     """What a model holds once it has been loaded."""
 
-    def variable(self, name: str) -> Literal | None: ...
+    def variable(self, name: str) -> Literal | Graph:
+        """Return a variable's content, or the nodes that compute it from constants."""
 
     def prepare(self, resource: Node) -> None:
         """Attach what fills a table, or any other resource, to the node that makes it."""
@@ -72,7 +73,9 @@ class Importer:
         self._functions = {f.signature.name: f for f in graph.library.function}
         self._source, self._store, self._state = source, store, state
         self._assets = assets(meta)
-        self._contents: dict[str, Value] = {}  # Of variables.
+        self._contents: dict[Value, str] = {}  # Of variables.
+        self._constant_contents: dict[str, Value] = {}
+        self._variable_types: dict[str, int] = {}
         self._names = set[str]()
 
     def walk(self, scope: Scope, edges: Iterable[str]) -> None:
@@ -132,14 +135,29 @@ class Importer:
         """Append a node. One with state `changes` it or not, and takes its turn through tokens."""
         if handle := next((value for value in node.reads if value in self.variables), None):
             raise _changed_variable(node.label, self.variables[handle])
+        if changes and (flags := data(after)):  # A run that fails a check changes nothing after it.
+            wait = checks.flag_to_token(self.join(scope, flags), self.name(f"{node.name}/checked"))
+            scope.nodes.append(wait)
+            after = (*tokens(after), *tokens(wait.outputs))
         scope.nodes.append(node)
         if changes is None:
             return after
         # Reads need no order among themselves.
-        node.inputs += [token for token in after if changes or token in self.changes]
+        node.inputs += [token for token in tokens(after) if changes or token in self.changes]
         node.outputs.append(token := make_token(node.name))
         self.changes.update([token] if changes else [])
         return joined([[t for t in after if t not in node.inputs or not changes], [token]])
+
+    def join(self, scope: Scope, flags: Sequence[Value]) -> Value:
+        return checks.join_flags(flags, scope.nodes, self.name)
+
+    def delay(self, scope: Scope, value: Value, flags: Sequence[Value]) -> Value:
+        """Return a value that is there once these checks have passed."""
+        if not flags:
+            return value
+        name = self.name(f"{node_of(flags[-1].name)}/wait")
+        scope.nodes.append(checks.delay(value, self.join(scope, flags), name))
+        return scope.nodes[-1].output
 
     def _needs(self, scope: Scope, name: str) -> Iterable[str]:
         node = scope.flow.find(name)
@@ -147,17 +165,16 @@ class Importer:
             return scope.flow.loop(node).needs
         if node.op in dataflow.MERGES and node.input[1:]:
             return scope.flow.choice(node).needs
-        edges = [e for e in node.input if node.op != "Assert" or e.startswith("^")]
-        return map(node_of, edges)
+        return map(node_of, checks.needed_edges(node))
 
     def import_node(self, scope: Scope, node: Message) -> Bound:
         if node.op in dataflow.EXITS:
             return structures.raise_loop(self, scope, node)
         if node.op in dataflow.MERGES and node.input[1:]:
             return structures.raise_choice(self, scope, node)
-        if node.op == "Assert":
-            return Bound([], scope.after(e for e in node.input if e.startswith("^")))
         name = self.name(scope.prefix + node.name)
+        if node.op in checks.CHECKS:
+            return self._check(scope, name, node)
         inputs, after = scope.values(node.input), scope.after(node.input)
         # What a reference holds depends on when it is read.
         edges = (
@@ -182,6 +199,12 @@ class Importer:
             return self._leftover(scope, name, node, inputs, after, reads_state=True)
         return self._operator(scope, name, node, inputs, after)
 
+    def _check(self, scope: Scope, name: str, node: Message) -> Bound:
+        check = checks.make_check(scope, name, node)
+        after = self.add(scope, check, scope.after(checks.needed_edges(node)), None)
+        *outputs, flag = check.results
+        return Bound(outputs, (*after, flag))
+
     def _call_by_name(
         self, scope: Scope, name: str, node: Message, inputs: list[Value], after: Tokens
     ) -> Bound:
@@ -194,10 +217,8 @@ class Importer:
     def _origin(self, scope: Scope, name: str, node: Message) -> Value | None:
         """Return the value of a constant, an asset, an input or a variable."""
         if not scope.prefix and node.name in self._assets:
-            content = self._store.get(self._source.files[self._assets[node.name]])
-            tensor = protos.Tensor(dtype=protos.TYPE_CODES["string"], string_val=[content])
-            tensor.version_number = FILE_CONTENT
-            return self.literal(scope, name, tensor)
+            asset = read_asset(self._assets[node.name], self._source, self._store)
+            return self.literal(scope, name, asset)
         if node.op in ("Const", "HostConst"):
             tensor = attribute(node, "value", protos.Tensor())
             if not isinstance(tensor, protos.Tensor) or not tensor.dtype:
@@ -209,20 +230,24 @@ class Importer:
             return self.inputs[-1]
         if node.op == "VarHandleOp":
             self.variables[handle := Value(f"{name}:0")] = node.name
+            self._variable_types[node.name] = attribute(node, "dtype", 0)
             return handle
         return self._content(scope, node.name) if node.op in _VARIABLES else None
 
     def _content(self, scope: Scope, variable: str) -> Value:
-        if variable in self._contents:
-            return self._contents[variable]
-        if (literal := self._state.variable(variable)) is None:
-            raise ModelError(
-                f"The graph is not frozen: it reads the variable {variable!r}, and holds no "
-                "value for it.",
-                FREEZE,
-            )
-        value = self.literal(scope, self.name(f"{variable}/value"), literal)
-        return self._contents.setdefault(variable, value) if value.constant else value
+        if variable in self._constant_contents:
+            return self._constant_contents[variable]
+        content = self._state.variable(variable)
+        if isinstance(content, Graph):
+            copy = edit.clone(content)
+            for node in copy.all_nodes():
+                node.name = self.name(node.name)
+            scope.nodes.extend(copy.nodes)
+            (value,) = copy.outputs
+        else:
+            value = self.literal(scope, self.name(f"{variable}/value"), content)
+        self._contents[value] = variable
+        return self._constant_contents.setdefault(variable, value) if value.constant else value
 
     def _use_variable(
         self, scope: Scope, name: str, node: Message, inputs: list[Value], after: Tokens
@@ -237,9 +262,7 @@ class Importer:
             return Bound(inputs, after)
         kept = {k: node.attr[k] for k in ("Tindices", "batch_dims", "out_type") if k in node.attr}
         plain = protos.NodeDef(op=_VARIABLE_READERS[node.op], attr=kept)
-        literal = self.literals[inputs[0]]
-        code = protos.TYPE_CODES[literal.dtype.name] if inputs[0].constant else literal.dtype
-        plain.attr["T" if plain.op == "Shape" else "Tparams"].type = code
+        plain.attr["T" if plain.op == "Shape" else "Tparams"].type = self._variable_types[variable]
         if plain.op == "GatherV2":
             axis = np.array(attribute(node, "batch_dims", 0), np.int32)
             inputs.append(Value.holding(f"{name}/axis", Weight.of(axis)))
@@ -274,8 +297,8 @@ class Importer:
         ]
         node = make_node(name, definition, inputs, outputs)
         for value, slot in zip(inputs, operator.inputs, strict=False):
-            if slot.by_reference and value in self._contents.values():
-                raise _changed_variable(node.label, value.name.removesuffix("/value:0"))
+            if slot.by_reference and value in self._contents:
+                raise _changed_variable(node.label, self._contents[value])
             if slot.by_reference and value in self.literals:
                 raise ModelError(
                     f"{node.label} changes its input {slot.argument!r}, but that is the constant "

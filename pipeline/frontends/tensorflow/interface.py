@@ -6,10 +6,11 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from graphkiln.pipeline.frontends.tensorflow import files, protos
+from graphkiln.pipeline.frontends.tensorflow.assets import require_assets
 from graphkiln.pipeline.frontends.tensorflow.dataflow import node_of
 from graphkiln.pipeline.frontends.tensorflow.grouping import group_leftovers
 from graphkiln.pipeline.frontends.tensorflow.importer import PLACEHOLDERS, Importer
-from graphkiln.pipeline.frontends.tensorflow.nodes import make_node
+from graphkiln.pipeline.frontends.tensorflow.nodes import data, make_node
 from graphkiln.pipeline.frontends.tensorflow.operators import load_tensorflow
 from graphkiln.pipeline.frontends.tensorflow.protos import TYPE_NAMES, Message, attribute, sizes_of
 from graphkiln.pipeline.frontends.tensorflow.ragged import leave_ragged_lists
@@ -40,6 +41,8 @@ _NO_RESULT = re.compile(
     r"|TensorList(Reserve|FromTensor|SetItem)"
     rf"|({'|'.join(INITIALISERS)}).*"
 )
+
+_Sizes = tuple[int | None, ...] | None
 
 
 @dataclass(frozen=True)
@@ -100,9 +103,8 @@ def _feed(importer: Importer, feeds: Mapping[str, str]) -> None:
     """Put inputs in place of tensors. Several may be one node's, such as an iterator's."""
     fed: dict[str, dict[int, Value]] = defaultdict(dict)
     for key, tensor in feeds.items():
-        node, _, position = tensor.partition(":")
         importer.inputs.append(Value(key))
-        fed[node][int(position) if position.isdecimal() else 0] = importer.inputs[-1]
+        fed[node_of(tensor)][_position(tensor)] = importer.inputs[-1]
     for node, values in fed.items():
         importer.top.bound[node] = Bound([values.get(n) for n in range(max(values) + 1)])
 
@@ -160,9 +162,11 @@ def _chosen(
 def _sinks(importer: Importer) -> list[str]:
     nodes = importer.top.flow.nodes
     read = {node_of(edge) for node in nodes.values() for edge in node.input}
-    sinks = [n for name, n in nodes.items() if name not in read and not _NO_RESULT.fullmatch(n.op)]
-    # A loop's unused results are sinks too, so they count only where nothing else does.
-    sinks = sinks or [n for name, n in nodes.items() if name not in read and n.op == "Exit"]
+    unread = [node for name, node in nodes.items() if name not in read]
+    sinks = [node for node in unread if not _NO_RESULT.fullmatch(node.op)]
+    # A loop's unused results and stray constants count only where nothing else does.
+    for op in ("Exit", "Const"):
+        sinks = sinks or [node for node in unread if node.op == op]
     importer.walk(importer.top, [node.name for node in sinks])
     names = []
     for node in sinks:
@@ -183,17 +187,19 @@ def _graph(importer: Importer, fetches: Mapping[str, str]) -> Graph:
     scope = importer.top
     importer.walk(scope, fetches.values())
     results = scope.values(fetches.values())
-    by_data = Graph([], results, [*scope.nodes])
-    edit.prune(by_data)
-    done = {value for node in by_data.nodes for value in node.results}
-    owed = [t for t in scope.after(fetches.values()) if t in importer.changes and t not in done]
-    outputs: list[Value] = []
     for name, value in zip(fetches, results, strict=True):
         if not _can_return(importer, value):
             raise ModelError(
                 f"The output {name!r} is a handle or a list, which only TensorFlow can hold.",
                 hint="Choose the output of a node that reads it.",
             )
+    results[0] = importer.delay(scope, results[0], data(scope.after(fetches.values())))
+    by_data = Graph([], results, [*scope.nodes])
+    edit.prune(by_data)
+    done = {value for node in by_data.nodes for value in node.results}
+    owed = [t for t in scope.after(fetches.values()) if t in importer.changes and t not in done]
+    outputs: list[Value] = []
+    for name, value in zip(fetches, results, strict=True):
         if value.constant and not owed:
             value = Value.holding(name, value.constant)
         elif owed or value in outputs or (value not in done and value.name != name):
@@ -206,6 +212,7 @@ def _graph(importer: Importer, fetches: Mapping[str, str]) -> Graph:
         outputs.append(value)
     graph = Graph([], outputs, scope.nodes)
     edit.prune(graph)
+    require_assets(graph)
     read = {v for inner in graph.all_graphs() for v in inner.outputs}
     read.update(value for node in graph.all_nodes() for value in node.inputs if value)
     for node in graph.all_nodes():
@@ -220,16 +227,14 @@ def _declare(
     """Give an input its declared type, and return that."""
     if served and value.name in served.inputs:
         info = served.inputs[value.name]
-        code, sizes = info.dtype, sizes_of(info.tensor_shape)
+        code, sizes = _fed_type(info, nodes.get(node_of(info.name)), meta)
     else:
         node = nodes.get(node_of(value.name))
         if node is None or node.op not in PLACEHOLDERS:
             raise ModelError(
                 f"A function of the model holds the Placeholder {value.name!r}.", AGAIN
             )
-        code, shape = attribute(node, "dtype", 0), attribute(node, "shape")
-        old = meta.graph_def.versions.producer <= _LAST_WITHOUT_SCALAR_INPUTS
-        sizes = None if shape is None or (old and not shape.dim) else sizes_of(shape)
+        code, sizes = attribute(node, "dtype", 0), _placeholder_sizes(node, meta)
         if served and TYPE_NAMES.get(code) != "resource":
             raise ModelError(
                 f"The outputs need the Placeholder {node.name!r}, which the signature lacks.",
@@ -245,3 +250,30 @@ def _declare(
     shape = sizes and tuple(f"{stem}_{n}" if size is None else size for n, size in enumerate(sizes))
     value.declared = declare(kind, shape)
     return Declared(value.name, kind, shape)
+
+
+def _fed_type(info: Message, node: Message | None, meta: Message) -> tuple[int, _Sizes]:
+    """Return a signature's type and sizes. TensorFlow ignores its sizes, so they may be absent."""
+    sizes = sizes_of(info.tensor_shape) if info.HasField("tensor_shape") else None
+    if node is None:
+        return info.dtype, sizes
+    if node.op in (*PLACEHOLDERS, "PlaceholderWithDefault"):
+        own = _placeholder_sizes(node, meta)
+    else:
+        shapes = attribute(node, "_output_shapes", [])[_position(info.name) :]
+        own = sizes_of(shapes[0]) if shapes else None
+    misfits = own is not None and (sizes is None or len(sizes) != len(own))
+    return info.dtype, own if misfits else sizes
+
+
+def _placeholder_sizes(node: Message, meta: Message) -> _Sizes:
+    shape = attribute(node, "shape")
+    old = meta.graph_def.versions.producer <= _LAST_WITHOUT_SCALAR_INPUTS
+    if shape is None or (old and not shape.dim):
+        shape = next(iter(attribute(node, "_output_shapes", [])), None)
+    return None if shape is None else sizes_of(shape)
+
+
+def _position(tensor: str) -> int:
+    position = tensor.partition(":")[2]
+    return int(position) if position.isdecimal() else 0

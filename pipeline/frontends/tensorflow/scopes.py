@@ -16,7 +16,7 @@ Tokens = tuple[Value, ...]
 
 @dataclass(frozen=True)
 class Bound:
-    """A node's outputs, and the tokens of the nodes with state that must have run before them."""
+    """A node's outputs, and the tokens and flags of the nodes that must have run before them."""
 
     outputs: Sequence[Value | None]  # None is never computed, as the dead side of a Switch.
     after: Tokens = ()

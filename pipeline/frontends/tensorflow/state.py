@@ -1,10 +1,12 @@
 """What TensorFlow would do on loading a model: restore its variables and fill its tables."""
 
 from functools import cached_property
+from itertools import zip_longest
 
 import numpy as np
 
 from graphkiln.pipeline.frontends.tensorflow import files, protos
+from graphkiln.pipeline.frontends.tensorflow.assets import require_assets
 from graphkiln.pipeline.frontends.tensorflow.checkpoint import Checkpoint
 from graphkiln.pipeline.frontends.tensorflow.dataflow import node_of
 from graphkiln.pipeline.frontends.tensorflow.export import write_function
@@ -14,6 +16,7 @@ from graphkiln.pipeline.frontends.tensorflow.protos import Message, attribute
 from graphkiln.pipeline.frontends.tensorflow.scopes import Bound, Scope
 from graphkiln.pipeline.graph import edit
 from graphkiln.pipeline.graph.model import Graph, Node, Value
+from graphkiln.pipeline.graph.randomness import draws
 from graphkiln.pipeline.graph.weights import Weight
 from graphkiln.pipeline.sources import Source
 from graphkiln.runtime.errors import ModelError
@@ -33,7 +36,7 @@ class LoadedState:
     def _loader(self) -> "_Loader":
         return _Loader(self._meta, self._source, self._store)
 
-    def variable(self, name: str) -> Literal | None:
+    def variable(self, name: str) -> Literal | Graph:
         return self._loader.variable(name)
 
     def prepare(self, resource: Node) -> None:
@@ -50,6 +53,7 @@ class LoadedState:
                 )
             return
         edit.prune(setup)
+        require_assets(setup)
         if needed := next((v for v in setup.outer_values() if not v.constant), None):
             raise ModelError(
                 f"Filling {resource.name!r} needs the input {needed.name!r}.",
@@ -71,12 +75,40 @@ class _Loader(Importer):
 
     def __init__(self, meta: Message, source: Source, store: Store) -> None:
         super().__init__(meta, source, store, self)
-        self._assigned: dict[str, Literal | None] = {}
+        self._is_frozen = source.format == files.FROZEN
+        self._assigned: dict[str, Value] = {}
         restoring = [meta.saver_def.restore_op_name] if files.has_variables(meta) else []
         self.walk(self.top, [*restoring, *_init_operators(meta)])
 
-    def variable(self, name: str) -> Literal | None:
-        return self._assigned.get(name)
+    def variable(self, name: str) -> Literal | Graph:
+        if name not in self._assigned:
+            raise self._unassigned(name)
+        if (value := self._assigned[name]) in self.literals:
+            return self.literals[value]
+        content = Graph([], [value], [*self.top.nodes])
+        edit.prune(content)
+        if any(not outer.constant for outer in content.outer_values()):
+            raise self._unassigned(name)
+        if node := next((n for n in content.all_nodes() if draws(n) or tokens(n.outputs)), None):
+            raise ModelError(
+                f"Loading the SavedModel sets the variable {name!r} from {node.label}, whose "
+                "result may differ each time.",
+                hint="Export it without a main_op that initialises the saved variables again.",
+            )
+        return content
+
+    def _unassigned(self, name: str) -> ModelError:
+        if self._is_frozen:
+            return ModelError(
+                f"The graph is not frozen: it reads the variable {name!r}, and holds no value "
+                "for it.",
+                files.FREEZE,
+            )
+        return ModelError(
+            f"The SavedModel reads the variable {name!r}, but loading it gives that no value of "
+            "numbers or strings.",
+            hint="Export it again with the variable saved, or with its initialiser in main_op.",
+        )
 
     def prepare(self, resource: Node) -> None:
         """Its own nodes are the preparation."""
@@ -86,21 +118,33 @@ class _Loader(Importer):
         return Checkpoint(self._source.files, self._store)
 
     def import_node(self, scope: Scope, node: Message) -> Bound:
-        if node.op in ("Variable", "VariableV2") and node.name not in self._assigned:
+        if node.op in ("Variable", "VariableV2"):
             self.variables[handle := Value(f"{node.name}:0")] = node.name
             return Bound([handle])
         if node.op == "RestoreV2":
-            keys = self.literals.get(scope.value(node.input[1]), protos.Tensor()).string_val
-            found = ((key.decode(), self._checkpoint.read(key.decode())) for key in keys)
-            return Bound([self._restored(scope, key, literal) for key, literal in found])
+            keys, parts = (self._texts(scope.value(edge)) for edge in node.input[1:3])
+            pairs = zip_longest(keys, parts[: len(keys)], fillvalue="")
+            return Bound([self._restored(scope, key, part) for key, part in pairs])
         if node.op in ("Assign", "AssignVariableOp"):
-            handle, value = scope.values(node.input)
-            name = self.variables.get(handle, node_of(node.input[0]))
-            self._assigned[name] = self.literals.get(value)
+            name, value = self._variable_of(scope, node), scope.value(node.input[1])
+            self._assigned[name] = value
+            self._constant_contents.pop(name, None)
+            if node.op == "Assign":  # Version 1 reads a variable by reading its node.
+                scope.bound[name] = Bound([value])
             return Bound([value], scope.after(node.input))
+        if node.op in ("IsVariableInitialized", "VarIsInitializedOp"):
+            answer = Weight.of(np.array(self._variable_of(scope, node) in self._assigned))
+            return Bound([self.literal(scope, self.name(node.name), answer)])
         return super().import_node(scope, node)
 
-    def _restored(self, scope: Scope, key: str, literal: Literal | None) -> Value:
+    def _variable_of(self, scope: Scope, node: Message) -> str:
+        return self.variables.get(scope.value(node.input[0]), node_of(node.input[0]))
+
+    def _texts(self, value: Value) -> list[str]:
+        return [text.decode() for text in self.literals.get(value, protos.Tensor()).string_val]
+
+    def _restored(self, scope: Scope, key: str, part: str) -> Value:
+        literal = self._checkpoint.read(key, part)
         return Value(key) if literal is None else self.literal(scope, self.name(key), literal)
 
 

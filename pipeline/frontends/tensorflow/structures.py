@@ -1,14 +1,15 @@
 """Imports control flow of either version as If, Case and While nodes with subgraphs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from graphkiln.pipeline.frontends.tensorflow import protos
-from graphkiln.pipeline.frontends.tensorflow.nodes import constant_way, make_node, tokens
+from graphkiln.pipeline.frontends.tensorflow.checks import make_flag, passed
+from graphkiln.pipeline.frontends.tensorflow.nodes import constant_way, data, make_node, tokens
 from graphkiln.pipeline.frontends.tensorflow.protos import REFERENCE, TYPE_NAMES, Message, attribute
 from graphkiln.pipeline.frontends.tensorflow.scopes import Bound, Scope, Tokens, joined
 from graphkiln.pipeline.frontends.tensorflow.tensors import AGAIN, declare
@@ -118,6 +119,22 @@ def raise_loop(importer: "Importer", scope: Scope, leaving: Message) -> Bound:
     return scope.bound[leaving.name]
 
 
+@dataclass
+class _Subgraph:
+    """A part as it has been imported, before the checks in it are given a way out."""
+
+    scope: Scope
+    inputs: list[Value]
+    outputs: list[Value]
+    flags: list[Value]
+    tokens: list[Value]
+
+    def finish(self) -> Graph:
+        graph = Graph(self.inputs, self.outputs + self.tokens, self.scope.nodes)
+        edit.prune(graph)
+        return graph
+
+
 class _Structure:
     def __init__(
         self, importer: "Importer", scope: Scope, name: str, types: Sequence[int], after: Tokens
@@ -136,26 +153,35 @@ class _Structure:
         if (way := constant_way(selector, len(branches), is_case)) is not None:
             result = branches[way](self._scope, [])
             return replace(result, after=joined([self._after, result.after]))
-        graphs = {
-            f"branch{n}": self._graph(part, [], len(self._kinds)) for n, part in enumerate(branches)
-        }
-        outputs = self._values(self._name)
+        parts = [self._import(part, [], len(self._kinds)) for part in branches]
+        outputs, flags = self._values(self._name), self._flags(parts)
         definition = protos.NodeDef(op="Case" if is_case else "If")
-        definition.attr["_output_shapes"].list.shape.extend(shapes)
-        node = make_node(self._name, definition, [selector], outputs, **graphs)
-        return Bound(outputs, self._add(node))
+        declared = definition.attr["_output_shapes"].list.shape
+        declared.extend(shapes)
+        if flags:
+            for _ in outputs[len(shapes) :]:
+                declared.add(unknown_rank=True)
+            declared.add()
+            for part in parts:
+                part.outputs.append(self._importer.join(part.scope, part.flags))
+        graphs = {f"branch{n}": part.finish() for n, part in enumerate(parts)}
+        node = make_node(self._name, definition, [selector], outputs + flags, **graphs)
+        return Bound(outputs, (*self._add(node), *flags))
 
     def repeat(self, initial: Sequence[Value], condition: Part, body: Part) -> Bound:
         """What the body never changes is read from outside: weights and handles, above all."""
         if len(initial) != len(self._kinds):
             raise self._misfit()
-        graphs = {}
+        parts = {}
         for key, part, count in ("cond", condition, 1), ("body", body, len(initial)):
             pairs = zip(initial, self._values(f"{self._name}/{key}/input"), strict=True)
             state = [value if value in self._importer.variables else own for value, own in pairs]
-            graphs[key] = self._graph(part, state, count)
+            parts[key] = self._import(part, state, count)
+        if flags := self._flags([*parts.values()]):
+            self._carry_flag(parts["cond"], parts["body"])
+        graphs = {key: part.finish() for key, part in parts.items()}
         given, made = graphs["body"].inputs, graphs["body"].outputs
-        fixed = {n for n, value in enumerate(given) if made[n] is value}
+        fixed = {n for n, value in enumerate(given[: len(initial)]) if made[n] is value}
         for graph in graphs.values():
             replacements = {graph.inputs[n]: initial[n] for n in fixed}
             edit.replace_reads(Node("", [], [], {"graph": graph}), replacements)
@@ -163,22 +189,37 @@ class _Structure:
         graphs["body"].outputs = _without(graphs["body"].outputs, fixed)
         outputs = [initial[n] if n in fixed else v for n, v in enumerate(self._values(self._name))]
         first, last = _without(initial, fixed), _without(outputs, fixed)
-        node = make_node(self._name, protos.NodeDef(op="While"), first, last, **graphs)
-        return Bound(outputs, self._add(node))
+        first += [passed() for _ in flags]
+        node = make_node(self._name, protos.NodeDef(op="While"), first, last + flags, **graphs)
+        return Bound(outputs, (*self._add(node), *flags))
+
+    def _flags(self, parts: Sequence[_Subgraph]) -> list[Value]:
+        """Return the flag that stands for the checks in these parts, if they hold any."""
+        return [make_flag(self._name)] if any(part.flags for part in parts) else []
+
+    def _carry_flag(self, condition: _Subgraph, body: _Subgraph) -> None:
+        """Give a loop one more variable, which says that the checks so far have passed."""
+        importer = self._importer
+        condition.inputs.append(make_flag(f"{self._name}/cond"))
+        condition.outputs[0] = importer.delay(
+            condition.scope, condition.outputs[0], condition.flags
+        )
+        body.inputs.append(make_flag(f"{self._name}/body"))
+        body.outputs.append(importer.join(body.scope, [body.inputs[-1], *body.flags]))
 
     def _values(self, name: str) -> list[Value]:
         return [Value(f"{name}:{n}", declared=declare(kind)) for n, kind in enumerate(self._kinds)]
 
-    def _graph(self, part: Part, inputs: list[Value], output_count: int) -> Graph:
+    def _import(self, part: Part, inputs: list[Value], output_count: int) -> _Subgraph:
         inner = self._scope.inner()
         result = part(inner, inputs)
         outputs = [value for value in result.outputs if value is not None]
         if len(outputs) != output_count:
             raise self._misfit()
-        own = {value for node in inner.nodes for value in node.results} & self._importer.changes
-        graph = Graph(inputs, outputs + [t for t in result.after if t in own], inner.nodes)
-        edit.prune(graph)
-        return graph
+        made = {value for node in inner.nodes for value in node.results}
+        own = [value for value in result.after if value in made]
+        changes = [token for token in own if token in self._importer.changes]
+        return _Subgraph(inner, inputs, outputs, data(own), changes)
 
     def _add(self, node: Node) -> Tokens:
         inside = [t for inner in Graph([], [], [node]).all_nodes() for t in tokens(inner.outputs)]

@@ -2,6 +2,7 @@
 
 from graphkiln.pipeline.frontends.tensorflow.translate import (  # noqa: F401  (they register)
     arrays,
+    checks,
     control,
     lists,
     maths,

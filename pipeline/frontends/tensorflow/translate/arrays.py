@@ -19,8 +19,8 @@ from graphkiln.pipeline.graph.model import Value
 _INT32 = TYPE_CODES["int32"]
 
 
-@translation("Identity", "EnsureShape")
-def identity(b: Builder, x: Value, *, shape: object = None) -> Value:
+@translation("Identity")
+def identity(b: Builder, x: Value) -> Value:
     return x
 
 
