@@ -2,14 +2,21 @@
 
 Pointwise nodes on one value and scalar constants are multiplied out to a polynomial in that value
 and one nonlinear function. The order of the factors, and Mul against Div, then no longer matter.
+
+Multiplying out moves roundings. That is harmless within a smooth activation, which no two runtimes
+round alike. Elsewhere a Floor would show it, so an epilogue takes only what it rounds as the nodes
+do: one factor and then one shift, and no division but by a power of two.
 """
 
 import math
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from graphkiln.pipeline.codegen.packing.epilogue import Activation, Epilogue
-from graphkiln.pipeline.fusion.rule import LARGE_SHIFT, data_readers, scalar_constant
+from graphkiln.pipeline.fusion.exactness import is_power_of_two
+from graphkiln.pipeline.fusion.rule import data_readers, scalar_constant
 from graphkiln.pipeline.graph.model import Node, Value
 
 _MOST_NODES = 12  # The tanh form of GELU takes nine.
@@ -35,6 +42,7 @@ _GELU_ARGUMENTS = {
     "Erf": (Activation.GELU, (0, math.sqrt(0.5), 0, 0)),
     "Tanh": (Activation.GELU_TANH, (0, _ROOT, 0, 0.044715 * _ROOT)),
 }
+_SMOOTH = (Activation.GELU, Activation.GELU_TANH, Activation.SILU)
 _NAMED = {
     "Relu": Activation.RELU,
     "Clip": Activation.CLIP,
@@ -50,15 +58,41 @@ def match_activation(x: Value) -> tuple[list[Node], Epilogue] | None:
     """Return the longest run of nodes that are an epilogue of `x` and that alone need it."""
     known: dict[Value, _Polynomial] = {x: {_X: 1.0}}
     covers: list[Node] = []
-    best = None
+    best, ending = None, 0  # The nodes from `ending` on follow the activation.
     while len(covers) < _MOST_NODES and (step := _next_node(x, known, covers)):
         node, known[node.output] = step
         covers.append(node)
+        epilogue = _as_epilogue(known[node.output])
+        if epilogue and _is_whole_activation(epilogue, covers):
+            ending = len(covers)
         inner = [value for value in known if value is not node.output]
-        if not any(v.is_output or set(data_readers(v)) - set(covers) for v in inner):
-            epilogue = _as_epilogue(known[node.output])
-            best = (list(covers), epilogue) if epilogue else best
+        closed = not any(v.is_output or set(data_readers(v)) - set(covers) for v in inner)
+        if epilogue and closed and _rounds_as_epilogue(covers[ending:]):
+            best = list(covers), epilogue
     return best
+
+
+def _is_whole_activation(epilogue: Epilogue, nodes: list[Node]) -> bool:
+    """Tell whether the nodes spell an activation, with neither a factor nor a shift after it."""
+    if epilogue.scale or epilogue.activation == Activation.IDENTITY:
+        return False
+    if epilogue.activation in (Activation.HARD_SIGMOID, Activation.HARD_SWISH):
+        # With these numbers, which are MobileNet's, the corners stay exactly where they are.
+        usual = np.float32(epilogue.alpha) == np.float32(1 / 6) and epilogue.beta == 0.5
+        return usual or [node.op for node in nodes] in (["HardSigmoid"], ["HardSigmoid", "Mul"])
+    return len(nodes) == 1 or epilogue.activation in _SMOOTH
+
+
+def _rounds_as_epilogue(nodes: list[Node]) -> bool:
+    """Tell whether nodes round at most for one factor, and then for one shift."""
+    roundings = []
+    for node in nodes:
+        numbers = [n for value in node.reads if (n := scalar_constant(value)) is not None]
+        if not numbers:
+            return False
+        if not (node.op in ("Mul", "Div") and is_power_of_two(numbers)):
+            roundings.append("Add" if node.op == "Sub" else node.op)
+    return roundings in ([], ["Mul"], ["Add"], ["Mul", "Add"])
 
 
 def _next_node(
@@ -115,14 +149,10 @@ def _evaluate(node: Node, operands: list[_Polynomial]) -> _Polynomial | None:
 
 
 def _add(a: _Polynomial, b: _Polynomial, sign: int) -> _Polynomial | None:
-    if (a.keys() & b.keys()) - {_ONE}:  # Merging like terms could hide infinity minus infinity.
+    if a.keys() & b.keys():  # Merging like terms could hide a rounding, or infinity less itself.
         return None
-    shifts = [abs(side[_ONE]) for side in (a, b) if _ONE in side]
-    factors = [abs(factor) for term, factor in (a | b).items() if term != _ONE]
-    if len(shifts) == 2 and max(shifts) >= LARGE_SHIFT * min(factors, default=math.inf):
-        return None
-    total = {term: a.get(term, 0) + sign * b.get(term, 0) for term in a | b}
-    return {term: factor for term, factor in total.items() if factor}
+    total = a | {term: sign * factor for term, factor in b.items()}
+    return total if all(total.values()) else None  # Adding 0 drops the sign of a zero.
 
 
 def _multiply(a: _Polynomial, b: _Polynomial) -> _Polynomial | None:
@@ -176,7 +206,7 @@ def _as_epilogue(polynomial: _Polynomial) -> Epilogue | None:
         epilogue, scale = _gelu(*next(term for term in terms if term != _X)), 2 * factors[0]
     else:
         return None
-    if epilogue is None or (math.isclose(scale, 1, rel_tol=1e-7) and not shift):
+    if epilogue is None or (np.float32(scale) == 1 and not shift):
         return epilogue
     return replace(epilogue, scale=scale, shift=shift)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from graphkiln.pipeline.codegen.ir import Invalid
-from graphkiln.pipeline.fusion.rule import Fuse, Refuse, Rule
+from graphkiln.pipeline.fusion.rule import Fuse, Refuse, Rule, is_op
 from graphkiln.pipeline.graph import dims, edit
 from graphkiln.pipeline.graph.model import OWN_DOMAIN, Graph, Node, Value
 from graphkiln.pipeline.preprocess.inference import try_lowering
@@ -15,7 +15,7 @@ def apply_rules(graph: Graph, rules: Sequence[Rule]) -> list[Fusion]:
     log: list[Fusion] = []
     for rule in sorted(rules, key=lambda rule: (rule.order, rule.name)):
         editor = _Editor(graph)
-        for node in [n for n in graph.nodes if n.op in rule.roots and n.engine == "native"]:
+        for node in [n for n in graph.nodes if is_op(n, *rule.roots)]:
             decision = rule.decide(node) if rule.decide and node not in editor.removed else None
             outcome = editor.fuse(decision) if isinstance(decision, Fuse) else decision
             if isinstance(outcome, Refuse):

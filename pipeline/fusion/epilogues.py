@@ -57,7 +57,7 @@ def is_per_channel(term: Value, result: Value, channel_axis: int) -> bool:
 
 def _biased_gelu(value: Value) -> Tail | None:
     """ONNX Runtime's optimiser joins a bias and a GELU in one node."""
-    node = only_reader(value, *_BIASED_GELUS)
+    node = only_reader(value, *(f"com.microsoft.{op}" for op in _BIASED_GELUS))
     bias = node.optional_input(1) if node else None
     if node is None or bias is None or bias is value or node.input(0) is not value:
         return None

@@ -8,6 +8,7 @@ import numpy as np
 from graphkiln.pipeline.codegen.packing.epilogue import Activation, Epilogue
 from graphkiln.pipeline.codegen.packing.integer_gemm import Codes
 from graphkiln.pipeline.fusion.epilogues import Tail
+from graphkiln.pipeline.fusion.exactness import is_power_of_two, is_round
 from graphkiln.pipeline.fusion.rule import Refuse, only_reader, scalar_constant
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
@@ -51,6 +52,8 @@ def match_requantisation(tail: Tail) -> Requantisation | None:
     step, zero = scalar_constant(node.input(1)), scalar_constant(given) if given else 0
     if step is None or zero is None or not 1e-20 < step < 1e20 or node.attributes.get("precision"):
         return None
+    if is_round(step) and not is_power_of_two(step):
+        return None  # Results fall on ties, which the rounded reciprocal would break at random.
     codes = Codes.of(node.output.dtype is INT8, int(zero))
     with np.errstate(over="ignore"):
         steps = np.rint(np.array(bounds, np.float32) / np.float32(step))

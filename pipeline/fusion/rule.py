@@ -35,6 +35,9 @@ class Refuse:
     reason: str
 
 
+# ONNX Runtime has these under ONNX's names, with the same meaning and more types.
+_ALIASES = {f"com.microsoft.{op}": op for op in ("QuantizeLinear", "DequantizeLinear")}
+
 Decide = Callable[[Node], Fuse | Refuse | None]
 D = TypeVar("D", bound=Decide)
 
@@ -60,6 +63,7 @@ RULES = {
 def fusion(*, root: str | Sequence[str], order: int = 0) -> Callable[[D], D]:
     """Register a rule under its function's name, to be tried on each native node of these ops.
 
+    An op outside ONNX's own domain is named with its domain, as in `com.microsoft.FastGelu`.
     Each rule sees the whole graph in turn, those of lower `order` first.
     """
 
@@ -72,21 +76,28 @@ def fusion(*, root: str | Sequence[str], order: int = 0) -> Callable[[D], D]:
     return register
 
 
+def is_op(node: Node, *ops: str) -> bool:
+    """Tell whether a node is native and of one of these ops, as `Add` or `com.example.Add`."""
+    name = f"{node.domain}.{node.op}" if node.domain else node.op
+    return node.engine == "native" and _ALIASES.get(name, name) in ops
+
+
 def producer(value: Value | None, *ops: str) -> Node | None:
     """Return the native node that makes a value, if it is of one of these ops."""
     node = value.producer if value else None
-    return node if node and node.op in ops and node.engine == "native" else None
+    return node if node and is_op(node, *ops) else None
 
 
 def only_reader(value: Value, *ops: str) -> Node | None:
     """Return the native node that alone reads a value, if it is of one of these ops."""
     node = data_readers(value)[0] if has_one_reader(value) else None
-    return node if node and node.op in ops and node.engine == "native" else None
+    return node if node and is_op(node, *ops) else None
 
 
 def data_readers(value: Value) -> list[Node]:
     """Return the distinct nodes that read a value's elements; Shape and Size need none of them."""
-    return [node for node in dict.fromkeys(value.readers) if node.op not in ("Shape", "Size")]
+    readers = dict.fromkeys(value.readers)
+    return [node for node in readers if node.domain or node.op not in ("Shape", "Size")]
 
 
 def has_one_reader(value: Value) -> bool:

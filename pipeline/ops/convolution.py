@@ -168,8 +168,9 @@ def _fold(
             shift, mean, variance = next(vectors), next(vectors), next(vectors)
             factor = term / ir.sqrt(variance + next(remaining))
             bias = (bias - mean) * factor + shift
-        else:
-            factor = term if op == "Mul" else 1 / term
-            bias = bias * factor
+        elif op == "Mul":
+            factor, bias = term, bias * term
+        else:  # Over zeros the bias is the whole result, so it is truly divided.
+            factor, bias = 1 / term, bias / term
         scales = scales * factor if scales else factor
     return replace(filters, scales=scales, bias=as_weight(bias))

@@ -40,10 +40,13 @@ KILN_INLINE void activate_as(kiln_activation activation, const kiln_epilogue *ep
     float alpha = epilogue->alpha, beta = epilogue->beta;
     /* Adding -0 changes nothing, not even the sign of a zero. */
     float scale = epilogue->scale != 0 ? epilogue->scale : 1.0f;
-    float shift = epilogue->scale != 0 ? epilogue->shift : -0.0f;
+    float shift = epilogue->shift != 0 ? epilogue->shift : -0.0f;
     for (int64_t row = 0; row < rows; row++, block += stride) {
-        _Pragma("nounroll") for (float *x = block; x < block + columns; x += WIDE_LANES)
-            wide_store(x, activated(wide_load(x), activation, alpha, beta) * scale + shift);
+        _Pragma("nounroll") for (float *x = block; x < block + columns; x += WIDE_LANES) {
+            /* Two statements round twice, as the model's two nodes do. */
+            wide scaled = activated(wide_load(x), activation, alpha, beta) * scale;
+            wide_store(x, scaled + shift);
+        }
     }
 }
 

@@ -10,6 +10,7 @@ from graphkiln.pipeline.fusion.rule import (
     data_readers,
     fusion,
     has_one_reader,
+    is_op,
     only_reader,
     producer,
     scalar_constant,
@@ -96,7 +97,7 @@ def _path_to_product(weights: Value) -> list[Node] | None:
     """Return the nodes that lead from a Softmax to the MatMul that it weighs the values with."""
     path: list[Node] = []
     for where in data_readers(weights):
-        test = producer(where.inputs[0], "IsNaN") if where.op == "Where" else None
+        test = producer(where.inputs[0], "IsNaN") if is_op(where, "Where") else None
         zero = test and test.inputs[0] is weights and scalar_constant(where.inputs[1]) == 0
         if test and zero and where.inputs[2] is weights and where.output.shape == weights.shape:
             path, weights = [test, where], where.output
@@ -105,7 +106,7 @@ def _path_to_product(weights: Value) -> list[Node] | None:
         if view.output.shape[-1:] != weights.shape[-1:]:
             break
         path, weights = [*path, view], view.output
-    products = [n for n in data_readers(weights) if n.op == "MatMul" and n.inputs[0] is weights]
+    products = [n for n in data_readers(weights) if is_op(n, "MatMul") and n.inputs[0] is weights]
     return [*path, products[0]] if products else None
 
 

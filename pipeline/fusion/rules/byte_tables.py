@@ -5,14 +5,17 @@ import numpy as np
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir.trace import tracing
 from graphkiln.pipeline.fusion.quantised import BYTES
-from graphkiln.pipeline.fusion.rule import Fuse, data_readers, fusion
+from graphkiln.pipeline.fusion.rule import Fuse, data_readers, fusion, is_op
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.ops.lower import lower_graph
 
-_FROM_BYTES = ("DequantizeLinear", "QLinearSigmoid", "QLinearLeakyRelu", "QLinearAdd", "QLinearMul")
+_FROM_BYTES = (
+    "DequantizeLinear",
+    *(f"com.microsoft.QLinear{op}" for op in ("Sigmoid", "LeakyRelu", "Add", "Mul")),
+)
 _COSTLY = (
     *("Sigmoid", "Tanh", "Erf", "Exp", "Log", "Sqrt", "Gelu", "Elu", "Selu", "Celu", "Mish"),
-    *("Softplus", "HardSigmoid", "HardSwish", "QLinearSigmoid"),
+    *("Softplus", "HardSigmoid", "HardSwish", "com.microsoft.Gelu", "com.microsoft.QLinearSigmoid"),
 )
 _CHEAP = ("QuantizeLinear", "Add", "Sub", "Mul", "Div", "Neg", "Abs", "Relu", "LeakyRelu", "Clip")
 _MOST_NODES = 32  # GELU, with a pair of conversions after each of its operators, takes 15.
@@ -23,7 +26,7 @@ def byte_table(first: Node) -> Fuse | None:
     """Replace a quantised activation function, however it is spelled, by a table."""
     source = first.input(0)
     covers = _longest_function(source) if source.dtype in BYTES else []
-    if not any(node.op in _COSTLY for node in covers):
+    if not any(is_op(node, *_COSTLY) for node in covers):
         return None
     result = covers[-1].output
     assert source.dtype
@@ -53,7 +56,7 @@ def _longest_function(source: Value) -> list[Node]:
 
 def _next_node(known: list[Value]) -> Node | None:
     for node in (reader for value in known for reader in value.readers):
-        if node.engine != "native" or node.op not in (*_FROM_BYTES, *_COSTLY, *_CHEAP):
+        if not is_op(node, *_FROM_BYTES, *_COSTLY, *_CHEAP):
             continue
         on_integers = node.op in _CHEAP and node.input(0).dtype in BYTES  # These can fail.
         scalars = all(v in known or (v.constant and v.constant.size == 1) for v in node.reads)

@@ -5,19 +5,21 @@ from typing import Any
 import numpy as np
 
 from graphkiln.pipeline.fusion.epilogues import is_per_channel, match_tail
+from graphkiln.pipeline.fusion.exactness import is_power_of_two, may_sum_exactly
 from graphkiln.pipeline.fusion.rule import (
     Fuse,
     Refuse,
     data_readers,
     fusion,
     is_large_shift,
+    is_op,
     only_reader,
     producer,
 )
 from graphkiln.pipeline.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8
 from graphkiln.pipeline.graph.model import Node, Value
 
-_ROOTS = ("Conv", "ConvTranspose", "FusedConv")
+_ROOTS = ("Conv", "ConvTranspose", "graphkiln.FusedConv")
 _AFFINE = ("Add", "Sub", "Mul", "Div", "BatchNormalization")
 _MOST_GAIN = 1e12  # Of the factors folded together. Weights that overflow would sum to NaN.
 _EPSILON = 1e-5  # BatchNormalization's default.
@@ -73,20 +75,21 @@ def affine_into_convolution(conv: Node) -> Fuse | Refuse | None:
     """Fold BatchNormalization, scales and biases into a convolution's weights."""
     if conv.output.dtype is not FLOAT32:
         return None
+    inputs, attributes = fused_form(conv)
+    constant = all(value.is_weight for value in inputs[WEIGHTS:RESIDUAL] if value)
+    exact = constant and may_sum_exactly(inputs[WEIGHTS], inputs[SCALES])
     covers, terms, gain = [conv], [], 1.0
     while (node := only_reader(covers[-1].output, *_AFFINE)) and (
         found := _affine_terms(node, covers[-1].output)
     ):
         gain *= _gain(node, found)
-        rounds = node.op in ("Add", "Sub") and any(map(is_large_shift, found))
-        if rounds or not gain < _MOST_GAIN:
+        if _shows_if_folded(node, found[0], exact) or not gain < _MOST_GAIN:
             break
         covers.append(node)
         terms += found
     if not terms:
         return _refuse_shared(conv.output, "BatchNormalization")
-    inputs, attributes = fused_form(conv)
-    if not all(value.is_weight for value in inputs[WEIGHTS:RESIDUAL] if value):
+    if not constant:
         return Refuse("the weights are not constant")
     norms = [node for node in covers if node.op == "BatchNormalization"]
     attributes["folds"] = [node.op for node in covers[1:]]
@@ -117,7 +120,7 @@ def fused_form(conv: Node) -> tuple[list[Value | None], dict[str, Any]]:
 
 def _refuse_shared(value: Value, op: str) -> Refuse | None:
     readers = data_readers(value)
-    if any(node.op == op for node in readers) and (readers[1:] or value.is_output):
+    if any(is_op(node, op) for node in readers) and (readers[1:] or value.is_output):
         return Refuse(f"the value before {op} is needed elsewhere")
     return None
 
@@ -154,6 +157,15 @@ def _affine_terms(node: Node, x: Value) -> list[Value]:
     if not fits or (node.op not in ("Add", "Mul") and node.input(0) is not x):
         return []
     return terms if all(np.isfinite(weight.array()).all() for weight in weights) else []
+
+
+def _shows_if_folded(node: Node, term: Value, sums_are_exact: bool) -> bool:
+    """Tell whether a model could notice that a node was folded into the weights or the bias."""
+    if node.op in ("Add", "Sub"):
+        return is_large_shift(term)
+    assert term.constant
+    rounds = node.op == "BatchNormalization" or not is_power_of_two(term.constant.array())
+    return rounds and sums_are_exact
 
 
 def _gain(node: Node, terms: list[Value]) -> float:

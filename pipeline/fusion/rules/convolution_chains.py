@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass
 
 from graphkiln.pipeline.codegen.packing.winograd import FEW_CHANNELS
-from graphkiln.pipeline.fusion.rule import Fuse, Refuse, data_readers, fusion
+from graphkiln.pipeline.fusion.rule import Fuse, Refuse, data_readers, fusion, is_op
 from graphkiln.pipeline.fusion.rules.convolution import INPUT, RESIDUAL, WEIGHTS, fused_form
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dtypes import FLOAT32
 from graphkiln.pipeline.graph.model import Node, Value
 from graphkiln.pipeline.ops.convolution_kernels import likely_side
 
-_ROOTS = ("Conv", "FusedConv")
+_ROOTS = ("Conv", "graphkiln.FusedConv")
 _MOST_LAYERS = 6  # As in kernels/chain.h.
 # From profiles of MobileNetV2 and PP-OCR on Zen 3, whose second-level cache has 512 KB.
 _LEAST_IMAGE_FLOATS = 256 * 1024  # A smaller one gains nothing.
@@ -93,7 +93,7 @@ def _follow(conv: Node) -> list[_Layer]:
 
 def _light_layer(node: Node, first: bool = False) -> _Layer | None:
     """Describe a convolution on which neither Winograd's nor Strassen's method would gain much."""
-    if node.op not in _ROOTS or node.engine != "native" or node.attributes.get("transposed"):
+    if not is_op(node, *_ROOTS) or node.attributes.get("transposed"):
         return None
     y, shape = node.output, dims.static(node.input(WEIGHTS).shape)
     if y.dtype is not FLOAT32 or y.rank != 4 or not (shape and all(shape)):

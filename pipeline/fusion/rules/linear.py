@@ -5,19 +5,29 @@ from typing import Any
 
 from graphkiln.pipeline.codegen.packing.epilogue import Activation, Epilogue
 from graphkiln.pipeline.fusion.epilogues import RESHAPES, is_per_channel, match_tail
+from graphkiln.pipeline.fusion.exactness import is_power_of_two, may_sum_exactly
 from graphkiln.pipeline.fusion.matrices import StoredMatrix, stored_matrix
 from graphkiln.pipeline.fusion.quantised import (
     is_scalar,
     match_requantisation,
     refuse_integer_product,
 )
-from graphkiln.pipeline.fusion.rule import Fuse, Refuse, data_readers, fusion, only_reader, producer
+from graphkiln.pipeline.fusion.rule import (
+    Fuse,
+    Refuse,
+    data_readers,
+    fusion,
+    is_op,
+    only_reader,
+    producer,
+)
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import FLOAT32
 from graphkiln.pipeline.graph.model import Node, Value
 from graphkiln.pipeline.ops.matmul import is_tiny
 
+_LINEAR = "graphkiln.Linear"
 _LEADING_INPUTS = 4  # Of Linear, before those of its parts.
 _PART_ATTRIBUTES = ("transposed", "alphas", "betas", "shapes")
 
@@ -115,8 +125,7 @@ def _with_tail(product: _Product) -> Fuse:
     tail = match_tail(result, -1, bias=not product.bias, residual=not product.residual)
     residual, epilogue = product.residual or tail.residual, tail.epilogue
     alpha, beta = product.alpha, product.beta
-    plain_factor = epilogue.activation == Activation.IDENTITY and not epilogue.shift
-    if plain_factor and epilogue.scale and not residual:  # So that it can merge with its siblings.
+    if not residual and _is_movable_factor(epilogue, matrix):  # It can then merge with siblings.
         alpha, beta, epilogue = alpha * epilogue.scale, beta * epilogue.scale, Epilogue()
     x, covers, codes = product.x, [*product.covers, *tail.covers], ()
     if product.integer and not residual and (rounding := match_requantisation(tail)):
@@ -142,10 +151,16 @@ def _with_tail(product: _Product) -> Fuse:
     return Fuse("Linear", covers, inputs, attributes)
 
 
+def _is_movable_factor(epilogue: Epilogue, matrix: StoredMatrix) -> bool:
+    if epilogue.activation != Activation.IDENTITY or epilogue.shift or not epilogue.scale:
+        return False
+    return is_power_of_two(epilogue.scale) or not may_sum_exactly(matrix.weights, matrix.scales)
+
+
 def _batch_size(value: Value) -> Dim:
     """Return the first size of an input that a value comes from."""
     while node := value.producer:
-        if node.op == "Linear" and node.engine == "native":
+        if is_op(node, _LINEAR):
             batch: Dim = node.attributes["batch"]
             return batch
         varying = [v for v in node.reads if v.constant is None and v.derived_from is None]
@@ -155,14 +170,12 @@ def _batch_size(value: Value) -> Dim:
     return value.shape[0] if value.rank > 1 else 0
 
 
-@fusion(root="Linear", order=30)
+@fusion(root=_LINEAR, order=30)
 def merged_linears(node: Node) -> Fuse | None:
     """Make one product of those that share a left operand, such as queries, keys and values."""
     kind = _kind(node)
     readers = data_readers(node.input(0))
-    siblings = [
-        n for n in readers if (n.op, n.domain) == (node.op, node.domain) and _kind(n) == kind
-    ]
+    siblings = [n for n in readers if is_op(n, _LINEAR) and _kind(n) == kind]
     if kind is None or len(siblings) < 2:
         return None
     inputs = [*node.inputs[:_LEADING_INPUTS]]
@@ -193,7 +206,7 @@ def tied_embedding(gather: Node) -> Fuse | None:
     matrix = stored_matrix(table, transposed=True)
     for reader in data_readers(matrix.weights):
         attributes = reader.attributes
-        if reader.op == "Linear" and reader.engine == "native" and not attributes["integer"]:
+        if is_op(reader, _LINEAR) and not attributes["integer"]:
             alike = attributes["transposed"] == [matrix.transposed]
             if alike and reader.inputs[_LEADING_INPUTS] is matrix.weights:
                 inputs = [matrix.weights, matrix.scales, gather.input(1)]

@@ -1,6 +1,5 @@
 import numpy as np
 import onnx
-import onnxruntime_extensions
 import pytest
 
 import graphkiln
@@ -101,6 +100,7 @@ def test_a_map_can_be_an_input():
 
 
 def test_a_custom_operator_runs_from_the_library_that_is_named():
+    onnxruntime_extensions = pytest.importorskip("onnxruntime_extensions")
     model = parse(
         """g (float[4] x) => (float[4] y) {
             t = Tanh (x)

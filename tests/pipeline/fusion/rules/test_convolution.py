@@ -125,7 +125,7 @@ def test_other_padding_stays_apart(pad, attribute):
     [
         "v = Cast<to=1>(half) \n c = Conv(x, v)",
         "v = DequantizeLinear<axis=0>(bytes, positive) \n c = Conv(x, v)",
-        "v = DequantizeLinear(byte_point, 0.25) \n c = Conv(x, v)",
+        "v = DequantizeLinear(byte_point, 0.3) \n c = Conv(x, v)",
         "v = DequantizeLinear(bytes, positive) \n c = ConvTranspose<strides=[2, 2]>(x, v)",
     ],
 )
