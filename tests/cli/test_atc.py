@@ -87,7 +87,8 @@ def test_flags_override_raw_options_whose_unknown_keys_fail_unless_ignored():
         ("--framework=1", "Export ONNX"),
         ("--framework=3", "format is onnx, not tensorflow"),
         ("--framework=", "E10007: --framework is required"),
-        ("--input_shap=x:1,8", "Did you mean '--input_shape'?"),
+        ("--input_shope=x:1,8", "Did you mean '--input_shape'?"),
+        ("--input_shap=x:1,8", "Write one of: --input_shape, --input_shape_range"),
         ("--input_shape=z:1,8", "E10016"),
         ("--input_shape=p:1,8", "E10017"),
         ("--input_shape=x:8", "E10049"),
@@ -101,6 +102,20 @@ def test_a_bad_command_line_is_refused_in_atc_s_terms(flag, message):
     assert files_here() == ["m.onnx"]
 
 
+def test_a_flag_may_be_cut_short_while_it_is_unique():
+    command("atc", "--frame=5", "-model", "m.onnx", "--output=net", "--out_node=p", "--verif=false")
+    assert list(graphkiln.load("net.kiln").run({"x": normal(1, 8)})) == ["p"]
+
+
+def test_what_has_no_effect_in_a_switch_file_or_a_mixlist_is_noted():
+    Path("switch.json").write_text('{"Priority": {"GraphFusion": {"Top": {}}}}')
+    Path("mix.json").write_text('{"gray-list": {"to-remove": ["Relu"]}}')
+    files = "--fusion_switch_file=switch.json", "--modify_mixlist=mix.json"
+    notes = " ".join(command(*BUILD, *files, "--precision_mode=allow_mix_precision").err.split())
+    assert "Priority has no effect" in notes
+    assert "taking Relu off the gray list has no effect" in notes
+
+
 def test_each_single_op_becomes_a_model():
     def tensor(*shape, kind="float", layout="ND", **more):
         return {"format": layout, "type": kind, "shape": shape, **more}
@@ -110,6 +125,7 @@ def test_each_single_op_becomes_a_model():
 
     ints = tensor(3, 3, kind="int32")
     ops = [
+        {"compile_flag": 1},
         {"op": "Add", "input_desc": [ints, ints], "output_desc": [ints]},
         {
             "op": "MatMulV2",
@@ -133,7 +149,8 @@ def test_each_single_op_becomes_a_model():
         },
     ]
     Path("ops.json").write_text(json.dumps(ops))
-    command("atc", "--singleop=ops.json", "--output=out", "--soc_version=Ascend310")
+    notes = command("atc", "--singleop=ops.json", "--output=out", "--soc_version=Ascend310").err
+    assert notes.count("compile_flag") == 1
     assert Path("out/0_Add_3_2_3_3_3_2_3_3_3_2_3_3.kiln").exists()
     a, b, image = normal(4, 5), normal(2, 5), normal(1, 4, 4, 1)
     product = graphkiln.load("out/product.kiln").run({"input0": a, "input1": b})["output0"]

@@ -33,6 +33,7 @@ _INERT_FLAGS = {
     "is_output_adjust_hw_layout": "a CPU has no NC1HWC0 layout",
 }
 _ALL_FLAGS = {*KEYS_BY_FLAG, *_COMMAND_FLAGS, *_INERT_FLAGS}
+_OWN_FLAGS = {"data", "tolerance", "verify"}  # ATC has none of these.
 _CODES: dict[tuple[str, ...], str] = {("true", "false"): "E10005", ("0", "1"): "E10006"}
 
 
@@ -42,7 +43,10 @@ class _RawOptions(BaseModel):
 
 
 class Flags:
-    """A command line in gflags' syntax: --name=value or --name value, and the last one wins."""
+    """A command line as ATC reads it: --name=value or --name value, and the last one wins.
+
+    As with its getopt_long, a name may be cut short while only one flag starts so.
+    """
 
     def __init__(self, arguments: Sequence[str]) -> None:
         self.faults: list[Fault] = []
@@ -92,8 +96,13 @@ class Flags:
         )
 
     def _set(self, flag: str, value: str | None) -> None:
+        meant = _complete(flag)
+        flag = meant[0] if len(meant) == 1 else flag
         allowed = _COMMAND_FLAGS.get(flag)
-        if flag not in _ALL_FLAGS:
+        if len(meant) > 1:
+            hint = f"Write one of: {', '.join(f'--{name}' for name in meant)}."
+            self.faults.append(Fault(flag, f"--{flag} is ambiguous.", hint))
+        elif not meant:
             hint = suggest(
                 f"--{flag}", [f"--{f}" for f in _ALL_FLAGS], "See `graphkiln atc --help`."
             )
@@ -116,3 +125,11 @@ class Flags:
         except Refusal as refusal:
             self.faults += refusal.faults
             return {}
+
+
+def _complete(start: str) -> list[str]:
+    """Return the flags that this may stand for. One of ours never makes one of ATC's ambiguous."""
+    if start in _ALL_FLAGS:
+        return [start]
+    found = {flag for flag in _ALL_FLAGS if start and flag.startswith(start)}
+    return sorted(found - _OWN_FLAGS or found)

@@ -61,7 +61,7 @@ def _build(flags: Flags) -> None:
 
 
 def _single_ops(flags: Flags) -> None:
-    from graphkiln.pipeline.frontends.single_op import read_single_ops
+    from graphkiln.pipeline.frontends.single_op.file import read_single_ops
 
     flags.require("output")
     for flag in _NOT_WITH_SINGLEOP:
@@ -70,13 +70,14 @@ def _single_ops(flags: Flags) -> None:
             flags.faults.append(Fault(flag, message, "Drop it.", "E10047"))
     keywords = _verification(flags)
     try:
-        models = read_single_ops(Path(flags["singleop"]))
+        ops = read_single_ops(Path(flags["singleop"]))
     except Refusal as refusal:
         flags.faults += refusal.faults
     resolved = flags.resolve()
     refuse(resolved.faults)
+    resolved = replace(resolved, notes=(*resolved.notes, *ops.notes))
     with TemporaryDirectory() as folder:
-        for name, (model, dims) in models.items():
+        for name, (model, dims) in ops.models.items():
             source = Path(folder, "op.onnx")
             source.write_bytes(model.SerializeToString())
             request = replace(resolved, options={**resolved.options, "dims": dims})

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Collection
 from pkgutil import resolve_name
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -32,7 +32,9 @@ class _Families(BaseModel):
 
 class _SwitchFile(BaseModel):
     model_config = ConfigDict(extra="forbid")
-    Switch: _Families
+    Switch: _Families = _Families()
+    Priority: dict[str, Any] = {}
+    ExceptionalPassOfO1Level: list[str] | dict[str, Any] = []  # On, even where others are off.
 
 
 @effect({"ge.frameworkType": "Sets `source_format`: 5 is ONNX, 3 TensorFlow; 0 and 1 are refused."})
@@ -100,16 +102,24 @@ def _read_switch_file(ge: Settings) -> dict[str, bool]:
     file = Config(ge.path(ge["ge.fusionSwitchFile"]), ge.name("ge.fusionSwitchFile"))
     lines = list(file.lines())
     if lines and lines[0][1].startswith(("{", "/*")):
-        families = file.json(_SwitchFile).Switch
-        # There is one family of rules here, so a pass is off if either family says so.
-        pairs = sorted([*families.GraphFusion.items(), *families.UBFusion.items()], reverse=True)
-        return {name: state == "on" for name, state in pairs}
+        return _read_json_switches(ge, file)
     switches = {}
     for number, line in lines:
         if (switch := _read_switch(line)) is None:
             raise file.bad(number, f"{line!r} is not NAME:on or NAME:off")
         switches[switch[0]] = switch[1]
     return switches
+
+
+def _read_json_switches(ge: Settings, file: Config) -> dict[str, bool]:
+    content = file.json(_SwitchFile)
+    if content.Priority:
+        ge.notes.append(f"{file.path}: Priority has no effect, as rules apply in a fixed order.")
+    # There is one family of rules here, so a pass is off if either family says so.
+    families = content.Switch.GraphFusion, content.Switch.UBFusion
+    pairs = sorted((pair for family in families for pair in family.items()), reverse=True)
+    exceptions = dict.fromkeys(filter(None, content.ExceptionalPassOfO1Level), True)
+    return {name: state == "on" for name, state in pairs} | exceptions
 
 
 @effect({"ge.oo.deadCodeElimination": "Sets `dead_code_elimination`."})

@@ -67,6 +67,7 @@ class _Mixlist(BaseModel):
     model_config = ConfigDict(extra="forbid")
     black: Annotated[_Edit, Field(alias="black-list")] = _Edit()
     white: Annotated[_Edit, Field(alias="white-list")] = _Edit()
+    gray: Annotated[_Edit, Field(alias="gray-list")] = _Edit()
 
 
 class _Calibration(BaseModel):
@@ -101,7 +102,7 @@ def _onnx_ops(names: list[str]) -> list[str]:
     {
         _MODE: "Sets `precision`.",
         _MODE_V2: "Sets `precision`.",
-        _MIXLIST: "Sets `op_precisions` from a JSON file of black and white lists.",
+        _MIXLIST: "Sets `op_precisions` from a JSON file of black, white and gray lists.",
         _COMPRESS: "true sets `precision` to int8.",
         "ge.compressFlag": "1 sets `precision` to int8.",
     }
@@ -115,17 +116,29 @@ def mode(ge: Settings) -> Plain:
     if _MIXLIST in ge:
         if "mix" not in name:
             raise ge.bad(_MIXLIST, "it needs a mixed precision mode", "Give one, or drop the list.")
-        lists = _file(ge, _MIXLIST).json(_Mixlist)
-        options["op_precisions"] = {
-            **dict.fromkeys(_onnx_ops(lists.black.remove + lists.white.remove), "follow"),
-            **dict.fromkeys(_onnx_ops(lists.white.add), _MODES[name].removeprefix("mixed_")),
-            **dict.fromkeys(_onnx_ops(lists.black.add), "fp32"),
-        }
+        options["op_precisions"] = _read_mixlist(ge, _MODES[name].removeprefix("mixed_"))
     if ge.on(_COMPRESS) or ge.on("ge.compressFlag"):
         if name:
             ge.no_effect(_MODE if _MODE in ge else _MODE_V2, "compressed weights are int8")
         options["precision"] = "int8"
     return options
+
+
+def _read_mixlist(ge: Settings, narrow: str) -> dict[str, str]:
+    """A gray operator follows the one before it, as does one that leaves another list."""
+    file = _file(ge, _MIXLIST)
+    lists = file.json(_Mixlist)
+    if idle := sorted({*lists.gray.remove} - {*lists.black.add, *lists.white.add}):
+        ge.notes.append(
+            f"{file.path}: taking {', '.join(idle)} off the gray list has no effect without an "
+            "entry in another list."
+        )
+    gray = lists.gray.add + lists.black.remove + lists.white.remove
+    return {
+        **dict.fromkeys(_onnx_ops(gray), "follow"),
+        **dict.fromkeys(_onnx_ops(lists.white.add), narrow),
+        **dict.fromkeys(_onnx_ops(lists.black.add), "fp32"),
+    }
 
 
 @effect({_COMPRESS_SOME: "Sets `node_precisions` to int8 for the nodes that a file names."})

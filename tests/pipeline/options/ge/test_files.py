@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from graphkiln.cli.atc.flags import Flags
-from graphkiln.pipeline.frontends.single_op import read_single_ops
+from graphkiln.pipeline.frontends.single_op.file import read_single_ops
 from graphkiln.pipeline.options.faults import OptionsError, refuse
 from graphkiln.pipeline.options.ge.settings import Refusal
 from graphkiln.pipeline.options.ge.translate import translate
@@ -26,7 +26,7 @@ class Format:
     def read(self, path):
         if self.key == "--singleop":
             try:
-                return read_single_ops(path)
+                return read_single_ops(path).models
             except Refusal as refusal:
                 refuse(refusal.faults)
         if self.key == "--raw_ge_options":
@@ -78,6 +78,22 @@ FORMATS = {
         '{"Switch": {\n"GraphFusion": {\n"ALL": "off"\n},\n"UBFusion": {"ALL": "on"}\n}}',
         {"fusions": {"all": False}},
         ('"off"', '"of"', "line 3, Switch.GraphFusion.ALL: 'of' should be 'on' or 'off'"),
+    ),
+    "switch-priority": Format(
+        "ge.fusionSwitchFile",
+        '{"Switch": {"GraphFusion": {"ALL": "off", "ConstantFoldingPass": "off"}},\n'
+        '"Priority": {"UBFusion": {"Top": {"APass": "10"}}},\n'
+        '"ExceptionalPassOfO1Level": ["ConstantFoldingPass"]}',
+        {"fusions": {"all": False}, "constant_folding": True},
+        ("Priority", "Priorities", "line 2, Priorities: there is no such field"),
+    ),
+    "gray-list": Format(
+        "ge.exec.modify_mixlist",
+        '{"gray-list": {"to-add": ["Relu"],\n"to-remove": ["Exp"]},\n'
+        '"white-list": {"to-add": ["Exp"]}}',
+        {"op_precisions": {"Relu": "follow", "Exp": "bf16"}},
+        ("gray", "grey", "line 1, grey-list: there is no such field"),
+        {"precision_mode": "allow_mix_precision_bf16"},
     ),
     "switch-lines": Format(
         "ge.fusionSwitchFile",
