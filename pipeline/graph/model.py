@@ -77,6 +77,7 @@ class Node:
     domain: str = ""
     version: int = 1  # Of the domain's operator set.
     sources: tuple[str, ...] = ()  # The source model's nodes that this one stands for.
+    feeds_kernel: bool = True  # Whether a product or a convolution may depend on it.
 
     # Found by shape inference.
     checks: tuple[Check, ...] = ()

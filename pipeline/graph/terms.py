@@ -4,7 +4,7 @@ Equal terms are one object, so comparing, hashing and finding common subexpressi
 """
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, cast
 from weakref import WeakValueDictionary
 
@@ -103,3 +103,12 @@ def substitute(item: Any, values: dict[Any, Any]) -> Any:
     if item not in values:
         values[item] = item.rebuild(lambda child: substitute(child, values))
     return values[item]
+
+
+def replace(item: Any, replacements: Mapping[Any, Any]) -> Any:
+    """Replace any terms, all at once."""
+    results = dict(replacements)
+    for term in walk([item], stop=replacements.__contains__):
+        if term not in results:
+            results[term] = term.rebuild(results.__getitem__)
+    return results.get(item, item)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Index, Invalid, Tensor
+from graphkiln.pipeline.codegen.ir.sizes import is_computed_size
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Shape
 from graphkiln.pipeline.graph.dtypes import BOOL, INT64
@@ -135,16 +136,25 @@ def _slice(
     x: Tensor, starts: Sequence[Dim], ends: Sequence[Dim], axes: Sequence[int], steps: Sequence[Dim]
 ) -> Tensor:
     axes = ir.distinct_axes(axes, x.rank)
+    if not len(starts) == len(ends) == len(axes) == len(steps):
+        raise Invalid("its starts, ends, axes and steps differ in number")
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         ir.require(-dims.equals(step, 0), "a step is 0")
         size, step = x.shape[axis], dims.clamp(step, -_ENDLESS // 2, _ENDLESS // 2)
         back = dims.holds(-1 - step)
         first = _position(start, size, 0, size - back)
-        last = _position(end, size, -back, size - back)
+        last = dims.choose(back * _is_marker(end), -1, _position(end, size, -back, size - back))
         sign = 1 - 2 * back
         count = dims.ceil_div((last - first) * sign, dims.maximum(step * sign, 1))
         x = ir.narrow(x, axis, first, size if count == size else dims.maximum(count, 0), step)
     return x
+
+
+def _is_marker(end: Dim) -> Dim:
+    """ONNX Runtime takes the largest int32 and int64 as "to the end" when stepping back too."""
+    if not isinstance(end, int) and is_computed_size(end):
+        return 0
+    return dims.total(dims.equals(dims.maximum(end, 0), 2**bits - 1) for bits in (31, 63))
 
 
 def _position(index: Dim, size: Dim, least: Dim, most: Dim) -> Dim:

@@ -1,6 +1,7 @@
 """Pooling, as loops. They follow their input's layout, so after a convolution they run along
 the channels."""
 
+import math
 from collections.abc import Sequence
 
 from graphkiln.pipeline.codegen import ir
@@ -23,15 +24,17 @@ def max_pool(
     pads: Ints = (),
     storage_order: int = 0,
     strides: Ints = (),
+    whole_windows: int = 0,
     output_count: int = 1,
 ) -> list[Tensor]:
     window = Window.over(x, kernel_shape, strides, dilations, pads, auto_pad)
-    axes = window.slide(x.shape[2:], bool(ceil_mode))
-    largest = _pool("maximum", x, axes)
+    axes = _axes(x, window, ceil_mode, whole_windows)
+    # Reading the nearest pixel cannot change a maximum, if that pixel is in the window anyway.
+    largest = _pool("maximum", x, axes, masked=not _holds_its_edges(window))
     return [largest] if output_count < 2 else [largest, _find(largest, x, axes, storage_order)]
 
 
-@lowering("AveragePool")
+@lowering("AveragePool", since=19)
 def average_pool(
     x: Tensor,
     *,
@@ -42,14 +45,15 @@ def average_pool(
     dilations: Ints = (),
     pads: Ints = (),
     strides: Ints = (),
+    whole_windows: int = 0,
 ) -> Tensor:
     window = Window.over(x, kernel_shape, strides, dilations, pads, auto_pad)
-    axes = window.slide(x.shape[2:], bool(ceil_mode))
+    axes = _axes(x, window, ceil_mode, whole_windows)
     sums = _pool("add", x, axes)
 
     def counted(number: int, output: Dim) -> Dim:
-        # What ceil_mode lets a window overhang is not counted, as in ONNX Runtime; ONNX's
-        # reference counts it as padding.
+        # What a window overhangs is not counted, as in ONNX Runtime; ONNX's reference
+        # counts it as padding.
         axis = axes[number]
         if axis.stays_inside:
             return axis.taps
@@ -66,6 +70,31 @@ def average_pool(
     return ir.Map(sums.shape, mean)
 
 
+@lowering("AveragePool")
+def average_pool_without_dilations(
+    x: Tensor,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    if count_include_pad and not ceil_mode:  # Here ONNX Runtime counts an overhang too.
+        window = Window.over(x, kernel_shape, strides, (), pads, auto_pad)
+        return _pool("add", x, window.pool(x.shape[2:], False)) / math.prod(kernel_shape)
+    return average_pool(
+        x,
+        kernel_shape=kernel_shape,
+        auto_pad=auto_pad,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+        pads=pads,
+        strides=strides,
+    )
+
+
 @lowering("LpPool")
 def lp_pool(
     x: Tensor,
@@ -79,7 +108,7 @@ def lp_pool(
     strides: Ints = (),
 ) -> Tensor:
     window = Window.over(x, kernel_shape, strides, dilations, pads, auto_pad)
-    return _root(_pool("add", _power(x, p), window.slide(x.shape[2:], bool(ceil_mode))), p)
+    return _root(_pool("add", _power(x, p), window.pool(x.shape[2:], bool(ceil_mode))), p)
 
 
 @lowering("GlobalAveragePool")
@@ -108,27 +137,25 @@ def _root(x: Tensor, p: float) -> Tensor:
     return x if p == 1 else ir.sqrt(x) if p == 2 else ir.apply("power", x, 1 / p)
 
 
-def _pool(op: str, x: Tensor, axes: Sequence[Axis]) -> Tensor:
-    # Reading the nearest pixel cannot change a maximum, if that pixel is in the window anyway.
-    unmasked = op == "maximum" and all(map(_holds_its_edges, axes))
+def _axes(x: Tensor, window: Window, ceil_mode: int, whole_windows: int) -> list[Axis]:
+    """`whole_windows` is not ONNX's: TensorFlow never pools a window that overhangs."""
+    return window.slide(x.shape[2:]) if whole_windows else window.pool(x.shape[2:], bool(ceil_mode))
 
+
+def _pool(op: str, x: Tensor, axes: Sequence[Axis], masked: bool = True) -> Tensor:
     def element(index: Index, taps: Index) -> Scalar:
         place = positions(axes, index[2:], taps)
         value = read(x, index[:2], axes, place)
-        return value if unmasked else unless_padding(value, axes, place, ir.identity(op, x.dtype))
+        return unless_padding(value, axes, place, ir.identity(op, x.dtype)) if masked else value
 
     shape = (*x.shape[:2], *(axis.outputs for axis in axes))
     return ir.reduction(op, shape, [axis.taps for axis in axes], element)
 
 
-def _holds_its_edges(axis: Axis) -> bool:
-    """Tell whether every window that passes an end of the axis has a tap on that end."""
-    first_ends, last_starts = axis.input(0, axis.taps - 1), axis.input(axis.outputs - 1, 0)
-    return (
-        axis.dilation == 1
-        and dims.proves(first_ends)
-        and dims.proves(axis.inputs - 1 - last_starts)
-    )
+def _holds_its_edges(window: Window) -> bool:
+    """Tell whether every window that passes an end of an axis has a tap on that end."""
+    margins = zip(window.pads, window.taps * 2, strict=True)
+    return set(window.dilations) == {1} and all(dims.proves(n - 1 - pad) for pad, n in margins)
 
 
 def _find(largest: Tensor, x: Tensor, axes: Sequence[Axis], storage_order: int) -> Tensor:

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor, Unsupported
 from graphkiln.pipeline.codegen.ir.sizes import is_computed_size
+from graphkiln.pipeline.codegen.ir.trace import current_trace
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import BOOL, INT64
+from graphkiln.pipeline.graph.terms import replace
 from graphkiln.pipeline.ops.registry import lowering
 
 
@@ -38,12 +40,17 @@ def size_of(x: Tensor) -> Tensor:
 
 @lowering("Reshape", widen=False)
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    sizes = ir.read_ints(shape)
+    sizes, open_axes = ir.read_ints(shape), []
+    feeds_kernel = current_trace().node.feeds_kernel
+    # A -1 makes up for whatever a 0 copies, so an empty tensor may take another shape.
+    exact = -1 in sizes and not feeds_kernel
     for axis, size in enumerate(sizes):
-        ir.require(size + (not is_computed_size(size)), "a size is negative, and not a plain -1")
+        plain = _is_own_size(size, x, feeds_kernel)
+        ir.require(size + (not plain), "a size is below -1")
         if not allowzero:
-            sizes[axis] = _unless_zero(size, x.shape[axis] if axis < x.rank else None)
-    open_axes = [0 if is_computed_size(size) else dims.holds(-1 - size) for size in sizes]
+            copied = x.shape[axis] if axis < x.rank else None
+            sizes[axis] = _unless_zero(size, copied, plain and not exact)
+        open_axes.append(0 if plain else dims.holds(-1 - size))
     ir.require(1 - dims.total(open_axes), "more than one size is -1")
     if all(flag == 0 for flag in open_axes):
         return ir.reshape(x, sizes)
@@ -60,13 +67,28 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     return ir.reshape(x, [ir.as_size(size, "a size") for size in chosen])
 
 
-def _unless_zero(size: Dim, copied: Dim | None) -> Dim:
+def _is_own_size(size: Dim, x: Tensor, feeds_kernel: bool) -> bool:
+    """Tell whether a size follows from the tensor's own, and so means what it says.
+
+    A factor of the tensor's size is never -1, and is 0 only if the tensor is empty. For a kernel's
+    sake, so is taken any size of its dimensions that is not negative while those are positive.
+    """
+    if isinstance(size, int) or not is_computed_size(size) or dims.high(size) <= 0:
+        return False
+    if x.size % size == 0:
+        return True
+    symbols = set(dims.symbols_in([size]))
+    own = symbols <= set(dims.symbols_in(x.shape))
+    return feeds_kernel and own and dims.proves(replace(size, {s: s + 1 for s in symbols}))
+
+
+def _unless_zero(size: Dim, copied: Dim | None, as_it_stands: bool) -> Dim:
     """In a Reshape, 0 stands for the input's size on that axis."""
     if size == copied or dims.low(size) > 0 or dims.high(size) < 0:
         return size
-    if copied is not None and (size == 0 or not is_computed_size(size)):
+    if copied is not None and not as_it_stands:
         return size + dims.equals(size, 0) * copied
-    # A size computed from others is meant as it stands. Keeping it so keeps the shapes simple.
+    # Kernels and fusions need sizes that are seen to be equal, so the run is checked instead.
     agrees = 0 if copied is None else dims.equals(copied, 0)
     ir.require(agrees - dims.equals(size, 0), "a computed size is 0, which would copy another")
     return size

@@ -107,21 +107,49 @@ class Window:
         covered = (dims.ceil_div(size, stride) - 1) * stride + self.reach(axis)
         return self.split(dims.maximum(covered - size, 0))
 
-    def slide(self, sizes: Sequence[Dim], ceil_mode: bool = False) -> list[Axis]:
-        return [self._slide(axis, size, ceil_mode) for axis, size in enumerate(sizes)]
+    def slide(self, sizes: Sequence[Dim]) -> list[Axis]:
+        """Take the windows that lie within the padded input, and require one on each axis."""
+        return [self._axis(n, size, self._whole(n, size), 1) for n, size in enumerate(sizes)]
 
-    def _slide(self, axis: int, size: Dim, ceil_mode: bool) -> Axis:
-        stride, (before, after) = self.strides[axis], self.padding(axis, size)
-        room = before + size + after - self.reach(axis)
-        if self.keeps_size:
-            outputs = dims.ceil_div(size, stride)
-        elif ceil_mode:  # A window may overhang the end, but not start in the padding there.
-            outputs = dims.minimum(dims.ceil_div(room, stride), (before + size - 1) // stride) + 1
-        else:
-            outputs = room // stride + 1
+    def pool(self, sizes: Sequence[Dim], ceil_mode: bool) -> list[Axis]:
+        """Take the windows that ONNX Runtime pools. They may overhang, and there may be none."""
+        count = self._overhanging if ceil_mode else self._truncated
+        count = self._whole if self.keeps_size else count
+        return [self._axis(n, size, count(n, size), 0) for n, size in enumerate(sizes)]
+
+    def _axis(self, axis: int, size: Dim, outputs: Dim, fewest: int) -> Axis:
         ir.require(size - 1, f"its input is empty on axis {axis + 2}")
-        ir.require(outputs - 1, f"its window is larger than its padded input on axis {axis + 2}")
-        return Axis(size, outputs, self.taps[axis], stride, self.dilations[axis], before)
+        reason = f"its window is larger than its padded input on axis {axis + 2}"
+        ir.require(outputs - fewest, reason)
+        before, _ = self.padding(axis, size)
+        return Axis(
+            size, outputs, self.taps[axis], self.strides[axis], self.dilations[axis], before
+        )
+
+    def _room(self, axis: int, size: Dim) -> Dim:
+        return size + dims.total(self.padding(axis, size)) - self.reach(axis)
+
+    def _whole(self, axis: int, size: Dim) -> Dim:
+        if self.keeps_size:
+            return dims.ceil_div(size, self.strides[axis])
+        return self._room(axis, size) // self.strides[axis] + 1
+
+    def _overhanging(self, axis: int, size: Dim) -> Dim:
+        """A window may overhang the end, but not start in the padding there."""
+        stride, before = self.strides[axis], self.pads[axis]
+        steps = dims.ceil_div(self._room(axis, size), stride)
+        return dims.minimum(steps, (before + size - 1) // stride) + 1
+
+    def _truncated(self, axis: int, size: Dim) -> Dim:
+        """ONNX Runtime rounds towards zero, so a window too long by less than a stride counts."""
+        stride, whole, least_room = self.strides[axis], self._whole(axis, size), self._room(axis, 1)
+        if stride == 1 or dims.proves(least_room):
+            return whole
+        if dims.proves(least_room + stride - 1):
+            return dims.maximum(whole, 1)
+        return dims.maximum(
+            whole, dims.minimum(dims.ceil_div(self._room(axis, size), stride), 0) + 1
+        )
 
 
 def per_axis(name: str, values: Ints, count: int, *, least: int) -> tuple[int, ...]:

@@ -130,15 +130,14 @@ def narrow(x: Tensor, axis: int, start: Dim, count: Dim, step: Dim = 1) -> Tenso
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     first = parts[0]
     axis = normal_axis(axis, first.rank)
-    shape = list(first.shape)
     for part in parts[1:]:
         require_equal(first.rank, part.rank, "the ranks of its inputs")
-        for other in range(first.rank):
-            if other != axis:
-                what = f"its inputs' sizes on axis {other}"
-                shape[other] = require_equal(shape[other], part.shape[other], what)
-    shape[axis] = dims.total(part.shape[axis] for part in parts)
     filled = [part for part in parts if part.shape[axis] != 0]
+    length = dims.total(part.shape[axis] for part in parts)
+    shape = [
+        length if other == axis else _shared_size(filled or [first], axis, other)
+        for other in range(first.rank)
+    ]
     if len(filled) == 1:
         return Map(shape, lambda *index: filled[0][index])
     result = Assembly(first.dtype, shape)
@@ -147,6 +146,24 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
         result.place(part, replaced([0] * first.rank, axis, start))
         start += part.shape[axis]
     return result
+
+
+def _shared_size(parts: Sequence[Tensor], axis: int, other: int) -> Dim:
+    """Return the parts' size on another axis. A part that adds nothing need not have it."""
+    sizes = [part.shape[other] for part in parts]
+    counted = [dims.holds(part.shape[axis] - 1) for part in parts]
+    if len(constants := {size for size in sizes if isinstance(size, int)}) == 1:
+        shared: Dim = constants.pop()
+    elif 1 in counted:
+        shared = sizes[counted.index(1)]
+    else:
+        shared = sizes[0]
+        for size, counts in zip(reversed(sizes), reversed(counted), strict=True):
+            shared = dims.choose(counts, size, shared)
+    for size, counts in zip(sizes, counted, strict=True):
+        reason = f"its inputs' sizes on axis {other} differ ({shared} and {size})"
+        require(dims.equals(size, shared) - counts, reason)
+    return shared
 
 
 def pad(

@@ -93,14 +93,19 @@ class Broadcast(Atom):
     def simplified(cls, *args: Any) -> Dim:
         flat = [part for a in args for part in (a.args if isinstance(a, Broadcast) else [a])]
         sizes = _ordered(dict.fromkeys(size for size in flat if size != 1))
-        sizes = [size for size in sizes if not any(_is_cut_from(size, s) for s in sizes)]
+        sizes = [size for size in sizes if not any(_yields_to(size, s) for s in sizes)]
         decided = [size for size in sizes if low(size) > 1 or size == 0]
         return decided[0] if decided else cls(*sizes) if len(sizes) > 1 else (*sizes, 1)[0]
 
 
-def _is_cut_from(size: Dim, other: Dim) -> bool:
-    """`min(n, other)` is 1 only if `other` is, or if n is: either way `other` decides."""
-    return isinstance(size, Min) and size.args[1] is other and low(size.args[0]) >= 1
+def _yields_to(size: Dim, other: Dim) -> bool:
+    """Tell whether `other` decides what the two broadcast to, if they broadcast at all."""
+    if isinstance(size, Min):  # `min(n, other)` is 1 only if `other` is, or if n is.
+        return size.args[1] is other and low(size.args[0]) >= 1
+    # It differs from `other` only where that is 0, as after a Reshape in which 0 copies a size.
+    if isinstance(other, int) or size == other or low(other) < 0:
+        return False
+    return all(Holds(-other) in monomial for monomial, _ in terms_of(size - other))
 
 
 @remembered

@@ -39,3 +39,24 @@ def test_max_pool_keeps_nan_and_ignores_the_padding():
     with support.build(model) as compiled:
         y = compiled.run({"x": x})["y"]
     np.testing.assert_array_equal(y.ravel(), [-5, -4, np.nan, np.nan, -2, -np.inf])
+
+
+@pytest.mark.parametrize(
+    ("node", "opset"),
+    [
+        ("MaxPool<", 20),
+        ("LpPool<", 20),
+        ("AveragePool<", 17),
+        ("AveragePool<count_include_pad=1, ", 17),
+        ("AveragePool<count_include_pad=1, ", 20),
+    ],
+)
+def test_windows_longer_than_the_input(node, opset):
+    windows = [
+        "kernel_shape=[3, 2], strides=[3, 2]",
+        "kernel_shape=[5, 3], strides=[3, 2], pads=[1, 0, 1, 0]",
+        "kernel_shape=[4, 2], strides=[2, 1]",  # It leaves no rows.
+        "kernel_shape=[64, 64], strides=[64, 64], ceil_mode=1",
+    ]
+    model = model_of("float[1,3,h,w] x", lines(node + "{}>(x)", windows), opset)
+    check_sizes(model, {"h": 2, "w": 8}, {"h": 1, "w": 1}, {"h": 7, "w": 2})
