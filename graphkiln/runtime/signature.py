@@ -1,5 +1,6 @@
 """Checks a caller's arrays against a model's ports, and chooses the gear that they fit."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -106,20 +107,35 @@ def _wrong_dtype(port: Port, array: Array) -> InputError:
     )
 
 
+def repeated_name(name: str, use: int) -> str:
+    """Name the dimension of a loose gear that stands for the source's name in a later use."""
+    return f"{name}#{use}"
+
+
+def source_name(name: str) -> str:
+    return re.sub(r"#\d+$", "", name)
+
+
+def is_loose(gear: Gear) -> bool:
+    """Tell whether a gear repeats an earlier one, but lets axes of one name differ in size."""
+    return any(source_name(free.name) != free.name for free in gear.dimensions)
+
+
 def choose_gear(gears: Sequence[Gear], shapes: Sequence[Shape]) -> tuple[int, list[int]]:
     """Return the first gear that the shapes fit, and the sizes of its free dimensions."""
+    asked_for = [gears[0], *(gear for gear in gears[1:] if not is_loose(gear))]
     for number, gear in enumerate(gears):
         try:
             return number, _bind_dimensions(gear, shapes)
         except InputError:
-            if len(gears) == 1:
+            if len(asked_for) == 1 and gear is gears[-1]:
                 raise
     ports = gears[0].inputs
     given = show_shapes(ports, shapes)
     raise InputError(
         f"No gear of the model takes these shapes: {given}.",
         hint="Pad the inputs to one of these, or compile with a range of sizes:\n  "
-        + "\n  ".join(map(show_gear, gears)),
+        + "\n  ".join(map(show_gear, asked_for)),
     )
 
 
@@ -151,9 +167,10 @@ def _bind_dimensions(gear: Gear, shapes: Sequence[Shape]) -> list[int]:
         if shape is None or port.shape is None:
             continue
         if not fits(shape, port.shape):
+            taken = (source_name(str(size)) for size in port.shape)
             raise InputError(
                 f"Input {port.name!r} has shape {show_shape(shape)}, "
-                f"but the model takes {show_shape(port.shape)}.",
+                f"but the model takes {show_shape(taken)}.",
                 hint="Reshape the input, or compile the model for this shape.",
             )
         for size, name in zip(shape, port.shape, strict=True):
@@ -161,7 +178,7 @@ def _bind_dimensions(gear: Gear, shapes: Sequence[Shape]) -> list[int]:
                 raise InputError(
                     f"Dimension {name!r} is {bound[name][0]} in input {bound[name][1].name!r}, "
                     f"but {size} in input {port.name!r}.",
-                    hint="Give it the same size wherever it appears.",
+                    hint="Give it one size, or compile with a --shape that names these axes apart.",
                 )
     return [
         _within_range(free, *bound[free.name]) if free.name in bound else free.low
@@ -181,7 +198,7 @@ def _within_range(free: FreeDimension, size: int, port: Port) -> int:
     if size < free.low or (free.high is not None and size > free.high):
         allowed = _show_range(free) if size < free.low else f"from {free.low} to {free.high}"
         raise InputError(
-            f"Dimension {free.name!r} of input {port.name!r} is {size}, "
+            f"Dimension {source_name(free.name)!r} of input {port.name!r} is {size}, "
             f"but the model takes {allowed}.",
             hint="Change the input's size, or compile the model with a wider range.",
         )

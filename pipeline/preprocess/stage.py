@@ -4,17 +4,19 @@ from graphkiln.pipeline.frameworks import open_framework
 from graphkiln.pipeline.frontends import FRONTENDS, import_graph, read_signature
 from graphkiln.pipeline.graph import edit
 from graphkiln.pipeline.graph.codec import save_program
-from graphkiln.pipeline.graph.model import Program
+from graphkiln.pipeline.graph.model import GearGraph, Graph, Program
 from graphkiln.pipeline.graph.randomness import draws
 from graphkiln.pipeline.options.boundary import images_of, input_types_of, output_types_of
 from graphkiln.pipeline.options.faults import refuse, suggest
 from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.options.names import chosen_outputs
-from graphkiln.pipeline.options.shapes import resolve_gears
+from graphkiln.pipeline.options.shapes import GearShapes, resolve_gears
 from graphkiln.pipeline.options.stage import random_faults
 from graphkiln.pipeline.preprocess.boundary import convert_inputs, convert_outputs
 from graphkiln.pipeline.preprocess.debugging import check_overflow, expose_dumps
 from graphkiln.pipeline.preprocess.interface import apply_interface
+from graphkiln.pipeline.preprocess.kernel_inputs import mark_kernel_inputs
+from graphkiln.pipeline.preprocess.loose_gears import is_worth_keeping, loosen
 from graphkiln.pipeline.preprocess.narrowing import Narrower
 from graphkiln.pipeline.preprocess.sweep import sweep
 from graphkiln.pipeline.sources import load_source
@@ -28,14 +30,15 @@ def preprocess(previous: Key, options: Options, store: Store) -> Entry:
     imported = import_graph(source, store, options)
     program = Program(source.model, FRONTENDS[source.format].framework, [], [*signature.notes])
     framework = open_framework(program.framework, options)
-    gears = resolve_gears(signature, options)
     narrower = Narrower(options, store)
     unfolding = options.model_copy(update={"constant_folding": False})
     ops: set[str] = set()
-    for shapes in gears:
-        gear = apply_interface(edit.clone(imported) if gears[1:] else imported, shapes, outputs)
+
+    def prepare(graph: Graph, shapes: GearShapes) -> GearGraph:
+        gear = apply_interface(graph, shapes, outputs)
         convert_inputs(gear, images_of(signature, options), input_types_of(signature, options))
         convert_outputs(gear, output_types_of(signature, options))
+        mark_kernel_inputs(gear.graph)
         sweep(gear.graph, framework, options, store)
         ops.update(node.op for node in gear.graph.all_nodes())
         if options.deterministic:
@@ -48,8 +51,17 @@ def preprocess(previous: Key, options: Options, store: Store) -> Entry:
             narrower.narrow(gear.graph)
         if options.check_overflow or options.narrow_storages:  # Folding would widen weights again.
             sweep(gear.graph, framework, unfolding, store)
-        program.gears.append(gear)
+        return gear
+
+    gears = resolve_gears(signature, options)
+    loosened = [loosen(shapes, options) for shapes in gears]
+    shared = len(gears) > 1 or any(loosened)
+    tight = [prepare(edit.clone(imported) if shared else imported, shapes) for shapes in gears]
     program.notes += narrower.notes() if options.narrow_storages else []
+    program.gears += tight
+    for gear, shapes in zip(tight, loosened, strict=True):
+        if shapes and is_worth_keeping(loose := prepare(edit.clone(imported), shapes), gear):
+            program.gears.append(loose)
     program.notes += [_idle_precision(op, ops) for op in options.op_precisions if op not in ops]
     program.notes = list(dict.fromkeys(program.notes))
     return save_program(program, store)
