@@ -9,7 +9,7 @@ from onnx import FunctionProto, TensorProto, helper
 from onnx.defs import OpSchema
 
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor
-from graphkiln.pipeline.frontends.onnx_export import export_node, size_name
+from graphkiln.pipeline.frontends.onnx_export import export_model, export_node, size_name
 from graphkiln.pipeline.frontends.onnx_import import import_function
 from graphkiln.pipeline.graph.dtypes import DType
 from graphkiln.pipeline.graph.model import Graph, Node
@@ -49,6 +49,25 @@ def output_types(
             raise Invalid(f"its input {formal.name} cannot be {dtype} in opset {version}")
     results = schema.outputs
     return tuple(bound.get(results[min(n, len(results) - 1)].type_str) for n in range(outputs))
+
+
+def check_against_schema(node: Node) -> None:
+    """Raise Invalid for what ONNX's checker and its shape inference find wrong with a node."""
+    if find_schema(node.domain, node.op, node.version) is None:
+        return
+    model = export_model(Graph([], node.results, [node]), weights=False)
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version = model.ir_version
+    context.opset_imports = {opset.domain: opset.version for opset in model.opset_import}
+    for output in model.graph.output:
+        output.ClearField("type")
+    try:
+        if not node.subgraphs:  # The checker would miss the outer values that they read.
+            onnx.checker.check_node(model.graph.node[0], context)
+        onnx.shape_inference.infer_shapes(model, strict_mode=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        reason = str(error).splitlines()[0].rpartition("Error] ")[2].rstrip(". ")
+        raise Invalid(f"ONNX says: {reason}") from None
 
 
 def function_body(node: Node, inputs: Sequence[Tensor | None]) -> Graph | None:

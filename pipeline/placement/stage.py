@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from graphkiln.pipeline.frameworks import Framework, open_framework
 from graphkiln.pipeline.graph import edit
+from graphkiln.pipeline.graph.bugs import working_on
 from graphkiln.pipeline.graph.codec import load_program, save_program
 from graphkiln.pipeline.graph.model import GearGraph, Graph, Node
 from graphkiln.pipeline.options.model import Options
@@ -58,7 +59,8 @@ def _place_gear(gear: GearGraph, engines: Sequence[Engine], options: Options) ->
     for node in _placed_nodes(gear.graph):
         refusals[node] = []
         for engine in engines:
-            reason = _barred(engine.name, node, options) or engine.refuse(node)
+            with working_on(node):
+                reason = _barred(engine.name, node, options) or engine.refuse(node)
             if reason is None:
                 node.engine = engine.name
                 break

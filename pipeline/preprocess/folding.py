@@ -3,8 +3,7 @@
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Tensor
 from graphkiln.pipeline.codegen.ir.calls import Opaque
-from graphkiln.pipeline.codegen.ir.evaluate import MAX_SYMBOLIC_ELEMENTS
-from graphkiln.pipeline.codegen.ir.knowledge import known_elements
+from graphkiln.pipeline.codegen.ir.knowledge import known_elements, may_be_sizes
 from graphkiln.pipeline.codegen.ir.tensor import Assembly, Map, Reduction
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.model import Node, Value
@@ -32,7 +31,7 @@ def fold(node: Node, result: Tensor, freed: int, store: Store) -> Weight | None:
     if shape is None:
         return None
     from_constants = all(value.constant for value in node.reads)
-    if not (from_constants or 0 in shape or _may_be_sizes(result)):
+    if not (from_constants or 0 in shape or may_be_sizes(result)):
         return None
     if dims.typical_size(shape) * result.dtype.size > max(freed, _ALWAYS_FOLDED_BYTES):
         return None
@@ -42,19 +41,13 @@ def fold(node: Node, result: Tensor, freed: int, store: Store) -> Weight | None:
 
 def note_knowledge(node: Node, lowered: Lowered, value: Value, result: Tensor) -> None:
     """Keep what is known of a result that is not folded."""
-    if _may_be_sizes(result):
+    if may_be_sizes(result):
         elements = known_elements(result)
         value.elements = elements if elements and any(e is not None for e in elements) else None
     origins = [v.constant.nbytes if v.constant else v.derived_from for v in node.reads]
     fixed = None not in origins and dims.static(result.shape) is not None
     if fixed and not any(_is_laborious(step) for step in lowered.steps):
         value.derived_from = sum(filter(None, origins))
-
-
-def _may_be_sizes(tensor: Tensor) -> bool:
-    if tensor.dtype.is_float or tensor.dtype.wide is not tensor.dtype:
-        return False
-    return isinstance(size := tensor.size, int) and size <= MAX_SYMBOLIC_ELEMENTS
 
 
 def _is_laborious(step: object) -> bool:

@@ -6,15 +6,18 @@ from dataclasses import dataclass
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor, Unsupported
 from graphkiln.pipeline.codegen.ir.calls import Bind, Opaque
 from graphkiln.pipeline.codegen.ir.control import Begin
+from graphkiln.pipeline.codegen.ir.knowledge import known_elements, may_be_sizes
 from graphkiln.pipeline.codegen.ir.tensor import Given, Stored
-from graphkiln.pipeline.codegen.ir.trace import Guard, Step, tracing
+from graphkiln.pipeline.codegen.ir.trace import Guard, Step, require, tracing
 from graphkiln.pipeline.frontends.onnx_export import type_of
 from graphkiln.pipeline.frontends.onnx_signature import type_name
 from graphkiln.pipeline.graph import dims, edit, limits
-from graphkiln.pipeline.graph.dtypes import BY_CODE
+from graphkiln.pipeline.graph.bugs import MISTAKES, working_on
+from graphkiln.pipeline.graph.dtypes import BY_CODE, INT32
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.ops.lower import lower_node
 from graphkiln.pipeline.ops.registry import SizesVary
+from graphkiln.pipeline.ops.schemas import check_against_schema
 from graphkiln.runtime.errors import ModelError
 
 
@@ -32,16 +35,17 @@ def try_lowering(node: Node, sweep: Callable[[Graph], None]) -> Lowered | str:
     """
     if opaque := next((value for value in node.reads if value.dtype is None), None):
         return _why_opaque(opaque)
-    while True:
-        try:
-            return _lower(node, sweep)
-        except SizesVary as more:
-            node.varying = tuple(sorted({*node.varying, *more.varying}))
-        except Unsupported as refusal:
-            return str(refusal)
-        except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
-            # Most likely a malformed node. The framework has the last word on it.
-            return f"its inputs or attributes are of an unexpected form ({error})"
+    with working_on(node):
+        while True:
+            try:
+                return _lower(node, sweep)
+            except SizesVary as more:
+                node.varying = tuple(sorted({*node.varying, *more.varying}))
+            except Unsupported as refusal:
+                return str(refusal)
+            except MISTAKES:
+                check_against_schema(node)  # Lowerings may count on what the specification demands.
+                raise
 
 
 def invalid_node(node: Node, reason: Invalid) -> ModelError:
@@ -68,6 +72,7 @@ def _lower(node: Node, sweep: Callable[[Graph], None]) -> Lowered:
     with tracing(node) as trace:
         inputs = [stand_in(value) if value else None for value in node.inputs]
         outputs = lower_node(node, inputs, lambda g: _Subgraph(g, set(node.varying), sweep, swept))
+        _check_int32_sizes(node, outputs)
     for name, attribute in node.attributes.items():
         if isinstance(attribute, Graph):
             node.attributes[name] = swept[attribute]
@@ -76,6 +81,18 @@ def _lower(node: Node, sweep: Callable[[Graph], None]) -> Lowered:
     others = (step for step in trace.steps if not isinstance(step, Bind))
     node.only_loops = not any(isinstance(step, Opaque | Begin) for step in others)
     return Lowered(inputs, outputs, trace.steps)
+
+
+def _check_int32_sizes(node: Node, outputs: Sequence[Tensor | None]) -> None:
+    """Later nodes take arithmetic on sizes to be exact, so the run must fail where it wraps."""
+    checked = {e for value in node.reads if value.dtype is INT32 for e in value.elements or ()}
+    least, most = map(int, INT32.limits)
+    for tensor in outputs:
+        if tensor and tensor.dtype is INT32 and may_be_sizes(tensor):
+            for size in known_elements(tensor) or ():
+                if size is not None and size not in checked:
+                    require(most - size, "a size does not fit in int32")
+                    require(size - least, "a size does not fit in int32")
 
 
 @dataclass

@@ -9,6 +9,7 @@ from collections.abc import Hashable
 from graphkiln.pipeline.codegen.ir import Invalid
 from graphkiln.pipeline.frameworks import Framework
 from graphkiln.pipeline.graph import edit
+from graphkiln.pipeline.graph.bugs import working_on
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.graph.randomness import RANDOM_OPS
 from graphkiln.pipeline.options.model import Options
@@ -42,12 +43,13 @@ class _Sweep:
         while waiting:
             node = waiting.pop()
             edit.replace_reads(node, self._replacements)
-            if (parts := self._plainer_nodes(node)) is not None:
-                waiting += parts[::-1]
-            elif not self._repeats_earlier(node):
-                self._infer(node)
-                self._makers.update(dict.fromkeys(node.results, node))
-                graph.nodes.append(node)
+            with working_on(node):
+                if (parts := self._plainer_nodes(node)) is not None:
+                    waiting += parts[::-1]
+                elif not self._repeats_earlier(node):
+                    self._infer(node)
+                    self._makers.update(dict.fromkeys(node.results, node))
+                    graph.nodes.append(node)
         graph.outputs = [self._replacements.get(value, value) for value in graph.outputs]
         edit.prune(graph)
 

@@ -1,7 +1,7 @@
 """What a lowering can learn of its inputs' values, now or at run time."""
 
 from graphkiln.pipeline.codegen.ir.calls import Bind
-from graphkiln.pipeline.codegen.ir.evaluate import NotKnown, evaluate
+from graphkiln.pipeline.codegen.ir.evaluate import MAX_SYMBOLIC_ELEMENTS, NotKnown, evaluate
 from graphkiln.pipeline.codegen.ir.functions import reduce_min
 from graphkiln.pipeline.codegen.ir.tensor import Tensor
 from graphkiln.pipeline.codegen.ir.trace import Unsupported, current_trace, require
@@ -21,6 +21,12 @@ def known(tensor: Tensor) -> Array | None:
     if array.dtype == object and dims.static(array.flat) is None:
         return None
     return array.astype(tensor.dtype.numpy, copy=False)
+
+
+def may_be_sizes(tensor: Tensor) -> bool:
+    if tensor.dtype.is_float or tensor.dtype.wide is not tensor.dtype:
+        return False
+    return isinstance(size := tensor.size, int) and size <= MAX_SYMBOLIC_ELEMENTS
 
 
 def known_elements(tensor: Tensor) -> tuple[Dim | None, ...] | None:
