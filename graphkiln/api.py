@@ -5,17 +5,17 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from graphkiln.files import check_destination, writing
 from graphkiln.pipeline import locations, stages
+from graphkiln.pipeline.captures import Captured, Inputs, capture_inputs
 from graphkiln.pipeline.delivery import FUSION_REPORT, deliver, original_files
 from graphkiln.pipeline.frontends import read_signature
-from graphkiln.pipeline.frontends.tensorflow.files import model_file
 from graphkiln.pipeline.options.faults import options_error
 from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.options.parse import Resolved, resolve_options
@@ -24,7 +24,7 @@ from graphkiln.pipeline.sources import capture, load_source
 from graphkiln.pipeline.verify.data import Data, capture_data
 from graphkiln.pipeline.verify.verdict import Verdict
 from graphkiln.runtime.errors import GraphKilnError, RequestError
-from graphkiln.store import Key, Store, open_store
+from graphkiln.store import Key, Store, open_store, pins
 
 Location = str | os.PathLike[str]
 
@@ -68,9 +68,10 @@ def compile(
             or mixed_bf16.
         options: Any that `graphkiln options` lists.
         ge: GraphEngine's options by scope: build, global, session and graph.
-        data: Inputs to verify with: an .npz file, or arrays by name. Others are generated.
-        tolerance: The largest error allowed, relative to an output's largest magnitude.
-            With a narrow precision, the nodes that break it are kept in fp32.
+        data: Inputs to verify with, every row on its own: an .npz file, or arrays by name.
+            Others are generated.
+        tolerance: The largest error allowed, relative to a row's largest magnitude. The file
+            remembers it. With a narrow precision, the nodes that break it are kept in fp32.
         verify: Compare the result with the source model before writing it.
         fallback: Let the source framework run the nodes that cannot be compiled; on by default.
 
@@ -114,21 +115,24 @@ def build(
         else locations.local(_location(output, "output"))
     )
     options = Options.model_validate(resolved.options)
-    inputs = [*map(Path, options.file_digests)]
-    if isinstance(data, str | os.PathLike):
-        inputs.append(locations.local(os.fspath(data)))
-    check_destination(path, locations.local(location), *inputs)
+    check_destination(path, locations.local(location))
     check_tolerance(tolerance)
-    with _store_for(options) as store:
+
+    def work(store: Store) -> tuple[stages.Request, stages.Result]:
         announce("capture")
-        source = capture_checked(location, resolved, store)
-        check_destination(path, *_source_files(location, source, store))
-        _check_side_files(path.resolve(), source, options, store, inputs)
-        data_key = None if data is None else capture_data(data, store)
-        request = stages.Request(source, resolved.options, data_key, tolerance, verify)
+        request, captured = capture_request(location, resolved, store, data)
+        request = replace(request, tolerance=tolerance, verify=verify)
+        inputs = [*captured.paths, *map(Path, options.custom_op_libraries)]
+        check_destination(path, *inputs)
+        _check_side_files(path.resolve(), request.source, options, store, inputs)
+        store = store.restricted(request.mode)
         result = stages.run_request(request, store, announce=lambda stage: announce(stage.name))
         with writing(path) as place:
             deliver(result.artefact, request, store, place, alone=True)
+        return request, result
+
+    with _store_for(options) as store:
+        request, result = pins.run_held(store, lambda: work(store))
     verdict = result.verdict or Verdict(False, "not asked for")
     sha256 = result.artefact
     if options.external_weights != "off":  # Which rewrites the file.
@@ -137,18 +141,26 @@ def build(
     return Built(path, sha256, result.cached, verdict, tuple(_idle_arguments(request)))
 
 
+def capture_request(
+    location: str, resolved: Resolved, store: Store, data: Data | None = None
+) -> tuple[stages.Request, Captured]:
+    """Capture a build's files. If options are at fault, add what the model shows of the others."""
+    if resolved.faults:
+        faults = list(resolved.faults)
+        with suppress(GraphKilnError):  # The model's own fault will show once those are mended.
+            source = load_source(capture(location, store).key, store)
+            options = Options.model_validate(resolved.options)
+            faults += find_faults(read_signature(source, store, options), options)
+        raise options_error(faults)
+    data_file = os.fspath(data) if isinstance(data, str | os.PathLike) else None
+    captured = capture_inputs(Inputs.of(location, data_file, resolved), store)
+    data_key = captured.data or (None if data is None else capture_data(data, store))
+    completed = captured.complete(resolved.options)
+    return stages.Request(captured.source.key, completed, data_key, mode=captured.mode), captured
+
+
 def capture_checked(location: str, resolved: Resolved, store: Store) -> Key:
-    """Capture the model. If options are at fault, add what the model shows of the others."""
-    if not resolved.faults:
-        return capture(location, store).key
-    faults = list(resolved.faults)
-    try:
-        source = load_source(capture(location, store).key, store)
-        options = Options.model_validate(resolved.options)
-        faults += find_faults(read_signature(source, store, options), options)
-    except GraphKilnError:
-        pass  # The model's own fault will show once the options are mended.
-    raise options_error(faults)
+    return capture_request(location, resolved, store)[0].source
 
 
 def check_tolerance(tolerance: object) -> None:
@@ -159,7 +171,7 @@ def check_tolerance(tolerance: object) -> None:
 
 
 def _default_output(location: str) -> Path:
-    name = PurePosixPath(locations.shown(location))
+    name = PurePosixPath(locations.shown(location) if locations.is_url(location) else location)
     if name.suffix == ".kiln":
         raise RequestError(
             f"{name.name} is already compiled.", "Give its ONNX or TensorFlow source."
@@ -168,15 +180,8 @@ def _default_output(location: str) -> Path:
 
 
 def _idle_arguments(request: stages.Request) -> Iterator[str]:
-    for name, value in (("data", request.data), ("tolerance", request.tolerance)):
-        if value is not None and not (request.verify or request.is_tuned):
-            yield f"The {name} has no effect on a model that is neither verified nor tuned."
-
-
-def _source_files(location: str, source: Key, store: Store) -> list[Path]:
-    model = model_file(location)
-    parts = [locations.beside(model, name) for name in load_source(source, store).files]
-    return [locations.local(file) for file in (model, *parts)]
+    if request.data is not None and not (request.verify or request.is_tuned):
+        yield "The data has no effect on a model that is neither verified nor tuned."
 
 
 def _check_side_files(

@@ -1,14 +1,16 @@
 """Capturing a source model: its files go into the store, so that later edits cannot reach a job."""
 
+import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
-from itertools import chain
+from dataclasses import asdict, dataclass, field, replace
 
 from graphkiln.pipeline import locations
+from graphkiln.pipeline.readers import File, Reading, read_alone
 from graphkiln.runtime.container import MAGIC
 from graphkiln.runtime.errors import ModelError
 from graphkiln.store import Entry, Key, Store
+from graphkiln.store.urls import Url
 
 _RECORD_VERSION = 1
 _EXPORT = "Export the model to ONNX first"
@@ -54,34 +56,76 @@ class Source:
     # TensorFlow's, as cached results depend on it. ONNX Runtime's is in the compiler's fingerprint.
     framework_version: str = ""
 
+    @property
+    def sha256(self) -> str:
+        """The digest of all its files. For a single file, it is that file's."""
+        listing = json.dumps([self.model, self.files], sort_keys=True)
+        return hashlib.sha256(listing.encode()).hexdigest() if self.files else self.model
+
+    def made(self, sha256: str) -> bool:
+        """Say whether a .kiln file records this source. Those of 0.1.0 record only the graph."""
+        return sha256 in (self.sha256, self.model)
+
 
 def capture(location: str, store: Store) -> Entry:
-    """Store the model at a path or URL, with the files that it refers to."""
+    """Store one version of the model at a path or URL, with the files that it refers to."""
+    return save_source(read_alone(lambda reading: put_model(location, store, reading)), store)
+
+
+def put_model(location: str, store: Store, reading: Reading) -> Source:
     # Imported here because the frontends import `Source`.
     from graphkiln.pipeline.frontends import onnx_file
     from graphkiln.pipeline.frontends.tensorflow import checkpoint
     from graphkiln.pipeline.frontends.tensorflow import files as tensorflow
 
-    def put_beside(names: Iterable[str], role: str) -> dict[str, Key]:
-        return {n: _put(locations.beside(location, n), role, [_LFS_POINTER], store) for n in names}
+    def put_beside(names: Iterable[str], role: str, optional: bool = False) -> dict[str, Key]:
+        keys = {}
+        for name in names:
+            other = reading.open_beside(file, name)
+            try:
+                keys[name] = _put(other, role, [_LFS_POINTER], store)
+            except ModelError:
+                if not (optional and other.is_missing):
+                    raise
+        return keys
 
-    location = tensorflow.model_file(location)
-    name = locations.shown(location)
-    model = _put(location, "The model", _LOOK_ALIKES, store)
-    form = tensorflow.find_format(store.map(model), name) or "onnx"
+    if locations.is_url(location):
+        url = Url.parse(location)
+        if url.path.endswith("/"):
+            location = replace(url, path=f"{url.path}saved_model.pb").whole
+    else:
+        location = tensorflow.model_file(location)
+    file = reading.open(location)
+    model = _put(file, "The model", _LOOK_ALIKES, store)
+    form = tensorflow.find_format(store.map(model), file.shown) or "onnx"
     if form == "onnx":
-        files = put_beside(onnx_file.external_files(store.map(model), name), "The external data")
-        return save_source(Source(form, model, files), store)
+        names = onnx_file.external_files(store.map(model), file.shown)
+        return Source(form, model, put_beside(names, "The external data"))
     role = "The SavedModel's file"
-    files = put_beside(tensorflow.named_files(form, model, store, name), role)
+    files = put_beside(tensorflow.named_files(form, model, store, file.shown), role)
     if checkpoint.INDEX in files:
         files |= put_beside(checkpoint.data_files(store.map(files[checkpoint.INDEX])), role)
-    return save_source(Source(form, model, files, tensorflow.installed_version()), store)
+    # TensorFlow too loads a model that has lost an asset which no output needs.
+    files |= put_beside(tensorflow.asset_files(form, model, store), role, optional=True)
+    return Source(form, model, files, tensorflow.installed_version())
 
 
 def save_source(source: Source, store: Store) -> Entry:
     record = json.dumps({"version": _RECORD_VERSION, **asdict(source)}, sort_keys=True)
-    return Entry(store.put(record.encode()), (source.model, *source.files.values()))
+    entry = Entry(store.put(record.encode()), (source.model, *source.files.values()))
+    if source.files:  # Its digest is the key of no object, so `find_source` needs a way to it.
+        store.remember(source.sha256, entry)
+    return entry
+
+
+def find_source(sha256: str, like: Source, store: Store) -> Key:
+    """Return the source that a .kiln file records, or `like` if the store no longer has that."""
+    if not like.made(sha256):
+        if entry := store.lookup(sha256):
+            return entry.key
+        if store.check(sha256):
+            like = replace(like, model=sha256)
+    return save_source(like, store).key
 
 
 def load_source(key: Key, store: Store) -> Source:
@@ -97,14 +141,13 @@ def load_source(key: Key, store: Store) -> Source:
     )
 
 
-def _put(location: str, role: str, mistakes: Iterable[_LookAlike], store: Store) -> Key:
+def _put(file: File, role: str, mistakes: Iterable[_LookAlike], store: Store) -> Key:
     """Store a file, unless its first bytes show that it is something else."""
-    chunks = locations.read(location, role)
-    head = next(chunks, b"")
-    for offset, magic, kind, remedy in mistakes:
-        # An ONNX file opens with its IR version, and then may spell anything.
-        if head.startswith(magic, offset) and not head.startswith(b"\x08"):
-            raise ModelError(f"{locations.shown(location)} is {kind}.", f"{remedy}.")
-    if not locations.is_url(location) and (path := locations.local(location)).is_file():
-        return store.put_file(path)
-    return store.put_stream(chain([head], chunks))
+
+    def check(head: bytes) -> None:
+        for offset, magic, kind, remedy in mistakes:
+            # An ONNX file opens with its IR version, and then may spell anything.
+            if head.startswith(magic, offset) and not head.startswith(b"\x08"):
+                raise ModelError(f"{file.shown} is {kind}.", f"{remedy}.")
+
+    return file.put(store, role, check_head=check)

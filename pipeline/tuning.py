@@ -7,7 +7,7 @@ made into inputs. So any plan can be tried by a run, with no build.
 import json
 import math
 from bisect import bisect_left
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -22,7 +22,8 @@ from graphkiln.pipeline.fusion.stage import fuse
 from graphkiln.pipeline.graph.codec import load_program, save_program
 from graphkiln.pipeline.graph.dtypes import BOOL, FLOAT32, UINT8, Array
 from graphkiln.pipeline.graph.model import GearGraph, Value
-from graphkiln.pipeline.options.model import Options, RawSamples
+from graphkiln.pipeline.option_files import read_samples
+from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.options.parse import parse_options
 from graphkiln.pipeline.placement.stage import place
 from graphkiln.pipeline.preprocess import precision
@@ -54,7 +55,7 @@ def tune(request: stages.Request, store: Store) -> Entry:
     data = decode_arrays(store.get(request.data)) if request.data else {}
     found: dict[str, Any] = {}
     if options.calibrate or options.calibration:
-        samples = probe.fit(probe.read_raw(options.calibration) or data, several=True)
+        samples = probe.fit(probe.read_raw(options, store) or data, several=True)
         if not samples[0]:
             raise RequestError("There is no data to calibrate with.", "Give it with --data.")
         probe.calibrate(samples)
@@ -156,16 +157,16 @@ class _Probe:
                 "Give --data with samples such as the model will see.",
             )
 
-    def read_raw(self, files: Mapping[str, RawSamples]) -> Arrays:
+    def read_raw(self, options: Options, store: Store) -> Arrays:
         """Read ATC's calibration files, each of which holds whole samples with no header."""
         data = {}
-        for name, raw in files.items():
+        for name, raw in options.calibration.items():
             dtype = find_dtype(find_port(name, self._gears).dtype)
+            content = read_samples(raw.path, options, store)
             try:
-                content = b"".join(path.read_bytes() for path in raw.files())
                 samples = np.frombuffer(content, dtype).reshape(-1, *raw.shape)
                 data[name] = np.concatenate(samples)
-            except (OSError, ValueError) as error:
+            except ValueError as error:
                 raise RequestError(
                     f"The calibration data for {name!r} in {raw.path} cannot be read: {error}.",
                     f"It must hold whole {dtype} arrays of shape {raw.shape}, with no header.",

@@ -3,8 +3,9 @@
 import copy
 import glob
 import os
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import product
 from pathlib import Path, PurePosixPath
@@ -15,17 +16,18 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from graphkiln.pipeline import locations
+from graphkiln.pipeline.captures import Inputs
 from graphkiln.pipeline.codegen.targets import find_target
-from graphkiln.pipeline.options.faults import suggest
-from graphkiln.pipeline.options.parse import resolve_options
+from graphkiln.pipeline.options.faults import quoted, suggest
+from graphkiln.pipeline.options.parse import Resolved, resolve_options
 from graphkiln.pipeline.stages import Request
+from graphkiln.store.urls import Url
+from graphkiln.tasks import manifest_limits as limits
 from graphkiln.tasks import manifest_schema as schema
 from graphkiln.tasks.failures import in_manifest_words
 from graphkiln.tasks.file_names import MOST_NAME_BYTES, path_part
 from graphkiln.tasks.jobs import Priority, Spec
 from graphkiln.tasks.manifest_file import ManifestError, ManifestFile, Place
-
-MOST_JOBS = 1_000_000
 
 _Layers = Sequence[tuple[Place, schema.Profile]]
 """Settings with their places in the file. Later ones override earlier ones."""
@@ -36,8 +38,7 @@ class Wanted:
     """A job whose files have not been read yet."""
 
     spec: Spec
-    location: str
-    data: str | None
+    inputs: Inputs
     line: int  # Of its model, in the manifest.
 
 
@@ -53,16 +54,20 @@ class Expansion:
 @dataclass(frozen=True)
 class _Variant:
     fields: Mapping[str, Any]  # Of `Spec`.
-    data: str | None
+    resolved: Resolved
+    data: str | None = field(repr=False)
 
 
 def expand_manifest(path: str | os.PathLike[str]) -> Expansion:
     """Return a manifest's jobs, or raise `ManifestError` with all its faults."""
     file = ManifestFile(Path(path).expanduser())
+    limits.check_listed(file)
     manifest = _validate(file)
     matrix = _Matrix(file, manifest)
+    files = [matrix.find(("models", n), model.path) for n, model in enumerate(manifest.models)]
+    limits.check_matrix(file, manifest, files)
     for index, model in enumerate(manifest.models):
-        matrix.add(("models", index), model)
+        matrix.add(("models", index), model, files[index])
     if not matrix.jobs and not file.faults:
         file.fault(("exclude",), "Every job is excluded.", "Exclude less.")
     if file.faults:
@@ -111,12 +116,12 @@ def _explain(details: ErrorDetails) -> tuple[str, str]:
         case "value_error":
             return f"{key}: {details['ctx']['error']}.", ""
         case "model_type" | "dict_type":
-            given = repr(details["input"])[:60]
+            given = quoted(details["input"])
             return f"{key} should be keys with values, not {given}.", "" if place else example
         case "too_short" | "string_too_short":
             return f"{key} is empty.", "Give it a value."
     problem = details["msg"].partition(", unable")[0]
-    return f"{key}: {problem.replace('Input', repr(details['input'])[:60], 1)}.", ""
+    return f"{key}: {problem.replace('Input', quoted(details['input']), 1)}.", ""
 
 
 def _keys_at(place: Place) -> list[str]:
@@ -144,19 +149,34 @@ class _Matrix:
         self.jobs: list[Wanted] = []
         self.notes: dict[str, None] = {}
 
-    def add(self, place: Place, model: schema.Model) -> None:
+    def find(self, place: Place, path: str) -> list[str]:
+        """Return the files that a path stands for. A missing one fails its own jobs, later."""
+        location = self._locate(path)
+        if not locations.is_pattern(path) or os.path.lexists(location):
+            return [location]
+        if not locations.is_url(path):
+            found, hint = self._glob(path), f"Paths start from {self._folder}."
+        else:
+            url, hint = Url.parse(path), "Check the address and your access to it."
+            try:
+                found = locations.find_urls(url)
+            except Exception as error:  # Each remote file system has errors of its own.
+                message = f"{url.shown} cannot be listed: {url.explain(error)}."
+                self._file.fault((*place, "path"), message, hint)
+                return []
+        if not found:
+            self._file.fault((*place, "path"), f"No file matches {locations.shown(path)}.", hint)
+        return sorted(found)
+
+    def add(self, place: Place, model: schema.Model, files: Sequence[str]) -> None:
         variants = list(self._variants(place, model))
-        files = self._find(place, model.path)
-        if len(self.jobs) + len(files) * len(variants) > MOST_JOBS:
-            self._file.fault(place, f"This makes more than {MOST_JOBS:,} jobs.", "Split the batch.")
-            raise ManifestError.of(self._file.faults)
         exclusions = [*(self._manifest.exclude or ()), *(model.exclude or ())]
         line = self._file.line(place)
         for location in files:
             name, shown = _name_of(model.name, location), locations.shown(location)
             specs = [Spec(model=name, location=shown, **variant.fields) for variant in variants]
             kept = [
-                Wanted(spec, location, variant.data, line)
+                Wanted(spec, Inputs.of(location, variant.data, variant.resolved), line)
                 for spec, variant in zip(specs, variants, strict=True)
                 if not any(self._matches(exclusion, spec) for exclusion in exclusions)
             ]
@@ -176,7 +196,8 @@ class _Matrix:
                 dict.fromkeys(settings.get(key, [None])) for key in ("precisions", "targets")
             )
             for precision, target in product(precisions, targets):
-                options = self._resolve(layers, settings, precision, target)
+                resolved = self._resolve(layers, settings, precision, target)
+                options = resolved.options
                 fields = {  # GraphEngine's keys may set what the manifest leaves open.
                     "profile": profile,
                     "precision": precision or options.get("precision", "fp32"),
@@ -187,7 +208,7 @@ class _Matrix:
                     "time_limit": settings.get("limits", {}).get("time"),
                     "memory_limit": settings.get("limits", {}).get("memory"),
                 }
-                yield _Variant(fields, self._data(settings, fields))
+                yield _Variant(fields, resolved, self._data(settings, fields))
 
     def _settings(self, place: Place, layer: schema.Profile) -> dict[str, Any]:
         settings = layer.model_dump(exclude_none=True, include=set(schema.Profile.model_fields))
@@ -205,9 +226,8 @@ class _Matrix:
         tuned = Request("", fields["options"], tolerance=fields["tolerance"]).is_tuned
         if fields["verify"] or tuned:
             return self._locate(settings["data"]) if "data" in settings else None
-        for unused in sorted(settings.keys() & {"data", "tolerance"}):
-            note = f"`{unused}` has no effect on jobs that are neither verified nor tuned."
-            self.notes[note] = None
+        if "data" in settings:
+            self.notes["`data` has no effect on jobs that are neither verified nor tuned."] = None
         return None
 
     def _resolve(
@@ -216,7 +236,7 @@ class _Matrix:
         settings: Mapping[str, Any],
         precision: str | None,
         target: str | None,
-    ) -> dict[str, Any]:
+    ) -> Resolved:
         keywords = settings.keys() & {"shapes", "dims", "options", "ge", "fallback"}
         resolved = resolve_options(
             **{keyword: settings[keyword] for keyword in keywords},
@@ -229,31 +249,13 @@ class _Matrix:
             hint = in_manifest_words(fault.hint)
             self._file.fault(_place_of(fault.key, layers), fault.headline, hint)
         self.notes |= dict.fromkeys(resolved.notes)
-        return resolved.options
+        return resolved
 
     def _locate(self, path: str) -> str:
         if locations.is_url(path):
             return path
         local = self._folder / os.path.expanduser(path)  # noqa: PTH111 (keeps an unknown ~name)
         return str(local) if os.path.lexists(local) else str(local).replace("\\", "/")
-
-    def _find(self, place: Place, path: str) -> list[str]:
-        """Return the files that a path stands for. A missing one fails its own jobs, later."""
-        location = self._locate(path)
-        on_the_web = path.startswith(("http://", "https://"))
-        if not glob.has_magic(path) or on_the_web or os.path.lexists(location):
-            return [location]
-        try:
-            found = _glob_url(path) if locations.is_url(path) else self._glob(path)
-        except Exception as error:  # Each remote file system has errors of its own.
-            cause = str(error).replace(path, locations.shown(path)).partition("\n")[0]
-            message = f"{locations.shown(path)} cannot be listed: {cause}"
-            self._file.fault((*place, "path"), message, "Check the address and your access to it.")
-            return []
-        if not found:
-            message = f"No file matches {locations.shown(path)}."
-            self._file.fault((*place, "path"), message, f"Paths start from {self._folder}.")
-        return sorted(found)
 
     def _glob(self, pattern: str) -> list[str]:
         pattern = os.path.expanduser(pattern.replace("\\", "/"))  # noqa: PTH111
@@ -274,7 +276,8 @@ class _Matrix:
 
     def _take_name(self, place: Place, name: str, location: str) -> None:
         self._check_length(place, name)
-        folded = name.casefold()  # On macOS, Net and net are one folder.
+        # On macOS, Net and net are one folder, as are the two ways to write an accent.
+        folded = unicodedata.normalize("NFD", name).casefold()
         if folded in self._named:
             self._file.fault(
                 place,
@@ -295,17 +298,11 @@ def _target_name(options: Mapping[str, Any]) -> str:
 
 
 def _name_of(template: str, location: str) -> str:
-    path = PurePosixPath(
-        unquote(locations.shown(location)) if locations.is_url(location) else location
-    )
+    text = locations.shown(location)
+    if locations.is_url(location):
+        text = locations.as_text(unquote(text, errors="surrogateescape"))
+    path = PurePosixPath(text)
     return template.replace("{stem}", path.stem).replace("{folder}", path.parent.name)
-
-
-def _glob_url(pattern: str) -> list[str]:
-    from fsspec import url_to_fs
-
-    system, path = url_to_fs(pattern, use_listings_cache=False)
-    return [system.unstrip_protocol(name) for name in system.glob(path)]
 
 
 def _merge(layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from graphkiln.runtime.errors import RequestError
+from graphkiln.store.urls import redact
 
 Place = tuple[str | int, ...]
 """The keys and indices that lead to a value."""
@@ -19,6 +20,7 @@ _TAG = "tag:yaml.org,2002:"
 _TEXT_KEYS = {"path", "name", "data", "model", "profile"}
 _MOST_BYTES = 64 << 20
 _MOST_VALUES = 5_000_000  # With aliases expanded.
+_CHARACTERS_PER_VALUE = 16  # So a long text counts as many.
 _MOST_DEPTH = 32
 _MOST_FAULTS_SHOWN = 50
 
@@ -29,6 +31,9 @@ class Fault:
     line: int
     message: str
     hint: str = ""
+
+    def __post_init__(self) -> None:
+        vars(self)["message"] = redact(self.message)  # It may quote whatever was typed.
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}: {self.message}"
@@ -112,7 +117,7 @@ class ManifestFile:
             hint = "Save the file as UTF-8."
         except (RecursionError, ValueError):
             line, message = 1, "The manifest nests too deeply, or its aliases expand too far."
-            hint = "Write it more plainly."
+            hint = "Write it more plainly, or split it."
         raise ManifestError.of([Fault(str(self.path), line, " ".join(message.split()), hint)])
 
     def _prepare(self, node: Any, is_text: bool = False) -> int:
@@ -121,9 +126,10 @@ class ManifestFile:
             kind = node.tag.removeprefix(_TAG)
             # YAML 1.1 reads 010 as eight, 0x3 as three, 1:30 as ninety and a model `no` as false.
             odd = kind == "int" and not re.fullmatch(r"[-+]?(0|[1-9][0-9_]{0,30})", node.value)
+            odd = odd or re.fullmatch(r"[1-9][0-9]{0,2}\.000", node.value)  # One, or a thousand.
             if odd or kind in ("timestamp", "value") or (is_text and kind not in ("merge", "null")):
                 node.tag = f"{_TAG}str"
-            return 1
+            return 1 + len(node.value) // _CHARACTERS_PER_VALUE
         if id(node) not in self._sizes:
             if isinstance(node, yaml.SequenceNode):
                 size = sum(self._prepare(item) for item in node.value)

@@ -2,6 +2,7 @@
 
 import math
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,7 +41,7 @@ def request_of(spec: Spec) -> stages.Request:
 def take_step(stage: int, spec: Spec, previous: Key, store: Store) -> Step | Failure:
     name = STAGE_NAMES[stage]
     try:
-        return _take_step(stage, spec, previous, store)
+        return _take_step(stage, spec, previous, store.restricted(spec.mode))
     except DamagedError as error:
         return Failure(name, error.message, error.hint, "damage")
     except UnreachableError as error:
@@ -64,6 +65,7 @@ def find_step(spec: Spec, store: Store) -> Step | None:
     result = stages.find_result(request_of(spec), store)
     if result is None:
         return None
+    store.restricted(spec.mode).open_up([result.artefact])
     changes = {"output": result.artefact, "size": store.size(result.artefact)}
     changes |= _verdict_fields(result.verdict, spec)
     return Step(changes, cached=True, last=result.verdict is not None or not spec.verify)
@@ -79,10 +81,9 @@ def retry_policy(failure: Failure) -> Policy:
 def _take_step(stage: int, spec: Spec, previous: Key, store: Store) -> Step:
     request = request_of(spec)
     if stage == len(stages.STAGES):
-        known = stages.find_verdict(previous, request, store)
-        verdict = known or stages.run_verify(previous, request, store)
-        return Step(_verdict_fields(verdict, spec), cached=known is not None, last=True)
+        return _verify(previous, spec, store)
     if stage == 0 and (found := find_step(spec, store)) and found.last:
+        store.sync([found.changes["output"]])
         return found  # An identical job ended after this one was submitted.
     outcome = stages.run_stage(stages.STAGES[stage], previous, request, store)
     changes: dict[str, Any] = {"output": outcome.key}
@@ -90,8 +91,22 @@ def _take_step(stage: int, spec: Spec, previous: Key, store: Store) -> Step:
         changes["built"] = True
     builds = stages.STAGES[stage] is stages.BUILD
     if builds:
+        store.open_up([outcome.key])
+        if not spec.verify:
+            store.sync([outcome.key])
         changes |= {"size": store.size(outcome.key), **_verdict_fields(None, spec)}
     return Step(changes, outcome.cached, last=builds and not spec.verify)
+
+
+def _verify(artefact: Key, spec: Spec, store: Store) -> Step:
+    """A job succeeds only with its model on the disk, to which it goes while it is verified."""
+    request = request_of(spec)
+    with ThreadPoolExecutor(1) as thread:
+        synced = thread.submit(store.sync, [artefact])
+        known = stages.find_verdict(artefact, request, store)
+        verdict = known or stages.run_verify(artefact, request, store)
+    synced.result()
+    return Step(_verdict_fields(verdict, spec), cached=known is not None, last=True)
 
 
 def _verdict_fields(verdict: Verdict | None, spec: Spec) -> dict[str, Any]:

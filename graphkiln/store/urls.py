@@ -5,7 +5,7 @@ A secret is a user name, which may be a token, a password, or a query, which may
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import unquote
 
@@ -65,6 +65,14 @@ class Url:
         user, _, password = self.login.partition(":")
         return (unquote(user), unquote(password)) if self.login else None
 
+    @property
+    def token(self) -> str | None:
+        """The password, or else the user."""
+        return self.credentials and (self.credentials[1] or self.credentials[0])
+
+    def beside(self, name: str) -> "Url":
+        return replace(self, path=f"{self.path.rpartition('/')[0]}/{name}")
+
     def check(self) -> None:
         """Refuse to guess where a password is to be sent."""
         if self.is_ambiguous:
@@ -73,13 +81,15 @@ class Url:
                 "and @ in a password or a path as %40"
             )
 
-    def open_file_system(self, **options: Any) -> tuple[Any, str]:
+    def open_file_system(self) -> tuple[Any, str]:
         """Return fsspec's file system, logged in, and the path in it."""
         from fsspec import url_to_fs  # It takes 50 ms to import.
 
         self.check()
-        text = self.whole
-        if self.credentials and self.scheme in _LOGIN_KEYWORDS:
+        text, options = self.whole, dict[str, Any]()
+        if self.scheme == "hf":  # An instance of the Hub's keeps every listing for good.
+            text, options = self.shown, {"token": self.token, "skip_instance_cache": True}
+        elif self.credentials and self.scheme in _LOGIN_KEYWORDS:
             text = self.address
             options |= zip(_LOGIN_KEYWORDS[self.scheme], self.credentials, strict=True)
         system, path = url_to_fs(text, use_listings_cache=False, **options)

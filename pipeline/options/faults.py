@@ -1,6 +1,5 @@
 """Faults in a request, gathered so that the user hears of them all at once."""
 
-import reprlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -8,8 +7,10 @@ from difflib import get_close_matches
 from pydantic_core import ErrorDetails
 
 from graphkiln.runtime.errors import RequestError
+from graphkiln.store.urls import redact
 
 _MOST_NAMES_LISTED = 8
+_MOST_CHARACTERS_QUOTED = 60
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,10 @@ class Fault:
     message: str
     hint: str = ""
     code: str = ""  # GraphEngine's, such as E10001.
+
+    def __post_init__(self) -> None:
+        # It may quote whatever was typed, and a URL can be pasted anywhere.
+        vars(self).update(key=redact(self.key), message=redact(self.message))
 
     @property
     def headline(self) -> str:
@@ -58,9 +63,15 @@ def problem_of(details: ErrorDetails) -> str:
         case "missing":
             return "it is missing"
         case "model_type" | "dict_type":
-            return f"{reprlib.repr(details['input'])} should be a mapping"
+            return f"{quoted(details['input'])} should be a mapping"
     wish = details["msg"].partition(", unable")[0]
-    return wish.replace("Input", reprlib.repr(details["input"]), 1)
+    return wish.replace("Input", quoted(details["input"]), 1)
+
+
+def quoted(value: object) -> str:
+    """Quote the start of a value. Secrets go first: cut short, a URL no longer shows them up."""
+    text = redact(repr(value))
+    return text if len(text) <= _MOST_CHARACTERS_QUOTED else f"{text[:_MOST_CHARACTERS_QUOTED]}..."
 
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -1,7 +1,6 @@
 """The one typed model of what a user can ask of a build."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -39,15 +38,11 @@ _PREPROCESS, _PLACEMENT, _FUSION, _BUILD = map(
 
 
 class RawSamples(BaseModel):
-    """Arrays with no header, in a file or in the files of a folder."""
+    """Arrays with no header, in a file, at a URL or in the files of a folder."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
     path: str
     shape: Annotated[list[PositiveInt], Names, Field(min_length=1)]
-
-    def files(self) -> list[Path]:
-        path = Path(self.path)
-        return sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]
 
 
 class Options(BaseModel):

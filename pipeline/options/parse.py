@@ -2,15 +2,16 @@
 
 import hashlib
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_origin
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from graphkiln.pipeline import locations
 from graphkiln.pipeline.codegen.targets import TARGETS, find_target
-from graphkiln.pipeline.locations import local
 from graphkiln.pipeline.options.faults import Fault, problem_of, refuse, suggest
 from graphkiln.pipeline.options.ge.catalogue import KEYS
 from graphkiln.pipeline.options.model import Options
@@ -33,6 +34,8 @@ class Resolved:
     options: dict[str, Any]  # For `Request.options`.
     notes: tuple[str, ...] = ()  # To be shown: what was accepted but has no effect.
     faults: tuple[Fault, ...] = ()  # The options at fault are left out of `options`.
+    # Where the calibration files are, by their paths in `options`, which hold no secrets.
+    calibration: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
 def resolve_options(
@@ -72,10 +75,11 @@ def resolve_options(
         reading.add(str(key), value)
     resolved = reading.resolve(ge)
     for name in sorted(LOCAL_OPTIONS.keys() & resolved.keys() - set(honoured)):
-        reading.notes.append(f"{name}={resolved.pop(name)} has no effect: {LOCAL_OPTIONS[name]}.")
+        value = locations.shown(str(resolved.pop(name)))
+        reading.notes.append(f"{name}={value} has no effect: {LOCAL_OPTIONS[name]}.")
     if strict:
         refuse(reading.faults)
-    return Resolved(resolved, tuple(reading.notes), tuple(reading.faults))
+    return Resolved(resolved, tuple(reading.notes), tuple(reading.faults), reading.calibration)
 
 
 def parse_options(mapping: Mapping[str, Any]) -> Options:
@@ -92,6 +96,7 @@ class _Reading:
     def __init__(self, folder: Path) -> None:
         self.faults: list[Fault] = []
         self.notes: list[str] = []
+        self.calibration: dict[str, str] = {}
         self._folder = folder
         self._plain: dict[str, Any] = {}
         self._ge_keys: dict[str, Any] = {}
@@ -145,33 +150,52 @@ class _Reading:
         return resolved | self._files(options)
 
     def _files(self, options: Options) -> dict[str, Any]:
-        """Make paths absolute, and record what the files hold."""
-        libraries = [self._absolute(name) for name in options.custom_op_libraries]
-        calibration = {
-            name: raw.model_copy(update={"path": str(self._absolute(raw.path))})
-            for name, raw in options.calibration.items()
-        }
-        files = dict.fromkeys(libraries, "custom_op_libraries")
-        files |= {path: "calibration" for raw in calibration.values() for path in raw.files()}
+        """Make paths absolute, and record what the libraries hold."""
+        digests = dict(map(self._library, options.custom_op_libraries))
         found = {
-            "custom_op_libraries": list(map(str, libraries)),
-            "calibration": {name: raw.model_dump() for name, raw in calibration.items()},
-            "file_digests": {str(path): self._digest(path, files[path]) for path in sorted(files)},
+            "custom_op_libraries": list(digests),
+            "calibration": {
+                name: {**raw.model_dump(), "path": self._samples(name, raw.path)}
+                for name, raw in options.calibration.items()
+            },
+            "file_digests": dict(sorted(digests.items())),
         }
         return {name: value for name, value in found.items() if value}
 
-    def _absolute(self, path: str) -> Path:
-        return (self._folder / local(path)).absolute()
+    def _library(self, location: str) -> tuple[str, str]:
+        if locations.is_url(location):
+            message = f"custom_op_libraries names the URL {locations.shown(location)}."
+            hint = "Give a path, at which the library also is where the model runs."
+            self.faults.append(Fault("custom_op_libraries", message, hint))
+            return locations.shown(location), ""
+        path = self._absolute(location)
+        with self._checking("custom_op_libraries", path), path.open("rb") as file:
+            return str(path), hashlib.file_digest(file, "sha256").hexdigest()
+        return str(path), ""
 
-    def _digest(self, path: Path, key: str) -> str:
+    def _samples(self, input_name: str, location: str) -> str:
+        """Note where an input's calibration files are, and return the name to know them by."""
+        if locations.is_url(location):  # Two URLs may differ in nothing but their secrets.
+            name = f"{locations.shown(location)}#{input_name}"
+        else:
+            location = str(path := self._absolute(location))
+            name = locations.shown(location)
+            with self._checking("calibration", path):
+                path.stat()
+        self.calibration[name] = location
+        return name
+
+    def _absolute(self, path: str) -> Path:
+        return (self._folder / locations.local(path)).absolute()
+
+    @contextmanager
+    def _checking(self, key: str, path: Path) -> Iterator[None]:
         try:
-            with path.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
+            yield
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", error)
             message = f"{key} names {path}, which cannot be read: {reason}."
             self.faults.append(Fault(key, message, "Check the path."))
-            return ""
 
 
 def _parse(mapping: Mapping[str, Any], faults: list[Fault]) -> Options:

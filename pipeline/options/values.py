@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator
 
 MAX_SIZE = 2**31 - 1
 _RANGE = re.compile(r"([0-9]*)\s*\.\.\s*([0-9]*)")
-_INTEGER = re.compile(r"[+-]?[0-9]{1,30}")
+_INTEGER = re.compile(r"([+-]?[0-9]{1,30})(\.00?)?")  # 1.000 may be one or a thousand.
 
 
 def bounds(text: str) -> tuple[int, int | None] | None:
@@ -23,7 +23,9 @@ def bounds(text: str) -> tuple[int, int | None] | None:
 
 def _integer(value: Any) -> int | None:
     if isinstance(value, str):
-        return int(value) if _INTEGER.fullmatch(value.strip()) else None
+        return int(match[1]) if (match := _INTEGER.fullmatch(value.strip())) else None
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else None
     return int(value) if isinstance(value, Integral) and not isinstance(value, bool) else None
 
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.pipeline import locations
+from graphkiln.pipeline.readers import File, read_alone
 from graphkiln.runtime.errors import RequestError
 from graphkiln.store import Key, Store
+from graphkiln.store.access import PRIVATE
 
 Arrays = dict[str, Any]
 Data = str | os.PathLike[str] | Mapping[str, Any]
@@ -19,8 +20,8 @@ _HOW_TO_SAVE = "Save one array for each input: numpy.savez('data.npz', input_nam
 
 
 def capture_data(data: Data, store: Store) -> Key:
-    """Store the arrays in a form that depends on their contents alone."""
-    return store.put(encode_arrays(read_data(data)))
+    """Store the arrays in a form that depends on their contents alone. Only builds read them."""
+    return store.restricted(PRIVATE).put(encode_arrays(read_data(data)))
 
 
 def read_data(data: Data) -> Arrays:
@@ -30,9 +31,11 @@ def read_data(data: Data) -> Arrays:
         raise RequestError(
             f"data is a {type(data).__name__}.", "Give an .npz file, or arrays by input name."
         )
-    location = os.fspath(data)
-    content = b"".join(locations.read(location, "The data file", RequestError))
-    return decode_arrays(content, locations.shown(location))
+    return read_alone(lambda reading: read_arrays(reading.open(os.fspath(data))))
+
+
+def read_arrays(file: File) -> Arrays:
+    return decode_arrays(b"".join(file.read("The data file", RequestError)), file.shown)
 
 
 def decode_arrays(content: bytes, name: str = "The data") -> Arrays:

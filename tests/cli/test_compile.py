@@ -181,7 +181,6 @@ def test_no_result_is_written_over_an_input_or_another_result(arguments, cause):
         ("--option=op_precisions.Matmull=fp16", "no such operator. Did you mean 'MatMul'?"),
         ("--option=file_digests.a=b", "file_digests has no effect"),
         ("--data=in.npz", "The data has no effect"),
-        ("--tolerance=0.1", "The tolerance has no effect"),
     ],
 )
 def test_what_has_no_effect_says_so(argument, note):

@@ -120,10 +120,7 @@ def graphs_of(whole: Message) -> list[Message]:
 def named_files(form: str, key: Key, store: Store, name: str) -> list[str]:
     """Check a model, and return the files beside it that it needs, but for its variables' data."""
     meta = read_meta_graph(form, key, store, name)
-    return [
-        *([checkpoint.INDEX] if has_variables(meta) else []),
-        *sorted(set(assets(meta).values())),
-    ]
+    return [checkpoint.INDEX] if has_variables(meta) else []
 
 
 def asset_files(form: str, key: Key, store: Store) -> list[str]:

@@ -1,0 +1,96 @@
+"""Files of the Hugging Face Hub, fetched through its cache and always by commit.
+
+Asked for a branch that it cannot reach, the Hub's client answers with whatever it has cached.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from http.client import responses
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
+
+from graphkiln.pipeline import locations
+from graphkiln.pipeline.readers.file import CHUNK_BYTES, RemoteFile
+from graphkiln.pipeline.readers.retries import answer_of, patiently
+from graphkiln.runtime.atomic import replace_file
+from graphkiln.store.urls import Url
+
+Commits = dict[tuple[str, str, str], str]
+"""Commits by the kind of repository, its name, and the branch or tag."""
+
+
+class HubFile(RemoteFile):
+    hint = (
+        "Check the address, and HF_TOKEN for a private or gated repository. "
+        "HF_HUB_OFFLINE=1 builds the commit that is in the Hub's cache."
+    )
+
+    def __init__(self, url: Url, commits: Commits) -> None:
+        super().__init__(url)
+        self._commits = commits
+
+    def beside(self, relative: str) -> "HubFile":
+        name = locations.inner_path(self.shown, relative)
+        return HubFile(self._url.beside(name), self._commits)
+
+    def has_changed(self, has_company: bool) -> bool:
+        return False  # A commit never does.
+
+    def _chunks(self) -> Iterator[bytes]:
+        try:
+            self.path = self._download()
+        except errors.RemoteEntryNotFoundError:
+            raise FileNotFoundError from None
+        except errors.LocalEntryNotFoundError as error:  # A FileNotFoundError, of the cache.
+            raise error.__cause__ or ConnectionError("it is not in the Hub's cache") from None
+        with self.path.open("rb") as file:
+            while chunk := file.read(CHUNK_BYTES):
+                yield chunk
+
+    def _reason(self, error: Exception) -> str:
+        if isinstance(error, errors.RevisionNotFoundError):
+            return "the repository has no such branch, tag or commit"
+        if status := answer_of(error)[0]:
+            return f"the Hub answered {status} {responses.get(status, '')}".rstrip()
+        return super()._reason(error)
+
+    def _download(self) -> Path:
+        uri = hub.parse_hf_uri(self.shown)
+        if not uri.path_in_repo:
+            raise ValueError("the form is hf://OWNER/NAME/FILE or hf://OWNER/NAME@REVISION/FILE")
+        file = {"repo_id": uri.id, "filename": uri.path_in_repo, "repo_type": uri.type}
+        branch = uri.type, uri.id, uri.revision or "main"
+        is_new = branch not in self._commits
+        if is_new:  # Of two threads that ask at once, the first one wins.
+            self._commits.setdefault(branch, self._find_commit(file, branch[-1]))
+        self.revision = self._commits[branch]
+        path = Path(hub.hf_hub_download(**file, revision=self.revision, token=self._url.token))
+        if is_new and branch[-1] != self.revision:
+            _note_branch(*branch, self.revision)
+        return path
+
+    def _find_commit(self, file: dict[str, Any], revision: str) -> str:
+        if constants.is_offline_mode() or REGEX_COMMIT_HASH.fullmatch(revision):
+            known = hub.HfApi().resolve_revision(
+                file["repo_id"],
+                repo_type=file["repo_type"],
+                revision=revision,
+                local_files_only=True,
+            )
+            return known.resolved
+        address = hub.hf_hub_url(**file, revision=revision)
+        commit = patiently(lambda: hub.get_hf_file_metadata(address, self._url.token)).commit_hash
+        if commit is None:
+            raise ValueError("the server named no commit, so it is not a Hub (see HF_ENDPOINT)")
+        return commit
+
+
+def _note_branch(kind: str, repository: str, branch: str, commit: str) -> None:
+    """Do for HF_HUB_OFFLINE what the client does only when it is asked for a branch."""
+    folder = repo_folder_name(repo_id=repository, repo_type=kind)
+    with suppress(OSError):
+        replace_file(Path(constants.HF_HUB_CACHE, folder, "refs", branch), [commit.encode()])

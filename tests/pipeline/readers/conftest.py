@@ -1,0 +1,3 @@
+from tests.source_harness import bucket, hub, no_pauses, site
+
+__all__ = ["bucket", "hub", "no_pauses", "site"]
