@@ -1,8 +1,9 @@
-"""A cron expression in a time zone of its own, which Celery's stored crontab cannot have."""
+"""A cron expression in a time zone of its own."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import takewhile
 from zoneinfo import ZoneInfo, available_timezones
 
 from cronsim import CronSim, CronSimError
@@ -18,19 +19,30 @@ _NICKNAMES = {
 }
 
 
+def known_zone(zone: str) -> str:
+    """Return the zone to show times in: this one, or UTC if this machine does not know it."""
+    try:
+        return ZoneInfo(zone).key
+    except (KeyError, ValueError, OSError):
+        return "UTC"
+
+
+def in_zone(stamp: str, zone: str) -> str:
+    moment = datetime.fromisoformat(stamp).astimezone(ZoneInfo(known_zone(zone)))
+    return f"{moment:%Y-%m-%d %H:%M:%S} {moment.tzinfo}"
+
+
 @dataclass(frozen=True)
 class Cron:
     expression: str
     zone: str
 
     def check(self) -> None:
-        try:
-            ZoneInfo(self.zone)
-        except (KeyError, ValueError, OSError):
+        if known_zone(self.zone) != self.zone:
             hint = suggest(
                 self.zone, available_timezones(), "Zones look like Europe/Berlin or UTC."
             )
-            raise RequestError(f"There is no time zone {self.zone!r}.", hint) from None
+            raise RequestError(f"There is no time zone {self.zone!r}.", hint)
         try:
             self.next_after(0)
         except (CronSimError, StopIteration) as error:
@@ -43,15 +55,18 @@ class Cron:
     def next_after(self, moment: float) -> float:
         return next(self.times_after(moment))
 
-    def last_until(self, moment: float) -> float:
-        return next(self._times(int(moment) + 1, reverse=True))
+    def last_between(self, start: float, end: float) -> float:
+        """Return the last time after `start` and up to `end`. There must be one."""
+        span = 1
+        while end - span > start and self.next_after(end - span) > end:
+            span *= 2
+        return max(takewhile(lambda time: time <= end, self.times_after(max(start, end - span))))
 
     def times_after(self, moment: float) -> Iterator[float]:
-        return self._times(moment, reverse=False)
-
-    def _times(self, moment: float, reverse: bool) -> Iterator[float]:
-        start = datetime.fromtimestamp(moment, ZoneInfo(self.zone))
-        times = CronSim(_NICKNAMES.get(self.expression, self.expression), start, reverse=reverse)
-        # In the hour that autumn repeats, it offers times on the wrong side of `moment`.
-        stamps = (time.timestamp() for time in times)
-        return (stamp for stamp in stamps if (stamp < moment if reverse else stamp > moment))
+        expression = _NICKNAMES.get(self.expression, self.expression)
+        start = datetime.fromtimestamp(moment // 60 * 60 - 1, ZoneInfo(self.zone))
+        seconds = sorted(CronSim(expression, start).seconds)
+        # cronsim allows for clock changes only with five fields, so it is asked for the minutes.
+        minutes = CronSim(" ".join(expression.split()[-5:]), start)
+        times = (minute.timestamp() + second for minute in minutes for second in seconds)
+        return (time for time in times if time > moment)

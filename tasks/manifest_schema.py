@@ -25,6 +25,10 @@ def _split(value: Any) -> Any:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
+def _folded(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
 def _text_as(key: str) -> Callable[[Any], Any]:
     return lambda value: {key: value} if isinstance(value, str) else value
 
@@ -114,7 +118,7 @@ class Model(Defaults):
     exclude: Exclusions | None = None
 
 
-Action = Literal["hold", "allow"]
+Action = Annotated[Literal["hold", "allow"], BeforeValidator(_folded)]
 
 
 class Gates(Section):
@@ -141,7 +145,7 @@ class Manifest(Section):
 
     schema_: str | None = Field(None, alias="$schema")
     version: Literal[1] = 1
-    priority: Priority = "normal"
+    priority: Annotated[Priority, BeforeValidator(_folded)] = "normal"
     defaults: Defaults = Defaults()
     """Settings for every model."""
     models: Annotated[

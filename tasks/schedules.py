@@ -1,114 +1,77 @@
-"""Schedules in Redis: their definitions, the run in progress, their history and their channel.
+"""The changes that commands and the clock make to a schedule."""
 
-Every change is one transaction on the schedule's key, so two schedulers may race freely.
-"""
-
-import json
 import re
-import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import replace
 from itertools import islice, takewhile
 from typing import Any, TypeVar
 
 from graphkiln.runtime.errors import RequestError
-from graphkiln.store import Key
-from graphkiln.tasks.broker import FORMAT_KEY, PREFIX
-from graphkiln.tasks.cron import Cron
-from graphkiln.tasks.jobs import FORMAT_VERSION, from_fields, to_fields
-from graphkiln.tasks.ledger import RedisLedger
+from graphkiln.tasks import webhook
+from graphkiln.tasks.schedule_ledger import ScheduleLedger
+from graphkiln.tasks.schedule_records import (
+    NAME,
+    Run,
+    Schedule,
+    Snapshot,
+    no_such_schedule,
+    not_confirmed,
+)
 
 _Result = TypeVar("_Result")
 
-HISTORY_LENGTH = 500
+_HISTORY_LENGTH = 500
 _MOST_MISSES_COUNTED = 10_000
+_CLOCK_STEP_SECONDS = 60  # A clock that is set back by less repeats no run.
 
 
-@dataclass
-class Run:
-    due: float
-    trigger: str = "cron"  # Or "manual".
-    outcome: str = "running"  # Or: passed, failed, skipped, missed, rolled back.
-    batch: str = ""
-    starts: int = 0  # How often somebody has begun to submit it.
-    ended: float | None = None
-    note: str = ""
-
-
-@dataclass(frozen=True)
-class Release:
-    """The models of a run that passed."""
-
-    batch: str
-    time: float
-    contents: Key  # Its status document and jobs.
-    digest: str  # Equal for releases of the same files.
-
-
-@dataclass
-class Schedule:
-    name: str
-    manifest: str
-    cron: str
-    zone: str
-    webhook: str = field(default="", repr=False)  # Such URLs are secrets.
-    paused: bool = False
-    last_due: float = field(default_factory=time.time)  # Every earlier time is accounted for.
-    run: Run | None = None
-    releases: list[Release] = field(default_factory=list)  # The channel: newest first.
-    webhook_error: str = ""
-
-    @property
-    def times(self) -> Cron:
-        return Cron(self.cron, self.zone)
-
-    @property
-    def next_due(self) -> float | None:
-        return None if self.paused else self.times.next_after(self.last_due)
-
-
-class Schedules:
-    def __init__(self, ledger: RedisLedger) -> None:
-        self._redis = ledger.redis
-
-    def all(self) -> list[Schedule]:
-        names = sorted(self._redis.smembers(f"{PREFIX}schedules"))
-        texts = self._redis.mget(map(_key, names)) if names else []
-        return [_decode(text) for text in texts if text]
-
-    def get(self, name: str) -> Schedule:
-        return _decode(self._redis.get(_key(name)) or _refuse_unknown(name))
-
-    def history(self, name: str, limit: int) -> list[Run]:
-        """Return the latest runs, newest first, the one in progress included."""
-        run = self.get(name).run
-        texts = self._redis.lrange(_key(name, "history"), 0, limit - 1)
-        return [*filter(None, [run]), *(from_fields(Run, json.loads(t)) for t in texts)][:limit]
-
-    def add(self, schedule: Schedule, replace: bool) -> None:
-        if not re.fullmatch(r"\w[\w.-]{0,63}", schedule.name, re.ASCII):
+class Schedules(ScheduleLedger):
+    def add(self, new: Schedule, may_replace: bool) -> None:
+        if not re.fullmatch(NAME, new.name):
             raise RequestError(
-                f"{schedule.name!r} cannot name a schedule.",
+                f"{new.name!r} cannot name a schedule.",
                 hint="Use up to 64 ASCII letters, digits, dots, dashes and underscores.",
             )
-        schedule.times.check()
-        with self._redis.pipeline() as pipe:
-            pipe.set(_key(schedule.name), _encode(schedule), nx=True)
-            pipe.set(FORMAT_KEY, FORMAT_VERSION, nx=True)
-            added, *_ = pipe.sadd(f"{PREFIX}schedules", schedule.name).execute()
-        if not added and not replace:
-            raise RequestError(
-                f"There is a schedule {schedule.name!r} already.",
-                hint="--replace changes it, and keeps its history and channel.",
-            )
-        if not added:
-            fields = ("manifest", "cron", "zone", "webhook", "last_due")
-            self.set(schedule.name, **{name: getattr(schedule, name) for name in fields})
+        new.times.check()
+
+        def add(snapshot: Snapshot) -> None:
+            old = snapshot.schedule
+            if old and not may_replace:
+                raise RequestError(
+                    f"There is a schedule {new.name!r} already.",
+                    hint="--replace changes it, and keeps its history and channel.",
+                )
+            kept = ("paused", "run", "releases", "held") if old else ()
+            snapshot.schedule = replace(new, **{field: getattr(old, field) for field in kept})
+
+        self._commit(new.name, add)
+
+    def resume(self, name: str) -> None:
+        """Let a schedule fire from its next time. Whoever asks for that vouches for it."""
+
+        def resume(snapshot: Snapshot) -> None:
+            schedule = _schedule_of(snapshot, name)
+            if schedule.unconfirmed and schedule.webhook:  # Nobody vouches for what is not shown.
+                schedule.webhook, schedule.webhook_error = "", webhook.LOST
+            if not schedule.fires:
+                schedule.paused, schedule.unconfirmed, schedule.last_due = False, False, now
+
+        now = self.now()
+        self._commit(name, resume)
 
     def remove(self, name: str) -> None:
-        with self._redis.pipeline() as pipe:
-            pipe.delete(_key(name), _key(name, "history")).srem(f"{PREFIX}schedules", name)
-            pipe.execute()
+        def empty(snapshot: Snapshot) -> None:
+            snapshot.schedule = replace(
+                _schedule_of(snapshot, name), paused=True, run=None, releases=[], held=None
+            )
+
+        def remove(snapshot: Snapshot) -> None:
+            snapshot.schedule, snapshot.history = None, []
+
+        # In two steps, so that no pin outlives the history that names it, wherever this is cut off.
+        self._commit(name, empty)
+        self.repair(name, self.pinned())
+        self._commit(name, remove)
 
     def set(self, name: str, **fields: Any) -> None:
         self.change(name, lambda schedule, history: vars(schedule).update(fields))
@@ -117,9 +80,12 @@ class Schedules:
         """Account for every time that has come due: the last one runs, and the rest were missed."""
 
         def fire(schedule: Schedule, history: list[Run]) -> None:
-            due = schedule.times.last_until(now)
-            if schedule.paused or due <= schedule.last_due:
+            if not is_due(schedule, now):
                 return
+            if schedule.last_due > now:  # The clock was wrong then.
+                schedule.last_due = now
+                return
+            due = schedule.times.last_between(schedule.last_due, now)
             earlier = takewhile(lambda t: t < due, schedule.times.times_after(schedule.last_due))
             if missed := list(islice(earlier, _MOST_MISSES_COUNTED)):
                 count = f"{len(missed)}{'+' if len(missed) == _MOST_MISSES_COUNTED else ''}"
@@ -138,7 +104,7 @@ class Schedules:
                     f"A run of {name!r} is in progress, and runs never overlap.",
                     hint=f"Wait for it, or: graphkiln cancel {schedule.run.batch or 'BATCH'}",
                 )
-            schedule.run = Run(time.time(), "manual")
+            schedule.run = Run(self.now(), "manual")
             return schedule.run
 
         return self.change(name, fire)
@@ -146,36 +112,28 @@ class Schedules:
     def change(self, name: str, edit: Callable[[Schedule, list[Run]], _Result]) -> _Result:
         """Edit a schedule and add to its history, atomically. `edit` may be called again."""
 
-        def transact(pipe: Any) -> _Result:
-            schedule = _decode(pipe.get(_key(name)) or _refuse_unknown(name))
-            history: list[Run] = []
-            result = edit(schedule, history)
-            pipe.multi()
-            pipe.set(_key(name), _encode(schedule))
-            for run in history:
-                pipe.lpush(_key(name, "history"), json.dumps(to_fields(run)))
-            pipe.ltrim(_key(name, "history"), 0, HISTORY_LENGTH - 1)
+        def change(snapshot: Snapshot) -> _Result:
+            schedule = _schedule_of(snapshot, name)
+            if schedule.unconfirmed:
+                raise not_confirmed(schedule)
+            added: list[Run] = []
+            result = edit(schedule, added)
+            snapshot.history = [*reversed(added), *snapshot.history][:_HISTORY_LENGTH]
             return result
 
-        result: _Result = self._redis.transaction(transact, _key(name), value_from_callable=True)
-        return result
+        return self._commit(name, change)
 
 
-def _key(name: str, kind: str = "schedule") -> str:
-    return f"{PREFIX}{kind}:{name}"
+def is_due(schedule: Schedule, now: float) -> bool:
+    """Say whether `Schedules.fire` has anything to do."""
+    if not schedule.fires:
+        return False
+    schedule.times.check()
+    is_ahead = schedule.last_due > now + _CLOCK_STEP_SECONDS
+    return is_ahead or schedule.times.next_after(schedule.last_due) <= now
 
 
-def _encode(schedule: Schedule) -> str:
-    return json.dumps(schedule, default=to_fields)
-
-
-def _decode(text: str) -> Schedule:
-    fields = json.loads(text)
-    schedule = from_fields(Schedule, fields)
-    schedule.run = from_fields(Run, fields["run"]) if "run" in fields else None
-    schedule.releases = [from_fields(Release, release) for release in fields["releases"]]
-    return schedule
-
-
-def _refuse_unknown(name: str) -> str:
-    raise RequestError(f"There is no schedule {name!r}.", "`graphkiln schedule list` lists them.")
+def _schedule_of(snapshot: Snapshot, name: str) -> Schedule:
+    if snapshot.schedule is None:
+        raise no_such_schedule(name)
+    return snapshot.schedule

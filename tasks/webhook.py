@@ -1,18 +1,36 @@
-"""Reporting a run's outcome to a URL. The URL is a secret, so only its host is ever shown."""
+"""Reporting a run's outcome to a URL.
 
+The URL is a secret. Only its host is ever shown, and it is kept *sealed*: encrypted in the store,
+under the schedule's key, which is in Redis. So neither of the two gives it away.
+"""
+
+import base64
+import hashlib
 import json
+import re
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
-from urllib.parse import urlsplit
 from urllib.request import HTTPRedirectHandler, Request, build_opener
 
-from graphkiln.runtime.errors import RequestError
+from cryptography.fernet import Fernet, InvalidToken
 
+from graphkiln.runtime.errors import RequestError
+from graphkiln.store import Store
+from graphkiln.store.urls import WEB_SCHEMES, Url
+
+LOST = "The webhook's URL has been lost. Give it again with `graphkiln schedule add --replace`."
+
+_SEALED = "sealed+"
 _PAUSES_SECONDS = (0, 1, 4)
 _TIMEOUT_SECONDS = 10
+_MOST_CHAT_CHARACTERS = 3000
+
+# Mattermost and Slack take `channel` for the room to post in. Google Chat refuses unknown fields.
+_CHAT_PATHS = re.compile(r".*/hooks/[a-z0-9]{26}|/services/T\w+/B\w+/\w+|/v1/spaces/[^/]+/messages")
 
 
 class _NoRedirects(HTTPRedirectHandler):
@@ -22,36 +40,82 @@ class _NoRedirects(HTTPRedirectHandler):
         return None
 
 
-def check_webhook(url: str) -> None:
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid or parts.username is not None or not url.isascii() or " " in url:
+def check_webhook(text: str) -> None:
+    url = Url.parse(text)
+    is_plain = re.fullmatch(r"[!-~]+", url.address) and not url.is_ambiguous
+    if url.scheme not in WEB_SCHEMES or not url.server or not is_plain:
         raise RequestError(
-            "The webhook is not an http:// or https:// URL, or it holds a user name.",
-            hint="Write https://HOST/PATH, with any token in the path or the query.",
+            "The webhook is not an http:// or https:// URL.",
+            hint="Write https://HOST/PATH. Percent-encode any space, and / or @ in a password.",
         )
 
 
-def shown_webhook(url: str) -> str | None:
-    return f"{urlsplit(url).scheme}://{urlsplit(url).netloc}/..." if url else None
+def shown_webhook(webhook: str) -> str | None:
+    url = Url.parse(webhook.removeprefix(_SEALED))
+    return f"{url.scheme}://{url.server}/..." if webhook else None
 
 
-def post(url: str, document: Mapping[str, Any]) -> str:
-    """Send a document as JSON. Return what went wrong, or nothing."""
-    request = Request(url, json.dumps(document).encode(), {"Content-Type": "application/json"})
-    trouble = ""
+def seal(webhook: str, key: str, store: Store) -> str:
+    """Put a URL into the store, and return what stands for it. That is its own result again."""
+    if not webhook or webhook.startswith(_SEALED):
+        return webhook
+    token, url = _cipher(key).encrypt(webhook.encode()), Url.parse(webhook)
+    sealed = f"{_SEALED}{url.scheme}://{url.server}/{hashlib.sha256(token).hexdigest()}"
+    store.files.write(_file_name(sealed), token)
+    return sealed
+
+
+def unseal(sealed: str, key: str, store: Store) -> str | None:
+    token = store.files.read(_file_name(sealed)) or b""
+    with suppress(InvalidToken):
+        if sealed.endswith(hashlib.sha256(token).hexdigest()):
+            return _cipher(key).decrypt(token).decode()
+    return None
+
+
+def discard(sealed: str, store: Store) -> None:
+    store.files.delete(_file_name(sealed))
+
+
+def post(webhook: str, document: Mapping[str, Any]) -> str:
+    """Send a document as JSON, or only its `text` to a chat service. Return what went wrong."""
+    url = Url.parse(webhook)
+    # A name in the text must call nobody, as @all and <!channel> would.
+    chat = {"text": re.sub("[@<]", "\\g<0>\u200b", document["text"][:_MOST_CHAT_CHARACTERS])}
+    is_chat = _CHAT_PATHS.fullmatch(url.path.rstrip("/"))
+    trouble = _send(url, chat if is_chat else document)
+    if not is_chat and trouble in (400, 403, 404) and not _send(url, chat):
+        return ""  # It is a chat service, behind an address of another form.
+    cause = f"it answered {trouble}" if isinstance(trouble, int) else trouble
+    return cause and f"The webhook at {shown_webhook(webhook)} failed: {cause}."
+
+
+def _send(url: Url, document: Mapping[str, Any]) -> int | str:
+    """Return the status of a refusal, the cause of no answer, or nothing."""
+    headers = {"Content-Type": "application/json"}
+    if url.credentials:
+        login = base64.b64encode(":".join(url.credentials).encode()).decode()
+        headers["Authorization"] = f"Basic {login}"
+    request = Request(url.address, json.dumps(document).encode(), headers)
+    trouble: int | str = ""
     for pause in _PAUSES_SECONDS:
         time.sleep(pause)
         try:
             build_opener(_NoRedirects).open(request, timeout=_TIMEOUT_SECONDS).close()
             return ""
         except HTTPError as error:
-            trouble = f"it answered {error.code}"
+            with error:
+                trouble = error.code
             if error.code < 500 and error.code != 429:
                 break
-        except (OSError, HTTPException) as error:
+        except (OSError, HTTPException, ValueError) as error:
             trouble = str(getattr(error, "reason", None) or type(error).__name__)
-    return f"The webhook at {shown_webhook(url)} failed: {trouble}."
+    return trouble
+
+
+def _cipher(key: str) -> Fernet:
+    return Fernet(base64.urlsafe_b64encode(hashlib.sha256(f"webhook {key}".encode()).digest()))
+
+
+def _file_name(sealed: str) -> str:
+    return f"webhooks/{hashlib.sha256(sealed.encode()).hexdigest()}"

@@ -11,5 +11,6 @@ def private_store(tmp_path_factory):
     """Keep the tests off the user's store and farm. They share one, to compile each kernel once."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GRAPHKILN_STORE", str(tmp_path_factory.mktemp("store")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.delenv("GRAPHKILN_BROKER", raising=False)
         yield

@@ -124,6 +124,6 @@ def _members(farm: SharedFarm) -> Iterator[Finding]:
     if others := sorted({worker.store for worker in workers} - {farm.store.shown}):
         message = f"Workers have their store at {', '.join(others)}."
         yield Finding("workers", "warning", message, "It must be the same store as this one.")
-    if Schedules(farm.records).all() and not roster.scheduler_hosts(farm.records):
+    if Schedules(farm.records, farm.store).all() and not roster.scheduler_hosts(farm.records):
         message = "There are schedules, but no scheduler is running."
         yield Finding("scheduler", "warning", message, "Start `graphkiln scheduler`.")

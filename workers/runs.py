@@ -5,57 +5,63 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
 
 import redis
 
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
 from graphkiln.runtime.errors import GraphKilnError, RequestError, UnreachableError
-from graphkiln.store import upkeep
-from graphkiln.tasks import channels, roster, webhook
+from graphkiln.tasks import channels, retention, roster, webhook
 from graphkiln.tasks.broker import PREFIX
 from graphkiln.tasks.jobs import Summary, new_batch_id
 from graphkiln.tasks.report import Document, status_document
+from graphkiln.tasks.schedule_records import Release, Run, Schedule
 from graphkiln.tasks.schedule_report import run_document
-from graphkiln.tasks.schedules import HISTORY_LENGTH, Release, Run, Schedule, Schedules
-from graphkiln.workers.farm import Farm, redis_records
+from graphkiln.tasks.schedules import Schedules
+from graphkiln.workers.farm import Farm, pin_closed, redis_records
 
 _LOCK_SECONDS = 10
 _MOST_STARTS = 5
+_GRACE_SECONDS = 1  # For `schedule run --wait` to conclude its own run.
 
 _log = logging.getLogger(__name__)
 
 
 class Runs:
-    def __init__(self, farm: Farm) -> None:
+    def __init__(self, farm: Farm, remembers: bool = False) -> None:
         self.farm = farm
         self._records = redis_records(farm)
-        self.schedules = Schedules(self._records)
+        self.schedules = Schedules(self._records, farm.store, remembers)
 
     def needs_attention(self, schedule: Schedule) -> bool:
         """Say whether the schedule has a run that is yet to be submitted, adopted or concluded."""
-        if schedule.run is None:
+        if schedule.run is None or schedule.unconfirmed:
             return False
         summary = self._summary(schedule.run)
         return summary is None or summary.finished is not None or self._needs_adopting(summary)
 
     def advance(
         self, name: str, batch: str | None = None, only: Run | None = None, may_start: bool = True
-    ) -> None:
-        """Submit the schedule's run if that is not done, and conclude it if its batch has ended."""
+    ) -> bool:
+        """Submit the schedule's run if that is not done, and conclude it if its batch has ended.
+
+        Return False if another process is at it.
+        """
         with self._turn(name) as ours:
             schedule = self.schedules.get(name)
             if not ours or schedule.run is None or (only and only.due != schedule.run.due):
-                return
+                return ours
             if may_start and self._summary(schedule.run) is None:
                 self._start(schedule, batch or new_batch_id())
                 schedule = self.schedules.get(name)
-            if not schedule.run or not (summary := self._summary(schedule.run)):
-                return
-            if summary.finished:
-                self._conclude(schedule.name, schedule.run, summary)
-            elif may_start and self._needs_adopting(summary):
+            summary = schedule.run and self._summary(schedule.run)
+            if summary and summary.finished:
+                self._conclude(schedule, summary)
+            elif summary and may_start and self._needs_adopting(summary):
                 self.farm.adopt(summary.id)
                 _log.info("%s: batch %s goes on with this compiler", name, summary.id)
+            return True
 
     def start_now(self, name: str, batch: str) -> Run:
         """Start a run, and return it once it has been submitted or has ended."""
@@ -67,19 +73,37 @@ class Runs:
         return self._drive(name, run, None, lambda run: False)
 
     def settled(self, name: str) -> Schedule:
-        """Return a schedule, first concluding a run that has ended with no scheduler to see it."""
-        if self.needs_attention(self.schedules.get(name)):
-            self.advance(name, may_start=False)
-        return self.schedules.get(name)
+        """Return a schedule, restored if Redis has lost it, and with an ended run concluded."""
+        self.schedules.reconcile(name)
+        while self._has_ended(schedule := self.schedules.get(name)):
+            if not self.advance(name, may_start=False):
+                time.sleep(0.1)
+        return schedule
+
+    def conclude_unattended(self) -> None:
+        """Conclude the runs that have ended with no scheduler, or waiting command, to see it."""
+        if not roster.scheduler_hosts(self._records):
+            for schedule in self.schedules.all():
+                if self._has_ended(schedule, _GRACE_SECONDS):
+                    self.advance(schedule.name, may_start=False)
 
     def remove(self, name: str) -> None:
-        schedule = self.schedules.get(name)
+        """Remove a schedule, and let the store collect the models of all its runs."""
+        found = self.schedules.reconcile(name)
         self.schedules.remove(name)
-        for release in schedule.releases:
-            channels.drop_release(release.batch, self.farm.store)
-        if schedule.run and self._summary(schedule.run):
-            self.farm.cancel(schedule.run.batch)
-            upkeep.unpin(self.farm.store, f"batch-{schedule.run.batch}")
+        if found.schedule and not found.schedule.unconfirmed:
+            if found.schedule.run and self._summary(found.schedule.run):
+                self.farm.cancel(found.schedule.run.batch)
+            pin_closed(self._records, self.farm.store)  # Now, or it would pin them again.
+            retried = {summary.id for summary in self._records.open_batches()}
+            for batch in {run.batch for run in found.runs if run.batch} - retried:
+                retention.unpin(batch, self.farm.store)
+
+    def _has_ended(self, schedule: Schedule, seconds_ago: float = 0) -> bool:
+        summary = schedule.run and not schedule.unconfirmed and self._summary(schedule.run)
+        if not summary or summary.finished is None:
+            return False
+        return not seconds_ago or summary.finished + seconds_ago < self.schedules.now()
 
     def _needs_adopting(self, summary: Summary) -> bool:
         """After an upgrade, a run left to the old workers would make every later one be skipped."""
@@ -89,94 +113,119 @@ class Runs:
     def _drive(self, name: str, run: Run, batch: str | None, enough: Callable[[Run], bool]) -> Run:
         """Advance a run, or wait while a scheduler does."""
         while True:
-            self.advance(name, batch, only=run)
-            runs = self.schedules.history(name, HISTORY_LENGTH)
-            run = next(one for one in runs if one.due == run.due)
-            if run.outcome != "running" or enough(run):
+            is_free = self.advance(name, batch, only=run)  # Or the webhook may be yet to hear.
+            run = next((one for one in self.schedules.look(name).runs if one.due == run.due), run)
+            if is_free and (run.outcome != "running" or enough(run)):
                 return run
             time.sleep(0.1)
 
     def _start(self, schedule: Schedule, batch: str) -> None:
         from graphkiln.tasks.manifest import expand_manifest
-        from graphkiln.tasks.submission import prepare_jobs, summarise
+        from graphkiln.tasks.submission import summarise
 
         assert schedule.run
         run = schedule.run
+        if run.batch:  # Its submitter died, or Redis lost it.
+            retention.unpin(run.batch, self.farm.store)
         if run.starts >= _MOST_STARTS:
-            self._end(schedule.name, run, f"It could not be submitted in {run.starts} tries.")
+            self._end(schedule, f"It could not be submitted in {run.starts} tries.")
             return
-        run.batch, run.starts = batch, run.starts + 1
-        self.schedules.set(schedule.name, run=run)
+        self._update(schedule, batch=batch, starts=run.starts + 1)
         try:
             expansion = expand_manifest(schedule.manifest)
-            jobs = prepare_jobs(expansion, self.farm.store)
-            if self.schedules.get(schedule.name).run == run:  # Or we stalled, and were replaced.
+            jobs = self.farm.prepare(batch, expansion)
+            if self._update(schedule, gates=expansion.gates.model_dump(exclude_defaults=True)):
                 self.farm.start(summarise(batch, expansion, schedule=schedule.name), jobs)
                 _log.info("%s: submitted batch %s", schedule.name, batch)
+            else:
+                retention.unpin(batch, self.farm.store)
         except GraphKilnError as error:
-            if isinstance(error, UnreachableError) and run.starts < _MOST_STARTS:
+            if isinstance(error, UnreachableError) and schedule.run.starts < _MOST_STARTS:
                 raise
-            self._end(schedule.name, run, f"{error.message} {error.hint}".strip())
+            self._end(schedule, f"{error.message} {error.hint}".strip())
 
-    def _conclude(self, name: str, run: Run, summary: Summary) -> None:
-        jobs = self._records.jobs(run.batch)
+    def _update(self, ours: Schedule, **fields: Any) -> bool:
+        """Change the run in progress, unless we have stalled and somebody has taken it over."""
+        assert ours.run
+        before, after = ours.run, replace(ours.run, **fields)
+
+        def update(schedule: Schedule, history: list[Run]) -> bool:
+            if schedule.run == before:
+                schedule.run = after
+            return schedule.run == after
+
+        ours.run = after
+        return self.schedules.change(ours.name, update)
+
+    def _conclude(self, schedule: Schedule, summary: Summary) -> None:
+        assert schedule.run
+        jobs, store = self._records.jobs(summary.id), self.farm.store
         status = status_document(summary, jobs, None)
-        counts, release = status["counts"], None
-        if summary.state == "succeeded":
-            release = channels.prepare_release(status, jobs, self.farm.store)
-            note = f"{counts['total'] - counts['cached']} built, {counts['cached']} cached."
-            note = note if release else "The store has lost some of its models."
-        else:
+        counts = status["counts"]
+        if summary.state != "succeeded":
             ends = [f"{counts[end]} {end}" for end in ("failed", "cancelled") if counts[end]]
-            note = f"Of {counts['total']} jobs, {' and '.join(ends)}."
-        self._end(name, run, note, status, release)
-        upkeep.unpin(self.farm.store, f"batch-{run.batch}")
+            self._end(schedule, f"Of {counts['total']} jobs, {' and '.join(ends)}.", status)
+        elif release := channels.prepare_release(status, jobs, store, self.schedules.now()):
+            held_by = channels.judge(jobs, schedule, schedule.run.gates, store)
+            built = f"{counts['total'] - counts['cached']} built, {counts['cached']} cached."
+            note = " ".join(held_by.values()) or built
+            self._end(schedule, note, status, replace(release, held_by=held_by))
+        else:
+            self._end(schedule, "The store has lost some of its models.", status)
 
     def _end(
         self,
-        name: str,
-        run: Run,
+        ours: Schedule,
         note: str,
         status: Document | None = None,
         release: Release | None = None,
     ) -> None:
         """Record the outcome and move the channel, in one step. Then tell the webhook."""
-        outcome = "passed" if release else "failed"
-        batch = run.batch if status else ""
-        ended = Run(run.due, run.trigger, outcome, batch, run.starts, time.time(), note)
+        assert ours.run
+        held_by = release.held_by if release else {}
+        ended = replace(
+            ours.run,
+            outcome="held" if held_by else "passed" if release else "failed",
+            batch=ours.run.batch if status else "",
+            ended=self.schedules.now(),
+            note=note,
+            held_by=held_by,
+        )
 
-        def end(schedule: Schedule, history: list[Run]) -> tuple[Schedule, list[Release]] | None:
-            if schedule.run != run:
-                return None
+        def end(schedule: Schedule, history: list[Run]) -> Schedule | None:
+            if schedule.run != ours.run or schedule.releases[:1] != ours.releases[:1]:
+                return None  # It is another's now, or must be judged against other models.
             history.append(ended)
-            releases = [*filter(None, [release]), *schedule.releases]
-            # An unchanged release takes its twin's place, so that a rollback always changes a file.
-            same = len(releases) > 1 and releases[0].digest == releases[1].digest
-            dropped = [releases.pop(1)] if same else releases[channels.RELEASES_KEPT :]
-            schedule.run, schedule.releases = None, releases[: channels.RELEASES_KEPT]
-            return schedule, dropped
+            schedule.run = None
+            if held_by:
+                schedule.held = release
+            elif release:
+                channels.publish(schedule, release)
+            return schedule
 
-        if changed := self.schedules.change(name, end):
-            schedule, dropped = changed
-            _log.info("%s: %s. %s", name, outcome, note)
-            for old in dropped:
-                channels.drop_release(old.batch, self.farm.store)
+        if schedule := self.schedules.change(ours.name, end):
+            _log.info("%s: %s. %s", schedule.name, ended.outcome, note)
             if schedule.webhook:
                 self._report(schedule, ended, status)
 
     def _report(self, schedule: Schedule, run: Run, status: Document | None) -> None:
+        text = f"GraphKiln schedule {schedule.name} {run.outcome}. {run.note}"
+        if run.held_by:
+            text += f" `graphkiln schedule promote {schedule.name}` releases it."
         document = {
             "schedule": schedule.name,
             **run_document(run),
             "channel": schedule.releases[0].batch if schedule.releases else None,
             "counts": status and status["counts"],
             "failures": status["failures"] if status else [],
-            "text": f"GraphKiln schedule {schedule.name} {run.outcome}. {run.note}",
+            "text": " ".join(text.split()),
         }
-        trouble = webhook.post(schedule.webhook, document)
+        url = self.schedules.webhook_url(schedule)
+        trouble = webhook.post(url, document) if url else webhook.LOST
         if trouble:
             _log.warning("%s: %s", schedule.name, trouble)
-        self.schedules.set(schedule.name, webhook_error=trouble)
+        if trouble != schedule.webhook_error:
+            self.schedules.set(schedule.name, webhook_error=trouble)
 
     def _summary(self, run: Run) -> Summary | None:
         with suppress(RequestError):

@@ -1,4 +1,4 @@
-"""`graphkiln scheduler`: RedBeat says when a schedule is due, and this process submits its run.
+"""`graphkiln scheduler`: it fires each schedule by Redis's clock, and submits its run.
 
 It reads the manifests and models itself, so workers need no access to them. Firing is a
 transaction on the schedule, so several schedulers need no leader, and none waits to take over.
@@ -8,124 +8,106 @@ import logging
 import socket
 import threading
 import time
-from contextlib import suppress
-from datetime import UTC, datetime, timedelta
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from celery.schedules import schedstate, schedule
-from redbeat import RedBeatScheduler, RedBeatSchedulerEntry
+import redis
 
 from graphkiln.pipeline.fingerprint import compiler_fingerprint, compiler_has_changed
-from graphkiln.runtime.errors import RequestError
+from graphkiln.runtime.errors import GraphKilnError
 from graphkiln.tasks import roster
-from graphkiln.tasks.app import create_app
-from graphkiln.tasks.broker import PREFIX
-from graphkiln.tasks.cron import Cron
-from graphkiln.tasks.schedules import Schedule, Schedules
+from graphkiln.tasks.schedule_records import Schedule, not_confirmed
+from graphkiln.tasks.schedules import is_due
 from graphkiln.workers.farm import Farm, redis_records
 from graphkiln.workers.runs import Runs
 from graphkiln.workers.service import Service, restart
 
 _TICK_SECONDS = 0.5
 _RETRY_SECONDS = 5
+_RECOVERY_SECONDS = 30
 
 _log = logging.getLogger(__name__)
 
 
-class _Times(schedule):  # type: ignore[misc]
-    """A `Cron` as Celery wants it. It is an interval only so that RedBeat can store it."""
+class _Scheduler:
+    def __init__(self, farm: Farm) -> None:
+        self._records, self._runs = redis_records(farm), Runs(farm, remembers=True)
+        self._schedules = self._runs.schedules
+        self._service = Service(self._records.broker)
+        self._threads: dict[str, threading.Thread] = {}
+        self._seen: dict[str, Schedule] = {}
+        self._troubles: dict[tuple[str, str], str] = {}
+        self._recovery_due = 0.0
 
-    def __init__(self, cron: Cron, app: Any) -> None:
-        super().__init__(timedelta(days=1), app=app)
-        self._cron = cron
+    def run(self) -> None:
+        _log.info("The scheduler is ready: compiler %.12s", compiler_fingerprint())
+        while not self._service.signals:
+            self._threads = {name: one for name, one in self._threads.items() if one.is_alive()}
+            if not self._threads and compiler_has_changed():
+                _log.info("The compiler's files have changed. Starting afresh.")
+                restart()
+            with self._service.enduring():
+                roster.announce_scheduler(self._records, socket.gethostname())
+                self._follow()
+                for schedule in self._schedules.all():
+                    with self._isolating(schedule.name, "firing"):
+                        self._fire(schedule)
+                for schedule in self._schedules.all():
+                    with self._isolating(schedule.name, "watching"):
+                        self._attend(schedule)
+            time.sleep(_TICK_SECONDS)
+        for thread in self._threads.values():
+            thread.join(_RETRY_SECONDS)  # Another scheduler takes over whatever is left.
 
-    def remaining_estimate(self, last_run_at: datetime) -> timedelta:
-        return timedelta(seconds=self._cron.next_after(last_run_at.timestamp()) - time.time())
+    def _follow(self) -> None:
+        """Learn the key of each schedule that has changed, and restore those that have vanished."""
+        present = {schedule.name: schedule for schedule in self._schedules.all()}
+        names = {name for name in present | self._seen if present.get(name) != self._seen.get(name)}
+        if time.monotonic() > self._recovery_due:
+            names |= self._schedules.names()
+            self._recovery_due = time.monotonic() + _RECOVERY_SECONDS
+        self._seen = present
+        pinned = self._schedules.pinned() if names else set()
+        for name in sorted(names):
+            with self._isolating(name, "copying"):
+                self._schedules.repair(name, pinned)
 
-    def is_due(self, last_run_at: datetime) -> Any:
-        return schedstate(self.remaining_estimate(last_run_at) <= timedelta(0), _TICK_SECONDS)
+    def _fire(self, schedule: Schedule) -> None:
+        name, now = schedule.name, self._schedules.now()
+        if schedule.unconfirmed:
+            raise not_confirmed(schedule)
+        if is_due(schedule, now):
+            self._schedules.fire(name, now)
 
+    def _attend(self, schedule: Schedule) -> None:
+        name = schedule.name
+        if name not in self._threads and self._runs.needs_attention(schedule):
+            # Reading a large model must not hold up the other schedules.
+            self._threads[name] = threading.Thread(target=self._advance, args=[name], daemon=True)
+            self._threads[name].start()
 
-class _Entry(RedBeatSchedulerEntry):  # type: ignore[misc]
-    def __init__(self, *, kwargs: dict[str, str], app: Any, **fields: Any) -> None:
-        fields["schedule"] = _Times(Cron(**kwargs), app)
-        super().__init__(kwargs=kwargs, app=app, **fields)
-
-
-class _Beat(RedBeatScheduler):  # type: ignore[misc]
-    Entry = _Entry
-
-    def __init__(self, app: Any, schedules: Schedules) -> None:
-        super().__init__(app, lazy=True)
-        self._schedules = schedules
-
-    def follow(self, wanted: list[Schedule]) -> None:
-        """Make RedBeat's entries match the schedules."""
-        stored = set(self.app.redbeat_redis.zrange(self.app.redbeat_conf.schedule_key, 0, -1))
-        for one in wanted:
-            if not one.paused:
-                since = datetime.fromtimestamp(one.last_due, UTC)
-                name = f"{one.name} {one.cron} {one.zone}"  # A changed schedule is a new entry.
-                entry = _Entry(name=name, kwargs=vars(one.times), app=self.app, last_run_at=since)
-                if entry.key not in stored:
-                    entry.save()
-                stored.discard(entry.key)
-        for key in stored:
-            with suppress(KeyError):
-                _Entry.from_key(key, app=self.app).delete()
-
-    def maybe_due(self, entry: Any, **unused: Any) -> float:
-        # Beat advances an entry and then sends, which loses the run if it dies in between.
-        if entry.is_due().is_due:
-            now = time.time()
-            with suppress(RequestError):  # It has just been removed.
-                self._schedules.fire(entry.name.split()[0], now)
-            entry.next(last_run_at=datetime.fromtimestamp(now, UTC))
-        return _TICK_SECONDS
-
-    @property
-    def _maybe_due_kwargs(self) -> dict[str, Any]:
-        return {}  # It needs no producer.
-
-
-def run_scheduler(farm: Farm) -> None:
-    records, runs = redis_records(farm), Runs(farm)
-    service = Service(records.broker)
-    app = create_app(records.broker)
-    app.conf.update(
-        redbeat_redis_url=records.broker.shown,
-        redbeat_redis_options={},
-        redbeat_key_prefix=f"{PREFIX}beat:",
-        redbeat_lock_key=None,
-        beat_max_loop_interval=1,
-    )
-    app.redbeat_redis = records.redis  # It would otherwise connect for itself, without our TLS.
-    beat = _Beat(app, runs.schedules)
-    threads: dict[str, threading.Thread] = {}
-
-    def advance(name: str) -> None:
-        with suppress(RequestError), service.enduring():
-            runs.advance(name)
+    def _advance(self, name: str) -> None:
+        with self._service.enduring(), self._isolating(name, "running"):
+            self._runs.advance(name)
             return
         time.sleep(_RETRY_SECONDS)
 
-    _log.info("The scheduler is ready: compiler %.12s", compiler_fingerprint())
-    while not service.signals:
-        threads = {name: thread for name, thread in threads.items() if thread.is_alive()}
-        if not threads and compiler_has_changed():
-            _log.info("The compiler's files have changed. Starting afresh.")
-            restart()
-        with service.enduring():
-            roster.announce_scheduler(records, socket.gethostname())
-            beat.follow(runs.schedules.all())
-            beat.tick()
-            for one in runs.schedules.all():
-                if one.name not in threads and runs.needs_attention(one):
-                    # Reading a large model must not hold up the other schedules.
-                    threads[one.name] = threading.Thread(
-                        target=advance, args=[one.name], daemon=True
-                    )
-                    threads[one.name].start()
-        time.sleep(_TICK_SECONDS)
-    for thread in threads.values():
-        thread.join(_RETRY_SECONDS)  # Another scheduler takes over whatever is left.
+    @contextmanager
+    def _isolating(self, name: str, work: str) -> Iterator[None]:
+        """Keep one schedule's trouble from the others, and log it once."""
+        try:
+            yield
+        except redis.RedisError:
+            self._recovery_due = 0
+            raise
+        except Exception as error:
+            trouble = " ".join(str(error).split())
+            if self._troubles.get((name, work)) != trouble:
+                _log.error("%s: %s", name, trouble, exc_info=not isinstance(error, GraphKilnError))
+            self._troubles[name, work] = trouble
+        else:
+            self._troubles.pop((name, work), None)
+
+
+def run_scheduler(farm: Farm) -> None:
+    _Scheduler(farm).run()

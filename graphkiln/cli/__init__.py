@@ -14,6 +14,7 @@ from graphkiln import __version__
 from graphkiln.cli.output import print_error, print_json
 from graphkiln.pipeline.collector import collecting_seldom
 from graphkiln.runtime.errors import GraphKilnError, RequestError
+from graphkiln.store.urls import redact
 
 COMMANDS: dict[str, dict[str, str]] = {
     "Models": {
@@ -69,6 +70,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         with collecting_seldom():
             status = _run(arguments)
     except GraphKilnError as error:
+        error.message = redact(error.message)  # It may quote an argument.
         print_error(error)
         if "--json" in arguments:
             print_json({"error": {"message": error.message, "hint": error.hint}})

@@ -13,6 +13,7 @@ from graphkiln.runtime.errors import GraphKilnError, RequestError
 from graphkiln.tasks.jobs import Priority, new_batch_id
 
 if TYPE_CHECKING:
+    from graphkiln.tasks.delivery import Selection
     from graphkiln.workers.farm import Farm
 
 Folder = Annotated[
@@ -77,7 +78,7 @@ def submit(
 ) -> None:
     """Compile the models of a manifest, on the farm at GRAPHKILN_BROKER or on this machine."""
     from graphkiln.tasks.manifest import expand_manifest
-    from graphkiln.tasks.submission import prepare_jobs, summarise
+    from graphkiln.tasks.submission import summarise
     from graphkiln.workers.farm import open_farm
 
     expansion = expand_manifest(manifest)
@@ -85,8 +86,10 @@ def submit(
     with open_farm() as farm:
         for note in filter(None, [*expansion.notes, farm.note]):
             print_note(note)
+        if expansion.gates.model_fields_set:
+            print_note("`gates` has no effect on `submit`: it holds the runs of a schedule.")
         with bar("files read") as show:
-            jobs = prepare_jobs(expansion, farm.store, show)
+            jobs = farm.prepare(batch, expansion, show)
         with farm.attending(batch):
             farm.start(summarise(batch, expansion, priority), jobs)
             if wait or folder or junit or not farm.is_shared:
@@ -134,24 +137,51 @@ def fetch(
     folder: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
     batch: Annotated[str | None, typer.Argument(help="A batch's id, or `latest`.")] = None,
     channel: Annotated[str | None, typer.Option(help="A schedule's last good models.")] = None,
+    targets: Annotated[
+        list[str] | None, typer.Option("--target", help="Only this target. May be repeated.")
+    ] = None,
+    models: Annotated[
+        list[str] | None,
+        typer.Option("--model", help="Only models that match this pattern. May be repeated."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write the models of a batch or a channel, and report.json, into a folder."""
-    from graphkiln.workers.farm import open_farm
+    """Write the models of a batch or a channel, and report.json, into a folder.
+
+    A channel needs only read access to the store. The folder changes in one step.
+    """
+    from graphkiln.tasks.delivery import Selection
 
     if (batch is None) == (channel is None):
         raise RequestError("Name either a batch or a channel.", "graphkiln fetch latest -o DIR")
-    with open_farm() as farm:
-        if channel is not None:
-            from graphkiln.tasks.channels import fetch_channel
-            from graphkiln.workers.runs import Runs
+    selection = Selection(_split(targets), models or ())
+    if channel is not None:
+        from graphkiln.store import open_store
+        from graphkiln.workers.channel_sync import sync_channel
 
-            status = fetch_channel(Runs(farm).settled(channel), folder, farm.store)
-        else:
-            status = farm.status(farm.find(batch or ""), folder)
+        status = sync_channel(channel, folder, open_store(), selection)
+    else:
+        status = _fetch_batch(batch or "", folder, selection)
     if status["finished"] is None:
         print_note("The batch has not ended, so some models are missing. `wait -o` gets them all.")
     _Outputs(as_json, folder).write(status)
+
+
+def _split(lists: list[str] | None) -> list[str]:
+    return [name.strip() for names in lists or () for name in names.split(",")]
+
+
+def _fetch_batch(batch: str, folder: Path, selection: "Selection") -> dict[str, Any]:
+    from graphkiln.tasks.delivery import deliver
+    from graphkiln.tasks.report import status_document
+    from graphkiln.workers.farm import open_farm
+
+    with open_farm() as farm:
+        summary = farm.ledger.summary(farm.find(batch))
+        jobs = farm.ledger.jobs(summary.id)
+        status, chosen = selection.apply(status_document(summary, jobs, farm.workers()), jobs)
+        deliver(status, chosen, folder, farm.store)
+    return status
 
 
 def retry(batch: BatchId, wait: Wait = False, folder: Folder = None, as_json: Json = False) -> None:

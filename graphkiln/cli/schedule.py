@@ -1,9 +1,9 @@
 """`graphkiln schedule`: manifests that are submitted by the clock."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -11,6 +11,7 @@ from graphkiln.cli.arguments import Json, Manifest, Wait
 from graphkiln.cli.batch_output import local_time, styled
 from graphkiln.cli.batches import follow
 from graphkiln.cli.output import out, print_json, print_note, table
+from graphkiln.runtime.errors import GraphKilnError
 from graphkiln.tasks.jobs import new_batch_id
 
 if TYPE_CHECKING:
@@ -33,14 +34,16 @@ def add(
 ) -> None:
     """Add a schedule. The scheduler reads the manifest at this path, afresh for each run."""
     from graphkiln.tasks.manifest import expand_manifest
-    from graphkiln.tasks.schedules import Schedule
+    from graphkiln.tasks.schedule_records import Schedule
     from graphkiln.tasks.webhook import check_webhook
 
     if webhook:
         check_webhook(webhook)
     path = expand_manifest(manifest).path
     with _runs() as runs:
-        runs.schedules.add(Schedule(name, str(path), " ".join(cron.split()), tz, webhook), replace)
+        now = runs.schedules.now()
+        schedule = Schedule(name, str(path), " ".join(cron.split()), tz, now, webhook.strip())
+        runs.schedules.add(schedule, replace)
         _show(runs, [name], as_json)
 
 
@@ -48,7 +51,7 @@ def add(
 def list_schedules(as_json: Json = False) -> None:
     """List the schedules."""
     with _runs() as runs:
-        _show(runs, [schedule.name for schedule in runs.schedules.all()], as_json)
+        _show(runs, sorted(runs.schedules.names()), as_json)
 
 
 @app.command()
@@ -63,8 +66,7 @@ def pause(name: Name, as_json: Json = False) -> None:
 def resume(name: Name, as_json: Json = False) -> None:
     """Let a paused schedule fire again, from its next time."""
     with _runs() as runs:
-        if runs.schedules.get(name).paused:
-            runs.schedules.set(name, paused=False, last_due=time.time())
+        runs.schedules.resume(name)
         _show(runs, [name], as_json)
 
 
@@ -93,7 +95,9 @@ def run(name: Name, wait: Wait = False, as_json: Json = False) -> None:
     else:
         words = f"{name} {mine.outcome}{f', batch {mine.batch}' if mine.batch else ''}. {mine.note}"
         out.print(words.strip(), soft_wrap=True)
-    raise typer.Exit(1 if mine.outcome == "failed" else 0)
+    if mine.outcome == "held":
+        print_note(f"The channel stays. `graphkiln schedule promote {name}` releases this run.")
+    raise typer.Exit(1 if mine.outcome in ("failed", "held") else 0)
 
 
 @app.command()
@@ -103,11 +107,12 @@ def history(
     as_json: Json = False,
 ) -> None:
     """List a schedule's latest runs, the missed and skipped ones too."""
+    from graphkiln.tasks.cron import known_zone
     from graphkiln.tasks.schedule_report import run_document
 
     with _runs() as runs:
-        zone = runs.settled(name).zone
-        found = [run_document(one) for one in runs.schedules.history(name, limit)]
+        zone = known_zone(runs.settled(name).zone)
+        found = [run_document(one) for one in runs.schedules.look(name).runs[:limit]]
         _warn_if_unserved(runs)
     if as_json:
         return print_json({"schedule": name, "runs": found})
@@ -120,15 +125,28 @@ def history(
 
 
 @app.command()
+def promote(name: Name, as_json: Json = False) -> None:
+    """Release a run that was held, so that the channel serves its models."""
+    from graphkiln.tasks.channels import promote
+
+    with _runs() as runs:
+        runs.settled(name)
+        release = runs.schedules.change(name, partial(promote, now=runs.schedules.now()))
+    if as_json:
+        return print_json({"schedule": name, "channel": release.batch})
+    return out.print(f"The channel {name} is now at batch {release.batch}.")
+
+
+@app.command()
 def rollback(name: Name, as_json: Json = False) -> None:
     """Move a channel back to the models that it had before."""
     from graphkiln.tasks.channels import roll_back
 
     with _runs() as runs:
         paused = runs.settled(name).paused
-        release = roll_back(runs.schedules, name, runs.farm.store)
+        release = runs.schedules.change(name, partial(roll_back, now=runs.schedules.now()))
     if not paused:
-        print_note(f"The next good run moves it on. `graphkiln schedule pause {name}` holds it.")
+        print_note(f"The next good run moves it on. `graphkiln schedule pause {name}` keeps it.")
     if as_json:
         return print_json({"schedule": name, "channel": release.batch})
     return out.print(f"The channel {name} is back at batch {release.batch}.")
@@ -140,29 +158,39 @@ def _runs() -> Iterator["Runs"]:
     from graphkiln.workers.runs import Runs
 
     with open_farm() as farm:
-        yield Runs(farm)
+        yield Runs(farm, remembers=True)
 
 
 def _show(runs: "Runs", names: list[str], as_json: bool) -> None:
-    from graphkiln.tasks.schedule_report import schedule_document
-
-    found = [
-        schedule_document(runs.settled(name), next(iter(runs.schedules.history(name, 1)), None))
-        for name in names
-    ]
+    found = [*filter(None, (_describe(runs, name) for name in names))]
     if found:
         _warn_if_unserved(runs)
     if as_json:
         return print_json({"schedules": found})
     rows = table("Name", "When", "Next", "Last run", "Channel")
     for one in found:
-        due = "paused" if one["paused"] else local_time(one["next"], one["tz"])
-        due += " (overdue)" * one["overdue"]
+        due = "paused" if one["paused"] else "never"
+        if one["next"]:
+            due = local_time(one["next"], one["tz"]) + " (overdue)" * one["overdue"]
         last = styled(one["last"]["outcome"]) if one["last"] else ""
         rows.add_row(one["name"], f"{one['cron']} {one['tz']}", due, last, one["channel"])
-        if one["webhook_error"]:
-            print_note(f"{one['name']}: {one['webhook_error']}")
+        held = one["held"] and f"A run is held. {' '.join(one['held']['held_by'].values())}"
+        for note in filter(None, [one["error"], held, one["webhook_error"]]):
+            print_note(f"{one['name']}: {note}")
     return out.print(rows if found else "There are no schedules.")
+
+
+def _describe(runs: "Runs", name: str) -> dict[str, Any] | None:
+    """Return a schedule's document, or None if it has been removed."""
+    from graphkiln.tasks.schedule_report import schedule_document
+
+    try:
+        if runs.schedules.reconcile(name).schedule:
+            runs.settled(name)
+    except GraphKilnError as error:  # One schedule's trouble must not hide the others.
+        print_note(f"{name}: {error.message} {error.hint}")
+    found = runs.schedules.look(name)
+    return found.schedule and schedule_document(found.schedule, found.runs, runs.schedules.now())
 
 
 def _warn_if_unserved(runs: "Runs") -> None:

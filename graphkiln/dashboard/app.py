@@ -15,6 +15,7 @@ from graphkiln.dashboard.layout import arrange_grid
 from graphkiln.dashboard.metrics import FarmCollector
 from graphkiln.dashboard.rendering import render
 from graphkiln.runtime.errors import GraphKilnError, RequestError
+from graphkiln.tasks.cron import in_zone
 from graphkiln.tasks.report import Document
 from graphkiln.workers.farm import Farm
 
@@ -93,7 +94,12 @@ class _Views:
 def _respond(template: str, document: Document, status: int = 200) -> Response:
     if request.path.startswith("/api/"):
         return Response(json.dumps(document), status, mimetype="application/json")
-    helpers = {"request": request, "url_for": url_for, "arrange_grid": arrange_grid}
+    helpers = {
+        "request": request,
+        "url_for": url_for,
+        "arrange_grid": arrange_grid,
+        "in_zone": in_zone,
+    }
     return Response(render(template, page=template, doc=document, **helpers), status)
 
 

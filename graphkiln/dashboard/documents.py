@@ -6,8 +6,8 @@ from itertools import islice
 from typing import Any
 
 from graphkiln.runtime.errors import RequestError
-from graphkiln.tasks import roster
-from graphkiln.tasks.jobs import STAGE_NAMES
+from graphkiln.tasks import channels, roster
+from graphkiln.tasks.jobs import STAGE_NAMES, Job
 from graphkiln.tasks.ledger import RedisLedger
 from graphkiln.tasks.queues import split_queue_name
 from graphkiln.tasks.report import (
@@ -17,8 +17,9 @@ from graphkiln.tasks.report import (
     summary_document,
     worker_document,
 )
+from graphkiln.tasks.schedule_records import Run, Schedule, no_such_schedule
 from graphkiln.tasks.schedule_report import run_document, schedule_document
-from graphkiln.tasks.schedules import Schedule, Schedules
+from graphkiln.tasks.schedules import Schedules
 from graphkiln.workers.farm import Farm
 
 _RUNS_SHOWN = 100
@@ -36,10 +37,14 @@ def batches(farm: Farm, limit: int) -> Document:
 
 
 def batch(farm: Farm, batch: str) -> Document:
-    return farm.status(farm.find(batch))
+    released = _released(farm, batch)
+    return released[0] if released else farm.status(farm.find(batch))
 
 
 def job(farm: Farm, batch: str, index: int) -> Document:
+    if (released := _released(farm, batch)) and index < len(released[1]):
+        options = released[1][index].spec.options
+        return {**released[0]["jobs"][index], "batch": batch, "options": options, "events": []}
     batch = farm.find(batch)
     if not (found := farm.ledger.job(batch, index)):
         raise RequestError(f"Batch {batch} has no job {index}.", "Choose one from its page.")
@@ -90,20 +95,34 @@ def _stage(name: str, totals: Mapping[str, float]) -> dict[str, Any]:
 def schedules(farm: Farm) -> Document:
     if not (ledger := redis_ledger(farm)):
         return {"schedules": [], "schedulers": []}
-    book = Schedules(ledger)
-    found = [_schedule(book, each, 1) for each in book.all()]
+    reader = Schedules(ledger, farm.store)
+    found = [_schedule(each, runs, reader.now(), 1) for each, runs in reader.survey()]
     return {"schedules": found, "schedulers": roster.scheduler_hosts(ledger)}
 
 
 def schedule(farm: Farm, name: str) -> Document:
     if not (ledger := redis_ledger(farm)):
         raise RequestError(f"There is no schedule {name!r}.", "Schedules need Redis.")
-    book = Schedules(ledger)
-    return _schedule(book, book.get(name), _RUNS_SHOWN)
+    reader = Schedules(ledger, farm.store)
+    if (found := reader.look(name)).schedule is None:
+        raise no_such_schedule(name)
+    return _schedule(found.schedule, found.runs, reader.now(), _RUNS_SHOWN)
 
 
-def _schedule(book: Schedules, schedule: Schedule, most_runs: int) -> Document:
-    runs = book.history(schedule.name, most_runs)
-    return schedule_document(schedule, next(iter(runs), None)) | {
-        "runs": [*map(run_document, runs)]
-    }
+def _schedule(schedule: Schedule, runs: Sequence[Run], now: float, most_runs: int) -> Document:
+    shown = [*map(run_document, runs[:most_runs])]
+    return schedule_document(schedule, runs, now) | {"runs": shown}
+
+
+def _released(farm: Farm, batch: str) -> tuple[Document, list[Job]] | None:
+    """Return the status and jobs of a batch whose records are gone, if a channel keeps it."""
+    if not (ledger := redis_ledger(farm)):
+        return None
+    with suppress(RequestError):
+        farm.find(batch)
+        return None
+    for each, _ in Schedules(ledger, farm.store).survey():
+        for release in filter(None, [*each.releases, each.held]):
+            if release.batch == batch:
+                return channels.read_release(release, farm.store)
+    return None

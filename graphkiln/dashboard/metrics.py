@@ -41,9 +41,7 @@ def _workers(state: Document) -> Iterator[Metric]:
         depths[queue["stage"]] += queue["depth"]
     yield GaugeMetricFamily("graphkiln_workers", "Workers alive.", len(workers))
     yield _by("state", slots, GaugeMetricFamily, "graphkiln_slots", "The workers' slots.")
-    yield _by(
-        "stage", depths, GaugeMetricFamily, "graphkiln_queue_depth", "Jobs in Celery's queues."
-    )
+    yield _by("stage", depths, GaugeMetricFamily, "graphkiln_queue_depth", "Queued jobs.")
 
 
 def _totals(state: Document, ledger: RedisLedger) -> Iterator[Metric]:
@@ -63,13 +61,20 @@ def _totals(state: Document, ledger: RedisLedger) -> Iterator[Metric]:
 
 
 def _schedules(state: Document) -> Iterator[Metric]:
-    failing = {
-        each["name"]: bool(each["last"] and each["last"]["outcome"] == "failed")
-        for each in state["schedules"]
-    }
-    yield GaugeMetricFamily("graphkiln_schedulers", "Schedulers alive.", len(state["schedulers"]))
-    about = "1 if the last run failed."
-    yield _by("schedule", failing, GaugeMetricFamily, "graphkiln_schedule_failing", about)
+    gauge, found = GaugeMetricFamily, state["schedules"]
+    yield gauge("graphkiln_schedulers", "Schedulers alive.", len(state["schedulers"]))
+    for fact, about in {
+        "failing": "1 if the last run that ended failed, or the schedule cannot fire.",
+        "held": "1 if a run awaits `schedule promote`.",
+    }.items():
+        values = {each["name"]: bool(each[fact]) for each in found}
+        yield _by("schedule", values, gauge, f"graphkiln_schedule_{fact}", about)
+    about = "1 for each gate that holds that run."
+    reasons = gauge("graphkiln_schedule_held_by", about, labels=["schedule", "gate"])
+    for each in found:
+        for gate in each["held"]["held_by"] if each["held"] else ():
+            reasons.add_metric([each["name"], gate], 1)
+    yield reasons
 
 
 def _by(

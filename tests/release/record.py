@@ -18,6 +18,7 @@ import onnx
 
 import graphkiln
 from benchmarks.farm_rig import GRAPHKILN, open_rig, printing_options, until
+from graphkiln.store import Store
 from graphkiln.tasks.schedules import Schedules
 from tests.release.fixtures import (
     FOLDER,
@@ -57,7 +58,10 @@ def stop(process):
 
 def record_history(rig):
     """Leave `nightly` overdue, with missed, passed and failed runs and two sets of models."""
-    schedules, manifest = Schedules(rig.ledger), write_manifest(FOLDER, "nightly", 1)
+    schedules, manifest = (
+        Schedules(rig.ledger, Store(FOLDER / "store")),
+        write_manifest(FOLDER, "nightly", 1),
+    )
     rig.run("schedule", "add", "nightly", manifest, "--cron", "@monthly")
     schedules.set("nightly", last_due=LONG_AGO)
     scheduler = rig.start(*GRAPHKILN, "scheduler")
@@ -65,7 +69,8 @@ def record_history(rig):
     stop(scheduler)
     for model in (6, "absent.onnx"):
         write_manifest(FOLDER, "nightly", model)
-        rig.run("schedule", "run", "nightly", "--wait")
+        if rig.run("schedule", "run", "nightly", "--wait")["outcome"] == "held":
+            rig.run("schedule", "promote", "nightly")
     schedules.set("nightly", cron="0 2 * * *", zone="Europe/Berlin", last_due=LONG_AGO)
 
 

@@ -13,10 +13,12 @@ from graphkiln.dashboard.app import create_app
 from graphkiln.pipeline.codegen.targets import find_target
 from graphkiln.runtime import load, read_description
 from graphkiln.runtime.cpu import missing_features
-from graphkiln.tasks.broker import FORMAT_KEY
+from graphkiln.store import open_store
+from graphkiln.tasks.broker import FORMAT_KEY, PREFIX
+from graphkiln.tasks.schedules import Schedules
 from graphkiln.workers.farm import open_farm
 from tests.commands import command
-from tests.release.fixtures import RELEASED, TARGET, VERSIONS, restore, write_manifest
+from tests.release.fixtures import RELEASED, TARGET, VERSIONS, dump_redis, restore, write_manifest
 from tests.release.surface import describe_surface
 
 pytestmark = pytest.mark.parametrize("version", VERSIONS)
@@ -105,6 +107,38 @@ def test_its_store_is_sound_and_collection_spares_its_channel(farm):
     check_delivery("--channel", "nightly", numbers=[1])
 
 
+def test_its_schedules_move_to_the_store_whole_and_without_their_secrets(farm):
+    redis, key = farm.ledger.redis, f"{PREFIX}schedule:nightly"
+    url = "https://hooks.test/marker?token=marker"
+    redis.set(key, json.dumps(json.loads(redis.get(key)) | {"webhook": url}))
+    failure = json.loads(redis.lindex(f"{PREFIX}history:nightly", 0))
+    failure["note"] = "https://me:marker@models.test/*.onnx cannot be listed."
+    redis.lset(f"{PREFIX}history:nightly", 0, json.dumps(failure))
+
+    def everything():
+        return ask("schedule", "list"), ask("schedule", "history", "nightly")
+
+    before = everything()
+    assert [(one["name"], one["paused"], one["failing"]) for one in before[0]["schedules"]] == [
+        ("nightly", False, True),
+        ("weekly", True, False),
+    ]
+    files = [path for path in (farm.folder / "store").rglob("*") if path.is_file()]
+    assert not any(b"marker" in path.read_bytes() for path in files)
+    assert "marker" not in dump_redis(redis)
+    redis.flushall()
+    assert everything() == before
+    schedules = Schedules(farm.ledger, open_store())
+    assert schedules.webhook_url(schedules.get("nightly")) == url
+    command("schedule", "rollback", "nightly")
+    del os.environ["GRAPHKILN_BROKER"]
+    check_delivery("--channel", "nightly", numbers=[1])
+
+
+def test_its_channel_is_fetched_before_anything_else_has_run(farm):
+    check_delivery("--channel", "nightly", numbers=[6])
+
+
 def test_its_unfinished_work_is_finished_and_its_schedules_go_on(farm):
     write_manifest(farm.folder, "nightly", 12)
     farm.start_worker(wait=False)
@@ -118,7 +152,9 @@ def test_its_unfinished_work_is_finished_and_its_schedules_go_on(farm):
     def outcomes():
         return [one["last"]["outcome"] for one in ask("schedule", "list")["schedules"]]
 
-    until(lambda: outcomes() == ["passed", "passed"], pause=0.3)
+    until(lambda: outcomes() == ["held", "passed"], pause=0.3)
+    assert ask("schedule", "history", "nightly")["runs"][0]["note"] == "The model times6 is gone."
+    command("schedule", "promote", "nightly")
     check_delivery("--channel", "nightly", numbers=[12])
     check_delivery("--channel", "weekly", numbers=[9])
 

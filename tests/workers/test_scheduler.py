@@ -1,27 +1,29 @@
 """A schedule's life, with two real schedulers and a webhook."""
 
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+import sys
 
 import pytest
 
 from benchmarks.farm_rig import GRAPHKILN, until, write_model
+from graphkiln.dashboard.app import create_app
+from graphkiln.tasks.broker import PREFIX
+from graphkiln.workers.farm import open_farm
+from tests.webhooks import receiving
+
+A_DAY_AHEAD = """
+import time
+true_time = time.time
+time.time = lambda: true_time() + 86400
+from graphkiln.cli import main
+main(["scheduler"])
+"""
 
 
 @pytest.fixture
 def hook():
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            server.posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response_only(204)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.posts, server.url = [], f"http://127.0.0.1:{server.server_port}/hush"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with receiving() as server:
         yield server
-        server.shutdown()
 
 
 def test_a_schedule_rebuilds_what_changed_and_keeps_its_last_good_models(rig, cli, hook, tmp_path):
@@ -43,7 +45,7 @@ def test_a_schedule_rebuilds_what_changed_and_keeps_its_last_good_models(rig, cl
 
     rig.redis.kill()
     rig.redis.start()
-    write_model(tmp_path / "new.onnx", 5).replace(model)
+    write_model(tmp_path / "new.onnx", 1 + 23 * 5).replace(model)  # The same signature.
     next_post(lambda post: post["note"] == "1 built, 2 cached.")
     second = channel()
     assert [old == new for old, new in zip(first, second, strict=True)] == [True, False, True]
@@ -69,3 +71,53 @@ def test_a_schedule_rebuilds_what_changed_and_keeps_its_last_good_models(rig, cl
     assert "hush" not in rig.log() + cli("schedule", "list", "--json").out
     assert cli("schedule", "remove", "nightly").status == 0
     assert cli("cache", "stats", "--json").json["pinned_bytes"] == 0
+
+
+def test_a_scheduler_goes_on_when_redis_has_lost_everything(rig, cli, hook):
+    def passes():
+        seen = len(hook.posts)
+        until(lambda: any(post["outcome"] == "passed" for post in hook.posts[seen:]))
+
+    def start_scheduler():
+        return rig.start(*GRAPHKILN, "scheduler", XDG_STATE_HOME=str(rig.folder / "scheduler"))
+
+    scheduler, options = start_scheduler(), ("--cron", "* * * * * *", "--webhook", hook.url)
+    cli("schedule", "add", "nightly", rig.manifest([0]), *options)
+    until(rig.ledger.open_batches)  # No worker is up, so this run is lost half way.
+    rig.ledger.redis.flushall()
+    rig.start_worker(wait=False)
+    passes()
+    scheduler.terminate()
+    scheduler.wait()
+    rig.ledger.redis.flushall()
+    scheduler = start_scheduler()
+    passes()
+    scheduler.terminate()
+    scheduler.wait()
+    runs = cli("schedule", "history", "nightly", "--limit", "500", "--json").json["runs"]
+    assert len({run["due"] for run in runs}) == len(runs)
+    assert {post["batch"] for post in hook.posts} <= {run["batch"] for run in runs}
+    pins = [path.stem.partition("-") for path in rig.folder.glob("store/v1/pins/*")]
+    assert [kind for kind, _, _ in pins].count("channel") == 1
+    assert {batch for _, _, batch in pins} <= {run["batch"] for run in runs}
+
+
+def test_neither_a_wrong_clock_nor_bad_schedules_stop_a_good_one(rig, cli):
+    redis, manifest = rig.ledger.redis, rig.manifest(["absent.onnx"])
+    for name in ("a-zone", "b-cron", "good"):
+        cli("schedule", "add", name, manifest, "--cron", "* * * * * *")
+    for name, fault in {"a-zone": {"zone": "Mars/Olympus"}, "b-cron": {"cron": "x"}}.items():
+        key = f"{PREFIX}schedule:{name}"
+        redis.set(key, json.dumps(json.loads(redis.get(key)) | fault))
+    scheduler = rig.start(sys.executable, "-c", A_DAY_AHEAD)
+    until(lambda: len(rig.ledger.batches(9)) >= 2)
+    assert scheduler.poll() is None
+    assert rig.log().count("There is no time zone") == 1
+    zone, cron, good = cli("schedule", "list", "--json").json["schedules"]
+    assert "Mars/Olympus" in zone["error"] and "not a cron" in cron["error"] and not good["error"]
+    assert json.loads(redis.get(f"{PREFIX}schedule:good"))["last_due"] <= redis.time()[0]
+    assert cli("schedule", "list").status == cli("schedule", "history", "a-zone").status == 0
+    with open_farm() as farm:
+        get = create_app(farm, None).test_client().get
+        assert 'graphkiln_schedule_failing{schedule="a-zone"} 1.0' in get("/metrics").text
+        assert "Mars/Olympus" in get("/schedules/a-zone").text

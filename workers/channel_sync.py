@@ -1,0 +1,58 @@
+"""`graphkiln fetch --channel`, which a serving host runs with read access to the store alone."""
+
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from graphkiln.runtime.errors import GraphKilnError, RequestError
+from graphkiln.store import DamagedError, Store
+from graphkiln.tasks import channels
+from graphkiln.tasks.delivery import Selection, deliver
+from graphkiln.tasks.report import Document
+from graphkiln.tasks.schedule_copies import read_copy
+from graphkiln.tasks.schedule_records import Release, Schedule
+
+
+def sync_channel(name: str, folder: Path, store: Store, selection: Selection) -> Document:
+    """Make a folder hold a channel's newest release, and return the report."""
+    release = _find_release(name, store)
+    while True:
+        try:
+            status, jobs = selection.apply(*channels.read_release(release, store))
+            deliver(status, jobs, folder, store, is_channel=True)
+            return status
+        except DamagedError:  # Unless the channel has moved on, and gc has followed.
+            release, failed = _find_release(name, store), release
+            if release == failed:
+                raise
+
+
+def _find_release(name: str, store: Store) -> Release:
+    copy = read_copy(store, name)
+    schedule = copy.snapshot.schedule if copy else None
+    if not copy or (schedule and schedule.run):
+        schedule = _ask_farm(name, store) or schedule
+    if schedule is None:
+        raise RequestError(
+            f"There is no channel {name!r} in the store at {store.shown}.",
+            hint="Check GRAPHKILN_STORE. On the farm, `graphkiln schedule list` lists the "
+            "channels, and copies to the store any that only Redis has.",
+        )
+    return channels.newest_release(schedule)
+
+
+def _ask_farm(name: str, store: Store) -> Schedule | None:
+    """A farm at hand may be ahead of the store: by a run that has just ended, or by an upgrade."""
+    private = store.folder.root / "farms" / socket.gethostname()
+    if not os.environ.get("GRAPHKILN_BROKER") and not os.access(private, os.W_OK):
+        return None
+    from graphkiln.workers.farm import open_farm  # A serving host never needs to load these.
+    from graphkiln.workers.runs import Runs
+
+    with suppress(GraphKilnError), open_farm() as farm:
+        runs = Runs(farm, remembers=True)
+        with suppress(GraphKilnError):  # The store may be closed to this user's writes.
+            runs.settled(name)
+        return runs.schedules.get(name)
+    return None
