@@ -74,7 +74,7 @@ def bench(
         print_json(facts | _document(results, tasks))
         return
     if tasks:
-        _print_profile(tasks, trace, loaded)
+        _print_profile(tasks, trace)
     _print_results(results, shapes, loaded.threads)
 
 
@@ -124,17 +124,18 @@ def _document(results: Sequence["Result"], profile: "Profile | None") -> dict[st
         "tasks": profile
         and [
             asdict(each.task)
-            | {"seconds": each.seconds, "gflops": gigaflops(each.task.flops, each.seconds)}
+            | {"executions": each.executions, "seconds": each.seconds}
+            | {"gflops": gigaflops(each.flops, each.seconds)}
             for each in profile.tasks
         ],
     }
 
 
-def _print_profile(profile: "Profile", trace: Path | None, model: "Model") -> None:
+def _print_profile(profile: "Profile", trace: Path | None) -> None:
     from graphkiln.cli.profile_tables import kernel_table, task_table
 
     out.print(kernel_table(profile), task_table(profile, _TASKS_SHOWN))
-    free = model.description.gears[0].dimensions
+    free = profile.gear.dimensions
     if free and not all(each.task.flops for each in profile.tasks):
         flags = " ".join(f"--dim {shlex.quote(f'{each.name}=SIZE')}" for each in free)
         why = "GFLOP/s is blank where a task's size depends on a free dimension."

@@ -18,10 +18,11 @@ def task_table(profile: Profile, limit: int) -> Table:
     """Return the `limit` slowest tasks, or with 0 all of them in the order that they run."""
     tasks = profile.slowest_tasks()[:limit] if limit else profile.tasks
     title = f"Time by task ({len(tasks)} of {len(profile.tasks)})"
-    result = table("task", "source nodes", "kernel", "ms", "share", "GFLOP/s", title=title)
+    result = table("task", "source nodes", "kernel", "runs", "ms", "share", "GFLOP/s", title=title)
     for each in tasks:
-        figures = _figures(profile, each.seconds, each.task.flops)
-        result.add_row(str(each.number), task_label(each.task), each.task.kernel, *figures)
+        figures = _figures(profile, each.seconds, each.flops)
+        names = task_label(each.task), each.task.kernel
+        result.add_row(str(each.number), *names, str(each.executions), *figures)
     return result
 
 

@@ -59,6 +59,7 @@ class Model:
         """Return the outputs by name, in the source model's order.
 
         They are new arrays, except those for which `out` gives a buffer to fill.
+        In the main thread, signal handlers run between tasks, so Ctrl-C ends a long run.
         """
         program = self._program or self._refuse_closed()
         call, values = program.prepare(inputs)
@@ -119,16 +120,16 @@ def load(
 
 
 def time_tasks(model: Model, inputs: Mapping[str, Any]) -> tuple[Gear, Array]:
-    """Run once. Return the gear used, and a start and an end in nanoseconds for each task.
+    """Run once. Return the gear used, and a row for each task.
 
-    Both are 0 for a task that did not run.
+    It holds the task's first start and its total time, in nanoseconds, and how often it ran.
     """
     program = model._program or model._refuse_closed()
     call, values = program.prepare(inputs)
     gear = model.description.gears[call.number]
-    times = np.zeros((len(gear.tasks), 2), np.int64)
-    program.run(call, values, profile=times)
-    return gear, times
+    tallies = np.zeros((len(gear.tasks), 3), np.int64)
+    program.run(call, values, tallies=tallies)
+    return gear, tallies
 
 
 def keep_dumps_as_outputs(model: Model) -> None:

@@ -16,7 +16,7 @@ from typing import TypeVar
 from .errors import ModelError
 
 OK, OUT_OF_MEMORY = 0, -1
-REQUEST_OUTPUT = 0  # Any other request is for a framework function.
+REQUEST_OUTPUT, REQUEST_FRAMEWORK, REQUEST_POLL = range(3)
 MAX_THREADS = 256
 
 _MFD_CLOEXEC = 1
@@ -35,6 +35,10 @@ class Context(ctypes.Structure):
         ("threads", c_int32),
         ("scratch_slot", c_int32),
         ("profile", c_void_p),
+        # Since version 2.
+        ("tallies", c_void_p),
+        ("run", c_int64),
+        ("poll_nanoseconds", c_int64),
     )
 
 

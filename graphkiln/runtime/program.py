@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import itertools
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -55,6 +56,7 @@ class Program:
         self._ports = self._gears[0].inputs
         self._dtypes = [(p.name, None if p.opaque else find_dtype(p.dtype)) for p in self._ports]
         self._calls: dict[tuple[signature.Shape, ...], Call] = {}
+        self._runs = itertools.count()
         self._threads = threads
         self._cores = usable_cores()
 
@@ -86,7 +88,7 @@ class Program:
         call: Call,
         values: Sequence[Any],
         out: Mapping[str, Array] | None = None,
-        profile: Array | None = None,
+        tallies: Array | None = None,
     ) -> dict[str, Any]:
         if out is not None:
             out = signature.with_full_names(out, call.gear.outputs)
@@ -96,12 +98,12 @@ class Program:
         except IndexError:
             workspace = self._open_workspace()
         try:
-            if profile is not None:
-                workspace.context.contents.profile = address(profile)
-            return self._run_in(workspace, call, values, out)
+            workspace.begin_run(next(self._runs))
+            if tallies is None:
+                return self._run_in(workspace, call, values, out)
+            with workspace.timing(tallies):
+                return self._run_in(workspace, call, values, out)
         finally:
-            if profile is not None:
-                workspace.context.contents.profile = None
             workspace.run = workspace.error = None
             self._idle.append(workspace)
 

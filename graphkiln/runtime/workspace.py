@@ -1,7 +1,8 @@
 """What one run needs for itself: native memory, and answers to its code's requests."""
 
 import ctypes
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,10 @@ from .arrays import Array, address, find_dtype, view
 from .description import Port
 from .errors import ModelError
 from .frameworks import Function
+from .interrupts import in_main_thread
 from .signature import check_buffer_shape, fits, show_shape
+
+_POLL_NANOSECONDS = 100_000_000  # A poll may wait 5 ms for the GIL.
 
 
 class Run:
@@ -36,7 +40,6 @@ class Run:
             self._make_output(request.index, request.outputs[0])
         else:
             self._call(self._functions[request.index], request.inputs, request.outputs)
-        request.status = native.OK
 
     def _make_output(self, index: int, tensor: native.Tensor) -> None:
         port = self._ports[index]
@@ -110,6 +113,26 @@ class Workspace:
         self.context = services.open_context(threads, cores, self._answer, None)
         if not self.context:
             raise MemoryError
+        # A context of version 1 ends before the fields that are set through this.
+        self._newer_fields = self.context.contents if services.version > 1 else native.Context()
+
+    def begin_run(self, number: int) -> None:
+        self._newer_fields.run = number
+        # Signal handlers run in no other thread.
+        self._newer_fields.poll_nanoseconds = _POLL_NANOSECONDS if in_main_thread() else 0
+
+    @contextmanager
+    def timing(self, tallies: Array) -> Iterator[None]:
+        """Fill a `kiln_tally` for each task of the run that is made meanwhile."""
+        spans, context = np.zeros((len(tallies), 2), np.int64), self.context.contents
+        try:
+            context.profile, self._newer_fields.tallies = address(spans), address(tallies)
+            yield
+        finally:
+            context.profile = self._newer_fields.tallies = None
+        if not tallies.any():  # Code of version 1 notes only each task's last execution.
+            starts, ends = spans.T
+            tallies[:] = np.stack([starts, ends - starts, ends > 0], axis=1)
 
     def close(self) -> None:
         self._services.close_context(self.context)
@@ -120,13 +143,17 @@ class Workspace:
 
         A signal that arrives during native code raises its exception at the next Python
         instruction. In a function that would be before any `try`; a generator resumes inside one.
+        So a poll needs no more than to get here.
         """
         while True:
             try:
                 while True:
-                    request = yield
-                    assert self.run is not None
-                    self.run.answer(request.contents)
+                    request = (yield).contents
+                    if request.kind != native.REQUEST_POLL:
+                        assert self.run is not None
+                        self.run.answer(request)
+                    if self.error is None:
+                        request.status = native.OK
             except GeneratorExit:
                 return
             except BaseException as error:

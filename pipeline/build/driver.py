@@ -56,13 +56,13 @@ class Driver:
             if (fork := forks.get(time)) is None or time == fork.span[-1]:
                 code.emit(self._fork(fork, held) if fork else "".join(held))
                 held = []
-        body = code.finish()
+        body = code.define([code.finish()])
         counts = f"{code.size_count}, {code.pointer_count}, {len(self._cells)}"
         entry = (
             f"KILN_EXPORT kiln_status {code.name}(const kiln_context *context, const char *weights,"
             " const int64_t *dimensions, const void *const *inputs, void *const *outputs) {\n"
-            "    kiln_frame frame = {context, weights, dimensions, inputs, outputs}, *f = &frame;\n"
-            f"    KILN_TRY(kiln_open_frame(f, {counts}));\n    {body}\n    return KILN_OK;\n}}"
+            "    kiln_frame frame = {context, weights, dimensions, inputs, outputs};\n"
+            f"    return kiln_run(&frame, {body}, {counts});\n}}"
         )
         return "\n".join([*code.functions, entry])
 
@@ -86,8 +86,8 @@ class Driver:
         else:
             self._bookkeeping(task)
             return []
-        entry, self._listed = 2 * self._listed, self._listed + 1
-        return [f"kiln_mark(f, {entry}); {work} kiln_mark(f, {entry + 1});"]
+        number, self._listed = self._listed, self._listed + 1
+        return [f"KILN_TRY(kiln_start_task(f, {number})); {work} kiln_end_task(f, {number});"]
 
     def _bookkeeping(self, task: StepTask) -> None:
         code = self._code
@@ -112,6 +112,7 @@ class Driver:
                 count = f"f->d[{code.register(counter, '0')}]"
                 flag = f" && *{self._cell(going)}.data" if going else ""
                 code.begin(f"for (; {count} < {code.size(limit)}{flag}; {count}++)")
+                code.emit("KILN_TRY(kiln_poll(f));")  # The body may have no task.
             case control.End():
                 code.end()
 

@@ -1,6 +1,7 @@
 """A .kiln file whose native code runs in a guest. Its framework functions run here."""
 
 import ctypes
+import itertools
 import math
 import struct
 from collections.abc import Iterator, Mapping, Sequence
@@ -97,6 +98,8 @@ class EmulatedModel:
             )
         open_context = guest.find("kiln_context_open", self._library)
         self._context = guest.call(open_context, _THREADS, _THREADS, guest.answer, 0)
+        self._runs = itertools.count()
+        self._version = guest.call(guest.find("kiln_services_version", self._library))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         ports, memory = self._gears[0].inputs, self._memory
@@ -114,6 +117,9 @@ class EmulatedModel:
             run.make_output(p, p.shape or ()) if has_constant_shape(p) else 0 for p in gear.outputs
         ]
         arguments = map(memory.put_words, (dimensions, sources, results))
+        if self._version > 1:
+            place = self._context + native.Context.run.offset
+            self._guest.write(place, struct.pack("<q", next(self._runs)))
         entry = self._guest.find(gear.entry, self._library)
         result = self._guest.call(
             entry, self._context, self._weights, *arguments, answer=run.answer

@@ -12,6 +12,7 @@ struct model_handle {
     int library_descriptor;
     kiln_entry *entries[COUNT(GEARS)];
     int32_t threads, cores;
+    int64_t runs;
     Workspace *idle[256];
 };
 
@@ -31,8 +32,8 @@ static const char *find_entries(model_handle *handle) {
     return 0;
 }
 
-static const char *open_handle(const char *path, int mapped, int32_t threads,
-                               model_handle **opened) {
+static const char *open_model(const char *path, int mapped, int32_t threads,
+                              model_handle **opened) {
     *opened = 0;
     if (threads < 0) return "The number of threads is negative.";
     if (!cpu_runs_code()) return "This CPU cannot run the target " TARGET_NAME ".";
@@ -52,11 +53,11 @@ static const char *open_handle(const char *path, int mapped, int32_t threads,
 }
 
 const char *model_open(const char *weights_path, int32_t threads, model_handle **opened) {
-    return open_handle(weights_path, 0, threads, opened);
+    return open_model(weights_path, 0, threads, opened);
 }
 
 const char *model_open_mapped(const char *weights_path, int32_t threads, model_handle **opened) {
-    return open_handle(weights_path, 1, threads, opened);
+    return open_model(weights_path, 1, threads, opened);
 }
 
 static void close_workspace(Workspace *workspace) {
@@ -186,6 +187,7 @@ static const char *run_gear(model_handle *handle, int32_t number, const int64_t 
     Workspace *workspace = take_workspace(handle);
     if (!workspace) return OUT_OF_MEMORY;
     workspace->outputs = outputs;
+    workspace->context->run = __atomic_fetch_add(&handle->runs, 1, __ATOMIC_RELAXED);
     kiln_status status =
         handle->entries[number](workspace->context, weights, dimensions, sources, results);
     give_back(handle, workspace);

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.runtime.description import Task
+from graphkiln.runtime.description import Gear, Task
 from graphkiln.runtime.model import Model, time_tasks
 
 _MOST_RUNS = 200
@@ -17,7 +17,12 @@ _MOST_RUNS = 200
 class TaskTime:
     number: int
     task: Task
-    seconds: float  # The median. Inside a loop, of the task's last iteration.
+    seconds: float  # The median over runs, of all its executions in one run.
+    executions: int  # In a typical run. Inside a loop, there are many.
+
+    @property
+    def flops(self) -> int:
+        return self.task.flops * self.executions
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class KernelTime:
 
 @dataclass(frozen=True)
 class Profile:
+    gear: Gear
     tasks: Sequence[TaskTime]  # Those that ran, in order.
     timeline: Mapping[int, tuple[int, int]]  # Of one typical run: nanoseconds by task number.
 
@@ -46,7 +52,7 @@ class Profile:
             groups.setdefault(each.task.kernel, []).append(each)
         totals = [
             KernelTime(
-                kernel, len(group), sum(t.seconds for t in group), sum(t.task.flops for t in group)
+                kernel, len(group), sum(t.seconds for t in group), sum(t.flops for t in group)
             )
             for kernel, group in groups.items()
         ]
@@ -60,7 +66,8 @@ class Profile:
         ]
         for each in self.tasks:
             task, (start, end) = each.task, self.timeline[each.number]
-            details = {"kernel": task.kernel, "sources": list(task.sources), "flops": task.flops}
+            details = {"kernel": task.kernel, "sources": list(task.sources), "flops": each.flops}
+            details["executions"] = each.executions
             events.append(
                 {"ph": "X", "name": task_label(task), "cat": task.engine, "tid": task.stream + 1}
                 | {"ts": start / 1e3, "dur": (end - start) / 1e3, "args": details}
@@ -75,15 +82,29 @@ def profile_model(model: Model, inputs: Mapping[str, Any], seconds: float = 1.0)
     while len(runs) < _MOST_RUNS and time.perf_counter() < deadline:
         runs.append(time_tasks(model, inputs)[1])
 
-    durations = np.diff(runs, axis=2)[:, :, 0]
+    durations = np.array(runs)[:, :, 1]
     medians = np.median(durations, axis=0) / 1e9
     typical = runs[np.argsort(durations.sum(axis=1))[len(runs) // 2]].tolist()
-    ran = {number: span for number, span in enumerate(typical) if span[1]}
-    origin = min((start for start, _ in ran.values()), default=0)
-    return Profile(
-        [TaskTime(number, gear.tasks[number], float(medians[number])) for number in ran],
-        {number: (start - origin, end - origin) for number, (start, end) in ran.items()},
-    )
+    tasks = [
+        TaskTime(number, gear.tasks[number], float(medians[number]), executions)
+        for number, (_, _, executions) in enumerate(typical)
+        if executions
+    ]
+    return Profile(gear, tasks, _lay_out(tasks, typical))
+
+
+def _lay_out(
+    tasks: Sequence[TaskTime], tallies: Sequence[Sequence[int]]
+) -> dict[int, tuple[int, int]]:
+    """Give each task one span. Those of a loop's body take turns, but are shown end to end."""
+    origin = min((tallies[each.number][0] for each in tasks), default=0)
+    spans, ends = {}, dict[int, int]()
+    for each in tasks:
+        first_start, nanoseconds, _ = tallies[each.number]
+        start = max(first_start - origin, ends.get(each.task.stream, 0))
+        ends[each.task.stream] = start + nanoseconds
+        spans[each.number] = start, start + nanoseconds
+    return spans
 
 
 def task_label(task: Task) -> str:

@@ -130,9 +130,9 @@ def test_the_callers_buffers_are_filled_if_they_fit(files, kind):
 
 def test_the_profile_times_each_task(files):
     with load(files["gears"]) as model:
-        gear, times = time_tasks(model, {"x": rows(4)})
+        gear, [(start, nanoseconds, executions)] = time_tasks(model, {"x": rows(4)})
     assert gear.entry == "add_4"
-    assert 0 < times[0, 0] <= times[0, 1]
+    assert start > 0 and nanoseconds >= 0 and executions == 1
 
 
 def test_eight_threads_get_their_own_answers(files):

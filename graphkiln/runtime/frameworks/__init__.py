@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from ..description import FrameworkFunction
 from ..errors import InputError, ModelError
+from ..floats import ieee_floats
 
 # By the name of the package that each needs.
 _FRAMEWORKS = {"onnxruntime": ".onnx_runtime", "tensorflow": ".tensorflow"}
@@ -65,7 +66,8 @@ class Function:
     def _open(self) -> None:
         session_type = _find_framework(self.description.framework)
         try:
-            self._session = session_type(self.description, self._graph, self._threads)
+            with ieee_floats():  # Its threads inherit the mode.
+                self._session = session_type(self.description, self._graph, self._threads)
         except (MemoryError, ModelError):
             raise
         except Exception as error:

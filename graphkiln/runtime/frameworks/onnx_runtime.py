@@ -11,6 +11,7 @@ import numpy as np
 from ..arrays import Array, find_dtype, view
 from ..description import FrameworkFunction, Port
 from ..errors import ModelError
+from ..interrupts import interruptibly
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -30,6 +31,7 @@ _NARROW_TYPES = {
     "uint2": (25, 2),
     "int2": (26, 2),
 }
+_LOOPS = frozenset(["Loop", "Scan", "SequenceMap"])
 _BYTE = np.dtype(np.uint8)
 
 
@@ -51,17 +53,26 @@ class Session:
             options.register_custom_ops_library(library)
         self._session = ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
         self._session.disable_fallback()
+        self._has_loops = not _LOOPS.isdisjoint(function.op_types)
         self._outputs = function.outputs
         self._names = [port.name for port in function.outputs]
         self._narrow_inputs = [port.name for port in function.inputs if port.dtype in _NARROW_TYPES]
         self._narrow_outputs = any(port.dtype in _NARROW_TYPES for port in function.outputs)
 
     def run(self, inputs: Mapping[str, Any]) -> Sequence[Any]:
+        if not self._has_loops:  # A thread would cost a small function more than its work.
+            return self._run(inputs, None)
+        options = ort.RunOptions()
+        return interruptibly(
+            lambda: self._run(inputs, options), stop=lambda: setattr(options, "terminate", True)
+        )
+
+    def _run(self, inputs: Mapping[str, Any], options: Any) -> Sequence[Any]:
         if not self._narrow_outputs:
             wrapped = {name: _to_ort(inputs[name]) for name in self._narrow_inputs}
-            return list(self._session.run(self._names, {**inputs, **wrapped}))
+            return list(self._session.run(self._names, {**inputs, **wrapped}, options))
         wrapped = {name: _to_ort(value) for name, value in inputs.items()}
-        results = self._session.run_with_ort_values(self._names, wrapped)
+        results = self._session.run_with_ort_values(self._names, wrapped, options)
         return [_from_ort(*pair) for pair in zip(results, self._outputs, strict=True)]
 
 

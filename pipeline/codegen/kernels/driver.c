@@ -1,5 +1,8 @@
 #include "driver.h"
 
+#include "float_mode.h"
+#include "system.h"
+
 #define TOO_LARGE ((int64_t)1 << 46)
 
 /* Under so many instructions (about 2 us, vectorised), sharing a loop costs more than it saves. */
@@ -11,7 +14,7 @@ static void *allocate(const kiln_frame *frame, int32_t slot, int64_t bytes) {
     return frame->context->services->allocate(frame->context, slot, bytes > 0 ? bytes : 1);
 }
 
-kiln_status kiln_open_frame(kiln_frame *frame, int64_t sizes, int64_t pointers, int64_t cells) {
+static kiln_status open_frame(kiln_frame *frame, int64_t sizes, int64_t pointers, int64_t cells) {
     int64_t bytes = sizes * sizeof(int64_t) + pointers * sizeof(char *) + cells * sizeof(kiln_cell);
     if (!bytes) return KILN_OK;
     frame->d = allocate(frame, KILN_FRAME_SLOT, bytes);
@@ -22,9 +25,43 @@ kiln_status kiln_open_frame(kiln_frame *frame, int64_t sizes, int64_t pointers, 
     return KILN_OK;
 }
 
-void kiln_mark(const kiln_frame *frame, int64_t entry) {
+kiln_status kiln_run(kiln_frame *frame, kiln_stream *model, int64_t sizes, int64_t pointers,
+                     int64_t cells) {
+    KILN_TRY(open_frame(frame, sizes, pointers, cells));
+    int64_t interval = frame->context->poll_nanoseconds;
+    int64_t next_poll = read_clock(CLOCK_MONOTONIC_COARSE) + interval;
+    frame->next_poll = interval ? &next_poll : 0;
+    uint64_t callers_mode = get_float_mode();
+    set_float_mode(IEEE_FLOAT_MODE);
+    kiln_status status = model(frame);
+    set_float_mode(callers_mode);
+    return status;
+}
+
+kiln_status kiln_poll(const kiln_frame *frame) {
+    if (!frame->next_poll || read_clock(CLOCK_MONOTONIC_COARSE) < *frame->next_poll) return KILN_OK;
     const kiln_context *context = frame->context;
-    if (context->profile) context->profile[entry] = context->services->clock();
+    KILN_TRY(context->services->poll(context));
+    *frame->next_poll = read_clock(CLOCK_MONOTONIC_COARSE) + context->poll_nanoseconds;
+    return KILN_OK;
+}
+
+kiln_status kiln_start_task(const kiln_frame *frame, int64_t task) {
+    KILN_TRY(kiln_poll(frame));
+    const kiln_context *context = frame->context;
+    if (context->profile) context->profile[2 * task] = context->services->clock();
+    return KILN_OK;
+}
+
+void kiln_end_task(const kiln_frame *frame, int64_t task) {
+    const kiln_context *context = frame->context;
+    if (!context->profile) return;
+    int64_t *span = context->profile + 2 * task;
+    span[1] = context->services->clock();
+    if (!context->tallies) return;
+    kiln_tally *tally = &context->tallies[task];
+    if (!tally->executions++) tally->first_start = span[0];
+    tally->nanoseconds += span[1] - span[0];
 }
 
 typedef struct {
@@ -59,9 +96,11 @@ typedef struct {
 static void run_stream(const void *arguments, int64_t item, int32_t thread) {
     const stream_fork *fork = arguments;
     kiln_frame frame = *fork->frame;
-    const kiln_context *shared = frame.context;
-    kiln_context context = {shared->services, shared->workspace, 1, item, shared->profile};
+    kiln_context context = *frame.context;
+    context.threads = 1;
+    context.scratch_slot = item;
     frame.context = &context;
+    frame.next_poll = 0; /* Streams are short, and only the caller's thread gets signals. */
     fork->statuses[item] = fork->streams[item](&frame);
 }
 

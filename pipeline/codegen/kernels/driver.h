@@ -32,21 +32,28 @@ typedef struct {
     int64_t *d; /* Sizes. */
     char **p;   /* Addresses that are found at run time. */
     kiln_cell *cells;
+    int64_t *next_poll; /* A time, or null if nobody is to be polled. */
 } kiln_frame;
+
+typedef kiln_status kiln_stream(const kiln_frame *);
 
 /* Iterations `begin` to `end` of a generated loop. */
 typedef void kiln_loop(void *const *pointers, const int64_t *sizes, int64_t begin, int64_t end);
 
-kiln_status kiln_open_frame(kiln_frame *, int64_t sizes, int64_t pointers, int64_t cells);
+/* Completes a frame that has its entry point's arguments, and runs the whole model in it. */
+kiln_status kiln_run(kiln_frame *, kiln_stream *model, int64_t sizes, int64_t pointers,
+                     int64_t cells);
 
-/* Notes the time in the profile, if there is one. */
-void kiln_mark(const kiln_frame *, int64_t entry);
+/* Fails if the host wants the run to end. Cheap enough for every task and every turn of a loop. */
+kiln_status kiln_poll(const kiln_frame *);
+
+/* These note the time in the profile, if there is one. The first also polls. */
+kiln_status kiln_start_task(const kiln_frame *, int64_t task);
+void kiln_end_task(const kiln_frame *, int64_t task);
 
 /* Runs a loop, on several threads if `work`, in instructions, is enough to gain by it. */
 void kiln_run_loop(const kiln_frame *, kiln_loop *, void *const *pointers, const int64_t *sizes,
                    int64_t count, int64_t work);
-
-typedef kiln_status kiln_stream(const kiln_frame *);
 
 /* Runs at most KILN_FRAME_SLOT streams side by side, each on one thread. */
 kiln_status kiln_run_streams(const kiln_frame *, kiln_stream *const *streams, int64_t count);

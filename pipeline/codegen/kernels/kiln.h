@@ -18,12 +18,12 @@ typedef __UINT32_TYPE__ uint32_t;
 typedef __UINT64_TYPE__ uint64_t;
 
 #define KILN_EXPORT __attribute__((visibility("default")))
-#define KILN_SERVICES_VERSION 1
+#define KILN_SERVICES_VERSION 2
 #define KILN_ALIGNMENT 64
 
 /* A positive status n stands for the gear's n-th fault message, counted from 1. */
 typedef int32_t kiln_status;
-enum { KILN_OK = 0, KILN_OUT_OF_MEMORY = -1, KILN_FRAMEWORK_FAILED = -2 };
+enum { KILN_OK = 0, KILN_OUT_OF_MEMORY = -1, KILN_FRAMEWORK_FAILED = -2, KILN_INTERRUPTED = -3 };
 
 typedef struct kiln_context kiln_context;
 
@@ -61,19 +61,33 @@ typedef struct {
 
     /* Monotonic nanoseconds. */
     int64_t (*clock)(void);
+
+    /* Since version 2. Asks the host whether the run may go on. */
+    kiln_status (*poll)(const kiln_context *);
 } kiln_services;
+
+/* What a task adds up to in one run. Inside a loop it is executed many times. */
+typedef struct {
+    int64_t first_start, nanoseconds, executions;
+} kiln_tally;
 
 struct kiln_context {
     const kiln_services *services;
     void *workspace; /* Belongs to the services, and to one run at a time. */
     int32_t threads;
     int32_t scratch_slot; /* Callers pass 0. */
-    int64_t *profile;     /* Null, or a start and an end time for each task. */
+    int64_t *profile;     /* Null, or a start and an end time for each task's last execution. */
+
+    /* Since version 2. */
+    kiln_tally *tallies;      /* Null, or beside `profile` a zeroed one for each task. */
+    int64_t run;              /* How many runs of this loaded model started before this one. */
+    int64_t poll_nanoseconds; /* How often to poll, between tasks; 0 for never. */
 };
 
 /* `dimensions` holds the gear's free dimensions. Inputs are dense, aligned to their element size
  * and never written. The caller provides each output of constant shape; the others' entries, and
- * those of opaque ports, are ignored. */
+ * those of opaque ports, are ignored. The run has IEEE 754's default floating-point mode, and the
+ * caller's is put back. */
 typedef kiln_status kiln_entry(const kiln_context *, const char *weights, const int64_t *dimensions,
                                const void *const *inputs, void *const *outputs);
 

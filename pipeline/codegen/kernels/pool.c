@@ -4,6 +4,7 @@
  */
 #include "pool.h"
 
+#include "float_mode.h"
 #include "system.h"
 
 /* Waking a parked worker takes 30-70 us, against 0.3 us for one that spins. */
@@ -114,6 +115,7 @@ static Ticket *receive(Worker *worker) {
 
 static void *serve(void *self) {
     Worker *worker = self;
+    set_float_mode(IEEE_FLOAT_MODE); /* It was born with that of whoever started it. */
     for (Ticket *ticket; (ticket = receive(worker)) != QUIT;) {
         work_on(ticket->loop, ticket->thread);
         /* Idle first, so that the caller's next loop finds this worker free. */

@@ -1,5 +1,6 @@
 #include "services.h"
 
+#include "float_mode.h"
 #include "pool.h"
 #include "system.h"
 
@@ -69,7 +70,9 @@ static kiln_status ask_host(const kiln_context *context, kiln_request request) {
     Workspace *workspace = context->workspace;
     request.host = workspace->host;
     spin_lock(&workspace->host_lock);
+    uint64_t mode = get_float_mode(); /* A framework may leave it changed. */
     workspace->answer(&request);
+    set_float_mode(mode);
     spin_unlock(&workspace->host_lock);
     return request.status;
 }
@@ -84,6 +87,10 @@ static kiln_status framework(const kiln_context *context, int32_t function,
                              const kiln_tensor *inputs, kiln_tensor *outputs) {
     return ask_host(context, (kiln_request){0, KILN_REQUEST_FRAMEWORK, function, inputs, outputs,
                                             KILN_FRAMEWORK_FAILED});
+}
+
+static kiln_status poll(const kiln_context *context) {
+    return ask_host(context, (kiln_request){.kind = KILN_REQUEST_POLL, .status = KILN_INTERRUPTED});
 }
 
 static int32_t within_pool(int32_t threads) {
@@ -105,6 +112,7 @@ kiln_context *kiln_context_open(int32_t threads, int32_t cores, kiln_answer *ans
         .output = output,
         .framework = framework,
         .clock = monotonic_nanoseconds,
+        .poll = poll,
     };
     workspace->context = (kiln_context){
         .services = &workspace->services,

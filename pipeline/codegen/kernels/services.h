@@ -6,10 +6,10 @@
 
 #include "kiln.h"
 
-enum { KILN_REQUEST_OUTPUT, KILN_REQUEST_FRAMEWORK };
+enum { KILN_REQUEST_OUTPUT, KILN_REQUEST_FRAMEWORK, KILN_REQUEST_POLL };
 
-/* The `output` and `framework` services, which only the host program can provide. A request
- * counts as failed until the host sets `status`, so an interrupted host does no harm. */
+/* The `output`, `framework` and `poll` services, which only the host program can provide. A
+ * request counts as failed until the host sets `status`, so an interrupted host does no harm. */
 typedef struct {
     void *host;
     int32_t kind;

@@ -1,4 +1,4 @@
-/* What the pool and the services import from the system's C library.
+/* What the pool, the services and the driver import from the system's C library.
  *
  * No system headers are at hand when cross-compiling, so the opaque types are plain storage,
  * larger than on any supported system, and always set up by their `init` functions.
@@ -42,11 +42,11 @@ struct timespec {
 int clock_gettime(int, struct timespec *);
 
 #ifdef __APPLE__
-enum { CLOCK_MONOTONIC = 6 };
+enum { CLOCK_MONOTONIC = 6, CLOCK_MONOTONIC_COARSE = 5 /* Its CLOCK_MONOTONIC_RAW_APPROX. */ };
 enum { MADV_HUGEPAGE = 0 }; /* There is no such advice; this is MADV_NORMAL. */
 int pthread_atfork(void (*)(void), void (*)(void), void (*)(void));
 #else
-enum { CLOCK_MONOTONIC = 1, MADV_HUGEPAGE = 14 };
+enum { CLOCK_MONOTONIC = 1, CLOCK_MONOTONIC_COARSE = 6, MADV_HUGEPAGE = 14 };
 /* glibc keeps pthread_atfork in a static archive, as a wrapper like this one. */
 int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *);
 static inline int pthread_atfork(void (*before)(void), void (*parent)(void), void (*child)(void)) {
@@ -54,11 +54,13 @@ static inline int pthread_atfork(void (*before)(void), void (*parent)(void), voi
 }
 #endif
 
-static inline int64_t monotonic_nanoseconds(void) {
+static inline int64_t read_clock(int clock) {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(clock, &now);
     return now.seconds * 1000000000 + now.nanoseconds;
 }
+
+static inline int64_t monotonic_nanoseconds(void) { return read_clock(CLOCK_MONOTONIC); }
 
 /* One turn of a spin-wait. Now and then it gives way, in case the thread that we wait for is
  * waiting for this core. */

@@ -1,0 +1,33 @@
+/* A thread's floating-point mode: its rounding, its handling of subnormals, and its traps. */
+#ifndef KILN_FLOAT_MODE_H
+#define KILN_FLOAT_MODE_H
+
+#include "kiln.h"
+
+#ifdef __x86_64__
+
+/* MXCSR. The code uses no x87 instruction. */
+#define IEEE_FLOAT_MODE 0x1F80
+
+static inline uint64_t get_float_mode(void) { return __builtin_ia32_stmxcsr(); }
+static inline void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr(mode); }
+
+#else
+
+/* FPCR. */
+#define IEEE_FLOAT_MODE 0
+
+static inline uint64_t get_float_mode(void) {
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+
+/* A write drains the pipeline, and is seldom needed. */
+static inline void set_float_mode(uint64_t mode) {
+    if (mode != get_float_mode()) __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory");
+}
+
+#endif
+
+#endif
