@@ -1,6 +1,7 @@
 """What ONNX's specification says of an operator: its types, and perhaps a function body."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import Any
 
@@ -61,10 +62,16 @@ def check_against_schema(node: Node) -> None:
     context.opset_imports = {opset.domain: opset.version for opset in model.opset_import}
     for output in model.graph.output:
         output.ClearField("type")
-    try:
+    with _objections_as_invalid():
         if not node.subgraphs:  # The checker would miss the outer values that they read.
             onnx.checker.check_node(model.graph.node[0], context)
         onnx.shape_inference.infer_shapes(model, strict_mode=True)
+
+
+@contextmanager
+def _objections_as_invalid() -> Iterator[None]:
+    try:
+        yield
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         reason = str(error).splitlines()[0].rpartition("Error] ")[2].rstrip(". ")
         raise Invalid(f"ONNX says: {reason}") from None
@@ -89,9 +96,10 @@ def function_body(node: Node, inputs: Sequence[Tensor | None]) -> Graph | None:
     else:
         version = _nearest(schema.context_dependent_function_opset_versions, node.version)
         types = [_type_of(x).SerializeToString() for x in inputs]
-        data = schema.get_context_dependent_function_with_opset_version(
-            version, caller.SerializeToString(), types
-        )
+        with _objections_as_invalid():
+            data = schema.get_context_dependent_function_with_opset_version(
+                version, caller.SerializeToString(), types
+            )
     return import_function(FunctionProto.FromString(data), caller, {"": version}) if data else None
 
 
