@@ -43,9 +43,7 @@ class OnnxRuntime:
         """An ONNX model's nodes are ONNX-level already."""
 
     def infer(self, node: Node) -> None:
-        model = _alone(node)
-        for output in model.graph.output:
-            output.ClearField("type")
+        model = _untyped(node)
         found = [output.type for output in _infer_shapes(model).graph.output]
         if not all(kind.WhichOneof("value") for kind in found):
             found = self._ask_types(model) or found
@@ -126,6 +124,16 @@ def open_session(
         raise Refusal(gist(error)) from None
 
 
+def objection(node: Node) -> str | None:
+    """Return what is wrong with a node by the schemas that only ONNX Runtime has."""
+    try:
+        open_session(_untyped(node), ())
+    except Refusal as refusal:
+        lacks_kernel = "NOT_IMPLEMENTED" in str(refusal.__context__)
+        return None if lacks_kernel else f"ONNX Runtime says: {refusal}"
+    return None
+
+
 def gist(error: Exception) -> str:
     """Return ONNX Runtime's message without its status codes and C++ source locations."""
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
@@ -161,6 +169,13 @@ def _point_at_files(model: onnx.ModelProto, store: Store) -> str | None:
 
 def _alone(node: Node) -> onnx.ModelProto:
     return export_model(Graph([], node.results, [node]), weights=False)
+
+
+def _untyped(node: Node) -> onnx.ModelProto:
+    model = _alone(node)
+    for output in model.graph.output:
+        output.ClearField("type")
+    return model
 
 
 def _infer_shapes(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -41,6 +41,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 def rows_of(table: Tensor, rows: Tensor) -> Tensor:
     """Look up rows of a matrix. Unlike Gather's, their numbers may not be negative."""
+    ir.require_equal(table.rank, 2, "the rank of its table and 2")
     count, width = table.shape
     ir.require_all((rows >= 0) & (rows < count), f"an index is outside a table of {count} rows")
     return ir.Map((*rows.shape, width), lambda *i: table[ir.lookup(rows[i[:-1]], count), i[-1]])
@@ -78,6 +79,7 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 
 def tuple_locator(shape: Shape, indices: Tensor) -> tuple[Callable[[Index], Index], Shape]:
     """Check rows of coordinates. Return the function that reads one, and the axes left over."""
+    ir.require(indices.rank - 1, "its indices are a scalar")
     depth = indices.shape[-1]
     if not isinstance(depth, int):
         raise ir.Unsupported("the number of coordinates in its indices is not constant")

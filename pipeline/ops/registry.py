@@ -1,6 +1,7 @@
 """The table of lowerings, by operator and opset."""
 
 import inspect
+import math
 import pkgutil
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ class Lowering:
     widens: bool
     keywords: frozenset[str]
     required: frozenset[str]
+    most_inputs: float
 
 
 class Subgraph(Protocol):
@@ -49,7 +51,7 @@ def lowering(*names: str, since: int = 1, domain: str = "", widen: bool = True) 
     """Register a function as the meaning of operators, from one opset until another takes over.
 
     Inputs are positional, with None for one left out. Attributes are keywords with the
-    specification's defaults; a node with any other attribute is declined. The keyword
+    specification's defaults; a node with any other attribute or input is declined. The keyword
     `output_count`, if there is one, receives the number of the node's outputs.
 
     With `widen`, narrow floats arrive as float32, and results are rounded to the node's types.
@@ -59,7 +61,10 @@ def lowering(*names: str, since: int = 1, domain: str = "", widen: bool = True) 
         parameters = inspect.signature(function).parameters.values()
         keywords = [p for p in parameters if p.kind == p.KEYWORD_ONLY]
         required = frozenset(p.name for p in keywords if p.default is p.empty)
-        entry = Lowering(function, since, widen, frozenset(p.name for p in keywords), required)
+        variadic = any(p.kind == p.VAR_POSITIONAL for p in parameters)
+        most_inputs = math.inf if variadic else len(parameters) - len(keywords)
+        known = frozenset(p.name for p in keywords)
+        entry = Lowering(function, since, widen, known, required, most_inputs)
         for name in names:
             _LOWERINGS[domain, name].append(entry)
         return function

@@ -54,8 +54,6 @@ def output_types(
 
 def check_against_schema(node: Node) -> None:
     """Raise Invalid for what ONNX's checker and its shape inference find wrong with a node."""
-    if find_schema(node.domain, node.op, node.version) is None:
-        return
     model = export_model(Graph([], node.results, [node]), weights=False)
     context = onnx.checker.C.CheckerContext()
     context.ir_version = model.ir_version

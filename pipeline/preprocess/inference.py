@@ -9,6 +9,7 @@ from graphkiln.pipeline.codegen.ir.control import Begin
 from graphkiln.pipeline.codegen.ir.knowledge import known_elements, may_be_sizes
 from graphkiln.pipeline.codegen.ir.tensor import Given, Stored
 from graphkiln.pipeline.codegen.ir.trace import Guard, Step, require, tracing
+from graphkiln.pipeline.frameworks.onnxruntime import objection
 from graphkiln.pipeline.frontends.onnx_export import type_of
 from graphkiln.pipeline.frontends.onnx_signature import type_name
 from graphkiln.pipeline.graph import dims, edit, limits
@@ -17,7 +18,7 @@ from graphkiln.pipeline.graph.dtypes import BY_CODE, INT32
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.ops.lower import lower_node
 from graphkiln.pipeline.ops.registry import SizesVary
-from graphkiln.pipeline.ops.schemas import check_against_schema
+from graphkiln.pipeline.ops.schemas import check_against_schema, find_schema
 from graphkiln.runtime.errors import ModelError
 
 
@@ -44,7 +45,7 @@ def try_lowering(node: Node, sweep: Callable[[Graph], None]) -> Lowered | str:
             except Unsupported as refusal:
                 return str(refusal)
             except MISTAKES:
-                check_against_schema(node)  # Lowerings may count on what the specification demands.
+                _check_form(node)  # Lowerings may count on what the specification demands.
                 raise
 
 
@@ -81,6 +82,13 @@ def _lower(node: Node, sweep: Callable[[Graph], None]) -> Lowered:
     others = (step for step in trace.steps if not isinstance(step, Bind))
     node.only_loops = not any(isinstance(step, Opaque | Begin) for step in others)
     return Lowered(inputs, outputs, trace.steps)
+
+
+def _check_form(node: Node) -> None:
+    if find_schema(node.domain, node.op, node.version):
+        check_against_schema(node)
+    elif node.domain in ("", "com.microsoft") and (reason := objection(node)):
+        raise Invalid(reason)
 
 
 def _check_int32_sizes(node: Node, outputs: Sequence[Tensor | None]) -> None:

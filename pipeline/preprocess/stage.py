@@ -28,7 +28,7 @@ def preprocess(previous: Key, options: Options, store: Store) -> Entry:
     signature = read_signature(source, store, options)
     outputs = chosen_outputs(signature, options) if options.outputs else []
     imported = import_graph(source, store, options)
-    program = Program(source.model, FRONTENDS[source.format].framework, [], [*signature.notes])
+    program = Program(source.sha256, FRONTENDS[source.format].framework, [], [*signature.notes])
     framework = open_framework(program.framework, options)
     narrower = Narrower(options, store)
     unfolding = options.model_copy(update={"constant_folding": False})
