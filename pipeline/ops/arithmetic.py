@@ -5,7 +5,7 @@ from functools import partial, reduce
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor
-from graphkiln.pipeline.graph.dtypes import FLOAT64
+from graphkiln.pipeline.graph.dtypes import FLOAT32, FLOAT64
 from graphkiln.pipeline.ops.registry import lowering
 
 _PRIMITIVES = {
@@ -105,6 +105,9 @@ def power(x: Tensor, y: Tensor) -> Tensor:
 
 def _cheap_power(x: Tensor, exponent: float) -> Tensor | None:
     """The powers that models mostly take need no call to libm, and so they vectorise."""
+    if x.dtype is FLOAT32 and exponent in (-2, 4):  # Like pow, these then round only once.
+        wide = _cheap_power(x.cast(FLOAT64), exponent)
+        return wide and wide.cast(FLOAT32)
     if x.dtype.is_float and exponent in (-0.5, -1, -2):
         divisor = _cheap_power(x, -exponent)
         return divisor and 1 / divisor

@@ -30,8 +30,10 @@ def _in_reals(reducer: Reducer) -> Reducer:
     """Let a reduction that takes a root or a logarithm work on integers too."""
 
     def through_double(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
-        real = x if x.dtype.is_float else x.cast(FLOAT64)
-        return reducer(real, axes, keepdims).cast(x.dtype)
+        if x.dtype.is_float:
+            return reducer(x, axes, keepdims)
+        real, most = reducer(x.cast(FLOAT64), axes, keepdims), x.dtype.limits[1]
+        return ir.where(real >= float(most), most, real.cast(x.dtype))  # No norm is negative.
 
     return through_double
 
