@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from graphkiln.pipeline.codegen.ir import Invalid
 from graphkiln.pipeline.fusion.rule import Fuse, Refuse, Rule, is_op
 from graphkiln.pipeline.graph import dims, edit
+from graphkiln.pipeline.graph.bugs import working_on
 from graphkiln.pipeline.graph.model import OWN_DOMAIN, Graph, Node, Value
 from graphkiln.pipeline.preprocess.inference import try_lowering
 from graphkiln.runtime.description import Fusion
@@ -16,8 +17,9 @@ def apply_rules(graph: Graph, rules: Sequence[Rule]) -> list[Fusion]:
     for rule in sorted(rules, key=lambda rule: (rule.order, rule.name)):
         editor = _Editor(graph)
         for node in [n for n in graph.nodes if is_op(n, *rule.roots)]:
-            decision = rule.decide(node) if rule.decide and node not in editor.removed else None
-            outcome = editor.fuse(decision) if isinstance(decision, Fuse) else decision
+            with working_on(node):
+                decision = rule.decide(node) if rule.decide and node not in editor.removed else None
+                outcome = editor.fuse(decision) if isinstance(decision, Fuse) else decision
             if isinstance(outcome, Refuse):
                 log.append(Fusion(rule.name, node.sources, outcome.reason))
             elif outcome is not None:
