@@ -1,8 +1,8 @@
 """Random operators.
 
 The generator is SplitMix64, whose n-th number is a hash of a key and n. So it needs no state, fuses
-with the loops around it and gives the same numbers on any count of threads. With a `seed`, every
-run draws the same numbers. The key comes from a kernel, which keeps it from being folded.
+with the loops around it and gives the same numbers on any count of threads. With a `seed`, the key
+follows from it and from the number of the run. A kernel makes the key, so it is never folded.
 """
 
 import math

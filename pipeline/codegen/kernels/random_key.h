@@ -6,7 +6,7 @@
 
 typedef struct {
     int64_t seed;
-    int64_t is_fresh; /* Whether the key is to differ from run to run. */
+    int64_t is_fresh; /* Whether the key is to differ from one loading of the model to the next. */
     uint64_t *key;
 } kiln_random_key_arguments;
 

@@ -8,7 +8,7 @@ from graphkiln.pipeline.ops import shapes
 from graphkiln.runtime.errors import ModelError
 from tests.support import build, parse
 
-FLATTEN = "[squash] {} = Flatten (x)"
+FLATTEN = "[squash] {} = Flatten <axis = 0> (x)"
 BRANCH = f"""y = If (flag) <
     then_branch = a () => (float[?,?] t) {{ {FLATTEN.format("t")} }},
     else_branch = b () => (float[?,?] e) {{ e = Neg (x) }}>"""
@@ -29,7 +29,7 @@ def crash(kind):
 @pytest.mark.parametrize("kind", [TypeError, KeyError, ZeroDivisionError, AssertionError])
 @pytest.mark.parametrize("body", [FLATTEN.format("y"), BRANCH], ids=["main", "subgraph"])
 def test_a_lowering_that_crashes_does_not_fall_back(monkeypatch, body, kind):
-    monkeypatch.setattr(shapes.ir, "reshape", crash(kind))
+    monkeypatch.setattr(shapes.ir, "normal_axis", crash(kind))
     with pytest.raises(CompilerBug, match=f"Flatten node 'squash'.*{kind.__name__}") as error:
         build(model_of(body), fallback=True)
     assert "report" in error.value.hint

@@ -89,3 +89,25 @@ def test_each_iteration_of_a_loop_draws_anew_even_with_a_seed():
     )
     with build(model) as compiled:
         assert len(np.unique(compiled.run({"n": np.array(5)})["rows"])) == 20
+
+
+@pytest.mark.parametrize("engine", ["native", "framework"])
+@pytest.mark.parametrize(
+    "node",
+    [
+        "RandomNormal<shape=[1, 64], seed=7.0>()",
+        "RandomUniformLike<seed=7.0>(x)",
+        "Bernoulli<seed=7.0>(x)",
+        "Dropout<seed=7>(x, half, yes)",
+    ],
+)
+def test_a_seeded_operator_goes_on_through_its_sequence_until_it_is_loaded_again(node, engine):
+    model = parse(
+        f"g (float[1,64] x) => (float[1,64] y) {{ y = {node} }}", half=np.float32(0.5), yes=True
+    )
+    feeds = {"x": np.full((1, 64), 0.5, np.float32)}
+    keywords = {"fallback": True, "options": {"pin": {"y": engine}}}
+    with build(model, **keywords) as one, build(model, **keywords) as two:
+        first, second = ([m.run(feeds)["y"].tobytes() for _ in range(3)] for m in (one, two))
+    assert len(set(first)) == 3
+    assert first == second
