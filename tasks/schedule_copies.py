@@ -49,7 +49,7 @@ def copied_names(store: Store) -> set[str]:
 
 def read_copy(store: Store, name: str) -> Copy | None:
     """Return a schedule's copy, or None if it is missing or damaged."""
-    document = store.read_note(copy_name(name)) if re.fullmatch(NAME, name) else None
+    document: Any = store.read_note(copy_name(name)) if re.fullmatch(NAME, name) else None
     with suppress(KeyError, TypeError, ValueError):
         check_format(document["version"], f"The schedule {name!r}")
         snapshot = _SNAPSHOT.validate_python(document["content"])

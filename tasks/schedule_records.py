@@ -74,7 +74,8 @@ class Snapshot:
     @property
     def runs(self) -> list[Run]:
         """The history, after the run in progress."""
-        return [*filter(None, [self.schedule and self.schedule.run]), *self.history]
+        run = self.schedule.run if self.schedule else None
+        return [run, *self.history] if run else self.history
 
 
 def no_such_schedule(name: str) -> RequestError:

@@ -1,9 +1,9 @@
 """`graphkiln fetch --channel`, which a serving host runs with read access to the store alone."""
 
 import os
-import socket
 from contextlib import suppress
 from pathlib import Path
+from socket import gethostname
 
 from graphkiln.runtime.errors import GraphKilnError, RequestError
 from graphkiln.store import DamagedError, Store
@@ -31,8 +31,13 @@ def sync_channel(name: str, folder: Path, store: Store, selection: Selection) ->
 def _find_release(name: str, store: Store) -> Release:
     copy = read_copy(store, name)
     schedule = copy.snapshot.schedule if copy else None
-    if not copy or (schedule and schedule.run):
-        schedule = _ask_farm(name, store) or schedule
+    # A farm at hand may be ahead of the store: by an upgrade, or by a run that has just ended.
+    if os.environ.get("GRAPHKILN_BROKER"):
+        may_lag = not copy or bool(schedule and schedule.run)
+    else:
+        may_lag = not copy and os.access(store.folder.root / "farms" / gethostname(), os.W_OK)
+    if may_lag:
+        schedule = _ask_farm(name) or schedule
     if schedule is None:
         raise RequestError(
             f"There is no channel {name!r} in the store at {store.shown}.",
@@ -42,11 +47,7 @@ def _find_release(name: str, store: Store) -> Release:
     return channels.newest_release(schedule)
 
 
-def _ask_farm(name: str, store: Store) -> Schedule | None:
-    """A farm at hand may be ahead of the store: by a run that has just ended, or by an upgrade."""
-    private = store.folder.root / "farms" / socket.gethostname()
-    if not os.environ.get("GRAPHKILN_BROKER") and not os.access(private, os.W_OK):
-        return None
+def _ask_farm(name: str) -> Schedule | None:
     from graphkiln.workers.farm import open_farm  # A serving host never needs to load these.
     from graphkiln.workers.runs import Runs
 

@@ -190,7 +190,9 @@ def _describe(runs: "Runs", name: str) -> dict[str, Any] | None:
     except GraphKilnError as error:  # One schedule's trouble must not hide the others.
         print_note(f"{name}: {error.message} {error.hint}")
     found = runs.schedules.look(name)
-    return found.schedule and schedule_document(found.schedule, found.runs, runs.schedules.now())
+    if found.schedule is None:
+        return None
+    return schedule_document(found.schedule, found.runs, runs.schedules.now())
 
 
 def _warn_if_unserved(runs: "Runs") -> None:
