@@ -17,6 +17,7 @@ _MAX_FUNCTION_BYTES = 2**31 - 2**20  # Protobuf's limit.
 
 class Framework(Protocol):
     title: str
+    keeps_float32: bool  # Between the nodes of a float16 model, where others round each result.
 
     def translate(
         self, node: Node, makers: Mapping[Value, Node], sweep: Callable[[Graph], None]

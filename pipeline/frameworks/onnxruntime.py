@@ -35,6 +35,7 @@ class Refusal(Exception):
 
 class OnnxRuntime:
     title = "ONNX Runtime"
+    keeps_float32 = True
 
     def __init__(self, options: Options) -> None:
         self._libraries = options.custom_op_libraries

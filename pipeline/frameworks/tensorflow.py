@@ -48,6 +48,7 @@ _Sizes = tuple[int | None, ...] | None
 
 class TensorFlow:
     title = "TensorFlow"
+    keeps_float32 = False
 
     def __init__(self, options: Options) -> None:
         self._options = options

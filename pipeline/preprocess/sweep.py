@@ -62,7 +62,7 @@ class _Sweep:
 
     def _translated(self, node: Node) -> list[Node] | None:
         parts = self._framework.translate(node, self._makers, self._sweep_subgraph)
-        if parts is None:
+        if parts is None and self._framework.keeps_float32:
             parts = self._widening.rewrite(node)
         if parts is not None:
             self._readings.subtract(node.reads)
