@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from graphkiln.pipeline.measure.profile import Profile
     from graphkiln.runtime import Model
 
+_LAYERS_SHOWN = 10
 _TASKS_SHOWN = 20
 
 
@@ -96,7 +97,7 @@ def _open_rival(
 
     store, description = open_store(), model.description
     source = load_source(capture(location, store).key, store)
-    if source.model != description.source_sha256:
+    if not source.made(description.source_sha256):
         print_note(f"{model.path} was compiled from another file than this source.")
     if source.format == "onnx" and json.loads(description.options).get("outputs"):
         print_note("The model was compiled for other outputs; ONNX Runtime computes the source's.")
@@ -132,8 +133,9 @@ def _document(results: Sequence["Result"], profile: "Profile | None") -> dict[st
 
 
 def _print_profile(profile: "Profile", trace: Path | None) -> None:
-    from graphkiln.cli.profile_tables import kernel_table, task_table
+    from graphkiln.cli.profile_tables import kernel_table, layer_table, task_table
 
+    out.print(layer_table(profile, _LAYERS_SHOWN))
     out.print(kernel_table(profile), task_table(profile, _TASKS_SHOWN))
     free = profile.gear.dimensions
     if free and not all(each.task.flops for each in profile.tasks):

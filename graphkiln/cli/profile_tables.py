@@ -10,7 +10,18 @@ from graphkiln.tasks.units import show_figure
 def kernel_table(profile: Profile) -> Table:
     result = table("kernel", "tasks", "ms", "share", "GFLOP/s", title="Time by kernel")
     for each in profile.slowest_kernels():
-        result.add_row(each.kernel, str(each.tasks), *_figures(profile, each.seconds, each.flops))
+        figures = _figures(profile, each.seconds, each.flops)
+        result.add_row(each.kernels[0], str(len(each.tasks)), *figures)
+    return result
+
+
+def layer_table(profile: Profile, limit: int) -> Table:
+    layers = profile.slowest_layers()
+    title = f"Time by layer ({len(layers[:limit])} of {len(layers)})"
+    result = table("source nodes", "ops", "tasks", "ms", "share", "GFLOP/s", title=title)
+    for each in layers[:limit]:
+        names = task_label(each.tasks[0].task), ", ".join(each.ops)
+        result.add_row(*names, str(len(each.tasks)), *_figures(profile, each.seconds, each.flops))
     return result
 
 

@@ -44,7 +44,7 @@ class Weights:
     file: BinaryIO
     offset: int
     size: int
-    checksum: bytes | None  # The first release wrote none.
+    checksum: bytes | None  # Older files have none.
     sha256: bytes | None = None  # Only external weights have one.
 
     def chunks(self) -> Iterator[bytearray]:

@@ -10,6 +10,7 @@ from graphkiln.pipeline.codegen.ir.control import RunFramework, receive
 from graphkiln.pipeline.codegen.ir.tensor import Given, Stored
 from graphkiln.pipeline.codegen.ir.trace import Guard, Settings, Step, tracing
 from graphkiln.pipeline.graph import dims
+from graphkiln.pipeline.graph.bugs import working_on
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.ops.lower import lower_node
 
@@ -39,7 +40,7 @@ class _Lowerer:
     def lower(self, graph: Graph) -> None:
         for node in graph.nodes:
             lower = self._framework if node.engine == "framework" else self._native
-            with tracing(node, self._settings) as trace:
+            with working_on(node), tracing(node, self._settings) as trace:
                 results = lower(node)
             self.steps += trace.steps
             for value, tensor in zip(node.outputs, results, strict=True):

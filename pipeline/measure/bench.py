@@ -31,7 +31,7 @@ from graphkiln.pipeline.verify.reference import ReferenceFailure
 from graphkiln.runtime.description import Description, Gear
 from graphkiln.runtime.errors import InputError, RequestError
 from graphkiln.runtime.model import Model
-from graphkiln.runtime.signature import choose_gear, with_full_names
+from graphkiln.runtime.signature import choose_gear, is_loose, with_full_names
 from graphkiln.store import Store
 
 
@@ -92,10 +92,15 @@ def choose_inputs(model: Model, data: Arrays, sizes: Mapping[str, int]) -> Array
         raise RequestError(
             f"The data gives {clashes[0]!r} the size {known[clashes[0]]}.", "Leave out its --dim."
         )
+    return inputs_for_gear(model, gear, data, known)
+
+
+def inputs_for_gear(model: Model, gear: Gear, data: Arrays, known: Mapping[str, int]) -> Arrays:
+    """Try sizes and styles of values for what is not given, until the model takes them."""
     refusals = []
     for guess in inputs.guess_sizes(gear):
         for style in inputs.STYLES:
-            feeds = inputs.make_feeds(gear.inputs, guess | known, style, {}, data)
+            feeds = inputs.make_feeds(gear.inputs, {**guess, **known}, style, {}, data)
             try:
                 model.run(feeds)
             except InputError as refusal:
@@ -109,7 +114,8 @@ def _select_gears(
     description: Description, sizes: Mapping[str, int]
 ) -> tuple[Sequence[Gear], Mapping[str, int]]:
     """Return the gears that have these sizes, and the sizes that are left for free dimensions."""
-    free = [dimension.name for dimension in description.gears[0].dimensions]
+    asked_for = [gear for gear in description.gears if not is_loose(gear)]
+    free = [dimension.name for dimension in asked_for[0].dimensions]
     if not (wanted := {name: size for name, size in sizes.items() if name not in free}):
         return description.gears, sizes
     fixed = list(gear_sizes(Options.from_record(description.options)))
@@ -117,7 +123,7 @@ def _select_gears(
         names = [*free, *fixed[0]]
         hint = suggest(unknown[0], names) if names else "Its input shapes are fixed: leave it out."
         raise RequestError(f"The model has no free dimension {unknown[0]!r}.", hint)
-    pairs = zip(description.gears, fixed, strict=True)
+    pairs = zip(asked_for, fixed, strict=True)
     if not (gears := [gear for gear, own in pairs if wanted.items() <= own.items()]):
         asked, *offered = (" ".join(f"{n}={own[n]}" for n in wanted) for own in [wanted, *fixed])
         hint = f"It was compiled for {', '.join(dict.fromkeys(offered))}."

@@ -1,7 +1,7 @@
 """Where a run's time goes, task by task."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,11 +26,31 @@ class TaskTime:
 
 
 @dataclass(frozen=True)
-class KernelTime:
-    kernel: str
-    tasks: int
-    seconds: float
-    flops: int
+class GroupTime:
+    """Of the tasks of one kernel, or of one layer."""
+
+    tasks: Sequence[TaskTime]
+    op_of: Mapping[str, str]  # By source node.
+
+    @property
+    def seconds(self) -> float:
+        return sum(each.seconds for each in self.tasks)
+
+    @property
+    def flops(self) -> int:
+        return sum(each.flops for each in self.tasks)
+
+    @property
+    def kernels(self) -> list[str]:
+        return [*dict.fromkeys(each.task.kernel for each in self.tasks)]
+
+    @property
+    def sources(self) -> list[str]:
+        return [*dict.fromkeys(name for each in self.tasks for name in each.task.sources)]
+
+    @property
+    def ops(self) -> list[str]:
+        return [*dict.fromkeys(self.op_of[name] for name in self.sources if name in self.op_of)]
 
 
 @dataclass(frozen=True)
@@ -46,16 +66,19 @@ class Profile:
     def slowest_tasks(self) -> list[TaskTime]:
         return sorted(self.tasks, key=lambda each: -each.seconds)
 
-    def slowest_kernels(self) -> list[KernelTime]:
-        groups: dict[str, list[TaskTime]] = {}
+    def slowest_kernels(self) -> list[GroupTime]:
+        return self._slowest_groups(lambda task: task.kernel)
+
+    def slowest_layers(self) -> list[GroupTime]:
+        """A layer is a source node, with those fused with it. An LSTM, say, has several tasks."""
+        return self._slowest_groups(lambda task: task.sources)
+
+    def _slowest_groups(self, key: Callable[[Task], Hashable]) -> list[GroupTime]:
+        groups: dict[Hashable, list[TaskTime]] = {}
         for each in self.tasks:
-            groups.setdefault(each.task.kernel, []).append(each)
-        totals = [
-            KernelTime(
-                kernel, len(group), sum(t.seconds for t in group), sum(t.flops for t in group)
-            )
-            for kernel, group in groups.items()
-        ]
+            groups.setdefault(key(each.task), []).append(each)
+        op_of = {placed.node: placed.op for placed in self.gear.placements}
+        totals = [GroupTime(group, op_of) for group in groups.values()]
         return sorted(totals, key=lambda each: -each.seconds)
 
     def trace(self) -> dict[str, Any]:
