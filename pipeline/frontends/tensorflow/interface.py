@@ -66,7 +66,8 @@ def read_model(source: Source, store: Store, options: Options) -> Model:
     if options.custom_op_libraries:  # The importer looks their operators up.
         load_tensorflow("Loading custom_op_libraries", options.custom_op_libraries)
     meta = files.read_meta_graph(source.format, source.model, store)
-    importer = Importer(meta, source, store, LoadedState(meta, source, store))
+    state = LoadedState(meta, source, store)
+    importer = Importer(meta, source, store, state)
     nodes = importer.top.flow.nodes
     served = _choose_signature(meta, options.signature)
     feeds, named = (_tensors_of(served.inputs), _tensors_of(served.outputs)) if served else ({}, {})
@@ -82,6 +83,7 @@ def read_model(source: Source, store: Store, options: Options) -> Model:
         fetches = {name: name for name in _sinks(importer)}
         notes.append(f"The outputs are the graph's sinks: {', '.join(fetches)}.")
     graph = _graph(importer, fetches)
+    notes += state.notes
     graph.inputs = _inputs(importer, graph, () if options.outputs else feeds)
     inputs = tuple(_declare(value, meta, nodes, served) for value in graph.inputs)
     leave_ragged_lists(graph)

@@ -9,6 +9,7 @@ from graphkiln.pipeline.frontends.tensorflow import files, protos
 from graphkiln.pipeline.frontends.tensorflow.assets import require_assets
 from graphkiln.pipeline.frontends.tensorflow.checkpoint import Checkpoint
 from graphkiln.pipeline.frontends.tensorflow.dataflow import node_of
+from graphkiln.pipeline.frontends.tensorflow.draws import DRAWS, draw
 from graphkiln.pipeline.frontends.tensorflow.export import write_function
 from graphkiln.pipeline.frontends.tensorflow.importer import Importer, Literal
 from graphkiln.pipeline.frontends.tensorflow.nodes import definition_of, tokens
@@ -31,13 +32,18 @@ INIT_SIGNATURE = "__saved_model_init_op"
 class LoadedState:
     def __init__(self, meta: Message, source: Source, store: Store) -> None:
         self._meta, self._source, self._store = meta, source, store
+        self.notes: dict[str, None] = {}
 
     @cached_property
     def _loader(self) -> "_Loader":
         return _Loader(self._meta, self._source, self._store)
 
     def variable(self, name: str) -> Literal | Graph:
-        return self._loader.variable(name)
+        content = self._loader.variable(name)
+        if self._loader.is_drawn(name):
+            note = f"Loading sets the variable {name!r} to random numbers. One draw is compiled in."
+            self.notes[note] = None
+        return content
 
     def prepare(self, resource: Node) -> None:
         nodes = self._loader.top.nodes
@@ -77,6 +83,7 @@ class _Loader(Importer):
         super().__init__(meta, source, store, self)
         self._is_frozen = source.format == files.FROZEN
         self._assigned: dict[str, Value] = {}
+        self._drawn: set[Value] = set()
         restoring = [meta.saver_def.restore_op_name] if files.has_variables(meta) else []
         self.walk(self.top, [*restoring, *_init_operators(meta)])
 
@@ -85,17 +92,26 @@ class _Loader(Importer):
             raise self._unassigned(name)
         if (value := self._assigned[name]) in self.literals:
             return self.literals[value]
-        content = Graph([], [value], [*self.top.nodes])
-        edit.prune(content)
+        content = self._work_for(value)
         if any(not outer.constant for outer in content.outer_values()):
             raise self._unassigned(name)
         if node := next((n for n in content.all_nodes() if draws(n) or tokens(n.outputs)), None):
             raise ModelError(
-                f"Loading the SavedModel sets the variable {name!r} from {node.label}, whose "
-                "result may differ each time.",
+                f"Loading the SavedModel sets the variable {name!r} from {node.label}, which "
+                "has state or a seed.",
                 hint="Export it without a main_op that initialises the saved variables again.",
             )
         return content
+
+    def is_drawn(self, name: str) -> bool:
+        return bool(self._drawn) and not self._drawn.isdisjoint(
+            self._work_for(self._assigned[name]).outer_values()
+        )
+
+    def _work_for(self, value: Value) -> Graph:
+        graph = Graph([], [value], [*self.top.nodes])
+        edit.prune(graph)
+        return graph
 
     def _unassigned(self, name: str) -> ModelError:
         if self._is_frozen:
@@ -135,6 +151,13 @@ class _Loader(Importer):
         if node.op in ("IsVariableInitialized", "VarIsInitializedOp"):
             answer = Weight.of(np.array(self._variable_of(scope, node) in self._assigned))
             return Bound([self.literal(scope, self.name(node.name), answer)])
+        if (
+            node.op in DRAWS
+            and (drawn := draw(node, scope.value(node.input[0]).constant)) is not None
+        ):
+            value = self.literal(scope, self.name(node.name), Weight.of(drawn, self._store))
+            self._drawn.add(value)
+            return Bound([value])
         return super().import_node(scope, node)
 
     def _variable_of(self, scope: Scope, node: Message) -> str:

@@ -199,9 +199,28 @@ def test_main_op_may_compute_variables(tmp_path, use_resource):
     agree(save(tmp_path / "all", filled, main_op=v1.global_variables_initializer))
 
 
-def test_variables_that_loading_leaves_random_or_empty_are_refused(tmp_path):
+@pytest.mark.parametrize(
+    ("sample", "mean", "deviation"),
+    [
+        (tf.random.uniform, 0.5, 0.29),
+        (tf.random.normal, 0, 1),
+        (tf.random.truncated_normal, 0, 0.88),
+    ],
+)
+def test_a_variable_that_main_op_draws_is_drawn_once(tmp_path, sample, mean, deviation):
+    def model(x):
+        return x[0, 0] * v1.Variable(sample([4000]), name="w")
+
+    with build(save(tmp_path, model, main_op=v1.global_variables_initializer)) as compiled:
+        first, second = (compiled.run({"x": np.ones_like(X)})["y"] for _ in range(2))
+        assert "variable 'w' to random numbers" in compiled.description.notes[0]
+    np.testing.assert_array_equal(first, second)
+    np.testing.assert_allclose([first.mean(), first.std()], [mean, deviation], atol=0.05)
+
+
+def test_variables_that_loading_seeds_or_leaves_empty_are_refused(tmp_path):
     def noisy(x):
-        return x * v1.Variable(tf.random.uniform([3]), name="w")
+        return x * v1.Variable(tf.random.uniform([3], seed=1), name="w")
 
     def unsaved(x):
         return scaled(x) * v1.Variable(1.0, name="v", collections=[v1.GraphKeys.LOCAL_VARIABLES])
