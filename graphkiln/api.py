@@ -159,10 +159,6 @@ def capture_request(
     return stages.Request(captured.source.key, completed, data_key, mode=captured.mode), captured
 
 
-def capture_checked(location: str, resolved: Resolved, store: Store) -> Key:
-    return capture_request(location, resolved, store)[0].source
-
-
 def check_tolerance(tolerance: object) -> None:
     if tolerance is not None and not (
         isinstance(tolerance, int | float) and 0 <= tolerance < math.inf

@@ -8,6 +8,7 @@ import onnx
 from graphkiln.pipeline.frameworks import check_size
 from graphkiln.pipeline.frontends.tensorflow import export
 from graphkiln.pipeline.frontends.tensorflow.checks import CHECKS
+from graphkiln.pipeline.frontends.tensorflow.files import installed_version
 from graphkiln.pipeline.frontends.tensorflow.nodes import DOMAIN, data, definition_of, is_token
 from graphkiln.pipeline.frontends.tensorflow.operators import load_tensorflow
 from graphkiln.pipeline.frontends.tensorflow.protos import (
@@ -20,6 +21,7 @@ from graphkiln.pipeline.frontends.tensorflow.tensors import declare, kind_of
 from graphkiln.pipeline.frontends.tensorflow.translate import translate_node
 from graphkiln.pipeline.frontends.tensorflow.translate.builder import LIST_MAKERS
 from graphkiln.pipeline.graph import dims
+from graphkiln.pipeline.graph.bugs import MISTAKES, CompilerBug
 from graphkiln.pipeline.graph.dims import Symbol
 from graphkiln.pipeline.graph.dtypes import BY_NAME
 from graphkiln.pipeline.graph.model import Graph, Node, Value
@@ -65,7 +67,13 @@ class TensorFlow:
         if pin == "framework" or (not pin and "native" in self._options.exclude_engines):
             node.unsupported = "the options leave it to TensorFlow"
             return None
-        parts = translate_node(node, makers, sweep)
+        try:
+            parts = translate_node(node, makers, sweep)
+        except (CompilerBug, *MISTAKES):
+            # Translations may count on a valid node. If TensorFlow takes this one, the bug is ours.
+            if installed_version() and not node.subgraphs:
+                self.infer(node)
+            raise
         node.unsupported = parts if isinstance(parts, str) else ""
         return None if isinstance(parts, str) else parts
 

@@ -14,7 +14,7 @@ from graphkiln.cli.model_document import model_document
 from graphkiln.cli.model_tables import print_description
 from graphkiln.cli.output import out, print_note
 from graphkiln.files import check_destination, publish
-from graphkiln.pipeline import precheck, stages
+from graphkiln.pipeline import precheck
 from graphkiln.pipeline.delivery import fusion_result
 from graphkiln.pipeline.frontends import read_signature
 from graphkiln.pipeline.options.faults import Fault, options_error, refuse
@@ -108,8 +108,8 @@ def _precheck(flags: Flags) -> None:
     for note in resolved.notes:
         print_note(note)
     try:
-        source = api.capture_checked(flags["model"], resolved, store)
-        report = precheck.report(flags["model"], stages.Request(source, resolved.options), store)
+        request, _ = api.capture_request(flags["model"], resolved, store)
+        report = precheck.report(flags["model"], request, store.restricted(request.mode))
     except ModelError as error:
         _write_json(path, precheck.failed_report(flags["model"], error))
         raise
@@ -152,7 +152,8 @@ def _describe_source(location: str, resolved: Resolved, with_shapes: bool) -> di
     from graphkiln.pipeline.frontends.onnx_file import read_model
 
     store = open_store()
-    source = load_source(api.capture_checked(location, resolved, store), store)
+    request, _ = api.capture_request(location, resolved, store)
+    source = load_source(request.source, store)
     if source.format != "onnx":
         signature = read_signature(source, store)
         return {

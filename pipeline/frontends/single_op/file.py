@@ -27,6 +27,13 @@ from graphkiln.pipeline.options.ge.config import Config
 
 _OPSET, _IR_VERSION = 21, 10
 _LIKE_A_TYPO = 0.8
+# The file chooses each attribute's type, so a wrong one shows as a TypeError.
+_MISFITS = (
+    TypeError,
+    ValueError,
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+)
 
 
 @dataclass(frozen=True)
@@ -90,7 +97,7 @@ def _model(builder: Builder) -> onnx.ModelProto:
         if all(tensor.shape != ANY_RANK for tensor in builder.operator.tensors):
             onnx.checker.check_model(model)  # It demands ranks.
         onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
-    except Exception as error:  # From a translation's signature, the checker or inference.
+    except _MISFITS as error:
         reason = " ".join(str(error).split()).rpartition("() ")[2][:300].rstrip(".")
         raise builder.bad(problem=f"its tensors or attributes do not fit {op}: {reason}") from None
     return model

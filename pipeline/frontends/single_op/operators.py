@@ -31,13 +31,17 @@ def find_translation(
     op: str, inputs: Sequence[str], attributes: Mapping[str, Any]
 ) -> _Translation | None:
     """Where ONNX has the same name, GraphEngine's meaning holds if the arguments are its own."""
-    translation = TRANSLATIONS.get(op)
-    if translation and onnx.defs.has(op):
-        try:
-            inspect.signature(translation).bind(None, *inputs, **attributes)
-        except TypeError:
+    if op not in TRANSLATIONS:
+        return None
+    signature = inspect.signature(TRANSLATIONS[op])
+    try:
+        signature.bind(None, *inputs, **attributes)
+    except TypeError as error:
+        if onnx.defs.has(op):
             return None
-    return translation
+        unknown = [name for name in attributes if name not in signature.parameters]
+        raise ValueError(f"it has no attribute {unknown[0]!r}" if unknown else str(error)) from None
+    return TRANSLATIONS[op]
 
 
 def _matmul(

@@ -56,7 +56,9 @@ class Config:
         except json.JSONDecodeError as error:
             last = self._locate_json(text[: error.pos])
             after = f", after {_spell(last)}" if last else ""
-            message = f"{self.path}, line {error.lineno}{after}: this is not JSON ({error.msg})."
+            word = text[error.pos :][:20].partition("\n")[0]
+            found = f"{error.msg}, at {word!r}" if word else f"{error.msg}, but the text ends"
+            message = f"{self.path}, line {error.lineno}{after}: this is not JSON ({found})."
             raise Refusal(Fault(self._key, message, "Mend its syntax.", "E10032")) from None
         except (ValueError, RecursionError):
             raise self.bad(1, "it nests too deeply, or holds too long a number") from None

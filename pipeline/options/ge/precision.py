@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from graphkiln.pipeline.locations import is_url
 from graphkiln.pipeline.options.ge.config import Config
 from graphkiln.pipeline.options.ge.registry import Plain, effect
 from graphkiln.pipeline.options.ge.settings import Settings
@@ -205,7 +206,8 @@ def calibration(ge: Settings) -> Plain:
     for key in (_MODE, _MODE_V2):
         if _MODES.get(ge[key]) == "fp32":
             raise ge.conflict(_CALIBRATE, key, "E10047")
-    paths = [ge.path(path.strip()) for path in settings.calibration.input_data_dir.split(",")]
+    places = map(str.strip, settings.calibration.input_data_dir.split(","))
+    paths = [place if is_url(place) else ge.path(place) for place in places]
     shapes = [s.rpartition(":") for s in settings.calibration.input_shape.split(";") if s.strip()]
     if not all(
         name.strip() and re.fullmatch(r"[0-9,\s]{0,99}", sizes) for name, _, sizes in shapes

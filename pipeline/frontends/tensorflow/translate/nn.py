@@ -33,6 +33,8 @@ class _Layout:
         return self._b.channels_last(result) if self._last else result
 
     def spatial(self, values: Ints, what: str, neutral: int = 1) -> list[int]:
+        if values and len(values) != len(self.order):
+            raise Unsupported(f"its {what} is for {len(values)} axes, not {len(self.order)}")
         listed = [values[axis] if values else neutral for axis in self.order]
         if listed[:2] != [neutral, neutral]:
             raise Unsupported(f"its {what} is along the batch or the channels")
@@ -125,6 +127,7 @@ def pool(
     layout = _Layout(b, data_format, x.rank)
     attributes = {
         "kernel_shape": layout.spatial(ksize, "window"),
+        "whole_windows": 1,
         "strides": layout.spatial(strides, "stride"),
         **layout.padding(padding, explicit_paddings),
     }

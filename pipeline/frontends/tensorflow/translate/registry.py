@@ -66,8 +66,6 @@ def translate_node(
         results = _apply(entry, builder, node)
     except Unsupported as refusal:
         return str(refusal)
-    except (IndexError, TypeError, ValueError, ZeroDivisionError) as error:
-        return f"its inputs or attributes are of an unexpected form ({error})"
     for position, value in enumerate(node.outputs):
         if value is not None and position >= len(results):
             return f"its output {position} is not supported"
@@ -93,6 +91,10 @@ def _apply(entry: Translation, builder: Builder, node: Node) -> Sequence[Value]:
             keywords[name] = attribute(definition, name)
         elif not (is_type or name.startswith("_") or name in _IDLE_ATTRIBUTES):
             raise Unsupported(f"its attribute {name!r} is not supported")
+    try:
+        inspect.signature(entry.function).bind(builder, *inputs, **keywords)
+    except TypeError as error:
+        raise Unsupported(f"its inputs or attributes do not fit its operator ({error})") from None
     if entry.pointwise and (planar := builder.all_channels_first(inputs)):
         made = entry.function(builder, *planar, **keywords)
         assert isinstance(made, Value)

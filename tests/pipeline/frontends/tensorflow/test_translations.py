@@ -7,7 +7,7 @@ from graphkiln import GraphKilnError
 from graphkiln.pipeline.frontends.tensorflow.translate import TRANSLATIONS
 from graphkiln.runtime.frameworks.tensorflow import find_operator
 from tests.support import kernels, normal
-from tests.tensorflow_harness import build, check, freeze, spec, tf
+from tests.tensorflow_harness import build, check, freeze, functions, spec, tf
 
 raw = tf.raw_ops
 AWKWARD = np.array([-np.inf, -7.5, -2.5, -1, -0.5, 0, 0.5, 1.5, 2.5, 3, 9, np.inf, np.nan], "f")
@@ -248,3 +248,15 @@ def test_a_declined_node_runs_in_tensorflow_with_the_reason():
     assert placed["Sum"].engine == "framework"
     assert "its axes must be" in placed["Sum"].refusals[0]
     assert placed["Exp"].engine == "native"
+
+
+def test_a_valid_node_of_an_unusual_rank_falls_back_and_an_invalid_one_is_refused():
+    def model(x):
+        return {"y": tf.nn.conv2d(x, tf.ones([1, 1, 2, 3]), 1, "VALID")}
+
+    assert functions(check(model, {"x": normal(2, 1, 3, 3, 2)}, fallback=True))
+    graph = freeze(lambda x: {"y": tf.argmax(x, 0)}, tf.TensorSpec([2, 3], name="x"))
+    axis = next(node for node in graph.node if node.op == "Const")
+    axis.attr["value"].tensor.CopyFrom(tf.make_tensor_proto([0, 1]))
+    with pytest.raises(GraphKilnError, match=r"ArgMax node 'ArgMax' cannot run\. TensorFlow says"):
+        build(graph)
