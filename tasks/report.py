@@ -1,21 +1,18 @@
 """The JSON documents of batches, jobs and workers, which commands and the dashboard share."""
 
 import json
-import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
+from graphkiln.tasks.failures import error_document, group_failures, in_manifest_words
 from graphkiln.tasks.file_names import file_of
 from graphkiln.tasks.jobs import STAGE_NAMES, Event, Job, Summary, count_states
 from graphkiln.tasks.roster import Worker, queue_of, why_unserved
 
 Document = dict[str, Any]
-
-_NUMBER = re.compile(r"\b[0-9][0-9.e+-]*")
 
 
 def status_document(
@@ -49,19 +46,6 @@ def summary_document(summary: Summary) -> Document:
         "finished": timestamp(summary.finished),
         "counts": {"total": summary.total, **summary.counts},
     }
-
-
-def group_failures(jobs: Sequence[Job]) -> list[Document]:
-    """Group the failed jobs whose messages differ only in numbers and in the model's file."""
-    groups: dict[tuple[str, str], list[Job]] = defaultdict(list)
-    for job in jobs:
-        if job.error:
-            cause = _NUMBER.sub("", job.error.message.replace(job.spec.location, ""))
-            groups[job.error.stage, cause].append(job)
-    return [
-        {**vars(group[0].error), "count": len(group), "jobs": [job.spec.label for job in group]}
-        for group in sorted(groups.values(), key=len, reverse=True)
-    ]
 
 
 def to_json(document: Mapping[str, Any]) -> str:
@@ -107,16 +91,20 @@ def _job_document(job: Job, waiting: str | None) -> Document:
         "state": job.state,
         "cached": job.cached,
         "verified": job.verified,
-        "error": job.error and vars(job.error),
+        "error": job.error and error_document(job.error),
         "index": job.index,
         "source": spec.location,
+        "source_sha256": spec.source_sha256 or None,
+        "revision": spec.revision,
         "stage": STAGE_NAMES[job.stage] if job.state in ("queued", "running") else None,
         "waiting": waiting,
         "file": artefact and file_of(spec),
         "sha256": artefact,
         "bytes": artefact and job.size,
         "difference": job.difference,
-        "unverified": job.unverified or None,
+        "tolerance": spec.tolerance if job.tolerance is None else job.tolerance,
+        "measured_on": job.measured_on or None,
+        "unverified": in_manifest_words(job.unverified) or None,
         "attempts": job.attempts,
         "worker": job.worker,
         "seconds": job.started and job.finished and round(job.finished - job.started, 3),
