@@ -47,7 +47,6 @@ FAULTS = ("wrong", "crashed")
 
 # These still do not pass. docs/operators.md says more.
 KNOWN_DIFFERENCES = {
-    "test_attention_4d_causal_fp16_expanded": "expects float16 rounding errors other than ours",
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "expects ceil_mode's overhang to count as padding; ONNX Runtime does not count it either"
     ),

@@ -184,8 +184,8 @@ def _clip(node: Node, argument: _Polynomial) -> _Polynomial | None:
     low, high = node.attributes.get("min", -_FLOAT_MAX), node.attributes.get("max", _FLOAT_MAX)
     if node.version >= 11:
         least, most = node.optional_input(1), node.optional_input(2)
-        low = scalar_constant(least) if least else -math.inf
-        high = scalar_constant(most) if most else math.inf
+        low = scalar_constant(least) if least else low
+        high = scalar_constant(most) if most else high
     if low is None or high is None or not low <= high:
         return None
     if argument == {_X: 1.0} or low != 0 or not 0 < high < _FLOAT_MAX:

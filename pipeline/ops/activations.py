@@ -147,5 +147,7 @@ def clip_by_attributes(x: Tensor, *, min: float = -_FLOAT_MAX, max: float = _FLO
 
 @lowering("Clip", since=11)
 def clip(x: Tensor, least: Tensor | None = None, most: Tensor | None = None) -> Tensor:
-    x = x if least is None else ir.maximum(x, ir.reshape(least, []))
-    return x if most is None else ir.minimum(x, ir.reshape(most, []))
+    """A missing bound is the type's last finite value, so no infinity passes."""
+    lowest, highest = x.dtype.limits
+    x = ir.maximum(x, ir.reshape(least, []) if least else lowest)
+    return ir.minimum(x, ir.reshape(most, []) if most else highest)

@@ -58,9 +58,17 @@ def test_an_odd_exponent_beyond_float32_stays_odd():
     check(model_of("float[2] x, int64[2] n", "y = Pow(x, n)"), feeds)
 
 
-def test_a_missing_bound_of_an_old_clip_spares_the_largest_float():
-    model = model_of("float[n] x", "y = Clip<max=6.0>(x)", opset=9)
-    assert_each_close(model, {"x": VALUES}, rtol=0)
+@pytest.mark.parametrize(
+    ("body", "opset"),
+    [
+        ("y = Clip<max=6.0>(x)", 9),
+        ("y = Clip(x, , 6.0)", 20),
+        ("p = MatMul(x, w)\ny = Clip(p, 1.0)", 20),
+    ],
+)
+def test_a_missing_bound_of_clip_is_the_largest_float(body, opset):
+    model = model_of("float[n,1] x", body, opset, w=np.ones((1, 40), np.float32))
+    assert_each_close(model, {"x": VALUES[:, None]}, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
