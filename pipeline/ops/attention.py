@@ -152,6 +152,7 @@ def attention(
 
 def _lengthened(mask: Tensor, keys: Dim) -> Tensor:
     """A mask hides the keys that it is too short for."""
+    ir.require(mask.rank - 1, "its mask is a scalar")
     missing = ir.as_size(keys - mask.shape[-1], "the number of keys beyond its mask")
     hidden = False if mask.dtype is BOOL else -math.inf
     padded = ir.pad(mask, [0] * mask.rank, [*[0] * (mask.rank - 1), missing], hidden)
@@ -171,6 +172,7 @@ def rotary_embedding(
 ) -> Tensor:
     heads = split_heads(x, num_heads)
     span = rotary_embedding_dim or heads.shape[3]
+    ir.require(cosines.rank - 2, "its tables are not matrices")
     ir.require_equal(2 * cosines.shape[-1], span, "the sizes of its tables and of what it rotates")
     if positions:
         cosines, sines = gather(cosines, positions), gather(sines, positions)

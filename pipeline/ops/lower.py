@@ -54,6 +54,8 @@ def _call(
 ) -> Sequence[Tensor | None]:
     if unknown := keywords.keys() - entry.keywords:
         raise Unsupported(f"its attribute {min(unknown)!r} is not supported")
+    if len(inputs) > entry.most_inputs:
+        raise Unsupported(f"its input {len(inputs) - 1} is not supported")
     if "output_count" in entry.keywords:
         keywords["output_count"] = output_count
     if missing := entry.required - keywords.keys():

@@ -170,6 +170,7 @@ def local_response_normalization(
     x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
     ir.require(size - 1, "its size is not positive")
+    ir.require(x.rank - 2, "its input has no channels")
     before, after = (ir.replaced([0] * x.rank, 1, n) for n in ((size - 1) // 2, size // 2))
     squares = ir.pad(x * x, before, after, 0)
     sums = ir.reduction(

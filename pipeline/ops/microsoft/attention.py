@@ -110,6 +110,7 @@ def _attend_packed(
 
 
 def _unpacked(packed: Tensor, sizes: Sequence[Dim]) -> list[Tensor]:
+    ir.require(packed.rank - 1, "a packed operand is a scalar")
     ir.require_equal(packed.shape[-1], dims.total(sizes), "its packed and its separate sizes")
     return [ir.narrow(packed, -1, dims.total(sizes[:n]), size) for n, size in enumerate(sizes)]
 
@@ -241,6 +242,7 @@ def group_query_attention(
 
 def _cached(past: Tensor | None, new: Tensor, starts: Tensor, total: Dim) -> Tensor:
     """Return each item's past up to its start, then what is new, and then zeros."""
+    ir.require_equal(past.rank if past else 4, 4, "the rank of its past and 4")
     held = past.shape[2] if past else 0
     room = dims.maximum(total, held)
     cache = ir.Assembly(new.dtype, ir.replaced(new.shape, 2, room))
@@ -271,6 +273,7 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
 ) -> Tensor:
+    ir.require_equal(cosines.rank, 2, "the rank of its tables and 2")
     span = rotary_embedding_dim or 2 * cosines.shape[1]
     if is_packed_batching or scale != 1 or not isinstance(span, int):
         raise Unsupported("it is scaled, or its batch is ragged, or its tables' width is free")

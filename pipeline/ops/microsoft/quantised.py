@@ -43,6 +43,8 @@ def where(condition: Tensor, *inputs: Tensor) -> Tensor:
 
 @lowering("QLinearConcat", domain=DOMAIN)
 def concat(scale: Tensor, zero_point: Tensor, *inputs: Tensor, axis: int) -> Tensor:
+    if len(inputs) % 3 or not all([*inputs[::3], *inputs[1::3]]):
+        raise ir.Invalid("each of its parts needs codes, a scale and a zero point")
     parts = (_real(*inputs[n : n + 3]) for n in range(0, len(inputs), 3))
     return ir.concat([_codes(x, zero_point.dtype, scale, zero_point) for x in parts], axis)
 

@@ -47,6 +47,7 @@ def dynamic_quantize_lstm(
     *optional, w_scales, w_zero_points, r_scales, r_zero_points = others
 
     def weights(codes: Tensor, scales: Tensor, zero_points: Tensor) -> Weights:
+        ir.require_equal(codes.rank, 3, "the rank of its weights and 3")
         shape = (codes.shape[0], codes.shape[2])[: scales.rank]
         with_shape(scales, shape, "scales")
         with_shape(zero_points, shape, "zero points")

@@ -64,7 +64,9 @@ def array_feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
 @lowering("FeatureVectorizer", domain=DOMAIN)
 def feature_vectorizer(*inputs: Tensor, inputdimensions: Sequence[int]) -> Tensor:
     parts = []
+    ir.require_equal(len(inputs), len(inputdimensions), "the numbers of its inputs and widths")
     for x, width in zip(inputs, inputdimensions, strict=True):
+        ir.require(x.rank - 1, "an input is a scalar")
         shape = (1, x.size) if x.rank == 1 else (x.shape[0], dims.product(x.shape[1:]))
         kept = ir.narrow(ir.reshape(x, shape), 1, 0, dims.minimum(shape[1], width))
         parts.append(ir.pad(kept.cast(FLOAT32), [0, 0], [0, width - kept.shape[1]], 0))

@@ -4,7 +4,8 @@ The specification leaves much of a two-class model's output open, so only the fo
 write are compiled, with the meaning that ONNX Runtime gives them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +36,18 @@ def _rows(x: Tensor) -> Tensor:
     return ir.unsqueeze(x, 0) if x.rank == 1 else x
 
 
+def _records(*columns: Collection[Any]) -> list[Any]:
+    if len(set(map(len, columns))) > 1:
+        raise Invalid("the attributes that describe its trees differ in length")
+    return list(zip(*columns, strict=True))
+
+
+def _named(code: int, names: Sequence[str]) -> str:
+    if not 0 <= code < len(names):
+        raise Invalid(f"{code} stands for none of {', '.join(names)}")
+    return names[code]
+
+
 def _best_label(scores: Tensor, labels: Ints) -> Tensor:
     is_best = ir.equal(scores, ir.reduce_max(scores, 1, keepdims=True))
     first = ir.reduce_min(ir.where(is_best, ir.arange(len(labels)), len(labels)), 1)
@@ -43,6 +56,8 @@ def _best_label(scores: Tensor, labels: Ints) -> Tensor:
 
 
 def _affine(x: Tensor, coefficients: Floats, intercepts: Floats, targets: int) -> Tensor:
+    if targets < 1 or len(coefficients) % targets or len(intercepts) not in (0, targets):
+        raise Unsupported(f"its coefficients and intercepts are not those of {targets} targets")
     y = matmul(
         _rows(x).cast(FLOAT32), ir.constant(np.reshape(coefficients, (targets, -1)).T, FLOAT32)
     )
@@ -100,10 +115,10 @@ def tree_ensemble_regressor(
     target_weights: Floats = (),
 ) -> Tensor:
     forest = Forest.by_names(
-        list(zip(nodes_treeids, nodes_nodeids, nodes_truenodeids, nodes_falsenodeids, strict=True)),
-        list(zip(nodes_modes, nodes_featureids, nodes_values, strict=True)),
+        _records(nodes_treeids, nodes_nodeids, nodes_truenodeids, nodes_falsenodeids),
+        _records(nodes_modes, nodes_featureids, nodes_values),
         nodes_missing_value_tracks_true,
-        list(zip(target_treeids, target_nodeids, target_ids, target_weights, strict=True)),
+        _records(target_treeids, target_nodeids, target_ids, target_weights),
     )
     scores, _ = forest.run(_rows(x), n_targets, aggregate_function)
     return _transformed(_based(scores, base_values).cast(FLOAT32), post_transform)
@@ -131,10 +146,10 @@ def tree_ensemble_classifier(
     post_transform: str = "NONE",
 ) -> list[Tensor]:
     forest = Forest.by_names(
-        list(zip(nodes_treeids, nodes_nodeids, nodes_truenodeids, nodes_falsenodeids, strict=True)),
-        list(zip(nodes_modes, nodes_featureids, nodes_values, strict=True)),
+        _records(nodes_treeids, nodes_nodeids, nodes_truenodeids, nodes_falsenodeids),
+        _records(nodes_modes, nodes_featureids, nodes_values),
         nodes_missing_value_tracks_true,
-        list(zip(class_treeids, class_nodeids, class_ids, class_weights, strict=True)),
+        _records(class_treeids, class_nodeids, class_ids, class_weights),
     )
     if len(classlabels_int64s) > 2:
         sums, voted = forest.run(_rows(x), len(classlabels_int64s), "SUM")
@@ -142,6 +157,8 @@ def tree_ensemble_classifier(
         ranked = scores if base_values else ir.where(voted, scores, -np.inf)
         labels = _best_label(ranked, classlabels_int64s)
         return [labels, _transformed(scores.cast(FLOAT32), post_transform)]
+    if len(classlabels_int64s) < 2 or not class_weights:
+        raise Unsupported("it has fewer than two classes, or no votes")
     is_chance = min(class_weights) >= 0  # Otherwise the score is a margin.
     transforms = ["NONE"] if is_chance else ["NONE", "LOGISTIC"]
     if any(class_ids) or len(base_values) > 1 or post_transform not in transforms:
@@ -178,23 +195,21 @@ def tree_ensemble(
     nodes_missing_value_tracks_true: Ints = (),
     post_transform: int = 0,
 ) -> Tensor:
-    modes = [list(MODES)[mode] for mode in _array(nodes_modes)]
+    modes = [_named(mode, list(MODES)) for mode in _array(nodes_modes)]
     branches = (nodes_truenodeids, nodes_trueleafs), (nodes_falsenodeids, nodes_falseleafs)
-    yes, no = (
-        [~n if is_leaf else n for n, is_leaf in zip(*side, strict=True)] for side in branches
-    )
+    yes, no = ([~n if is_leaf else n for n, is_leaf in _records(*side)] for side in branches)
     forest = Forest.by_numbers(
         tree_roots,
-        list(zip(yes, no, strict=True)),
-        list(zip(modes, nodes_featureids, _array(nodes_splits), strict=True)),
+        _records(yes, no),
+        _records(modes, nodes_featureids, _array(nodes_splits)),
         nodes_missing_value_tracks_true,
-        [[vote] for vote in zip(leaf_targetids, _array(leaf_weights), strict=True)],
+        [[vote] for vote in _records(leaf_targetids, _array(leaf_weights))],
         _array(membership_values).tolist() if membership_values else [],
     )
     scores, _ = forest.run(
-        _rows(x), n_targets, ("AVERAGE", "SUM", "MIN", "MAX")[aggregate_function]
+        _rows(x), n_targets, _named(aggregate_function, ("AVERAGE", "SUM", "MIN", "MAX"))
     )
-    transform = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")[post_transform]
+    transform = _named(post_transform, ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"))
     return _transformed(scores.cast(x.dtype), transform)
 
 
