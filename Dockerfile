@@ -10,12 +10,13 @@ FROM python:3.11-slim
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends qemu-user libc6-arm64-cross \
     && rm -rf /var/lib/apt/lists/*
-RUN useradd --create-home --uid 1000 kiln && install --directory --owner kiln /store /work
+RUN useradd --create-home --uid 1000 kiln && install --directory --owner kiln /state /store /work
 COPY --from=build /opt/graphkiln /opt/graphkiln
 ENV PATH=/opt/graphkiln/bin:$PATH \
     GRAPHKILN_STORE=/store \
     HF_HUB_DISABLE_TELEMETRY=1 \
-    ORT_DISABLE_TELEMETRY=1
+    ORT_DISABLE_TELEMETRY=1 \
+    XDG_STATE_HOME=/state
 USER kiln
 WORKDIR /work
 CMD ["graphkiln", "worker"]

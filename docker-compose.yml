@@ -8,13 +8,15 @@
 name: graphkiln
 
 x-graphkiln: &graphkiln
-  build: .
+  image: graphkiln:local  # One for all services, so all have one compiler. `worker` builds it.
+  pull_policy: never
   init: true
   restart: unless-stopped
   cap_drop: [ALL]
   security_opt: [no-new-privileges:true]
   environment: &environment
-    GRAPHKILN_BROKER: redis://:${REDIS_PASSWORD:?Set REDIS_PASSWORD in .env}@redis:6379/0
+    GRAPHKILN_BROKER: redis://redis:6379/0
+    GRAPHKILN_BROKER_PASSWORD: ${REDIS_PASSWORD:?Set REDIS_PASSWORD in .env}
     GRAPHKILN_STORE: /store
   depends_on:
     redis: {condition: service_healthy}
@@ -32,6 +34,8 @@ services:
       - redis-server
       - --appendonly
       - "yes"
+      - --appendfsync
+      - always
       - --maxmemory-policy
       - noeviction
       - --requirepass
@@ -48,6 +52,7 @@ services:
 
   worker:
     <<: *graphkiln
+    build: .
     command: [graphkiln, worker, --concurrency, "${WORKER_SLOTS:-2}", --memory, "${WORKER_MEMORY:-6GB}"]
     stop_grace_period: 10m  # Time for the running stages to finish.
     volumes: [store:/store]
@@ -58,7 +63,7 @@ services:
   scheduler:
     <<: *graphkiln
     command: [graphkiln, scheduler]
-    volumes: [store:/store, "${MODELS:-./examples}:/work:ro"]
+    volumes: [store:/store, "${MODELS:-./examples}:/work:ro", state:/state]
     healthcheck:
       <<: *health
       test: [CMD, graphkiln, scheduler, --check]
@@ -85,4 +90,5 @@ services:
 
 volumes:
   redis:
+  state:
   store:

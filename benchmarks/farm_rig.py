@@ -7,11 +7,12 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 from unittest import mock
 
 import numpy as np
@@ -122,16 +123,18 @@ class Redis:
     """A server with an append-only file, which can be killed and started again."""
 
     def __init__(self, folder: Path, *options: str, url: str | None = None) -> None:
-        port = str(free_port())
-        self.url = url or f"redis://127.0.0.1:{port}/0"
+        folder.mkdir(parents=True, exist_ok=True)
+        self.port = str(free_port())
+        self.url = url or f"redis://127.0.0.1:{self.port}/0"
         self.ledger = RedisLedger(Broker(self.url))
-        self._command = [find_server() or "redis-server", "--bind", "127.0.0.1", "--port", port]
-        self._command += ["--dir", str(folder), "--appendonly", "yes", "--save", "", *options]
+        self._command = [find_server() or "redis-server", "--bind", "127.0.0.1"]
+        self._command += ["--port", self.port, "--dir", str(folder), "--save", ""]
+        self._command += ["--appendonly", "yes", "--appendfsync", "always", *options]
         self.start()
 
-    def start(self) -> None:
-        self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
-        until(self._answers, 30, 0.01)
+    def start(self, *options: str) -> None:
+        self.process = subprocess.Popen([*self._command, *options], stdout=subprocess.DEVNULL)
+        until(self._answers, 120, 0.01)
 
     def kill(self) -> None:
         self.process.kill()
@@ -143,8 +146,50 @@ class Redis:
         return False
 
 
-class Rig:
-    def __init__(self, folder: Path, server: Redis, store: str | Path | None = None) -> None:
+class Pair:
+    """A primary and its replica behind one address, which is a link to the primary's socket.
+
+    As with a DNS name, a fail-over leaves the open connections with the old server.
+    """
+
+    def __init__(self, folder: Path, sockets: Path) -> None:
+        def start(name: str) -> Redis:
+            options = "--unixsocket", str(sockets / name), "--repl-diskless-sync-delay", "0"
+            return Redis(folder / name, *options)
+
+        self.primary, self.replica = start("a"), start("b")
+        self._link = sockets / "redis"
+        self._link.symlink_to("a")
+        self.url = f"unix://{self._link}"
+        self.ledger = RedisLedger(Broker(self.url))
+        self.replica.ledger.redis.replicaof("127.0.0.1", self.primary.port)
+        until(self.is_in_step)
+
+    def is_in_step(self) -> bool:
+        return bool(self.replica.ledger.redis.info()["master_link_status"] == "up")
+
+    def fail_over(self, to_port: str | None = None) -> None:
+        """Promote the replica. The old primary follows it, or else whatever is at `to_port`."""
+        until(self.is_in_step)
+        self.primary, self.replica = self.replica, self.primary
+        self.replica.ledger.redis.replicaof("127.0.0.1", to_port or self.primary.port)
+        self.primary.ledger.redis.replicaof("no", "one")
+        (moved := self._link.with_name("moved")).symlink_to(
+            "b" if self._link.readlink().name == "a" else "a"
+        )
+        moved.replace(self._link)
+        self.ledger.redis.connection_pool.disconnect(inuse_connections=False)
+
+    def kill(self) -> None:
+        self.primary.kill()
+        self.replica.kill()
+
+
+Server = TypeVar("Server", Redis, Pair)
+
+
+class Rig(Generic[Server]):
+    def __init__(self, folder: Path, server: Server, store: str | Path | None = None) -> None:
         self.folder, self.redis, self.ledger = folder, server, server.ledger
         self.settings = {
             "GRAPHKILN_BROKER": server.url,
@@ -244,11 +289,20 @@ def descendants(pid: int, depth: int) -> list[psutil.Process]:
 @contextmanager
 def open_rig(
     folder: Path, *redis_options: str, store: str | Path | None = None, url: str | None = None
-) -> Iterator[Rig]:
-    folder.mkdir(parents=True, exist_ok=True)
+) -> Iterator[Rig[Redis]]:
     with ExitStack() as stack:
         server = Redis(folder, *redis_options, url=url)
         stack.callback(server.kill)
         rig = Rig(folder, server, store)
+        stack.callback(rig.stop)
+        yield rig
+
+
+@contextmanager
+def open_replicated_rig(folder: Path) -> Iterator[Rig[Pair]]:
+    with ExitStack() as stack:
+        pair = Pair(folder, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        stack.callback(pair.kill)
+        rig = Rig(folder, pair)
         stack.callback(rig.stop)
         yield rig

@@ -2,4 +2,5 @@
 
 from graphkiln.cli import main
 
-main()
+if __name__ == "__main__":  # A spawned process imports this module again.
+    main()

@@ -7,8 +7,10 @@ from typing import Any
 import celery
 import redis
 from kombu.exceptions import KombuError
+from redis.exceptions import NoPermissionError
 
 from graphkiln.tasks.broker import Broker
+from graphkiln.tasks.celery_base import App
 from graphkiln.tasks.jobs import STAGE_NAMES
 from graphkiln.tasks.queues import PRIORITY_SEPARATOR, Chain
 
@@ -18,17 +20,18 @@ Attempt = Callable[[str, int, int], bool]
 _log = logging.getLogger(__name__)
 
 
-def create_app(broker: Broker) -> Any:
-    app = celery.Celery("graphkiln", set_as_current=False, fixups=[])
-    app.conf.update(
-        broker_read_url=broker.celery_url,  # Unlike broker_url, CELERY_BROKER_URL leaves these be.
-        broker_write_url=broker.celery_url,
-        broker_url=broker.celery_url,
-        broker_use_ssl=broker.tls,
-        broker_connection_retry_on_startup=True,
-        broker_connection_max_retries=None,
-        broker_channel_error_retry=True,
-        broker_transport_options={
+def create_app(broker: Broker) -> App:
+    return App(changes=celery_settings(broker))
+
+
+def celery_settings(broker: Broker) -> dict[str, Any]:
+    return {
+        "broker_url": broker.celery_url,
+        "broker_use_ssl": broker.tls,
+        "broker_connection_retry_on_startup": True,
+        "broker_connection_max_retries": None,
+        "broker_channel_error_retry": True,
+        "broker_transport_options": {
             "priority_steps": list(range(7)),
             "sep": PRIORITY_SEPARATOR,
             "socket_timeout": 10,
@@ -36,19 +39,33 @@ def create_app(broker: Broker) -> Any:
             "socket_keepalive": not broker.url.startswith("unix:"),
             "ack_emulation": False,  # The reaper restores lost messages, and sooner than kombu.
         },
-        task_serializer="msgpack",
-        accept_content=["msgpack", "json"],  # Celery's own events and commands are JSON.
-        task_ignore_result=True,
+        # Not Celery's defaults, which another app on this database would answer to.
+        "control_exchange": "graphkiln",
+        "event_exchange": "graphkiln.events",
+        "task_serializer": "msgpack",
+        "accept_content": ["msgpack", "json"],  # Celery's own events and commands are JSON.
+        "task_ignore_result": True,
         # A worker holds no more messages than it has slots, so none waits behind a long stage.
-        task_acks_late=True,
-        worker_prefetch_multiplier=1,
+        "task_acks_late": True,
+        "worker_prefetch_multiplier": 1,
         # The lease, not the connection, decides whether a stage may go on.
-        worker_cancel_long_running_tasks_on_connection_loss=False,
-        worker_enable_prefetch_count_reduction=False,
-        worker_hijack_root_logger=False,
-        worker_redirect_stdouts=False,
-    )
-    return app
+        "worker_cancel_long_running_tasks_on_connection_loss": False,
+        "worker_enable_prefetch_count_reduction": False,
+        "worker_hijack_root_logger": False,
+        "worker_redirect_stdouts": False,
+    }
+
+
+def may_use_channels(broker: Broker) -> bool:
+    """Only Flower and Celery's other tools need them, and a new ACL user has none."""
+    with broker.connect() as client:
+        try:
+            with client.pubsub() as listener:
+                listener.psubscribe("graphkiln:any")
+                listener.get_message(timeout=5)
+        except NoPermissionError:
+            return False
+    return True
 
 
 def define_stage_tasks(app: Any, attempt: Attempt) -> None:
@@ -57,7 +74,8 @@ def define_stage_tasks(app: Any, attempt: Attempt) -> None:
             task.request.chain = None  # The job has ended, or another chain carries it now.
 
     for name in STAGE_NAMES:
-        app.task(name=f"graphkiln.{name}", bind=True, shared=False, typing=False)(run_stage)
+        options = {"bind": True, "shared": False, "lazy": False, "typing": False}
+        app.task(name=f"graphkiln.{name}", **options)(run_stage)
 
 
 def send_chains(app: Any, chains: Sequence[Chain]) -> None:

@@ -1,16 +1,19 @@
 """The Redis server: its address, connections to it, and what to say when it cannot be used."""
 
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
 
 import redis
 from redis.backoff import NoBackoff
 from redis.connection import parse_url
+from redis.exceptions import MasterDownError
 from redis.retry import Retry
+from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
 
 from graphkiln.runtime.errors import RequestError, UnreachableError
 from graphkiln.tasks.jobs import FORMAT_VERSION
@@ -22,6 +25,41 @@ FORMAT_KEY = "graphkiln:format"
 """The version of the records, once there are any. Earlier releases refuse the server by it."""
 
 _TIMEOUT_SECONDS = 5
+_CONNECTION_SECONDS = 15
+
+_Reply = TypeVar("_Reply")
+
+
+class _Pool(redis.ConnectionPool):
+    """Connects anew now and then: nothing else tells a reader that the address has moved on."""
+
+    _renewed = 0.0
+
+    def get_connection(self, *arguments: Any, **keywords: Any) -> Any:
+        if time.monotonic() - self._renewed > _CONNECTION_SECONDS:
+            self._renewed = time.monotonic()
+            self.disconnect(inuse_connections=False)
+        return super().get_connection(*arguments, **keywords)
+
+
+def is_busy(error: BaseException) -> bool:
+    """Say whether the server is there but occupied, with loading its data or with a script."""
+    return isinstance(error, redis.BusyLoadingError) or "BUSY " in str(error)
+
+
+def is_passing(error: BaseException) -> bool:
+    """Say whether an error is one of a restart, a fail-over or a busy spell."""
+    away = redis.ConnectionError, redis.TimeoutError, redis.ReadOnlyError, MasterDownError
+    refused = isinstance(error, redis.AuthenticationError)
+    return is_busy(error) or (isinstance(error, away) and not refused)
+
+
+def wait_out(
+    call: Callable[[], _Reply], seconds: float, passes: Callable[[BaseException], bool] = is_passing
+) -> _Reply:
+    """Make a call again and again, for as long as it fails in a way that passes."""
+    stop, pause = stop_after_delay(seconds), wait_fixed(0.3)
+    return Retrying(retry=retry_if_exception(passes), stop=stop, wait=pause, reraise=True)(call)
 
 
 @dataclass(frozen=True)
@@ -44,7 +82,17 @@ class Broker:
     @classmethod
     def from_environment(cls) -> "Broker | None":
         url = os.environ.get("GRAPHKILN_BROKER", "").strip()
-        return cls(url.replace("redis+socket://", "unix://", 1)) if url else None
+        if not url:
+            return None
+        broker = cls(url.replace("redis+socket://", "unix://", 1))
+        password = os.environ.get("GRAPHKILN_BROKER_PASSWORD")
+        if password and broker.has_password:
+            message = "Both GRAPHKILN_BROKER and GRAPHKILN_BROKER_PASSWORD give a password."
+            raise RequestError(message, "Keep one.")
+        if password:
+            mark = "&" if "?" in broker.url else "?"
+            return cls(f"{broker.url}{mark}password={quote(password, safe='')}")
+        return broker
 
     @property
     def shown(self) -> str:
@@ -73,15 +121,18 @@ class Broker:
 
     def connect(self) -> Any:
         """Return a client. It connects on first use, and again after a fork."""
-        return redis.Redis.from_url(
+        # Once, on a new connection: a restart has closed the old one, or its server was demoted.
+        errors = redis.ConnectionError, redis.TimeoutError, redis.ReadOnlyError
+        pool = _Pool.from_url(
             self.url,
             protocol=2,
             decode_responses=True,
             encoding_errors="replace",
             socket_timeout=_TIMEOUT_SECONDS,
             socket_connect_timeout=_TIMEOUT_SECONDS,
-            retry=Retry(NoBackoff(), 1),  # Once, for a connection that a restart has closed.
+            retry=Retry(NoBackoff(), 1, errors),
         )
+        return redis.Redis.from_pool(pool)
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
@@ -97,6 +148,11 @@ class Broker:
             raise UnreachableError(
                 f"The broker at {self.shown} is out of memory.",
                 hint="Raise its maxmemory, or keep records for less long (GRAPHKILN_KEEP).",
+            ) from None
+        except redis.ReadOnlyError:
+            raise UnreachableError(
+                f"The broker at {self.shown} is a replica, which takes no writes.",
+                hint="Give the primary's address in GRAPHKILN_BROKER.",
             ) from None
         except redis.RedisError as error:
             raise UnreachableError(

@@ -3,7 +3,9 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from itertools import compress
 from pathlib import Path
+from typing import Any
 
 from graphkiln.tasks.broker import FORMAT_KEY, PREFIX, Broker
 from graphkiln.tasks.jobs import (
@@ -22,7 +24,13 @@ from graphkiln.tasks.queues import PRIORITY_SEPARATOR
 CHUNK = 1000
 """Jobs handled in one call, so that a huge batch never holds Redis up for more than a moment."""
 
-_READ_JOBS = Path(__file__).with_name("lua").joinpath("read.lua").read_text(encoding="utf-8")
+
+def read_script(*parts: str) -> str:
+    files = (Path(__file__).with_name("lua") / f"{name}.lua" for name in parts)
+    return "\n".join(file.read_text(encoding="utf-8") for file in files)
+
+
+_READ_JOBS = read_script("read")
 
 
 def batch_key(batch: str, part: str = "") -> str:
@@ -35,6 +43,7 @@ class RedisLedger:
     def __init__(self, broker: Broker) -> None:
         self.broker = broker
         self.redis = broker.connect()
+        self._waiting = self.redis.register_script(read_script("places", "waiting"))
 
     def check_format(self) -> None:
         version = self.redis.get(FORMAT_KEY) or FORMAT_VERSION
@@ -67,16 +76,17 @@ class RedisLedger:
         return [from_fields(Event, fields) for fields in json.loads(f"[{text}]")]
 
     def depths(self) -> dict[str, int]:
-        """Count the jobs in each of Celery's queues. Each batch offers at most 64 at a time."""
+        """Count the queued jobs by the queue that each waits for."""
+        return dict(self._ask("depths"))
+
+    def offered(self) -> set[str]:
+        """Return the queues in which Celery has messages, of which a batch offers 64 at a time."""
         lines = list(self.redis.smembers(f"{PREFIX}lines"))
         with self.redis.pipeline(transaction=False) as pipe:
             for line in lines:
-                pipe.zcard(f"{PREFIX}line:{line}")
-            sizes = pipe.execute()
-        depths: Counter[str] = Counter()
-        for line, size in zip(lines, sizes, strict=True):
-            depths[line.partition(PRIORITY_SEPARATOR)[0]] += size
-        return dict(+depths)
+                pipe.exists(f"{PREFIX}line:{line}")
+            filled = compress(lines, pipe.execute())
+        return {line.partition(PRIORITY_SEPARATOR)[0] for line in filled}
 
     def holds_jobs(self, worker: str) -> bool:
         return bool(self.redis.exists(f"{PREFIX}load:{worker}"))
@@ -92,17 +102,33 @@ class RedisLedger:
             for first in indices[::CHUNK]:
                 pipe.eval(_READ_JOBS, 2, *keys, first, min(first + CHUNK, indices.stop) - 1, *mode)
             replies = pipe.execute()
-        return [
+        jobs = [
             job_from_fields(fields, spec)
             for texts in replies
             for fields, spec in zip(*map(json.loads, texts), strict=True)
         ]
+        running = [job for job in jobs if job.state == "running"]
+        lapsed = set(self._ask("lapsed")) if running else ()
+        for job in running:
+            if f"{batch}/{job.index}" in lapsed:
+                job.state = "queued"
+        return jobs
 
     def _summaries(self, batches: Iterable[str]) -> list[Summary]:
         with self.redis.pipeline(transaction=False) as pipe:
             for batch in batches:
                 pipe.hgetall(batch_key(batch))
-            return [_summary(header) for header in pipe.execute() if header]
+            summaries = [_summary(header) for header in pipe.execute() if header]
+        if running := [summary for summary in summaries if summary.counts["running"]]:
+            lapsed = Counter(job.partition("/")[0] for job in self._ask("lapsed"))
+            for summary in running:
+                waiting = min(lapsed[summary.id], summary.counts["running"])
+                summary.counts["running"] -= waiting
+                summary.counts["queued"] += waiting
+        return summaries
+
+    def _ask(self, query: str) -> Any:
+        return json.loads(self._waiting(args=[PREFIX, query, "{}"]))
 
 
 def _summary(header: Mapping[str, str]) -> Summary:

@@ -2,10 +2,8 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import redis
@@ -27,17 +25,15 @@ from graphkiln.tasks.jobs import (
     retention_seconds,
     to_fields,
 )
-from graphkiln.tasks.ledger import CHUNK, RedisLedger, batch_key
+from graphkiln.tasks.ledger import CHUNK, RedisLedger, batch_key, read_script
 from graphkiln.tasks.queues import Chain, queue_prefix
 
 Send = Callable[[Sequence[Chain]], None]
 
 _Item = TypeVar("_Item")
 
-_SCRIPT_PARTS = ("places", "sweep", "commands")
 _PARTS = (":specs", ":jobs", ":backlog")
 _UNOPENED_SECONDS = 600  # What a submitter wrote before it died is gone after this long.
-_SETTLING_SECONDS = 5  # After a restart of Redis, workers get this long to renew their leases.
 
 
 @dataclass(frozen=True)
@@ -51,7 +47,7 @@ class Lease:
 class Records(RedisLedger):
     def __init__(self, broker: Broker, send: Send | None = None) -> None:
         super().__init__(broker)
-        self._script = self.redis.register_script(_read_script())
+        self._script = self.redis.register_script(read_script("places", "sweep", "commands"))
         self._send = send
 
     def open_batch(self, summary: Summary, jobs: Sequence[Job]) -> None:
@@ -122,10 +118,7 @@ class Records(RedisLedger):
 
     def sweep(self) -> bool:
         """Restart the jobs whose worker or message is lost, unless somebody has just done so."""
-        settled = True
-        with suppress(redis.ResponseError):  # Some hosted servers withhold INFO.
-            settled = self.redis.info("server")["uptime_in_seconds"] >= _SETTLING_SECONDS
-        return bool(self._call("sweep", settled=settled))
+        return bool(self._call("sweep"))
 
     def take_closed(self) -> list[str]:
         """Return batches that have ended. Each is returned to one caller."""
@@ -171,11 +164,6 @@ class Records(RedisLedger):
             for part in _PARTS:
                 pipe.expire(batch_key(batch, part), _UNOPENED_SECONDS)
             pipe.execute()
-
-
-def _read_script() -> str:
-    files = (Path(__file__).with_name("lua") / f"{name}.lua" for name in _SCRIPT_PARTS)
-    return "\n".join(file.read_text(encoding="utf-8") for file in files)
 
 
 def _chunks(items: Sequence[_Item]) -> Iterator[Sequence[_Item]]:

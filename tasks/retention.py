@@ -2,11 +2,14 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
+from graphkiln.runtime.errors import UnreachableError
 from graphkiln.store import DamagedError, Key, Store, pins
 from graphkiln.tasks.jobs import STAGE_NAMES, Job, retention_seconds
 
 _LONGEST_RUN_SECONDS = 30 * 86400  # Reached only if the batch never ends.
+_GIVEN_UP_SECONDS = 86400
 
 
 def pin_running(batch: str, jobs: Sequence[Job], store: Store) -> None:
@@ -25,8 +28,25 @@ def unpin(batch: str, store: Store) -> None:
     pins.unpin(store, _name(batch))
 
 
+def give_up(batch: str, jobs: Sequence[Job], store: Store) -> None:
+    """Let go of a batch that was not recorded, but not at once: only the reply may have failed."""
+    with suppress(UnreachableError):
+        pin_ended(batch, jobs, _GIVEN_UP_SECONDS, store)
+
+
 def check_stored(jobs: Sequence[Job], store: Store) -> None:
-    if not store.holds([*_objects(jobs)]):
+    _require([*_objects(jobs)], store)
+
+
+def secure_model(model: Key, store: Store) -> None:
+    """Make sure that a job's model stays. A collector may have read the pin before it was built."""
+    pins.await_collectors(store)
+    store.share([model])
+    _require([model], store)
+
+
+def _require(keys: Sequence[Key], store: Store) -> None:
+    if not store.holds(keys):
         raise DamagedError(
             f"Files vanish from the store at {store.shown} as soon as they are written.",
             hint="Submit again. Nothing but `graphkiln cache gc` should delete files there.",

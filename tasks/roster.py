@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 
 from graphkiln.tasks.broker import PREFIX
 from graphkiln.tasks.jobs import STAGE_NAMES, Job, Summary, from_fields, to_fields
-from graphkiln.tasks.ledger import RedisLedger
+from graphkiln.tasks.ledger import RedisLedger, read_script
 from graphkiln.tasks.queues import queue_name, queue_prefix, queues_served, split_queue_name
 
 _ALIVE_SECONDS = 10
 _SERVED_SECONDS = 60  # Verifications wait this long for the last worker of a target to come back.
+_WRITE = read_script("write")
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Worker:
     memory: int
     started: float
     draining: bool = False
+    trouble: str = ""  # What keeps it from working, if anything does.
     jobs: list[str] = field(default_factory=list)  # Running now, as BATCH/INDEX.
 
     @property
@@ -40,18 +42,21 @@ def worker_name() -> str:
 
 
 def announce(ledger: RedisLedger, worker: Worker) -> None:
-    with ledger.redis.pipeline() as pipe:
-        pipe.set(f"{PREFIX}worker:{worker.name}", json.dumps(to_fields(worker)), ex=_ALIVE_SECONDS)
-        if "verify" in worker.stages and not worker.draining:
-            for target in worker.targets:
-                queue = queue_name(worker.compiler, "verify", target)
-                pipe.set(f"{PREFIX}served:{queue}", worker.name, ex=_SERVED_SECONDS)
-        pipe.sadd(f"{PREFIX}workers", worker.name).execute()
+    entry = json.dumps(to_fields(worker))
+    commands: list[list[object]] = [
+        ["SET", f"{PREFIX}worker:{worker.name}", entry, "EX", _ALIVE_SECONDS],
+        ["SADD", f"{PREFIX}workers", worker.name],
+    ]
+    if "verify" in worker.stages and not worker.draining:
+        for target in worker.targets:
+            queue = queue_name(worker.compiler, "verify", target)
+            commands.append(["SET", f"{PREFIX}served:{queue}", worker.name, "EX", _SERVED_SECONDS])
+    _write_even_if_full(ledger, commands)
 
 
 def withdraw(ledger: RedisLedger, name: str) -> None:
-    with ledger.redis.pipeline() as pipe:
-        pipe.delete(f"{PREFIX}worker:{name}").srem(f"{PREFIX}workers", name).execute()
+    commands = [["DEL", f"{PREFIX}worker:{name}"], ["SREM", f"{PREFIX}workers", name]]
+    _write_even_if_full(ledger, commands)
 
 
 def forget_dead(ledger: RedisLedger) -> None:
@@ -74,9 +79,9 @@ def list_workers(ledger: RedisLedger) -> list[Worker]:
 
 def announce_scheduler(ledger: RedisLedger, host: str) -> None:
     now = ledger.redis.time()[0]
-    with ledger.redis.pipeline() as pipe:
-        pipe.zremrangebyscore(f"{PREFIX}schedulers", 0, now)
-        pipe.zadd(f"{PREFIX}schedulers", {host: now + _ALIVE_SECONDS}).execute()
+    key = f"{PREFIX}schedulers"
+    commands = [["ZREMRANGEBYSCORE", key, 0, now], ["ZADD", key, now + _ALIVE_SECONDS, host]]
+    _write_even_if_full(ledger, commands)
 
 
 def scheduler_hosts(ledger: RedisLedger) -> list[str]:
@@ -107,6 +112,8 @@ def why_unserved(queue: str, workers: Sequence[Worker]) -> str | None:
             f"It needs compiler {compiler}, and the workers have {others}. Start a worker with "
             "the submitter's GraphKiln and libraries, or run `graphkiln retry BATCH` with theirs."
         )
+    if all(worker.trouble for worker in peers):
+        return peers[0].trouble
     if not any(stage in worker.stages for worker in peers):
         return f"No worker takes the {stage} stage. Start one: `graphkiln worker --stages {stage}`."
     if not any(queue in worker.queues for worker in peers):
@@ -115,3 +122,8 @@ def why_unserved(queue: str, workers: Sequence[Worker]) -> str | None:
             "minute, another tries to verify it under qemu-user."
         )
     return None
+
+
+def _write_even_if_full(ledger: RedisLedger, commands: Sequence[Sequence[object]]) -> None:
+    """Signs of life take no more room than they did, and must not stop when Redis is full."""
+    ledger.redis.eval(_WRITE, 0, PREFIX, json.dumps(commands))

@@ -2,19 +2,29 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
+import numpy as np
+import onnx
 import redis
 
 import graphkiln
+from graphkiln.pipeline import stages
 from graphkiln.pipeline.codegen import toolchain
 from graphkiln.pipeline.codegen.targets import find_target
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
+from graphkiln.pipeline.options.parse import resolve_options
+from graphkiln.pipeline.sources import capture
+from graphkiln.runtime import load
 from graphkiln.runtime.errors import GraphKilnError
-from graphkiln.store import open_store
+from graphkiln.store import open_store, pins
 from graphkiln.tasks import roster
+from graphkiln.tasks.broker import PREFIX, Broker
+from graphkiln.tasks.durability import sync_policy
 from graphkiln.tasks.ledger import RedisLedger
 from graphkiln.tasks.schedules import Schedules
 from graphkiln.tasks.units import show_bytes
@@ -24,6 +34,15 @@ Level = Literal["ok", "warning", "error"]
 
 _LEAST_REDIS = (6, 2)
 _LITTLE_DISK = 2 * 10**9
+_REPORT_IT = "This is a fault in GraphKiln. Please report it, with this command's output."
+_SYNC_COSTS = {
+    "everysec": "every submit waits a second for the disk",
+    "no": "a power cut could lose batches that were accepted",
+}
+_SMALL_MODEL = """
+    <ir_version: 8, opset_import: ["": 17]>
+    small (float[2] x) => (float[2] y) <float[2] w = {3, 2}> { p = Mul(x, w) y = Relu(p) }
+"""
 
 
 @dataclass(frozen=True)
@@ -39,6 +58,7 @@ def examine() -> list[Finding]:
     checks: dict[str, Callable[[], Iterator[Finding]]] = {
         "toolchain": _toolchain,
         "store": _store,
+        "model": _model,
         "broker": _broker,
     }
     findings = []
@@ -48,6 +68,9 @@ def examine() -> list[Finding]:
                 findings.append(finding)
         except GraphKilnError as error:
             findings.append(Finding(subject, "error", error.message, error.hint, error.exit_status))
+        except Exception as error:  # An odd machine is what this command is for.
+            message = f"{type(error).__name__}: {error}"
+            findings.append(Finding(subject, "error", message, _REPORT_IT, 1))
     return findings
 
 
@@ -73,6 +96,26 @@ def _store() -> Iterator[Finding]:
         yield Finding("store", "ok", message)
 
 
+def _model() -> Iterator[Finding]:
+    store = open_store()
+    with tempfile.TemporaryDirectory(prefix="graphkiln-") as folder:
+        source, built = Path(folder, "small.onnx"), Path(folder, "small.kiln")
+        onnx.save(onnx.parser.parse_model(_SMALL_MODEL), source)
+
+        def build() -> None:
+            key = capture(str(source), store).key
+            request = stages.Request(key, resolve_options(fallback=False).options, verify=False)
+            store.export(stages.run_request(request, store).artefact, built)
+
+        pins.run_held(store, build)
+        with load(built) as model:
+            answer = model.run({"x": np.array([1, -1], np.float32)})["y"].tolist()
+    if answer == [3, 0]:
+        yield Finding("model", "ok", "A small model builds, loads and runs.")
+    else:
+        yield Finding("model", "error", f"A small model gives {answer}, not [3, 0].", _REPORT_IT, 1)
+
+
 def _broker() -> Iterator[Finding]:
     with open_farm() as farm:
         if farm.note:
@@ -81,29 +124,52 @@ def _broker() -> Iterator[Finding]:
             yield Finding("broker", "ok", "GRAPHKILN_BROKER is not set: a private Redis is used.")
         else:
             yield Finding("broker", "ok", f"{farm.records.broker.shown} answers.")
-            try:
-                yield from _redis_settings(farm.records)
-            except redis.ResponseError:
-                hint = "Check that it has appendonly yes and maxmemory-policy noeviction."
-                yield Finding("redis", "warning", "The server withholds its settings.", hint)
+            yield from _redis(farm.records)
             yield from _members(farm)
 
 
-def _redis_settings(ledger: RedisLedger) -> Iterator[Finding]:
-    info, broker = ledger.redis.info(), ledger.broker
-    version = str(info["redis_version"])
+def _redis(ledger: RedisLedger) -> Iterator[Finding]:
+    ledger.redis.delete(f"{PREFIX}nothing")  # A replica refuses even this.
+    try:
+        info = ledger.redis.info()  # Hosted servers leave out what they please.
+    except redis.ResponseError:
+        info = {}
+    version = str(info.get("redis_version", "99"))
     if tuple(map(int, version.split(".")[:2])) < _LEAST_REDIS or info.get("cluster_enabled"):
         hint = "Use one server of version 6.2 or newer."
         yield Finding("redis", "error", f"Redis {version} is too old, or is a cluster.", hint, 1)
-    if info["maxmemory_policy"] != "noeviction":
-        message = f"maxmemory-policy is {info['maxmemory_policy']}: a full Redis would drop jobs."
+    if info.get("role") == "slave":  # One that takes writes, which the next sync would undo.
+        hint = "Give the primary's address in GRAPHKILN_BROKER."
+        yield Finding("redis", "error", "The server is a replica.", hint, 1)
+    if not info.keys() >= {"maxmemory_policy", "aof_enabled"}:
+        hint = "Check that it has appendonly yes and maxmemory-policy noeviction."
+        yield Finding("redis", "warning", "The server withholds its settings.", hint)
+    yield from _redis_memory(info)
+    yield from _redis_disk(info, sync_policy(ledger.redis))
+    yield from _redis_access(ledger.broker)
+
+
+def _redis_memory(info: Mapping[str, Any]) -> Iterator[Finding]:
+    if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+        message = f"maxmemory-policy is {policy}: a full Redis would drop jobs."
         yield Finding("redis", "error", message, "Set maxmemory-policy noeviction.", 1)
-    if not info["aof_enabled"]:
-        message = "appendonly is off: a restart would lose batches, schedules and channels."
-        yield Finding("redis", "warning", message, "Set appendonly yes.")
-    if info["used_memory"] > 0.8 * info["maxmemory"] > 0:
-        message = f"Redis uses {info['used_memory_human']} of its {info['maxmemory_human']}."
-        yield Finding("redis", "warning", message, "Raise maxmemory, or lower GRAPHKILN_KEEP.")
+    used, most = info.get("used_memory", 0), info.get("maxmemory", 0)
+    if used > 0.8 * most > 0:
+        message = f"Redis uses {show_bytes(used)} of its {show_bytes(most)}."
+        hint, full = "Raise maxmemory, or lower GRAPHKILN_KEEP.", used >= most
+        yield Finding("redis", "error" if full else "warning", message, hint, int(full))
+
+
+def _redis_disk(info: Mapping[str, Any], policy: str | None) -> Iterator[Finding]:
+    if not info.get("aof_enabled", True):
+        message = "appendonly is off: a restart would lose batches."
+        yield Finding("redis", "warning", message, "Set appendonly yes and appendfsync always.")
+    elif cost := _SYNC_COSTS.get(policy or ""):
+        message = f"appendfsync is {policy}: {cost}."
+        yield Finding("redis", "warning", message, "Set appendfsync always.")
+
+
+def _redis_access(broker: Broker) -> Iterator[Finding]:
     if not broker.url.startswith("unix:") and not broker.has_password:
         message = "Redis has no password: whoever can reach it can run code on the workers."
         yield Finding("redis", "warning", message, "Set requirepass.")

@@ -1,6 +1,7 @@
 """The Celery worker proper, with one slot in each process of its pool."""
 
 import ctypes
+import math
 import mmap
 import os
 import time
@@ -11,21 +12,31 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import billiard
 import redis
 from celery import signals
 from celery.exceptions import SecurityWarning
 from celery.worker import state
 from celery.worker.autoscale import Autoscaler
 
-from graphkiln.store import Store
-from graphkiln.tasks.app import create_app, define_stage_tasks, send_chains
-from graphkiln.tasks.broker import Broker
+from graphkiln.store import open_store
+from graphkiln.tasks.app import (
+    celery_settings,
+    define_stage_tasks,
+    may_use_channels,
+    send_chains,
+)
+from graphkiln.tasks.broker import Broker, wait_out
+from graphkiln.tasks.celery_base import App
+from graphkiln.tasks.ledger import RedisLedger
 from graphkiln.tasks.records import Records
 from graphkiln.workers import processes
 from graphkiln.workers.isolation import Limits, Sandbox, preload_compiler
+from graphkiln.workers.service import configure_log
 from graphkiln.workers.slot import Slot
 
 _IDLE_SECONDS_BEFORE_SHRINKING = 10
+_SLOT_START_SECONDS = 120  # A spawned process imports the compiler for itself.
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,7 @@ class Settings:
     most_slots: int
     least_slots: int
     limits: Limits  # Its memory is also what all slots together may plan to use.
+    quiet: bool
 
 
 class Gauges(ctypes.Structure):
@@ -47,28 +59,46 @@ class Gauges(ctypes.Structure):
         return cls.from_buffer(mmap.mmap(-1, ctypes.sizeof(cls)))
 
 
-def run_engine(
-    broker: Broker, store: Store, settings: Settings, queues: Sequence[str], gauges: Gauges
-) -> None:
-    preload_compiler()
-    app = create_app(broker)
-    records = Records(broker, partial(send_chains, app))
-    # The pool's processes are forked from this one, so each has its own copy of the slot.
-    sandbox = Sandbox(store, settings.name, settings.limits)
-    slot = Slot(records, sandbox, settings.name, settings.limits.memory)
-    engine = os.getpid()
+class _WorkerApp(App):
+    """A spawned pool process, as on macOS, inherits nothing but this class and its settings."""
 
-    def attempt(job: str, stage: int, epoch: int) -> bool:
+    def __init__(self, **given: Any) -> None:
+        super().__init__(**given)
+        define_stage_tasks(self, lambda job, stage, epoch: self._slot.attempt(job, stage, epoch))
+        signals.worker_process_init.connect(self._start_slot, weak=False)
+        signals.setup_logging.connect(lambda **_: None, weak=False)  # We set it up ourselves.
+
+    def _start_slot(self, **_: Any) -> None:
+        broker, settings, engine = self.conf["graphkiln_engine"]
+        processes.die_with(engine)
+        configure_log(settings.quiet)
+        preload_compiler()
+        records = Records(broker, partial(send_chains, self))
+        sandbox = Sandbox(open_store(), settings.name, settings.limits)
+        self._slot = Slot(records, sandbox, settings.name, settings.limits.memory)
+
+
+def run_engine(broker: Broker, settings: Settings, queues: Sequence[str], gauges: Gauges) -> None:
+    # The platform's own way. Billiard cannot spawn a process whose start-up code chooses one.
+    billiard.set_start_method(None, force=True)
+    os.environ["PYTHONSAFEPATH"] = "1"  # The user's files must not shadow a spawned one's modules.
+    preload_compiler()
+    has_channels = wait_out(partial(may_use_channels, broker), math.inf)
+    own_settings = {
+        "graphkiln_engine": (broker, settings, os.getpid()),
+        "worker_enable_remote_control": has_channels,
+        "worker_proc_alive_timeout": _SLOT_START_SECONDS,
+    }
+    app = _WorkerApp(changes=celery_settings(broker) | own_settings)
+
+    def on_message(**_: Any) -> None:
         gauges.active = time.monotonic()
-        return slot.attempt(job, stage, epoch)
 
     def on_ready(**_: Any) -> None:
         gauges.slots, gauges.active, gauges.ready = settings.least_slots, time.monotonic(), True
 
-    define_stage_tasks(app, attempt)
+    signals.task_received.connect(on_message, weak=False)
     signals.worker_ready.connect(on_ready, weak=False)
-    signals.worker_process_init.connect(lambda **_: processes.die_with(engine), weak=False)
-    signals.setup_logging.connect(lambda **_: None, weak=False)  # The supervisor has set it up.
     # The warning is about root and pickle, which is not accepted.
     warnings.simplefilter("ignore", SecurityWarning)
     scales = settings.least_slots < settings.most_slots
@@ -79,9 +109,10 @@ def run_engine(
         pool_cls="prefork",
         concurrency=settings.most_slots,
         autoscale=(settings.most_slots, settings.least_slots) if scales else None,
-        autoscaler_cls=partial(_DepthAutoscaler, records, queues, gauges),
+        autoscaler_cls=partial(_DepthAutoscaler, RedisLedger(broker), queues, gauges),
         without_mingle=True,
         without_gossip=True,
+        without_heartbeat=not has_channels,
         quiet=True,
     ).start()
 
@@ -90,10 +121,10 @@ class _DepthAutoscaler(Autoscaler):  # type: ignore[misc]
     """Celery's own sees only the messages that this worker has taken."""
 
     def __init__(
-        self, records: Records, queues: Sequence[str], gauges: Gauges, *pool: Any, **more: Any
+        self, ledger: RedisLedger, queues: Sequence[str], gauges: Gauges, *pool: Any, **more: Any
     ) -> None:
         super().__init__(*pool, keepalive=1, **more)  # It is asked this often.
-        self._records, self._queues, self._gauges = records, queues, gauges
+        self._ledger, self._queues, self._gauges = ledger, queues, gauges
         self._depth, self._measured, self._needed = 0, 0.0, 0.0
 
     @property
@@ -101,7 +132,7 @@ class _DepthAutoscaler(Autoscaler):  # type: ignore[misc]
         if time.monotonic() - self._measured > 0.5:
             self._measured = time.monotonic()
             with suppress(redis.RedisError):
-                depths = self._records.depths()
+                depths = self._ledger.depths()
                 self._depth = sum(depths.get(queue, 0) for queue in self._queues)
         return len(state.reserved_requests) + self._depth
 

@@ -1,9 +1,11 @@
 """What commands ask of a farm, and the usual kind: one with a broker and workers of its own."""
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,8 +14,9 @@ import redis
 from graphkiln.runtime.errors import RequestError, UnreachableError
 from graphkiln.store import Store, open_store, pins
 from graphkiln.tasks import retention, roster
-from graphkiln.tasks.broker import Broker
+from graphkiln.tasks.broker import Broker, is_busy, is_passing, wait_out
 from graphkiln.tasks.delivery import deliver
+from graphkiln.tasks.durability import await_durable
 from graphkiln.tasks.jobs import Job, Ledger, Summary
 from graphkiln.tasks.records import Records
 from graphkiln.tasks.report import Document, overview_document, status_document
@@ -27,6 +30,7 @@ Watcher = Callable[[Summary, str | None], object]
 
 INSTALL_REDIS = "Install redis-server (apt, Homebrew or conda-forge), or set GRAPHKILN_BROKER."
 _PATIENCE_SECONDS = 120
+_BUSY_SECONDS = 30  # For which any command waits for a Redis that is loading or running a script.
 
 
 class Farm(ABC):
@@ -99,9 +103,14 @@ class Farm(ABC):
 
     def start(self, summary: Summary, jobs: Sequence[Job]) -> None:
         """Record a batch whose jobs `prepare` has returned."""
-        retention.pin_running(summary.id, jobs, self.store)
-        self.records.open_batch(summary, jobs)
-        pin_closed(self.records, self.store)
+        try:
+            self.records.open_batch(summary, jobs)
+        except BaseException:
+            retention.give_up(summary.id, jobs, self.store)
+            raise
+        if not any(job.state == "queued" for job in jobs):
+            pin_closed(self.records, self.store)
+        self._await_durable()
 
     def retry(self, batch: str) -> int:
         """Run the failed and cancelled jobs again, and any that wait for a compiler now gone."""
@@ -111,7 +120,9 @@ class Farm(ABC):
             return moved
         pin_closed(self.records, self.store)  # Now, or its first end would replace the new pin.
         retention.pin_running(batch, jobs, self.store)
-        return moved + self.records.retry(batch)
+        count = self.records.retry(batch)
+        self._await_durable()
+        return moved + count
 
     def adopt(self, batch: str) -> int:
         """Move a batch to our compiler. Return how many unfinished jobs start over."""
@@ -130,30 +141,39 @@ class Farm(ABC):
     def cancel(self, batch: str) -> int:
         count = self.records.cancel(batch)
         pin_closed(self.records, self.store)
+        self._await_durable()
         return count
 
     def wait(
         self, batch: str, watcher: Watcher = lambda summary, why: None, timeout: float | None = None
     ) -> Summary:
-        """Wait until the batch has ended or the time is up, riding out a restart of Redis."""
-        started = answered = due = time.monotonic()
-        summary, why = self.ledger.summary(batch), None
+        """Wait until the batch has ended or the time is up, riding out Redis's absences."""
+        started = due = time.monotonic()
+        end = math.inf if timeout is None else started + timeout
+        summary, why = wait_out(partial(self.ledger.summary, batch), _PATIENCE_SECONDS), None
+        answered = time.monotonic()
         while summary.finished is None:
-            if timeout is not None and time.monotonic() - started >= timeout:
+            if time.monotonic() >= end:
                 return summary
             try:
                 if time.monotonic() >= due:
                     why, due = self._tend(summary), time.monotonic() + 1
                 time.sleep(min(0.2, 0.02 + (time.monotonic() - started) / 20))
                 summary, answered = self.ledger.summary(batch), time.monotonic()
-            except (redis.ConnectionError, redis.TimeoutError):
-                if time.monotonic() - answered > _PATIENCE_SECONDS:
+            except redis.RedisError as error:
+                if not is_passing(error) or time.monotonic() - answered > _PATIENCE_SECONDS:
                     raise
                 why = "The broker does not answer. Trying again."
                 time.sleep(0.2)
             watcher(summary, why)
-        pin_closed(self.records, self.store)
+        if not self.is_shared:  # Or its workers see to it.
+            pin_closed(self.records, self.store)
         return summary
+
+    def _await_durable(self) -> None:
+        """Wait until a power cut or a fail-over cannot undo what has been recorded."""
+        if isinstance(self.records, Records):
+            await_durable(self.records.redis)
 
     def _is_stranded(self, summary: Summary) -> bool:
         """Say whether the batch needs a compiler that neither we nor any worker has."""
@@ -204,7 +224,7 @@ def open_farm() -> Iterator[Farm]:
         return
     with broker.reporting():
         farm = SharedFarm(store, broker)
-        farm.records.check_format()
+        wait_out(farm.records.check_format, _BUSY_SECONDS, is_busy)
         yield farm
 
 

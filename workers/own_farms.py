@@ -26,16 +26,31 @@ from graphkiln.workers.private_redis import StartError, find_server, is_free, pr
 
 @contextmanager
 def open_own_farm(store: Store) -> Iterator[Farm]:
-    # A store may be shared by machines, which cannot share a socket.
-    home = store.folder.root / "farms" / socket.gethostname()
     server = find_server()
     if server is None:
-        yield ServerlessFarm(store, home / "files")
+        yield ServerlessFarm(store, _find_home(store, "files"))
         return
+    home = _find_home(store, "redis")
     with ExitStack() as stack:
-        broker = _enter_private_redis(stack, server, home / "redis", store)
+        broker = _enter_private_redis(stack, server, home, store)
         with broker.reporting():
-            yield PrivateFarm(store, home / "redis", broker)
+            yield PrivateFarm(store, home, broker)
+
+
+def _find_home(store: Store, kind: str) -> Path:
+    """Return a folder for this user's records: machines and users may share a store, but no socket.
+
+    The first user of a machine has the plain name, and later ones add their number to it.
+    """
+    machine = store.folder.root / "farms" / socket.gethostname()
+    with store.folder.reporting():
+        store.folder.make_folder(str(machine))
+        (home := machine / kind).mkdir(mode=0o700, exist_ok=True)
+        status = home.stat()
+        is_opened_to_us = status.st_mode & 0o022 and os.access(home, os.W_OK)
+        if status.st_uid != os.geteuid() and not is_opened_to_us:
+            (home := machine / f"{kind}-{os.geteuid()}").mkdir(mode=0o700, exist_ok=True)
+    return home
 
 
 class _OwnFarm(Farm):
@@ -79,7 +94,7 @@ class _OwnFarm(Farm):
     def _cancel_orphans(self) -> None:
         """Cancel the batches whose submitter was killed, which nobody would ever finish."""
         for owner in self._owners.glob("[!.]*"):
-            if is_free(owner):
+            if os.access(owner, os.W_OK) and is_free(owner):
                 self._abandon(owner.name)
 
     def _abandon(self, batch: str) -> None:
@@ -113,7 +128,8 @@ class PrivateFarm(_OwnFarm):
     def _start_crew(self, summary: Summary) -> "_Crew":
         slots = min(usable_cores(), summary.total - summary.ended)
         options = ["--concurrency", str(max(1, slots)), "--parent", str(os.getpid())]
-        return _Crew(["graphkiln", "worker", *options], GRAPHKILN_BROKER=self.records.broker.url)
+        broker = {"GRAPHKILN_BROKER": self.records.broker.url, "GRAPHKILN_BROKER_PASSWORD": ""}
+        return _Crew(["graphkiln", "worker", *options], **broker)
 
 
 class ServerlessFarm(_OwnFarm):
@@ -176,5 +192,5 @@ def _enter_private_redis(stack: ExitStack, server: str, folder: Path, store: Sto
         raise UnreachableError(
             f"The private Redis did not start: {error}",
             hint=f"Redis 6.2 or newer is needed. Removing {folder} loses only the records of "
-            "batches and schedules.",
+            "batches.",
         ) from None

@@ -32,8 +32,7 @@ def find_server() -> str | None:
 
 @contextmanager
 def private_redis(server: str, folder: Path) -> Iterator[Path]:
-    """Start the server in this folder unless it is running, and yield its socket."""
-    folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+    """Start the server in this private folder unless it is running, and yield its socket."""
     address, keeper = _socket_path(folder), None
     try:
         with _locked(folder / "users.lock", fcntl.LOCK_SH):
@@ -120,7 +119,8 @@ def _await_stop(folder: Path) -> None:
 def _keep(server: str, address: str) -> None:
     """The keeper: run the server, again if it is killed, until nobody uses it."""
     command = [server, "--port", "0", "--unixsocket", address, "--unixsocketperm", "600"]
-    command += ["--appendonly", "yes", "--save", "", "--auto-aof-rewrite-min-size", "8mb"]
+    command += ["--appendonly", "yes", "--appendfsync", "always", "--save", ""]
+    command += ["--auto-aof-rewrite-min-size", "8mb"]
     unused = threading.Event()
     users = Path("users.lock").open("a+")  # noqa: SIM115 (held until this process ends)
 

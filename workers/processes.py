@@ -9,9 +9,10 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
+
+from graphkiln.runtime import cgroups
 
 _PR_SET_PDEATHSIG = 1
 
@@ -76,12 +77,4 @@ def private_memory(pid: int, with_descendants: bool = False) -> int:
 
 def usable_memory() -> int:
     """Return the machine's memory, or the limit of this process's control group if lower."""
-    limits = [psutil.virtual_memory().total]
-    root, group = Path("/sys/fs/cgroup"), Path()
-    with suppress(OSError):
-        group = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
-    files = [root / folder / "memory.max" for folder in (group, *group.parents)]
-    for file in (*files, root / "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):  # No limit is "max".
-            limits.append(int(file.read_text()))
-    return min(limits)
+    return min([psutil.virtual_memory().total, *cgroups.memory_limits()])

@@ -11,6 +11,7 @@ import redis
 
 from graphkiln.pipeline.codegen.targets import TARGETS
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
+from graphkiln.tasks.broker import wait_out
 from graphkiln.tasks.jobs import Failure
 from graphkiln.tasks.records import Lease, Records
 from graphkiln.tasks.steps import retry_policy
@@ -80,12 +81,8 @@ class Slot:
 
 def _insist(call: Callable[[], _Reply]) -> _Reply | None:
     """Wait out a restart of Redis. If it stays away, the reaper sees to the job afterwards."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while True:
-        try:
-            return call()
-        except redis.RedisError as error:
-            if time.monotonic() > deadline:
-                _log.error("Gave up waiting for the broker: %s", error)
-                return None
-            time.sleep(0.5)
+    try:
+        return wait_out(call, _PATIENCE_SECONDS, lambda error: isinstance(error, redis.RedisError))
+    except redis.RedisError as error:
+        _log.error("Gave up waiting for the broker: %s", error)
+        return None

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 import time
 from functools import partial
 
@@ -15,7 +16,8 @@ from graphkiln.tasks.broker import Broker
 from graphkiln.tasks.records import Records
 from graphkiln.workers import processes
 from graphkiln.workers.engine import Gauges, Settings, run_engine
-from graphkiln.workers.farm import pin_closed
+from graphkiln.workers.farm import SharedFarm, pin_closed
+from graphkiln.workers.runs import Runs
 from graphkiln.workers.service import Service, restart
 from graphkiln.workers.slot import runnable_targets
 
@@ -34,7 +36,8 @@ class Supervisor:
         """`copies` bounds the local copies of a remote store. The worker ends with `parent`."""
         self._store, self._copies, self._parent = store, copies, parent
         self._records = Records(broker)
-        self._service = Service(broker, quiet=parent is not None)
+        self._runs = Runs(SharedFarm(store, broker))
+        self._service = Service(broker, settings.quiet)
         self._gauges = Gauges.shared()
         self._me = roster.Worker(
             name=settings.name,
@@ -48,10 +51,9 @@ class Supervisor:
             memory=settings.limits.memory,
             started=time.time(),
         )
-        self._run_engine = partial(
-            run_engine, broker, store, settings, self._me.queues, self._gauges
-        )
+        self._run_engine = partial(run_engine, broker, settings, self._me.queues, self._gauges)
         self._engine: int | None = None
+        self._errand: threading.Thread | None = None
         self._trimmed = self._unblocked = time.monotonic()
 
     def run(self) -> None:
@@ -94,7 +96,9 @@ class Supervisor:
                 if not self._me.draining and not self._parent and compiler_has_changed():
                     self._drain("The compiler's files have changed. Draining, to start afresh.")
                 with self._service.enduring():
-                    self._do_chores()
+                    self._sweep()
+                with self._service.enduring("roster"):
+                    self._announce()
                     if self._is_stuck():
                         return
             time.sleep(_TICK_SECONDS)
@@ -117,24 +121,38 @@ class Supervisor:
             self._records.release(
                 self._me.name, blame=not self._me.draining and not self._must_quit()
             )
+        if self._errand:
+            self._errand.join()  # A fork must not catch it holding a lock.
 
-    def _do_chores(self) -> None:
-        if self._gauges.ready:
-            self._me.slots = self._gauges.slots
-            roster.announce(self._records, self._me)
+    def _sweep(self) -> None:
         if self._records.sweep():
             roster.forget_dead(self._records)
+        # The store may be slow, and this worker must not seem dead meanwhile.
+        if not self._errand or not self._errand.is_alive():
+            self._errand = threading.Thread(target=self._tend_store)
+            self._errand.start()
+
+    def _tend_store(self) -> None:
+        with self._service.enduring("store"):
             pin_closed(self._records, self._store)
-        if time.monotonic() - self._trimmed > _TRIM_SECONDS:
-            self._trimmed = time.monotonic()
-            upkeep.trim_copies(self._store, self._copies, min_age=_TRIM_SECONDS)
+            if not self._parent:  # Its submitter concludes its own run.
+                self._runs.conclude_unattended()
+            if time.monotonic() - self._trimmed > _TRIM_SECONDS:
+                self._trimmed = time.monotonic()
+                upkeep.trim_copies(self._store, self._copies, min_age=_TRIM_SECONDS)
+
+    def _announce(self) -> None:
+        if self._gauges.ready:
+            self._me.slots = self._gauges.slots
+            self._me.trouble = self._service.troubles.get("", "")
+            roster.announce(self._records, self._me)
 
     def _is_stuck(self) -> bool:
         """Celery has been known to stop taking messages after it reconnects."""
         quiet_since = max(self._gauges.active, self._unblocked)
         if not self._gauges.ready or time.monotonic() - quiet_since < _STUCK_SECONDS / 6:
             return False
-        offered = self._records.depths().keys() & self._me.queues
+        offered = self._records.offered().intersection(self._me.queues)
         if not offered or self._records.holds_jobs(self._me.name):
             self._unblocked = time.monotonic()
             return False

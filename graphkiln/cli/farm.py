@@ -57,7 +57,8 @@ def worker(
         amount(parse_seconds, time_limit, "--time-limit"),
         amount(parse_bytes, memory, "--memory") if memory else default_memory(),
     )
-    settings = Settings(worker_name(), _stages(stages), *_slots(concurrency, autoscale), limits)
+    slots = _slots(concurrency, autoscale)
+    settings = Settings(worker_name(), _stages(stages), *slots, limits, quiet=parent is not None)
     most_copies = amount(parse_bytes, copies, "--copies")
     with open_farm() as farm:
         if not farm.is_shared:
@@ -97,11 +98,13 @@ def workers(as_json: Json = False) -> None:
         busy = f"{len(one.jobs)} of {one.slots}{', draining' if one.draining else ''}"
         stages = "all" if len(one.stages) == len(STAGE_NAMES) else ", ".join(one.stages)
         rows.add_row(one.name, busy, show_bytes(one.memory), stages, one.compiler[:12])
+    for trouble in sorted({one.trouble for one in found} - {""}):
+        print_note(trouble)
     return out.print(rows if found else "No worker is running. Start one with `graphkiln worker`.")
 
 
 def doctor(as_json: Json = False) -> None:
-    """Check the toolchain, the store, the broker and its settings."""
+    """Build and run a small model, and check the store, the broker and its settings."""
     from graphkiln.workers.doctor import examine
 
     findings = examine()

@@ -12,14 +12,13 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 from graphkiln.runtime.errors import UnreachableError
-from graphkiln.store.objects import DamagedError, Key, Store, object_name
+from graphkiln.store.objects import DamagedError, Key, Store
 
 _Result = TypeVar("_Result")
 
@@ -29,7 +28,6 @@ _TIME_OF_USE_SLACK = 2  # An object's time of use may lag by a second, and S3 ro
 _ABANDONED_HOLD_SECONDS = 86400
 _ABANDONED_MARK_SECONDS = 30
 _TRIES = 3
-_SYNCS_AT_ONCE = 16
 
 
 @dataclass
@@ -68,8 +66,7 @@ def pin(
     store.write_note(_pin_name(name), note)
     await_collectors(store)
     store.share(keys)  # A remote store keeps no times of use, so it may just have dropped one.
-    if not store.remote:
-        _sync(store, [_pin_name(name), *map(object_name, keys)])
+    store.sync(keys)
 
 
 def unpin(store: Store, name: str) -> None:
@@ -128,7 +125,7 @@ def _leaving(store: Store, folder: str, note: dict[str, Any]) -> Iterator[None]:
     name = f"{folder}/{os.urandom(8).hex()}.json"
     try:
         with suppress(UnreachableError):
-            store.write_note(name, note)
+            store.write_note(name, note, sync=False)
         yield
     finally:
         with suppress(UnreachableError):
@@ -170,22 +167,6 @@ def _read_pin(store: Store, name: str) -> dict[str, Any] | None:
         "are in use.",
         hint,
     )
-
-
-def _sync(store: Store, names: Iterable[str]) -> None:
-    """Write files and their folders to the disk. Syncs made at once share a journal commit."""
-
-    def sync(path: str) -> None:
-        with suppress(FileNotFoundError):
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
-
-    files = [*map(store.folder.locate, names)]
-    with store.folder.reporting(), ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
-        list(pool.map(sync, [*files, *set(map(os.path.dirname, files))]))
 
 
 def _pin_name(name: str) -> str:

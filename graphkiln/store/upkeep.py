@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from graphkiln.store import pins
 from graphkiln.store.files import Listing
 from graphkiln.store.objects import Key, Store, is_key, key_of
-from graphkiln.store.pins import pin as pin
-from graphkiln.store.pins import unpin as unpin
 
 _ABANDONED_DRAFT_SECONDS = 3600
 _ABANDONED_UPLOAD_SECONDS = 86400  # Counted from its start, not from its latest part.

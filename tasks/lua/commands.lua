@@ -33,6 +33,7 @@ function commands.open()
   call("ZADD", key("batches"), now, batch)
   call("SADD", key("open"), batch)
   tally("jobs:cached at submission", count(batch, "cached", 0))
+  tally("jobs:failed", count(batch, "failed", 0))
   top_up(batch)
   close_if_done(batch)
   return true
@@ -207,7 +208,7 @@ end
 
 function commands.sweep()
   if not call("SET", key("swept"), now, "NX", "PX", 1500) then return false end
-  if given.settled then
+  if leases_count() then
     reap_leases()
     reroute_unserved()
   end
@@ -231,6 +232,11 @@ local function empty_outbox()
   end
   return chains
 end
+
+-- A full Redis refuses a script only at its first write, and never refuses DEL. These commands
+-- take little room, and without them running stages would be lost and nothing could be cancelled.
+local MAY_OVERFILL = { renew = true, commit = true, fail = true, release = true, cancel = true }
+if MAY_OVERFILL[command] then call("DEL", key("nothing")) end
 
 local result = commands[command]()
 return cjson.encode({ result = result, chains = empty_outbox() })

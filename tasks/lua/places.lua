@@ -9,7 +9,7 @@
 -- or it has ended. A message counts only if it names the job's present stage and epoch, and a
 -- worker's word only if it holds the lease's token. All else is a duplicate, and is refused.
 --
--- The script is this file, sweep.lua and commands.lua, joined in that order.
+-- The script that changes jobs is this file, sweep.lua and commands.lua, joined in that order.
 
 local PREFIX, command, given = ARGV[1], ARGV[2], cjson.decode(ARGV[3])
 

@@ -1,5 +1,15 @@
 -- Finding the jobs that nothing else would move: their worker, message or twin is gone.
 
+-- A gap between sweeps means that workers could not reach Redis: it was restarting, loading, busy
+-- or failing over. Their leases ran out through no fault of theirs, so they get time to renew them.
+local GAP_SECONDS, GRACE_SECONDS = 5, 5
+
+local function leases_count()
+  local last = tonumber(call("GETSET", key("last sweep"), now)) or now
+  if math.abs(now - last) > GAP_SECONDS then call("SET", key("grace"), now, "EX", GRACE_SECONDS) end
+  return call("EXISTS", key("grace")) == 0
+end
+
 local function reap_leases()
   for job in due(key("leases"), 500) do lose_worker(job) end
 end

@@ -5,7 +5,7 @@ from benchmarks.farm_rig import Redis
 
 @pytest.fixture(scope="package")
 def server(tmp_path_factory):
-    server = Redis(tmp_path_factory.mktemp("redis"))
+    server = Redis(tmp_path_factory.mktemp("redis"), "--appendfsync", "no")
     yield server
     server.kill()
 

@@ -59,8 +59,8 @@ class Desk:
         redis = self.records.redis
         for job in redis.zrange(f"{PREFIX}leases", 0, -1) if expire else ():
             redis.zadd(f"{PREFIX}leases", {job: 0})
-        redis.delete(f"{PREFIX}swept")
-        self.records._call("sweep", settled=True)
+        redis.delete(f"{PREFIX}swept", f"{PREFIX}last sweep")
+        self.records.sweep()
 
     def states(self, batch):
         return [job.state for job in self.records.jobs(batch)]
@@ -89,6 +89,38 @@ def test_a_worker_whose_lease_was_reaped_is_fenced_out(desk):
     fresh = desk.claim(desk.messages.pop(), "other")
     assert not desk.records.renew(stale) and not desk.commit(first, stale)
     assert desk.records.renew(fresh)
+
+
+@pytest.mark.parametrize("gap", [19, -3600])
+def test_no_lease_is_reaped_just_after_an_outage_or_a_jump_of_the_clock(desk, gap):
+    desk.open("b", "a")
+    lease, redis = desk.claim(desk.messages.pop()), desk.records.redis
+    redis.zadd(f"{PREFIX}leases", {lease.job: 0})
+    redis.set(f"{PREFIX}last sweep", redis.time()[0] - gap)
+    assert desk.records.sweep()
+    assert desk.states("b") == ["queued"]
+    assert desk.records.renew(lease)
+    assert desk.states("b") == ["running"]
+
+
+def test_every_queued_job_is_counted_wherever_it_waits(desk):
+    desk.open("b", [0, 0, *range(2, 100)])
+    assert desk.records.depths() == {"graphkiln.v1.check": 100}
+    first, twin, third, fourth = desk.messages[:4]
+    desk.commit(first, desk.claim(first))
+    desk.claim(twin)
+    desk.claim(third)
+    desk.records.fail(desk.claim(fourth), Failure("check", "", kind="store"), Event(0, "x"), 9, 60)
+    assert desk.records.depths() == {"graphkiln.v1.check": 98, "graphkiln.v1.preprocess": 1}
+    assert desk.records.summary("b").counts["queued"] == 99
+
+
+def test_jobs_that_fail_at_submission_count_as_ended(desk):
+    unread = [Job(n, SPEC, "failed", error=Failure("source", "Missing.")) for n in range(3)]
+    desk.records.open_batch(Summary("b", "m.yaml", "v1", 0), [*unread, Job(3, SPEC, identity="a")])
+    for _ in range(3):
+        desk.crash(desk.claim(desk.messages.pop()))
+    assert desk.records.metrics()["jobs:failed"] == 4
 
 
 def test_a_job_that_keeps_losing_workers_is_quarantined(desk):

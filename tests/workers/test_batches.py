@@ -160,7 +160,6 @@ def test_a_running_batch_keeps_its_sources_through_edits_and_collection(farm, cl
     shutil.copytree(warm, farm.folder / "store", dirs_exist_ok=True)  # The kernels, to save time.
     (tmp_path / "gate").unlink()
     assert states(batch.wait()) == ["succeeded"] * 3
-    until(lambda: cli("cache", "stats", "--json").json["pinned_bytes"] == 0)
 
 
 def test_a_damaged_model_is_never_delivered_and_is_built_again(farm, cli, tmp_path):

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import quote
 from urllib.request import Request, urlopen
 
 import fsspec
@@ -17,6 +18,7 @@ from benchmarks.farm_rig import GRAPHKILN, free_port, open_rig, until, warm_stor
 from graphkiln.store import open_store
 
 PROJECT = Path(__file__).parents[2]
+PASSWORD = "hush/@ #?%41+"
 
 
 def needs(program):
@@ -26,17 +28,24 @@ def needs(program):
 @needs("docker-compose")
 def test_the_services_of_docker_compose_make_a_farm(tmp_path, warm):
     command = ["docker-compose", "--profile", "cli", "config", "--format", "json"]
-    variables = {**os.environ, "REDIS_PASSWORD": "hush", "DASHBOARD_TOKEN": "hush-hush"}
+    variables = {**os.environ, "REDIS_PASSWORD": PASSWORD, "DASHBOARD_TOKEN": "hush-hush"}
     services = json.loads(subprocess.check_output(command, cwd=PROJECT, env=variables))["services"]
     published = [port for service in services.values() for port in service.get("ports", [])]
     assert [(port["host_ip"], port["target"]) for port in published] == [("127.0.0.1", 8700)]
     assert services["dashboard"]["environment"]["GRAPHKILN_TOKEN"] == "hush-hush"
+    ours = [service for name, service in services.items() if name != "redis"]
+    assert {(service["image"], service["pull_policy"]) for service in ours} == {
+        ("graphkiln:local", "never")
+    }
     # Only the network and the volumes differ from the containers'.
-    port = str(free_port())
-    url = services["worker"]["environment"]["GRAPHKILN_BROKER"]
-    url = url.replace("@redis:6379", f"@127.0.0.1:{port}")
+    port, settings = str(free_port()), services["worker"]["environment"]
+    address = settings["GRAPHKILN_BROKER"].replace("redis:6379", f"127.0.0.1:{port}")
+    url = address.replace("//", f"//:{quote(PASSWORD, safe='')}@")
     warm_store(tmp_path / "store", like=warm)
-    with open_rig(tmp_path, *services["redis"]["command"][1:], "--port", port, url=url) as rig:
+    options = "--appendfsync", "everysec", *services["redis"]["command"][1:], "--port", port
+    with open_rig(tmp_path, *options, url=url) as rig:
+        rig.settings["GRAPHKILN_BROKER"] = address
+        rig.settings["GRAPHKILN_BROKER_PASSWORD"] = settings["GRAPHKILN_BROKER_PASSWORD"]
         for name in ("worker", "scheduler"):
             check = services[name]["healthcheck"]["test"][2:]
             assert rig.command(*check).returncode == 1
@@ -146,5 +155,9 @@ def test_workers_with_no_folder_in_common_share_a_bucket(rig, bucket, cli, warm,
     assert len(list(tmp_path.glob("out/*/*.kiln"))) == 3
     assert cli("submit", manifest, "--json").json["counts"]["cached"] == 3
     assert cli("cache", "gc", "--max-size", "0", "--json").json["removed_objects"] == 0
-    assert cli("cache", "gc", "--max-size", "0", "--min-age", "0").status == 0
+    everything = "cache", "gc", "--max-size", "0", "--min-age", "0"
+    until(lambda: cli(*everything, "--json").json["recent_bytes"] == 0)
+    shutil.rmtree(rig.folder / "submitter")
+    assert cli("fetch", status["batch"], "-o", tmp_path / "again").status == 0
+    assert cli(*everything, "--keep-batches", "0").status == 0
     assert cli("cache", "stats", "--json").json["objects"] == 0

@@ -1,13 +1,36 @@
 """Batches on a machine that has no farm: with a private Redis, and with no Redis at all."""
 
+import json
 import os
+import shutil
 import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
 
-from benchmarks.farm_rig import GRAPHKILN, Rig, blocking_options, crashing_options, family, until
+from benchmarks.farm_rig import (
+    GRAPHKILN,
+    Rig,
+    blocking_options,
+    crashing_options,
+    family,
+    until,
+    write_model,
+)
+from graphkiln.store import open_store
+from graphkiln.tasks.durability import sync_policy
 from graphkiln.workers.farm import open_farm
+
+SETPRIV = shutil.which("setpriv")
+AS_ON_MACOS = """
+import billiard.context as billiard
+billiard._default_context._default_context = billiard._concrete_contexts["spawn"]
+"""
 
 
 @pytest.fixture(params=["private", "serverless"])
@@ -68,3 +91,53 @@ def test_two_submits_work_at_once_and_a_killed_one_does_not_hang(machine, cli, t
     submit.kill()
     until(lambda: not survivors(processes), 30)
     assert cli("wait", batch, "--json").json["state"] == "cancelled"
+
+
+@pytest.mark.skipif(os.geteuid() != 0 or not SETPRIV, reason="needs root, to be two users")
+def test_two_users_share_a_store(machine, warm):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for place in (folder, store := folder / "store"):
+            place.mkdir(exist_ok=True)
+            place.chmod(0o777)
+        (folder / "batch.yaml").write_text(f"models: [{write_model(folder / 'm.onnx', 0)}]")
+        for file in open_store(str(warm)).files.list(""):
+            open_store(str(store)).files.write(file.name, (warm / "v1" / file.name).read_bytes())
+
+        def run(user, *arguments):
+            variables = {**os.environ, "GRAPHKILN_STORE": str(store), "HOME": name}
+            # The one right that they keep is to read this Python, which may be in root's home.
+            become = f"{SETPRIV} --reuid {user} --regid {user} --clear-groups"
+            become += " --inh-caps +dac_read_search --ambient-caps +dac_read_search"
+            command = [*become.split(), *GRAPHKILN, *arguments, "--json"]
+            return subprocess.run(command, cwd=name, env=variables, capture_output=True)
+
+        for user, cached in ((60001, 0), (60002, 1)):
+            done = run(user, "submit", "batch.yaml", "--wait")
+            assert done.returncode == 0, done.stderr
+            assert json.loads(done.stdout)["counts"]["cached"] == cached
+        assert len(json.loads(run(60001, "batches").stdout)["batches"]) == 1
+
+
+def test_the_private_redis_syncs_before_it_answers(rig):
+    os.environ["GRAPHKILN_BROKER"] = ""
+    with open_farm() as farm:
+        assert sync_policy(farm.records.redis) == "always"
+
+
+def test_a_batch_runs_where_the_pool_is_spawned(rig, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(AS_ON_MACOS)
+    rig.settings["PYTHONPATH"] = os.pathsep.join([str(tmp_path), *sys.path])
+    rig.settings["GRAPHKILN_BROKER"] = ""
+    options = blocking_options(tmp_path / "gate")
+    submit = rig.start(*GRAPHKILN, "submit", str(rig.manifest([{"path": 0, "options": options}])))
+
+    def spawned():
+        with suppress(psutil.Error):
+            return any("--billiard-fork" in one.cmdline() for one in family(submit.pid))
+
+    until(spawned)
+    processes = family(submit.pid)
+    (tmp_path / "gate").unlink()
+    assert submit.wait(60) == 0, rig.log()
+    until(lambda: not survivors(processes), 30)

@@ -4,15 +4,17 @@ import os
 import shutil
 import signal
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
 import graphkiln
 from benchmarks.farm_faults import fault_run
-from benchmarks.farm_rig import blocking_options, family, until, warm_store
+from benchmarks.farm_rig import blocking_options, family, signal_family, until, warm_store
+from graphkiln.dashboard.app import create_app
 from graphkiln.pipeline.codegen.targets import TARGETS
+from graphkiln.tasks.broker import PREFIX
+from graphkiln.workers.farm import open_farm
 
 OLD_CPU = """
 from graphkiln.runtime import cpu
@@ -38,13 +40,17 @@ def test_a_short_fault_run_loses_nothing(tmp_path, warm):
     assert done.total() >= 5
 
 
-def test_a_long_stage_runs_once_through_a_restart_of_redis_and_a_drain(rig):
+def test_a_long_stage_runs_once_through_a_slow_restart_of_redis_and_a_drain(rig):
     worker = rig.start_worker()
     batch = submit_blocked(rig, count=2)
+    redis = rig.ledger.redis
+    redis.bgrewriteaof()
+    until(lambda: not redis.info()["aof_rewrite_in_progress"])
+    microseconds_a_key = 12_000_000 // redis.dbsize()  # The load outlasts the lease.
+    redis.config_set("appendonly", "no")  # Or every command since would take as long as a key.
     rig.redis.kill()
-    time.sleep(1)
-    rig.redis.start()
-    time.sleep(12)  # Past the lease that it had.
+    rig.redis.start("--key-load-delay", str(microseconds_a_key))
+    until(lambda: rig.entry(worker) and not redis.exists(f"{PREFIX}grace"))
     processes = family(worker.pid)
     worker.terminate()
     until(lambda: rig.entry(worker).draining)
@@ -54,6 +60,33 @@ def test_a_long_stage_runs_once_through_a_restart_of_redis_and_a_drain(rig):
     assert (first.state, first.attempts, second.state) == ("succeeded", 1, "queued")
     assert rig.entry(worker) is None
     until(lambda: not any(p.is_running() and p.status() != "zombie" for p in processes), 10)
+
+
+def test_the_job_of_the_only_worker_is_seen_to_wait_once_its_lease_is_out(rig, cli):
+    worker = rig.start_worker()
+    batch = submit_blocked(rig)
+    signal_family(worker.pid, signal.SIGKILL)
+    until(lambda: "No worker is running" in str(batch.status()["jobs"][0]["waiting"]), pause=0.3)
+    assert batch.status()["counts"]["running"] == 0
+    assert "No worker is running" in cli("status", batch.id).out
+    with open_farm() as farm:
+        assert "No worker is running" in farm.overview(batch.id)["waiting"][0]
+        metrics = create_app(farm, None).test_client().get("/metrics").text
+    assert 'graphkiln_jobs{state="running"} 0.0' in metrics
+    assert 'graphkiln_queue_depth{stage="verify"} 1.0' in metrics
+
+
+def test_a_name_stays_text_in_the_log(rig):
+    rig.start_worker()
+    hostile = "a\x1b[2J\n2026-01-01 INFO forged\r\u2028"
+    models = [
+        {"path": 0, "name": hostile},
+        {"path": 1, "name": f"b{hostile}", "dims": {hostile: 1}},
+    ]
+    assert graphkiln.submit(rig.manifest(models)).wait()["counts"]["failed"] == 1
+    lines = [line for line in rig.log().splitlines() if "forged" in line]
+    assert len(lines) == 2
+    assert all(line.isprintable() and "a\\x1b[2J\\n2026" in line for line in lines)
 
 
 def test_a_worker_told_to_quit_hands_its_job_back_at_once(rig):
@@ -108,15 +141,3 @@ def test_autoscaling_follows_the_queue(rig):
     (rig.folder / "gate").unlink()
     assert batch.wait()["state"] == "succeeded"
     until(lambda: rig.entry(worker).slots == 0, pause=0.5)
-
-
-def test_doctor_finds_unsafe_settings_and_an_absent_broker(rig, cli):
-    rig.ledger.redis.config_set("maxmemory-policy", "allkeys-lru")
-    rig.ledger.redis.config_set("appendonly", "no")
-    reply = cli("doctor")
-    assert reply.status == 1
-    assert all(words in reply.out for words in ("allkeys-lru", "appendonly", "no password"))
-    rig.redis.kill()
-    os.environ["GRAPHKILN_BROKER"] = rig.redis.url.replace("//", "//:hush@")
-    for reply in (cli("doctor"), cli("status", "--json"), cli("submit", rig.manifest([0]))):
-        assert reply.status == 3 and "hush" not in reply.out + reply.err
