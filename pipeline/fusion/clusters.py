@@ -96,7 +96,11 @@ def _with_boundary(members: Sequence[Node]) -> Graph:
 def _function(members: Sequence[Node], framework: Framework, store: Store) -> Node:
     function = _with_boundary(members)
     data = Weight.of(np.frombuffer(framework.serialise(function), np.uint8), store)
-    origins = {v: f"{m.sources[0]}:{n}" for m in members for n, v in enumerate(m.outputs) if v}
+    origins = {
+        value: f"{(member.sources or [member.name])[0]}:{n}"  # Inserted Casts have no source.
+        for member in members
+        for n, value in enumerate(member.outputs)
+    }
     marks = {"origins": tuple(origins[v] for v in function.outputs), **framework.marks(function)}
     attributes = {"function": data, "marks": marks}
     name = members[0].name

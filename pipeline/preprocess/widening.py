@@ -16,9 +16,11 @@ from graphkiln.pipeline.preprocess.inference import Lowered, try_lowering
 _HALVES = (FLOAT16, BFLOAT16)
 _OPSET = 13  # The first whose Cast takes bfloat16.
 
-# These ask about the narrow value or its type, and ONNX Runtime rounds for them too.
-_READS_ROUNDED = frozenset(
-    ["BitCast", "IsInf", "QuantizeLinear", "RandomNormalLike", "RandomUniformLike"]
+# ONNX Runtime rounds for these too. The first ask about the narrow value or its type, and the
+# others make weights, which would take twice the room.
+_STAY_NARROW = (
+    *("BitCast", "IsInf", "QuantizeLinear", "RandomNormalLike", "RandomUniformLike"),
+    *("DequantizeLinear", "GatherBlockQuantized"),
 )
 
 
@@ -36,9 +38,9 @@ class Widening:
                 self._unrounded[node.output] = node.input(0)
             return None
         halves = [value for value in node.inputs if value and value.dtype in _HALVES]
-        if not halves or node.op in _READS_ROUNDED or not (lowered := _lowered(node)):
+        if not halves or node.op in _STAY_NARROW or not (lowered := _lowered(node)):
             return None
-        types = [result and result.dtype for result in lowered.outputs]
+        types = [result.dtype if result else None for result in lowered.outputs]
         if not node.domain and node.op in ("Cast", "CastLike"):
             return self._conversion(node, types[0])
         rounds = _computes(lowered) and any(dtype in _HALVES for dtype in types)

@@ -94,6 +94,30 @@ def test_weights_stay_narrow_and_kernels_fuse():
     assert "gemm" in kernels(gear)
 
 
+def test_a_loop_rounds_its_state_and_nothing_within_an_iteration():
+    text = """g (float16[4] x) => (float16[4] y) {
+        y = Loop(trips, , x) <body = b (int64 i, bool on, float16[4] h) => (bool go, float16[4] r) {
+            go = Identity(on)  s = Mul(h, x)  t = Add(s, h)  r = Sqrt(t) }> }"""
+    check(parse(text, trips=np.array(5)), {"x": HALF([400, 0.3, 7, 900])}, tolerance=0)
+
+
+def test_dequantised_weights_are_rounded_as_in_onnx_runtime():
+    text = """g (float16[64,64] x) => (float16[64,64] y) {
+        w = DequantizeLinear(codes, step)  p = MatMul(x, w)  y = Sin(p) }"""
+    model = parse(text, codes=(40 * normal(64, 64)).astype(np.int8), step=HALF(1.37))
+    check(model, {"x": np.eye(64, dtype=HALF)}, tolerance=TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    "options", [{"pin": {"Mul_0": "framework"}}, {"exclude_engines": "native"}]
+)
+def test_float32_is_kept_whichever_engine_runs_a_node(options):
+    model = parse(RMS_NORM.format("float16"), 17)
+    model.graph.node[0].name = "Mul_0"
+    feeds = {"x": with_outliers(HALF)}
+    check(model, feeds, tolerance=TOLERANCE, fallback=True, options=options)
+
+
 def test_a_framework_gets_the_types_of_the_source():
     text = """g (float16[4] x) => (string[4] words, float16[4] y) {
         s = Mul(x, x)  words = Cast<to=8>(s)  y = Sqrt(s) }"""
