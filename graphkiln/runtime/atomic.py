@@ -1,5 +1,6 @@
 """The one writer of outputs. Its files appear whole and together, or not at all."""
 
+import ctypes
 import errno
 import os
 import stat
@@ -10,10 +11,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from .interrupts import cleaning_up_on_termination
+from .native import libc
 
 ANY_MODE = 0o666
 
 _MOST_UNNAMED = 32  # Each holds a descriptor open.
+_WRITEBACK_BYTES = 16 << 20
+_SYNC_FILE_RANGE_WRITE = 2
 
 Chunks = Iterable[bytes | memoryview]
 
@@ -108,7 +112,11 @@ class _Draft:
         if old:
             _keep_owners(descriptor, old)
         with open(descriptor, "wb", closefd=False) as file:
-            file.writelines(chunks)
+            unsent = 0
+            for chunk in chunks:
+                if (unsent := unsent + file.write(chunk)) >= _WRITEBACK_BYTES:
+                    _start_writeback(descriptor)
+                    unsent = 0
         os.fsync(descriptor)
 
     def finish(self) -> None:
@@ -142,6 +150,13 @@ class _Draft:
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
             os.close(descriptor)
+
+
+def _start_writeback(descriptor: int) -> None:
+    """Let the disk work while the rest is written, so that the final sync has little left to do."""
+    if hasattr(libc(), "sync_file_range"):
+        whole_file = ctypes.c_int64(0), ctypes.c_int64(0)
+        libc().sync_file_range(descriptor, *whole_file, _SYNC_FILE_RANGE_WRITE)
 
 
 def _keep_owners(descriptor: int, old: os.stat_result) -> None:

@@ -84,7 +84,7 @@ class Weights:
     def as_file(self, summary: Summary) -> Iterator[bytes | memoryview]:
         """Yield the bytes of a file of weights."""
         yield summary.signature.ljust(WEIGHTS_OFFSET, b"\0")
-        yield from map(memoryview, self.chunks())
+        yield from (memoryview(chunk) for chunk in self.chunks())
 
 
 def check_weights(path: FilePath) -> None:

@@ -95,3 +95,21 @@ def test_ctrl_c_ends_a_command(tmp_path, arguments):
             process.kill()
         process.stderr.close()
     assert not (tmp_path / "new.kiln").exists()
+
+
+def test_ctrl_c_ends_a_loop_that_runs_in_tensorflow():
+    harness = pytest.importorskip("tests.tensorflow_harness")
+    tf = harness.tf
+
+    def repeat(turns, x):
+        start = [tf.constant(0, tf.int64), x]
+        _, y = tf.while_loop(lambda n, _: n < turns, lambda n, v: (n + 1, tf.cos(v)), start)
+        return {"y": y}
+
+    graph = harness.freeze(repeat, *(harness.spec(value, name) for name, value in feeds(1).items()))
+    options = {"outputs": ["out_y"], "pin": {"while": "framework"}}
+    with harness.build(graph, fallback=True, options=options) as model:
+        assert model.description.functions
+        with pytest.raises(KeyboardInterrupt), signalled(signal.SIGINT):
+            model.run(feeds(FOREVER))
+        np.testing.assert_allclose(model.run(feeds(1))["out_y:0"], 1)

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from ..description import FrameworkFunction
 from ..errors import ModelError
+from ..interrupts import interruptibly
 from . import CALL_NODE, FILE_CONTENT, SETUP_NODE
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Errors come back as exceptions.
@@ -26,6 +27,8 @@ from tensorflow.python.saved_model import loader_impl
 
 __all__ = ["Session", "tf"]
 
+_LOOPS = frozenset(["While", "StatelessWhile", "NextIteration"])
+
 
 class Session:
     def __init__(self, function: FrameworkFunction, graph: bytes, threads: int) -> None:
@@ -36,30 +39,40 @@ class Session:
                 f"{', '.join(missing)}.",
                 hint="Install the release of TensorFlow that the compiler had, or a later one.",
             )
-        definition = tf.compat.v1.GraphDef.FromString(graph)
-        self._write_files(definition)
-        self._session = open_session(threads, optimise=False)
-        with self._session.graph.as_default():
-            tf.graph_util.import_graph_def(definition, name="")
-        self._session.run([n.name for n in definition.node if n.name.startswith(SETUP_NODE)])
-        self._inputs = [port.name for port in function.inputs]
-        self._call = self._session.make_callable(
-            [f"{CALL_NODE}:{n}" for n in range(len(function.outputs))],
-            [f"input_{n}:0" for n in range(len(function.inputs))],
-        )
-        self._aborts = function.aborts
+        self._function, self._graph, self._threads = function, graph, threads
+        self._has_loops = not _LOOPS.isdisjoint(function.op_types)
         self._failure = ""
+        self._open()
 
     def run(self, inputs: Mapping[str, Any]) -> Sequence[Any]:
         if self._failure:
             raise RuntimeError(f"an earlier run was aborted, so load it again ({self._failure})")
+        call = partial(self._call, *(inputs[port.name] for port in self._function.inputs))
         try:
-            results = self._call(*(inputs[name] for name in self._inputs))
+            results = interruptibly(call, stop=self._restart) if self._has_loops else call()
         except tf.errors.OpError as error:
             # Where an iterator stands after a failure is not defined.
-            self._failure = gist(error) if self._aborts else ""
+            self._failure = gist(error) if self._function.aborts else ""
             raise RuntimeError(gist(error)) from None
         return [as_array(result) for result in results]
+
+    def _open(self) -> None:
+        definition = tf.compat.v1.GraphDef.FromString(self._graph)
+        self._write_files(definition)
+        self._session = session = open_session(self._threads, optimise=False)
+        with session.graph.as_default():
+            tf.graph_util.import_graph_def(definition, name="")
+        session.run([n.name for n in definition.node if n.name.startswith(SETUP_NODE)])
+        self._call = session.make_callable(
+            [f"{CALL_NODE}:{n}" for n in range(len(self._function.outputs))],
+            [f"input_{n}:0" for n in range(len(self._function.inputs))],
+        )
+
+    def _restart(self) -> None:
+        """TensorFlow can cancel only all of a session's runs, by closing it. Its state is lost."""
+        self._session.close()
+        self._failure = "it was interrupted" if self._function.aborts else ""
+        self._open()
 
     def _write_files(self, definition: Any) -> None:
         """Put each asset in a file, whose name then takes its place."""
