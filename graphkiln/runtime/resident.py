@@ -3,9 +3,10 @@
 import ctypes
 import hashlib
 import mmap
+import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from .weights import Weights, open_weights
 
 _HUGE_PAGE = 2 << 20
 _MOST_READERS = 8  # Enough to use up the memory's bandwidth.
+_BLOCKS_WORTH_A_READER = 4
 
 
 class ResidentWeights:
@@ -28,15 +30,8 @@ class ResidentWeights:
         """`digests` are SHA-256s, one of which the whole file must have."""
         with open_weights(container) as weights:
             self.address = self._map(weights) if mapped else self._allocate(weights)
-            data = view(self.address, [weights.size], np.dtype(np.uint8)).data
-
-            def take_block(start: int) -> int:
-                block = data[start : start + BLOCK_BYTES]
-                if not mapped:
-                    weights.read_into(block, start)
-                return hash_block(block)
-
-            hashes = _in_parallel(take_block, range(0, weights.size, BLOCK_BYTES))
+            hashes = self._take_blocks(weights, read=not mapped)
+        data = self._view(0, weights.size)
         native.libc().mprotect(*_span(self.address, weights.size), mmap.PROT_READ)
         if digests is not None:
             container.check_digest(digests, b"" if weights.sha256 else data)
@@ -44,6 +39,23 @@ class ResidentWeights:
         # XXH64 finds accidents but not forgeries, which a caller who gives a digest has in mind.
         if weights.sha256 and (digests is not None or not weights.checksum):
             weights.compare(hashlib.sha256(data).digest(), weights.sha256)
+
+    def _take_blocks(self, weights: Weights, read: bool) -> list[int]:
+        """Return the blocks' hashes, having read each just before if it is not there yet."""
+        hashes = [0] * -(-weights.size // BLOCK_BYTES)
+
+        def take(number: int) -> None:
+            start = number * BLOCK_BYTES
+            block = self._view(start, min(BLOCK_BYTES, weights.size - start))
+            if read:
+                weights.read_into(block, start)
+            hashes[number] = hash_block(block)
+
+        _in_parallel(take, len(hashes))
+        return hashes
+
+    def _view(self, start: int, size: int) -> memoryview:
+        return view(self.address + start, [size], np.dtype(np.uint8)).data
 
     def _map(self, weights: Weights) -> int:
         with _explaining("mapped into memory", weights):
@@ -82,11 +94,24 @@ def _explaining(action: str, weights: Weights) -> Iterator[None]:
         ) from None
 
 
-def _in_parallel(work: Callable[[int], int], items: Sequence[int]) -> list[int]:
-    threads = min(usable_cores(), _MOST_READERS, len(items) // _MOST_READERS)
-    if threads < 2:
-        return [*map(work, items)]
-    from concurrent.futures import ThreadPoolExecutor  # Its import outlasts a small model's load.
+def _in_parallel(work: Callable[[int], None], count: int) -> None:
+    """An executor would refuse to work once the main thread has ended, as a server's may."""
+    numbers, errors = iter(range(count)), list[BaseException]()
 
-    with ThreadPoolExecutor(threads) as pool:
-        return [*pool.map(work, items)]
+    def drain() -> None:
+        try:
+            while not errors and (number := next(numbers, None)) is not None:
+                work(number)
+        except BaseException as error:
+            errors.append(error)
+
+    helpers = []
+    with suppress(RuntimeError):  # At the limit on threads, fewer do the work.
+        for _ in range(min(usable_cores(), _MOST_READERS, count // _BLOCKS_WORTH_A_READER) - 1):
+            (helper := threading.Thread(target=drain)).start()
+            helpers.append(helper)
+    drain()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors.pop(0)
