@@ -34,24 +34,32 @@ def test_shape_arithmetic_on_free_dimensions_stays_symbolic_and_costs_no_task():
     assert kernels(gear) == ["loop(Tanh)"]
 
 
-def test_a_size_after_an_unpadded_window_keeps_its_form():
+@pytest.mark.parametrize(
+    ("window", "size"),
+    [
+        ("Conv <strides = [5]> (x, filters)", "floordiv(T, 5) - 1"),
+        ("MaxPool <kernel_shape = [2], strides = [2]> (x)", "max(1, floordiv(T, 2))"),
+    ],
+)
+def test_a_size_after_an_unpadded_window_keeps_its_form(window, size):
     model = parse(
-        """g (float[N,2,T] x) => (float[N,2,?] y) {
-            pooled = MaxPool <kernel_shape = [10], strides = [5]> (x)
+        f"""g (float[N,2,T] x) => (float[N,2,?] y) {{
+            pooled = {window}
             shape = Shape (pooled)
             rows = Reshape (pooled, flat)
             back = Reshape (rows, shape)
             whole = Slice (back, zero, endless, two)
             wide = Expand (whole, shape)
             y = Add (wide, pooled)
-        }""",
+        }}""",
+        filters=normal(2, 2, 10),
         flat=[0, 1, -1],
         zero=[0],
         endless=[2**63 - 1],
         two=[2],
     )
     gear = check(model, random_feeds(model, N=2, T=10), random_feeds(model, N=1, T=333))
-    assert gear.outputs[0].shape == ("N", 2, "floordiv(T, 5) - 1")
+    assert gear.outputs[0].shape == ("N", 2, size)
 
 
 def test_no_ops_repeated_work_and_dead_nodes_go():
