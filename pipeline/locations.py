@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from graphkiln.runtime.errors import ModelError
-from graphkiln.store.urls import WEB_SCHEMES, Url
+from graphkiln.store.urls import WEB_SCHEMES, Url, redact
 from graphkiln.store.urls import is_url as is_url
 
 _LATIN_1 = {0xDC00 + byte: byte for byte in range(0x80, 0x100)}
@@ -19,7 +19,7 @@ def local(location: str) -> Path:
 
 def shown(location: str) -> str:
     """Return a location fit for messages and records: as text, and without a URL's secrets."""
-    return as_text(Url.parse(location).shown if is_url(location) else location)
+    return as_text(Url.parse(location).shown if is_url(location) else redact(location))
 
 
 def as_text(name: str) -> str:

@@ -120,6 +120,8 @@ def _explain(details: ErrorDetails) -> tuple[str, str]:
             return f"{key} should be keys with values, not {given}.", "" if place else example
         case "too_short" | "string_too_short":
             return f"{key} is empty.", "Give it a value."
+        case _ if details["input"] is None:
+            return f"{key} is empty.", "Give it a value, or leave it out."
     problem = details["msg"].partition(", unable")[0]
     return f"{key}: {problem.replace('Input', quoted(details['input']), 1)}.", ""
 

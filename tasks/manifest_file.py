@@ -111,6 +111,8 @@ class ManifestFile:
             hint = "Indent with spaces, and put quotes around text that holds : or starts with *."
             if pasted := _line_of_no_break_space(text):
                 hint = f"Line {pasted} has a no-break space (U+00A0). Retype it as a plain one."
+            elif text.lstrip().startswith(b"```"):
+                hint = "Remove the lines of ``` around it."
         except yaml.reader.ReaderError as error:
             line = text.count(b"\n", 0, error.position) + 1
             message = f"The text is not UTF-8 or UTF-16: {error.reason}."
@@ -126,7 +128,7 @@ class ManifestFile:
             kind = node.tag.removeprefix(_TAG)
             # YAML 1.1 reads 010 as eight, 0x3 as three, 1:30 as ninety and a model `no` as false.
             odd = kind == "int" and not re.fullmatch(r"[-+]?(0|[1-9][0-9_]{0,30})", node.value)
-            odd = odd or re.fullmatch(r"[1-9][0-9]{0,2}\.000", node.value)  # One, or a thousand.
+            odd |= bool(re.fullmatch(r"[1-9][0-9]{0,2}\.000", node.value))  # One, or a thousand.
             if odd or kind in ("timestamp", "value") or (is_text and kind not in ("merge", "null")):
                 node.tag = f"{_TAG}str"
             return 1 + len(node.value) // _CHARACTERS_PER_VALUE

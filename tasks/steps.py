@@ -10,6 +10,7 @@ from graphkiln.pipeline import stages
 from graphkiln.pipeline.verify.verdict import Verdict
 from graphkiln.runtime.errors import GraphKilnError, UnreachableError
 from graphkiln.store import DamagedError, Key, Store
+from graphkiln.tasks import retention
 from graphkiln.tasks.jobs import STAGE_NAMES, Failure, Spec
 
 _TRIES = {"crash": 3, "store": 4, "damage": 3}
@@ -41,7 +42,10 @@ def request_of(spec: Spec) -> stages.Request:
 def take_step(stage: int, spec: Spec, previous: Key, store: Store) -> Step | Failure:
     name = STAGE_NAMES[stage]
     try:
-        return _take_step(stage, spec, previous, store.restricted(spec.mode))
+        step = _take_step(stage, spec, previous, store.restricted(spec.mode))
+        if step.last:
+            retention.secure_model(step.changes.get("output", previous), store)
+        return step
     except DamagedError as error:
         return Failure(name, error.message, error.hint, "damage")
     except UnreachableError as error:

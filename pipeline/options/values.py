@@ -114,6 +114,8 @@ def read_pairs(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = _json(value)
     elif isinstance(value, str):
+        if "://" in value:  # Split at its colons, a URL's secrets could no longer be told apart.
+            raise ValueError("a URL cannot be written as NAME:VALUE, so give a mapping or JSON")
         pairs = [item.rpartition(":") for item in re.split("[,;]", value) if item.strip()]
         if not all(name.strip() for name, _, _ in pairs):
             raise ValueError(f"{value!r} is not of the form NAME:VALUE,NAME:VALUE")

@@ -49,8 +49,9 @@ class DiskFile(File):
         return DiskFile(locations.beside(self._location, relative))
 
     def has_changed(self, has_company: bool) -> bool:
-        if has_company and self._state:
-            time.sleep(max(0, _BETWEEN_FILES_SECONDS - self._state.age))
+        # An exporter may have removed the file, and be about to write it anew.
+        if has_company and (state := self._state or _state_of(self._place.parent)):
+            time.sleep(max(0, _BETWEEN_FILES_SECONDS - state.age))
         return not self._was_at_rest or _state_of(self._place) != self._state
 
     def _chunks(self) -> Iterator[bytes]:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from http.client import responses
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
@@ -62,35 +61,33 @@ class HubFile(RemoteFile):
         uri = hub.parse_hf_uri(self.shown)
         if not uri.path_in_repo:
             raise ValueError("the form is hf://OWNER/NAME/FILE or hf://OWNER/NAME@REVISION/FILE")
-        file = {"repo_id": uri.id, "filename": uri.path_in_repo, "repo_type": uri.type}
-        branch = uri.type, uri.id, uri.revision or "main"
-        is_new = branch not in self._commits
-        if is_new:  # Of two threads that ask at once, the first one wins.
-            self._commits.setdefault(branch, self._find_commit(file, branch[-1]))
-        self.revision = self._commits[branch]
-        path = Path(hub.hf_hub_download(**file, revision=self.revision, token=self._url.token))
-        if is_new and branch[-1] != self.revision:
-            _note_branch(*branch, self.revision)
-        return path
+        branch = uri.revision or "main"
+        if is_new := (uri.type, uri.id, branch) not in self._commits:
+            # Of two threads that ask at once, the first one wins.
+            self._commits.setdefault((uri.type, uri.id, branch), self._find_commit(uri, branch))
+        commit = self.revision = self._commits[uri.type, uri.id, branch]
+        path = hub.hf_hub_download(
+            uri.id, uri.path_in_repo, repo_type=uri.type, revision=commit, token=self._url.token
+        )
+        if is_new and branch != commit:
+            _note_branch(uri, branch, commit)
+        return Path(path)
 
-    def _find_commit(self, file: dict[str, Any], revision: str) -> str:
-        if constants.is_offline_mode() or REGEX_COMMIT_HASH.fullmatch(revision):
+    def _find_commit(self, uri: hub.HfUri, branch: str) -> str:
+        if constants.is_offline_mode() or REGEX_COMMIT_HASH.fullmatch(branch):
             known = hub.HfApi().resolve_revision(
-                file["repo_id"],
-                repo_type=file["repo_type"],
-                revision=revision,
-                local_files_only=True,
+                uri.id, repo_type=uri.type, revision=branch, local_files_only=True
             )
             return known.resolved
-        address = hub.hf_hub_url(**file, revision=revision)
+        address = hub.hf_hub_url(uri.id, uri.path_in_repo, repo_type=uri.type, revision=branch)
         commit = patiently(lambda: hub.get_hf_file_metadata(address, self._url.token)).commit_hash
         if commit is None:
             raise ValueError("the server named no commit, so it is not a Hub (see HF_ENDPOINT)")
         return commit
 
 
-def _note_branch(kind: str, repository: str, branch: str, commit: str) -> None:
+def _note_branch(uri: hub.HfUri, branch: str, commit: str) -> None:
     """Do for HF_HUB_OFFLINE what the client does only when it is asked for a branch."""
-    folder = repo_folder_name(repo_id=repository, repo_type=kind)
+    folder = repo_folder_name(repo_id=uri.id, repo_type=uri.type)
     with suppress(OSError):
         replace_file(Path(constants.HF_HUB_CACHE, folder, "refs", branch), [commit.encode()])

@@ -129,7 +129,7 @@ def _version_of(response: HTTPResponse) -> tuple[Any, ...] | None:
     if modified is None:
         return (tag, size) if tag else None
     with suppress(ValueError, TypeError):
-        age = parsedate_to_datetime(response.getheader("Date")) - parsedate_to_datetime(modified)
-        if age.total_seconds() > 1:
+        now = parsedate_to_datetime(response.getheader("Date", ""))
+        if (now - parsedate_to_datetime(modified)).total_seconds() > 1:
             return tag, modified, size
     return None

@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphkiln.runtime.errors import RequestError
-from graphkiln.tasks.file_names import path_part
+from graphkiln.tasks.file_names import file_of, path_part
 from graphkiln.tasks.manifest import expand_manifest
 from graphkiln.tasks.manifest_file import ManifestError
 from graphkiln.tasks.manifest_schema import Manifest
@@ -131,6 +132,8 @@ def test_all_faults_are_listed_with_their_lines(expand):
         ("", "'models' is missing"),
         ("- a.onnx", "should be keys with values"),
         ("models: []", "models is empty"),
+        ("models: {path: a.onnx, name: }", "name is empty"),
+        ("```yaml\nmodels: a.onnx\n```", "Remove the lines of ```"),
         ("models:\n\t- a.onnx", "Indent with spaces"),
         ("models: [*.onnx]", "put quotes around"),
         ("models: [{name: a}]", "'path' is missing"),
@@ -212,3 +215,61 @@ def test_a_pasted_no_break_space_is_named(expand, encoding):
 
 def test_spaces_around_a_name_do_not_reach_its_folder(expand):
     assert expand('models: [{path: other.onnx, name: " café "}]')[0].model == "café"
+
+
+def test_names_that_are_not_utf8_stay_apart(expand, tmp_path):
+    for name in (b"caf\xe9.onnx", b"caf\xe8.onnx"):
+        (tmp_path / "a [folder]" / os.fsdecode(name)).touch()
+    assert [file_of(spec) for spec in expand("models: caf*.onnx")] == [
+        "cafè/default-fp32-host.kiln",
+        "café/default-fp32-host.kiln",
+    ]
+    assert expand("models: https://a.example/caf%E9.onnx")[0].model == "café"
+    (tmp_path / "a [folder]/cafe\N{COMBINING ACUTE ACCENT}.onnx").touch()
+    assert "Two models are named" in faults_of(expand, "models: caf*.onnx")[0][1]
+
+
+def test_a_whole_number_may_be_typed_with_a_point(expand):
+    settings = "models: {{path: other.onnx, dims: {{n: {0}, m: [1, '{0}']}}, shapes: {{x: [{0}]}}}}"
+    assert expand(settings.format("2.0")) == expand(settings.format("2"))
+    for unclear in ("2.5", "2.000"):
+        assert "is not a size" in faults_of(expand, settings.format(unclear))[0][1]
+
+
+PROFILES = ", ".join(f"p{number}: {{}}" for number in range(1000))
+NAMES = ", ".join(f"m{number}" for number in range(1001))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (f"defaults: {{profiles: {{{PROFILES}}}}}\nmodels: [{NAMES}]", "1,000,000 jobs"),
+        (f"models: [&m {{path: a, profiles: {{{PROFILES}}}}}{', *m' * 1000}]", "1,000,000 jobs"),
+        (f"defaults: {{targets: [{NAMES}]}}\nmodels: [{NAMES}]", "1,000,000 jobs"),
+        (f"models: [&long {'x' * 60_000}{', *long' * 10_000}]", "aliases"),
+        (f"defaults: {{options: {{dump: {'x' * 10**6}}}}}\nmodels: [{NAMES}]", "1 GB"),
+    ],
+    ids=["profiles", "aliased-profiles", "targets", "aliased-text", "long-default"],
+)
+def test_an_oversized_manifest_is_refused_before_any_job_is_made(expand, monkeypatch, text, cause):
+    monkeypatch.delattr("graphkiln.tasks.manifest.resolve_options")
+    assert cause in faults_of(expand, text)[0][1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "URL",
+        "models: {path: [URL]}",
+        "models: {path: a.onnx, URL: 1}",
+        "models: {path: a.onnx, verify: URL}",
+        "models: {path: a.onnx, options: {calibration: {x: URL}}}",
+        "models: {path: a.onnx, options: {calibration: URL}}",
+        "models: {path: a.onnx, options: {custom_op_libraries: [URL]}}",
+        "models: {path: a.onnx, ge: {global: {ge.compressionOptimizeConf: URL}}}",
+        "models: [URL, URL]",
+    ],
+)
+def test_a_misplaced_url_is_quoted_without_its_secrets(expand, text):
+    url = f"'https://me:hush{'/x' * 40}hush@a.example/a b.onnx?sig=hush'"
+    assert "hush" not in str(faults_of(expand, text.replace("URL", url)))
