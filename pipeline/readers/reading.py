@@ -1,6 +1,7 @@
 """Reading files until all that belong together have been read at one version."""
 
 import os
+import traceback
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -84,6 +85,8 @@ def read_together(
         except (UnreachableError, DamagedError):
             raise
         except Exception as error:  # Whatever a torn file does to its reader.
+            traceback.clear_frames(error.__traceback__)  # They hold files open, and their bytes.
+            error.__context__ = None
             return error
 
     changed: dict[_Part, File] = {}

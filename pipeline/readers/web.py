@@ -84,6 +84,7 @@ class WebFile(RemoteFile):
             try:
                 return self._get(place)
             except HTTPError as error:
+                error.close()
                 if error.code not in _NOT_THERE:
                     raise
                 refusals.append(error)

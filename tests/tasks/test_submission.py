@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
+import psutil
 import pytest
 
 from benchmarks.farm_rig import printing_options
@@ -95,6 +96,19 @@ def test_a_model_and_its_data_are_of_one_moment(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Store, "put_file", retrain_after_the_model_is_read)
     assert submit(path, data="data.npz") == submit(path, data="data.npz")
+
+
+def test_broken_files_are_not_kept_open(tmp_path):
+    for number in range(10):
+        (tmp_path / f"bad{number}.onnx").write_bytes(
+            [b"<html>", b"\x08\x08:\xff"][number % 2] * 10**5
+        )
+    (tmp_path / "batch.yaml").write_text("models: bad*.onnx")
+    counts = []
+    expansion, process = expand_manifest("batch.yaml"), psutil.Process()
+    jobs = prepare_jobs(expansion, open_store(), lambda *_: counts.append(process.num_fds()))
+    assert all(job.error for job in jobs)
+    assert counts[-1] <= counts[0]
 
 
 @pytest.mark.parametrize("named", ["set/a.bin", "set"])

@@ -12,6 +12,8 @@ import redis
 
 from benchmarks.farm_rig import GRAPHKILN, free_port, open_rig, until, warm_store
 from graphkiln.dashboard.app import create_app
+from graphkiln.pipeline.sources import capture
+from graphkiln.store import open_store
 from graphkiln.workers.farm import open_farm
 from tests.servers import Bucket, Hub, Site
 from tests.source_harness import version
@@ -155,6 +157,18 @@ def test_secrets_work_and_appear_nowhere(farm, servers, tmp_path):
     farm.stop()
     redis.Redis.from_url(farm.settings["GRAPHKILN_BROKER"]).save()
     assert_no_secret(texts, farm.folder)
+
+
+def test_a_stores_keys_may_be_in_its_url(cli, servers, tmp_path, monkeypatch):
+    site, _, bucket = servers
+    store = {"GRAPHKILN_STORE": f"s3://OURS:{MARKER}/{MARKER}@bucket/store"}
+    for name, value in {**bucket.environment, **store, "XDG_CACHE_HOME": str(tmp_path)}.items():
+        monkeypatch.setenv(name, value)
+    capture(f"http://{TOKEN}@{site.host}/my models/m.onnx", open_store())
+    stats = cli("cache", "stats", "--json")
+    assert stats.json["objects"] == 3
+    assert all("=OURS/" in call.login for call in bucket.calls)
+    assert MARKER not in f"{stats} {bucket.versions} {list(tmp_path.rglob('*'))}"
 
 
 @pytest.mark.parametrize(
