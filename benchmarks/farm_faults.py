@@ -1,50 +1,77 @@
-"""Run a batch while workers, stages and Redis are killed, and compare it with an untroubled run.
+"""Run batches while everything around them fails, and check every model that is delivered.
 
-python -m benchmarks.farm_faults [--jobs 400] [--faults 40] [--seed 1]
+python -m benchmarks.farm_faults [--jobs 1000] [--faults 100] [--seed 1]
 """
 
 import argparse
+import json
 import random
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+import onnxruntime
 import psutil
 import redis
 
+import graphkiln
 from benchmarks.farm_rig import (
+    GRAPHKILN,
+    Pair,
     Process,
     Rig,
     crashing_options,
     descendants,
-    open_rig,
+    open_replicated_rig,
+    perceptron,
     signal_family,
     until,
     warm_store,
 )
-from graphkiln.pipeline import stages
-from graphkiln.store import open_store
-from graphkiln.tasks.jobs import STAGE_NAMES, Job
-from graphkiln.tasks.manifest import expand_manifest
-from graphkiln.tasks.steps import request_of
-from graphkiln.tasks.submission import prepare_jobs
+from graphkiln.runtime.errors import UnreachableError
 
 WORKERS = 3
-FREEZE_SECONDS = 14  # Longer than a lease, so that the frozen worker wakes up fenced out.
+CLIENTS = 2
+JOBS_PER_BATCH = 100
 JOBS_PER_POISON = 80
+FREEZE_SECONDS = 14  # Longer than a lease, so that the frozen worker wakes up fenced out.
+SIZES = 8, 16, 4  # The same for all models, so that their C is compiled once.
+
+
+class Source:
+    """A model's file, and all that it has ever held."""
+
+    def __init__(self, folder: Path, number: int) -> None:
+        self.number, self.path = number, folder / f"m{number}.onnx"
+        self.is_poison = number % JOBS_PER_POISON == JOBS_PER_POISON // 8
+        self.versions: list[bytes] = []
+        self._lock = threading.Lock()
+        self.rewrite()
+
+    def rewrite(self) -> None:
+        """Save a new version in place: over the old bytes, or after emptying the file."""
+        with self._lock:
+            self.versions.append(perceptron([self.number, len(self.versions)], SIZES))
+            with self.path.open("wb" if len(self.versions) % 2 else "r+b") as file:
+                file.write(self.versions[-1])
 
 
 class Havoc:
-    """Keeps three workers running, as a container runtime would, and does them harm."""
+    """Keeps three workers running, as a container runtime would, and does the farm harm."""
 
-    def __init__(self, rig: Rig, seed: int) -> None:
-        self.rig, self.chance = rig, random.Random(seed)
+    def __init__(self, rig: Rig[Pair], sources: Sequence[Source], seed: int) -> None:
+        self.rig, self.sources, self.chance = rig, sources, random.Random(seed)
         self.workers = [rig.start_worker(wait=False) for _ in range(WORKERS)]
+        self.collectors: list[Process] = []
         self.frozen: dict[Process, float] = {}
         self.done: Counter[str] = Counter()
         self.kinds: list[Callable[[Process], object]] = []
@@ -55,7 +82,8 @@ class Havoc:
         """Do the next fault of a shuffled round, so that every kind has its turn."""
         if not self.kinds:
             self.kinds = [self.kill_worker, self.kill_engine, self.kill_pool, self.kill_stage]
-            self.kinds += [self.freeze, self.terminate, self.restart_redis]
+            self.kinds += [self.freeze, self.terminate, self.restart_redis, self.fail_over]
+            self.kinds += [self.collect, self.rewrite_sources]
             self.chance.shuffle(self.kinds)
         victims = [w for w in self.workers if w not in self.frozen and self._is_busy(w)]
         if victims:
@@ -93,9 +121,20 @@ class Havoc:
         worker.terminate()
 
     def restart_redis(self, worker: Process) -> None:
-        self.rig.redis.kill()
+        self.rig.redis.primary.kill()
         time.sleep(self.chance.uniform(0, 2))
-        self.rig.redis.start()
+        self.rig.redis.primary.start()
+
+    def fail_over(self, worker: Process) -> None:
+        self.rig.redis.fail_over()
+
+    def collect(self, worker: Process) -> None:
+        everything = "--max-size", "0", "--min-age", "0"
+        self.collectors.append(self.rig.start(*GRAPHKILN, "cache", "gc", *everything))
+
+    def rewrite_sources(self, worker: Process) -> None:
+        for source in self.chance.sample(self.sources, len(self.sources) // 10):
+            source.rewrite()
 
     def _is_busy(self, worker: Process) -> bool:
         with suppress(redis.RedisError):
@@ -106,67 +145,105 @@ class Havoc:
 
 def fault_run(folder: Path, jobs: int, faults: int, seed: int) -> tuple[Counter[str], list[str]]:
     """Return the faults that were done, and whatever the farm got wrong. It needs a warm store."""
-    with open_rig(folder) as rig:
-        poison = {"options": crashing_options(folder)}
-        bad = range(JOBS_PER_POISON // 8, jobs, JOBS_PER_POISON)
-        manifest = rig.manifest([{"path": n, **(poison if n in bad else {})} for n in range(jobs)])
-        expected = _untroubled(manifest, folder, bad)
-        havoc = Havoc(rig, seed)
-        batch = rig.run("submit", manifest)["batch"]
+    with ThreadPoolExecutor(CLIENTS) as clients, open_replicated_rig(folder) as rig:
+        (folder / "models").mkdir()
+        sources = [Source(folder / "models", number) for number in range(jobs)]
+        havoc, poison = Havoc(rig, sources, seed), crashing_options(folder)
+        shares = [sources[n : n + JOBS_PER_BATCH] for n in range(0, jobs, JOBS_PER_BATCH)]
+        runs = [clients.submit(_submit_and_fetch, rig, share, poison) for share in shares]
 
         def step() -> bool:
             havoc.tend()
-            summary = rig.ledger.summary(batch)
+            ended = sum(batch.ended for batch in rig.ledger.batches(jobs))
             # The faults are spread over the jobs, not over time, to suit a machine of any speed.
-            if havoc.done.total() < min(faults, faults * (summary.ended + 1) / (0.8 * jobs)):
+            if havoc.done.total() < min(faults, faults * (ended + 1) / (0.8 * jobs)):
                 havoc.strike()
-            return summary.finished is not None
+            return all(run.done() for run in runs)
 
-        until(step, seconds=300 + 5 * jobs)
-        wrong = [
-            f"{job.spec.label}: {complaint}"
-            for job in rig.ledger.jobs(batch)
-            if (complaint := _complaint(rig, batch, job, expected[job.index]))
-        ]
-        retries = {k: int(n) for k, n in rig.ledger.metrics().items() if k.startswith("retries")}
-        print(f"{rig.ledger.summary(batch).counts}\n{retries}")
+        until(step, seconds=300 + 5 * jobs, pause=0.1)
+        outputs = [run.result() for run in runs]
+        wrong = ["cache gc failed" for collector in havoc.collectors if collector.wait()]
+        for share, output in zip(shares, outputs, strict=True):
+            wrong += _complaints(rig, share, output)
+        totals = rig.ledger.metrics()
+        print({name: int(totals[name]) for name in totals if name.startswith(("jobs", "retries"))})
         return havoc.done, wrong
 
 
-def _untroubled(manifest: Path, folder: Path, bad: range) -> list[str | None]:
-    """Build each job in this process, in a store of its own."""
-    store = open_store(str(warm_store(folder / "reference", like=folder / "store")))
-    return [
-        None if job.index in bad else stages.run_request(request_of(job.spec), store).artefact
-        for job in prepare_jobs(expand_manifest(manifest), store)
-    ]
+def _submit_and_fetch(rig: Rig[Pair], share: Sequence[Source], poison: dict[str, Any]) -> Path:
+    """Be a user whose files change during the submit. Return the folder that was delivered."""
+    name = f"from{share[0].number}"
+    models = [{"path": str(one.path), "options": poison if one.is_poison else {}} for one in share]
+    manifest, submitted = rig.manifest(models, name), threading.Event()
+
+    def keep_rewriting() -> None:
+        chance = random.Random(name)
+        while not submitted.wait(0.01):
+            chance.choice(share[::10]).rewrite()
+
+    threading.Thread(target=keep_rewriting, daemon=True).start()
+    try:
+        batch = _command(rig, "submit", manifest)["batch"]
+    finally:
+        submitted.set()
+    _command(rig, "wait", batch, "-o", rig.folder / name)
+    return rig.folder / name
 
 
-def _complaint(rig: Rig, batch: str, job: Job, artefact: str | None) -> str | None:
-    events = rig.ledger.events(batch, job.index)
-    ends = [event.what for event in events if event.what in ("succeeded", "failed", "cancelled")]
-    commits = [event.stage for event in events if event.what in ("ran", "cached")]
-    if ends != ["succeeded" if artefact else "failed"]:
-        return f"it ended as {ends}: {job.error}"
-    if artefact is None:
-        return None if job.error and "Quarantined" in job.error.message else str(job.error)
-    if commits != list(STAGE_NAMES):
-        return f"its stages were committed as {commits}"
-    if job.artefact != artefact or not job.verified:
-        return "its artefact differs, or was not verified"
-    return None if open_store(rig.settings["GRAPHKILN_STORE"]).check(artefact) else "it is damaged"
+def _command(rig: Rig[Pair], *arguments: object) -> Any:
+    """Run a command, again if it happens to start or end while Redis is away."""
+    for _ in range(10):
+        done = rig.command(*arguments, "--json")
+        if done.returncode != UnreachableError.exit_status or "broker" not in done.stderr:
+            break
+    assert done.returncode in (0, 1) and '"batch"' in done.stdout, done.stderr
+    return json.loads(done.stdout)
+
+
+def _complaints(rig: Rig[Pair], share: Sequence[Source], output: Path) -> list[str]:
+    report = json.loads((output / "report.json").read_text())
+    complaints = []
+    for source, job, events in zip(share, report["jobs"], rig.events(report["batch"]), strict=True):
+        ends = [event.what for event in events if event.what in ("succeeded", "failed")]
+        commits = [event.stage for event in events if event.what in ("ran", "cached")]
+        if len(ends) > 1 or len(commits) > len(set(commits)):
+            complaints.append(f"{job['model']} ended as {ends}, after the stages {commits}")
+        elif complaint := _check_result(source, job, output):
+            complaints.append(f"{job['model']}: {complaint}")
+    return complaints
+
+
+def _check_result(source: Source, job: dict[str, Any], output: Path) -> str | None:
+    error = job["error"]
+    if error and error["stage"] == "source" and len(source.versions) > 1:
+        print(f"Refused while it was being rewritten: {error['message']}")
+        return None
+    if source.is_poison:
+        return None if error and "Quarantined" in error["message"] else f"it is {job['state']}"
+    if not job["verified"]:
+        return f"it is {job['state']}: {error}"
+    feed = {"x": np.random.default_rng(0).standard_normal((5, SIZES[0]), np.float32)}
+    with graphkiln.load(output / job["file"], sha256=job["sha256"], threads=1) as model:
+        answer = model.run(feed)["y"]
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = 1
+    for version in source.versions:
+        (wanted,) = onnxruntime.InferenceSession(version, settings).run(None, feed)
+        if np.allclose(answer, wanted, rtol=0, atol=1e-6):
+            return None
+    return f"its model is none of its source's {len(source.versions)} versions"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"--jobs": 400, "--faults": 40, "--seed": 1}.items():
+    for name, default in {"--jobs": 1000, "--faults": 100, "--seed": 1}.items():
         parser.add_argument(name, type=int, default=default)
     arguments, started = parser.parse_args(), time.monotonic()
     with tempfile.TemporaryDirectory() as name:
         warm_store(Path(name, "store"))
         done, wrong = fault_run(Path(name), arguments.jobs, arguments.faults, arguments.seed)
     print(f"{done.total()} faults in {time.monotonic() - started:.0f} s: {dict(done)}")
-    print("\n".join(wrong) or "Each job ended once, with the right bytes. Only the poison failed.")
+    print("\n".join(wrong) or "Each job ended once, and each model is one version of its source.")
     sys.exit(bool(wrong) or done.total() < arguments.faults)
 
 

@@ -56,9 +56,15 @@ def free_port() -> int:
 
 
 def write_model(path: Path, seed: int) -> Path:
-    """Write a two-layer perceptron. Each seed gives other weights, and most give other sizes."""
+    """Write a perceptron. Each seed gives other weights, and most give other sizes."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(perceptron(seed, (8 + seed % 23, 16 + seed % 29, 4 + seed % 5)))
+    return path
+
+
+def perceptron(seed: int | Sequence[int], sizes: Sequence[int]) -> bytes:
+    """Return the ONNX file of two layers, with these sizes of input, hidden layer and output."""
     random = np.random.default_rng(seed)
-    sizes = 8 + seed % 23, 16 + seed % 29, 4 + seed % 5
     shapes = {"w": sizes[:2], "b": sizes[1:2], "v": sizes[1:]}
     graph = helper.make_graph(
         [
@@ -76,9 +82,7 @@ def write_model(path: Path, seed: int) -> Path:
         ],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(model.SerializeToString())
-    return path
+    return bytes(model.SerializeToString())
 
 
 def warm_store(folder: Path, like: Path | None = None) -> Path:

@@ -35,9 +35,9 @@ def submit_blocked(rig, count=1):
 
 def test_a_short_fault_run_loses_nothing(tmp_path, warm):
     warm_store(tmp_path / "store", like=warm)
-    done, wrong = fault_run(tmp_path, jobs=40, faults=7, seed=1)
+    done, wrong = fault_run(tmp_path, jobs=60, faults=10, seed=1)
     assert wrong == []
-    assert done.total() >= 5
+    assert done.total() >= 7
 
 
 def test_a_long_stage_runs_once_through_a_slow_restart_of_redis_and_a_drain(rig):
