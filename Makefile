@@ -11,7 +11,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: help install redis demo test lint format docs docs-check wheel-check clean
 .PHONY: tensorflow-check runtime-check test-aarch64 corpus benchmarks
-.PHONY: random-graphs conformance node-tests
+.PHONY: conda-check soak random-graphs conformance node-tests
 
 help: ## List the targets.
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-17s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -56,6 +56,12 @@ docs-check: $(INSTALLED) redis ## Run the manual's examples, and follow its link
 
 wheel-check: $(INSTALLED) ## Install from a wheel and from git, and run a batch outside the checkout.
 	scripts/check-install $(BIN)/python
+
+conda-check: redis ## Run a batch on conda-forge's Python, and one with spawned processes.
+	scripts/check-conda
+
+soak: $(INSTALLED) redis ## Build 1,000 models under 100 faults, and check each one.
+	$(BIN)/python -m benchmarks.farm_faults
 
 tensorflow-check: $(INSTALLED) ## Compile seven Keras models in both formats, and time them beside TensorFlow.
 	$(BIN)/python -m benchmarks.tensorflow_check

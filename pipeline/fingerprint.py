@@ -11,7 +11,7 @@ from typing import Any
 from graphkiln import __version__
 from graphkiln.store import Entry, Key, Store
 
-_LIBRARIES = ("ml-dtypes", "numpy", "onnx", "onnxruntime", "protobuf", "ziglang")
+LIBRARIES = ("ml-dtypes", "numpy", "onnx", "onnxruntime", "protobuf", "ziglang")
 _SUFFIXES = (".py", ".c", ".h", ".csv", ".proto")
 
 _Stamps = dict[str, tuple[int, int] | None]
@@ -51,7 +51,7 @@ def _survey() -> tuple[str, _Stamps]:
                 stamps[str(path)] = _stamp(str(path))
                 digest.update(path.relative_to(package).as_posix().encode())
                 digest.update(hashlib.sha256(path.read_bytes()).digest())
-    for library in _LIBRARIES:
+    for library in LIBRARIES:
         digest.update(f"{library} {metadata.version(library)}".encode())
     return digest.hexdigest(), stamps
 
