@@ -16,6 +16,7 @@ import redis
 from graphkiln.pipeline.fingerprint import compiler_fingerprint, compiler_has_changed
 from graphkiln.runtime.errors import GraphKilnError
 from graphkiln.tasks import roster
+from graphkiln.tasks.broker import PREFIX
 from graphkiln.tasks.schedule_records import Schedule, not_confirmed
 from graphkiln.tasks.schedules import is_due
 from graphkiln.workers.farm import Farm, redis_records
@@ -25,6 +26,7 @@ from graphkiln.workers.service import Service, restart
 _TICK_SECONDS = 0.5
 _RETRY_SECONDS = 5
 _RECOVERY_SECONDS = 30
+_SERVED = f"{PREFIX}served"  # Missing from a Redis that has lost its data.
 
 _log = logging.getLogger(__name__)
 
@@ -63,7 +65,8 @@ class _Scheduler:
         """Learn the key of each schedule that has changed, and restore those that have vanished."""
         present = {schedule.name: schedule for schedule in self._schedules.all()}
         names = {name for name in present | self._seen if present.get(name) != self._seen.get(name)}
-        if time.monotonic() > self._recovery_due:
+        is_new = self._records.redis.set(_SERVED, 1, nx=True)
+        if is_new or time.monotonic() > self._recovery_due:
             names |= self._schedules.names()
             self._recovery_due = time.monotonic() + _RECOVERY_SECONDS
         self._seen = present
@@ -87,7 +90,7 @@ class _Scheduler:
             self._threads[name].start()
 
     def _advance(self, name: str) -> None:
-        with self._service.enduring(), self._isolating(name, "running"):
+        with self._service.enduring(name), self._isolating(name, "running"):
             self._runs.advance(name)
             return
         time.sleep(_RETRY_SECONDS)

@@ -230,3 +230,8 @@ def test_repair_drops_only_the_pins_that_the_channel_has_given_up(schedules, sto
         pins.pin(store, f"channel-{batch}")
     schedules.repair("nightly", schedules.pinned())
     assert schedules.pinned() == {"new", "another-farms"}
+
+
+def test_a_path_that_is_not_utf8_is_kept(schedules, ledger, store):
+    schedules.set("nightly", manifest="caf\udce9.yaml")
+    assert lose_redis(ledger, store).get("nightly").manifest == "caf\udce9.yaml"
