@@ -13,10 +13,11 @@ from graphkiln.runtime.atomic import Drafts
 from graphkiln.runtime.errors import GraphKilnError, RequestError
 from graphkiln.store import DamagedError, Store
 from graphkiln.store.read_only import read_only
+from graphkiln.tasks.failures import group_failures
 from graphkiln.tasks.file_names import REPORT, file_of
 from graphkiln.tasks.folder_switch import Switch, switching
 from graphkiln.tasks.jobs import Job, count_states
-from graphkiln.tasks.report import Document, group_failures, to_json
+from graphkiln.tasks.report import Document, to_json
 
 _Digests = dict[str, str | None]
 """The SHA-256 of files, by their paths in the folder. Older reports give it only for models."""

@@ -12,6 +12,7 @@ from graphkiln.pipeline.graph.dims import MAX_SIZE
 from graphkiln.runtime.container import read_description
 from graphkiln.runtime.description import Gear, Port
 from graphkiln.runtime.errors import ModelError
+from graphkiln.runtime.text import one_line
 from graphkiln.store import DamagedError, Store
 from graphkiln.tasks import manifest_schema
 from graphkiln.tasks.jobs import Job
@@ -113,7 +114,7 @@ def find_objections(change: Change, settings: Mapping[str, Any]) -> dict[str, st
             reasons[name] = " ".join(found[:_MOST_FINDINGS_SHOWN]) + f" And {more} more." * (
                 more > 0
             )
-    return reasons
+    return {name: one_line(reason) for name, reason in reasons.items()}
 
 
 def _target(job: Job) -> str:

@@ -12,8 +12,9 @@ from rich.text import Text
 
 from graphkiln.cli.arguments import BatchId, Json
 from graphkiln.cli.batch_output import local_time, styled, tally
-from graphkiln.cli.output import out, print_json, printable, table
+from graphkiln.cli.output import out, print_json, table
 from graphkiln.runtime.errors import RequestError
+from graphkiln.runtime.text import one_line
 from graphkiln.tasks.comparison import compare_jobs
 from graphkiln.tasks.jobs import Event, Job
 from graphkiln.tasks.units import show_bytes, show_seconds
@@ -115,7 +116,7 @@ def _log_document(job: Job, events: list[Event]) -> dict[str, Any]:
 
 
 def _print_log(job: Job, events: list[Event]) -> None:
-    out.print(Text.assemble((printable(job.spec.label), "bold"), " ", styled(job.state)))
+    out.print(Text.assemble((one_line(job.spec.label), "bold"), " ", styled(job.state)))
     for event in events:
         facts = [
             f"  {time.strftime('%H:%M:%S', time.localtime(event.time))}",
