@@ -9,7 +9,8 @@ from zoneinfo import ZoneInfo
 
 from rich.text import Text
 
-from graphkiln.cli.output import err, out, print_note, printable, table
+from graphkiln.cli.output import err, out, print_note, table
+from graphkiln.runtime.text import one_line, printable
 from graphkiln.tasks.jobs import Summary
 from graphkiln.tasks.units import show_bytes, show_seconds
 
@@ -19,9 +20,9 @@ _MOST_NAMES = 5
 _QUIET_SECONDS = 10  # Between lines of progress, where there is no terminal.
 _GRACE_SECONDS = 2  # A worker may be starting.
 _STYLES = {
-    **dict.fromkeys(["succeeded", "built", "passed", "ok", "added"], "green"),
-    **dict.fromkeys(["failed", "error", "fail", "removed"], "bold red"),
-    **dict.fromkeys(["cancelled", "missed", "skipped", "warning", "changed"], "yellow"),
+    **dict.fromkeys(["succeeded", "built", "passed", "promoted", "ok", "added"], "green"),
+    **dict.fromkeys(["failed", "failing", "unconfirmed", "error", "fail", "removed"], "bold red"),
+    **dict.fromkeys(["cancelled", "held", "missed", "skipped", "warning", "changed"], "yellow"),
     **dict.fromkeys(["cached", "running"], "cyan"),
 }
 
@@ -103,7 +104,9 @@ def print_status(status: Mapping[str, Any], every_job: bool = False) -> None:
     if more := len(status["failures"][_MOST_CAUSES:]):
         out.print(f"There are {more} more causes; --json has them all.")
     for reason in sorted({job["unverified"] for job in status["jobs"] if job["unverified"]})[:5]:
-        out.print(Text.assemble(("unverified: ", "yellow"), printable(reason)), soft_wrap=True)
+        out.print(
+            Text.assemble(("built but unverified: ", "yellow"), printable(reason)), soft_wrap=True
+        )
     for reason in status["waiting"]:
         out.print(Text.assemble(("waiting: ", "yellow"), reason), soft_wrap=True)
     head = Text.assemble(f"Batch {status['batch']} ", styled(status["state"]))
@@ -111,10 +114,12 @@ def print_status(status: Mapping[str, Any], every_job: bool = False) -> None:
 
 
 def print_failure(error: Mapping[str, Any], labels: list[str]) -> None:
-    names = ", ".join(labels[:_MOST_NAMES])
+    names = ", ".join(map(one_line, labels[:_MOST_NAMES]))
     names += f" and {len(labels) - _MOST_NAMES} more" if len(labels) > _MOST_NAMES else ""
     head = f"{len(labels)} failed at {error['stage']}: "
     out.print(Text.assemble((head, "bold red"), printable(error["message"])), soft_wrap=True)
+    if example := error.get("example"):
+        out.print(f"  for example: {one_line(example)}", soft_wrap=True)
     if error["hint"]:
         out.print(Text.assemble(("  hint: ", "cyan"), printable(error["hint"])), soft_wrap=True)
     out.print(f"  jobs: {names}\n", soft_wrap=True)

@@ -1,6 +1,6 @@
 """Arranging documents for the eye: a batch as a grid, and a job as a timeline."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,6 +10,7 @@ from graphkiln.tasks.report import Document
 
 _JOBS_PER_PAGE = 600
 _MODELS_PER_PAGE = 100
+_OUTCOMES = ("built", "cached", "unverified", "failed", "cancelled", "running", "queued")
 
 Row = dict[str, Document]
 """One model's jobs, by variant."""
@@ -68,15 +69,19 @@ def arrange_timeline(events: Sequence[Document]) -> list[dict[str, Any]]:
     ]
 
 
-def progress_segments(counts: Mapping[str, int]) -> list[tuple[str, int, float, float]]:
-    """Return a batch's bar: a state, its count, and a place and width in per cent."""
-    parts = {"succeeded": counts["succeeded"] - counts["cached"], "cached": counts["cached"]}
-    parts |= {state: counts[state] for state in ("failed", "cancelled", "running", "queued")}
+def progress_segments(batch: Document) -> list[tuple[str, int, float, float]]:
+    """Return a batch's bar: an outcome, its count, and a place and width in per cent.
+
+    Only its jobs tell which models are unverified. A summary counts those as built or cached.
+    """
+    counts = batch["counts"]
+    by_state = {**counts, "built": counts["succeeded"] - counts["cached"]}
+    parts = Counter(map(outcome, batch["jobs"])) if "jobs" in batch else Counter(by_state)
     segments, left = [], 0.0
-    for state, count in parts.items():
-        if count:
+    for name in _OUTCOMES:
+        if count := parts[name]:
             width = 100 * count / counts["total"]
-            segments.append(("built" if state == "succeeded" else state, count, left, width))
+            segments.append((name, count, left, width))
             left += width
     return segments
 

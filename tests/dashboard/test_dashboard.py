@@ -99,12 +99,17 @@ def test_schedules_show_their_history(farm, page):
     expect(page.locator("tbody")).to_contain_text(f"passed 1 built, 0 cached. manual {batch}")
 
 
-def test_no_page_is_wider_than_a_phone(farm, page):
+def test_nothing_lies_beyond_a_phones_screen(farm, page):
+    manifest = farm.rig.manifest([0], "phone")
+    farm.rig.run("schedule", "add", "phone", manifest, "--cron", "0 3 * * *")
+    farm.rig.run("schedule", "run", "phone", "--wait")
     page.set_viewport_size({"width": 360, "height": 700})
-    job = f"batches/{farm.batch}/jobs/0"
-    for path in ("", f"batches/{farm.batch}", job, "workers", "schedules", "nowhere"):
+    batch = f"batches/{farm.batch}"
+    beyond = "all => all.filter(x => x.getBoundingClientRect().right > 360).map(x => x.outerHTML)"
+    paths = [batch, f"{batch}/jobs/0", f"{batch}/jobs/2", "schedules", "schedules/phone"]
+    for path in ("", *paths, "workers", "nowhere"):
         page.goto(f"{farm.url}/{path}")
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360, path
+        assert page.locator("body *").evaluate_all(beyond) == [], path
 
 
 def test_a_hint_shows_its_commands_as_code_and_all_else_as_text(farm, page):
@@ -164,7 +169,7 @@ def test_a_page_says_when_the_broker_is_gone_and_recovers(tmp_path, page):
     with open_rig(tmp_path) as rig:
         page.goto(url := start_dashboard(rig))
         rig.redis.kill()
-        expect(page.locator("#stale")).to_be_visible(timeout=PATIENCE)
+        expect(page.locator("#stale")).to_contain_text("cannot be used", timeout=PATIENCE)
         assert get(f"{url}/healthz")[0] == get(f"{url}/metrics")[0] == 503
         assert "cannot be used" in get(url)[1]
         rig.redis.start()
@@ -183,8 +188,11 @@ def test_a_farm_without_redis_has_every_page(tmp_path):
 
 
 def test_a_batchs_legend_counts_its_unverified_models(farm, page):
-    manifest = farm.rig.manifest([{"path": 0}, {"path": 1, "verify": False}], "unverified")
+    manifest = farm.rig.manifest([0, {"path": 1, "verify": False}, "void.onnx"], "unverified")
     batch = farm.rig.run("submit", manifest, "--wait")["batch"]
     page.goto(farm.url)
     page.get_by_text(batch).click()
-    expect(page.locator(".legend .unverified")).to_have_text("1 of them unverified")
+    expect(page.locator(".legend span")).to_have_text(
+        ["1 cached", "1 built but unverified", "1 failed"]
+    )
+    assert "built but unverified: Verification was" in farm.rig.command("status", batch).stdout

@@ -57,7 +57,7 @@ def _build(flags: Flags) -> None:
         _write_json(_report_path(flags), precheck.failed_report(flags["model"], error))
         raise
     if resolved.options.get("fusion_report"):
-        _write_json(Path("fusion_result.json"), fusion_result(read_description(output)))
+        _write_json(Path("fusion_result.json"), fusion_result(read_description(output)), output)
 
 
 def _single_ops(flags: Flags) -> None:
@@ -95,7 +95,7 @@ def _to_json(flags: Flags) -> None:
         described = _describe_source(flags["om"], resolved, with_shapes=flags["dump_mode"] == "1")
     else:
         described = model_document(_kiln(flags), read_description(_kiln(flags)))
-    _write_json(path, described)
+    _write_json(path, described, Path(flags["om"]) if flags["framework"] else _kiln(flags))
     out.print(f"Wrote {path}", soft_wrap=True)
 
 
@@ -113,7 +113,7 @@ def _precheck(flags: Flags) -> None:
     except ModelError as error:
         _write_json(path, precheck.failed_report(flags["model"], error))
         raise
-    _write_json(path, report)
+    _write_json(path, report, Path(flags["model"]))
     if report["result"] == "failed":
         raise GraphKilnError(report["cause"][0]["message"], f"{path} lists every operator.")
     out.print(f"All {report['total']} operators pass. Wrote {path}", soft_wrap=True)
@@ -178,5 +178,5 @@ def _report_path(flags: Flags) -> Path:
     return Path(flags["check_report"] or "check_result.json")
 
 
-def _write_json(path: Path, content: Any) -> None:
-    publish(path, f"{json.dumps(content, indent=2)}\n".encode())
+def _write_json(path: Path, content: Any, *sources: Path) -> None:
+    publish(path, f"{json.dumps(content, indent=2)}\n".encode(), *sources)
