@@ -1,16 +1,19 @@
 """The table of stages and their cached runner, shared by `compile` and the Celery tasks."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pkgutil import resolve_name
 from typing import Any
 
 from graphkiln.pipeline.collector import collecting_seldom
 from graphkiln.pipeline.fingerprint import cache_key, remember
+from graphkiln.pipeline.option_files import libraries_unchanged
 from graphkiln.pipeline.options.model import Options, ReadFrom
 from graphkiln.pipeline.options.parse import parse_options
 from graphkiln.pipeline.verify.verdict import Verdict
+from graphkiln.runtime.floats import ieee_floats
 from graphkiln.store import DamagedError, Entry, Key, Store
 from graphkiln.store.access import PUBLIC
 
@@ -32,8 +35,8 @@ class Request:
     @property
     def cache_key(self) -> Key:
         """Where its artefact is remembered, so that one look-up stands for all five stages."""
-        tuned_on = (self.data, self.tolerance) if self.is_tuned else ()
-        return cache_key("artefact", self.source, self.options, *tuned_on)
+        tuned_on = self.data if self.is_tuned else None
+        return cache_key("artefact", self.source, self.options, self.tolerance, tuned_on)
 
     @property
     def is_tuned(self) -> bool:
@@ -83,13 +86,13 @@ def run_request(
 
 def run_stage(stage: Stage, previous: Key, request: Request, store: Store) -> Outcome:
     options = _options_of(request, stage, store)
-    stage_key = _stage_key(stage, previous, options)
+    stage_key = _stage_key(stage, previous, options, request)
     entry = store.lookup(stage_key)
     cached = entry is not None
     if entry is None:
         function: StageFunction = resolve_name(stage.function)
-        with collecting_seldom():
-            entry = function(previous, options, store)
+        with collecting_seldom(), _working(options):
+            entry = function(previous, options, store, **_keywords(stage, request))
         remember(stage_key, entry, store)
     if stage is BUILD:
         remember(request.cache_key, entry, store)
@@ -100,7 +103,8 @@ def run_verify(artefact: Key, request: Request, store: Store) -> Verdict:
     """Check an artefact against its source. A mismatch raises `VerificationError`."""
     if known := find_verdict(artefact, request, store):
         return known
-    verdict: Verdict = resolve_name(VERIFY.function)(artefact, request, store)
+    with _working(parse_options(request.options)):
+        verdict: Verdict = resolve_name(VERIFY.function)(artefact, request, store)
     if verdict.verified:  # What this machine could not check, another may.
         entry = Entry(store.put(json.dumps(asdict(verdict)).encode()))
         remember(_verdict_key(artefact, request), entry, store)
@@ -130,7 +134,8 @@ def first_uncached(request: Request, store: Store) -> Stage | None:
     for stage in STAGES:
         if stage is PREPROCESS and request.is_tuned and not store.lookup(_plan_key(request)):
             return stage
-        entry = store.lookup(_stage_key(stage, previous, _options_of(request, stage, store)))
+        options = _options_of(request, stage, store)
+        entry = store.lookup(_stage_key(stage, previous, options, request))
         if entry is None:
             return stage
         previous = entry.key
@@ -158,7 +163,8 @@ def _options_of(request: Request, stage: Stage, store: Store) -> Options:
         return parse_options(request.options)
     plan = store.lookup(_plan_key(request))
     if plan is None:
-        plan = resolve_name("graphkiln.pipeline.tuning:tune")(request, store)
+        with _working(parse_options(request.options)):
+            plan = resolve_name("graphkiln.pipeline.tuning:tune")(request, store)
         remember(_plan_key(request), plan, store)
     return parse_options({**request.options, **json.loads(store.get(plan.key))})
 
@@ -169,12 +175,27 @@ def _plan_key(request: Request) -> Key:
     return cache_key("plan", request.source, options, request.data, request.tolerance)
 
 
-def _stage_key(stage: Stage, previous: Key, options: Options) -> Key:
-    return cache_key(stage.name, previous, _options_read_by(stage, options))
+@contextmanager
+def _working(options: Options) -> Iterator[None]:
+    """Keep what a cache key does not cover from changing a result."""
+    with ieee_floats(), libraries_unchanged(options):
+        yield
+
+
+def _keywords(stage: Stage, request: Request) -> dict[str, Any]:
+    """A file remembers its tolerance."""
+    if stage is BUILD and request.tolerance is not None:
+        return {"tolerance": float(request.tolerance)}
+    return {}
+
+
+def _stage_key(stage: Stage, previous: Key, options: Options, request: Request) -> Key:
+    read = _options_read_by(stage, options) | _keywords(stage, request)
+    return cache_key(stage.name, previous, read)
 
 
 def _verdict_key(artefact: Key, request: Request) -> Key:
-    return cache_key(VERIFY.name, artefact, request.cache_key, request.data, request.tolerance)
+    return cache_key(VERIFY.name, artefact, request.cache_key, request.data)
 
 
 def _options_read_by(stage: Stage, options: Options) -> dict[str, Any]:

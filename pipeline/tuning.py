@@ -9,6 +9,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -33,16 +34,20 @@ from graphkiln.pipeline.preprocess.sweep import sweep
 from graphkiln.pipeline.sources import load_source
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.boundary import Boundary
-from graphkiln.pipeline.verify.compare import difference
+from graphkiln.pipeline.verify.compare import gauge_rows, tensors_of
 from graphkiln.pipeline.verify.data import Arrays, decode_arrays
+from graphkiln.pipeline.verify.padding import Padding
 from graphkiln.pipeline.verify.reference import ReferenceFailure, open_reference
-from graphkiln.pipeline.verify.samples import find_port, fit_samples
+from graphkiln.pipeline.verify.samples import Samples, find_port
 from graphkiln.runtime import load
 from graphkiln.runtime.arrays import find_dtype
+from graphkiln.runtime.description import Gear
 from graphkiln.runtime.errors import BuildError, InputError, RequestError
+from graphkiln.runtime.signature import is_loose
 from graphkiln.store import Entry, Store
 
 _MARGIN = 0.9  # The built model rounds a little differently from the probe.
+_RANKING_TRIALS = 2  # Each costs one run for each node.
 _RANGE_STEPS = 8  # To an octave. So coarse, ranges seldom depend on the CPU that measured them.
 _PLAN_OPTIONS = ("precision", "node_precisions", "op_precisions", "activation_ranges")
 _LEFT_OUT = (*_PLAN_OPTIONS, "calibrate", "calibration", "dump", "check_overflow", "max_memory")
@@ -55,30 +60,49 @@ def tune(request: stages.Request, store: Store) -> Entry:
     data = decode_arrays(store.get(request.data)) if request.data else {}
     found: dict[str, Any] = {}
     if options.calibrate or options.calibration:
-        samples = probe.fit(probe.read_raw(options, store) or data, several=True)
-        if not samples[0]:
+        if not (samples := probe.fit(probe.read_raw(options, store) or data, stacked=True)):
             raise RequestError("There is no data to calibrate with.", "Give it with --data.")
         probe.calibrate(samples)
         found["activation_ranges"] = dict(sorted(probe.ranges.items()))
     if request.tolerance is not None:
-        cases = list(probe.cases(probe.fit(data, options.calibrate)[0]))
-        kept = _search(probe, cases, _MARGIN * request.tolerance)
+        padding = Padding(lambda feeds: probe.run(feeds, ()))
+        cases = probe.cases(probe.fit(data, stacked=options.calibrate))
+        trials = [_Trial(probe, feeds, rows, padding) for feeds, rows in cases]
+        kept = _search(list(probe.uses), trials, _MARGIN * request.tolerance)
         found["node_precisions"] = {**options.node_precisions, **dict.fromkeys(kept, "fp32")}
     return Entry(store.put(json.dumps(found).encode()))
 
 
-def _search(probe: "_Probe", cases: list[Arrays], limit: float) -> list[str]:
+def _search(names: list[str], trials: list["_Trial"], limit: float) -> list[str]:
     """Return as few of the most harmful nodes as must stay in fp32 to meet the limit."""
-    exact = [probe.run(feeds, ()) for feeds in cases]
-
-    def error(narrow: Collection[str]) -> float:
-        return difference([probe.run(feeds, narrow) for feeds in cases], exact).error
-
-    names = list(probe.uses)
-    if error(names) <= limit:
+    errors = {trial: trial.error(names) for trial in trials}
+    if max(errors.values()) <= limit:
         return []
-    names.sort(key=lambda name: -error([name]))
-    return names[: bisect_left(range(len(names)), True, 1, key=lambda n: error(names[n:]) <= limit)]
+    # The worst go first: they rank the nodes, and are the soonest to rule a plan out.
+    trials = sorted(trials, key=lambda trial: -errors[trial])
+    names.sort(key=lambda name: -max(trial.error([name]) for trial in trials[:_RANKING_TRIALS]))
+
+    def suffices(kept: int) -> bool:
+        return all(trial.error(names[kept:]) <= limit for trial in trials)
+
+    return names[: bisect_left(range(len(names)), True, 1, key=suffices)]
+
+
+class _Trial:
+    """One set of inputs, measured as verification will: by row, and without padding."""
+
+    def __init__(self, probe: "_Probe", feeds: Arrays, rows: int, padding: Padding) -> None:
+        self._run = partial(probe.run, feeds)
+        exact = self._run(())
+        real = padding.real_positions(feeds, exact)
+        self._gauges = {
+            key: gauge_rows(tensor, rows, real.get(key[0]))
+            for key, tensor in tensors_of(exact).items()
+        }
+
+    def error(self, narrow: Collection[str]) -> float:
+        got = tensors_of(self._run(narrow))
+        return max(float(g.row_errors(got.get(key)).max()) for key, g in self._gauges.items())
 
 
 class _Probe:
@@ -107,7 +131,7 @@ class _Probe:
         key = save_program(program, store).key
         for stage in (place, fuse, build):
             key = stage(key, settings, store).key
-        self._model = load(store.path(key), threads=2)
+        self._model = load(store.path(key), threads=2, mapped=True)
         self._gears = [
             replace(gear, inputs=gear.inputs[: self._own_inputs])
             for gear in self._model.description.gears
@@ -115,34 +139,29 @@ class _Probe:
         source = load_source(request.source, store)
         self._boundary = Boundary(read_signature(source, store, options), options)
         try:
-            self._limits = open_reference(source, options, store).index_limits
+            reference = open_reference(source, options, store)
+            self._limits, self._categories = reference.index_limits, reference.survey.categories
         except ReferenceFailure:
-            self._limits = {}
+            self._limits, self._categories = {}, {}
 
     def run(self, feeds: Arrays, narrow: Collection[str]) -> Arrays:
         outputs = self._run(feeds, narrow)
         return {name: outputs[name] for name in self._outputs}
 
-    def fit(self, data: Arrays, several: bool) -> list[Arrays]:
-        return fit_samples(data, self._gears, several)
+    def fit(self, data: Arrays, stacked: bool) -> Samples:
+        return Samples(data, self._gears, stacked)
 
-    def cases(self, data: Arrays, shapes: int = 2) -> Iterator[Arrays]:
-        """Yield the inputs that verification will start from."""
+    def cases(self, samples: Samples) -> Iterator[tuple[Arrays, int]]:
+        """Yield the inputs that decide the verdict, and how many rows of the data each holds."""
         for gear in self._gears:
-            candidates = (
-                self._boundary.make_feeds(gear, sizes, "noise", self._limits, data)
-                for sizes in inputs.sizes_to_try(gear, data)
-            )
-            if not (found := list(islice(filter(self._accepts, candidates), shapes))):
-                raise BuildError("No inputs were found to tune the precision on.", "Give --data.")
-            yield from found
+            for batch in samples.batches(gear):
+                yield self._completed(gear, batch.arrays, 1)[0], len(batch.rows)
+            if not (samples or is_loose(gear)):
+                yield from ((feeds, 0) for feeds in self._completed(gear, {}, 2))
 
-    def calibrate(self, samples: list[Arrays]) -> None:
+    def calibrate(self, samples: Samples) -> None:
         seen: dict[str, tuple[float, float]] = {}
-        for sample in samples:
-            gear = next(g for g in self._gears if inputs.sizes_from(g, sample) is not None)
-            sizes = next(inputs.sizes_to_try(gear, sample))
-            feeds = self._boundary.make_feeds(gear, sizes, "noise", self._limits, sample)
+        for feeds, _ in self.cases(samples):
             outputs = self._run(feeds, ())
             for name in self._watched:
                 values, (low, high) = outputs[f"{name}~input"], seen.get(name, (0, 0))
@@ -219,6 +238,21 @@ class _Probe:
             settings = {"step": step, "zero": zero, "rounds": rounds}
             plan |= {f"{name}~{role}": np.asarray(value) for role, value in settings.items()}
         return self._model.run(feeds | plan)
+
+    def _completed(self, gear: Gear, data: Arrays, shapes: int) -> list[Arrays]:
+        """Generate what the data lacks, at the first few shapes that the model takes."""
+        candidates = (
+            self._boundary.make_feeds(gear, sizes, "noise", self._limits, data, 0, self._categories)
+            for sizes in inputs.sizes_for(gear, data)
+        )
+        if found := list(islice(filter(self._accepts, candidates), shapes)):
+            return found
+        if data:
+            raise RequestError(
+                f"The model refuses the data ({inputs.describe_briefly(data)}).",
+                "Give --data that the source runs on, for all of its inputs.",
+            )
+        raise BuildError("No inputs were found to tune the precision on.", "Give --data.")
 
     def _accepts(self, feeds: Arrays) -> bool:
         try:

@@ -29,6 +29,7 @@ def model_document(path: Path, description: Description) -> dict[str, Any]:
         "compiler": description.compiler,
         "source_sha256": description.source_sha256,
         "options": json.loads(description.options),
+        "tolerance": description.tolerance,
         "notes": description.notes,
         "functions": [
             {"framework": function.framework, "sources": function.sources}

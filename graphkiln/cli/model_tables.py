@@ -29,6 +29,7 @@ def print_description(path: Path, description: Description, every_node: bool = F
         "by": f"GraphKiln {description.compiler}",
         "target": description.target,
         "source": f"sha256 {description.source_sha256}",
+        "error": "" if description.tolerance is None else f"tolerance {description.tolerance:g}",
         "nodes": engines,
         "tasks": f"{len(gear.tasks)} on {streams} stream{'' if streams == 1 else 's'}",
         "memory": f"{memory} of working memory{f' at {sizes}' if sizes else ''}",

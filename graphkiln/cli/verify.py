@@ -23,23 +23,26 @@ def verify(
 ) -> None:
     """Compare a compiled model with its source. Exits with 1 unless they are shown to match."""
     from graphkiln.api import check_tolerance
-    from graphkiln.pipeline.sources import capture, load_source
+    from graphkiln.pipeline.captures import Inputs, capture_inputs
+    from graphkiln.pipeline.sources import load_source
     from graphkiln.pipeline.verify.data import read_data
     from graphkiln.pipeline.verify.layers import blame, compare_layers
     from graphkiln.pipeline.verify.stage import verify_file
     from graphkiln.pipeline.verify.trial import Mismatch
     from graphkiln.runtime import read_description
+    from graphkiln.runtime.floats import ieee_floats
     from graphkiln.store import open_store
 
     check_tolerance(tolerance)
     description = read_description(model)
     arrays = {} if data is None else read_data(data)
     store = open_store()
-    with progress(["capture", "verify", "layers"]) as announce:
+    with progress(["capture", "verify", "layers"]) as announce, ieee_floats():
         announce("capture")
-        key = capture(against, store).key
+        captured = capture_inputs(Inputs(against), store)
+        key, store = captured.source.key, store.restricted(captured.mode)
         source = load_source(key, store)
-        if source.model != description.source_sha256:
+        if not source.made(description.source_sha256):
             print_note(f"{model} was compiled from another file than this source.")
         announce("verify")
         try:
@@ -48,7 +51,8 @@ def verify(
             if not per_layer:
                 raise
             announce("layers")
-            raise blame(mismatch, compare_layers(model, key, store, arrays)) from None
+            layers = compare_layers(model, key, store, mismatch.feeds or arrays)
+            raise blame(mismatch, layers) from None
         layers = compare_layers(model, key, store, arrays) if per_layer and verdict.verified else []
     if as_json:
         listed = [
@@ -70,12 +74,13 @@ def verify(
 
 
 def verdict_document(verdict: "Verdict") -> dict[str, Any]:
-    """The first three fields are those of a batch's job."""
+    """The first five fields are those of a batch's job."""
     return {
         "verified": verdict.verified,
         "difference": verdict.error,
         "unverified": verdict.reason or None,
         "tolerance": verdict.tolerance,
+        "measured_on": verdict.measured_on or None,
         "cases": verdict.cases,
         "emulated": verdict.emulated,
     }

@@ -130,3 +130,4 @@ class Description:
     gears: tuple[Gear, ...]
     functions: tuple[FrameworkFunction, ...]
     notes: tuple[str, ...] = ()  # What the user should know about this build.
+    tolerance: float | None = None  # The error that was accepted, if the user named one.

@@ -21,7 +21,7 @@ from graphkiln.runtime.description import Description, FrameworkFunction
 from graphkiln.store import Entry, Key, Store
 
 
-def build(previous: Key, options: Options, store: Store) -> Entry:
+def build(previous: Key, options: Options, store: Store, tolerance: float | None = None) -> Entry:
     program = load_program(previous, store)
     settings = Settings(target := find_target(options.target), options)
     functions: list[Node] = []
@@ -43,6 +43,7 @@ def build(previous: Key, options: Options, store: Store) -> Entry:
                 gears=tuple(map(describe_gear, plans, code.entries, repeat(weights.offsets))),
                 functions=described,
                 notes=(*program.notes, *stream_notes(plans, options)),
+                tolerance=tolerance,
             )
             driver, *others = objects()
             driver = with_offsets(driver, list(weights.offsets.values()))

@@ -1,6 +1,8 @@
 """A reference with the same inputs and outputs as the built model: NumPy does the conversions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +23,7 @@ from graphkiln.pipeline.verify.compare import coarsest
 from graphkiln.pipeline.verify.data import Arrays
 from graphkiln.pipeline.verify.images import make_dynamic_images, preprocess
 from graphkiln.pipeline.verify.reference import Noise, ReferenceFailure, open_reference
+from graphkiln.pipeline.verify.survey import Column, Survey
 from graphkiln.runtime.arrays import find_dtype
 from graphkiln.runtime.description import Gear
 from graphkiln.store import Store
@@ -47,6 +50,14 @@ class Boundary:
         kinds = {"bfloat16": "bf16", "float16": "fp16"}
         return kinds.get(self._output_types.get(output, ""), "fp32")
 
+    def adapt(self, survey: Survey) -> Survey:
+        """An image's pixels are not the source's values, and its settings decide sizes."""
+        return replace(
+            survey,
+            steering={*survey.steering, *map(settings_name, self._images)},
+            thresholds={c: t for c, t in survey.thresholds.items() if c.input not in self._images},
+        )
+
     def source_feeds(self, feeds: Arrays) -> Arrays:
         converted = dict(feeds)
         for name, image in self._images.items():
@@ -70,9 +81,10 @@ class Boundary:
         limits: Mapping[str, int],
         data: Arrays,
         seed: int = 0,
+        categories: Mapping[Column, Sequence[Any]] | None = None,
     ) -> Arrays:
         """Generate inputs. Dynamic image settings cannot be noise, so they are made here."""
-        feeds = inputs.make_feeds(gear.inputs, sizes, style, limits, data, seed)
+        feeds = inputs.make_feeds(gear.inputs, sizes, style, limits, data, seed, categories)
         given = {name for name in feeds if feeds[name] is data.get(name)}
         for name, image in self._images.items():
             if image.dynamic_bytes and name in feeds and not {name, settings_name(name)} <= given:
@@ -93,15 +105,25 @@ class Counterpart:
             for name, kind in self._inner.arithmetic.items()
         }
         self.index_limits = self._inner.index_limits
+        self.survey = self._boundary.adapt(self._inner.survey)
 
     def make_feeds(
         self, gear: Gear, sizes: inputs.Sizes, style: str, data: Arrays, seed: int = 0
     ) -> Arrays:
-        return self._boundary.make_feeds(gear, sizes, style, self.index_limits, data, seed)
+        limits, categories = self.index_limits, self.survey.categories
+        return self._boundary.make_feeds(gear, sizes, style, limits, data, seed, categories)
 
     def run(self, feeds: Arrays) -> Arrays:
         return self._boundary.built_outputs(self._inner.run(self._boundary.source_feeds(feeds)))
 
     def run_differently(self, feeds: Arrays, weights: Noise | None) -> Arrays:
         outputs = self._inner.run_differently(self._boundary.source_feeds(feeds), weights)
+        return self._boundary.built_outputs(outputs)
+
+    def run_exactly(self, feeds: Arrays) -> Arrays:
+        outputs = self._inner.run_exactly(self._boundary.source_feeds(feeds))
+        return self._boundary.built_outputs(outputs)
+
+    def run_rounded(self, feeds: Arrays, noise: Noise, checked: bool) -> Arrays:
+        outputs = self._inner.run_rounded(self._boundary.source_feeds(feeds), noise, checked)
         return self._boundary.built_outputs(outputs)

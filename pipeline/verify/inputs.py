@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the names of the narrow types)
@@ -10,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphkiln.pipeline.verify.data import Arrays
+from graphkiln.pipeline.verify.survey import Column
 from graphkiln.runtime.description import Gear, Port
+from graphkiln.runtime.signature import source_name
 
 Sizes = dict[str, int]
 
@@ -18,6 +21,7 @@ STYLES = ("noise", "positive", "patches", "ones")
 """Kinds of values, in the order that they are tried."""
 
 _MOST_ELEMENTS = 1 << 24
+_MOST_NAMED = 3
 _WORDS = ("the", "kiln", "Fires", "clay at", "1200", "degrés")
 
 
@@ -52,36 +56,53 @@ _GUESSES = (
 )
 
 
-def sizes_to_try(gear: Gear, data: Arrays) -> Iterator[Sizes]:
-    """Yield the data's sizes, if it fits the gear, and then guesses."""
-    guesses = list(guess_sizes(gear))
-    yield (first := {**guesses[0], **(sizes_from(gear, data) or {})})
-    yield from (sizes for sizes in guesses if sizes != first)
-
-
-def guess_sizes(gear: Gear) -> Iterator[Sizes]:
-    """Yield distinct sizes for a gear's free dimensions, the likeliest first."""
+def sizes_for(gear: Gear, data: Arrays) -> Iterator[Sizes]:
+    """Yield the sizes of data that fits the gear, with guesses for those that it leaves open."""
+    known = sizes_from(gear, data) or {}
+    # A prompt is real, but a cache made of noise is not: it is best left empty.
+    guesses = [_Guess(1, 64, cache=False), *_GUESSES] if data else _GUESSES
     seen: list[Sizes] = []
-    for guess in _GUESSES:
-        sizes = _apply(guess, gear)
-        elements = sum(math.prod(shape_of(port, sizes)) for port in gear.inputs)
+    for guess in guesses:
+        sizes = _apply(guess, gear, known)
+        elements = sum(math.prod(shape_of(p, sizes)) for p in gear.inputs if p.name not in data)
         if sizes not in seen and (elements <= _MOST_ELEMENTS or guess is _GUESSES[-1]):
             seen.append(sizes)
             yield sizes
 
 
-def _apply(guess: _Guess, gear: Gear) -> Sizes:
+def guess_sizes(gear: Gear) -> Iterator[Sizes]:
+    """Yield distinct sizes for a gear's free dimensions, the likeliest first."""
+    return sizes_for(gear, {})
+
+
+def loose_sizes(gear: Gear) -> Iterator[Sizes]:
+    """Yield sizes that differ under one name, as those of a run that takes a loose gear do."""
+    for sizes in islice(guess_sizes(gear), 4):
+        for varied in (sizes, {n: size if n == source_name(n) else 1 for n, size in sizes.items()}):
+            named = {(source_name(name), size) for name, size in varied.items()}
+            if len(named) > len(dict(named)):
+                yield varied
+
+
+def _apply(guess: _Guess, gear: Gear, known: Sizes) -> Sizes:
     shapes = [port.shape for port in gear.inputs if port.shape]
     batches = {shape[0] for shape in shapes if len(shape) > 1}
     channels = {shape[1] for shape in shapes if len(shape) > 3} if guess.channels else set()
+    rows = next((size for name, size in known.items() if name in batches), guess.batch)
+    total = next((size for name, size in known.items() if _is_total(name)), None)
     sizes: Sizes = {}
     lengths: dict[bool, int] = {}  # A decoder's mask covers its past and its new tokens.
     for dimension in sorted(gear.dimensions, key=lambda d: _is_total(d.name)):
         name, is_past = dimension.name, "past" in dimension.name.lower()
-        if _is_total(name) and True in lengths:
-            size = lengths[True] + lengths.get(False, _fixed_length(gear))
+        new_tokens = lengths.get(False, _fixed_length(gear))
+        if name in known:
+            size = known[name]
+        elif _is_total(name) and True in lengths:
+            size = lengths[True] + new_tokens
         elif name in batches or "batch" in name.lower():
-            size = guess.batch
+            size = rows
+        elif is_past and total is not None:
+            size = total - new_tokens
         elif name in channels and not is_past:
             size = guess.channels or 1
         else:
@@ -134,26 +155,76 @@ def make_feeds(
     limits: Mapping[str, int],
     data: Arrays,
     seed: int = 0,
+    categories: Mapping[Column, Sequence[Any]] | None = None,
 ) -> Arrays:
     """Take each input from `data` where its shape fits, and generate the others."""
     rng = np.random.default_rng([seed, STYLES.index(style), *sizes.values()])
     shapes = {port.name: shape_of(port, sizes) for port in ports}
     length = next((shape[1] for shape in shapes.values() if len(shape) > 1), 1)
+    given = {
+        port.name
+        for port in ports
+        if port.name in data
+        and (port.shape is None or np.shape(data[port.name]) == shapes[port.name])
+    }
     feeds: Arrays = {}
     for port in ports:
         name, shape = port.name, shapes[port.name]
-        if name in data and (port.shape is None or np.shape(data[name]) == shape):
+        if name in given:
             feeds[name] = data[name]
         elif port.default is not None:
             continue
         elif "(" in port.dtype:
-            feeds[name] = _container(port.dtype, rng)
-        elif port.dtype == "string":
-            feeds[name] = np.array(rng.choice(_WORDS, shape), object)
+            feeds[name] = _container(port.dtype, rng, (categories or {}).get(Column(name), ()))
         else:
-            values = _values(port, shape, style, rng, limits.get(name), length)
-            feeds[name] = np.asarray(values).astype(port.dtype)
+            if port.dtype == "string":
+                values = np.array(rng.choice(_WORDS, shape), object)
+            elif is_mask(name) and any(len(shapes[other]) > 1 for other in given):
+                values = np.ones(shape, port.dtype)  # It must hide none of the user's tokens.
+            else:
+                values = _values(port, shape, style, rng, limits.get(name), length)
+                values = np.asarray(values).astype(port.dtype)
+            feeds[name] = with_choices(name, values, categories or {}, rng)
     return feeds
+
+
+def with_choices(
+    name: str,
+    values: NDArray[Any],
+    choices: Mapping[Column, Sequence[Any]],
+    rng: np.random.Generator,
+) -> NDArray[Any]:
+    """Draw anew those columns of an input for which there are choices of its kind."""
+    values = values.copy()
+    for column, listed in choices.items():
+        if column.input != name or (column.position or 0) >= (values.shape or (1,))[-1]:
+            continue
+        if usable := [x for x in listed if isinstance(x, str) == (values.dtype == object)]:
+            part = values if column.position is None else values[..., column.position]
+            part[...] = rng.choice(np.array(usable).astype(values.dtype), part.shape)
+    return values
+
+
+def is_mask(name: str) -> bool:
+    return "mask" in name.lower()
+
+
+def describe(feeds: Arrays) -> str:
+    return ", ".join(
+        f"{name}={'x'.join(map(str, value.shape)) or 'scalar'}"
+        if isinstance(value, np.ndarray)
+        else name
+        for name, value in feeds.items()
+    )
+
+
+def describe_briefly(feeds: Arrays) -> str:
+    """A decoder has dozens of inputs, which would bury a message."""
+    if len(feeds) <= _MOST_NAMED + 1:
+        return describe(feeds)
+    return (
+        f"{describe(dict(islice(feeds.items(), _MOST_NAMED)))} and {len(feeds) - _MOST_NAMED} more"
+    )
 
 
 def _values(
@@ -169,7 +240,7 @@ def _values(
         return rng.integers(0, limit if style != "ones" else 1, shape)
     if style == "ones":
         return np.ones(shape)
-    if "mask" in name and shape:
+    if is_mask(name) and shape:
         return _padded_mask(shape, rng) if style == "noise" else np.ones(shape)
     if port.dtype == "bool":
         return rng.integers(0, 2, shape)
@@ -201,7 +272,7 @@ def _patches(shape: tuple[int, ...], rng: np.random.Generator) -> NDArray[np.flo
     return 1 - 2 * marks * (rows % 32 // 16) + rng.uniform(-0.05, 0.05, shape)
 
 
-def _container(kind: str, rng: np.random.Generator) -> Any:
+def _container(kind: str, rng: np.random.Generator, listed: Sequence[Any] = ()) -> Any:
     """Make a sequence, map or optional from its ONNX type, such as "seq(tensor(float))"."""
     outer, _, inner = kind.removesuffix(")").partition("(")
     if outer == "seq":
@@ -209,7 +280,7 @@ def _container(kind: str, rng: np.random.Generator) -> Any:
     if outer == "optional":
         return _container(inner, rng)
     if outer == "map":
-        keys = _WORDS if inner.startswith("string") else range(len(_WORDS))
+        keys = listed or (_WORDS if inner.startswith("string") else range(len(_WORDS)))
         return {key: float(rng.random()) for key in keys}
     if inner == "string":
         return np.array(_WORDS, object)

@@ -1,19 +1,19 @@
 """Verification node by node, to find where a model first departs from its source."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from graphkiln.pipeline import stages
 from graphkiln.pipeline.frontends import read_signature
 from graphkiln.pipeline.graph.codec import load_program
 from graphkiln.pipeline.options.model import Options
-from graphkiln.pipeline.sources import Source, load_source, save_source
+from graphkiln.pipeline.sources import Source, find_source, load_source
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.boundary import Counterpart
 from graphkiln.pipeline.verify.compare import TOLERANCES, Difference, difference
 from graphkiln.pipeline.verify.data import Arrays
 from graphkiln.pipeline.verify.reference import ReferenceFailure
-from graphkiln.pipeline.verify.samples import fit_samples
+from graphkiln.pipeline.verify.samples import Samples
 from graphkiln.pipeline.verify.trial import Mismatch
 from graphkiln.runtime import load, read_description
 from graphkiln.runtime.errors import VerificationError
@@ -39,7 +39,7 @@ def compare_layers(path: Path, against: Key, store: Store, data: Arrays) -> list
     # Its plan is among its options already.
     options = {**options, "target": "host", "calibrate": False, "calibration": {}}
     source = load_source(against, store)
-    own = _own_source(description.source_sha256, source, store)
+    own = find_source(description.source_sha256, source, store)
     request = stages.Request(own, {**options, "outputs": recorded.outputs}, verify=False)
     program = load_program(stages.run_stage(stages.PREPROCESS, own, request, store).key, store)
     results = [value for node in program.gears[0].graph.nodes for value in node.results]
@@ -82,25 +82,20 @@ def blame(mismatch: Mismatch, layers: list[Layer]) -> VerificationError:
     )
 
 
-def _own_source(model: Key, against: Source, store: Store) -> Key:
-    """The source that the model was built from, if the store still has it."""
-    is_held = model != against.model and store.check(model)
-    return save_source(replace(against, model=model) if is_held else against, store).key
-
-
 def _run_both(
     path: Path, source: Source, options: Options, store: Store, data: Arrays
 ) -> tuple[Arrays, Arrays, dict[str, str]]:
-    with load(path, threads=2) as model:
+    with load(path, threads=2, mapped=True) as model:
         gears = model.description.gears
-        data = fit_samples(data, gears, several=True)[0]
-        gear = next(gear for gear in gears if inputs.sizes_from(gear, data) is not None)
+        samples = Samples(data, gears)
+        taken = ((gear, batch.arrays) for gear in gears for batch in samples.batches(gear))
+        gear, data = next(taken, (gears[0], {}))
         failure = None
         try:
             reference = Counterpart(source, options, store)
         except ReferenceFailure as error:
             raise VerificationError(f"The layers cannot be compared. {error}.") from None
-        for sizes in inputs.sizes_to_try(gear, data):
+        for sizes in inputs.sizes_for(gear, data):
             feeds = reference.make_feeds(gear, sizes, "noise", data)
             try:
                 expected = reference.run(feeds)

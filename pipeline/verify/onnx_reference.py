@@ -1,18 +1,21 @@
 """ONNX Runtime as the reference for ONNX models."""
 
+import copy
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 from onnx import TensorProto
 
 from graphkiln.pipeline.frameworks.onnxruntime import Refusal, gist, open_session
 from graphkiln.pipeline.frontends.onnx_file import (
     INLINE_BYTES,
+    all_nodes,
     external_tensors,
     read_model,
-    with_subgraphs,
 )
 from graphkiln.pipeline.frontends.onnx_signature import signature_of
 from graphkiln.pipeline.options.model import Options
@@ -20,7 +23,8 @@ from graphkiln.pipeline.options.names import chosen_outputs
 from graphkiln.pipeline.sources import Source
 from graphkiln.pipeline.verify.data import Arrays
 from graphkiln.pipeline.verify.onnx_saturation import make_weights_unsigned
-from graphkiln.pipeline.verify.onnx_survey import arithmetic_of, index_limits
+from graphkiln.pipeline.verify.onnx_stepwise import Stepwise, run_session
+from graphkiln.pipeline.verify.onnx_survey import arithmetic_of, index_limits, reads_of, survey_of
 from graphkiln.pipeline.verify.reference import Noise, ReferenceFailure
 from graphkiln.store import Store
 
@@ -38,7 +42,11 @@ class OnnxReference:
         self._inline_what_shapes_may_depend_on()
         self.arithmetic = arithmetic_of(self._model)
         self.index_limits = index_limits(graph)
+        self.survey = survey_of(self._model, self._read)
         make_weights_unsigned(graph)
+        # A node that falls back leaves unsorted results in ONNX Runtime's order, as this does.
+        self._as_written = copy.deepcopy(self._model)
+        _sort_top_k(self._model)
         self._session = self._open()
 
     def run(self, feeds: Arrays) -> Arrays:
@@ -46,6 +54,26 @@ class OnnxReference:
 
     def run_differently(self, feeds: Arrays, weights: Noise | None) -> Arrays:
         return _run(self._open(optimise=weights is None, noise=weights), feeds)
+
+    def run_exactly(self, feeds: Arrays) -> Arrays:
+        return self._exact.run_exactly(feeds)
+
+    def run_rounded(self, feeds: Arrays, noise: Noise, checked: bool) -> Arrays:
+        return self._rounded.run_rounded(feeds, noise, checked)
+
+    @cached_property
+    def _exact(self) -> Stepwise:
+        return Stepwise(self._as_written, self._read, self._libraries)
+
+    @cached_property
+    def _rounded(self) -> Stepwise:
+        return Stepwise(self._model, self._read, self._libraries)
+
+    def _read(self, tensor: TensorProto) -> NDArray[Any]:
+        if tensor.data_location == TensorProto.EXTERNAL:
+            content = bytes(self._bytes_of(tensor))
+            tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=content)
+        return onnx.numpy_helper.to_array(tensor)
 
     def _bytes_of(self, tensor: TensorProto) -> memoryview:
         key, offset, length = (entry.value for entry in tensor.external_data)
@@ -91,10 +119,18 @@ def _run(session: Any, feeds: Arrays) -> Arrays:
     names = [output.name for output in session.get_outputs()]
     known = {port.name for port in session.get_inputs() + session.get_overridable_initializers()}
     try:
-        values = session.run(None, {name: feeds[name] for name in feeds if name in known})
+        values = run_session(session, {name: feeds[name] for name in feeds if name in known})
     except Exception as error:
         raise ReferenceFailure(f"ONNX Runtime cannot run it: {gist(error)}") from None
     return dict(zip(names, values, strict=True))
+
+
+def _sort_top_k(model: onnx.ModelProto) -> None:
+    """Where the order is left open, compiled code sorts."""
+    for node in all_nodes(model):
+        for item in node.attribute:
+            if (node.op_type, item.name) == ("TopK", "sorted"):
+                item.i = 1
 
 
 def _cut(graph: onnx.GraphProto, outputs: Sequence[str]) -> None:
@@ -104,10 +140,9 @@ def _cut(graph: onnx.GraphProto, outputs: Sequence[str]) -> None:
     for name in pending:
         if name and name in producers and producers[name] not in kept:
             kept.add(producers[name])
-            for node in with_subgraphs([graph.node[producers[name]]]):
-                returned = [value.name for item in node.attribute for value in item.g.output]
-                pending += {*node.input, *returned} - needed
-                needed.update(node.input, returned)
+            reads = reads_of(graph.node[producers[name]])
+            pending += set(reads) - needed
+            needed.update(reads)
     nodes = [node for index, node in enumerate(graph.node) if index in kept]
     inputs = [value for value in graph.input if value.name in needed]
     for field in ("node", "input", "output"):

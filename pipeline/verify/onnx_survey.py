@@ -2,22 +2,110 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import onnx
+from numpy.typing import NDArray
 from onnx import TensorProto
 
 from graphkiln.pipeline.frontends.onnx_file import with_subgraphs
 from graphkiln.pipeline.verify.compare import TOLERANCES, coarsest
+from graphkiln.pipeline.verify.onnx_landmarks import Landmarks
+from graphkiln.pipeline.verify.survey import Survey
 
 # Their results hold the values of their first input, or for Concat of any.
-_REARRANGING = {
+REARRANGING = {
     *("Cast", "Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"),
     *("Squeeze", "Tile", "Transpose", "Unsqueeze"),
 }
 
 _QUANTISING = re.compile("(Dynamic)?Quantize|QLinear|QGemm|QAttention")
+_INTEGERS = {code for name, code in TensorProto.DataType.items() if "INT" in name}
+# No integer operand of theirs sets a size, and they check indices.
+_ON_ANY_INTEGERS = re.compile(
+    "Abs|Add|Arg...|Bitwise.*|Clip|Concat|Equal|Gather.*|(Greater|Less)(OrEqual)?|MatMul|Max|Min|Mul"
+    "|Neg|Sign|Sub|Where|.*(Classifier|Regressor|Encoder|Integer)|TreeEnsemble|Scaler|Normalizer"
+    "|Imputer|CategoryMapper|ArrayFeatureExtractor|DequantizeLinear|QLinear.*|QGemm|MaxPool"
+)
+_TO_FLOATS_OR_FLAGS = re.compile("Arg|Equal|Greater|Less|DequantizeLinear")
+_SIZED_BY_FLOATS = {"Loop", "OneHot", "Range", "Resize", "Upsample"}
 _NARROW: dict[int, str] = {TensorProto.FLOAT16: "fp16", TensorProto.BFLOAT16: "bf16"}
+
+
+def survey_of(model: onnx.ModelProto, read: Callable[[TensorProto], NDArray[Any]]) -> Survey:
+    found = Landmarks(model.graph, read)
+    origins = dict(_origins(model.graph))
+    return Survey(
+        steering=_steering_inputs(model),
+        categories=dict(found.categories),
+        thresholds=dict(found.thresholds),
+        ignored=found.ignored,
+        divisors=found.divisors,
+        resized_to=found.resized_to,
+        codes={name for name, (op, slot) in origins.items() if _QUANTISING.match(op) and not slot},
+        scores={name for name, (op, slot) in origins.items() if "Attention" in op and slot == 3},
+    )
+
+
+def reads_of(node: onnx.NodeProto) -> list[str]:
+    """Return the names that a node reads, in its subgraphs too."""
+    names: list[str] = []
+    for inner in with_subgraphs([node]):
+        names += [*inner.input, *(v.name for item in inner.attribute for v in item.g.output)]
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def _origins(graph: onnx.GraphProto) -> Iterator[tuple[str, tuple[str, int]]]:
+    """Yield, for each output, the operator that computed its values and as which result."""
+    origins: dict[str, tuple[str, int]] = {}
+    for node in graph.node:
+        moves = node.op_type in REARRANGING or node.op_type == "MaxPool"
+        for slot, name in enumerate(node.output):
+            own = node.op_type, slot
+            origins[name] = origins.get(node.input[0], own) if moves else own
+    return ((port.name, origins[port.name]) for port in graph.output if port.name in origins)
+
+
+def _steering_inputs(model: onnx.ModelProto) -> set[str]:
+    """Return the inputs whose values may reach a size, a count or a loop's condition."""
+    functions = _functions_of(model)
+    ports = model.graph.input
+    sources = {port.name: frozenset([port.name]) for port in ports}
+    unbounded = {port.name for port in ports if port.type.tensor_type.elem_type in _INTEGERS}
+    steering: set[str] = set()
+    for node in model.graph.node:
+        reads = [name for name in reads_of(node) if name in sources]
+        if not reads or node.op_type in ("Shape", "Size"):
+            continue
+        ops = {inner.op_type for inner in _within(node, functions)}
+        for name in reads:
+            is_operand = node.input[:1] == [name] and name not in node.input[1:]
+            if name in unbounded:
+                is_safe = _ON_ANY_INTEGERS.fullmatch(node.op_type) or (
+                    is_operand and node.op_type in {*REARRANGING, "Div", "Mod", "Pad"}
+                )
+            elif len(ops) > 1:
+                is_safe = ops.isdisjoint({"Cast", *_SIZED_BY_FLOATS})
+            else:
+                is_safe = node.op_type not in _SIZED_BY_FLOATS or (
+                    is_operand and node.op_type not in ("Loop", "Range")
+                )
+            steering.update(() if is_safe else sources[name])
+        sources |= dict.fromkeys(node.output, frozenset().union(*map(sources.__getitem__, reads)))
+        cast_to = [item.i for item in node.attribute if item.name == "to"]
+        if cast_to[0] in _INTEGERS if cast_to else not unbounded.isdisjoint(_carried(node)):
+            unbounded.update(node.output)
+    return steering
+
+
+def _carried(node: onnx.NodeProto) -> Sequence[str]:
+    """Return the inputs whose type a node's results may have."""
+    if node.domain == "ai.onnx.ml" and node.op_type != "ArrayFeatureExtractor":
+        return []
+    if _TO_FLOATS_OR_FLAGS.match(node.op_type):
+        return []
+    return node.input[:1] if node.op_type.startswith("Gather") else node.input
 
 
 def arithmetic_of(model: onnx.ModelProto) -> dict[str, str]:
@@ -26,9 +114,7 @@ def arithmetic_of(model: onnx.ModelProto) -> dict[str, str]:
     A node with subgraphs, or a call of a function, counts as a whole.
     """
     graph = model.graph
-    functions: dict[tuple[str, str], list[onnx.NodeProto]] = defaultdict(list)
-    for function in model.functions:
-        functions[function.domain, function.name] += function.node
+    functions = _functions_of(model)
     pending = list(_declared_arithmetic(graph))
     followers: dict[str, list[str]] = defaultdict(list)
     for node in graph.node:
@@ -37,16 +123,21 @@ def arithmetic_of(model: onnx.ModelProto) -> dict[str, str]:
         results = [name for name in node.output if name]
         kind = coarsest(k for inner in _within(node, functions) for k in _own_arithmetic(inner))
         pending += [(name, kind) for name in results]
-        for inner in with_subgraphs([node]):
-            returned = [value.name for item in inner.attribute for value in item.g.output]
-            for name in {*inner.input, *returned}:
-                followers[name] += results
+        for name in reads_of(node):
+            followers[name] += results
     kinds: dict[str, str] = defaultdict(lambda: "fp32")
     for name, kind in pending:
         if TOLERANCES[kind] > TOLERANCES[kinds[name]]:
             kinds[name] = kind
             pending += [(follower, kind) for follower in followers[name]]
     return {port.name: kinds[port.name] for port in graph.output}
+
+
+def _functions_of(model: onnx.ModelProto) -> dict[tuple[str, str], list[onnx.NodeProto]]:
+    functions: dict[tuple[str, str], list[onnx.NodeProto]] = defaultdict(list)
+    for function in model.functions:
+        functions[function.domain, function.name] += function.node
+    return functions
 
 
 def _within(
@@ -99,7 +190,7 @@ def index_limits(graph: onnx.GraphProto) -> dict[str, int]:
             for node in readers[name]:
                 if length := _table_length(node, name, shapes):
                     limits[port.name] = min(length, limits.get(port.name, length))
-                elif node.op_type in _REARRANGING and (
+                elif node.op_type in REARRANGING and (
                     node.input[0] == name or node.op_type == "Concat"
                 ):
                     carriers += [result for result in node.output if result not in seen]

@@ -12,11 +12,16 @@ from graphkiln.pipeline.frontends import FRONTENDS
 from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.sources import Source
 from graphkiln.pipeline.verify.data import Arrays
+from graphkiln.pipeline.verify.survey import Survey
 from graphkiln.store import Store
 
 
 class ReferenceFailure(Exception):
-    """The framework cannot load the model, or cannot run it on these inputs."""
+    """The framework cannot load the model, or cannot run it in this way on these inputs."""
+
+
+class OutsideDomain(Exception):
+    """On these inputs the model's result is undefined, so implementations need not agree."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,9 @@ class Reference(Protocol):
     """For each input that indexes a table, the table's length."""
 
     @property
+    def survey(self) -> Survey: ...
+
+    @property
     def arithmetic(self) -> Mapping[str, str]:
         """For each output, the coarsest upstream of it: a key of `compare.TOLERANCES`."""
 
@@ -46,6 +54,12 @@ class Reference(Protocol):
 
     def run_differently(self, feeds: Arrays, weights: Noise | None) -> Arrays:
         """Run with noise on the weights, or else with the framework's optimisations on."""
+
+    def run_exactly(self, feeds: Arrays) -> Arrays:
+        """Run in float64."""
+
+    def run_rounded(self, feeds: Arrays, noise: Noise, checked: bool) -> Arrays:
+        """Run with noise for each rounding. If `checked`, it may raise `OutsideDomain`."""
 
 
 def open_reference(source: Source, options: Options, store: Store) -> Reference:

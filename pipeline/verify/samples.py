@@ -1,7 +1,8 @@
-"""The user's arrays, checked against a built model and given its types."""
+"""The user's arrays, given a built model's types and cut into batches that it takes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,29 +11,111 @@ from numpy.typing import NDArray
 from graphkiln.pipeline.options.faults import suggest
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.data import Arrays
-from graphkiln.pipeline.verify.trial import describe
 from graphkiln.runtime.arrays import find_dtype
 from graphkiln.runtime.description import Gear, Port
 from graphkiln.runtime.errors import RequestError
+from graphkiln.runtime.signature import is_loose
+
+# Where the batch is free, these bound the memory of one run.
+_MOST_ROWS = 16
+_MOST_ELEMENTS = 1 << 19
+_TOO_LARGE_FOR_ONE_SAMPLE = 1 << 22
 
 
-def fit_samples(data: Arrays, gears: Sequence[Gear], several: bool = False) -> list[Arrays]:
-    """Return the data as one sample or, with `several`, cut along axis 0 into batches that fit."""
-    ports = {name: find_port(name, gears) for name in data}
-    data = {port.name: _convert(port, data[name]) for name, port in ports.items()}
-    lengths = {len(array) if np.ndim(array) else 0 for array in data.values()} if several else ()
-    total = min(lengths) if len(lengths) == 1 else 0
-    for step in range(1, total):
-        starts = range(0, total - step + 1, step)
-        if _fits({name: array[:step] for name, array in data.items()}, gears):
-            return [{name: array[n : n + step] for name, array in data.items()} for n in starts]
-    if _fits(data, gears):
-        return [data]
-    wanted = ", ".join(f"{port.name}={list(port.shape or ())}" for port in ports.values())
-    raise RequestError(
-        f"The data ({describe(data)}) fits no shape that the model was compiled for.",
-        f"Give arrays such as {wanted}, or compile for the data's shapes.",
-    )
+@dataclass(frozen=True)
+class Batch:
+    arrays: Arrays
+    rows: tuple[int, ...] = ()  # The rows of the data along its axis 0, if the data has rows.
+
+
+class Samples:
+    """`stacked` says that axis 0 counts samples, even where the model would take it whole."""
+
+    def __init__(self, data: Arrays, gears: Sequence[Gear], stacked: bool = False) -> None:
+        ports = {name: find_port(name, gears) for name in data}
+        self._data = {port.name: _convert(port, data[name]) for name, port in ports.items()}
+        self._stacked = stacked
+        takers = [gear for gear in gears if next(self._cut(gear), None)]
+        # A loose gear takes only what no other does.
+        self._takers = [gear for gear in takers if not is_loose(gear)] or takers
+        if data and not takers:
+            wanted = ", ".join(f"{port.name}={list(port.shape or ())}" for port in ports.values())
+            raise RequestError(
+                f"The data ({inputs.describe_briefly(self._data)}) fits no shape that the model "
+                "was compiled for.",
+                f"Give arrays such as {wanted}, with any number of rows, or compile for the "
+                "data's shapes.",
+            )
+
+    def __bool__(self) -> bool:
+        return bool(self._data)
+
+    def batches(self, gear: Gear) -> Iterator[Batch]:
+        """Yield every row in batches that the gear takes. The last is filled from the first."""
+        return self._cut(gear) if any(gear is taker for taker in self._takers) else iter(())
+
+    def _cut(self, gear: Gear) -> Iterator[Batch]:
+        data, names = self._data, self._names_with_rows(gear)
+        total = len(data[names[0]]) if names else 0
+
+        def cut(start: int, size: int) -> Batch:
+            rows = [(start + n) % total for n in range(size)]
+            return Batch(data | {name: data[name][rows] for name in names}, tuple(rows))
+
+        whole = bool(data) and _fits(data, gear)
+        if whole and not (total > 1 and self._is_batch(gear, names)):
+            has_rows = any(data[name].ndim > 1 for name in names)
+            yield Batch(data, tuple(range(total)) if has_rows else ())
+        elif total:
+            size = self._batch_size(gear, names)
+            for start in range(0, total, size) if _fits(cut(0, size).arrays, gear) else ():
+                last = cut(start, min(size, total - start))
+                yield last if _fits(last.arrays, gear) else cut(start, size)
+
+    def _names_with_rows(self, gear: Gear) -> list[str]:
+        """Return the inputs whose axis 0 counts rows. The others go whole with each batch."""
+        ports = [p for p in gear.inputs if p.shape and getattr(self._data.get(p.name), "ndim", 0)]
+        if not ports:
+            return []
+        lead = min(ports, key=lambda p: (_first(p) == len(self._data[p.name]), _rank(p) < 2))
+        total, is_free = len(self._data[lead.name]), isinstance(_first(lead), str)
+        if _rank(lead) < 2 and not is_free and total % max(int(_first(lead)), 1):
+            return []  # A vector of the wrong length is likelier a mistake than some rows.
+        return [
+            port.name
+            for port in ports
+            if len(self._data[port.name]) == total
+            and (isinstance(_first(port), str) if is_free else _first(port) == _first(lead))
+        ]
+
+    def _is_batch(self, gear: Gear, names: Sequence[str]) -> bool:
+        """Whether a free axis 0 may be cut. It might also be time, or a graph's nodes."""
+        axes = [_first(port) for port in gear.inputs if port.name in names]
+        return isinstance(axes[0], str) and (
+            self._stacked
+            or any("batch" in str(axis).lower() for axis in axes)
+            or (
+                sum(self._data[name].size for name in names) > _TOO_LARGE_FOR_ONE_SAMPLE
+                and all(port.shape and _first(port) in axes for port in gear.outputs)
+            )
+        )
+
+    def _batch_size(self, gear: Gear, names: Sequence[str]) -> int:
+        axis = next(_first(port) for port in gear.inputs if port.name in names)
+        if isinstance(axis, int):
+            return max(axis, 1)
+        free = next(dimension for dimension in gear.dimensions if dimension.name == axis)
+        row = sum(self._data[name][:1].size for name in names)
+        size = min(_MOST_ROWS, _MOST_ELEMENTS // max(row, 1), len(self._data[names[0]]))
+        return max(min(size, free.high or size), free.low, 1)
+
+
+def _first(port: Port) -> int | str:
+    return (port.shape or (1,))[0]
+
+
+def _rank(port: Port) -> int:
+    return len(port.shape or ())
 
 
 def find_port(name: str, gears: Sequence[Gear]) -> Port:
@@ -43,8 +126,8 @@ def find_port(name: str, gears: Sequence[Gear]) -> Port:
     return port
 
 
-def _fits(sample: Arrays, gears: Sequence[Gear]) -> bool:
-    return any(inputs.sizes_from(gear, sample) is not None for gear in gears)
+def _fits(arrays: Arrays, gear: Gear) -> bool:
+    return inputs.sizes_from(gear, arrays) is not None
 
 
 def _convert(port: Port, value: Any) -> Any:

@@ -14,10 +14,13 @@ from graphkiln.pipeline.sources import Source
 from graphkiln.pipeline.verify.compare import coarsest
 from graphkiln.pipeline.verify.data import Arrays
 from graphkiln.pipeline.verify.reference import Noise, ReferenceFailure
+from graphkiln.pipeline.verify.survey import Survey
 from graphkiln.runtime.errors import ModelError
+from graphkiln.runtime.interrupts import interruptibly
 from graphkiln.store import Store
 
 _NARROW = {"bfloat16": "bf16", "float16": "fp16"}
+_LOOPING = ("LoopCond", "StatelessWhile", "While")
 _MEASURING = ("Rank", "Shape", "ShapeN", "Size")  # Rounding does not reach their results.
 
 # Their results hold the values of their inputs. Keras wraps negative ids around with SelectV2.
@@ -37,6 +40,7 @@ class TensorFlowReference:
         model = read_model(source, store, options)
         self.arithmetic = dict(zip(model.fetches, _arithmetic_of(model.graph), strict=True))
         self.index_limits = _index_limits(model.graph)
+        self.survey = Survey(steering=_steering_inputs(model.graph))
         self._original = Original.of(model, source, options, store)
         self._plain = self._load(optimise=False)
 
@@ -55,6 +59,12 @@ class TensorFlowReference:
         shaken = map(weights, session.run(matrices))
         return self._run(self._plain, feeds, dict(zip(matrices, shaken, strict=True)))
 
+    def run_exactly(self, feeds: Arrays) -> Arrays:
+        raise ReferenceFailure("TensorFlow runs a graph in its own types only")
+
+    def run_rounded(self, feeds: Arrays, noise: Noise, checked: bool) -> Arrays:
+        raise ReferenceFailure("TensorFlow runs a graph as a whole only")
+
     def _load(self, optimise: bool) -> Loaded:
         try:
             return Loaded(self._original, 1, optimise)
@@ -63,7 +73,7 @@ class TensorFlowReference:
 
     def _run(self, loaded: Loaded, feeds: Arrays, more: dict[Any, Any]) -> Arrays:
         try:
-            return loaded.run(feeds, more)
+            return interruptibly(lambda: loaded.run(feeds, more), stop=loaded.session.close)
         except Exception as error:
             raise ReferenceFailure(f"TensorFlow cannot run it: {self._gist(error)}") from None
 
@@ -82,6 +92,18 @@ def _arithmetic_of(graph: Graph) -> list[str]:
             own = [_NARROW[name] for name in types & _NARROW.keys()]
             kinds |= dict.fromkeys(node.results, coarsest([*own, *map(kind_of, node.reads)]))
     return [kind_of(value) for value in graph.outputs]
+
+
+def _steering_inputs(graph: Graph) -> set[str]:
+    """Any integer may set a size. So may any float, if the graph loops or makes one an integer."""
+
+    def lets_floats_steer(node: Node) -> bool:
+        types = type_attributes(definition_of(node)) if node.op in ("Cast", "Range") else set()
+        has_float, has_integer = (any(kind in name for name in types) for kind in ("float", "int"))
+        return node.op in _LOOPING or (has_float and (has_integer or node.op == "Range"))
+
+    is_any = any(map(lets_floats_steer, graph.all_nodes()))
+    return {x.name for x in graph.inputs if is_any or not (x.dtype and "float" in x.dtype.name)}
 
 
 def _index_limits(graph: Graph) -> dict[str, int]:

@@ -1,18 +1,27 @@
-"""One comparison of the built model with the reference, and the judging of a difference."""
+"""One comparison of the built model with the reference."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
-from graphkiln.pipeline.verify.compare import TOLERANCES, Difference, difference, is_float
+from graphkiln.pipeline.verify.appeal import Appeal, Check, comparable_tensors
+from graphkiln.pipeline.verify.compare import (
+    TOLERANCES,
+    Gauge,
+    difference,
+    gauge_rows,
+    is_float,
+    magnitudes,
+)
 from graphkiln.pipeline.verify.data import Arrays
-from graphkiln.pipeline.verify.reference import Noise, Reference, ReferenceFailure
+from graphkiln.pipeline.verify.inputs import describe_briefly
+from graphkiln.pipeline.verify.padding import Padding
+from graphkiln.pipeline.verify.reference import OutsideDomain, Reference
 from graphkiln.runtime.errors import GraphKilnError, VerificationError
 
-# A model is shaken by this share of the tolerance: 1e-5 for fp32, which rounding can reach.
-_NOISE_SHARE = 1 / 20
 # With quantised activations, one rounding that falls the other way moves all that follows. On
 # minilm-int8, ONNX Runtime differs from itself by up to 8e-2, and by over 3e-2 on 6 inputs of 16.
 _LARGEST_CHANCE_ERROR = 0.15
@@ -25,6 +34,7 @@ class Runnable(Protocol):
 class Mismatch(VerificationError):
     tolerance = 0.0
     usual = np.inf  # The tolerance for the arithmetic of the output at fault, if one is.
+    feeds: Arrays | None = None  # The inputs that show it.
 
 
 class Doubt(Exception):
@@ -43,147 +53,161 @@ class Nondeterministic(Exception):
 
 
 @dataclass(frozen=True)
-class Match:
-    error: float
-    telling: bool  # False if an output held NaN or infinity, or if all were zero.
+class Case:
+    """Where a set of inputs comes from, which says how to judge it."""
+
+    origin: str = "generated inputs"
+    is_data: bool = False
+    rows: Sequence[int] = ()  # The rows of the data along axis 0.
+    is_hard: bool = False  # They can show a fault, but the model need not make sense of them.
+    ordinary: Arrays = field(default_factory=dict)  # The outputs before they were made hard.
+    is_local: bool = False  # As in `HardCase`.
+
+
+_GENERATED = Case()
 
 
 @dataclass(frozen=True)
+class Match:
+    error: float
+    expected: Arrays
+    unsteady_rows: frozenset[int]  # Of the data. They are not in `error`.
+    by_exact: bool  # Some error is from the float64 result, as the reference's was further off.
+
+    @property
+    def telling(self) -> bool:
+        """False if an output held NaN or infinity, or if all were zero."""
+        floats = [value for value in self.expected.values() if is_float(value) and value.size]
+        return not floats or (_all_finite(self.expected) and any(x.any() for x in floats))
+
+
 class Judge:
-    model: Runnable
-    reference: Reference
-    tolerances: Mapping[str, float]  # By output.
-    hint: str  # For a mismatch.
+    def __init__(
+        self, model: Runnable, reference: Reference, tolerances: Mapping[str, float], hint: str
+    ) -> None:
+        self._model = model
+        self._reference = reference
+        self._tolerances = tolerances  # By output.
+        self._hint = hint  # For a mismatch.
+        self._padding = Padding(reference.run)
 
-    def compare(self, feeds: Arrays) -> Match:
+    def compare(self, feeds: Arrays, case: Case = _GENERATED) -> Match:
         """Raise `VerificationError` if the model is wrong on these inputs."""
-        expected = self.reference.run(feeds)
+        expected = self._reference.run(feeds)
+        if case.is_hard and _all_finite(case.ordinary) and not _all_finite(expected):
+            raise OutsideDomain("the source gives infinity or NaN")
+        got = self.run(feeds, case, expected)
+        checks = list(self._checks(got, expected, feeds, case))
+        if wrong := [check for check in checks if check.wrong.any()]:
+            self._expect_repeatable(feeds, expected)
+            self._expect_excuses(wrong, feeds, case)
+        return _match(checks, expected, case)
+
+    def run(self, feeds: Arrays, case: Case, expected: Arrays) -> Arrays:
+        """Run the built model, which must take what its source took and give the same outputs."""
         try:
-            got = self.model.run(feeds)
+            got = self._model.run(feeds)
         except GraphKilnError as error:
+            if case.is_hard:  # A refusal misleads nobody, and the source may be the lax one.
+                raise OutsideDomain(error.message) from None
             self._expect_repeatable(feeds, expected)
-            raise self._mismatch(
-                f"It refuses what its source takes: {error.message}", feeds
-            ) from None
+            detail = f"It refuses what its source takes: {error.message}"
+            raise self._mismatch(detail, feeds, case.origin) from None
         if list(got) != list(expected):
-            raise self._mismatch(f"Its outputs are {list(got)}, not {list(expected)}.", feeds)
-        differences = {name: difference(got[name], expected[name]) for name in expected}
-        wrong = {name: d for name, d in differences.items() if d.error > self.tolerances[name]}
-        if wrong:
-            self._expect_repeatable(feeds, expected)
-            self._expect_excuses(feeds, got, expected, wrong)
-        errors = [d.error for name, d in differences.items() if name not in wrong]
-        return Match(max(errors, default=0.0), _is_telling(expected))
+            detail = f"Its outputs are {list(got)}, not {list(expected)}."
+            raise self._mismatch(detail, feeds, case.origin)
+        return got
 
-    def _mismatch(self, detail: str, feeds: Arrays) -> Mismatch:
-        inputs = f" The inputs were {describe(feeds)}." if feeds else ""
-        mismatch = Mismatch(f"The model does not match its source. {detail}{inputs}", self.hint)
-        mismatch.tolerance = max(self.tolerances.values(), default=0.0)
-        return mismatch
-
-    def _off(self, name: str, found: Difference, feeds: Arrays) -> Mismatch:
-        limit = f" The tolerance is {self.tolerances[name]:g}." if found.error < np.inf else ""
-        mismatch = self._mismatch(f"Output {name!r} {found.detail}.{limit}", feeds)
-        mismatch.tolerance = self.tolerances[name]
-        mismatch.usual = TOLERANCES[self.reference.arithmetic[name]]
-        return mismatch
+    def _checks(self, got: Arrays, expected: Arrays, feeds: Arrays, case: Case) -> Iterator[Check]:
+        real = self._padding.real_positions(feeds, expected)
+        ours, theirs, ordinary = (
+            comparable_tensors(outputs, self._reference.survey.scores)
+            for outputs in (got, expected, case.ordinary)
+        )
+        for key, tensor in theirs.items():
+            name, tolerance = key[0], self._tolerances[key[0]]
+            gauges = [gauge_rows(tensor, len(case.rows), real.get(name))]
+            if case.is_hard:  # The user's tolerance is for inputs such as the user's.
+                kind = self._reference.arithmetic[name]
+                chance = _LARGEST_CHANCE_ERROR if kind == "quantised" else 0
+                tolerance = max(tolerance, TOLERANCES[kind], chance)
+            if key in ordinary:
+                gauges = _hard_gauges(gauges[0], ordinary[key], case.is_local)
+            yield from (Check(key, gauge, ours.get(key), tolerance) for gauge in gauges)
 
     def _expect_repeatable(self, feeds: Arrays, expected: Arrays) -> None:
         for _ in range(3):  # A few random bits may well come out the same once.
-            again = self.reference.run(feeds)
-            if difference(again, expected).error > 0:
+            again = self._reference.run(feeds)
+            if any(difference(again[name], expected[name]).error > 0 for name in expected):
                 raise Nondeterministic
 
-    def _expect_excuses(
-        self, feeds: Arrays, got: Arrays, expected: Arrays, wrong: dict[str, Difference]
-    ) -> None:
-        """Judge the outputs of each arithmetic apart, so that none hides behind a coarser one."""
-        groups: dict[str, dict[str, Difference]] = {}
-        for name, found in wrong.items():
-            groups.setdefault(self.reference.arithmetic[name], {})[name] = found
-        unsettled: list[Doubt | Unsteady] = []
-        for group in groups.values():
-            try:
-                self._expect_excuse(feeds, got, expected, group)
-            except (Doubt, Unsteady) as outcome:
-                unsettled.append(outcome)
-        if unsettled:
-            raise unsettled[0]
-
-    def _expect_excuse(
-        self, feeds: Arrays, got: Arrays, expected: Arrays, wrong: dict[str, Difference]
-    ) -> None:
-        """Raise `Doubt`, `Unsteady` or `Mismatch`, unless all differences are near-ties."""
-        name, worst = max(wrong.items(), key=lambda item: item[1].error)
-        arithmetic, tolerance = self.reference.arithmetic[name], self.tolerances[name]
-        usual = TOLERANCES[arithmetic]
-        if (
-            arithmetic == "quantised"
-            and usual <= tolerance
-            and worst.error <= _LARGEST_CHANCE_ERROR
-        ):
-            raise Doubt(self._off(name, worst, feeds))
-        discrete = not any(is_float(expected[name]) for name in wrong)
-        noise = _NOISE_SHARE * (max(usual, tolerance) if discrete else usual)
-        # A tolerance tighter than usual is the user's demand, which unsteadiness does not waive.
-        excusable = all(found.error > usual for found in wrong.values())
-        opinions = self._second_opinions(feeds, noise) if excusable else []
-        unsteady = ""
-        for name, found in wrong.items():
-            others = [opinion[name] for opinion in opinions]
-            if _near_ties(got[name], expected[name], others):
+    def _expect_excuses(self, wrong: Sequence[Check], feeds: Arrays, case: Case) -> None:
+        groups: dict[str, list[Check]] = {}
+        for check in wrong:
+            groups.setdefault(self._reference.arithmetic[check.output], []).append(check)
+        doubts = []
+        for kind, group in groups.items():
+            is_chance = kind == "quantised" and all(
+                check.tolerance >= TOLERANCES[kind] and check.errors.max() <= _LARGEST_CHANCE_ERROR
+                for check in group
+            )
+            if is_chance and not (case.is_data or case.is_hard):
+                doubts.append(Doubt(self._off(group, feeds, case)))
                 continue
-            spread = max((difference(other, expected[name]).error for other in others), default=0)
-            if found.error > 2 * spread or _comparable(got[name], expected[name], *others):
-                raise self._off(name, found, feeds)
-            unsteady = f"the source's output {name!r} is too sensitive to rounding to compare"
-        if unsteady:
-            raise Unsteady(unsteady)
+            Appeal(self._reference, feeds, kind, case.is_hard).hear(group)
+            if any(check.wrong.any() for check in group):
+                raise self._off(group, feeds, case)
+        if doubts:
+            raise doubts[0]
 
-    def _second_opinions(self, feeds: Arrays, size: float) -> list[Arrays]:
-        """Run the reference in ways that should not matter: optimised, and slightly shaken."""
-        noises = [Noise(sign * size, seed) for seed in range(2) for sign in (1, -1)]
-        floats = {name for name, value in feeds.items() if is_float(value) and value.size > 1}
-        opinions = []
-        for noise in [None, *noises]:
-            try:
-                if noise and floats:
-                    shaken = {name: noise(feeds[name]) for name in floats}
-                    opinions.append(self.reference.run({**feeds, **shaken}))
-                else:
-                    opinions.append(self.reference.run_differently(feeds, noise))
-            except ReferenceFailure:
-                continue
-        return opinions
+    def _off(self, checks: Sequence[Check], feeds: Arrays, case: Case) -> Mismatch:
+        """Describe the worst of the rows that are wrong."""
+        rows = ((check, int(row)) for check in checks for row in np.flatnonzero(check.wrong))
+        check, row = max(rows, key=lambda pair: pair[0].errors[pair[1]])
+        found = check.gauge.difference(check.got, row, case.rows)
+        limit = f" The tolerance is {check.tolerance:g}." if found.error < np.inf else ""
+        origin = case.origin
+        if len(case.rows) == check.gauge.rows:
+            origin = f"row {case.rows[row]} of {origin}"
+        detail = f"Output {check.output!r}{check.key[1]} {found.detail}.{limit}"
+        mismatch = self._mismatch(detail, feeds, origin)
+        mismatch.tolerance = check.tolerance
+        mismatch.usual = TOLERANCES[self._reference.arithmetic[check.output]]
+        return mismatch
 
-
-def describe(feeds: Arrays) -> str:
-    return ", ".join(
-        f"{name}={'x'.join(map(str, value.shape)) or 'scalar'}"
-        if isinstance(value, np.ndarray)
-        else name
-        for name, value in feeds.items()
-    )
+    def _mismatch(self, detail: str, feeds: Arrays, origin: str) -> Mismatch:
+        inputs = f" on {origin} ({describe_briefly(feeds)})" if feeds else ""
+        mismatch = Mismatch(f"The model does not match its source{inputs}. {detail}", self._hint)
+        mismatch.tolerance = max(self._tolerances.values(), default=0.0)
+        mismatch.feeds = feeds
+        return mismatch
 
 
-def _comparable(*values: Any) -> bool:
-    """Whether these are integer tensors of one shape, which can be judged element by element."""
-    return all(
-        isinstance(value, np.ndarray) and not is_float(value) and value.shape == values[0].shape
-        for value in values
-    )
+def _hard_gauges(gauge: Gauge, ordinary: NDArray[Any], is_local: bool) -> list[Gauge]:
+    """Terms may cancel on hard inputs, so no output counts as smaller than it ordinarily is.
+
+    What an outlier does not reach is measured apart, or the outlier would hide its errors.
+    """
+    gauge = replace(gauge, least_scale=float(magnitudes(ordinary).max(initial=0)))
+    if not (is_local and is_float(ordinary) and ordinary.shape == gauge.expected.shape):
+        return [gauge]
+    unreached = np.asarray(ordinary == gauge.expected)
+    real = True if gauge.counted is None else gauge.counted
+    return [replace(gauge, counted=part & real) for part in (unreached, ~unreached)]
 
 
-def _near_ties(got: Any, expected: Any, others: list[Any]) -> bool:
-    """Whether the integers differ only where the reference itself wavers."""
-    if not others or not _comparable(got, expected, *others) or got.dtype != expected.dtype:
-        return False
-    wavers = np.any([other != expected for other in others], axis=0)
-    return bool(np.all(wavers | (got == expected)))
+def _match(checks: Sequence[Check], expected: Arrays, case: Case) -> Match:
+    unsteady_rows: set[int] = set()
+    for check in checks:
+        if check.unsteady.all():
+            output = check.output
+            raise Unsteady(
+                f"the source's output {output!r} is too sensitive to rounding to compare"
+            )
+        unsteady_rows.update(case.rows[row] for row in np.flatnonzero(check.unsteady))
+    error = max((float(check.errors[~check.unsteady].max()) for check in checks), default=0.0)
+    return Match(error, expected, frozenset(unsteady_rows), any(c.by_exact for c in checks))
 
 
-def _is_telling(outputs: Arrays) -> bool:
-    floats = [value for value in outputs.values() if is_float(value) and value.size]
-    return not floats or (
-        all(np.isfinite(value).all() for value in floats) and any(value.any() for value in floats)
-    )
+def _all_finite(outputs: Arrays) -> bool:
+    return all(np.isfinite(value).all() for value in outputs.values() if is_float(value))

@@ -1,21 +1,72 @@
 """What verification found. A mismatch is no verdict: it raises `VerificationError`."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Verdict:
     verified: bool
     reason: str = ""  # Why the model could not be checked.
-    error: float | None = None  # The largest, relative to its output's largest magnitude.
+    error: float | None = None  # The largest, relative to its row's largest magnitude.
     tolerance: float | None = None  # The largest of the outputs'.
     cases: tuple[str, ...] = ()  # The input shapes that were compared.
     emulated: bool = False
-    measured_on: str = ""  # Such as "16 rows of the data and 9 generated cases".
+    measured_on: str = ""  # Such as "16 rows of the data and 1 generated case".
 
     def __str__(self) -> str:
         if not self.verified:
             return f"unverified: {self.reason}"
-        count = f"{len(self.cases)} case{'' if len(self.cases) == 1 else 's'}"
         where = " under qemu-user" if self.emulated else ""
-        return f"verified on {count}{where}: error {self.error:.1e}, tolerance {self.tolerance:g}"
+        figures = f"error {self.error:.1e}, tolerance {self.tolerance:g}"
+        return f"verified on {self.measured_on}{where}: {figures}"
+
+
+@dataclass
+class Tally:
+    """What has been compared so far. As text, it is a verdict's `measured_on`."""
+
+    errors: dict[str, float] = field(default_factory=dict)  # By the shapes compared.
+    generated: int = 0
+    hard: int = 0
+    gears_only_run: int = 0
+    _rows: set[int] = field(default_factory=set)
+    _unsteady_rows: set[int] = field(default_factory=set)
+    _completed: bool = False
+    _by_exact: bool = False
+
+    def add_error(self, shapes: str, error: float, by_exact: bool) -> None:
+        self.errors[shapes] = max(error, self.errors.get(shapes, 0))
+        self._by_exact |= by_exact
+
+    def add_rows(
+        self, rows: Collection[int], unsteady: Collection[int], completed: bool = False
+    ) -> None:
+        """Data that has no rows counts as one."""
+        self._rows.update(rows or [0])
+        self._unsteady_rows.update(unsteady)
+        self._completed |= completed
+
+    def __str__(self) -> str:
+        rows = _count(len(self._rows), "row")
+        if unsteady := len(self._unsteady_rows):
+            rows = f"{len(self._rows) - unsteady} of {rows}"
+        parts = {
+            f"{rows} of the data": self._rows,
+            _count(self.generated, "generated case"): self.generated,
+            _count(self.hard, "hard case"): self.hard,
+        }
+        remarks = {
+            "inputs that the data lacks were generated": self._completed,
+            f"{_count(unsteady, 'row')} too sensitive to rounding": unsteady,
+            f"{_count(self.gears_only_run, 'gear')} without data only run": self.gears_only_run,
+            "against float64 where the reference is off": self._by_exact,
+        }
+        *first, last = [text for text, holds in parts.items() if holds] or [""]
+        listed = f"{', '.join(first)} and {last}" if first else last
+        said = "; ".join(text for text, holds in remarks.items() if holds)
+        return f"{listed} ({said})" if said else listed
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

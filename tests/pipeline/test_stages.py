@@ -7,6 +7,7 @@ from benchmarks.farm_rig import write_model
 from graphkiln.pipeline import fingerprint, stages
 from graphkiln.pipeline.options.parse import resolve_options
 from graphkiln.pipeline.sources import capture
+from graphkiln.pipeline.verify.data import capture_data
 from graphkiln.store import open_store
 
 
@@ -41,8 +42,14 @@ def test_a_verdict_is_cached_apart_from_its_artefact(tmp_path, store):
     request = request_for(9002, tmp_path, store)
     built = stages.run_request(request, store)
     assert stages.find_result(request, store) == replace(built, cached=True)
-    stricter = stages.find_result(replace(request, tolerance=1e-5), store)
-    assert (stricter.artefact, stricter.verdict) == (built.artefact, None)
+    with_data = stages.find_result(replace(request, data=capture_data({}, store)), store)
+    assert (with_data.artefact, with_data.verdict) == (built.artefact, None)
+
+
+def test_a_tolerance_is_recorded_by_the_build_alone(tmp_path, store):
+    request = request_for(9012, tmp_path, store)
+    stages_that_run(request, store)
+    assert stages_that_run(replace(request, tolerance=1e-5), store) == ["build"]
 
 
 def test_a_graph_that_is_damaged_between_stages_is_built_again(tmp_path, store):

@@ -1,0 +1,170 @@
+"""Whether a difference from the reference is a fault, or only rounding that fell another way."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphkiln.pipeline.verify.compare import TOLERANCES, Gauge, Tensors, is_float, tensors_of
+from graphkiln.pipeline.verify.data import Arrays
+from graphkiln.pipeline.verify.reference import Noise, Reference, ReferenceFailure
+
+# A model is shaken by this share of the tolerance: 1e-5 for fp32, which rounding can reach.
+_NOISE_SHARE = 1 / 20
+_NOISE_SEEDS = 3
+# About this share of quantised numbers lies within float32's rounding of a tie.
+_CODES_ON_TIES = 1e-4
+
+
+class Check:
+    """One tensor of the built model's outputs, and how each of its rows stands."""
+
+    def __init__(
+        self, key: tuple[str, str], gauge: Gauge, got: NDArray[Any] | None, tolerance: float
+    ) -> None:
+        self.key, self.gauge, self.got, self.tolerance = key, gauge, got, tolerance
+        self.errors = gauge.row_errors(got)
+        self.wrong = self.errors > tolerance
+        self.unsteady = np.zeros_like(self.wrong)  # The reference is as far from itself.
+        self.by_exact = False  # Some row's error is from the float64 result.
+
+    @property
+    def output(self) -> str:
+        return self.key[0]
+
+    @property
+    def is_discrete(self) -> bool:
+        return not is_float(self.gauge.expected)
+
+    def acquit(self) -> None:
+        self.errors[:], self.wrong[:] = 0, False
+
+    def own_of(self, tensors: Tensors) -> NDArray[Any] | None:
+        """Pick this tensor from another run's, rounded to the type that it has here."""
+        tensor = tensors.get(self.key)
+        if tensor is None or self.is_discrete:
+            return tensor
+        with np.errstate(over="ignore"):
+            return tensor.astype(self.gauge.expected.dtype, copy=False)
+
+
+def comparable_tensors(outputs: Arrays, scores: Collection[str]) -> Tensors:
+    """Split outputs into tensors, with -inf for every masked attention score."""
+    tensors = tensors_of(outputs)
+    for key, x in tensors.items():
+        if key[0] in scores and x.dtype.kind == "f":
+            tensors[key] = np.where(x < np.finfo(x.dtype).min * 0.99, x.dtype.type(-np.inf), x)
+    return tensors
+
+
+@dataclass(frozen=True)
+class Appeal:
+    """Hears outputs of one arithmetic, so that none hides behind a coarser one."""
+
+    reference: Reference
+    feeds: Arrays
+    arithmetic: str
+    is_hard: bool  # Such inputs may be outside the model's domain, and are full of ties.
+
+    def hear(self, checks: Sequence[Check]) -> None:
+        """Clear the rows that can be excused. Raise `OutsideDomain` if hard inputs are."""
+        for check in filter(self._is_codes, checks):
+            steps = _steps(check.got, check.gauge)
+            if steps.max(initial=0) <= 1 and steps.sum() <= _CODES_ON_TIES * steps.size:
+                check.acquit()
+        # Hard inputs are often ill-conditioned, and other inputs seldom: the likelier goes first.
+        grounds = [self._by_exact_result, self._by_second_opinions]
+        for ground in reversed(grounds) if self.is_hard else grounds:
+            if wrong := [check for check in checks if check.wrong.any()]:
+                ground(wrong)
+
+    def _is_codes(self, check: Check) -> bool:
+        return check.output in self.reference.survey.codes and not check.gauge.misfit(check.got)
+
+    def _excusable(self, check: Check) -> NDArray[np.bool_]:
+        """A tolerance tighter than usual is the user's demand, which rounding does not waive."""
+        return check.wrong & (check.errors > TOLERANCES[self.arithmetic])
+
+    def _by_exact_result(self, checks: Sequence[Check]) -> None:
+        """Where the two disagree, the one that is nearer to the float64 result is right."""
+        try:
+            exact = self._tensors(self.reference.run_exactly(self.feeds))
+        except ReferenceFailure:
+            return
+        for check in checks:
+            gauge, truth = check.gauge, check.own_of(exact)
+            if truth is None or truth.shape != gauge.expected.shape or gauge.misfit(check.got):
+                continue
+            errors = gauge.errors(check.got)
+            disputed = errors > check.tolerance
+            ours, theirs = (
+                gauge.errors(side, truth).max(1, where=disputed, initial=0)
+                for side in (check.got, gauge.expected)
+            )
+            is_nearer = self._excusable(check) & np.isfinite(ours) & (ours <= theirs)
+            right = is_nearer | (check.wrong & (ours <= check.tolerance))
+            agreed = errors.max(1, where=~disputed, initial=0)
+            check.errors[right] = np.maximum(ours, agreed)[right]
+            check.wrong &= ~right
+            check.by_exact |= bool(right.any())
+
+    def _by_second_opinions(self, checks: Sequence[Check]) -> None:
+        """Excuse what also moves when the reference only rounds differently."""
+        checks = [check for check in checks if self._excusable(check).any()]
+        wavering: dict[Check, Any] = dict.fromkeys(checks, False)
+        for opinion in map(self._tensors, self._second_opinions(checks) if checks else ()):
+            for check in checks:
+                other = check.own_of(opinion)
+                errors = check.gauge.errors(other)
+                is_tensor_alike = other is not None and other.shape == check.gauge.expected.shape
+                if check.is_discrete and is_tensor_alike and not check.gauge.misfit(check.got):
+                    wavering[check] |= errors > 0
+                    if self._only_ties_differ(check, other, wavering[check]):
+                        check.acquit()
+                else:
+                    moved = self._excusable(check) & (check.errors / 2 <= errors.max(1, initial=0))
+                    check.unsteady |= moved
+                    check.wrong &= ~moved
+            if not any(self._excusable(check).any() for check in checks):
+                return
+
+    def _only_ties_differ(self, check: Check, other: Any, wavering: NDArray[np.bool_]) -> bool:
+        differing = check.gauge.errors(check.got) > 0
+        if not (differing & ~wavering).any():
+            return True
+        if self._is_codes(check):  # One code that falls the other way moves others after it.
+            ours, theirs = _steps(check.got, check.gauge), _steps(other, check.gauge)
+            return bool(ours.max() <= 2 * theirs.max() and ours.sum() <= 2 * theirs.sum())
+        return self.is_hard and bool(differing.sum() <= 2 * wavering.sum())
+
+    def _second_opinions(self, checks: Sequence[Check]) -> Iterator[Arrays]:
+        """Run the reference in ways that should not matter: slightly shaken, and optimised."""
+        # Quantised activations are rounded from float32 sums.
+        usual = TOLERANCES["fp32" if self.arithmetic == "quantised" else self.arithmetic]
+        if all(check.is_discrete and not self._is_codes(check) for check in checks):
+            usual = max(check.tolerance for check in checks)
+        size = _NOISE_SHARE * max(usual, TOLERANCES["fp32"])
+        for noise in (Noise(s * size, seed) for seed in range(_NOISE_SEEDS) for s in (1, -1)):
+            with suppress(ReferenceFailure):
+                yield self._run_shaken(noise)
+        with suppress(ReferenceFailure):
+            yield self.reference.run_differently(self.feeds, None)
+
+    def _run_shaken(self, noise: Noise) -> Arrays:
+        """Shake every rounding if the framework can, or else the float inputs, or the weights."""
+        with suppress(ReferenceFailure):
+            return self.reference.run_rounded(self.feeds, noise, checked=self.is_hard)
+        shaken = {name: noise(x) for name, x in self.feeds.items() if is_float(x) and x.size > 1}
+        if any(value.any() for value in shaken.values()):
+            return self.reference.run(self.feeds | shaken)
+        return self.reference.run_differently(self.feeds, noise)
+
+    def _tensors(self, outputs: Arrays) -> Tensors:
+        return comparable_tensors(outputs, self.reference.survey.scores)
+
+
+def _steps(codes: Any, gauge: Gauge) -> NDArray[np.int64]:
+    return gauge.table(np.abs(codes.astype(np.int64) - gauge.expected.astype(np.int64)))
