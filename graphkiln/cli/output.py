@@ -13,8 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from graphkiln.runtime.errors import GraphKilnError
-from graphkiln.runtime.text import one_line
-from graphkiln.runtime.text import printable as printable
+from graphkiln.runtime.text import one_line, printable
 
 _SLOW_SECONDS = 4
 

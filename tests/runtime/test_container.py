@@ -14,6 +14,12 @@ from graphkiln.runtime.errors import ModelError
 from tests.runtime.handmade import WEIGHTS, adder, write
 
 DOCS = Path(__file__).parents[2] / "docs"
+SCALARS = {
+    int: st.integers(-(2**63), 2**63 - 1),
+    float: st.floats(allow_nan=False),
+    str: st.text(max_size=3),
+    bool: st.booleans(),
+}
 
 
 @pytest.fixture(scope="module")
@@ -24,10 +30,8 @@ def good(tmp_path_factory):
 def values_of(kind):
     if kind is schema.Shape:
         return st.lists(values_of(int) | values_of(str), max_size=3).map(tuple)
-    if kind in (int, str, bool):
-        return {int: st.integers(-(2**63), 2**63 - 1), str: st.text(max_size=3)}.get(
-            kind, st.booleans()
-        )
+    if kind in SCALARS:
+        return SCALARS[kind]
     fields = {}
     for field in schema._fields(kind):
         value = values_of(field.kind)
