@@ -249,7 +249,8 @@ def _declare(
             hint="Freezing leaves tables as such inputs: give the SavedModel instead.",
         )
     stem = value.name.removesuffix(":0")
-    shape = sizes and tuple(f"{stem}_{n}" if size is None else size for n, size in enumerate(sizes))
+    named = [f"{stem}_{n}" if size is None else size for n, size in enumerate(sizes or ())]
+    shape = None if sizes is None else tuple(named)
     value.declared = declare(kind, shape)
     return Declared(value.name, kind, shape)
 

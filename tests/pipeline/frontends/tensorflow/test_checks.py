@@ -44,6 +44,22 @@ def in_condition(x):
     return after(loop[0], x * 2)
 
 
+def in_map(x):
+    return tf.map_fn(lambda y: tf.cond(y < 9, lambda: after(positive(y), y * 2), lambda: y), x)
+
+
+def in_case(x):
+    ways = [lambda: x, lambda: after(positive(x), x + 1), lambda: x - 1]
+    return tf.switch_case(tf.cast(x[0], tf.int32), ways)
+
+
+def beside_state(x):
+    def body(n, y):
+        return n + 1, after(tf.print(n, output_stream="file:///dev/null"), after(positive(y), y))
+
+    return tf.while_loop(lambda n, _: n < 2, body, (0, x))[1]
+
+
 def in_function(x):
     @tf.function(autograph=False)
     def inner(y):
@@ -66,6 +82,8 @@ CASES = {
     "unread branch": (in_unread_branch, NEGATIVE, '"100%" wrong'),
     "body": (in_body, HUGE, "NaN.*grown"),
     "condition": (in_condition, NEGATIVE, "x is not positive"),
+    "map": (in_map, NEGATIVE, "x is not positive"),
+    "case": (in_case, NEGATIVE, "x is not positive"),
     "function": (in_function, NEGATIVE, "x is not positive"),
 }
 
@@ -115,6 +133,19 @@ def test_so_it_does_when_tensorflow_runs_the_nodes(case):
     options = {"exclude_engines": ["native"]}
     message = f"{message}|grown|wrong|not compatible"
     assert functions(agree(as_graph(model, 2), bad, message, options=options, fallback=True))
+
+
+def test_so_it_does_in_a_loop_with_state():
+    agree(as_graph(beside_state, 2), NEGATIVE, "x is not positive", fallback=True)
+
+
+@pytest.mark.parametrize("precision", ["int8", "mixed_fp16"])
+def test_so_it_does_with_gears_and_narrow_weights(precision):
+    def model(x):
+        return after(positive(x), x[:, None] @ tf.ones([1, 64]))
+
+    keywords = {"precision": precision, "dims": {"x_0": [2, 3]}}
+    agree(as_graph(model, 2), NEGATIVE, "x is not positive", **keywords)
 
 
 def test_a_check_in_a_branch_that_is_not_taken_does_not_run():

@@ -1,5 +1,7 @@
 """Each translation against TensorFlow's own kernel. One model holds many, to compile once."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ from graphkiln import GraphKilnError
 from graphkiln.pipeline.frontends.tensorflow.translate import TRANSLATIONS
 from graphkiln.runtime.frameworks.tensorflow import find_operator
 from tests.support import kernels, normal
-from tests.tensorflow_harness import build, check, freeze, functions, spec, tf
+from tests.tensorflow_harness import build, check, freeze, spec, tf
 
 raw = tf.raw_ops
 AWKWARD = np.array([-np.inf, -7.5, -2.5, -1, -0.5, 0, 0.5, 1.5, 2.5, 3, 9, np.inf, np.nan], "f")
@@ -250,12 +252,15 @@ def test_a_declined_node_runs_in_tensorflow_with_the_reason():
     assert placed["Exp"].engine == "native"
 
 
-def test_a_valid_node_of_an_unusual_rank_falls_back_and_an_invalid_one_is_refused():
-    def model(x):
-        return {"y": tf.nn.conv2d(x, tf.ones([1, 1, 2, 3]), 1, "VALID")}
-
-    assert functions(check(model, {"x": normal(2, 1, 3, 3, 2)}, fallback=True))
+def test_an_invalid_node_is_blamed_on_the_model_and_a_faulty_translation_on_us(monkeypatch):
     graph = freeze(lambda x: {"y": tf.argmax(x, 0)}, tf.TensorSpec([2, 3], name="x"))
+    with monkeypatch.context() as patch, pytest.raises(GraphKilnError, match="GraphKiln has a bug"):
+        patch.setitem(
+            TRANSLATIONS,
+            "ArgMax",
+            replace(TRANSLATIONS["ArgMax"], function=lambda *inputs, output_type: inputs[9]),
+        )
+        build(graph, fallback=True)
     axis = next(node for node in graph.node if node.op == "Const")
     axis.attr["value"].tensor.CopyFrom(tf.make_tensor_proto([0, 1]))
     with pytest.raises(GraphKilnError, match=r"ArgMax node 'ArgMax' cannot run\. TensorFlow says"):
