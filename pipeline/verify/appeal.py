@@ -141,25 +141,26 @@ class Appeal:
         return self.is_hard and bool(differing.sum() <= 2 * wavering.sum())
 
     def _second_opinions(self, checks: Sequence[Check]) -> Iterator[Arrays]:
-        """Run the reference in ways that should not matter: slightly shaken, and optimised."""
+        """Run the reference in ways that should not matter: node by node, if it can."""
         # Quantised activations are rounded from float32 sums.
         usual = TOLERANCES["fp32" if self.arithmetic == "quantised" else self.arithmetic]
         if all(check.is_discrete and not self._is_codes(check) for check in checks):
             usual = max(check.tolerance for check in checks)
         size = _NOISE_SHARE * max(usual, TOLERANCES["fp32"])
-        for noise in (Noise(s * size, seed) for seed in range(_NOISE_SEEDS) for s in (1, -1)):
-            with suppress(ReferenceFailure):
-                yield self._run_shaken(noise)
-        with suppress(ReferenceFailure):
-            yield self.reference.run_differently(self.feeds, None)
+        noises = [Noise(sign * size, seed) for seed in range(_NOISE_SEEDS) for sign in (1, -1)]
+        try:
+            for noise in noises:
+                yield self.reference.run_rounded(self.feeds, noise, checked=self.is_hard)
+        except ReferenceFailure:
+            for cruder in (None, *noises):
+                with suppress(ReferenceFailure):
+                    yield self._run_as_a_whole(cruder)
 
-    def _run_shaken(self, noise: Noise) -> Arrays:
-        """Shake every rounding if the framework can, or else the float inputs, or the weights."""
-        with suppress(ReferenceFailure):
-            return self.reference.run_rounded(self.feeds, noise, checked=self.is_hard)
-        shaken = {name: noise(x) for name, x in self.feeds.items() if is_float(x) and x.size > 1}
-        if any(value.any() for value in shaken.values()):
-            return self.reference.run(self.feeds | shaken)
+    def _run_as_a_whole(self, noise: Noise | None) -> Arrays:
+        """Run optimised, or with the float inputs shaken, or else the weights."""
+        floats = {name: x for name, x in self.feeds.items() if is_float(x) and x.size > 1}
+        if noise and any(x.any() for x in floats.values()):
+            return self.reference.run(self.feeds | {name: noise(x) for name, x in floats.items()})
         return self.reference.run_differently(self.feeds, noise)
 
     def _tensors(self, outputs: Arrays) -> Tensors:
