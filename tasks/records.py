@@ -124,6 +124,9 @@ class Records(RedisLedger):
         """Return batches that have ended. Each is returned to one caller."""
         return list(self.redis.spop(f"{PREFIX}closed", 100))
 
+    def put_closed(self, batch: str) -> None:
+        self.redis.sadd(f"{PREFIX}closed", batch)
+
     def seconds_kept(self, batch: str) -> float | None:
         """Return how much longer a batch's records stay, or None if it has not ended."""
         seconds = self.redis.ttl(batch_key(batch))

@@ -105,22 +105,19 @@ class Farm(ABC):
         """Record a batch whose jobs `prepare` has returned."""
         try:
             self.records.open_batch(summary, jobs)
+            self._await_durable()
+            self._check_recorded(summary.id)
         except BaseException:
             retention.give_up(summary.id, jobs, self.store)
             raise
         if not any(job.state == "queued" for job in jobs):
             pin_closed(self.records, self.store)
-        self._await_durable()
 
     def retry(self, batch: str) -> int:
         """Run the failed and cancelled jobs again, and any that wait for a compiler now gone."""
         moved = self.adopt(batch) if self._is_stranded(self.ledger.summary(batch)) else 0
-        jobs = self.ledger.jobs(batch)
-        if not any(job.state in ("failed", "cancelled") and job.identity for job in jobs):
-            return moved
-        pin_closed(self.records, self.store)  # Now, or its first end would replace the new pin.
-        retention.pin_running(batch, jobs, self.store)
-        count = self.records.retry(batch)
+        if count := self.records.retry(batch):
+            _repin(batch, self.records, self.store)
         self._await_durable()
         return moved + count
 
@@ -129,14 +126,13 @@ class Farm(ABC):
         from graphkiln.pipeline.fingerprint import compiler_fingerprint
         from graphkiln.tasks.steps import request_of
 
-        jobs = self.ledger.jobs(batch)
-        left = [job for job in jobs if job.state != "succeeded" and job.identity]
-        for job in left:
-            job.identity = request_of(job.spec).cache_key
-        if self.ledger.summary(batch).finished is None:
-            retention.pin_running(batch, jobs, self.store)
-        identities = {job.index: job.identity for job in left}
-        return self.records.adopt(batch, compiler_fingerprint(), identities) if left else 0
+        left = [job for job in self.ledger.jobs(batch) if job.state != "succeeded" and job.identity]
+        if not left:
+            return 0
+        identities = {job.index: request_of(job.spec).cache_key for job in left}
+        moved = self.records.adopt(batch, compiler_fingerprint(), identities)
+        _repin(batch, self.records, self.store)
+        return moved
 
     def cancel(self, batch: str) -> int:
         count = self.records.cancel(batch)
@@ -174,6 +170,14 @@ class Farm(ABC):
         """Wait until a power cut or a fail-over cannot undo what has been recorded."""
         if isinstance(self.records, Records):
             await_durable(self.records.redis)
+
+    def _check_recorded(self, batch: str) -> None:
+        """Redis may have been replaced while we waited for its disk and its replicas."""
+        try:
+            self.ledger.summary(batch)
+        except RequestError:
+            message = "The broker restarted or failed over, and lost the batch before it was safe."
+            raise UnreachableError(message, hint="Submit again.") from None
 
     def _is_stranded(self, summary: Summary) -> bool:
         """Say whether the batch needs a compiler that neither we nor any worker has."""
@@ -239,9 +243,21 @@ def pin_closed(records: Records | FileRecords, store: Store) -> None:
     """Make the pins of batches that have ended last just as long as their records."""
     for batch in records.take_closed():
         try:
-            jobs, seconds = records.jobs(batch), records.seconds_kept(batch)
-        except RequestError:  # Its records have expired already.
-            retention.unpin(batch, store)
-            continue
-        if seconds is not None:
-            retention.pin_ended(batch, jobs, seconds, store)
+            _repin(batch, records, store)
+        except UnreachableError:  # The store is full or away. Its first pin holds until next time.
+            records.put_closed(batch)
+
+
+def _repin(batch: str, records: Records | FileRecords, store: Store) -> None:
+    """Make a batch's pin fit its state, again if it ends or is retried meanwhile."""
+    try:
+        while True:
+            seconds, jobs = records.seconds_kept(batch), records.jobs(batch)
+            if seconds is None:
+                retention.pin_running(batch, jobs, store)
+            else:
+                retention.pin_ended(batch, jobs, seconds, store)
+            if (records.seconds_kept(batch) is None) == (seconds is None):
+                return
+    except RequestError:  # Its records have expired.
+        retention.unpin(batch, store)

@@ -123,6 +123,9 @@ class FileRecords:
             mark.unlink(missing_ok=True)
         return [mark.parent.name for mark in marks]
 
+    def put_closed(self, batch: str) -> None:
+        self._folder.write(f"{batch}/closed", b"")
+
     def seconds_kept(self, batch: str) -> float | None:
         finished = self.summary(batch).finished
         return finished and finished + retention_seconds() - time.time()
@@ -147,7 +150,7 @@ class FileRecords:
         summary.counts = count_states(book.jobs)
         if summary.ended == summary.total and summary.finished is None:
             summary.finished = time.time()
-            self._folder.write(f"{summary.id}/closed", b"")
+            self.put_closed(summary.id)
         parts = {
             "events": [[to_fields(event) for event in events] for events in book.events],
             "jobs": [to_fields(job) for job in book.jobs],

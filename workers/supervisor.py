@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from functools import partial
 
 import graphkiln
@@ -95,7 +96,7 @@ class Supervisor:
                 due = time.monotonic() + _CHORE_SECONDS
                 if not self._me.draining and not self._parent and compiler_has_changed():
                     self._drain("The compiler's files have changed. Draining, to start afresh.")
-                with self._service.enduring():
+                with self._service.enduring("sweep"):
                     self._sweep()
                 with self._service.enduring("roster"):
                     self._announce()
@@ -117,34 +118,38 @@ class Supervisor:
         if self._engine:
             processes.kill_family(self._engine)
             self._engine = None
-        with self._service.enduring():
-            self._records.release(
-                self._me.name, blame=not self._me.draining and not self._must_quit()
-            )
+        with self._service.enduring("sweep"):
+            blame = not self._me.draining and not self._must_quit()
+            self._records.release(self._me.name, blame)
         if self._errand:
             self._errand.join()  # A fork must not catch it holding a lock.
 
     def _sweep(self) -> None:
-        if self._records.sweep():
+        if self._records.sweep():  # One worker at a time wins.
             roster.forget_dead(self._records)
-        # The store may be slow, and this worker must not seem dead meanwhile.
+            self._start_errand(self._close_batches)
+        if time.monotonic() - self._trimmed > _TRIM_SECONDS:
+            self._start_errand(self._trim_copies)
+
+    def _start_errand(self, errand: Callable[[], None]) -> None:
+        """The store may be slow, and this worker must not seem dead meanwhile."""
         if not self._errand or not self._errand.is_alive():
-            self._errand = threading.Thread(target=self._tend_store)
+            self._errand = threading.Thread(target=self._service.enduring("store")(errand))
             self._errand.start()
 
-    def _tend_store(self) -> None:
-        with self._service.enduring("store"):
-            pin_closed(self._records, self._store)
-            if not self._parent:  # Its submitter concludes its own run.
-                self._runs.conclude_unattended()
-            if time.monotonic() - self._trimmed > _TRIM_SECONDS:
-                self._trimmed = time.monotonic()
-                upkeep.trim_copies(self._store, self._copies, min_age=_TRIM_SECONDS)
+    def _close_batches(self) -> None:
+        pin_closed(self._records, self._store)
+        if not self._parent:  # Its submitter concludes its own run.
+            self._runs.conclude_unattended()
+
+    def _trim_copies(self) -> None:
+        self._trimmed = time.monotonic()
+        upkeep.trim_copies(self._store, self._copies, min_age=_TRIM_SECONDS)
 
     def _announce(self) -> None:
         if self._gauges.ready:
             self._me.slots = self._gauges.slots
-            self._me.trouble = self._service.troubles.get("", "")
+            self._me.trouble = self._service.troubles.get("sweep", "")
             roster.announce(self._records, self._me)
 
     def _is_stuck(self) -> bool:

@@ -66,4 +66,6 @@ def verify(as_json: Json = False) -> None:
         print_json({"damaged": damaged})
     else:
         out.print(f"Damaged objects removed: {len(damaged)}." if damaged else "All is sound.")
+    if damaged:
+        print_note("What may have been built from them is forgotten. Compile or submit it again.")
     raise typer.Exit(1 if damaged else 0)

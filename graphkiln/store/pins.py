@@ -12,14 +12,17 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 from graphkiln.runtime.errors import UnreachableError
-from graphkiln.store.objects import DamagedError, Key, Store
+from graphkiln.store.files import Listing
+from graphkiln.store.objects import DamagedError, Entry, Key, Store
 
+_Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 _VERSION = 1
@@ -28,6 +31,7 @@ _TIME_OF_USE_SLACK = 2  # An object's time of use may lag by a second, and S3 ro
 _ABANDONED_HOLD_SECONDS = 86400
 _ABANDONED_MARK_SECONDS = 30
 _TRIES = 3
+_REQUESTS_AT_ONCE = 16
 
 
 @dataclass
@@ -96,27 +100,55 @@ def await_collectors(store: Store) -> None:
             time.sleep(0.02)
 
 
-@contextmanager
-def collecting(store: Store, keep_ended: float) -> Iterator[Spared]:
-    """Yield what is spared. Pinners wait for the block to end, so it should take only seconds."""
-    with _leaving(store, "marks", {}):
-        yield find_spared(store, keep_ended)
+class Reader:
+    """Reads the holds and pins, but for those of work that ended over `keep_ended` seconds ago.
 
+    What cannot have changed is read only once, so that later readings are quick in a bucket too.
+    """
 
-def find_spared(store: Store, keep_ended: float = math.inf) -> Spared:
-    """Read the holds and pins, but for those of work that ended over `keep_ended` seconds ago."""
-    starts = list(_hold_starts(store))  # First, as work makes its pin before it drops its hold.
-    spared, now = Spared(), time.time()
-    for note in _pins(store):
-        if now - (note.get("ended") or math.inf) < keep_ended:
-            starts.append(note.get("started") or math.inf)
-            spared.objects.update(note["objects"])
-            spared.results.update(note["results"])
-    for entry in filter(None, map(store.peek, spared.results)):
-        spared.objects.update(entry.keys)
-    earliest = min(starts, default=math.inf) - _TIME_OF_USE_SLACK
-    spared.used_since = max(earliest, now - _LONGEST_HOLD_SECONDS)
-    return spared
+    def __init__(self, store: Store, keep_ended: float = math.inf) -> None:
+        self._store, self._keep_ended = store, keep_ended
+        self._ended: dict[Listing, dict[str, Any]] = {}
+        self._results: dict[Key, Entry] = {}
+
+    @contextmanager
+    def collecting(self) -> Iterator[Spared]:
+        """Yield what is spared. Pinners wait for the block to end, so it must be short."""
+        with _leaving(self._store, "marks", {}):
+            yield self.read()
+
+    def read(self) -> Spared:
+        starts = list(_hold_starts(self._store))  # First: work pins before it drops its hold.
+        spared, now = Spared(), time.time()
+        for note in self._pins():
+            if now - (note.get("ended") or math.inf) < self._keep_ended:
+                starts.append(note.get("started") or math.inf)
+                spared.objects.update(note["objects"])
+                spared.results.update(note["results"])
+        awaited = [*spared.results - self._results.keys()]
+        entries = zip(awaited, self._map(self._store.peek, awaited), strict=True)
+        self._results |= {result: entry for result, entry in entries if entry}
+        spared.objects.update(key for entry in self._results.values() for key in entry.keys)
+        earliest = min(starts, default=math.inf) - _TIME_OF_USE_SLACK
+        spared.used_since = max(earliest, now - _LONGEST_HOLD_SECONDS)
+        return spared
+
+    def _pins(self) -> Iterator[dict[str, Any]]:
+        def read(file: Listing) -> dict[str, Any] | None:
+            return self._ended.get(file) or _read_pin(self._store, file.name)
+
+        files = [file for file in self._store.files.list("pins") if file.name.endswith(".json")]
+        for file, note in zip(files, self._map(read, files), strict=True):
+            if note and (note["expires"] or math.inf) < time.time():
+                self._store.files.delete(file.name)
+            elif note:
+                if note.get("ended"):
+                    self._ended[file] = note
+                yield note
+
+    def _map(self, read: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            return [*(pool.map if self._store.remote else map)(read, items)]
 
 
 @contextmanager
@@ -139,16 +171,6 @@ def _hold_starts(store: Store) -> Iterator[float]:
                 yield started
             case _:
                 store.files.delete(file.name)
-
-
-def _pins(store: Store) -> Iterator[dict[str, Any]]:
-    for file in store.files.list("pins"):
-        if not file.name.endswith(".json") or (note := _read_pin(store, file.name)) is None:
-            continue
-        if note["expires"] is not None and note["expires"] < time.time():
-            store.files.delete(file.name)
-        else:
-            yield note
 
 
 def _read_pin(store: Store, name: str) -> dict[str, Any] | None:

@@ -33,7 +33,7 @@ class Collection:
 
 
 def measure(store: Store) -> Usage:
-    objects, pinned = _keyed(store, "objects"), pins.find_spared(store).objects
+    objects, pinned = _keyed(store, "objects"), pins.Reader(store).read().objects
     return Usage(
         objects=len(objects),
         bytes=sum(file.size for file in objects),
@@ -56,11 +56,13 @@ def collect(
     Pinned and held objects stay, as do those used in the last `min_age` seconds. The pins of
     work that ended over `keep_ended` seconds ago do not count.
     """
+    reader = pins.Reader(store, keep_ended)
+    reader.read()  # The slow first reading, for which nobody need wait.
     objects = sorted(_keyed(store, "objects"), key=lambda file: file.used)
     total = sum(file.size for file in objects)
     removed: set[Key] = set()
     freed = pinned_bytes = recent_bytes = 0
-    for file, spared in _in_rounds(objects, store, keep_ended):
+    for file, spared in _in_rounds(objects, reader):
         if key_of(file.name) in spared.objects:
             pinned_bytes += file.size
         elif _last_use(store, file) > min(time.time() - min_age, spared.used_since):
@@ -70,7 +72,7 @@ def collect(
             removed.add(key_of(file.name))
             freed += file.size
     if removed:
-        _remove_dead_entries(store, removed)
+        _remove_dead_entries(store, removed, reader)
     _remove_abandoned_drafts(store)
     return Collection(len(removed), freed, total - freed, pinned_bytes, recent_bytes)
 
@@ -87,13 +89,13 @@ def _keyed(store: Store, kind: str) -> list[Listing]:
 
 
 def _in_rounds(
-    files: Iterable[Listing], store: Store, keep_ended: float = math.inf
+    files: Iterable[Listing], reader: pins.Reader
 ) -> Iterator[tuple[Listing, pins.Spared]]:
     """Pair files with what is spared, which is read again and again, as work starts meanwhile."""
     left = deque(files)
     while left:
         started = time.monotonic()
-        with pins.collecting(store, keep_ended) as spared:
+        with reader.collecting() as spared:
             end = time.monotonic() + max(_ROUND_SECONDS, time.monotonic() - started)
             while left and time.monotonic() < end:
                 yield left.popleft(), spared
@@ -106,14 +108,14 @@ def _last_use(store: Store, file: Listing) -> float:
         return file.used
 
 
-def _remove_dead_entries(store: Store, removed: set[Key]) -> None:
+def _remove_dead_entries(store: Store, removed: set[Key], reader: pins.Reader) -> None:
     """Remove the cache entries of removed objects, but none that a batch is about to renew."""
     dead = [
         file
         for file in _keyed(store, "cache")
         if not (entry := store.peek(key_of(file.name))) or not removed.isdisjoint(entry.keys)
     ]
-    for file, spared in _in_rounds(dead, store):
+    for file, spared in _in_rounds(dead, reader):
         if key_of(file.name) not in spared.results:
             store.files.delete(file.name)
 

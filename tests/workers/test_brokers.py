@@ -17,6 +17,7 @@ from benchmarks.farm_rig import (
     warm_store,
 )
 from graphkiln.tasks import broker, roster
+from graphkiln.workers import farm
 
 
 @pytest.fixture
@@ -73,6 +74,17 @@ def test_a_submit_is_acknowledged_only_when_the_replica_has_it(replicated):
     replica.redis.client_pause(1500, all=False)
     batch = graphkiln.submit(manifest)
     assert replica.summary(batch.id).total == 1
+
+
+def test_a_batch_that_a_fail_over_takes_is_not_acknowledged(replicated, cli, monkeypatch):
+    def fail_over_to_a_replica_without_it(client):
+        replicated.redis.fail_over(to_port=str(free_port()))
+        replicated.ledger.redis.flushall()
+
+    monkeypatch.setattr(broker, "_CONNECTION_SECONDS", 0)
+    monkeypatch.setattr(farm, "await_durable", fail_over_to_a_replica_without_it)
+    reply = cli("submit", replicated.manifest([0]))
+    assert reply.status == 3 and "Submit again" in reply.err
 
 
 def test_a_submit_outwaits_a_sync_that_comes_once_a_second(rig):

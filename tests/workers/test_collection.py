@@ -13,6 +13,7 @@ import graphkiln
 from benchmarks.farm_rig import until, write_model
 from graphkiln.store import open_store, pins, upkeep
 from graphkiln.tasks import retention
+from graphkiln.workers.farm import open_farm
 from tests.support import parse
 
 EVERYTHING = "cache", "gc", "--max-size", "0", "--min-age", "0"
@@ -64,6 +65,31 @@ def test_an_ended_batch_can_be_fetched_and_tried_again_after_gc(rig, cli, tmp_pa
     until(lambda: cli(*EVERYTHING, "--keep-batches", "0", "--json").json["kept_bytes"] == 0)
 
 
+def test_a_batch_that_is_tried_again_while_its_end_is_pinned_counts_as_running(rig, monkeypatch):
+    batch, pin_ended = graphkiln.submit(rig.manifest([0])), retention.pin_ended
+
+    def retry_and_pin(*arguments):
+        with open_farm() as farm:
+            farm.retry(batch.id)
+        pin_ended(*arguments)
+
+    monkeypatch.setattr(retention, "pin_ended", retry_and_pin)
+    batch.cancel()
+    spared = pins.Reader(open_store(), keep_ended=0).read()
+    assert spared.results == {rig.ledger.jobs(batch.id)[0].identity}
+
+
+def test_a_batch_that_ends_while_the_store_fails_is_pinned_as_ended_later(rig, tmp_path):
+    batch, drafts = graphkiln.submit(rig.manifest([0])), tmp_path / "store/v1/drafts"
+    drafts.rmdir()
+    drafts.touch()
+    assert batch.cancel() == 1
+    drafts.unlink()
+    assert pins.Reader(open_store(), keep_ended=0).read().objects
+    rig.start_worker()
+    until(lambda: not pins.Reader(open_store(), keep_ended=0).read().objects)
+
+
 def test_a_pin_expires_with_the_records(rig, cli, monkeypatch):
     monkeypatch.setenv("GRAPHKILN_KEEP", "2s")
     graphkiln.submit(rig.manifest([0])).cancel()
@@ -109,9 +135,9 @@ def test_batches_and_compiles_run_beside_a_collector_that_spares_nothing(rig, tm
 def test_a_pin_waits_for_a_collector_that_has_read_the_pins_already(tmp_path):
     store = open_store(str(tmp_path))
     pinner = threading.Thread(target=pins.pin, args=(store, "late", [store.put(b"model")]))
-    with pins.collecting(store, keep_ended=0) as spared:
+    with pins.Reader(store).collecting() as spared:
         pinner.start()
-        until(lambda: pins.find_spared(store).objects)
+        until(lambda: pins.Reader(store).read().objects)
         pinner.join(0.2)
         assert pinner.is_alive() and not spared.objects
     pinner.join()

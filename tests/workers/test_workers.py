@@ -50,6 +50,7 @@ def test_a_long_stage_runs_once_through_a_slow_restart_of_redis_and_a_drain(rig)
     redis.config_set("appendonly", "no")  # Or every command since would take as long as a key.
     rig.redis.kill()
     rig.redis.start("--key-load-delay", str(microseconds_a_key))
+    assert redis.info()["uptime_in_seconds"] >= 10
     until(lambda: rig.entry(worker) and not redis.exists(f"{PREFIX}grace"))
     processes = family(worker.pid)
     worker.terminate()
