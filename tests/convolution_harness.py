@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
+from graphkiln.pipeline.codegen.packing import winograd
 from graphkiln.pipeline.codegen.packing.convolution import pack_filters
 from graphkiln.pipeline.codegen.packing.epilogue import Activation, Epilogue
 from tests.kernel_harness import TARGET, build, context, guarded, pointer
@@ -33,6 +34,8 @@ _Arguments = structure(
     output_stride=c_int64,
     epilogue=_Epilogue,
     forms=c_int64 * 3 * 2,
+    channel_sizes=c_void_p,
+    least_support=c_float,
 )
 _Layer = structure(a=_Arguments, is_depthwise=c_int32, residual_distance=c_int32)
 _Chain = structure(count=c_int64, layers=_Layer * 6)
@@ -134,8 +137,12 @@ class Call:
                 stride,
                 **problem.epilogue.fields(),
             ),
-            tuple(map(astuple, forms or ())),
         )
+        if kernel == "winograd":
+            sizes = winograd.channel_sizes(problem.weights, None, target.lanes)
+            self.arguments.forms = tuple(map(astuple, forms))
+            self.arguments.channel_sizes = pointer(self._place(sizes))
+            self.arguments.least_support = winograd.least_support(forms)
 
     def run(self, threads=1):
         self.output[...] = 7

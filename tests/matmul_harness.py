@@ -9,11 +9,19 @@ from functools import cache
 import numpy as np
 
 from graphkiln.pipeline.codegen.packing.epilogue import Activation
+from graphkiln.pipeline.codegen.packing.gemm import pack_weights
 from graphkiln.pipeline.codegen.toolchain import KERNELS
-from tests.kernel_harness import TARGET, build, context
+from tests.kernel_harness import SIXTEEN_LANES, TARGET, build, context, guarded
 
 _SCALARS = {"int64_t": ctypes.c_int64, "float": ctypes.c_float}
 _BATCH_RANK = 4
+
+UNPAIRED, PAIRED = ({"traits": {"spare_adders": spare}} for spare in (0, 1))
+METHODS = {
+    "plain": {"plain_arithmetic": True},
+    "strassen": UNPAIRED,
+    "paired": PAIRED | {"target": SIXTEEN_LANES},
+}
 
 
 @cache
@@ -71,6 +79,22 @@ def call(kernel, fields, *, threads=1, target=TARGET, traits=None):
     library = build(kernel, target=target)
     with context(threads) as kiln, _pretending(library, traits) if traits else nullcontext():
         assert getattr(library, f"kiln_{kernel}")(kiln, arguments_of(kernel, fields)) == 0
+
+
+def gemm(a, b, *, epilogue=None, item_rows=None, plain_arithmetic=False, scales=None, **options):
+    target = options.get("target", TARGET)
+    packed = pack_weights(b, target, plain_arithmetic=plain_arithmetic, column_scales=scales)
+    fields = {k: v if isinstance(v, int) else guarded(v) for k, v in packed.fields().items()}
+    c = guarded(np.full((len(a), b.shape[1]), np.nan, np.float32))
+    fields |= {"rows": len(a), "a": guarded(a), "a_stride": a.shape[1], "epilogue": epilogue}
+    fields |= {"c": c, "c_stride": c.shape[1]}
+    call("gemm", fields | {"item_rows": len(a) if item_rows is None else item_rows}, **options)
+    return c
+
+
+def exact(a, b):
+    with np.errstate(invalid="ignore"):
+        return a.astype(float) @ b.astype(float)
 
 
 def strides(array):

@@ -1,7 +1,7 @@
 """Lowers a whole graph to the loop IR."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Tensor
@@ -11,13 +11,14 @@ from graphkiln.pipeline.codegen.ir.tensor import Given, Stored
 from graphkiln.pipeline.codegen.ir.trace import Guard, Settings, Step, tracing
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.bugs import working_on
+from graphkiln.pipeline.graph.equalities import feeding_equalities
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.ops.lower import lower_node
 
 
 def lower_graph(graph: Graph, settings: Settings, functions: list[Node]) -> list[Step]:
     """Return a graph's steps in order. Its framework functions are added to `functions`."""
-    lowerer = _Lowerer(settings, functions)
+    lowerer = _Lowerer(settings, feeding_equalities(graph), functions)
     boundary = Node("Boundary", [], [], name="(inputs and outputs)", engine="native")
     with tracing(boundary, settings) as trace:
         for number, value in enumerate(graph.inputs):
@@ -31,16 +32,17 @@ def lower_graph(graph: Graph, settings: Settings, functions: list[Node]) -> list
 
 
 class _Lowerer:
-    def __init__(self, settings: Settings, functions: list[Node]) -> None:
+    def __init__(self, settings: Settings, plain: set[Node], functions: list[Node]) -> None:
         self.tensors: dict[Value, Tensor] = {}
         self.steps: list[Step] = []
         self._settings = settings
+        self._plain = plain  # The nodes that keep to plain arithmetic.
         self._functions = functions
 
     def lower(self, graph: Graph) -> None:
         for node in graph.nodes:
             lower = self._framework if node.engine == "framework" else self._native
-            with working_on(node), tracing(node, self._settings) as trace:
+            with working_on(node), tracing(node, self._settings_for(node)) as trace:
                 results = lower(node)
             self.steps += trace.steps
             for value, tensor in zip(node.outputs, results, strict=True):
@@ -58,6 +60,12 @@ class _Lowerer:
         if known and len(known) == dims.product(value.shape):
             return Given(value, ir.reshape(ir.from_dims(known, value.dtype), value.shape))
         return Given(value, self.tensors[value])
+
+    def _settings_for(self, node: Node) -> Settings:
+        if node not in self._plain:
+            return self._settings
+        options = self._settings.options.model_copy(update={"plain_arithmetic": True})
+        return replace(self._settings, options=options)
 
     def _native(self, node: Node) -> Sequence[Tensor | None]:
         for check in node.checks:  # A fused node also has those of the nodes that it replaced.

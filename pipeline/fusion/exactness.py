@@ -8,9 +8,9 @@ exact, and a Floor or an Equal after the factor relies on the one rounding that 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from graphkiln.pipeline.codegen.packing.round_weights import are_round
 from graphkiln.pipeline.graph.model import Value
 
-_ROUND_STEP = 2.0**-12  # Enough for a 7x7 binomial filter. Trained weights are finer, even narrow.
 _FIRST_LOOK = 64  # Elements, which tell most trained weights apart without reading them all.
 
 
@@ -20,8 +20,7 @@ def is_power_of_two(numbers: ArrayLike) -> bool:
 
 
 def is_round(numbers: ArrayLike) -> bool:
-    with np.errstate(invalid="ignore"):
-        return not np.fmod(np.asarray(numbers, np.float32), _ROUND_STEP).any()
+    return bool(are_round(numbers).all())
 
 
 def may_sum_exactly(*factors: Value | None) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Field, Index, Operand, Scalar, Tensor
+from graphkiln.pipeline.codegen.packing import winograd
 from graphkiln.pipeline.codegen.packing.epilogue import Epilogue
 from graphkiln.pipeline.codegen.packing.winograd import FEW_CHANNELS, Extent, Form, choose_forms
 from graphkiln.pipeline.graph import dims
@@ -153,9 +154,7 @@ def _call_kernel(c: Convolution) -> Tensor:
     if c.is_depthwise:
         kernel, arguments = "depthwise", arguments | image_arguments(c)
     elif forms := _winograd_forms(c):
-        kernel, arguments = "winograd", arguments | image_arguments(c, merge_taps=False)
-        for name, form in zip(_AXES[1:], forms, strict=True):
-            arguments.fields |= {f"{name}_form.{key}": value for key, value in asdict(form).items()}
+        kernel, arguments = "winograd", arguments | _winograd_arguments(c, forms)
     else:
         kernel, arguments = "convolution", arguments | image_arguments(c)
     operands, fields = arguments.operands, arguments.fields
@@ -216,6 +215,9 @@ def _window_fields(images: Dim, axes: Sequence[Axis]) -> dict[str, Field]:
 def _winograd_forms(c: Convolution) -> tuple[Form, Form] | None:
     if ir.settings().options.plain_arithmetic or c.filters.groups != 1 or len(c.axes) > 2:
         return None
+    # The guard needs to know the weights, and rates a pixel without its largest channel.
+    if not c.filters.constant or c.filters.channels == 1:
+        return None
 
     def extent(axis: Axis) -> Extent:
         return Extent(
@@ -226,6 +228,18 @@ def _winograd_forms(c: Convolution) -> tuple[Form, Form] | None:
     images = max(dims.low(c.x.shape[0]), 1)
     channels, filters = dims.typical(c.filters.channels), dims.typical(c.filters.count)
     return choose_forms(images, extent(height), extent(width), channels, filters)
+
+
+def _winograd_arguments(c: Convolution, forms: tuple[Form, Form]) -> Arguments:
+    fields: dict[str, Field] = {"least_support": winograd.least_support(forms)}
+    for name, form in zip(_AXES[1:], forms, strict=True):
+        fields |= {f"{name}_form.{key}": value for key, value in asdict(form).items()}
+    weights, lanes = c.filters.weights, ir.settings().target.lanes
+    channels = dims.typical(c.filters.channels)
+    given = ir.reshape(weights, weights.shape[1:]), c.filters.scales, lanes
+    sizes = ir.packed(FLOAT32, [channels + -channels % lanes], winograd.channel_sizes, *given)
+    own = Arguments([Operand("channel_sizes", sizes)], fields)
+    return image_arguments(c, merge_taps=False) | own
 
 
 def likely_side(side: Dim) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import CName, Field, Operand, Scalar, Tensor
+from graphkiln.pipeline.codegen.packing import strassen
 from graphkiln.pipeline.codegen.packing.epilogue import Activation, Epilogue
 from graphkiln.pipeline.codegen.packing.gemm import STORAGES, may_be_fast, pack_weights
 from graphkiln.pipeline.codegen.packing.integer_gemm import Codes, pack_integer_weights
@@ -153,7 +154,7 @@ def _float_weights(parts: Sequence[Part]) -> dict[str, Tensor]:
     extras = {
         "column_scales": stored if fast or scaled else 0,
         "widening_scales": stored if fast and dtype is not FLOAT32 else 0,
-        "depth_energies": depth if fast else 0,
+        "least_weights": strassen.bounds(depth) if fast else 0,
     }
     types |= {name: (FLOAT32, (size,)) for name, size in extras.items() if size}
     arguments = _arguments(parts), scaled, settings.target, plain

@@ -29,13 +29,22 @@ static float masked_score(const head *h, int64_t query, int64_t key, float score
     return score;
 }
 
+/* A model may scale Q or K before their product, which then need not overflow where this does. */
+static float scaled_product(const kiln_attention_arguments *a, const float *q, const float *k) {
+    float product = dot_product(q, k, a->depth);
+    if (__builtin_isfinite(product)) return product * a->scale;
+    double wide = 0;
+    KILN_SCALAR for (int64_t i = 0; i < a->depth; i++) wide += (double)q[i] * k[i];
+    return wide * a->scale;
+}
+
 /* `scores` has room for the keys, rounded up to whole vectors. */
 static void attend_alone(const head *h, int64_t query, float *scores) {
     const kiln_attention_arguments *a = h->a;
     const float *q = h->query + query * a->query_strides.row;
     float largest = LOWEST;
     for (int64_t key = 0; key < a->keys; key++) {
-        float score = dot_product(q, h->key + key * a->key_strides.row, a->depth) * a->scale;
+        float score = scaled_product(a, q, h->key + key * a->key_strides.row);
         scores[key] = score = masked_score(h, query, key, score);
         largest = score > largest ? score : largest;
     }
@@ -66,15 +75,21 @@ static void begin_panel(const head *h, query_panel *q) {
 
 static void finish_panel(const head *h, query_panel *q, float *scores) {
     const kiln_attention_arguments *a = h->a;
-    vector inverse[TILE_VECTORS];
+    /* The sums are divided only now, so they may have overflowed. Then their `zeros` are NaN. */
+    vector inverse[TILE_VECTORS], zeros[TILE_VECTORS] = {0};
     EACH_VECTOR(v) inverse[v] = 1.0f / q->total[v];
-    for (float *row = q->sums; row < q->sums + a->value_depth * PANEL; row += PANEL)
-        EACH_VECTOR(v) vector_store(row + v * LANES, vector_load(row + v * LANES) * inverse[v]);
+    for (float *row = q->sums; row < q->sums + a->value_depth * PANEL; row += PANEL) {
+        EACH_VECTOR(v) {
+            vector sum = vector_load(row + v * LANES);
+            zeros[v] += sum * 0;
+            vector_store(row + v * LANES, sum * inverse[v]);
+        }
+    }
     int64_t stride = a->output_strides.row;
     kiln_transpose(h->output + q->first * stride, stride, q->sums, PANEL, a->value_depth, q->count);
     for (int64_t i = 0; i < q->count; i++) {
         float total = q->total[i / LANES][i % LANES], largest = q->largest[i / LANES][i % LANES];
-        if (!(total > 0) || (q->skipped && largest < VISIBLE))
+        if (!(total > 0) || zeros[i / LANES][i % LANES] != 0 || (q->skipped && largest < VISIBLE))
             attend_alone(h, q->first + i, scores);
     }
 }

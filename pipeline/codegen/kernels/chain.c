@@ -116,7 +116,7 @@ kiln_status kiln_chain(const kiln_context *context, const kiln_chain_arguments *
         plan.ring_offsets[number] = bytes;
         bytes += ring_lines(layer + 1) * line_floats(layer) * sizeof(float);
     }
-    plan.scratch = kiln_window_scratch(context, channels, bytes);
+    plan.scratch = kiln_window_scratch(context, channels, bytes, 0);
     if (!plan.scratch.padding) return KILN_OUT_OF_MEMORY;
     for (int32_t thread = 0; thread < context->threads; thread++)
         *(progress *)scratch_part(&plan.scratch, thread) = (progress){0};

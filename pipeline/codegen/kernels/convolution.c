@@ -189,7 +189,8 @@ void kiln_convolution_alone(const kiln_convolution_arguments *a, window_scratch 
 
 kiln_status kiln_convolution(const kiln_context *context, const kiln_convolution_arguments *a) {
     if (!window_pixels(&a->window)) return KILN_OK;
-    window_scratch scratch = kiln_window_scratch(context, a->groups * a->channels, thread_bytes(a));
+    window_scratch scratch =
+        kiln_window_scratch(context, a->groups * a->channels, thread_bytes(a), 0);
     if (!scratch.padding) return KILN_OUT_OF_MEMORY;
     convolution_plan plan = plan_blocks(a, scratch, 0);
     /* Threads split whichever is larger, so that less is read by all of them. */

@@ -19,7 +19,12 @@ typedef struct {
     float *output;
     int64_t output_stride;  /* From pixel to pixel. */
     kiln_epilogue epilogue; /* Its rows are the output's pixels. */
-    kiln_winograd_form height_form, width_form; /* Only kiln_winograd reads these. */
+
+    /* Only kiln_winograd reads the rest. */
+    kiln_winograd_form height_form, width_form;
+    /* Each channel's typical weight, in whole vectors. A negative one asks for plain sums. */
+    const float *channel_sizes;
+    float least_support; /* Of a window whose result stands, over the largest pixel near it. */
 } kiln_convolution_arguments;
 
 kiln_status kiln_convolution(const kiln_context *, const kiln_convolution_arguments *);

@@ -170,7 +170,7 @@ void kiln_depthwise_alone(const kiln_depthwise_arguments *a, window_scratch scra
 kiln_status kiln_depthwise(const kiln_context *context, const kiln_depthwise_arguments *a) {
     int64_t products = window_pixels(&a->window) * window_taps(&a->window) * a->groups;
     if (!products) return KILN_OK;
-    window_scratch scratch = kiln_window_scratch(context, a->groups, thread_bytes(a));
+    window_scratch scratch = kiln_window_scratch(context, a->groups, thread_bytes(a), 0);
     if (!scratch.padding) return KILN_OUT_OF_MEMORY;
     depthwise_plan plan = plan_runs(a, scratch);
     plan.blocks = kiln_min(kiln_divide_up(products, BLOCK_PRODUCTS), plan.runs);

@@ -164,10 +164,7 @@ static void run_block(const void *arguments, int64_t item, int32_t thread) {
     (g->rows <= FEW_ROWS ? stream_block : kiln_gemm_block)(g, row, rows, column, columns);
 }
 
-kiln_status kiln_gemm(const kiln_context *context, const kiln_gemm_arguments *g) {
-    if (g->rows == 0 || g->columns == 0) return KILN_OK;
-    if (kiln_strassen_pays(g)) return kiln_strassen(context, g);
-
+void kiln_gemm_plainly(const kiln_context *context, const kiln_gemm_arguments *g) {
     int64_t depth = kiln_max(g->depth, 4);
     /* A tall block reads the weights less often, which matters once they leave the cache. */
     int64_t most_rows = depth * g->columns <= ROW_BLOCK_FLOATS / 2
@@ -183,5 +180,10 @@ kiln_status kiln_gemm(const kiln_context *context, const kiln_gemm_arguments *g)
     }
     b.across = kiln_divide_up(g->columns, b.width);
     kiln_parallel_for(context, run_block, &b, kiln_divide_up(g->rows, b.height) * b.across);
+}
+
+kiln_status kiln_gemm(const kiln_context *context, const kiln_gemm_arguments *g) {
+    if (kiln_strassen_pays(g)) return kiln_strassen(context, g);
+    if (g->rows && g->columns) kiln_gemm_plainly(context, g);
     return KILN_OK;
 }

@@ -7,6 +7,8 @@
 /* How a weight is stored. Sums are always in fp32. */
 typedef enum { KILN_FP32, KILN_FP16, KILN_BF16, KILN_INT8 } kiln_storage;
 
+#define KILN_WEIGHTS_PER_BOUND 8
+
 typedef struct {
     int64_t rows, depth, columns; /* A is rows x depth, and B is depth x columns. */
     const float *a;
@@ -20,8 +22,9 @@ typedef struct {
      * The first applies to the sums; the second to narrow weights, as they are widened. */
     const float *column_scales, *widening_scales;
 
-    /* Permits fast arithmetic, unless it is absent or negative: see strassen.c. */
-    const float *depth_energies;
+    /* Entry i is at most the sum of the magnitudes of any i * KILN_WEIGHTS_PER_BOUND stored weights
+     * of a column. It permits fast arithmetic, unless it is absent or negative. */
+    const float *least_weights;
     /* Only rows of one batch item may be mixed. 0 says that none may. */
     int64_t item_rows;
 
@@ -31,6 +34,8 @@ typedef struct {
 kiln_status kiln_gemm(const kiln_context *, const kiln_gemm_arguments *);
 
 /* ---- What strassen.c takes from gemm.c ---- */
+
+void kiln_gemm_plainly(const kiln_context *, const kiln_gemm_arguments *);
 
 /* Computes a block of a GEMM's result in plain arithmetic. `column` starts a panel. */
 void kiln_gemm_block(const kiln_gemm_arguments *, int64_t row, int64_t rows, int64_t column,

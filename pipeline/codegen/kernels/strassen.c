@@ -4,12 +4,11 @@
  * neighbouring panels and the halves of a chunk of the depth. Where it pays, the tiles also take
  * steps in pairs, as strassen_bands.h describes.
  *
- * Its error is bounded by the norms of the row and the column, not by the terms of each sum. So
- * the packer scales each column to a norm near 1, and gives `depth_energies` only to dense
- * matrices; each row is scaled likewise at run time. A row that is not finite, or whose norm comes
- * from entries that meet small weights, takes no part and is computed in plain arithmetic.
+ * The packer scales each column to a norm near 1, and each row is scaled likewise at run time, so
+ * that no block's errors swamp another's. strassen_guard.h says which rows take part.
  */
 #include "strassen.h"
+#include "strassen_guard.h"
 #include "strassen_tiles.h"
 #include "traits.h"
 
@@ -23,7 +22,7 @@ static int pairs_pay(void) { return MAY_PAIR && kiln_cpu.spare_adders; }
 
 /* Below these sizes the extra passes over A, B and C cost more than is saved. */
 int kiln_strassen_pays(const kiln_gemm_arguments *g) {
-    if (!g->depth_energies || g->depth_energies[0] < 0) return 0;
+    if (!g->least_weights || g->least_weights[0] < 0) return 0;
     int64_t fewest_rows = pairs_pay() ? 34 : 48;
     return g->item_rows >= 16 && g->rows >= fewest_rows && g->depth * g->columns >= 256 * 256;
 }
@@ -120,8 +119,15 @@ kiln_status kiln_strassen(const kiln_context *context, const kiln_gemm_arguments
     int64_t chunks = kiln_divide_up(g->depth / 2, p.block_depth);
     int64_t packed = chunks * PRODUCTS * product_floats(&p, p.block_depth);
     p.workspace_bytes = sizeof(workspace) + packed * sizeof(float);
-    p.workspaces = kiln_scratch(context, context->threads * p.workspace_bytes);
+    /* The guard is done with its memory before the workspaces are used. */
+    int64_t bytes = kiln_max(context->threads * p.workspace_bytes, kiln_strassen_exclude_bytes(g));
+    p.workspaces = kiln_scratch(context, bytes + g->rows);
     if (!p.workspaces) return KILN_OUT_OF_MEMORY;
+    p.excluded = p.workspaces + bytes;
+    if (!kiln_strassen_exclude(context, g, p.excluded, p.workspaces)) {
+        kiln_gemm_plainly(context, g);
+        return KILN_OK;
+    }
     for (int32_t thread = 0; thread < context->threads; thread++)
         find_workspace(&p, thread)->band = -1;
     kiln_parallel_for(context, run_item, &p, kiln_divide_up(p.lines, p.band_lines) * p.across);

@@ -1,8 +1,9 @@
 #include "strassen_bands.h"
 
-#define MOST_IMBALANCE 256.0f /* In energy: it costs four bits. */
-/* Paired sums carry their excess, and are rounded at its size. This is over a typical result. */
-#define MOST_EXCESS 32.0f
+#include "strassen_guard.h"
+
+/* Paired sums carry their excess, and are rounded at its size. Rows have norms near 1. */
+#define MOST_EXCESS 0.5f
 
 static const float zeros[2 * BLOCK_DEPTH];
 
@@ -16,43 +17,13 @@ KILN_INLINE float octet_sum(octet x) {
     return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
 }
 
-/* A power of two near the row's norm, 0 for a row of zeros, or -1 if it takes no part. A row that
- * does take part lowers `room` to the excess that it can bear. */
-static float row_scale(const float *a, const float *energies, int64_t depth, float *room) {
-    octet own[2] = {0, 0}, met[2] = {0, 0};
-    for (int64_t k = 0; k < depth; k += 2 * STEP) {
-        KILN_UNROLL for (int u = 0; u < 2; u++) {
-            octet x = octet_load(a + k + u * STEP), square = x * x;
-            own[u] += square;
-            met[u] += square * octet_load(energies + k + u * STEP);
-        }
-    }
-    float energy = octet_sum(own[0] + own[1]);
-    if (energy == 0) {
-        for (int64_t k = 0; k < depth; k++)
-            if (a[k] != 0) return -1;
-        return 0;
-    }
-    if (!(energy > 0x1p-80f && energy < 0x1p80f)) return -1;
-    float met_energy = octet_sum(met[0] + met[1]);
-    if (energy > MOST_IMBALANCE * met_energy) return -1;
-    int32_t exponent = __builtin_bit_cast(int32_t, energy) >> 23;
-    float scale = __builtin_bit_cast(float, (exponent + 128) / 2 << 23);
-    if (MAY_PAIR)
-        *room = __builtin_fminf(*room, MOST_EXCESS * __builtin_sqrtf(met_energy / depth) / scale);
-    return scale;
-}
-
 static line describe_line(const strassen_plan *p, int64_t number) {
     const kiln_gemm_arguments *g = p->gemm;
     if (number >= p->lines) return (line){g->rows};
     int64_t within = number % p->item_lines * 2;
     line l = {number / p->item_lines * g->item_rows + within, kiln_min(2, g->item_rows - within)};
-    l.room = KILN_INFINITY;
-    for (int64_t r = 0; r < l.rows; r++) {
-        const float *a = g->a + (l.row + r) * g->a_stride;
-        l.scales[r] = row_scale(a, g->depth_energies, g->depth, &l.room);
-    }
+    for (int64_t r = 0; r < l.rows; r++)
+        l.scales[r] = p->excluded[l.row + r] ? PLAIN_ROW : kiln_strassen_scale(g, l.row + r);
     return l;
 }
 
@@ -172,7 +143,7 @@ static void finish_plain_rows(const strassen_plan *p, const line *lines, int64_t
                               int64_t columns) {
     int64_t run = 0, end = 0;
     for (const line *l = lines; l < lines + p->band_lines; l++) {
-        int swamped = MAY_PAIR && l->peak > l->room;
+        int swamped = MAY_PAIR && l->peak > MOST_EXCESS;
         for (int64_t r = 0; r < l->rows; r++) {
             if (l->scales[r] < 0 || swamped) {
                 run++, end = l->row + r + 1;

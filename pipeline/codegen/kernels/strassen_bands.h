@@ -27,7 +27,7 @@ typedef struct {
     int64_t row, rows; /* A batch item may end with one, and a band with none. */
     float scales[2];   /* What each was divided by; negative if it takes no part. */
     float excess[PRODUCTS];
-    float peak, room; /* How large the excess gets on the way, and how large it may be. */
+    float peak; /* How large the excess gets on the way. */
 } line;
 
 /* A band is the lines that meet a block of weights while it is in the first-level cache. */
@@ -39,6 +39,7 @@ typedef struct {
     int64_t block_depth;              /* A chunk of the depth is two blocks. */
     int64_t across;                   /* Work items in a band, each of WIDTH columns. */
     int pairs;                        /* Whether steps are paired. */
+    char *excluded;                   /* For each row, from strassen_guard.h. */
     char *workspaces;                 /* One for each thread. */
     int64_t workspace_bytes;
 } strassen_plan;

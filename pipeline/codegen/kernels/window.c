@@ -38,12 +38,17 @@ KILN_INLINE void locate_run(const kiln_window *window, const float *input, const
     }
 }
 
+void kiln_window_locate_one(const kiln_window *window, const float *input, const float *padding,
+                            const window_position *at, const float **table) {
+    locate_run(window, input, padding, at, 1, 1, table);
+}
+
 void kiln_window_locate(const kiln_window *window, const float *input, const float *padding,
                         window_position *at, int rows, const float **table) {
     const kiln_axis *width = &window->width;
     if (at->x + rows > width->outputs) {
         for (int r = 0; r < rows; r++) {
-            locate_run(window, input, padding, at, 1, 1, table + r);
+            kiln_window_locate_one(window, input, padding, at, table + r);
             window_advance(window, at, 1);
         }
         return;
@@ -58,11 +63,13 @@ void kiln_window_locate(const kiln_window *window, const float *input, const flo
 }
 
 window_scratch kiln_window_scratch(const kiln_context *context, int64_t channels,
-                                   int64_t part_bytes) {
+                                   int64_t part_bytes, int64_t shared_bytes) {
     int64_t padding_bytes = kiln_round_up(channels * sizeof(float), KILN_ALIGNMENT);
     part_bytes = kiln_round_up(part_bytes, KILN_ALIGNMENT);
-    float *memory = kiln_scratch(context, padding_bytes + context->threads * part_bytes);
+    int64_t own_bytes = padding_bytes + context->threads * part_bytes;
+    float *memory = kiln_scratch(context, own_bytes + shared_bytes);
     if (!memory) return (window_scratch){0};
     for (int64_t c = 0; c < channels; c += LANES) vector_store(memory + c, 0);
-    return (window_scratch){memory, (char *)memory + padding_bytes, part_bytes};
+    char *start = (char *)memory;
+    return (window_scratch){memory, start + padding_bytes, part_bytes, start + own_bytes};
 }

@@ -65,15 +65,21 @@ KILN_INLINE void window_advance(const kiln_window *window, window_position *at, 
 void kiln_window_locate(const kiln_window *, const float *input, const float *padding,
                         window_position *at, int rows, const float **table);
 
-/* Scratch memory that starts with one pixel of zeros, and then has a part for each thread. */
+/* The same for one pixel: it fills `table[tap][0]` alone. */
+void kiln_window_locate_one(const kiln_window *, const float *input, const float *padding,
+                            const window_position *at, const float **table);
+
+/* Scratch memory: one pixel of zeros, a part for each thread, and one that they share. */
 typedef struct {
     const float *padding;
     char *parts;
     int64_t part_bytes;
+    void *shared;
 } window_scratch;
 
 /* `padding` is null when memory has run out. */
-window_scratch kiln_window_scratch(const kiln_context *, int64_t channels, int64_t part_bytes);
+window_scratch kiln_window_scratch(const kiln_context *, int64_t channels, int64_t part_bytes,
+                                   int64_t shared_bytes);
 
 KILN_INLINE void *scratch_part(const window_scratch *scratch, int32_t thread) {
     return scratch->parts + thread * scratch->part_bytes;

@@ -1,3 +1,4 @@
+#include "winograd_guard.h"
 #include "winograd_transforms.h"
 
 /* Small weights are transformed once and kept, and each block of patches then keeps its values
@@ -8,8 +9,6 @@
 #define FEWEST_BLOCK_PATCHES 18 /* 12 and 30 were slower on ResNet's layers, on Zen 3. */
 #define MOST_BLOCK_PATCHES 72   /* With 36, 128 channels at 28 x 28 took 7% longer there. */
 #define NARROW_CHUNK 32         /* Tall blocks have fewer filters, and leave more items to share. */
-
-#define MOST_IMAGES 256 /* At a time, since each has a flag on the stack. */
 
 _Static_assert(STRIP % PANEL == 0, "A strip of filters is whole panels");
 
@@ -23,7 +22,6 @@ typedef struct {
      * panel if they are kept, in the order of their use, or else one for each thread. */
     float *values, *products, *weights;
     int64_t value_floats, product_floats, weight_floats;
-    char *spoilt; /* For each image, whether a result was not finite. */
 } winograd_plan;
 
 /* ---- Products ---- */
@@ -164,11 +162,8 @@ static void finish_chunk(const winograd_plan *plan, int64_t block, int64_t chunk
         s.values += layout->value_strip_stride;
         s.continues = 1;
     }
-    for (int64_t patch = first; patch < end; patch++, s.products += layout->product_patch_stride) {
-        if (kiln_winograd_outputs(layout, patch, s.products, filter, s.filters)) continue;
-        int64_t image = patch / (layout->down * layout->across);
-        __atomic_store_n(&plan->spoilt[image], 1, __ATOMIC_RELAXED);
-    }
+    for (int64_t patch = first; patch < end; patch++, s.products += layout->product_patch_stride)
+        kiln_winograd_outputs(layout, patch, s.products, filter, s.filters);
 }
 
 static void convolve_block(const void *arguments, int64_t block, int32_t thread) {
@@ -267,21 +262,10 @@ static kiln_status allocate(winograd_plan *plan, const kiln_context *context) {
     return KILN_OK;
 }
 
-static kiln_convolution_arguments select_images(kiln_convolution_arguments a, int64_t first,
-                                                int64_t images) {
-    int64_t pixel = first * a.window.height.outputs * a.window.width.outputs;
-    a.window.images = images;
-    a.input += first * a.window.image_pitch;
-    a.output += pixel * a.output_stride;
-    if (a.epilogue.residual) a.epilogue.residual += pixel * a.epilogue.residual_stride;
-    return a;
-}
-
-static kiln_status convolve_images(const kiln_context *context, const kiln_winograd_arguments *a) {
-    char spoilt[MOST_IMAGES] = {0};
+kiln_status kiln_winograd(const kiln_context *context, const kiln_winograd_arguments *a) {
+    if (a->channel_sizes[0] < 0) return kiln_convolution(context, a);
     winograd_plan plan = plan_strips(a);
     if (!plan.patches) return KILN_OK;
-    plan.spoilt = spoilt;
     plan_blocks(&plan, context->threads);
     kiln_status status = allocate(&plan, context);
     if (status) return status;
@@ -292,21 +276,5 @@ static kiln_status convolve_images(const kiln_context *context, const kiln_winog
         kiln_parallel_for(context, transform_shared_patch, &plan, plan.blocks * plan.block_patches);
         kiln_parallel_for(context, finish_shared_chunk, &plan, plan.blocks * plan.chunks);
     }
-    for (int64_t image = 0; image < a->window.images && !status; image++) {
-        if (!spoilt[image]) continue;
-        kiln_convolution_arguments one = select_images(*a, image, 1);
-        status = kiln_convolution(context, &one);
-    }
-    return status;
-}
-
-kiln_status kiln_winograd(const kiln_context *context, const kiln_winograd_arguments *a) {
-    kiln_status status = KILN_OK;
-    int64_t images = a->window.images;
-    for (int64_t first = 0; first < images && !status; first += MOST_IMAGES) {
-        int64_t count = kiln_min(MOST_IMAGES, images - first);
-        kiln_winograd_arguments part = select_images(*a, first, count);
-        status = convolve_images(context, &part);
-    }
-    return status;
+    return kiln_winograd_guard(context, a);
 }

@@ -4,8 +4,8 @@
  * point is a matrix product over the channels, and the products are transformed back.
  *
  * It reads the direct kernel's weights and transforms them as it goes. That is no slower than
- * fetching four times as many from memory, and it leaves the direct kernel at hand: the transforms
- * would spread NaN over a patch, so an image whose result is not finite is done again directly.
+ * fetching four times as many from memory, and it leaves plain sums at hand for the results that
+ * winograd_guard.h doubts.
  */
 #ifndef KILN_WINOGRAD_H
 #define KILN_WINOGRAD_H
@@ -13,6 +13,10 @@
 #include "convolution.h"
 
 typedef kiln_convolution_arguments kiln_winograd_arguments;
+
+KILN_INLINE int form_taps(const kiln_winograd_form *form) {
+    return form->points - form->outputs + 1;
+}
 
 kiln_status kiln_winograd(const kiln_context *, const kiln_winograd_arguments *);
 

@@ -10,10 +10,6 @@ typedef struct {
     int64_t image, y, x;
 } patch_corner;
 
-KILN_INLINE int form_taps(const kiln_winograd_form *form) {
-    return form->points - form->outputs + 1;
-}
-
 KILN_INLINE int64_t first_tap(const kiln_axis *axis, const kiln_winograd_form *form,
                               int64_t segment) {
     int64_t phase = axis->stride == 1 ? 0 : segment % axis->stride;
@@ -238,27 +234,23 @@ typedef struct {
     int64_t stride, filters;
     int pixels, outputs; /* Those inside the image, and all. */
     kiln_epilogue epilogue;
-    vector total; /* Of the sums so far, which is finite only if they all are. */
 } output_line;
 
 KILN_INLINE void backward_vector(int points, const float *products, output_line *line, int64_t f,
                                  int64_t count) {
     const kiln_epilogue *epilogue = &line->epilogue;
-    vector row[MOST_POINTS], total = vector_splat(-0.0f);
+    vector row[MOST_POINTS];
     KILN_UNROLL for (int j = 0; j < points; j++) row[j] = vector_load(products + j * STRIP + f);
     vector bias = epilogue->bias ? vector_load_first(epilogue->bias + f, count) : vector_splat(0);
     int relu = epilogue->activation == KILN_RELU;
     vector floor = vector_splat(relu ? 0 : -KILN_INFINITY);
     KILN_UNROLL for (int j = 0; j < points; j++) {
         if (j >= line->pixels) continue;
-        vector sum = winograd_backward(points, row, j, line->outputs);
-        total += sum;
-        sum += bias;
+        vector sum = winograd_backward(points, row, j, line->outputs) + bias;
         if (epilogue->residual && !epilogue->residual_is_late)
             sum += vector_load_first(epilogue->residual + j * epilogue->residual_stride + f, count);
         vector_store_first(line->output + j * line->stride + f, vector_max(floor, sum), count);
     }
-    line->total += total;
 }
 
 KILN_INLINE void backward_row(int points, const float *products, output_line *line) {
@@ -274,8 +266,8 @@ KILN_INLINE void prefetch_line(const output_line *line, const float *first, int6
             __builtin_prefetch(first + j * stride + f);
 }
 
-int kiln_winograd_outputs(const winograd_layout *layout, int64_t patch, const float *products,
-                          int64_t filter, int64_t filters) {
+void kiln_winograd_outputs(const winograd_layout *layout, int64_t patch, const float *products,
+                           int64_t filter, int64_t filters) {
     const kiln_winograd_arguments *a = layout->a;
     const kiln_axis *height = &a->window.height, *width = &a->window.width;
     const kiln_epilogue *epilogue = &a->epilogue;
@@ -311,5 +303,4 @@ int kiln_winograd_outputs(const winograd_layout *layout, int64_t patch, const fl
         products += MOST_POINTS * STRIP;
         pixel += height->dilation * width->outputs;
     }
-    return !vector_any(line.total * 0 != 0);
 }

@@ -27,8 +27,8 @@ void kiln_winograd_inputs(const winograd_layout *, int64_t patch, float *values)
 void kiln_winograd_weights(const winograd_layout *, const float *panel, int64_t channels,
                            float *weights);
 
-/* Stores up to STRIP filters of a patch, with the epilogue. Returns 0 if a sum was not finite. */
-int kiln_winograd_outputs(const winograd_layout *, int64_t patch, const float *products,
-                          int64_t filter, int64_t filters);
+/* Stores up to STRIP filters of a patch, with the epilogue. */
+void kiln_winograd_outputs(const winograd_layout *, int64_t patch, const float *products,
+                           int64_t filter, int64_t filters);
 
 #endif

@@ -9,9 +9,6 @@ from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dtypes import FLOAT32
 from graphkiln.pipeline.graph.model import Node
 
-# From ResNet-18 and a YOLO on Zen 3. Beyond both, Winograd takes 0.6 of the integers' time.
-_MANY_PIXELS, _MANY_CHANNELS = 400, 32
-
 
 @fusion(root="Conv", order=6)
 def quantized_convolution(conv: Node) -> Fuse | Refuse | None:
@@ -27,8 +24,6 @@ def quantized_convolution(conv: Node) -> Fuse | Refuse | None:
         return Refuse("its weights are not 8 bits with at most one scale for each filter")
     if {scales.dtype, conv.output.dtype} != {FLOAT32}:
         return None
-    if _suits_winograd(conv):
-        return Refuse("Winograd's method in float32 is faster on so large an image")
     tail = match_tail(conv.output, 1 - conv.output.rank, bias=bias is None)
     covers = [images, filters, conv, *tail.covers]
     attributes = conv.attributes | {"epilogue": tail.epilogue.numbers()}
@@ -38,11 +33,3 @@ def quantized_convolution(conv: Node) -> Fuse | Refuse | None:
         attributes |= {"epilogue": [], "factor": rounding.factor, "codes": codes}
     operands = [node.optional_input(n) for node in (images, filters) for n in range(3)]
     return Fuse("QuantizedConv", covers, [*operands, bias or tail.bias, tail.residual], attributes)
-
-
-def _suits_winograd(conv: Node) -> bool:
-    filters, channels, *taps = conv.input(1).shape
-    steps = (*conv.attributes.get("strides", ()), *conv.attributes.get("dilations", ()))
-    dense = all(step == 1 for step in steps) and taps in ([3, 3], [5, 5])
-    wide = min(dims.typical(filters), dims.typical(channels)) >= _MANY_CHANNELS
-    return dense and wide and dims.typical_size(conv.output.shape[2:]) >= _MANY_PIXELS

@@ -125,3 +125,19 @@ def test_what_only_looks_like_attention_is_refused(body, outputs, reason):
     gear = check(block(body, outputs=outputs))
     assert "attention" not in kernels(gear)
     assert reason in refusals(gear, "attention")[0]
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_scores_that_the_model_scales_first_do_not_overflow(queries):
+    model = parse(
+        f"""g (float[1,2,{queries},16] q, float[1,2,16,20] k, float[1,2,20,16] v)
+            => (float[1,2,{queries},16] y) {{
+            scaled = Mul(q, factor)
+            scores = MatMul(scaled, k)
+            weights = Softmax(scores)
+            y = MatMul(weights, v)
+        }}""",
+        factor=np.float32(2**-10),
+    )
+    feeds = {"q": normal(1, 2, queries, 16) * 2e19, "k": normal(1, 2, 16, 20) * 2e19}
+    assert "attention" in kernels(check(model, feeds | {"v": normal(1, 2, 20, 16)}))

@@ -66,3 +66,10 @@ def test_a_hidden_key_is_not_skipped_when_it_would_matter(operand, value):
     arrays = operands(150, 150)
     arrays[operand][0, 1, 140, 3] = value
     attend(*arrays, bias=np.where(np.tri(150), 0, -2e30).astype(np.float32))
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("keys", [9, 300])
+def test_huge_values_do_not_overflow_before_their_weights_are_divided(queries, keys):
+    q, k, v = operands(queries, keys)
+    assert np.isfinite(attend(q / 100, k, np.full_like(v, 2e38))).all()

@@ -3,33 +3,19 @@ import numpy as np
 import pytest
 
 from graphkiln.pipeline.codegen.packing.epilogue import Activation, Epilogue
-from graphkiln.pipeline.codegen.packing.gemm import pack_weights
-from tests.kernel_harness import SIXTEEN_LANES, TARGET, guarded
-from tests.matmul_harness import activate, assert_close, call, normal
+from tests.kernel_harness import SIXTEEN_LANES, guarded
+from tests.matmul_harness import (
+    METHODS,
+    PAIRED,
+    UNPAIRED,
+    activate,
+    assert_close,
+    exact,
+    gemm,
+    normal,
+)
 
-UNPAIRED, PAIRED = ({"traits": {"spare_adders": spare}} for spare in (0, 1))
-METHODS = {
-    "plain": {"plain_arithmetic": True},
-    "strassen": UNPAIRED,
-    "paired": PAIRED | {"target": SIXTEEN_LANES},
-}
 each_method = pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
-
-
-def gemm(a, b, *, epilogue=None, item_rows=None, plain_arithmetic=False, scales=None, **options):
-    target = options.get("target", TARGET)
-    packed = pack_weights(b, target, plain_arithmetic=plain_arithmetic, column_scales=scales)
-    fields = {k: v if isinstance(v, int) else guarded(v) for k, v in packed.fields().items()}
-    c = guarded(np.full((len(a), b.shape[1]), np.nan, np.float32))
-    fields |= {"rows": len(a), "a": guarded(a), "a_stride": a.shape[1], "epilogue": epilogue}
-    fields |= {"c": c, "c_stride": c.shape[1]}
-    call("gemm", fields | {"item_rows": len(a) if item_rows is None else item_rows}, **options)
-    return c
-
-
-def exact(a, b):
-    with np.errstate(invalid="ignore"):
-        return a.astype(float) @ b.astype(float)
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,6 @@ def test_a_residual_is_added_before_the_result_is_quantised():
     [
         ("a = DequantizeLinear(x, by_channel)", FILTERS, "one float32 scale"),
         (IMAGE, "f = DequantizeLinear<axis=1>(square, by_channel)", "for each filter"),
-        (IMAGE, "f = DequantizeLinear(square, 0.001953125)", "Winograd"),
     ],
 )
 def test_convolutions_that_stay_in_float32(image, filters, reason):
