@@ -133,7 +133,7 @@ class Gauge:
             return Difference(0)
         index = np.unravel_index(row * errors.size + int(errors.argmax()), got.shape)
         place = list(map(int, index))
-        if self.rows == len(numbers) > 1:
+        if numbers and got.shape[:1] == (len(numbers),):
             place[0] = numbers[row]
         element = f"at {place} it is {got[index]!s}, and the source's {self.expected[index]!s}"
         if error < math.inf:

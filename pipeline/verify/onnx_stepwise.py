@@ -6,7 +6,6 @@ implementations may drift apart on given inputs.
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,21 +13,16 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper
-from onnx.reference import ReferenceEvaluator
 
 from graphkiln.pipeline.frameworks.onnxruntime import Refusal, gist, open_session
 from graphkiln.pipeline.frontends.onnx_opsets import upgrade
 from graphkiln.pipeline.verify.data import Arrays
+from graphkiln.pipeline.verify.onnx_float64 import in_numpy
 from graphkiln.pipeline.verify.onnx_rounding import Rounding, check_domain
 from graphkiln.pipeline.verify.onnx_survey import reads_of
 from graphkiln.pipeline.verify.reference import Noise, ReferenceFailure
 from graphkiln.runtime.interrupts import interruptibly
 
-# ONNX Runtime has these only in float32, and the onnx package has quick ones in NumPy.
-_IN_NUMPY = {
-    *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Conv", "Cosh", "Det", "Elu", "Mean"),
-    *("GlobalAveragePool", "InstanceNormalization", "LeakyRelu", "PRelu", "Sinh", "Tan"),
-}
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 
 _Runner = Callable[[Arrays], list[Any]]
@@ -142,12 +136,10 @@ class Stepwise:
             functions=whole.functions,
             graph=graph,
         )
-        with suppress(Refusal):
+        try:
             return partial(run_session, open_session(model, self._libraries))
-        if node.op_type in _IN_NUMPY and not node.domain:
-            evaluate: Any = ReferenceEvaluator(model).run
-            return partial(evaluate, None)
-        return None
+        except Refusal:
+            return in_numpy(model)
 
 
 def _retyped(value: Any, dtype: type | None, keep_wider: bool = False) -> Any:
