@@ -133,4 +133,4 @@ def _has_spiky_filter(sizes: NDArray[np.float32]) -> bool:
 
 
 def _count_most(marks: NDArray[np.bool_]) -> int:
-    return max(map(np.count_nonzero, marks))
+    return int(max(map(np.count_nonzero, marks)))
