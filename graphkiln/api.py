@@ -1,6 +1,7 @@
 """Compiling one model in this process, with no server."""
 
 import hashlib
+import logging
 import math
 import os
 import re
@@ -28,6 +29,8 @@ from graphkiln.runtime.errors import GraphKilnError, RequestError
 from graphkiln.store import Key, Store, open_store, pins
 
 Location = str | os.PathLike[str]
+
+_log = logging.getLogger("graphkiln")
 
 STEPS = ("capture", *(stage.name for stage in stages.STAGES), "verify")
 
@@ -95,6 +98,8 @@ def compile(
         warnings.warn(note, stacklevel=2)
     if verify and not built.verdict.verified:
         warnings.warn(f"{built.path} is {built.verdict}.", stacklevel=2)
+    elif verify:
+        _log.info("%s is %s.", built.path, built.verdict)
     return built.path
 
 

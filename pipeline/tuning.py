@@ -10,7 +10,6 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -245,21 +244,24 @@ class _Probe:
             self._boundary.make_feeds(gear, sizes, "noise", self._limits, data, 0, self._categories)
             for sizes in inputs.sizes_for(gear, data)
         )
-        if found := list(islice(filter(self._accepts, candidates), shapes)):
+        found, refusals = [], []
+        for feeds in candidates:
+            try:
+                self._run(feeds, ())
+            except InputError as refusal:
+                refusals.append(refusal)
+            else:
+                found.append(feeds)
+                if len(found) == shapes:
+                    break
+        if found:
             return found
         if data:
             raise RequestError(
-                f"The model refuses the data ({inputs.describe_briefly(data)}).",
+                f"The model refuses the data. {refusals[0].message}",
                 "Give --data that the source runs on, for all of its inputs.",
             )
         raise BuildError("No inputs were found to tune the precision on.", "Give --data.")
-
-    def _accepts(self, feeds: Arrays) -> bool:
-        try:
-            self._run(feeds, ())
-        except InputError:
-            return False
-        return True
 
 
 def _coarse(bound: float) -> float:

@@ -28,7 +28,7 @@ DataFile = Annotated[
 ]
 Tolerance = Annotated[
     float | None,
-    typer.Option(help="The largest error allowed, relative to an output's largest magnitude."),
+    typer.Option(help="The largest error allowed, relative to a row's largest magnitude."),
 ]
 Manifest = Annotated[Path, typer.Argument(help="A YAML or JSON file that lists the models.")]
 BatchId = Annotated[str, typer.Argument(help="A batch's id, or `latest`.")]

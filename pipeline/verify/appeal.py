@@ -159,9 +159,14 @@ class Appeal:
     def _run_as_a_whole(self, noise: Noise | None) -> Arrays:
         """Run optimised, or with the float inputs shaken, or else the weights."""
         floats = {name: x for name, x in self.feeds.items() if is_float(x) and x.size > 1}
-        if noise and any(x.any() for x in floats.values()):
-            return self.reference.run(self.feeds | {name: noise(x) for name, x in floats.items()})
-        return self.reference.run_differently(self.feeds, noise)
+        if not (noise and floats):
+            return self.reference.run_differently(self.feeds, noise)
+        shaken = {name: noise(x) for name, x in floats.items()}
+        if self.is_hard:  # Zeros must move too, or what is rounded after them would seem steady.
+            for name, x in floats.items():
+                nudged = noise(np.ones(x.shape, np.float32)) - 1
+                shaken[name] = np.where(x == 0, nudged.astype(x.dtype), shaken[name])
+        return self.reference.run(self.feeds | shaken)
 
     def _tensors(self, outputs: Arrays) -> Tensors:
         return comparable_tensors(outputs, self.reference.survey.scores)

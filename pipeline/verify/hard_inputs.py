@@ -115,7 +115,7 @@ class HardInputs:
     def _large(self, name: str, x: Array) -> Array:
         """Past 2**24 float32 skips integers. A narrower type gets its two ends."""
         if x.dtype.itemsize < 4:
-            ends = ml_dtypes.iinfo(x.dtype)
+            ends = np.iinfo(x.dtype)
             return self._rng.choice([ends.min, ends.max], x.shape)
         return self._rng.integers(1 << 24, 1 << 25, x.shape)
 
@@ -125,13 +125,14 @@ class HardInputs:
         return self._rng.choice([0, limit - 1, *(v for v in special if 0 <= v < limit)], x.shape)
 
     def _multiples(self, divisor: float, name: str, x: Array) -> Array:
-        return np.minimum(self._rng.integers(0, 4, x.shape) * abs(divisor), _largest(x))
+        return np.asarray(self._rng.integers(0, 4, x.shape) * abs(divisor)).clip(0, _largest(x))
 
     def _landmarks(self, name: str, x: Array) -> Array:
         choices: dict[Column, Sequence[Any]] = {
             column: near
             for column, values in self._survey.thresholds.items()
-            if column.input == name and _is_number(x) and (near := _neighbours(values, x))
+            if column.input == name and _is_number(x)
+            if (near := _neighbours([values[n] for n in self._rng.integers(0, len(values), 16)], x))
         }
         return with_choices(name, x, {**choices, **self._survey.categories}, self._rng)
 
@@ -161,7 +162,12 @@ def _is_number(x: Array) -> bool:
 
 
 def _largest(x: Array) -> float:
-    return float((ml_dtypes.finfo if is_float(x) else ml_dtypes.iinfo)(x.dtype).max)
+    return float(_limits(x).max)
+
+
+def _limits(x: Array) -> Any:
+    limits: Any = ml_dtypes.finfo if is_float(x) else ml_dtypes.iinfo
+    return limits(x.dtype)
 
 
 def _with_region(x: Array, value: float) -> Array:
@@ -190,12 +196,12 @@ def _equal_rows(x: Array) -> Array:
 
 def _neighbours(thresholds: Sequence[float], x: Array) -> list[Any]:
     """Return the thresholds that the input's type can reach, and its values next to them."""
-    values = np.array([t for t in set(thresholds) if abs(t) < _largest(x) * 0.99], np.float64)
+    ends, values = _limits(x), np.unique(np.array(thresholds, np.float64))
+    values = values[np.abs(values) < float(ends.max) * 0.99]
     if is_float(x):
-        exact = np.sort(values).astype(x.dtype)
-        near = [exact, *(np.nextafter(exact, x.dtype.type(end)) for end in (-np.inf, np.inf))]
+        exact = values.astype(x.dtype)
+        near = [exact, *(np.nextafter(exact, x.dtype.type(end)) for end in (ends.min, ends.max))]
         # Next to zero lie the subnormals, which a CPU may be set to flush.
-        return [v for v in np.concatenate(near) if not 0 < abs(v) < ml_dtypes.finfo(x.dtype).tiny]
-    ends = np.iinfo(x.dtype)
+        return [value for value in np.concatenate(near) if not 0 < abs(value) < ends.tiny]
     whole = {math.floor(value) + step for value in values for step in range(-2, 3)}
     return sorted(value for value in whole if ends.min <= value <= ends.max)

@@ -87,9 +87,12 @@ def _run_both(
 ) -> tuple[Arrays, Arrays, dict[str, str]]:
     with load(path, threads=2, mapped=True) as model:
         gears = model.description.gears
-        samples = Samples(data, gears)
-        taken = ((gear, batch.arrays) for gear in gears for batch in samples.batches(gear))
-        gear, data = next(taken, (gears[0], {}))
+        taken = {
+            name for port in gears[0].inputs for name in (port.name, port.name.removesuffix(":0"))
+        }
+        samples = Samples({name: data[name] for name in data if name in taken}, gears)
+        batches = ((gear, batch.arrays) for gear in gears for batch in samples.batches(gear))
+        gear, data = next(batches, (gears[0], {}))
         failure = None
         try:
             reference = Counterpart(source, options, store)

@@ -66,9 +66,10 @@ def _conv_transpose(
     rows = x.reshape(len(x), group, -1, space.prod())
     for tap in np.ndindex(*kernel):
         weights = w[..., *tap].reshape(group, -1, w.shape[1]).swapaxes(1, 2)
-        window = map(slice, tap * dilations, tap * dilations + reach, strides)
-        y[..., *window] += (weights @ rows).reshape(*y.shape[:2], *space)
-    y = y[..., *map(slice, pads[:rank], full - pads[rank:])]
+        window: Any = (..., *map(slice, tap * dilations, tap * dilations + reach, strides))
+        y[window] += (weights @ rows).reshape(*y.shape[:2], *space)
+    window = (..., *map(slice, pads[:rank], full - pads[rank:]))
+    y = y[window]
     return [y if bias is None else y + bias.reshape(-1, *[1] * rank)]
 
 

@@ -83,7 +83,7 @@ class Landmarks:
             case "Gather", [np.ndarray() as indices] if attributes.get("axis", 0) in last:
                 return _pick(columns, indices.ravel().tolist())
             case "Slice", [np.ndarray() as starts, np.ndarray() as ends, np.ndarray() as axes]:
-                is_cut = len(columns) > 1 and axes[-1] in last
+                is_cut = len(columns) > 1 and axes.size and axes[-1] in last
                 return columns[starts[-1] : ends[-1]] if is_cut else columns
             case "Concat", _ if all(name in self._columns for name in node.input):
                 return [column for name in node.input for column in self._columns[name]]
@@ -151,6 +151,6 @@ def _pick(columns: Columns, positions: list[int]) -> Columns:
 def _splits(tree: dict[str, Any]) -> Iterator[tuple[int, float]]:
     """Yield the feature and the threshold of each of an ensemble's branches."""
     names = ("nodes_values", "nodes_values_as_tensor", "nodes_splits")
-    thresholds = next((tree[name] for name in names if name in tree), [])
+    thresholds: list[float] = next((tree[name] for name in names if name in tree), [])
     branches = tree.get("nodes_featureids", []), thresholds, tree.get("nodes_modes", [])
     return ((n, value) for n, value, mode in zip(*branches, strict=False) if mode != "LEAF")

@@ -74,7 +74,7 @@ class Rounding:
         is_lookup = node.op_type == "Gather" and node.input[0] in self._weights  # Perhaps narrow.
         if (node.op_type in _SELECTING and not is_lookup) or _takes_nearest(node):
             return results
-        slack = abs(self._size) / 50 if _SATURATING.fullmatch(node.op_type) else 0
+        slack = abs(float(self._size)) / 50 if _SATURATING.fullmatch(node.op_type) else 0
         spare = is_lookup or node.op_type in _ARITHMETIC
         return {name: self._shake(value, node, spare, slack) for name, value in results.items()}
 

@@ -33,9 +33,10 @@ def run_session(session: Any, feeds: Arrays) -> list[Any]:
     import onnxruntime  # The session has imported it.
 
     options = onnxruntime.RunOptions()
-    return interruptibly(
+    results: list[Any] = interruptibly(
         lambda: session.run(None, feeds, options), stop=lambda: setattr(options, "terminate", True)
     )
+    return results
 
 
 class Stepwise:

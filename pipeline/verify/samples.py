@@ -74,7 +74,8 @@ class Samples:
 
     def _names_with_rows(self, gear: Gear) -> list[str]:
         """Return the inputs whose axis 0 counts rows. The others go whole with each batch."""
-        ports = [p for p in gear.inputs if p.shape and getattr(self._data.get(p.name), "ndim", 0)]
+        arrays = {name for name, x in self._data.items() if isinstance(x, np.ndarray) and x.ndim}
+        ports = [port for port in gear.inputs if port.shape and port.name in arrays]
         if not ports:
             return []
         lead = min(ports, key=lambda p: (_first(p) == len(self._data[p.name]), _rank(p) < 2))

@@ -66,16 +66,17 @@ class Session:
         return list(filter(None, reasons))
 
     def _check_gear(self, gear: Gear) -> str:
-        compared, data = False, {}
+        compared = False
+        data: Arrays = {}  # The first batch.
         for batch in self._samples.batches(gear):
             data = data or batch.arrays
-            unsteady = len(self._unsteady)
+            unsteady, failures = len(self._unsteady), len(self._failures)
             if self._check_batch(gear, batch):
                 compared = True
             elif len(self._unsteady) > unsteady:
                 self.tally.add_rows(batch.rows, unsteady=batch.rows or (0,))
             else:
-                return f"the data does not suit the source. {self._failures[-1]}"
+                return f"the data does not suit the source. {self._failures[failures]}"
         if self._samples and self._is_narrow:  # The data decides.
             compared = compared if data else self._runs(gear)
         elif compared:

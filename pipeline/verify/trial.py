@@ -204,7 +204,7 @@ def _match(checks: Sequence[Check], expected: Arrays, case: Case) -> Match:
             raise Unsteady(
                 f"the source's output {output!r} is too sensitive to rounding to compare"
             )
-        unsteady_rows.update(case.rows[row] for row in np.flatnonzero(check.unsteady))
+        unsteady_rows.update(case.rows[int(row)] for row in np.flatnonzero(check.unsteady))
     error = max((float(check.errors[~check.unsteady].max()) for check in checks), default=0.0)
     return Match(error, expected, frozenset(unsteady_rows), any(c.by_exact for c in checks))
 

@@ -47,9 +47,9 @@ FAULTS = {
     ),
     "constant planes": (
         "float[1,2,9,9] x",
-        "a = ReduceMin(x, last)  b = ReduceMax(x, last)  q = Equal(a, b)  y = Cast<to=1>(q)",
+        "a = ReduceMin(x, last)  b = ReduceMax(x, last)  q = Equal(a, b)  y = Where(q, ripple, x)",
         "r = Mul(x, ripple)  a = ReduceMin(r, last)  b = ReduceMax(r, last)"
-        "  q = Equal(a, b)  y = Cast<to=1>(q)",
+        "  q = Equal(a, b)  y = Where(q, ripple, x)",
         {"last": np.array([-1]), "ripple": 1 + 1e-6 * normal(9)},
     ),
     "multiples of 41": (

@@ -59,20 +59,18 @@ TEXT = """g (int64[batch,12] input_ids, int64[batch,12] attention_mask) => (floa
     real = Unsqueeze(flags, last)
     kept = Mul(tokens, real)
     context = ReduceMean<axes=[1]>(kept)
-    mixed = Add(tokens, context)
-    y = MatMul(mixed, w)
+    gate = Exp(context)
+    mixed = Mul(tokens, gate)
+    product = MatMul(mixed, w)
+    y = LayerNormalization<epsilon=1e-12>(product, gain)
 }"""
-AWKWARD = 0
 
 
 def save_text_model():
-    """Token 0 has two features that cancel in the product, but not once the weights are int8."""
-    table, w = normal(50, 32), normal(32, 32) / 4
-    table[:, :2], table[AWKWARD, :2] = 0, (12, -12 / 0.7)
-    w[0] = 12 + normal(32)
-    w[1] = 0.7 * w[0]
-    table[AWKWARD, 2:] = 0
-    save_model(TEXT, table=table, w=w, last=np.array([2]))
+    """Token 0, which pads, is so faint that it vanishes when activations are quantised."""
+    table = normal(50, 32)
+    table[0] /= 1000
+    save_model(TEXT, table=table, w=normal(32, 32), gain=np.ones(32, "f"), last=np.array([2]))
     lengths = 6 + np.arange(16)[:, None] % 6
     mask = (np.arange(12) < lengths).astype(np.int64)
     return np.random.default_rng(0).integers(1, 50, (16, 12)) * mask, mask
@@ -113,7 +111,7 @@ def test_the_search_for_a_tolerance_covers_every_row_and_no_padding():
         return command("inspect", "m.kiln", "--json").json["options"].get("node_precisions", {})
 
     assert kept_in_fp32("padded.npz") == {}
-    assert kept_in_fp32("one.npz") == {"y": "fp32"}
+    assert kept_in_fp32("one.npz") == {"product": "fp32"}
 
 
 def test_data_decides_a_narrow_precision_and_a_refusal_says_that_inputs_were_generated():
@@ -188,3 +186,10 @@ def test_only_positions_that_the_model_treats_as_padding_are_left_out(name, mode
     feeds = {"x": normal(2, 4, 4), name: MASK}
     found = Padding(run).real_positions(feeds, run(feeds))
     np.testing.assert_equal(found, {} if real is None else {"y": real})
+
+
+def test_python_logs_the_verdict(caplog):
+    save_model("g (float[1,4] x) => (float[1,4] y) { y = Relu(x) }")
+    with caplog.at_level("INFO", "graphkiln"):
+        graphkiln.compile("m.onnx", data={"x": normal(3, 4)})
+    assert "m.kiln is verified on 3 rows of the data: error 0" in caplog.text
