@@ -38,7 +38,7 @@ DECODER_STEPS = 32
 # These amplify rounding so much that ONNX Runtime, with and without its optimisations, misses the
 # tolerance against itself on some inputs. One input then says little.
 _AMPLIFYING = ("minilm-int8", "piper-ljspeech")
-OTHERS, FAR_OFF = 24, 5
+OTHERS, FAR_OFF = 24, 10
 
 _TEXT = [(1, 7), (3, 50), (1, 256)]
 _OTHER_SHAPES = {

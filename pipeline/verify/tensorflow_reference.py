@@ -7,7 +7,8 @@ from graphkiln.pipeline.frontends.tensorflow.interface import read_model
 from graphkiln.pipeline.frontends.tensorflow.nodes import definition_of
 from graphkiln.pipeline.frontends.tensorflow.operators import load_tensorflow
 from graphkiln.pipeline.frontends.tensorflow.original import Loaded, Original
-from graphkiln.pipeline.frontends.tensorflow.protos import type_attributes
+from graphkiln.pipeline.frontends.tensorflow.protos import TYPE_NAMES, attribute, type_attributes
+from graphkiln.pipeline.frontends.tensorflow.tensors import kind_of
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.sources import Source
@@ -82,7 +83,7 @@ def _arithmetic_of(graph: Graph) -> list[str]:
     """Return the coarsest arithmetic upstream of each output. Subgraphs count as a whole."""
     kinds: dict[Value, str] = {}
 
-    def kind_of(value: Value) -> str:
+    def arithmetic(value: Value) -> str:
         return kinds.get(value) or _NARROW.get(value.dtype.name if value.dtype else "", "fp32")
 
     for node in graph.nodes:
@@ -90,20 +91,22 @@ def _arithmetic_of(graph: Graph) -> list[str]:
             nodes = [node, *(inner for body in node.subgraphs for inner in body.all_nodes())]
             types = {name for inner in nodes for name in type_attributes(definition_of(inner))}
             own = [_NARROW[name] for name in types & _NARROW.keys()]
-            kinds |= dict.fromkeys(node.results, coarsest([*own, *map(kind_of, node.reads)]))
-    return [kind_of(value) for value in graph.outputs]
+            kinds |= dict.fromkeys(node.results, coarsest([*own, *map(arithmetic, node.reads)]))
+    return [arithmetic(value) for value in graph.outputs]
 
 
 def _steering_inputs(graph: Graph) -> set[str]:
     """Any integer may set a size. So may any float, if the graph loops or makes one an integer."""
 
     def lets_floats_steer(node: Node) -> bool:
-        types = type_attributes(definition_of(node)) if node.op in ("Cast", "Range") else set()
-        has_float, has_integer = (any(kind in name for name in types) for kind in ("float", "int"))
-        return node.op in _LOOPING or (has_float and (has_integer or node.op == "Range"))
+        definition = definition_of(node)
+        read, made, counted = (
+            TYPE_NAMES.get(attribute(definition, name, 0), "") for name in ("SrcT", "DstT", "Tidx")
+        )
+        return node.op in _LOOPING or ("float" in read and "int" in made) or "float" in counted
 
     is_any = any(map(lets_floats_steer, graph.all_nodes()))
-    return {x.name for x in graph.inputs if is_any or not (x.dtype and "float" in x.dtype.name)}
+    return {x.name for x in graph.inputs if is_any or "float" not in kind_of(x)}
 
 
 def _index_limits(graph: Graph) -> dict[str, int]:
