@@ -59,13 +59,13 @@ def tune(request: stages.Request, store: Store) -> Entry:
     data = decode_arrays(store.get(request.data)) if request.data else {}
     found: dict[str, Any] = {}
     if options.calibrate or options.calibration:
-        if not (samples := probe.fit(probe.read_raw(options, store) or data, stacked=True)):
+        if not (samples := probe.fit(probe.read_raw(options, store) or data, calibrated=True)):
             raise RequestError("There is no data to calibrate with.", "Give it with --data.")
         probe.calibrate(samples)
         found["activation_ranges"] = dict(sorted(probe.ranges.items()))
     if request.tolerance is not None:
         padding = Padding(lambda feeds: probe.run(feeds, ()))
-        cases = probe.cases(probe.fit(data, stacked=options.calibrate))
+        cases = probe.cases(probe.fit(data, calibrated=options.calibrate))
         trials = [_Trial(probe, feeds, rows, padding) for feeds, rows in cases]
         kept = _search(list(probe.uses), trials, _MARGIN * request.tolerance)
         found["node_precisions"] = {**options.node_precisions, **dict.fromkeys(kept, "fp32")}
@@ -147,8 +147,8 @@ class _Probe:
         outputs = self._run(feeds, narrow)
         return {name: outputs[name] for name in self._outputs}
 
-    def fit(self, data: Arrays, stacked: bool) -> Samples:
-        return Samples(data, self._gears, stacked)
+    def fit(self, data: Arrays, calibrated: bool) -> Samples:
+        return Samples(data, self._gears, calibrated)
 
     def cases(self, samples: Samples) -> Iterator[tuple[Arrays, int]]:
         """Yield the inputs that decide the verdict, and how many rows of the data each holds."""

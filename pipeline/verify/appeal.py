@@ -119,13 +119,16 @@ class Appeal:
             for check in checks:
                 other = check.own_of(opinion)
                 errors = check.gauge.errors(other)
-                is_tensor_alike = other is not None and other.shape == check.gauge.expected.shape
-                if check.is_discrete and is_tensor_alike and not check.gauge.misfit(check.got):
+                is_alike = other is not None and other.shape == check.gauge.expected.shape
+                if check.is_discrete and is_alike and not check.gauge.misfit(check.got):
                     wavering[check] |= errors > 0
                     if self._only_ties_differ(check, other, wavering[check]):
                         check.acquit()
                 else:
-                    moved = self._excusable(check) & (check.errors / 2 <= errors.max(1, initial=0))
+                    # A NaN that comes and goes excuses another, but says nothing of a number.
+                    counts = np.isfinite(errors) | np.isinf(check.errors)[:, None] | (not is_alike)
+                    spread = errors.max(1, where=counts, initial=0)
+                    moved = self._excusable(check) & (check.errors / 2 <= spread)
                     check.unsteady |= moved
                     check.wrong &= ~moved
             if not any(self._excusable(check).any() for check in checks):
@@ -147,7 +150,10 @@ class Appeal:
         if all(check.is_discrete and not self._is_codes(check) for check in checks):
             usual = max(check.tolerance for check in checks)
         size = _NOISE_SHARE * max(usual, TOLERANCES["fp32"])
-        noises = [Noise(sign * size, seed) for seed in range(_NOISE_SEEDS) for sign in (1, -1)]
+        # Past a loose tolerance it takes no fine judgement, and each run of a large model is slow.
+        is_loose = all(check.tolerance > 10 * usual for check in checks) and not self.is_hard
+        seeds = range(1 if is_loose and self.arithmetic != "quantised" else _NOISE_SEEDS)
+        noises = [Noise(sign * size, seed) for seed in seeds for sign in (1, -1)]
         try:
             for noise in noises:
                 yield self.reference.run_rounded(self.feeds, noise, checked=self.is_hard)

@@ -1,7 +1,9 @@
 """The values that an ONNX model treats specially, traced back to the inputs that supply them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,8 @@ _SAME_COLUMNS = {"Cast", "Flatten", "Identity", "Imputer", "Reshape", "Squeeze",
 _SAME_VALUES = {"Expand", "Split", "StringNormalizer", "Tile", "Tokenizer", "Transpose"}
 _COMPARING = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _DISCRETE = {"Cast", "Ceil", "Floor", "Round", *_COMPARING}
+_IN_SET = 6  # TreeEnsemble numbers its modes, where the older operators name them.
+_MEMBERSHIP = ("BRANCH_EQ", "BRANCH_NEQ", 4, 5, _IN_SET)
 _MOST_COLUMNS = 4096
 _LARGEST_CONSTANT = 1 << 22
 
@@ -60,9 +64,9 @@ class Landmarks:
             for column in columns:
                 self.categories[column] += [value for values in lists for value in values]
         elif node.op_type.startswith("TreeEnsemble"):
-            for feature, threshold in _splits(attributes):
+            for feature, is_category, values in _splits(attributes):
                 for column in _pick(columns, [feature]):
-                    self.thresholds[column].append(threshold)
+                    (self.categories if is_category else self.thresholds)[column] += values
         elif node.op_type == "Binarizer":
             self._note_comparison(columns, np.array(attributes.get("threshold", 0.0)))
         elif node.op_type in _COMPARING:
@@ -148,9 +152,15 @@ def _pick(columns: Columns, positions: list[int]) -> Columns:
     return [columns[n] for n in positions if -len(columns) <= n < len(columns)]
 
 
-def _splits(tree: dict[str, Any]) -> Iterator[tuple[int, float]]:
-    """Yield the feature and the threshold of each of an ensemble's branches."""
+def _splits(tree: dict[str, Any]) -> Iterator[tuple[int, bool, list[float]]]:
+    """Yield each branch's feature, whether that is a category, and the values that it names."""
     names = ("nodes_values", "nodes_values_as_tensor", "nodes_splits")
     thresholds: list[float] = next((tree[name] for name in names if name in tree), [])
+    members = iter(tree.get("membership_values", []))  # A NaN ends each set.
     branches = tree.get("nodes_featureids", []), thresholds, tree.get("nodes_modes", [])
-    return ((n, value) for n, value, mode in zip(*branches, strict=False) if mode != "LEAF")
+    for feature, value, mode in zip(*branches, strict=False):
+        if mode in _MEMBERSHIP:
+            listed = list(takewhile(math.isfinite, members)) if mode == _IN_SET else [value]
+            yield feature, True, [*listed, max(listed, default=0) + 1]
+        elif mode != "LEAF":
+            yield feature, False, [value]

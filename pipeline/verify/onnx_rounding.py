@@ -85,11 +85,13 @@ class Rounding:
             shares = self._rng.random(x.shape, np.float32) * 2 - 1
         else:
             shares = _scrambled(x, int(self._rng.integers(1 << 31)))
-        change = x * (shares * self._size)
+        shaken = x + x * (shares * self._size)
         if slack:
-            change += np.copysign(slack * shares, x)
-        is_kept = ~np.isfinite(x) | (_is_short(x) & spare_short)
-        return np.where(is_kept, x, x + change).astype(x.dtype, copy=False)
+            shaken += np.copysign(slack * shares, x)
+        is_kept = ~np.isfinite(shaken)  # Masks hold the lowest float, which must not overflow.
+        if spare_short:
+            is_kept |= _is_short(x)
+        return np.where(is_kept, x, shaken).astype(x.dtype, copy=False)
 
 
 def check_domain(node: NodeProto, operands: Arrays, results: Arrays) -> None:

@@ -29,12 +29,12 @@ class Batch:
 
 
 class Samples:
-    """`stacked` says that axis 0 counts samples, even where the model would take it whole."""
+    """For a `calibrated` model axis 0 counts samples, even if the model would take it whole."""
 
-    def __init__(self, data: Arrays, gears: Sequence[Gear], stacked: bool = False) -> None:
+    def __init__(self, data: Arrays, gears: Sequence[Gear], calibrated: bool = False) -> None:
         ports = {name: find_port(name, gears) for name in data}
         self._data = {port.name: _convert(port, data[name]) for name, port in ports.items()}
-        self._stacked = stacked
+        self._calibrated = calibrated
         takers = [gear for gear in gears if next(self._cut(gear), None)]
         # A loose gear takes only what no other does.
         self._takers = [gear for gear in takers if not is_loose(gear)] or takers
@@ -67,10 +67,10 @@ class Samples:
             has_rows = any(data[name].ndim > 1 for name in names)
             yield Batch(data, tuple(range(total)) if has_rows else ())
         elif total:
-            size = self._batch_size(gear, names)
-            for start in range(0, total, size) if _fits(cut(0, size).arrays, gear) else ():
-                last = cut(start, min(size, total - start))
-                yield last if _fits(last.arrays, gear) else cut(start, size)
+            for size in self._batch_sizes(gear, names):
+                for start in range(0, total, size) if _fits(cut(0, size).arrays, gear) else ():
+                    last = cut(start, min(size, total - start))
+                    yield last if _fits(last.arrays, gear) else cut(start, size)
 
     def _names_with_rows(self, gear: Gear) -> list[str]:
         """Return the inputs whose axis 0 counts rows. The others go whole with each batch."""
@@ -93,7 +93,7 @@ class Samples:
         """Whether a free axis 0 may be cut. It might also be time, or a graph's nodes."""
         axes = [_first(port) for port in gear.inputs if port.name in names]
         return isinstance(axes[0], str) and (
-            self._stacked
+            self._calibrated
             or any("batch" in str(axis).lower() for axis in axes)
             or (
                 sum(self._data[name].size for name in names) > _TOO_LARGE_FOR_ONE_SAMPLE
@@ -101,14 +101,17 @@ class Samples:
             )
         )
 
-    def _batch_size(self, gear: Gear, names: Sequence[str]) -> int:
+    def _batch_sizes(self, gear: Gear, names: Sequence[str]) -> list[int]:
         axis = next(_first(port) for port in gear.inputs if port.name in names)
         if isinstance(axis, int):
-            return max(axis, 1)
+            return [max(axis, 1)]
         free = next(dimension for dimension in gear.dimensions if dimension.name == axis)
         row = sum(self._data[name][:1].size for name in names)
         size = min(_MOST_ROWS, _MOST_ELEMENTS // max(row, 1), len(self._data[names[0]]))
-        return max(min(size, free.high or size), free.low, 1)
+        least = max(free.low, 1)
+        most = max(min(size, free.high or size), least)
+        # A row alone takes other kernels, and calibration's rounding magnifies their last bits.
+        return [most, least] if self._calibrated and most > least else [most]
 
 
 def _first(port: Port) -> int | str:

@@ -45,7 +45,7 @@ def verify_file(
     """
     description = read_description(path)
     options = Options.from_record(description.options)
-    samples = Samples(data, description.gears, stacked=options.calibrate)
+    samples = Samples(data, description.gears, calibrated=options.calibrate)
     tolerance = description.tolerance if tolerance is None else tolerance
     hint = _hint(options, has_tolerance=tolerance is not None, has_data=bool(data))
     missing = cpu.missing_features(description.cpu_features)

@@ -159,6 +159,24 @@ def test_each_column_gets_the_categories_that_its_encoder_lists():
     assert verify(model, None, "--json").json["verified"]
 
 
+def test_a_feature_that_trees_test_for_equality_is_a_category():
+    model = parse(
+        """g (float[n,2] x) => (float[n,1] y) {
+            y = ai.onnx.ml.TreeEnsembleRegressor<
+                n_targets=1, nodes_treeids=[0,0,0,0,0], nodes_nodeids=[0,1,2,3,4],
+                nodes_modes=["BRANCH_EQ", "BRANCH_LEQ", "LEAF", "LEAF", "LEAF"],
+                nodes_featureids=[1,0,0,0,0], nodes_values=[3.0,0.5,0.0,0.0,0.0],
+                nodes_truenodeids=[1,3,0,0,0], nodes_falsenodeids=[2,4,0,0,0],
+                target_treeids=[0,0,0], target_nodeids=[2,3,4], target_ids=[0,0,0],
+                target_weights=[1.0,2.0,3.0]>(x)
+        }""",
+        domains=ML,
+    )
+    survey = survey_of(model, onnx.numpy_helper.to_array)
+    assert survey.categories == {Column("x", 1): [3, 4]}
+    assert survey.thresholds == {Column("x", 0): [0.5]}
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -59,7 +59,11 @@ TEXT = """g (int64[batch,12] input_ids, int64[batch,12] attention_mask) => (floa
     real = Unsqueeze(flags, last)
     kept = Mul(tokens, real)
     context = ReduceMean<axes=[1]>(kept)
-    gate = Exp(context)
+    padded = Sub(one, real)
+    barred = Mul(padded, lowest)
+    open = Exp(barred)
+    logit = Mul(context, open)
+    gate = Exp(logit)
     mixed = Mul(tokens, gate)
     product = MatMul(mixed, w)
     y = LayerNormalization<epsilon=1e-12>(product, gain)
@@ -70,7 +74,8 @@ def save_text_model():
     """Token 0, which pads, is so faint that it vanishes when activations are quantised."""
     table = normal(50, 32)
     table[0] /= 1000
-    save_model(TEXT, table=table, w=normal(32, 32), gain=np.ones(32, "f"), last=np.array([2]))
+    numbers = {"one": np.float32(1), "lowest": np.finfo(np.float32).min, "last": np.array([2])}
+    save_model(TEXT, table=table, w=normal(32, 32), gain=np.ones(32, "f"), **numbers)
     lengths = 6 + np.arange(16)[:, None] % 6
     mask = (np.arange(12) < lengths).astype(np.int64)
     return np.random.default_rng(0).integers(1, 50, (16, 12)) * mask, mask

@@ -58,3 +58,10 @@ def test_an_undefined_result_is_seen_though_the_output_hides_it(body):
     source.run_rounded({"x": np.float32([3])}, Noise(1e-5, 0), checked=True)
     with pytest.raises(OutsideDomain):
         source.run_rounded({"x": np.float32([-3])}, Noise(1e-5, 0), checked=True)
+
+
+def test_shaking_does_not_overflow_a_mask():
+    lowest = np.full(50, np.finfo(np.float32).min)
+    model = parse("g (float[50] x) => (float[50] y) { y = Mul(x, lowest) }", lowest=lowest)
+    y = stepwise(model).run_rounded({"x": np.zeros(50, "f")}, Noise(1e-5, 0), True)["y"]
+    assert not y.any()
