@@ -20,13 +20,15 @@ class CompilerBug(BuildError):
 
 
 @contextmanager
-def working_on(node: Node) -> Iterator[None]:
+def working_on(node: Node | str) -> Iterator[None]:
+    """A source's node that is not imported yet is given by its label."""
     try:
         yield
     except MISTAKES as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
+        label = node if isinstance(node, str) else node.label
         raise CompilerBug(
-            f"GraphKiln has a bug, which {node.label} shows: {type(error).__name__} at "
+            f"GraphKiln has a bug, which {label} shows: {type(error).__name__} at "
             f"{Path(frame.filename).name}:{frame.lineno}: {error}",
             hint="Please report it, with this message and if you can with the model.",
         ) from error

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from graphkiln.pipeline.frontends.tensorflow.protos import Message, attribute
 from graphkiln.pipeline.frontends.tensorflow.tensors import AGAIN
+from graphkiln.pipeline.frontends.tensorflow.validation import check_form
 from graphkiln.runtime.errors import ModelError
 
 SWITCHES = ("Switch", "RefSwitch", "_SwitchN")
@@ -77,6 +78,7 @@ class Dataflow:
         for node in nodes:
             if node.name in self.nodes or not node.name:
                 raise ModelError(f"The node name {node.name!r} is empty or used twice.", AGAIN)
+            check_form(node)
             self.nodes[node.name] = node
         self._guards: dict[str, _Guards] = {}
 

@@ -20,7 +20,9 @@ from graphkiln.pipeline.frontends.tensorflow.protos import Message, attribute, t
 from graphkiln.pipeline.frontends.tensorflow.scopes import Bound, Scope, Tokens, joined
 from graphkiln.pipeline.frontends.tensorflow.tensors import AGAIN, declare, read_weight
 from graphkiln.pipeline.frontends.tensorflow.translate import TRANSLATIONS
+from graphkiln.pipeline.frontends.tensorflow.validation import check_form
 from graphkiln.pipeline.graph import edit, limits
+from graphkiln.pipeline.graph.bugs import working_on
 from graphkiln.pipeline.graph.dtypes import BY_NAME
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.graph.weights import Weight
@@ -81,13 +83,10 @@ class Importer:
     def walk(self, scope: Scope, edges: Iterable[str]) -> None:
         """Import the nodes behind these edges."""
         order = in_order(map(node_of, edges), lambda name: self._needs(scope, name), scope.bound)
-        try:
-            for name in order:
-                node = _with_arguments(scope.flow.nodes[name], scope)
+        for name in order:
+            node = _with_arguments(scope.flow.nodes[name], scope)
+            with working_on(f"{node.op} node {scope.prefix + name!r}"):
                 scope.bound[name] = self.import_node(scope, node)
-        except (AttributeError, IndexError, TypeError) as error:
-            message = f"A node lacks an input, or has an attribute of the wrong kind ({error})."
-            raise ModelError(message, AGAIN) from None
 
     def call(
         self, outer: Scope, function: Message, name: str, given: Sequence[Value], after: Tokens = ()
@@ -348,6 +347,7 @@ def _with_arguments(node: Message, scope: Scope) -> Message:
     for key, argument in open_ones.items():
         if argument in scope.attributes:
             filled.attr[key].CopyFrom(scope.attributes[argument])
+    check_form(filled)
     return filled
 
 
