@@ -26,7 +26,7 @@ _STAND_ALONE = frozenset(
     ["RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial"]
 )
 _LONGEST_MESSAGE = 300
-_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 class Refusal(Exception):
@@ -104,11 +104,9 @@ def open_session(
     settings.log_severity_level = 4  # Errors come back as exceptions.
     if not optimise:
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    readable = copy.deepcopy(model)
-    upgrade(readable)
-    downgrade(readable, _newest_opset())
-    if store and (folder := _point_at_files(readable, store)):
-        settings.add_session_config_entry(_DATA_FOLDER, folder)
+    readable = restated(model)
+    if store and (folder := point_at_files(readable, store)):
+        settings.add_session_config_entry(DATA_FOLDER, folder)
     if replaced:
         values = [onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in replaced.values()]
         settings.add_external_initializers(list(replaced), values)
@@ -123,6 +121,14 @@ def open_session(
         raise
     except Exception as error:  # Its errors share no base class.
         raise Refusal(gist(error)) from None
+
+
+def restated(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Return a copy in opsets that ONNX Runtime reads."""
+    readable = copy.deepcopy(model)
+    upgrade(readable)
+    downgrade(readable, _newest_opset())
+    return readable
 
 
 def objection(node: Node) -> str | None:
@@ -155,7 +161,7 @@ def _newest_opset() -> int:
     return int(max(schema.since_version for schema in schemas if not schema.domain))
 
 
-def _point_at_files(model: onnx.ModelProto, store: Store) -> str | None:
+def point_at_files(model: onnx.ModelProto, store: Store) -> str | None:
     """Turn the keys of external data into paths, and return the folder that they start from."""
     entries = (entry for tensor in external_tensors(model) for entry in tensor.external_data)
     locations = [entry for entry in entries if entry.key == "location"]

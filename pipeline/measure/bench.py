@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from graphkiln.pipeline import locations
-from graphkiln.pipeline.frontends import read_signature
+from graphkiln.pipeline.frameworks.onnxruntime import DATA_FOLDER, point_at_files, restated
+from graphkiln.pipeline.frontends import onnx_file, read_signature
 from graphkiln.pipeline.frontends.tensorflow.interface import read_model
 from graphkiln.pipeline.frontends.tensorflow.original import Original
 from graphkiln.pipeline.measure.contestants import (
@@ -71,6 +72,12 @@ def open_rival(
         yield TensorFlow(Original.of(model, source, options, store), threads)
         return
     libraries = tuple(json.loads(description.options).get("custom_op_libraries", ()))
+    written = onnx_file.read_model(source, store)
+    if (readable := restated(written)).opset_import != written.opset_import:
+        data_folder = point_at_files(readable, store)
+        settings = ((DATA_FOLDER, data_folder),) if data_folder else ()
+        yield OnnxRuntime(readable.SerializeToString(), threads, libraries, settings)
+        return
     if not locations.is_url(location):
         yield OnnxRuntime(Path(location).expanduser(), threads, libraries)
         return

@@ -47,9 +47,10 @@ class OnnxRuntime:
     """With all its optimisations, as its users run it."""
 
     name: ClassVar[str] = "ONNX Runtime"
-    path: Path
+    model: Path | bytes
     threads: int
     libraries: tuple[str, ...] = ()
+    settings: tuple[tuple[str, str], ...] = ()  # Entries of the session's configuration.
 
     def load(self) -> Run:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -58,11 +59,13 @@ class OnnxRuntime:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = self.threads
         options.log_severity_level = 4
+        for key, value in self.settings:
+            options.add_session_config_entry(key, value)
         try:
             for library in self.libraries:
                 options.register_custom_ops_library(library)
             session = onnxruntime.InferenceSession(
-                self.path, options, ["CPUExecutionProvider"], enable_fallback=False
+                self.model, options, ["CPUExecutionProvider"], enable_fallback=False
             )
         except Exception as error:  # Its errors share no base class.
             raise _failure(self, "load the source", error) from None

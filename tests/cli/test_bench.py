@@ -77,6 +77,18 @@ def test_a_bad_request_is_refused(bench, arguments, message):
     assert message in printed.err
 
 
+@pytest.mark.parametrize("opset", [6, onnx.defs.onnx_opset_version()])
+def test_a_source_is_timed_at_an_opset_that_its_runtime_does_not_read(bench, opset):
+    text = "g (float[2,3] x) => (float[2,999] y) { p = MatMul(x, w) y = Add(p, p) }"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> {text}')
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((3, 999), "f"), "w"))
+    onnx.save(model, "m.onnx")
+    command("compile", "m.onnx", "--no-verify")
+    status, printed = bench("--against=m.onnx")
+    assert status == 0, printed.err
+    assert "ONNX Runtime" in printed.out
+
+
 def test_a_size_selects_a_gear(bench):
     command("compile", "m.onnx", "--no-verify", "--dim", "n=1,2")
     assert "x [2, 3]" in bench("--dim=n=2")[1].out
