@@ -216,11 +216,33 @@ def _pairs(amounts: Tensor, count: int) -> list[tuple[Dim, Dim]]:
 def resize_nearest(
     x: Tensor, size: Tensor, *, align_corners: int, half_pixel_centers: int
 ) -> Tensor:
-    """TensorFlow multiplies by a float32 scale where ONNX divides, and may find another pixel."""
-    for axis, new in zip((2, 3), ir.read_ints(size), strict=True):
-        ir.require(dims.minimum(new, x.shape[axis]) - 1, "an image is empty")
-        x = _nearest(x, axis, ir.as_size(new, "a size"), align_corners, half_pixel_centers)
+    for axis, new in _resized_axes(x, size):
+        x = _nearest(x, axis, new, align_corners, half_pixel_centers)
     return x
+
+
+@arithmetic("ResizeBilinear")
+def resize_bilinear(
+    x: Tensor, size: Tensor, *, align_corners: int, half_pixel_centers: int
+) -> Tensor:
+    """Round as TensorFlow does, along lines first, since the result is often cast back to bytes."""
+    for axis, new in reversed(_resized_axes(x, size)):
+        x = _between(x, axis, new, align_corners, half_pixel_centers)
+    return x
+
+
+def _resized_axes(x: Tensor, size: Tensor) -> list[tuple[int, Dim]]:
+    axes = list(zip((2, 3), ir.read_ints(size), strict=True))
+    for axis, new in axes:
+        ir.require(dims.minimum(new, x.shape[axis]) - 1, "an image is empty")
+    return [(axis, ir.as_size(new, "a size")) for axis, new in axes]
+
+
+def _sources(old: Dim, new: Dim, align_corners: int, half_pixel_centers: int) -> Tensor:
+    """TensorFlow multiplies by a float32 scale where ONNX divides, and may find another pixel."""
+    ends = align_corners * dims.holds(new - 2)
+    scale = ir.scalar(old - ends, FLOAT32) / ir.scalar(new - ends, FLOAT32)
+    return ir.Map([new], lambda i: (ir.scalar(i, FLOAT32) + half_pixel_centers / 2) * scale)
 
 
 def _nearest(x: Tensor, axis: int, new: Dim, align_corners: int, half_pixel_centers: int) -> Tensor:
@@ -228,8 +250,23 @@ def _nearest(x: Tensor, axis: int, new: Dim, align_corners: int, half_pixel_cent
     factor = next((f for f in (1, 2, 4, 8, 16) if new == old * f and not align_corners), None)
     if factor:  # The scale is exact, and the result a view.
         return ir.Map(shape, lambda *i: x[ir.replaced(i, axis, i[axis] // factor)])
-    ends = align_corners * dims.holds(new - 2)
-    scale = ir.scalar(old - ends, FLOAT32) / ir.scalar(new - ends, FLOAT32)
-    sources = ir.Map([new], lambda i: (ir.scalar(i, FLOAT32) + half_pixel_centers / 2) * scale)
-    places = ir.floor(sources.cast(FLOAT64) + align_corners / 2).cast(INT64)
+    sources = _sources(old, new, align_corners, half_pixel_centers)
+    return _pick(x, axis, ir.floor(sources.cast(FLOAT64) + align_corners / 2))
+
+
+def _between(x: Tensor, axis: int, new: Dim, align_corners: int, half_pixel_centers: int) -> Tensor:
+    """Go part of the way from one neighbour to the other, which leaves a flat region as it is."""
+    if new == x.shape[axis]:
+        return x
+    sources = _sources(x.shape[axis], new, align_corners, half_pixel_centers)
+    sources -= half_pixel_centers / 2
+    below, above = (_pick(x, axis, end(sources)) for end in (ir.floor, ir.ceil))
+    parts = sources - ir.floor(sources)
+    return ir.Map(below.shape, lambda *i: below[i] + (above[i] - below[i]) * parts[i[axis]])
+
+
+def _pick(x: Tensor, axis: int, positions: Tensor) -> Tensor:
+    """Beyond the ends, the edge repeats."""
+    old, places = x.shape[axis], positions.cast(INT64)
+    shape = ir.replaced(x.shape, axis, places.size)
     return ir.Map(shape, lambda *i: x[ir.replaced(i, axis, ir.lookup(places[i[axis]], old))])

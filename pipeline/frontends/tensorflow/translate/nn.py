@@ -224,12 +224,9 @@ def resize_bilinear(
     align_corners: bool = False,
     half_pixel_centers: bool = False,
 ) -> Value:
-    mode = (
-        "align_corners" if align_corners else "half_pixel" if half_pixel_centers else "asymmetric"
-    )
-    attributes = {"mode": "linear", "coordinate_transformation_mode": mode, "axes": [2, 3]}
+    flags = {"align_corners": int(align_corners), "half_pixel_centers": int(half_pixel_centers)}
     image = b.cast(b.channels_first(x), FLOAT32)
-    return b.channels_last(b.op("Resize", image, None, None, b.cast(size), **attributes))
+    return b.channels_last(b.own("ResizeBilinear", image, size, **flags))
 
 
 @translation("ResizeNearestNeighbor")

@@ -265,3 +265,14 @@ def test_an_invalid_node_is_blamed_on_the_model_and_a_faulty_translation_on_us(m
     axis.attr["value"].tensor.CopyFrom(tf.make_tensor_proto([0, 1]))
     with pytest.raises(GraphKilnError, match=r"ArgMax node 'ArgMax' cannot run\. TensorFlow says"):
         build(graph)
+
+
+@pytest.mark.parametrize("mode", ["align_corners", "half_pixel_centers", None])
+@pytest.mark.parametrize("free", [(), (1, 2)])
+def test_a_resized_picture_gives_tensorflows_bytes(mode, free):
+    def model(x):
+        resized = raw.ResizeBilinear(images=x, size=[37, 19], **({mode: True} if mode else {}))
+        return {"y": tf.cast(resized, tf.uint8)}
+
+    noise = np.random.default_rng(0).integers(0, 256, (1, 24, 26, 3), np.uint8)
+    check(model, {"x": noise}, {"x": np.full_like(noise, 255)}, free=free)
