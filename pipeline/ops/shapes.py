@@ -42,10 +42,11 @@ def size_of(x: Tensor) -> Tensor:
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     sizes, open_axes = ir.read_ints(shape), []
     feeds_kernel = current_trace().node.feeds_kernel
-    # A -1 makes up for whatever a 0 copies, so an empty tensor may take another shape.
-    exact = -1 in sizes and not feeds_kernel
+    # A -1 makes up for whatever a 0 copies, so a size of 0 then need not mean an empty tensor.
+    has_open_axis = -1 in sizes
+    exact = has_open_axis and not feeds_kernel
     for axis, size in enumerate(sizes):
-        plain = _is_own_size(size, x, feeds_kernel)
+        plain = _is_factor(size, x) or (feeds_kernel and _is_at_least(int(has_open_axis), size, x))
         ir.require(size + (not plain), "a size is below -1")
         if not allowzero:
             copied = x.shape[axis] if axis < x.rank else None
@@ -67,19 +68,21 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     return ir.reshape(x, [ir.as_size(size, "a size") for size in chosen])
 
 
-def _is_own_size(size: Dim, x: Tensor, feeds_kernel: bool) -> bool:
-    """Tell whether a size follows from the tensor's own, and so means what it says.
+def _is_factor(size: Dim, x: Tensor) -> bool:
+    """A computed factor of the tensor's size is never -1, and is 0 only if the tensor is empty."""
+    return _is_computed(size) and x.size % size == 0
 
-    A factor of the tensor's size is never -1, and is 0 only if the tensor is empty. For a kernel's
-    sake, so is taken any size of its dimensions that is not negative while those are positive.
-    """
-    if isinstance(size, int) or not is_computed_size(size) or dims.high(size) <= 0:
-        return False
-    if x.size % size == 0:
-        return True
+
+def _is_at_least(least: int, size: Dim, x: Tensor) -> bool:
+    """Tell whether a size follows from the tensor's own, and reaches `least` unless one is 0."""
     symbols = set(dims.symbols_in([size]))
-    own = symbols <= set(dims.symbols_in(x.shape))
-    return feeds_kernel and own and dims.proves(replace(size, {s: s + 1 for s in symbols}))
+    if not (_is_computed(size) and symbols <= set(dims.symbols_in(x.shape))):
+        return False
+    return dims.proves(replace(size - least, {s: s + 1 for s in symbols}))
+
+
+def _is_computed(size: Dim) -> bool:
+    return not isinstance(size, int) and is_computed_size(size) and dims.high(size) > 0
 
 
 def _unless_zero(size: Dim, copied: Dim | None, as_it_stands: bool) -> Dim:

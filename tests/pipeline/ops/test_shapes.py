@@ -21,6 +21,18 @@ def test_a_computed_size_of_0_copies_and_one_of_minus_1_is_inferred(source, afte
     check_sizes(model, *sizes)
 
 
+@pytest.mark.parametrize("rows", ["Div(length, [2])", "Sub(length, [1])", "Mod(length, [1])"])
+def test_a_computed_size_of_0_copies_beside_minus_1_before_a_product(rows):
+    body = f"""
+        length = Shape<end=1>(x)
+        rows = {rows}
+        shape = Concat<axis=0>(rows, [-1, 4])
+        moved = Reshape(x, shape)
+        y = MatMul(moved, weights)"""
+    model = model_of("float[n,8] x", body, weights=support.normal(4, 16))
+    check_sizes(model, {"n": 1}, {"n": 2})
+
+
 def test_another_inputs_empty_axis_copies_a_size():
     body = """
         shape = Shape(other)
