@@ -1,7 +1,6 @@
 """TensorFlow as the reference for its own models."""
 
 from collections import defaultdict
-from typing import Any
 
 from graphkiln.pipeline.frontends.tensorflow.interface import read_model
 from graphkiln.pipeline.frontends.tensorflow.nodes import definition_of
@@ -46,19 +45,10 @@ class TensorFlowReference:
         self._plain = self._load(optimise=False)
 
     def run(self, feeds: Arrays) -> Arrays:
-        return self._run(self._plain, feeds, {})
+        return self._run(self._plain, feeds)
 
     def run_differently(self, feeds: Arrays, weights: Noise | None) -> Arrays:
-        if weights is None:
-            return self._run(self._load(optimise=True), feeds, {})
-        # Any tensor may be fed, so a frozen graph's weights can be shaken.
-        session = self._plain.session
-        constants = (op.outputs[0] for op in session.graph.get_operations() if op.type == "Const")
-        matrices = [x for x in constants if x.dtype.name == "float32" and x.shape.rank > 1]
-        if not matrices:
-            raise ReferenceFailure("it has no constant weights to shake")
-        shaken = map(weights, session.run(matrices))
-        return self._run(self._plain, feeds, dict(zip(matrices, shaken, strict=True)))
+        return self._run(self._load(optimise=weights is None, noise=weights), feeds)
 
     def run_exactly(self, feeds: Arrays) -> Arrays:
         raise ReferenceFailure("TensorFlow runs a graph in its own types only")
@@ -66,15 +56,15 @@ class TensorFlowReference:
     def run_rounded(self, feeds: Arrays, noise: Noise, checked: bool) -> Arrays:
         raise ReferenceFailure("TensorFlow runs a graph as a whole only")
 
-    def _load(self, optimise: bool) -> Loaded:
+    def _load(self, optimise: bool, noise: Noise | None = None) -> Loaded:
         try:
-            return Loaded(self._original, 1, optimise)
+            return Loaded(self._original, 1, optimise, noise)
         except Exception as error:
             raise ReferenceFailure(f"TensorFlow cannot load it: {self._gist(error)}") from None
 
-    def _run(self, loaded: Loaded, feeds: Arrays, more: dict[Any, Any]) -> Arrays:
+    def _run(self, loaded: Loaded, feeds: Arrays) -> Arrays:
         try:
-            return interruptibly(lambda: loaded.run(feeds, more), stop=loaded.session.close)
+            return interruptibly(lambda: loaded.run(feeds), stop=loaded.session.close)
         except Exception as error:
             raise ReferenceFailure(f"TensorFlow cannot run it: {self._gist(error)}") from None
 
