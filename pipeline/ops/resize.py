@@ -45,8 +45,8 @@ class _Axis:
                 offset = (_real(self.old) / 2 * (1 - kept)).cast(FLOAT64)
                 centre = (x.cast(FLOAT64) + 0.5) / self.scale.cast(FLOAT64)
                 return (offset + centre - 0.5).cast(FLOAT32)
-            case "tf_half_pixel_for_nn":
-                return (x + 0.5) / self.scale
+            case "tf_half_pixel_for_nn":  # An axis that keeps its size is not shifted.
+                return ir.where(ir.equal(self.scale, 1), x, (x + 0.5) / self.scale)
             case "asymmetric":
                 return x / self.scale
             case "align_corners":

@@ -104,6 +104,10 @@ def check_domain(node: NodeProto, operands: Arrays, results: Arrays) -> None:
         x, ends = operands[node.input[0]], np.iinfo(integers[0].dtype)
         if _is_real(x) and not np.all((x > ends.min - 1.0) & (x < ends.max + 1.0)):
             raise OutsideDomain("a float is cast to an integer type that cannot hold it")
+    # Noise does not reach the gates inside these, whose last bit a large state would magnify.
+    is_gated = op in ("GRU", "LSTM") or any(item.HasField("g") for item in node.attribute)
+    if is_gated and any(np.any(abs(x) > 1e3) for x in operands.values() if _is_real(x)):
+        raise OutsideDomain(f"{op} gets numbers far beyond the range of a gate")
     # ONNX Runtime wraps in some operators, and saturates or goes through floats in others.
     may_overflow = integers and op not in _SELECTING and not _NO_OVERFLOW.match(op)
     if may_overflow and any(_is_integer(x) and np.any(x >= 1 << 24) for x in operands.values()):

@@ -95,3 +95,9 @@ def test_scales_and_regions_may_arrive_at_run_time():
     with build(model) as compiled:
         for bad in -1, np.nan, 1e30:
             assert_fails(compiled, feeds | {"scales": np.float32([1, 1, bad, 1])}, "Resize")
+
+
+def test_a_free_axis_that_keeps_its_size_is_not_shifted():
+    form = 'mode="linear", coordinate_transformation_mode="tf_half_pixel_for_nn"'
+    model = model_of("float[1,2,h,w] x", f"y = Resize<{form}>(x, , , [1, 2, 7, 4])")
+    check(model, {"x": normal(1, 2, 7, 7)})

@@ -119,6 +119,19 @@ def test_a_sound_model_passes_though_hard_inputs_make_it_ill_conditioned(body):
     assert verify(model, None, "--json").json["verified"]
 
 
+@pytest.mark.parametrize(("op", "gates"), [("GRU", 3), ("LSTM", 4)])
+def test_a_recurrent_layer_passes_though_outliers_reach_its_state(op, gates):
+    state = "h, h" if op == "LSTM" else "h"
+    model = parse(
+        f"""g (float[2,64,5] x, float[1,64,9] h) => (float[2,1,64,9] y) {{
+            y = {op}<hidden_size=9>(x, w, r, , , {state})
+        }}""",
+        w=normal(1, 9 * gates, 5),
+        r=normal(1, 9 * gates, 9),
+    )
+    assert verify(model, None, "--json").json["verified"]
+
+
 def test_inputs_that_may_set_a_size_are_never_made_wild():
     model = parse(
         """g (float[4] x, float[4] time, int64[2] size, int64[4] year, float f) => (float[] y) {
