@@ -4,7 +4,6 @@ import hashlib
 import logging
 import math
 import os
-import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -115,7 +114,11 @@ def build(
 ) -> Built:
     """Do the work of `compile`, calling `announce` as each of `STEPS` starts."""
     location = _location(model, "model")
-    path = _default_output(location) if output is None else _local_output(output)
+    path = (
+        _default_output(location)
+        if output is None
+        else locations.local(_location(output, "output"))
+    )
     options = Options.model_validate(resolved.options)
     check_destination(path, locations.local(location))
     check_tolerance(tolerance)
@@ -175,13 +178,6 @@ def _default_output(location: str) -> Path:
             f"{name.name} is already compiled.", "Give its ONNX or TensorFlow source."
         )
     return Path(f"{name.stem}.kiln")
-
-
-def _local_output(output: Location) -> Path:
-    path = locations.local(_location(output, "output"))
-    if re.match(r"[A-Za-z][A-Za-z0-9+]+:/", str(path)):  # A path has lost the second slash.
-        raise RequestError("The output is a URL.", "Give a path, and upload the file afterwards.")
-    return path
 
 
 def _idle_arguments(request: stages.Request) -> Iterator[str]:

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from graphkiln.runtime.atomic import ANY_MODE, replace_file
+from graphkiln.runtime.atomic import ANY_MODE, mode_from, replace_file
 from graphkiln.runtime.errors import RequestError
+from graphkiln.runtime.paths import refuse_url_as_output
 
 
 def check_destination(path: Path, *inputs: Path) -> None:
     """Refuse, before any work is done, a path that cannot or must not be written."""
+    refuse_url_as_output(path)
     try:
         folder = next(parent for parent in path.absolute().parents if parent.exists())
         if path.is_dir():
@@ -49,5 +51,5 @@ def mode_of(*sources: Path) -> int:
     mode = ANY_MODE
     for source in sources:
         with suppress(OSError):  # It may be a URL.
-            mode &= source.stat().st_mode
+            mode &= mode_from(source.stat())
     return mode

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from graphkiln.runtime.errors import RequestError
+from graphkiln.runtime.paths import refuse_url
 from graphkiln.store.urls import redact
 
 Place = tuple[str | int, ...]
@@ -80,6 +81,7 @@ class ManifestFile:
         return line + 1
 
     def _read(self) -> bytes:
+        refuse_url(self.path, "The manifest", "Give a local file, whose models may be at URLs.")
         try:
             with self.path.open("rb") as file:
                 text = file.read(_MOST_BYTES + 1)

@@ -22,6 +22,15 @@ _SYNC_FILE_RANGE_WRITE = 2
 Chunks = Iterable[bytes | memoryview]
 
 
+def mode_from(status: os.stat_result) -> int:
+    """Return the most that a file made from this one may allow, so that nobody new can read it."""
+    if not status.st_mode & stat.S_IRGRP:
+        return 0o600
+    if status.st_mode & stat.S_IROTH:
+        return ANY_MODE
+    return 0o660 if status.st_gid == os.getegid() else 0o600
+
+
 def replace_file(path: Path, chunks: Chunks, mode: int = ANY_MODE) -> None:
     with Drafts(mode) as drafts:
         drafts.write(path, chunks)

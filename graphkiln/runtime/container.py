@@ -17,6 +17,7 @@ from . import schema
 from .checksum import Checksum
 from .description import Description
 from .errors import ModelError
+from .paths import refuse_url
 
 MAGIC = b"\x89KILN\r\n\x1a"
 FORMAT_VERSION = 1
@@ -100,6 +101,7 @@ class Container:
 
     def __init__(self, path: FilePath) -> None:
         self.path = Path(path)
+        refuse_url(self.path, "The compiled model", "Download it first, and give its path.")
         try:
             if not stat.S_ISREG(self.path.stat().st_mode):
                 raise ModelError(f"{self.path} is not a file.", hint="Name a .kiln file.")

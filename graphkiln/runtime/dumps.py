@@ -1,9 +1,10 @@
 """Tensor dumps. A model built with them has further outputs, which go to files."""
 
 import csv
+import io
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -12,6 +13,7 @@ from zlib import crc32
 import numpy as np
 
 from .arrays import Array
+from .atomic import Drafts
 from .errors import RequestError
 from .text import csv_text
 
@@ -33,17 +35,20 @@ def without_dumps(outputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Dumper:
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        self._folder = Path(options["dump"])
+    def __init__(self, options: Mapping[str, Any], mode: int) -> None:
+        self._folder, self._mode = Path(options["dump"]), mode
         self._statistics = options.get("dump_statistics", False)
         self._spans = [str(span).partition("..") for span in options.get("dump_runs") or ["0.."]]
         self._runs = itertools.count()
 
     @classmethod
-    def asked_for(cls, options: str) -> "Dumper | None":
-        """Return a dumper if a model's options, as JSON, ask for one."""
+    def asked_for(cls, options: str, mode: int) -> "Dumper | None":
+        """Return a dumper if a model's options, as JSON, ask for one.
+
+        Dumps show a model's weights, so they allow no more than its file's `mode`.
+        """
         parsed = json.loads(options) if '"dump"' in options else {}
-        return cls(parsed) if parsed.get("dump") else None
+        return cls(parsed, mode) if parsed.get("dump") else None
 
     def take(self, outputs: Mapping[str, Any]) -> dict[str, Any]:
         """Write one run's dumps, and return the model's own outputs."""
@@ -59,8 +64,9 @@ class Dumper:
             }
             folder = self._folder / str(run)
             try:
-                folder.mkdir(parents=True, exist_ok=True)
-                (_write_statistics if self._statistics else _write_tensors)(folder, dumps)
+                with Drafts(self._mode) as drafts:
+                    for name, content in (_statistics if self._statistics else _tensors)(dumps):
+                        drafts.write(folder / name, [content])
             except OSError as error:
                 raise RequestError(
                     f"The dumps cannot be written to {folder}: {error.strerror}.",
@@ -73,21 +79,21 @@ def _plain(array: Array) -> Array:
     return array.astype(np.float32) if array.dtype.isbuiltin == 2 else array  # bfloat16 and kin.
 
 
-def _write_tensors(folder: Path, dumps: Mapping[str, Array]) -> None:
+def _tensors(dumps: Mapping[str, Array]) -> Iterator[tuple[str, bytes]]:
     for name, array in dumps.items():
         stem = quote(name, safe="")
         if len(stem) > _LONGEST_STEM:
             stem = f"{crc32(name.encode()):08x}~{stem[-_LONGEST_STEM:]}"
-        np.save(folder / f"{stem}.npy", array)
+        np.save(file := io.BytesIO(), array)
+        yield f"{stem}.npy", file.getvalue()
 
 
-def _write_statistics(folder: Path, dumps: Mapping[str, Array]) -> None:
-    with (folder / "statistics.csv").open("w", newline="", encoding="utf-8") as file:
-        table = csv.writer(file)
-        table.writerow(["tensor", "dtype", "shape", "min", "max", "mean", "not_finite"])
-        for name, array in dumps.items():
-            finite = array[np.isfinite(array)].astype(np.float64)
-            figures = [finite.min(), finite.max(), finite.mean()] if finite.size else [""] * 3
-            shape = "x".join(map(str, array.shape))
-            not_finite = array.size - finite.size
-            table.writerow([csv_text(name), array.dtype, shape, *figures, not_finite])
+def _statistics(dumps: Mapping[str, Array]) -> Iterator[tuple[str, bytes]]:
+    table = csv.writer(file := io.StringIO())
+    table.writerow(["tensor", "dtype", "shape", "min", "max", "mean", "not_finite"])
+    for name, array in dumps.items():
+        finite = array[np.isfinite(array)].astype(np.float64)
+        figures = [finite.min(), finite.max(), finite.mean()] if finite.size else [""] * 3
+        shape = "x".join(map(str, array.shape))
+        table.writerow([csv_text(name), array.dtype, shape, *figures, array.size - finite.size])
+    yield "statistics.csv", file.getvalue().encode()

@@ -12,6 +12,7 @@ import numpy as np
 
 from . import native, schema
 from .arrays import Array
+from .atomic import mode_from
 from .container import PROVENANCE, Container, FilePath, Kind
 from .cpu import usable_cores
 from .description import Description, Gear, Port
@@ -37,7 +38,8 @@ class Model:
         check_cpu(self.path, outline)
         weights = ResidentWeights(container, mapped, digests)
         self._first_gear = outline.gears[0]
-        self._dumper = Dumper.asked_for(outline.options)
+        mode = mode_from(os.fstat(container.file.fileno()))
+        self._dumper = Dumper.asked_for(outline.options, mode)
         self._program: Program | None = Program(container, weights, outline, threads)
 
     @cached_property

@@ -14,15 +14,6 @@ PRIVATE, PUBLIC = 0o600, 0o666
 _GROUP, _OTHERS = 0o060, 0o006
 
 
-def mode_of(status: os.stat_result) -> int:
-    """Return the mode for what is made from a file, so that nobody new can read it."""
-    if not status.st_mode & stat.S_IRGRP:
-        return PRIVATE
-    if status.st_mode & stat.S_IROTH:
-        return PUBLIC
-    return PRIVATE | _GROUP if status.st_gid == os.getegid() else PRIVATE
-
-
 @dataclass(frozen=True)
 class Access:
     """What a store's top folder hands down."""

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from graphkiln.pipeline import locations
 from graphkiln.pipeline.readers.file import CHUNK_BYTES, File
-from graphkiln.store import access
+from graphkiln.runtime.atomic import mode_from
 
 _TICK_SECONDS = 0.02  # Two writes that are closer than this may leave the same time on a file.
 _BETWEEN_FILES_SECONDS = 0.5  # An exporter may pause this long between a model's files,
@@ -59,7 +59,7 @@ class DiskFile(File):
         with self._place.open("rb") as file:
             status = os.fstat(file.fileno())
             if stat.S_ISREG(status.st_mode):
-                self.path, self.mode = self._place, access.mode_of(status)
+                self.path, self.mode = self._place, mode_from(status)
             while chunk := file.read(CHUNK_BYTES):
                 yield chunk
 

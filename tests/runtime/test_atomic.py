@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from graphkiln.runtime.atomic import Drafts, replace_file
+from graphkiln.runtime.atomic import Drafts, mode_from, replace_file
 
 HALF_WRITTEN = """
 import os, sys, time
@@ -153,3 +153,12 @@ def test_a_killed_writer_leaves_nothing_behind(tmp_path, drafts, number):
         writer.send_signal(number)
     assert writer.returncode == -number
     assert contents(tmp_path) == {"a": "old"}
+
+
+@pytest.mark.parametrize(
+    ("permissions", "is_our_group", "mode"),
+    [(0o444, False, 0o666), (0o640, True, 0o660), (0o640, False, 0o600), (0o604, True, 0o600)],
+)
+def test_a_files_mode_lets_nobody_new_read(permissions, is_our_group, mode):
+    group = os.getegid() + (not is_our_group)
+    assert mode_from(os.stat_result((permissions, 0, 0, 0, 0, group, 0, 0, 0, 0))) == mode

@@ -39,6 +39,12 @@ def expand(tmp_path):
     return expand
 
 
+@pytest.mark.parametrize("spelling", ["high", "HIGH", "High"])
+def test_a_priority_may_have_capitals(tmp_path, spelling):
+    (tmp_path / "m.yaml").write_text(f"models: m.onnx\npriority: {spelling}")
+    assert expand_manifest(tmp_path / "m.yaml").priority == "high"
+
+
 def faults_of(expand, text):
     with pytest.raises(ManifestError) as caught:
         expand(text)
