@@ -86,27 +86,40 @@ def publish(schedule: Schedule, release: Release) -> None:
     schedule.held = None
 
 
-def promote(schedule: Schedule, history: list[Run], now: float) -> Release:
+def promote(schedule: Schedule, history: list[Run], now: float, store: Store) -> Release:
     """Release the run that was held."""
     if (release := schedule.held) is None:
         raise RequestError(
             f"No run of {schedule.name!r} is held.",
             hint=f"See `graphkiln schedule history {schedule.name}`.",
         )
+    _check_whole(release, schedule, store)
     publish(schedule, release)
     note = f"Released in spite of {', '.join(release.held_by)}."
     history.append(Run(now, "manual", "promoted", release.batch, note=note))
     return release
 
 
-def roll_back(schedule: Schedule, history: list[Run], now: float) -> Release:
+def roll_back(schedule: Schedule, history: list[Run], now: float, store: Store) -> Release:
     """Drop the channel's newest release, and return the one before it."""
     if len(schedule.releases) < 2:
         raise RequestError(
             f"The channel {schedule.name!r} has no earlier models to go back to.",
             hint=f"It keeps those of its last {RELEASES_KEPT} good runs that changed a file.",
         )
+    _check_whole(schedule.releases[1], schedule, store)
     dropped, restored = schedule.releases.pop(0), schedule.releases[0]
     note = f"The channel went back from {dropped.batch}."
     history.append(Run(now, "manual", "rolled back", restored.batch, note=note))
     return restored
+
+
+def _check_whole(release: Release, schedule: Schedule, store: Store) -> None:
+    """A release may have waited for months, and moving the channel gives up another."""
+    jobs = read_release(release, store)[1]
+    if lost := [job.spec.label for job in jobs if job.artefact and not store.check(job.artefact)]:
+        raise DamagedError(
+            f"The store at {store.shown} has lost or damaged {len(lost)} of the models of batch "
+            f"{release.batch}, such as {lost[0]}. The channel stays.",
+            hint=f"`graphkiln schedule run {schedule.name}` can build them again.",
+        )

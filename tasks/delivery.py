@@ -2,15 +2,17 @@
 
 import hashlib
 import json
+import logging
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from graphkiln.runtime.atomic import Drafts
 from graphkiln.runtime.errors import GraphKilnError, RequestError
+from graphkiln.runtime.paths import refuse_url_as_output
 from graphkiln.store import DamagedError, Store
 from graphkiln.store.read_only import read_only
 from graphkiln.tasks.failures import group_failures
@@ -21,6 +23,8 @@ from graphkiln.tasks.report import Document, to_json
 
 _Digests = dict[str, str | None]
 """The SHA-256 of files, by their paths in the folder. Older reports give it only for models."""
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -45,8 +49,18 @@ class Selection:
                 f"{', '.join(models[:20])}{', ...' if models[20:] else ''}.",
             )
         kept, entries = map(list, zip(*chosen, strict=True))
+        for flag in self._idle_flags(kept):
+            _log.warning("%s has no effect: it matches none of the jobs to write.", flag)
         counts = {"total": len(kept), **count_states(kept)}
         return status | {"counts": counts, "failures": group_failures(kept), "jobs": entries}, kept
+
+    def _idle_flags(self, kept: Sequence[Job]) -> Iterator[str]:
+        for target in self.targets:
+            if not any(map(Selection(targets=[target])._takes, kept)):
+                yield f"--target {target}"
+        for model in self.models:
+            if not any(map(Selection(models=[model])._takes, kept)):
+                yield f"--model {model}"
 
     def _takes(self, job: Job) -> bool:
         name = job.spec.model
@@ -56,6 +70,7 @@ class Selection:
 
 
 def make_folder(folder: Path) -> None:
+    refuse_url_as_output(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -64,38 +79,53 @@ def make_folder(folder: Path) -> None:
         ) from None
 
 
-def deliver(
-    status: Document, jobs: Sequence[Job], folder: Path, store: Store, is_channel: bool = False
-) -> None:
+def deliver(status: Document, jobs: Sequence[Job], folder: Path, store: Store) -> None:
     """Write the models that were built and the report, all in one step or not at all.
 
-    The jobs' entries in `status` are made to describe the files as written. A channel leaves the
-    store untouched, and removes the files that only its last delivery here had.
+    The jobs' entries in `status` are made to describe the files as written.
     """
+    with changing(folder, status["batch"]) as switch:
+        _write(status, jobs, switch, store, prunes=False)
+
+
+def mirror(status: Document, jobs: Sequence[Job], switch: Switch, store: Store) -> None:
+    """Deliver a release, and remove the files that only its channel's last delivery here had.
+
+    The store is left untouched.
+    """
+    _write(status, jobs, switch, read_only(store, switch.scratch), prunes=True)
+
+
+@contextmanager
+def changing(folder: Path, what: str) -> Iterator[Switch]:
+    """Be a folder's only writer. `what` tells `fetch` what to write, for an error's hint."""
     make_folder(folder)
     try:
         with switching(folder) as switch:
-            if is_channel:
-                store = read_only(store, switch.scratch)
-            schedule, earlier = _read_report(switch.folder)
-            _stage_models(status, jobs, earlier, switch, store)
-            with Drafts() as drafts:
-                report = [to_json(status).encode()]
-                drafts.write(switch.prepare(REPORT), report, replaces=switch.folder / REPORT)
-            old, new = _files_of(*earlier.values()), _files_of(*status["jobs"])
-            changed = [name for name in (*new, REPORT) if _differs(name, switch)]
-            if is_channel and schedule == status["schedule"]:
-                dropped = old.keys() - new.keys()
-                changed += [name for name in dropped if _is_intact(switch.folder / name, old[name])]
-            if changed:
-                switch.commit({*changed, REPORT}, _companions(earlier, {*changed}))
+            yield switch
     except (OSError, UnicodeEncodeError) as error:
         cause = getattr(error, "strerror", "the locale cannot spell a name; set PYTHONUTF8=1")
-        what = f"--channel {status['schedule']}" if is_channel else status["batch"]
         raise GraphKilnError(
             f"The models cannot be written to {folder}: {cause}.",
             hint=f"Mend that, then: graphkiln fetch {what} -o DIR",
         ) from None
+
+
+def _write(
+    status: Document, jobs: Sequence[Job], switch: Switch, store: Store, prunes: bool
+) -> None:
+    schedule, earlier = _read_report(switch.folder)
+    _stage_models(status, jobs, earlier, switch, store)
+    with Drafts() as drafts:
+        report = [to_json(status).encode()]
+        drafts.write(switch.prepare(REPORT), report, replaces=switch.folder / REPORT)
+    old, new = _files_of(*earlier.values()), _files_of(*status["jobs"])
+    changed = [name for name in (*new, REPORT) if _differs(name, switch)]
+    if prunes and schedule == status["schedule"]:
+        dropped = old.keys() - new.keys()
+        changed += [name for name in dropped if _is_intact(switch.folder / name, old[name])]
+    if changed:
+        switch.commit({*changed, REPORT}, _companions(earlier, {*changed}))
 
 
 def _stage_models(

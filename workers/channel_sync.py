@@ -8,9 +8,9 @@ from socket import gethostname
 from graphkiln.runtime.errors import GraphKilnError, RequestError
 from graphkiln.store import DamagedError, Store
 from graphkiln.tasks import channels
-from graphkiln.tasks.delivery import Selection, deliver
+from graphkiln.tasks.delivery import Selection, changing, mirror
 from graphkiln.tasks.report import Document
-from graphkiln.tasks.schedule_copies import read_copy
+from graphkiln.tasks.schedule_copies import copied_names, read_copy
 from graphkiln.tasks.schedule_records import Release, Schedule
 
 
@@ -20,12 +20,15 @@ def sync_channel(name: str, folder: Path, store: Store, selection: Selection) ->
     while True:
         try:
             status, jobs = selection.apply(*channels.read_release(release, store))
-            deliver(status, jobs, folder, store, is_channel=True)
-            return status
+            with changing(folder, f"--channel {name}") as switch:
+                # While we waited for the folder, another sync may have written a later release.
+                if (latest := _find_release(name, store)) == release:
+                    mirror(status, jobs, switch, store)
+                    return status
         except DamagedError:  # Unless the channel has moved on, and gc has followed.
-            release, failed = _find_release(name, store), release
-            if release == failed:
+            if (latest := _find_release(name, store)) == release:
                 raise
+        release = latest
 
 
 def _find_release(name: str, store: Store) -> Release:
@@ -38,6 +41,11 @@ def _find_release(name: str, store: Store) -> Release:
         may_lag = not copy and os.access(store.folder.root / "farms" / gethostname(), os.W_OK)
     if may_lag:
         schedule = _ask_farm(name) or schedule
+    if schedule is None and not copy and name in copied_names(store):
+        raise DamagedError(
+            f"The record of the channel {name!r} in the store at {store.shown} is damaged.",
+            hint="On the farm, a scheduler or `graphkiln schedule list` writes it anew.",
+        )
     if schedule is None:
         raise RequestError(
             f"There is no channel {name!r} in the store at {store.shown}.",

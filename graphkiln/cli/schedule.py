@@ -131,7 +131,8 @@ def promote(name: Name, as_json: Json = False) -> None:
 
     with _runs() as runs:
         runs.settled(name)
-        release = runs.schedules.change(name, partial(promote, now=runs.schedules.now()))
+        move = partial(promote, now=runs.schedules.now(), store=runs.farm.store)
+        release = runs.schedules.change(name, move)
     if as_json:
         return print_json({"schedule": name, "channel": release.batch})
     return out.print(f"The channel {name} is now at batch {release.batch}.")
@@ -144,7 +145,8 @@ def rollback(name: Name, as_json: Json = False) -> None:
 
     with _runs() as runs:
         paused = runs.settled(name).paused
-        release = runs.schedules.change(name, partial(roll_back, now=runs.schedules.now()))
+        move = partial(roll_back, now=runs.schedules.now(), store=runs.farm.store)
+        release = runs.schedules.change(name, move)
     if not paused:
         print_note(f"The next good run moves it on. `graphkiln schedule pause {name}` keeps it.")
     if as_json:

@@ -66,6 +66,8 @@ class Folder:
                 return file.readall()
         except FileNotFoundError:
             return None
+        except PermissionError:
+            raise self.unreadable(name) from None
         except OSError as error:
             raise self.explain(error) from None
 
@@ -142,6 +144,13 @@ class Folder:
         return UnreachableError(
             f"The store at {self.root.parent} cannot be used: {error.strerror or error}.",
             hint="Set GRAPHKILN_STORE to a folder that this user can write.",
+        )
+
+    def unreadable(self, name: str) -> UnreachableError:
+        return UnreachableError(
+            f"This user may not read {self.locate(name)}.",
+            hint="Check the store's permissions, and its writers' umask. A model is also no more "
+            "readable than its source's files: chmod those, and build it again.",
         )
 
     @cached_property

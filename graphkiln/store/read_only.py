@@ -39,13 +39,13 @@ class _Origin(Remote):
             yield from self._store.remote.download(name)
             return
         folder = self._store.folder
-        with (
-            folder.reporting(),
-            suppress(FileNotFoundError),
-            open(folder.locate(name), "rb") as file,
-        ):
-            while chunk := file.read(_CHUNK):
-                yield chunk
+        with folder.reporting(), suppress(FileNotFoundError):
+            try:
+                with open(folder.locate(name), "rb") as file:
+                    while chunk := file.read(_CHUNK):
+                        yield chunk
+            except PermissionError:
+                raise folder.unreadable(name) from None
 
     def write(self, name: str, data: bytes, sync: bool = True) -> None:
         pass

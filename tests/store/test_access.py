@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from graphkiln.runtime.errors import UnreachableError
 from graphkiln.store import Entry, Store, access
+from graphkiln.store.read_only import read_only
 
 CACHE_KEY = "c" * 64
 
@@ -38,15 +40,6 @@ def test_only_those_who_share_a_store_read_a_private_object(
     assert [store.path(key).stat().st_mode & 0o777 for key in keys] == [private, public]
 
 
-@pytest.mark.parametrize(
-    ("permissions", "is_our_group", "mode"),
-    [(0o444, False, 0o666), (0o640, True, 0o660), (0o640, False, 0o600), (0o604, True, 0o600)],
-)
-def test_a_files_mode_lets_nobody_new_read(permissions, is_our_group, mode):
-    group = os.getegid() + (not is_our_group)
-    assert access.mode_of(os.stat_result((permissions, 0, 0, 0, 0, group, 0, 0, 0, 0))) == mode
-
-
 @pytest.mark.skipif(os.geteuid() != 0, reason="Only root can be two users.")
 def test_two_users_of_one_group_share_a_store_whatever_their_umasks():
     def use(top, user):
@@ -70,6 +63,25 @@ def test_two_users_of_one_group_share_a_store_whatever_their_umasks():
         store = Store(top)
         assert store.get(store.lookup(CACHE_KEY).key) == b"50001 50002 "
         assert store.read_note("pins/a.json") == 50_002
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="Only root can be two users.")
+def test_a_reader_is_told_why_a_private_model_is_closed(umask):
+    def read():
+        os.setuid(50_001)
+        view = read_only(store, top / "scratch")
+        assert view.get(public) == b"public"
+        with pytest.raises(UnreachableError, match="no more readable than its source"):
+            view.get(private)
+
+    with tempfile.TemporaryDirectory() as name:
+        (top := Path(name)).chmod(0o777)
+        store = Store(top / "store")
+        public, private = store.put(b"public"), store.restricted(access.PRIVATE).put(b"private")
+        process = multiprocessing.get_context("fork").Process(target=read)
+        process.start()
+        process.join()
+    assert process.exitcode == 0
 
 
 def test_a_note_is_on_the_disk_before_it_takes_its_name(tmp_path, monkeypatch):

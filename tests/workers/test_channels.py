@@ -15,6 +15,7 @@ from benchmarks.farm_rig import open_rig, warm_store
 from graphkiln.store import open_store
 from graphkiln.store.objects import object_name
 from graphkiln.tasks import gates, manifest_schema
+from graphkiln.tasks.folder_switch import switching
 from tests.commands import command, files_here
 from tests.webhooks import receiving
 
@@ -198,6 +199,45 @@ def test_a_damaged_store_leaves_the_folder_and_is_left_as_it_was(hook):
     damaged.write_bytes(b"damaged")
     assert "lost or damaged 1 of the models" in sync(status=1).err
     assert (stamps("out"), damaged.read_bytes()) == (before, b"damaged")
+
+
+@pytest.mark.parametrize("move", ["promote", "rollback"])
+def test_a_channel_does_not_move_to_a_damaged_release(hook, move):
+    batches = {"rollback": run({"a": 11, "b": 1})["batch"]}
+    run({"a": 2, "b": 1})
+    batches["promote"] = run({"a": 12}, "held")["batch"]
+    key = command("status", batches[move], "--json").json["jobs"][0]["sha256"]
+    (open_store().folder.root / object_name(key)).write_bytes(b"damaged")
+    assert "such as a/default-fp32-host" in command("schedule", move, "live", status=1).err
+    assert served() == {"a": 2, "b": 1}
+
+
+def test_a_sync_that_waited_for_the_folder_brings_back_no_earlier_release(farm, hook):
+    def overtaken(folder):
+        patch.stop()
+        with farm.environment():
+            run({"a": 2})
+        assert served() == {"a": 2}
+        return switching(folder)
+
+    run({"a": 1})
+    patch = mock.patch("graphkiln.tasks.delivery.switching", overtaken)
+    patch.start()
+    assert served() == {"a": 2}
+
+
+def test_a_filter_that_matches_nothing_says_so(hook, caplog):
+    run({"a": 1})
+    sync("--model", "a", "--model", "bb", "--target", "host,arm")
+    assert [line.partition(" has")[0] for line in caplog.messages] == ["--target arm", "--model bb"]
+
+
+def test_a_damaged_record_is_not_taken_for_a_missing_channel(hook):
+    run({"a": 1})
+    (open_store().folder.root / "schedules/live.json").write_text("{")
+    assert "is damaged" in sync(status=1).err
+    command("schedule", "list")
+    assert served() == {"a": 1}
 
 
 def test_readers_see_whole_releases_while_syncs_are_killed(farm):
