@@ -2,7 +2,9 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 import numpy as np
@@ -37,6 +39,7 @@ class OnnxReference:
         graph = self._model.graph
         if options.outputs:
             _cut(graph, chosen_outputs(signature_of(self._model), options))
+        _sort_nodes(graph)
         if options.override_shapes:
             _forget_shapes(graph)
         self._inline_what_shapes_may_depend_on()
@@ -123,6 +126,20 @@ def _run(session: Any, feeds: Arrays) -> Arrays:
     except Exception as error:
         raise ReferenceFailure(f"ONNX Runtime cannot run it: {gist(error)}") from None
     return dict(zip(names, values, strict=True))
+
+
+def _sort_nodes(graph: onnx.GraphProto) -> None:
+    """Converters append nodes out of order, which ONNX Runtime allows and the surveys do not."""
+    producers = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    needs = {
+        index: [producers[name] for name in reads_of(node) if name in producers]
+        for index, node in enumerate(graph.node)
+    }
+    if any(need > index for index, needed in needs.items() for need in needed):
+        with suppress(CycleError):  # ONNX Runtime will name it.
+            nodes = [graph.node[index] for index in TopologicalSorter(needs).static_order()]
+            graph.ClearField("node")
+            graph.node.extend(nodes)
 
 
 def _sort_top_k(model: onnx.ModelProto) -> None:

@@ -108,8 +108,9 @@ def test_a_layer_normalisation_must_find_no_spread_in_a_constant_row():
         "c = Conv(x, w)  f = Flatten<axis=2>(c)  v, i = TopK(f, k)  y = Cast<to=1>(i)",
         "s = Sigmoid(x)  r = Sub(one, s)  y = Log(r)",
         "c = Conv(x, w)  y = Sin(c)",
+        "r = Relu(h)  s = Sub(h, r)  h = Cast<to=10>(x)  t = Tanh(s)  y = Cast<to=1>(t)",
     ],
-    ids=["domain", "overflow", "cancellation", "ties", "saturation", "periodic"],
+    ids=["domain", "overflow", "cancellation", "ties", "saturation", "periodic", "unsorted half"],
 )
 def test_a_sound_model_passes_though_hard_inputs_make_it_ill_conditioned(body):
     w = normal(16, 16, 3, 3) / 12
