@@ -24,8 +24,9 @@ from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.options.names import chosen_outputs
 from graphkiln.pipeline.sources import Source
 from graphkiln.pipeline.verify.data import Arrays
+from graphkiln.pipeline.verify.onnx_run import run_session
 from graphkiln.pipeline.verify.onnx_saturation import make_weights_unsigned
-from graphkiln.pipeline.verify.onnx_stepwise import Stepwise, run_session
+from graphkiln.pipeline.verify.onnx_stepwise import Stepwise
 from graphkiln.pipeline.verify.onnx_survey import arithmetic_of, index_limits, reads_of, survey_of
 from graphkiln.pipeline.verify.reference import Noise, ReferenceFailure
 from graphkiln.store import Store
@@ -50,10 +51,15 @@ class OnnxReference:
         # A node that falls back leaves unsorted results in ONNX Runtime's order, as this does.
         self._as_written = copy.deepcopy(self._model)
         _sort_top_k(self._model)
-        self._session = self._open()
+        try:
+            self._session = self._open()
+        except ReferenceFailure:
+            if "bf16" not in self.arithmetic.values():
+                raise
+            self._session = None  # ONNX Runtime has hardly any arithmetic in bfloat16.
 
     def run(self, feeds: Arrays) -> Arrays:
-        return _run(self._session, feeds)
+        return _run(self._session, feeds) if self._session else self._rounded.run(feeds)
 
     def run_differently(self, feeds: Arrays, weights: Noise | None) -> Arrays:
         return _run(self._open(optimise=weights is None, noise=weights), feeds)

@@ -19,24 +19,13 @@ from graphkiln.pipeline.frontends.onnx_opsets import upgrade
 from graphkiln.pipeline.verify.data import Arrays
 from graphkiln.pipeline.verify.onnx_float64 import in_numpy
 from graphkiln.pipeline.verify.onnx_rounding import Rounding, check_domain
+from graphkiln.pipeline.verify.onnx_run import run_session
 from graphkiln.pipeline.verify.onnx_survey import reads_of
 from graphkiln.pipeline.verify.reference import Noise, ReferenceFailure
-from graphkiln.runtime.interrupts import interruptibly
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 
 _Runner = Callable[[Arrays], list[Any]]
-
-
-def run_session(session: Any, feeds: Arrays) -> list[Any]:
-    """Run so that Ctrl-C ends even a long Loop."""
-    import onnxruntime  # The session has imported it.
-
-    options = onnxruntime.RunOptions()
-    results: list[Any] = interruptibly(
-        lambda: session.run(None, feeds, options), stop=lambda: setattr(options, "terminate", True)
-    )
-    return results
 
 
 class Stepwise:
@@ -47,6 +36,7 @@ class Stepwise:
         libraries: Sequence[str],
     ) -> None:
         upgrade(model := copy.deepcopy(model))  # One node alone may not be convertible.
+        _name_narrow_targets(model)
         self._model, self._read, self._libraries = model, read, libraries
         graph = model.graph
         self._weights = {tensor.name: tensor for tensor in graph.initializer}
@@ -56,6 +46,17 @@ class Stepwise:
         self._last_use = {name: index for index, names in enumerate(self._reads) for name in names}
         self._last_use |= {port.name: -1 for port in graph.output}
         self._runners: dict[tuple[int, str], _Runner | None] = {}  # By node and operand types.
+
+    def run(self, feeds: Arrays) -> Arrays:
+        """Run with float32 between the nodes, and round the outputs to their declared types."""
+        results = self._run(feeds, np.float32, self._run_node)
+        for port in self._model.graph.output:
+            if not (code := port.type.tensor_type.elem_type):
+                raise ReferenceFailure(f"its output {port.name!r} has no declared element type")
+            dtype = helper.tensor_dtype_to_np_dtype(code)
+            with np.errstate(over="ignore"):
+                results[port.name] = results[port.name].astype(dtype)
+        return results
 
     def run_exactly(self, feeds: Arrays) -> Arrays:
         """Run in float64, but for the nodes that no library has in it."""
@@ -141,6 +142,21 @@ class Stepwise:
             return partial(run_session, open_session(model, self._libraries))
         except Refusal:
             return in_numpy(model)
+
+
+def _name_narrow_targets(model: onnx.ModelProto) -> None:
+    """A CastLike must round to half precision, although the run widens its second operand."""
+    if not (casts := [node for node in model.graph.node if node.op_type == "CastLike"]):
+        return
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    typed = (*graph.input, *graph.value_info, *graph.output)
+    types = {value.name: value.type.tensor_type.elem_type for value in typed}
+    types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    for node in casts:
+        if (to := types.get(node.input[1])) in (TensorProto.FLOAT16, TensorProto.BFLOAT16):
+            node.op_type = "Cast"
+            node.attribute.append(helper.make_attribute("to", to))
+            del node.input[1]
 
 
 def _retyped(value: Any, dtype: type | None, keep_wider: bool = False) -> Any:

@@ -25,6 +25,11 @@ from graphkiln.runtime.errors import GraphKilnError, VerificationError
 # With quantised activations, one rounding that falls the other way moves all that follows. On
 # minilm-int8, ONNX Runtime differs from itself by up to 8e-2, and by over 3e-2 on 6 inputs of 16.
 _LARGEST_CHANCE_ERROR = 0.15
+_AFTER_A_REFUSAL = (
+    "If the model never gets such inputs, rule out their sizes with --dim or --shape, or give your "
+    "own values with --data. Otherwise leave that node to the source's runtime: "
+    "--option pin.NODE=framework."
+)
 
 
 class Runnable(Protocol):
@@ -112,7 +117,7 @@ class Judge:
                 raise OutsideDomain(error.message) from None
             self._expect_repeatable(feeds, expected)
             detail = f"It refuses what its source takes: {error.message}"
-            raise self._mismatch(detail, feeds, case.origin) from None
+            raise self._mismatch(detail, feeds, case.origin, _AFTER_A_REFUSAL) from None
         if list(got) != list(expected):
             detail = f"Its outputs are {list(got)}, not {list(expected)}."
             raise self._mismatch(detail, feeds, case.origin)
@@ -175,9 +180,10 @@ class Judge:
         mismatch.usual = TOLERANCES[self._reference.arithmetic[check.output]]
         return mismatch
 
-    def _mismatch(self, detail: str, feeds: Arrays, origin: str) -> Mismatch:
+    def _mismatch(self, detail: str, feeds: Arrays, origin: str, hint: str = "") -> Mismatch:
         inputs = f" on {origin} ({describe_briefly(feeds)})" if feeds else ""
-        mismatch = Mismatch(f"The model does not match its source{inputs}. {detail}", self._hint)
+        message = f"The model does not match its source{inputs}. {detail}"
+        mismatch = Mismatch(message, hint or self._hint)
         mismatch.tolerance = max(self._tolerances.values(), default=0.0)
         mismatch.feeds = feeds
         return mismatch

@@ -1,11 +1,13 @@
 """The reference, node by node."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 
 from graphkiln.pipeline.verify.onnx_stepwise import Stepwise
 from graphkiln.pipeline.verify.reference import Noise, OutsideDomain
+from tests.commands import command, save_model
 from tests.support import normal, parse, reference
 
 
@@ -65,3 +67,36 @@ def test_shaking_does_not_overflow_a_mask():
     model = parse("g (float[50] x) => (float[50] y) { y = Mul(x, lowest) }", lowest=lowest)
     y = stepwise(model).run_rounded({"x": np.zeros(50, "f")}, Noise(1e-5, 0), True)["y"]
     assert not y.any()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "wide = Cast<to=1>(x)  less = Sub(wide, shift)  y = Cast<to=16>(less)",
+        "p = MatMul(x, w)  s = Softmax(p)  k = Cast<to=16>(shift)  y = Sub(s, k)",
+        "q = Mul(x, x)  m = ReduceMean<axes=[1]>(q)  r = Sqrt(m)  n = Div(x, r)  "
+        "k = CastLike(shift, x)  y = Add(n, k)",
+    ],
+)
+def test_a_model_in_bfloat16_is_verified(body, tmp_path):
+    text = f"g (bfloat16[n,8] x) => (bfloat16[n,8] y) {{ {body} }}"
+    w, built = normal(8, 8).astype(ml_dtypes.bfloat16), tmp_path / "m.kiln"
+    source = save_model(text, tmp_path / "m.onnx", w=w, shift=np.float32(0.1))
+    command("compile", source, "-o", built, "--no-verify")
+    assert "is verified" in command("verify", built, "--against", source).out
+    other = save_model(text, tmp_path / "other.onnx", w=w, shift=np.float32(0.9))
+    assert "Output 'y' is off" in command("verify", built, "--against", other, status=1).err
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "p = MatMul(h, w)  h = Cast<to=10>(x)  y = Cast<to=1>(p)",  # As the converter orders them.
+        "h = CastLike(x, w)  p = MatMul(h, w)  y = CastLike(p, x)",
+        "y = Cast<to=1>(s)  s = Sin(m)  m = Mul(h, k)  h = Cast<to=10>(x)",
+    ],
+)
+def test_a_cast_to_float16_that_onnx_runtime_drops_refuses_no_model(body, tmp_path):
+    text = f"g (float[4,8] x) => (float[4,8] y) {{ {body} }}"
+    source = save_model(text, tmp_path / "m.onnx", w=np.float16(normal(8, 8)), k=np.float16(300))
+    assert "verified on" in command("compile", source, "-o", tmp_path / "m.kiln").out
