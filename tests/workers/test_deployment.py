@@ -122,6 +122,7 @@ def bucket(rig):
         }
         with rig.environment():
             system = fsspec.filesystem("s3", skip_instance_cache=True)
+            system.clear_instance_cache()  # An instance keeps the endpoint that it first saw.
 
             def made():
                 with suppress(Exception):
