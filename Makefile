@@ -49,7 +49,7 @@ format: $(INSTALLED) ## Format the code and sort its imports.
 
 docs: $(INSTALLED) ## Write the manual's tables of options and operators, and the manifest's schema.
 	$(BIN)/python -m scripts.write_tables
-	$(BIN)/python -m graphkiln.tasks.manifest_schema > docs/batch.schema.json
+	$(BIN)/python -m graphkiln.tasks.manifest.schema > docs/batch.schema.json
 
 docs-check: $(INSTALLED) redis ## Run the manual's examples, and follow its links.
 	$(BIN)/python -m scripts.check_docs

@@ -20,7 +20,7 @@ from onnx import numpy_helper
 
 import graphkiln
 from benchmarks.corpus import FOLDER, MODELS, Model
-from graphkiln.pipeline.verify.onnx_stepwise import Stepwise
+from graphkiln.pipeline.formats.onnx.reference.stepwise import Stepwise
 
 Feed = dict[str, Any]
 

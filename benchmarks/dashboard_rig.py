@@ -9,8 +9,8 @@ from urllib.request import urlopen
 from playwright.sync_api import Browser, sync_playwright
 
 from benchmarks.farm_rig import GRAPHKILN, Rig, free_port, until
-from graphkiln.tasks.jobs import new_batch_id
-from graphkiln.tasks.records import Records
+from graphkiln.tasks.records.jobs import new_batch_id
+from graphkiln.tasks.records.writer import Records
 
 
 def find_chromium() -> str | None:

@@ -19,7 +19,7 @@ from benchmarks.farm_rig import Rig, blocking_options, open_rig, until, warm_sto
 from benchmarks.report import describe_machine
 from graphkiln.pipeline import stages
 from graphkiln.store import open_store
-from graphkiln.tasks.manifest import expand_manifest
+from graphkiln.tasks.manifest.expansion import expand_manifest
 from graphkiln.tasks.steps import request_of
 from graphkiln.tasks.submission import prepare_jobs
 from graphkiln.workers.isolation import preload_compiler

@@ -21,17 +21,17 @@ import psutil
 import redis
 from onnx import helper, numpy_helper
 
-from graphkiln.pipeline.codegen import toolchain
-from graphkiln.pipeline.codegen.targets import find_target
+from graphkiln.farm.private_redis import find_server
+from graphkiln.pipeline.engines.cpu import toolchain
+from graphkiln.pipeline.engines.cpu.targets import find_target
+from graphkiln.pipeline.formats.sources import capture
 from graphkiln.pipeline.options.parse import resolve_options
-from graphkiln.pipeline.sources import capture
 from graphkiln.pipeline.stages import Request, run_request
 from graphkiln.store import Store
-from graphkiln.tasks import roster
-from graphkiln.tasks.broker import Broker
-from graphkiln.tasks.jobs import Event
-from graphkiln.tasks.ledger import RedisLedger
-from graphkiln.workers.private_redis import find_server
+from graphkiln.tasks.records import roster
+from graphkiln.tasks.records.broker import Broker
+from graphkiln.tasks.records.jobs import Event
+from graphkiln.tasks.records.ledger import RedisLedger
 
 Found = TypeVar("Found")
 Process = subprocess.Popen[bytes]

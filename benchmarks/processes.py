@@ -16,9 +16,9 @@ from benchmarks import peers
 from benchmarks.corpus import Model
 from benchmarks.report import Report, times
 from benchmarks.settings import Settings
-from graphkiln.pipeline.codegen.library import link_model
-from graphkiln.pipeline.codegen.targets import find_target
-from graphkiln.pipeline.codegen.toolchain import KERNELS
+from graphkiln.pipeline.engines.cpu.library import link_model
+from graphkiln.pipeline.engines.cpu.targets import find_target
+from graphkiln.pipeline.engines.cpu.toolchain import KERNEL_FILES
 from graphkiln.store import open_store
 
 MOST_COMPILE_ROUNDS = 7
@@ -67,7 +67,7 @@ model(feed)""",
 def compile_time(settings: Settings, report: Report) -> None:
     """Compiling unverified with only the kernel library cached, beside IREE."""
     kernels = settings.scratch()
-    names = [path.stem for path in KERNELS.glob("*.c")]
+    names = [path.stem for path in KERNEL_FILES.values() if path.suffix == ".c"]
     link_model("", names, find_target("host"), open_store(str(kernels)))
     peer = ["IREE s", "warm speed-up", "fresh speed-up"] if settings.iree else []
     report.table("model", "warm worker s", "fresh process s", "second variant s", *peer)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from graphkiln.pipeline.codegen.targets import find_target
+from graphkiln.pipeline.engines.cpu.targets import find_target
 
 DOCS = Path(__file__).parents[1] / "docs"
 

@@ -18,10 +18,10 @@ import numpy as np
 
 import graphkiln
 from graphkiln import api
+from graphkiln.pipeline.formats.sources import capture, load_source
 from graphkiln.pipeline.measure.bench import choose_inputs, open_rival
 from graphkiln.pipeline.measure.timing import race
 from graphkiln.pipeline.options.parse import resolve_options
-from graphkiln.pipeline.sources import capture, load_source
 from graphkiln.store import open_store
 
 VISION = ("ResNet50", "MobileNetV2", "EfficientNetB0", "DenseNet121", "InceptionV3")

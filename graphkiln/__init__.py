@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from graphkiln import backend as backend
     from graphkiln.api import compile as compile
-    from graphkiln.pipeline.options.image_settings import image_settings as image_settings
+    from graphkiln.farm.batch import submit as submit
+    from graphkiln.pipeline.request.image_settings import image_settings as image_settings
     from graphkiln.runtime import load as load
     from graphkiln.runtime.errors import GraphKilnError as GraphKilnError
-    from graphkiln.workers.batch import submit as submit
 
 __version__ = "0.1.0"
 
@@ -18,9 +18,9 @@ _EXPORTS = {
     "GraphKilnError": "graphkiln.runtime.errors:GraphKilnError",
     "backend": "graphkiln.backend",
     "compile": "graphkiln.api:compile",
-    "image_settings": "graphkiln.pipeline.options.image_settings:image_settings",
+    "image_settings": "graphkiln.pipeline.request.image_settings:image_settings",
     "load": "graphkiln.runtime:load",
-    "submit": "graphkiln.workers.batch:submit",
+    "submit": "graphkiln.farm.batch:submit",
 }
 
 __all__ = list(_EXPORTS)

@@ -13,15 +13,16 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from graphkiln.files import check_destination, writing
-from graphkiln.pipeline import locations, stages
+from graphkiln.pipeline import stages
 from graphkiln.pipeline.captures import Captured, Inputs, capture_inputs
 from graphkiln.pipeline.delivery import FUSION_REPORT, deliver, original_files
-from graphkiln.pipeline.frontends import read_signature
-from graphkiln.pipeline.options.faults import options_error
-from graphkiln.pipeline.options.model import Options
+from graphkiln.pipeline.formats import read_signature
+from graphkiln.pipeline.formats.sources import capture, load_source
 from graphkiln.pipeline.options.parse import Resolved, resolve_options
 from graphkiln.pipeline.options.stage import find_faults
-from graphkiln.pipeline.sources import capture, load_source
+from graphkiln.pipeline.readers import locations
+from graphkiln.pipeline.request.faults import options_error
+from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.verify.data import Data, capture_data
 from graphkiln.pipeline.verify.verdict import Verdict
 from graphkiln.runtime.errors import GraphKilnError, RequestError

@@ -8,12 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from graphkiln.pipeline import locations
+from graphkiln.pipeline.formats.sources import put_model, save_source
 from graphkiln.pipeline.option_files import put_samples
 from graphkiln.pipeline.options.parse import Resolved
-from graphkiln.pipeline.readers import Reading, read_together
+from graphkiln.pipeline.readers import Reading, locations, read_together
 from graphkiln.pipeline.readers.reading import Map, Progress
-from graphkiln.pipeline.sources import put_model, save_source
 from graphkiln.pipeline.verify.data import capture_data, read_arrays
 from graphkiln.store import Entry, Key, Store
 from graphkiln.store.access import PUBLIC

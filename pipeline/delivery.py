@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from graphkiln.pipeline import locations
-from graphkiln.pipeline.options.model import Options
-from graphkiln.pipeline.sources import load_source
+from graphkiln.pipeline.formats.sources import load_source
+from graphkiln.pipeline.readers import locations
+from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.stages import Request
 from graphkiln.runtime.atomic import Chunks, Drafts
 from graphkiln.runtime.container import Container, read_description

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from graphkiln.pipeline import stages
-from graphkiln.pipeline.frontends import import_graph
-from graphkiln.pipeline.frontends.onnx_export import export_model, value_info
+from graphkiln.pipeline.formats import import_graph
+from graphkiln.pipeline.formats.onnx.export import export_model, value_info
+from graphkiln.pipeline.formats.sources import load_source
 from graphkiln.pipeline.graph.codec import load_program
 from graphkiln.pipeline.graph.model import OWN_DOMAIN, Graph
 from graphkiln.pipeline.graph.weights import Weight
 from graphkiln.pipeline.options.parse import parse_options
-from graphkiln.pipeline.sources import load_source
 from graphkiln.store import Store
 
 

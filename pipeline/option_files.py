@@ -10,9 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from graphkiln.pipeline import locations
-from graphkiln.pipeline.options.model import Options
-from graphkiln.pipeline.readers import Reading
+from graphkiln.pipeline.readers import Reading, locations
+from graphkiln.pipeline.request.options import Options
 from graphkiln.runtime.errors import RequestError
 from graphkiln.store import Key, Store
 

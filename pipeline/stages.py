@@ -10,8 +10,8 @@ from typing import Any
 from graphkiln.pipeline.collector import collecting_seldom
 from graphkiln.pipeline.fingerprint import cache_key, remember
 from graphkiln.pipeline.option_files import libraries_unchanged
-from graphkiln.pipeline.options.model import Options, ReadFrom
 from graphkiln.pipeline.options.parse import parse_options
+from graphkiln.pipeline.request.options import Options, ReadFrom
 from graphkiln.pipeline.verify.verdict import Verdict
 from graphkiln.runtime.floats import ieee_floats
 from graphkiln.store import DamagedError, Entry, Key, Store
@@ -164,7 +164,7 @@ def _options_of(request: Request, stage: Stage, store: Store) -> Options:
     plan = store.lookup(_plan_key(request))
     if plan is None:
         with _working(parse_options(request.options)):
-            plan = resolve_name("graphkiln.pipeline.tuning:tune")(request, store)
+            plan = resolve_name("graphkiln.pipeline.search.stage:tune")(request, store)
         remember(_plan_key(request), plan, store)
     return parse_options({**request.options, **json.loads(store.get(plan.key))})
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import onnx
 from onnx.defs import OpSchema
 
+from graphkiln.atc.keys.catalogue import SCOPES
 from graphkiln.pipeline.graph.model import OWN_DOMAIN
 from graphkiln.pipeline.ops.registry import all_lowerings
-from graphkiln.pipeline.options.ge.catalogue import SCOPES
 from graphkiln.pipeline.options.listing import ge_rows, plain_rows
 
 DOCS = Path(__file__).parents[1] / "docs"

@@ -9,10 +9,10 @@ import redis
 from kombu.exceptions import KombuError
 from redis.exceptions import NoPermissionError
 
-from graphkiln.tasks.broker import Broker
 from graphkiln.tasks.celery_base import App
-from graphkiln.tasks.jobs import STAGE_NAMES
-from graphkiln.tasks.queues import PRIORITY_SEPARATOR, Chain
+from graphkiln.tasks.records.broker import Broker
+from graphkiln.tasks.records.jobs import STAGE_NAMES
+from graphkiln.tasks.records.queues import PRIORITY_SEPARATOR, Chain
 
 Attempt = Callable[[str, int, int], bool]
 """Claims and runs a job's stage in some epoch, and says whether the chain is to go on."""

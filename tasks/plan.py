@@ -6,9 +6,9 @@ from typing import Any
 from graphkiln.pipeline import stages
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
 from graphkiln.store import Store
-from graphkiln.tasks.comparison import changed_inputs
-from graphkiln.tasks.jobs import STAGE_NAMES, Failure, Job, Ledger, Summary
-from graphkiln.tasks.manifest import Expansion
+from graphkiln.tasks.manifest.expansion import Expansion
+from graphkiln.tasks.records.jobs import STAGE_NAMES, Failure, Job, Ledger, Summary
+from graphkiln.tasks.reports.comparison import changed_inputs
 from graphkiln.tasks.steps import request_of, take_step
 
 _BATCHES_SEARCHED = 1000

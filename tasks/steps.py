@@ -10,8 +10,8 @@ from graphkiln.pipeline import stages
 from graphkiln.pipeline.verify.verdict import Verdict
 from graphkiln.runtime.errors import GraphKilnError, UnreachableError
 from graphkiln.store import DamagedError, Key, Store
-from graphkiln.tasks import retention
-from graphkiln.tasks.jobs import STAGE_NAMES, Failure, Spec
+from graphkiln.tasks.records import retention
+from graphkiln.tasks.records.jobs import STAGE_NAMES, Failure, Spec
 
 _TRIES = {"crash": 3, "store": 4, "damage": 3}
 _PAUSE_SECONDS = {"store": 3}

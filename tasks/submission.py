@@ -13,8 +13,8 @@ from graphkiln.pipeline.readers.reading import Progress
 from graphkiln.runtime.errors import GraphKilnError
 from graphkiln.store import Store
 from graphkiln.store.urls import redact
-from graphkiln.tasks.jobs import STAGE_NAMES, Failure, Job, Priority, Spec, Summary
-from graphkiln.tasks.manifest import Expansion
+from graphkiln.tasks.manifest.expansion import Expansion
+from graphkiln.tasks.records.jobs import STAGE_NAMES, Failure, Job, Priority, Spec, Summary
 from graphkiln.tasks.steps import find_step, request_of
 
 _Item = TypeVar("_Item")

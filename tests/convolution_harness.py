@@ -6,9 +6,9 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
-from graphkiln.pipeline.codegen.packing import winograd
-from graphkiln.pipeline.codegen.packing.convolution import pack_filters
-from graphkiln.pipeline.codegen.packing.epilogue import Activation, Epilogue
+from graphkiln.pipeline.engines.cpu.kernels.convolution.packing import pack_filters
+from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Activation, Epilogue
+from graphkiln.pipeline.engines.cpu.kernels.winograd import packing as winograd
 from tests.kernel_harness import TARGET, build, context, guarded, pointer
 
 

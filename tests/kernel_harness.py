@@ -17,8 +17,8 @@ from functools import cache
 
 import numpy as np
 
-from graphkiln.pipeline.codegen.library import link_model
-from graphkiln.pipeline.codegen.targets import find_target
+from graphkiln.pipeline.engines.cpu.library import link_model
+from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.runtime import native
 from graphkiln.store import open_store
 

@@ -8,9 +8,9 @@ from functools import cache
 
 import numpy as np
 
-from graphkiln.pipeline.codegen.packing.epilogue import Activation
-from graphkiln.pipeline.codegen.packing.gemm import pack_weights
-from graphkiln.pipeline.codegen.toolchain import KERNELS
+from graphkiln.pipeline.engines.cpu.kernels.gemm.packing import pack_weights
+from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Activation
+from graphkiln.pipeline.engines.cpu.toolchain import KERNEL_FILES
 from tests.kernel_harness import SIXTEEN_LANES, TARGET, build, context, guarded
 
 _SCALARS = {"int64_t": ctypes.c_int64, "float": ctypes.c_float}
@@ -26,7 +26,7 @@ METHODS = {
 
 @cache
 def _bodies():
-    text = "".join(path.read_text() for path in KERNELS.glob("*.h"))
+    text = "".join(path.read_text() for path in KERNEL_FILES.values() if path.suffix == ".h")
     text = re.sub(r"/\*.*?\*/", "", text, flags=re.DOTALL)
     return {name: body for body, name in re.findall(r"typedef struct {([^}]*)} (\w+);", text)}
 

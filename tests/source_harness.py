@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 import pytest
 
+from graphkiln.pipeline.formats.sources import capture, load_source
 from graphkiln.pipeline.readers import retries
-from graphkiln.pipeline.sources import capture, load_source
 from graphkiln.store import open_store
 from tests.servers import Bucket, Hub, Site
 from tests.support import parse

@@ -26,10 +26,10 @@ from graphkiln.tasks.app import (
     may_use_channels,
     send_chains,
 )
-from graphkiln.tasks.broker import Broker, wait_out
 from graphkiln.tasks.celery_base import App
-from graphkiln.tasks.ledger import RedisLedger
-from graphkiln.tasks.records import Records
+from graphkiln.tasks.records.broker import Broker, wait_out
+from graphkiln.tasks.records.ledger import RedisLedger
+from graphkiln.tasks.records.writer import Records
 from graphkiln.workers import processes
 from graphkiln.workers.isolation import Limits, Sandbox, preload_compiler
 from graphkiln.workers.service import configure_log

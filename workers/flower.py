@@ -1,7 +1,7 @@
 """The Celery application for Celery's own tools: `celery -A graphkiln.workers.flower flower`."""
 
 from graphkiln.tasks.app import create_app
-from graphkiln.tasks.broker import Broker
+from graphkiln.tasks.records.broker import Broker
 
 _broker = Broker.from_environment()
 if _broker is None:

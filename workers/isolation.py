@@ -22,7 +22,7 @@ from pkgutil import resolve_name
 from graphkiln.pipeline import stages
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
 from graphkiln.store import Key, Store
-from graphkiln.tasks.jobs import STAGE_NAMES, Event, Failure, Spec
+from graphkiln.tasks.records.jobs import STAGE_NAMES, Event, Failure, Spec
 from graphkiln.tasks.steps import Step, take_step
 from graphkiln.tasks.units import show_bytes, show_seconds
 from graphkiln.workers import processes

@@ -10,16 +10,17 @@ from typing import Any
 
 import redis
 
+from graphkiln.farm.client import Farm, pin_closed, redis_records
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
 from graphkiln.runtime.errors import GraphKilnError, RequestError, UnreachableError
-from graphkiln.tasks import channels, retention, roster, webhook
-from graphkiln.tasks.broker import PREFIX
-from graphkiln.tasks.jobs import Summary, new_batch_id
-from graphkiln.tasks.report import Document, status_document
-from graphkiln.tasks.schedule_records import Release, Run, Schedule
-from graphkiln.tasks.schedule_report import run_document
-from graphkiln.tasks.schedules import Schedules
-from graphkiln.workers.farm import Farm, pin_closed, redis_records
+from graphkiln.tasks.records import retention, roster
+from graphkiln.tasks.records.broker import PREFIX
+from graphkiln.tasks.records.jobs import Summary, new_batch_id
+from graphkiln.tasks.reports.documents import Document, status_document
+from graphkiln.tasks.schedules import channels, webhook
+from graphkiln.tasks.schedules.changes import Schedules
+from graphkiln.tasks.schedules.records import Release, Run, Schedule
+from graphkiln.tasks.schedules.report import run_document
 
 _LOCK_SECONDS = 10
 _MOST_STARTS = 5
@@ -120,7 +121,7 @@ class Runs:
             time.sleep(0.1)
 
     def _start(self, schedule: Schedule, batch: str) -> None:
-        from graphkiln.tasks.manifest import expand_manifest
+        from graphkiln.tasks.manifest.expansion import expand_manifest
         from graphkiln.tasks.submission import summarise
 
         assert schedule.run

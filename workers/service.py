@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from graphkiln.runtime.errors import UnreachableError
 from graphkiln.runtime.text import one_line, printable
-from graphkiln.tasks.broker import Broker
+from graphkiln.tasks.records.broker import Broker
 
 _log = logging.getLogger(__name__)
 

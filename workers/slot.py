@@ -9,11 +9,11 @@ from typing import TypeVar
 
 import redis
 
-from graphkiln.pipeline.codegen.targets import TARGETS
+from graphkiln.pipeline.engines.cpu.targets import TARGETS
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
-from graphkiln.tasks.broker import wait_out
-from graphkiln.tasks.jobs import Failure
-from graphkiln.tasks.records import Lease, Records
+from graphkiln.tasks.records.broker import wait_out
+from graphkiln.tasks.records.jobs import Failure
+from graphkiln.tasks.records.writer import Lease, Records
 from graphkiln.tasks.steps import retry_policy
 from graphkiln.workers.isolation import Report, Sandbox
 

@@ -10,14 +10,14 @@ from collections.abc import Callable
 from functools import partial
 
 import graphkiln
+from graphkiln.farm.client import SharedFarm, pin_closed
 from graphkiln.pipeline.fingerprint import compiler_fingerprint, compiler_has_changed
 from graphkiln.store import Store, upkeep
-from graphkiln.tasks import roster
-from graphkiln.tasks.broker import Broker
-from graphkiln.tasks.records import Records
+from graphkiln.tasks.records import roster
+from graphkiln.tasks.records.broker import Broker
+from graphkiln.tasks.records.writer import Records
 from graphkiln.workers import processes
 from graphkiln.workers.engine import Gauges, Settings, run_engine
-from graphkiln.workers.farm import SharedFarm, pin_closed
 from graphkiln.workers.runs import Runs
 from graphkiln.workers.service import Service, restart
 from graphkiln.workers.slot import runnable_targets

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from graphkiln.cli.output import err, out, print_note, table
 from graphkiln.runtime.text import one_line, printable
-from graphkiln.tasks.jobs import Summary
+from graphkiln.tasks.records.jobs import Summary
 from graphkiln.tasks.units import show_bytes, show_seconds
 
 MOST_ROWS = 40

@@ -10,11 +10,11 @@ from graphkiln.cli.arguments import BatchId, Json, Manifest, Wait
 from graphkiln.cli.batch_output import MOST_ROWS, bar, print_status, tally, watching
 from graphkiln.cli.output import err, out, print_note
 from graphkiln.runtime.errors import GraphKilnError, RequestError
-from graphkiln.tasks.jobs import Priority, new_batch_id
+from graphkiln.tasks.records.jobs import Priority, new_batch_id
 
 if TYPE_CHECKING:
-    from graphkiln.tasks.delivery import Selection
-    from graphkiln.workers.farm import Farm
+    from graphkiln.farm.client import Farm
+    from graphkiln.tasks.reports.delivery import Selection
 
 Folder = Annotated[
     Path | None,
@@ -33,7 +33,7 @@ class _Outputs:
     every_job: bool = False
 
     def __post_init__(self) -> None:
-        from graphkiln.tasks.delivery import make_folder
+        from graphkiln.tasks.reports.delivery import make_folder
 
         if self.folder:
             make_folder(self.folder)
@@ -51,11 +51,11 @@ class _Outputs:
 
     def write(self, status: dict[str, Any]) -> None:
         """Show the status, and exit with 1 if the batch has failed."""
-        from graphkiln.tasks.report import to_json
+        from graphkiln.tasks.reports.documents import to_json
 
         if self.junit:
             from graphkiln.files import publish
-            from graphkiln.tasks.junit import junit_report
+            from graphkiln.tasks.reports.junit import junit_report
 
             publish(self.junit, junit_report(status))
         if self.as_json:
@@ -77,9 +77,9 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Compile the models of a manifest, on the farm at GRAPHKILN_BROKER or on this machine."""
-    from graphkiln.tasks.manifest import expand_manifest
+    from graphkiln.farm.client import open_farm
+    from graphkiln.tasks.manifest.expansion import expand_manifest
     from graphkiln.tasks.submission import summarise
-    from graphkiln.workers.farm import open_farm
 
     expansion = expand_manifest(manifest)
     outputs, batch = _Outputs(as_json, folder, junit), new_batch_id()
@@ -106,7 +106,7 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show a batch's jobs, and its failures by cause."""
-    from graphkiln.workers.farm import open_farm
+    from graphkiln.farm.client import open_farm
 
     outputs = _Outputs(as_json, None, junit, every_job)
     with open_farm() as farm:
@@ -124,7 +124,7 @@ def wait(
     as_json: Json = False,
 ) -> None:
     """Wait until every job of a batch has ended."""
-    from graphkiln.workers.farm import open_farm
+    from graphkiln.farm.client import open_farm
 
     outputs = _Outputs(as_json, folder, junit)
     with open_farm() as farm:
@@ -150,14 +150,14 @@ def fetch(
 
     A channel needs only read access to the store. The folder changes in one step.
     """
-    from graphkiln.tasks.delivery import Selection
+    from graphkiln.tasks.reports.delivery import Selection
 
     if (batch is None) == (channel is None):
         raise RequestError("Name either a batch or a channel.", "graphkiln fetch latest -o DIR")
     selection = Selection(_split(targets), models or ())
     if channel is not None:
+        from graphkiln.farm.channel_sync import sync_channel
         from graphkiln.store import open_store
-        from graphkiln.workers.channel_sync import sync_channel
 
         status = sync_channel(channel, folder, open_store(), selection)
     else:
@@ -172,9 +172,9 @@ def _split(lists: list[str] | None) -> list[str]:
 
 
 def _fetch_batch(batch: str, folder: Path, selection: "Selection") -> dict[str, Any]:
-    from graphkiln.tasks.delivery import deliver
-    from graphkiln.tasks.report import status_document
-    from graphkiln.workers.farm import open_farm
+    from graphkiln.farm.client import open_farm
+    from graphkiln.tasks.reports.delivery import deliver
+    from graphkiln.tasks.reports.documents import status_document
 
     with open_farm() as farm:
         summary = farm.ledger.summary(farm.find(batch))
@@ -189,7 +189,7 @@ def retry(batch: BatchId, wait: Wait = False, folder: Folder = None, as_json: Js
 
     If no worker has the batch's compiler any more, all its unfinished jobs move to this one.
     """
-    from graphkiln.workers.farm import open_farm
+    from graphkiln.farm.client import open_farm
 
     outputs = _Outputs(as_json, folder)
     with open_farm() as farm:
@@ -206,8 +206,8 @@ def retry(batch: BatchId, wait: Wait = False, folder: Folder = None, as_json: Js
 
 def cancel(batch: BatchId, as_json: Json = False) -> None:
     """Stop a batch. What it has built is kept."""
-    from graphkiln.tasks.report import to_json
-    from graphkiln.workers.farm import open_farm
+    from graphkiln.farm.client import open_farm
+    from graphkiln.tasks.reports.documents import to_json
 
     with open_farm() as farm:
         batch = farm.find(batch)

@@ -90,9 +90,9 @@ def _open_rival(
     location: str, model: "Model", feeds: dict[str, Any], stack: ExitStack
 ) -> tuple["Contestant", dict[str, Any]]:
     """Return the source's runtime, and the inputs as it takes them."""
+    from graphkiln.pipeline.formats.sources import capture, load_source
     from graphkiln.pipeline.measure.bench import open_rival, source_feeds
-    from graphkiln.pipeline.options.model import Options
-    from graphkiln.pipeline.sources import capture, load_source
+    from graphkiln.pipeline.request.options import Options
     from graphkiln.store import open_store
 
     store, description = open_store(), model.description

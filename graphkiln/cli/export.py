@@ -19,10 +19,10 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a compiled model as a C library, with its header, weights and an example."""
-    from graphkiln.pipeline.export.files import EXAMPLE, export_files, is_own_example
     from graphkiln.runtime import cpu, read_description
     from graphkiln.runtime.atomic import Drafts
     from graphkiln.store import open_store
+    from graphkiln.tools.export.files import EXAMPLE, export_files, is_own_example
 
     description, written = read_description(model), []
     with writing(output), Drafts(mode_of(model)) as drafts:

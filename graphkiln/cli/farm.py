@@ -11,7 +11,7 @@ from graphkiln.cli.arguments import Json, amount
 from graphkiln.cli.batch_output import styled
 from graphkiln.cli.output import out, print_json, print_note, table
 from graphkiln.runtime.errors import GraphKilnError, RequestError
-from graphkiln.tasks.jobs import STAGE_NAMES
+from graphkiln.tasks.records.jobs import STAGE_NAMES
 from graphkiln.tasks.units import parse_bytes, parse_seconds, show_bytes
 
 _MOST_SLOTS = 1024
@@ -42,8 +42,8 @@ def worker(
 ) -> None:
     """Take jobs from the farm until stopped. SIGTERM lets the running stages finish."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Each slot is one core.
-    from graphkiln.tasks.roster import list_workers, worker_name
-    from graphkiln.workers.farm import open_farm, redis_records
+    from graphkiln.farm.client import open_farm, redis_records
+    from graphkiln.tasks.records.roster import list_workers, worker_name
 
     if check:
         with open_farm() as farm:
@@ -70,8 +70,8 @@ def worker(
 
 def scheduler(check: Check = False) -> None:
     """Run the schedules until stopped. Several may run at once: each time fires only once."""
-    from graphkiln.tasks.roster import scheduler_hosts
-    from graphkiln.workers.farm import open_farm, redis_records
+    from graphkiln.farm.client import open_farm, redis_records
+    from graphkiln.tasks.records.roster import scheduler_hosts
 
     with open_farm() as farm:
         if check:
@@ -85,9 +85,9 @@ def scheduler(check: Check = False) -> None:
 
 def workers(as_json: Json = False) -> None:
     """List the running workers."""
-    from graphkiln.tasks.report import worker_document
-    from graphkiln.tasks.roster import list_workers
-    from graphkiln.workers.farm import open_farm, redis_records
+    from graphkiln.farm.client import open_farm, redis_records
+    from graphkiln.tasks.records.roster import list_workers
+    from graphkiln.tasks.reports.documents import worker_document
 
     with open_farm() as farm:
         found = list_workers(redis_records(farm))
@@ -105,7 +105,7 @@ def workers(as_json: Json = False) -> None:
 
 def doctor(as_json: Json = False) -> None:
     """Build and run a small model, and check the store, the broker and its settings."""
-    from graphkiln.workers.doctor import examine
+    from graphkiln.farm.doctor import examine
 
     findings = examine()
     if as_json:

@@ -15,8 +15,8 @@ from graphkiln.cli.batch_output import local_time, styled, tally
 from graphkiln.cli.output import out, print_json, table
 from graphkiln.runtime.errors import RequestError
 from graphkiln.runtime.text import one_line
-from graphkiln.tasks.comparison import compare_jobs
-from graphkiln.tasks.jobs import Event, Job
+from graphkiln.tasks.records.jobs import Event, Job
+from graphkiln.tasks.reports.comparison import compare_jobs
 from graphkiln.tasks.units import show_bytes, show_seconds
 
 _MOST_LOGS = 40
@@ -26,8 +26,8 @@ def batches(
     limit: Annotated[int, typer.Option(min=1, help="How many to list.")] = 20, as_json: Json = False
 ) -> None:
     """List the latest batches."""
-    from graphkiln.tasks.report import summary_document
-    from graphkiln.workers.farm import open_farm
+    from graphkiln.farm.client import open_farm
+    from graphkiln.tasks.reports.documents import summary_document
 
     with open_farm() as farm:
         found = [summary_document(summary) for summary in farm.ledger.batches(limit)]
@@ -51,7 +51,7 @@ def logs(
     as_json: Json = False,
 ) -> None:
     """Show what happened to a batch's jobs, stage by stage, and what the stages printed."""
-    from graphkiln.workers.farm import open_farm
+    from graphkiln.farm.client import open_farm
 
     with open_farm() as farm:
         batch = farm.find(batch)
@@ -79,7 +79,7 @@ def logs(
 
 def diff(before: BatchId, after: BatchId, as_json: Json = False) -> None:
     """Compare two batches: which jobs came, went or changed, and which of their inputs did."""
-    from graphkiln.workers.farm import open_farm
+    from graphkiln.farm.client import open_farm
 
     with open_farm() as farm:
         old, new = (farm.ledger.summary(farm.find(batch)) for batch in (before, after))
@@ -105,7 +105,7 @@ def _is_named(job: Job, name: str) -> bool:
 
 
 def _log_document(job: Job, events: list[Event]) -> dict[str, Any]:
-    from graphkiln.tasks.report import event_document
+    from graphkiln.tasks.reports.documents import event_document
 
     return {
         "job": job.spec.label,

@@ -14,12 +14,12 @@ _MOST_ROWS = 200
 
 def plan(manifest: Manifest, as_json: Json = False) -> None:
     """Say what a manifest would build and why, and list its faults. Nothing is built."""
-    from graphkiln.tasks.manifest import expand_manifest
-    from graphkiln.tasks.manifest_file import ManifestError
+    from graphkiln.farm.client import open_farm
+    from graphkiln.tasks.manifest.expansion import expand_manifest
+    from graphkiln.tasks.manifest.file import ManifestError
     from graphkiln.tasks.plan import plan_document
-    from graphkiln.tasks.report import to_json
+    from graphkiln.tasks.reports.documents import to_json
     from graphkiln.tasks.submission import prepare_jobs
-    from graphkiln.workers.farm import open_farm
 
     try:
         expansion = expand_manifest(manifest)

@@ -12,7 +12,7 @@ from graphkiln.cli.batch_output import local_time, styled
 from graphkiln.cli.batches import follow
 from graphkiln.cli.output import out, print_json, print_note, table
 from graphkiln.runtime.errors import GraphKilnError
-from graphkiln.tasks.jobs import new_batch_id
+from graphkiln.tasks.records.jobs import new_batch_id
 
 if TYPE_CHECKING:
     from graphkiln.workers.runs import Runs
@@ -33,9 +33,9 @@ def add(
     as_json: Json = False,
 ) -> None:
     """Add a schedule. The scheduler reads the manifest at this path, afresh for each run."""
-    from graphkiln.tasks.manifest import expand_manifest
-    from graphkiln.tasks.schedule_records import Schedule
-    from graphkiln.tasks.webhook import check_webhook
+    from graphkiln.tasks.manifest.expansion import expand_manifest
+    from graphkiln.tasks.schedules.records import Schedule
+    from graphkiln.tasks.schedules.webhook import check_webhook
 
     if webhook:
         check_webhook(webhook)
@@ -83,7 +83,7 @@ def remove(name: Name, as_json: Json = False) -> None:
 @app.command()
 def run(name: Name, wait: Wait = False, as_json: Json = False) -> None:
     """Run a schedule now."""
-    from graphkiln.tasks.schedule_report import run_document
+    from graphkiln.tasks.schedules.report import run_document
 
     with _runs() as runs, runs.farm.attending(batch := new_batch_id()):
         mine = runs.start_now(name, batch)
@@ -107,8 +107,8 @@ def history(
     as_json: Json = False,
 ) -> None:
     """List a schedule's latest runs, the missed and skipped ones too."""
-    from graphkiln.tasks.cron import known_zone
-    from graphkiln.tasks.schedule_report import run_document
+    from graphkiln.tasks.schedules.cron import known_zone
+    from graphkiln.tasks.schedules.report import run_document
 
     with _runs() as runs:
         zone = known_zone(runs.settled(name).zone)
@@ -127,7 +127,7 @@ def history(
 @app.command()
 def promote(name: Name, as_json: Json = False) -> None:
     """Release a run that was held, so that the channel serves its models."""
-    from graphkiln.tasks.channels import promote
+    from graphkiln.tasks.schedules.channels import promote
 
     with _runs() as runs:
         runs.settled(name)
@@ -141,7 +141,7 @@ def promote(name: Name, as_json: Json = False) -> None:
 @app.command()
 def rollback(name: Name, as_json: Json = False) -> None:
     """Move a channel back to the models that it had before."""
-    from graphkiln.tasks.channels import roll_back
+    from graphkiln.tasks.schedules.channels import roll_back
 
     with _runs() as runs:
         paused = runs.settled(name).paused
@@ -156,7 +156,7 @@ def rollback(name: Name, as_json: Json = False) -> None:
 
 @contextmanager
 def _runs() -> Iterator["Runs"]:
-    from graphkiln.workers.farm import open_farm
+    from graphkiln.farm.client import open_farm
     from graphkiln.workers.runs import Runs
 
     with open_farm() as farm:
@@ -184,7 +184,7 @@ def _show(runs: "Runs", names: list[str], as_json: bool) -> None:
 
 def _describe(runs: "Runs", name: str) -> dict[str, Any] | None:
     """Return a schedule's document, or None if it has been removed."""
-    from graphkiln.tasks.schedule_report import schedule_document
+    from graphkiln.tasks.schedules.report import schedule_document
 
     try:
         if runs.schedules.reconcile(name).schedule:
@@ -198,8 +198,8 @@ def _describe(runs: "Runs", name: str) -> dict[str, Any] | None:
 
 
 def _warn_if_unserved(runs: "Runs") -> None:
-    from graphkiln.tasks.roster import scheduler_hosts
-    from graphkiln.workers.farm import redis_records
+    from graphkiln.farm.client import redis_records
+    from graphkiln.tasks.records.roster import scheduler_hosts
 
     if not scheduler_hosts(redis_records(runs.farm)):
         print_note("No scheduler is running, so nothing fires. Start `graphkiln scheduler`.")

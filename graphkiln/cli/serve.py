@@ -27,7 +27,7 @@ def serve(
 
     from graphkiln.dashboard.access import is_loopback
     from graphkiln.dashboard.app import create_app
-    from graphkiln.workers.farm import open_farm
+    from graphkiln.farm.client import open_farm
 
     how = "Make one: export GRAPHKILN_TOKEN=$(openssl rand -hex 24)"
     if token is None and not is_loopback(host):

@@ -24,7 +24,7 @@ def verify(
     """Compare a compiled model with its source. Exits with 1 unless they are shown to match."""
     from graphkiln.api import check_tolerance
     from graphkiln.pipeline.captures import Inputs, capture_inputs
-    from graphkiln.pipeline.sources import load_source
+    from graphkiln.pipeline.formats.sources import load_source
     from graphkiln.pipeline.verify.data import read_data
     from graphkiln.pipeline.verify.layers import blame, compare_layers
     from graphkiln.pipeline.verify.stage import verify_file

@@ -14,10 +14,10 @@ from graphkiln.dashboard.access import check_access
 from graphkiln.dashboard.layout import arrange_grid
 from graphkiln.dashboard.metrics import FarmCollector
 from graphkiln.dashboard.rendering import render
+from graphkiln.farm.client import Farm
 from graphkiln.runtime.errors import GraphKilnError, RequestError
-from graphkiln.tasks.cron import in_zone
-from graphkiln.tasks.report import Document
-from graphkiln.workers.farm import Farm
+from graphkiln.tasks.reports.documents import Document
+from graphkiln.tasks.schedules.cron import in_zone
 
 _BATCHES_SHOWN, _MOST_BATCHES = 50, 5000
 _HEADERS = {

@@ -5,22 +5,23 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from graphkiln.farm.client import Farm
 from graphkiln.runtime.errors import RequestError
-from graphkiln.tasks import channels, roster
-from graphkiln.tasks.jobs import STAGE_NAMES, Job
-from graphkiln.tasks.ledger import RedisLedger
-from graphkiln.tasks.queues import split_queue_name
-from graphkiln.tasks.report import (
+from graphkiln.tasks.records import roster
+from graphkiln.tasks.records.jobs import STAGE_NAMES, Job
+from graphkiln.tasks.records.ledger import RedisLedger
+from graphkiln.tasks.records.queues import split_queue_name
+from graphkiln.tasks.reports.documents import (
     Document,
     event_document,
     status_document,
     summary_document,
     worker_document,
 )
-from graphkiln.tasks.schedule_records import Run, Schedule, no_such_schedule
-from graphkiln.tasks.schedule_report import run_document, schedule_document
-from graphkiln.tasks.schedules import Schedules
-from graphkiln.workers.farm import Farm
+from graphkiln.tasks.schedules import channels
+from graphkiln.tasks.schedules.changes import Schedules
+from graphkiln.tasks.schedules.records import Run, Schedule, no_such_schedule
+from graphkiln.tasks.schedules.report import run_document, schedule_document
 
 _RUNS_SHOWN = 100
 _JOBS_NAMED = 200

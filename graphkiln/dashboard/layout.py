@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from graphkiln.tasks.report import Document
+from graphkiln.tasks.reports.documents import Document
 
 _JOBS_PER_PAGE = 600
 _MODELS_PER_PAGE = 100

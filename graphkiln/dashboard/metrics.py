@@ -7,9 +7,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Summa
 from prometheus_client.registry import Collector
 
 from graphkiln.dashboard import documents
-from graphkiln.tasks.ledger import RedisLedger
-from graphkiln.tasks.report import Document
-from graphkiln.workers.farm import Farm
+from graphkiln.farm.client import Farm
+from graphkiln.tasks.records.ledger import RedisLedger
+from graphkiln.tasks.reports.documents import Document
 
 _LATEST_BATCHES = 100  # Without Redis there is no list of the open ones.
 

@@ -9,9 +9,9 @@ from graphkiln.pipeline.codegen.ir.calls import Input, Output
 from graphkiln.pipeline.codegen.ir.control import RunFramework, receive
 from graphkiln.pipeline.codegen.ir.tensor import Given, Stored
 from graphkiln.pipeline.codegen.ir.trace import Guard, Settings, Step, tracing
+from graphkiln.pipeline.engines.cpu.equalities import feeding_equalities
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.bugs import working_on
-from graphkiln.pipeline.graph.equalities import feeding_equalities
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.ops.lower import lower_node
 

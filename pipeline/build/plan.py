@@ -13,7 +13,7 @@ from graphkiln.pipeline.codegen.ir.trace import Settings
 from graphkiln.pipeline.codegen.schedule.scheduler import schedule
 from graphkiln.pipeline.codegen.schedule.tasks import Task
 from graphkiln.pipeline.graph.model import GearGraph, Node
-from graphkiln.pipeline.options.model import Options
+from graphkiln.pipeline.request.options import Options
 from graphkiln.runtime.errors import BuildError
 
 

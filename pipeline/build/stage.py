@@ -10,12 +10,12 @@ from graphkiln.pipeline.build.units import with_offsets, write_code
 from graphkiln.pipeline.build.variants import LastVariant
 from graphkiln.pipeline.build.weights import WeightTable
 from graphkiln.pipeline.codegen.ir.trace import Settings
-from graphkiln.pipeline.codegen.library import compiling
-from graphkiln.pipeline.codegen.targets import find_target
-from graphkiln.pipeline.codegen.toolchain import link
+from graphkiln.pipeline.engines.cpu.library import compiling
+from graphkiln.pipeline.engines.cpu.targets import find_target
+from graphkiln.pipeline.engines.cpu.toolchain import link
 from graphkiln.pipeline.graph.codec import load_program
 from graphkiln.pipeline.graph.model import Node
-from graphkiln.pipeline.options.model import Options
+from graphkiln.pipeline.request.options import Options
 from graphkiln.runtime.container import write_model
 from graphkiln.runtime.description import Description, FrameworkFunction
 from graphkiln.store import Entry, Key, Store

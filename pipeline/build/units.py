@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from graphkiln.pipeline.build.driver import Driver
 from graphkiln.pipeline.build.plan import Plan
-from graphkiln.pipeline.codegen.toolchain import UNOPTIMISED
+from graphkiln.pipeline.engines.cpu.toolchain import UNOPTIMISED
 
 _LOOPS_PER_UNIT = 24  # Starting clang costs about as much as compiling two loops.
 _BLANK = int.from_bytes(b"(offset)", "little")

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from graphkiln.pipeline.build.recipes import Recipe
 from graphkiln.pipeline.fingerprint import cache_key, remember
-from graphkiln.pipeline.options.model import Options
+from graphkiln.pipeline.request.options import Options
 from graphkiln.runtime.container import WEIGHTS_OFFSET
 from graphkiln.store import DamagedError, Entry, Key, Store
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from graphkiln.pipeline.codegen.ir import Invalid
-from graphkiln.pipeline.fusion.rule import Fuse, Refuse, Rule, is_op
+from graphkiln.pipeline.engines.rule import Fuse, Refuse, Rule, is_op
 from graphkiln.pipeline.graph import dims, edit
 from graphkiln.pipeline.graph.bugs import working_on
 from graphkiln.pipeline.graph.model import OWN_DOMAIN, Graph, Node, Value
-from graphkiln.pipeline.preprocess.inference import try_lowering
+from graphkiln.pipeline.inference.lowering import try_lowering
 from graphkiln.runtime.description import Fusion
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from itertools import count
 
-from graphkiln.pipeline.frameworks import open_framework
-from graphkiln.pipeline.fusion.chains import group_loop_chains
-from graphkiln.pipeline.fusion.clusters import cluster_framework_nodes
+from graphkiln.pipeline.engines.cpu.loop_chains import group_loop_chains
+from graphkiln.pipeline.engines.cpu.rules import RULES
+from graphkiln.pipeline.engines.framework.clusters import cluster_framework_nodes
+from graphkiln.pipeline.engines.framework.fallback import open_framework
 from graphkiln.pipeline.fusion.driver import apply_rules
-from graphkiln.pipeline.fusion.rules import RULES
 from graphkiln.pipeline.graph.codec import load_program, save_program
 from graphkiln.pipeline.graph.model import Graph
-from graphkiln.pipeline.options.model import Options
+from graphkiln.pipeline.request.options import Options
 from graphkiln.store import Entry, Key, Store
 
 

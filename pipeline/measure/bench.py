@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from graphkiln.pipeline import locations
-from graphkiln.pipeline.frameworks.onnxruntime import DATA_FOLDER, point_at_files, restated
-from graphkiln.pipeline.frontends import onnx_file, read_signature
-from graphkiln.pipeline.frontends.tensorflow.interface import read_model
-from graphkiln.pipeline.frontends.tensorflow.original import Original
+from graphkiln.pipeline.formats import read_signature
+from graphkiln.pipeline.formats.onnx import files as onnx_file
+from graphkiln.pipeline.formats.onnx.fallback import DATA_FOLDER, point_at_files, restated
+from graphkiln.pipeline.formats.reference import ReferenceFailure
+from graphkiln.pipeline.formats.sources import Source
+from graphkiln.pipeline.formats.tensorflow.interface import read_model
+from graphkiln.pipeline.formats.tensorflow.original import Original
 from graphkiln.pipeline.measure.contestants import (
     Contestant,
     OnnxRuntime,
@@ -21,14 +23,13 @@ from graphkiln.pipeline.measure.contestants import (
     measure_start,
 )
 from graphkiln.pipeline.measure.timing import Timing, race
-from graphkiln.pipeline.options.faults import suggest
-from graphkiln.pipeline.options.model import Options
-from graphkiln.pipeline.options.shapes import gear_sizes
-from graphkiln.pipeline.sources import Source
+from graphkiln.pipeline.readers import locations
+from graphkiln.pipeline.request.faults import suggest
+from graphkiln.pipeline.request.options import Options
+from graphkiln.pipeline.request.shapes import gear_sizes
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.boundary import Boundary
 from graphkiln.pipeline.verify.data import Arrays
-from graphkiln.pipeline.verify.reference import ReferenceFailure
 from graphkiln.runtime.description import Description, Gear
 from graphkiln.runtime.errors import InputError, RequestError
 from graphkiln.runtime.model import Model

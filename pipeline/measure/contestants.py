@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 from graphkiln.runtime.errors import GraphKilnError, RequestError
 
 if TYPE_CHECKING:
-    from graphkiln.pipeline.frontends.tensorflow.original import Original
+    from graphkiln.pipeline.formats.tensorflow.original import Original
 
 Feeds = Mapping[str, Any]
 Run = Callable[[Feeds], object]
@@ -88,7 +88,7 @@ class TensorFlow:
     threads: int
 
     def load(self) -> Run:
-        from graphkiln.pipeline.frontends.tensorflow.original import Loaded
+        from graphkiln.pipeline.formats.tensorflow.original import Loaded
 
         try:
             loaded = Loaded(self.original, self.threads, optimise=True)

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Scalar, Tensor, Unsupported
+from graphkiln.pipeline.engines.cpu.kernels.attention.call import attend
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64
-from graphkiln.pipeline.ops.attention_kernel import attend
 from graphkiln.pipeline.ops.indexing import gather
 from graphkiln.pipeline.ops.matmul import matmul
 from graphkiln.pipeline.ops.operands import with_shape

@@ -13,8 +13,8 @@ from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import BY_CODE, FLOAT32, INT64, DType
 from graphkiln.pipeline.graph.model import OWN_DOMAIN
 from graphkiln.pipeline.ops.registry import lowering
-from graphkiln.pipeline.options import image_settings as at
-from graphkiln.pipeline.options.images import FORMATS
+from graphkiln.pipeline.request import image_settings as at
+from graphkiln.pipeline.request.images import FORMATS
 
 _RGB, _XRGB, _YUV420, _GREY = range(len(FORMATS))
 _LARGEST_SIDE = 1 << 15

@@ -2,11 +2,11 @@
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Field, Index, Operand, Scalar, Tensor
-from graphkiln.pipeline.codegen.packing.gemm import STORAGES
+from graphkiln.pipeline.engines.cpu.kernels.gemm.call import Part, integer_linear, linear
+from graphkiln.pipeline.engines.cpu.kernels.gemm.packing import STORAGES
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Shape
 from graphkiln.pipeline.graph.dtypes import FLOAT32, INT8, INT32, UINT8
-from graphkiln.pipeline.ops.linear import Part, integer_linear, linear
 from graphkiln.pipeline.ops.quantisation import to_codes
 from graphkiln.pipeline.ops.registry import lowering
 

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import Literal, get_args, get_origin
 
-from graphkiln.pipeline.options.ge.catalogue import KEYS
-from graphkiln.pipeline.options.ge.translate import MEANINGS
-from graphkiln.pipeline.options.model import Options
+from graphkiln.atc.keys.catalogue import KEYS
+from graphkiln.atc.keys.translate import MEANINGS
+from graphkiln.pipeline.request.options import Options
 
 
 @dataclass(frozen=True)

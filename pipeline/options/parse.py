@@ -10,12 +10,12 @@ from typing import Any, get_origin
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from graphkiln.pipeline import locations
-from graphkiln.pipeline.codegen.targets import TARGETS, find_target
-from graphkiln.pipeline.options.faults import Fault, problem_of, refuse, suggest
-from graphkiln.pipeline.options.ge.catalogue import KEYS
-from graphkiln.pipeline.options.model import Options
-from graphkiln.pipeline.options.values import overlay, read_pairs
+from graphkiln.atc.keys.catalogue import KEYS
+from graphkiln.pipeline.engines.cpu.targets import TARGETS, find_target
+from graphkiln.pipeline.readers import locations
+from graphkiln.pipeline.request.faults import Fault, problem_of, refuse, suggest
+from graphkiln.pipeline.request.options import Options
+from graphkiln.pipeline.request.values import overlay, read_pairs
 from graphkiln.runtime.errors import RequestError
 
 _FIELDS = Options.model_fields
@@ -131,7 +131,7 @@ class _Reading:
             self.faults += map(_no_such_option, self._unknown)
         if scopes or self._ge_keys:
             # Imported here because its schemas take longer to build than most requests to check.
-            from graphkiln.pipeline.options.ge.translate import translate
+            from graphkiln.atc.keys.translate import translate
 
             translation = translate(scopes, self._ge_keys, self._folder, warn)
             self.faults += translation.faults

@@ -4,15 +4,15 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from pkgutil import resolve_name
 
-from graphkiln.pipeline.frontends import read_signature
+from graphkiln.pipeline.formats import read_signature
+from graphkiln.pipeline.formats.sources import load_source
 from graphkiln.pipeline.graph.randomness import ALWAYS_RANDOM_OPS
 from graphkiln.pipeline.graph.signature import Signature
-from graphkiln.pipeline.options.boundary import boundary_faults
-from graphkiln.pipeline.options.faults import Fault, refuse, suggest
-from graphkiln.pipeline.options.model import Options
-from graphkiln.pipeline.options.names import find_tensor
-from graphkiln.pipeline.options.shapes import try_gears
-from graphkiln.pipeline.sources import load_source
+from graphkiln.pipeline.request.boundary import boundary_faults
+from graphkiln.pipeline.request.faults import Fault, refuse, suggest
+from graphkiln.pipeline.request.names import find_tensor
+from graphkiln.pipeline.request.options import Options
+from graphkiln.pipeline.request.shapes import try_gears
 from graphkiln.store import Entry, Key, Store
 
 
@@ -38,7 +38,7 @@ def find_faults(signature: Signature, options: Options) -> list[Fault]:
     for key in ("node_precisions", "activation_ranges", "dump_nodes"):
         faults += _unknown(key, getattr(options, key), nodes, "The model has no node")
     if options.fusions:
-        rules = ["all", *resolve_name("graphkiln.pipeline.fusion.rules:RULES")]
+        rules = ["all", *resolve_name("graphkiln.pipeline.engines.cpu.rules:RULES")]
         faults += _unknown("fusions", options.fusions, rules, "There is no fusion rule")
     if options.deterministic:  # Preprocessing judges a Dropout, once its mode is known.
         faults += random_faults(n for n, op in signature.ops.items() if op in ALWAYS_RANDOM_OPS)

@@ -3,15 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from graphkiln.pipeline.frameworks import Framework, open_framework
+from graphkiln.pipeline.engines.framework.fallback import Framework, open_framework
+from graphkiln.pipeline.engines.host.placement import lacks_host_kernel, move_to_host
+from graphkiln.pipeline.engines.table import Engine, engines_by_cost
 from graphkiln.pipeline.graph import edit
 from graphkiln.pipeline.graph.bugs import working_on
 from graphkiln.pipeline.graph.codec import load_program, save_program
 from graphkiln.pipeline.graph.model import GearGraph, Graph, Node
-from graphkiln.pipeline.options.model import Options
-from graphkiln.pipeline.placement.engines import Engine, engines_by_cost
-from graphkiln.pipeline.placement.host import lacks_host_kernel, move_to_host
-from graphkiln.pipeline.preprocess.sweep import sweep
+from graphkiln.pipeline.inference.sweep import sweep
+from graphkiln.pipeline.request.options import Options
 from graphkiln.runtime.description import Placement
 from graphkiln.runtime.errors import BuildError
 from graphkiln.store import Entry, Key, Store

@@ -7,8 +7,8 @@ import onnx
 from graphkiln.pipeline.graph.dims import Dim, Symbol
 from graphkiln.pipeline.graph.dtypes import BY_NAME, FLOAT32, UINT8, DType
 from graphkiln.pipeline.graph.model import OWN_DOMAIN, GearGraph, Graph, Node, Value
-from graphkiln.pipeline.options import image_settings
-from graphkiln.pipeline.options.images import Image, fit_image, settings_name
+from graphkiln.pipeline.request import image_settings
+from graphkiln.pipeline.request.images import Image, fit_image, settings_name
 from graphkiln.runtime.description import Size
 from graphkiln.runtime.errors import RequestError
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from graphkiln.pipeline.graph.model import OWN_DOMAIN, GearGraph, Graph, Node, Value
-from graphkiln.pipeline.options.model import Options
+from graphkiln.pipeline.request.options import Options
 from graphkiln.runtime.dumps import dump_name
 
 

@@ -8,7 +8,7 @@ from graphkiln.pipeline.graph import dims, limits
 from graphkiln.pipeline.graph.dims import Symbol
 from graphkiln.pipeline.graph.dtypes import BY_CODE
 from graphkiln.pipeline.graph.model import GearGraph, Graph
-from graphkiln.pipeline.options.shapes import GearShapes
+from graphkiln.pipeline.request.shapes import GearShapes
 from graphkiln.runtime.errors import RequestError
 
 

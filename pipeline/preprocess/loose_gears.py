@@ -11,8 +11,8 @@ from itertools import combinations
 
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.model import GearGraph
-from graphkiln.pipeline.options.model import Options
-from graphkiln.pipeline.options.shapes import GearShapes
+from graphkiln.pipeline.request.options import Options
+from graphkiln.pipeline.request.shapes import GearShapes
 from graphkiln.runtime.description import Size
 from graphkiln.runtime.signature import repeated_name, source_name
 

@@ -9,7 +9,6 @@ from graphkiln.pipeline.graph import edit
 from graphkiln.pipeline.graph.dtypes import FLOAT32
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.graph.weights import Weight
-from graphkiln.pipeline.options.model import Options
 from graphkiln.pipeline.preprocess.precision import (
     STORAGE,
     Use,
@@ -19,6 +18,7 @@ from graphkiln.pipeline.preprocess.precision import (
     plan_precisions,
     weight_uses,
 )
+from graphkiln.pipeline.request.options import Options
 from graphkiln.store import Store
 
 _OPSET = 13  # The first with bfloat16 and with scales along an axis.

@@ -8,7 +8,7 @@ import numpy as np
 from graphkiln.pipeline.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, Array
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.graph.weights import Weight
-from graphkiln.pipeline.options.model import Options
+from graphkiln.pipeline.request.options import Options
 
 STORAGE = {"fp16": FLOAT16, "bf16": BFLOAT16, "int8": INT8}
 _LEAST_ELEMENTS = 64

@@ -1,16 +1,13 @@
 """The preprocess stage, from a captured source to a typed and simplified graph for each gear."""
 
-from graphkiln.pipeline.frameworks import open_framework
-from graphkiln.pipeline.frontends import FRONTENDS, import_graph, read_signature
+from graphkiln.pipeline.engines.framework.fallback import open_framework
+from graphkiln.pipeline.formats import FRONTENDS, import_graph, read_signature
+from graphkiln.pipeline.formats.sources import load_source
 from graphkiln.pipeline.graph import edit
 from graphkiln.pipeline.graph.codec import save_program
 from graphkiln.pipeline.graph.model import GearGraph, Graph, Program
 from graphkiln.pipeline.graph.randomness import draws
-from graphkiln.pipeline.options.boundary import images_of, input_types_of, output_types_of
-from graphkiln.pipeline.options.faults import refuse, suggest
-from graphkiln.pipeline.options.model import Options
-from graphkiln.pipeline.options.names import chosen_outputs
-from graphkiln.pipeline.options.shapes import GearShapes, resolve_gears
+from graphkiln.pipeline.inference.sweep import sweep
 from graphkiln.pipeline.options.stage import random_faults
 from graphkiln.pipeline.preprocess.boundary import convert_inputs, convert_outputs
 from graphkiln.pipeline.preprocess.debugging import check_overflow, expose_dumps
@@ -18,8 +15,11 @@ from graphkiln.pipeline.preprocess.interface import apply_interface
 from graphkiln.pipeline.preprocess.kernel_inputs import mark_kernel_inputs
 from graphkiln.pipeline.preprocess.loose_gears import is_worth_keeping, loosen
 from graphkiln.pipeline.preprocess.narrowing import Narrower
-from graphkiln.pipeline.preprocess.sweep import sweep
-from graphkiln.pipeline.sources import load_source
+from graphkiln.pipeline.request.boundary import images_of, input_types_of, output_types_of
+from graphkiln.pipeline.request.faults import refuse, suggest
+from graphkiln.pipeline.request.names import chosen_outputs
+from graphkiln.pipeline.request.options import Options
+from graphkiln.pipeline.request.shapes import GearShapes, resolve_gears
 from graphkiln.store import Entry, Key, Store
 
 

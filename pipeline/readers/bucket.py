@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from graphkiln.pipeline import locations
+from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.readers.file import CHUNK_BYTES, RemoteFile
 from graphkiln.runtime.errors import ModelError
 from graphkiln.store.urls import Url

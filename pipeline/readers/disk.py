@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from graphkiln.pipeline import locations
+from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.readers.file import CHUNK_BYTES, File
 from graphkiln.runtime.atomic import mode_from
 

@@ -12,7 +12,7 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 
-from graphkiln.pipeline import locations
+from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.readers.file import CHUNK_BYTES, RemoteFile
 from graphkiln.pipeline.readers.retries import answer_of, patiently
 from graphkiln.runtime.atomic import replace_file

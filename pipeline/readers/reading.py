@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from graphkiln.pipeline import locations
+from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.readers.bucket import BucketFile
 from graphkiln.pipeline.readers.disk import DiskFile
 from graphkiln.pipeline.readers.file import File

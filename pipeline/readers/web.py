@@ -15,7 +15,7 @@ from urllib.error import HTTPError
 from urllib.parse import quote
 from urllib.request import BaseHandler, Request, build_opener
 
-from graphkiln.pipeline import locations
+from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.readers.file import CHUNK_BYTES, RemoteFile
 from graphkiln.pipeline.readers.retries import patiently
 from graphkiln.store.urls import Url

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from graphkiln.pipeline.formats.reference import Noise, Reference, ReferenceFailure
 from graphkiln.pipeline.verify.compare import TOLERANCES, Gauge, Tensors, is_float, tensors_of
 from graphkiln.pipeline.verify.data import Arrays
-from graphkiln.pipeline.verify.reference import Noise, Reference, ReferenceFailure
 
 # A model is shaken by this share of the tolerance: 1e-5 for fp32, which rounding can reach.
 _NOISE_SHARE = 1 / 20

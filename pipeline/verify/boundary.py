@@ -6,24 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.pipeline.frontends import read_signature
+from graphkiln.pipeline.formats import read_signature
+from graphkiln.pipeline.formats.reference import Noise, ReferenceFailure, open_reference
+from graphkiln.pipeline.formats.sources import Source
+from graphkiln.pipeline.formats.survey import Column, Survey
 from graphkiln.pipeline.graph.signature import Signature
-from graphkiln.pipeline.options.boundary import (
+from graphkiln.pipeline.request.boundary import (
     boundary_faults,
     images_of,
     input_types_of,
     output_types_of,
 )
-from graphkiln.pipeline.options.images import fit_image, settings_name
-from graphkiln.pipeline.options.model import Options
-from graphkiln.pipeline.options.shapes import try_gears
-from graphkiln.pipeline.sources import Source
+from graphkiln.pipeline.request.images import fit_image, settings_name
+from graphkiln.pipeline.request.options import Options
+from graphkiln.pipeline.request.shapes import try_gears
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.compare import coarsest
 from graphkiln.pipeline.verify.data import Arrays
 from graphkiln.pipeline.verify.images import make_dynamic_images, preprocess
-from graphkiln.pipeline.verify.reference import Noise, ReferenceFailure, open_reference
-from graphkiln.pipeline.verify.survey import Column, Survey
 from graphkiln.runtime.arrays import find_dtype
 from graphkiln.runtime.description import Gear
 from graphkiln.store import Store

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphkiln.pipeline.options import image_settings as at
-from graphkiln.pipeline.options.images import FORMATS, Geometry, Image
-from graphkiln.pipeline.verify.reference import ReferenceFailure
+from graphkiln.pipeline.formats.reference import ReferenceFailure
+from graphkiln.pipeline.request import image_settings as at
+from graphkiln.pipeline.request.images import FORMATS, Geometry, Image
 
 
 def preprocess(

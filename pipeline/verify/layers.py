@@ -4,15 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphkiln.pipeline import stages
-from graphkiln.pipeline.frontends import read_signature
+from graphkiln.pipeline.formats import read_signature
+from graphkiln.pipeline.formats.reference import ReferenceFailure
+from graphkiln.pipeline.formats.sources import Source, find_source, load_source
 from graphkiln.pipeline.graph.codec import load_program
-from graphkiln.pipeline.options.model import Options
-from graphkiln.pipeline.sources import Source, find_source, load_source
+from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.boundary import Counterpart
 from graphkiln.pipeline.verify.compare import TOLERANCES, Difference, difference
 from graphkiln.pipeline.verify.data import Arrays
-from graphkiln.pipeline.verify.reference import ReferenceFailure
 from graphkiln.pipeline.verify.samples import Samples
 from graphkiln.pipeline.verify.trial import Mismatch
 from graphkiln.runtime import load, read_description

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from graphkiln.pipeline.graph.signature import Declared, Signature
-from graphkiln.pipeline.options.boundary import images_of, input_types_of
-from graphkiln.pipeline.options.images import settings_name
-from graphkiln.pipeline.options.model import Options
+from graphkiln.pipeline.request.boundary import images_of, input_types_of
+from graphkiln.pipeline.request.images import settings_name
+from graphkiln.pipeline.request.options import Options
 from graphkiln.runtime.description import Gear, Port
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphkiln.pipeline.options.faults import suggest
+from graphkiln.pipeline.request.faults import suggest
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.data import Arrays
 from graphkiln.runtime.arrays import find_dtype

@@ -3,17 +3,17 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from graphkiln.pipeline.codegen.targets import find_target
-from graphkiln.pipeline.emulation.guest import CannotEmulate, find_emulator
-from graphkiln.pipeline.emulation.model import emulate
-from graphkiln.pipeline.frontends import read_signature
-from graphkiln.pipeline.options.model import Options
-from graphkiln.pipeline.sources import Source, load_source
+from graphkiln.pipeline.engines.cpu.targets import find_target
+from graphkiln.pipeline.formats import read_signature
+from graphkiln.pipeline.formats.reference import ReferenceFailure
+from graphkiln.pipeline.formats.sources import Source, load_source
+from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.verify.boundary import Counterpart
 from graphkiln.pipeline.verify.compare import TOLERANCES, coarsest
 from graphkiln.pipeline.verify.data import Arrays, decode_arrays
+from graphkiln.pipeline.verify.emulation.guest import CannotEmulate, find_emulator
+from graphkiln.pipeline.verify.emulation.model import emulate
 from graphkiln.pipeline.verify.ports import input_differences
-from graphkiln.pipeline.verify.reference import ReferenceFailure
 from graphkiln.pipeline.verify.samples import Samples
 from graphkiln.pipeline.verify.session import Session
 from graphkiln.pipeline.verify.trial import Judge, Nondeterministic, Runnable, Unsteady

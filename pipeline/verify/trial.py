@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from graphkiln.pipeline.formats.reference import OutsideDomain, Reference
 from graphkiln.pipeline.verify.appeal import Appeal, Check, comparable_tensors
 from graphkiln.pipeline.verify.compare import (
     TOLERANCES,
@@ -19,7 +20,6 @@ from graphkiln.pipeline.verify.compare import (
 from graphkiln.pipeline.verify.data import Arrays
 from graphkiln.pipeline.verify.inputs import describe_briefly
 from graphkiln.pipeline.verify.padding import Padding
-from graphkiln.pipeline.verify.reference import OutsideDomain, Reference
 from graphkiln.runtime.errors import GraphKilnError, VerificationError
 
 # With quantised activations, one rounding that falls the other way moves all that follows. On

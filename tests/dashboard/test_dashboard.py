@@ -11,9 +11,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.dashboard_rig import enlarge, start_dashboard
 from benchmarks.farm_rig import open_rig, warm_store
 from graphkiln.dashboard.app import create_app
+from graphkiln.farm.own_farms import ServerlessFarm
 from graphkiln.store import Store
-from graphkiln.tasks.jobs import Job, Spec, Summary
-from graphkiln.workers.own_farms import ServerlessFarm
+from graphkiln.tasks.records.jobs import Job, Spec, Summary
 from tests.commands import command
 
 HOSTILE = "<script>alert(1)</script>"

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from benchmarks.dashboard_rig import start_dashboard
 from benchmarks.farm_rig import open_rig, warm_store
-from graphkiln.tasks.ledger import batch_key
+from graphkiln.tasks.records.ledger import batch_key
 from tests.commands import command
 
 PATIENCE = 120_000

@@ -5,8 +5,8 @@ import pytest
 
 from benchmarks.farm_rig import write_model
 from graphkiln.pipeline import fingerprint, stages
+from graphkiln.pipeline.formats.sources import capture
 from graphkiln.pipeline.options.parse import resolve_options
-from graphkiln.pipeline.sources import capture
 from graphkiln.pipeline.verify.data import capture_data
 from graphkiln.store import open_store
 

@@ -19,7 +19,7 @@ import onnx
 import graphkiln
 from benchmarks.farm_rig import GRAPHKILN, open_rig, printing_options, until
 from graphkiln.store import Store
-from graphkiln.tasks.schedules import Schedules
+from graphkiln.tasks.schedules.changes import Schedules
 from tests.release.fixtures import (
     FOLDER,
     HOST,

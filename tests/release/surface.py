@@ -9,10 +9,11 @@ import numpy as np
 import graphkiln
 from graphkiln import cli, runtime
 from graphkiln.dashboard.app import create_app
-from graphkiln.pipeline.options.model import Options
-from graphkiln.tasks import manifest_schema, roster
-from graphkiln.workers.batch import Batch
-from graphkiln.workers.farm import open_farm
+from graphkiln.farm.batch import Batch
+from graphkiln.farm.client import open_farm
+from graphkiln.pipeline.request.options import Options
+from graphkiln.tasks.manifest import schema as manifest_schema
+from graphkiln.tasks.records import roster
 from tests.commands import command
 from tests.release.fixtures import write_manifest
 
@@ -72,7 +73,7 @@ def _settings():
 
 
 def _c_header():
-    header = (Path(graphkiln.__file__).parent / "pipeline/export/model.h").read_text()
+    header = (Path(graphkiln.__file__).parent / "tools/export/model.h").read_text()
     code = " ".join(re.sub(r"(?s)/\*.*?\*/", "", header).split())
     yield from (f"c {found}" for found in re.findall(r"typedef struct {.*?} \w+;", code))
     yield from (f"c {found}" for found in re.findall(r"(?:const \w+ \*|void )\w+\(.*?\);", code))

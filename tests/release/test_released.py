@@ -10,13 +10,13 @@ import pytest
 import graphkiln
 from benchmarks.farm_rig import GRAPHKILN, until
 from graphkiln.dashboard.app import create_app
-from graphkiln.pipeline.codegen.targets import find_target
+from graphkiln.farm.client import open_farm
+from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.runtime import load, read_description
 from graphkiln.runtime.cpu import missing_features
 from graphkiln.store import open_store
-from graphkiln.tasks.broker import FORMAT_KEY, PREFIX
-from graphkiln.tasks.schedules import Schedules
-from graphkiln.workers.farm import open_farm
+from graphkiln.tasks.records.broker import FORMAT_KEY, PREFIX
+from graphkiln.tasks.schedules.changes import Schedules
 from tests.commands import command
 from tests.release.fixtures import RELEASED, TARGET, VERSIONS, dump_redis, restore, write_manifest
 from tests.release.surface import describe_surface

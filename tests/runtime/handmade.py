@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from graphkiln.pipeline.codegen.library import link_model
-from graphkiln.pipeline.codegen.targets import find_target
+from graphkiln.pipeline.engines.cpu.library import link_model
+from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.runtime.atomic import replace_file
 from graphkiln.runtime.container import Container, write_model
 from graphkiln.runtime.description import (

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from graphkiln.pipeline import export
-from graphkiln.pipeline.codegen.targets import TARGETS
+from graphkiln.pipeline.engines.cpu.targets import TARGETS
 from graphkiln.runtime import cgroups
 from graphkiln.runtime.cpu import ARM_FEATURES, X86_FEATURES, cpu_features, usable_cores
+from graphkiln.tools import export
 from tests.runtime.handmade import adder, write
 
 LOAD = "import sys; from graphkiln.runtime import load; load(sys.argv[1])"

@@ -10,10 +10,10 @@ import onnx
 import pytest
 
 import graphkiln
-from graphkiln.pipeline.codegen.library import link_model
-from graphkiln.pipeline.codegen.targets import TARGETS
-from graphkiln.pipeline.emulation.guest import CannotEmulate
-from graphkiln.pipeline.emulation.model import emulate
+from graphkiln.pipeline.engines.cpu.library import link_model
+from graphkiln.pipeline.engines.cpu.targets import TARGETS
+from graphkiln.pipeline.verify.emulation.guest import CannotEmulate
+from graphkiln.pipeline.verify.emulation.model import emulate
 from graphkiln.store import open_store
 from tests.commands import command
 from tests.runtime.handmade import HOST

@@ -15,8 +15,8 @@ from graphkiln.pipeline.readers import disk
 from graphkiln.runtime import read_description
 from graphkiln.store import Store, open_store
 from graphkiln.store.objects import object_name
-from graphkiln.tasks.jobs import STAGE_NAMES, Failure
-from graphkiln.tasks.manifest import expand_manifest
+from graphkiln.tasks.manifest.expansion import expand_manifest
+from graphkiln.tasks.records.jobs import STAGE_NAMES, Failure
 from graphkiln.tasks.steps import take_step
 from graphkiln.tasks.submission import prepare_jobs
 from tests.source_harness import version, write_version

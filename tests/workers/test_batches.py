@@ -23,7 +23,7 @@ from benchmarks.farm_rig import (
     write_model,
 )
 from graphkiln.store import open_store
-from graphkiln.tasks import roster
+from graphkiln.tasks.records import roster
 
 
 @pytest.fixture(scope="module")

@@ -16,8 +16,8 @@ from benchmarks.farm_rig import (
     until,
     warm_store,
 )
-from graphkiln.tasks import broker, roster
-from graphkiln.workers import farm
+from graphkiln.farm import client as farm
+from graphkiln.tasks.records import broker, roster
 
 
 @pytest.fixture

@@ -14,8 +14,9 @@ from benchmarks.channel_sync import factor_of, write_scaler
 from benchmarks.farm_rig import open_rig, warm_store
 from graphkiln.store import open_store
 from graphkiln.store.objects import object_name
-from graphkiln.tasks import gates, manifest_schema
-from graphkiln.tasks.folder_switch import switching
+from graphkiln.tasks.manifest import schema as manifest_schema
+from graphkiln.tasks.reports.folder_switch import switching
+from graphkiln.tasks.schedules import gates
 from tests.commands import command, files_here
 from tests.webhooks import receiving
 
@@ -221,7 +222,7 @@ def test_a_sync_that_waited_for_the_folder_brings_back_no_earlier_release(farm, 
         return switching(folder)
 
     run({"a": 1})
-    patch = mock.patch("graphkiln.tasks.delivery.switching", overtaken)
+    patch = mock.patch("graphkiln.tasks.reports.delivery.switching", overtaken)
     patch.start()
     assert served() == {"a": 2}
 

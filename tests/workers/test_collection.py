@@ -11,9 +11,9 @@ import pytest
 
 import graphkiln
 from benchmarks.farm_rig import until, write_model
+from graphkiln.farm.client import open_farm
 from graphkiln.store import open_store, pins, upkeep
-from graphkiln.tasks import retention
-from graphkiln.workers.farm import open_farm
+from graphkiln.tasks.records import retention
 from tests.support import parse
 
 EVERYTHING = "cache", "gc", "--max-size", "0", "--min-age", "0"

@@ -22,9 +22,9 @@ from benchmarks.farm_rig import (
     until,
     write_model,
 )
+from graphkiln.farm.client import open_farm
 from graphkiln.store import open_store
-from graphkiln.tasks.durability import sync_policy
-from graphkiln.workers.farm import open_farm
+from graphkiln.tasks.records.durability import sync_policy
 
 SETPRIV = shutil.which("setpriv")
 AS_ON_MACOS = """

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import graphkiln
-from graphkiln.pipeline.codegen.targets import TARGETS
+from graphkiln.pipeline.engines.cpu.targets import TARGETS
 from graphkiln.runtime.errors import ModelError
 from tests.commands import command
 from tests.support import assert_same, normal, parse, reference

@@ -7,8 +7,8 @@ import pytest
 
 from benchmarks.farm_rig import GRAPHKILN, until, write_model
 from graphkiln.dashboard.app import create_app
-from graphkiln.tasks.broker import PREFIX
-from graphkiln.workers.farm import open_farm
+from graphkiln.farm.client import open_farm
+from graphkiln.tasks.records.broker import PREFIX
 from tests.webhooks import receiving
 
 A_DAY_AHEAD = """

@@ -12,9 +12,9 @@ import redis
 
 from benchmarks.farm_rig import GRAPHKILN, free_port, open_rig, until, warm_store
 from graphkiln.dashboard.app import create_app
-from graphkiln.pipeline.sources import capture
+from graphkiln.farm.client import open_farm
+from graphkiln.pipeline.formats.sources import capture
 from graphkiln.store import open_store
-from graphkiln.workers.farm import open_farm
 from tests.servers import Bucket, Hub, Site
 from tests.source_harness import version
 from tests.support import normal, parse

@@ -4,12 +4,12 @@ from contextlib import closing
 from itertools import pairwise
 
 from benchmarks.farm_rig import write_model
+from graphkiln.pipeline.formats.sources import capture
 from graphkiln.pipeline.options.parse import resolve_options
-from graphkiln.pipeline.sources import capture
 from graphkiln.store import open_store
 from graphkiln.tasks import steps
-from graphkiln.tasks.jobs import Job, Spec, Summary
-from graphkiln.workers.file_records import Book
+from graphkiln.tasks.records.files import Book
+from graphkiln.tasks.records.jobs import Job, Spec, Summary
 from graphkiln.workers.serverless import _Loop
 
 

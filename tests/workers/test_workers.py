@@ -12,9 +12,9 @@ import graphkiln
 from benchmarks.farm_faults import fault_run
 from benchmarks.farm_rig import blocking_options, family, signal_family, until, warm_store
 from graphkiln.dashboard.app import create_app
-from graphkiln.pipeline.codegen.targets import TARGETS
-from graphkiln.tasks.broker import PREFIX
-from graphkiln.workers.farm import open_farm
+from graphkiln.farm.client import open_farm
+from graphkiln.pipeline.engines.cpu.targets import TARGETS
+from graphkiln.tasks.records.broker import PREFIX
 
 OLD_CPU = """
 from graphkiln.runtime import cpu

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from graphkiln.pipeline.codegen.targets import TARGETS
-from graphkiln.pipeline.options.faults import Fault, suggest
-from graphkiln.pipeline.options.ge.catalogue import KEYS
-from graphkiln.pipeline.options.ge.config import Config
-from graphkiln.pipeline.options.ge.settings import Refusal
+from graphkiln.atc.keys.catalogue import KEYS
+from graphkiln.atc.keys.config import Config
+from graphkiln.atc.keys.settings import Refusal
+from graphkiln.pipeline.engines.cpu.targets import TARGETS
 from graphkiln.pipeline.options.parse import LOCAL_OPTIONS, Resolved, resolve_options
+from graphkiln.pipeline.request.faults import Fault, suggest
 
 KEYS_BY_FLAG = {key.flag.removeprefix("--"): key.name for key in KEYS.values() if key.flag}
 

@@ -8,19 +8,19 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from graphkiln import api
+from graphkiln.atc import precheck
+from graphkiln.atc.keys.settings import Refusal
 from graphkiln.cli.atc.flags import Flags
 from graphkiln.cli.compile import build_with_progress, print_summary
 from graphkiln.cli.model_document import model_document
 from graphkiln.cli.model_tables import print_description
 from graphkiln.cli.output import out, print_note
 from graphkiln.files import check_destination, publish
-from graphkiln.pipeline import precheck
 from graphkiln.pipeline.delivery import fusion_result
-from graphkiln.pipeline.frontends import read_signature
-from graphkiln.pipeline.options.faults import Fault, options_error, refuse
-from graphkiln.pipeline.options.ge.settings import Refusal
+from graphkiln.pipeline.formats import read_signature
+from graphkiln.pipeline.formats.sources import load_source
 from graphkiln.pipeline.options.parse import Resolved
-from graphkiln.pipeline.sources import load_source
+from graphkiln.pipeline.request.faults import Fault, options_error, refuse
 from graphkiln.runtime import read_description
 from graphkiln.runtime.errors import GraphKilnError, ModelError
 from graphkiln.store import open_store
@@ -61,7 +61,7 @@ def _build(flags: Flags) -> None:
 
 
 def _single_ops(flags: Flags) -> None:
-    from graphkiln.pipeline.frontends.single_op.file import read_single_ops
+    from graphkiln.atc.single_op.file import read_single_ops
 
     flags.require("output")
     for flag in _NOT_WITH_SINGLEOP:
@@ -149,7 +149,7 @@ def _describe_source(location: str, resolved: Resolved, with_shapes: bool) -> di
     from google.protobuf.json_format import MessageToDict
     from onnx.shape_inference import infer_shapes
 
-    from graphkiln.pipeline.frontends.onnx_file import read_model
+    from graphkiln.pipeline.formats.onnx.files import read_model
 
     store = open_store()
     request, _ = api.capture_request(location, resolved, store)

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from graphkiln.pipeline.codegen.targets import TARGETS, Target
+from graphkiln.pipeline.engines.cpu.targets import TARGETS, Target
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Symbol
 from graphkiln.pipeline.graph.model import Check, Node
 from graphkiln.pipeline.graph.terms import walk
-from graphkiln.pipeline.options.model import Options
+from graphkiln.pipeline.request.options import Options
 
 _MAX_ELEMENTS = 2**44
 

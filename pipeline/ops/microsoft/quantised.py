@@ -4,9 +4,9 @@ from typing import Any
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor
+from graphkiln.pipeline.engines.cpu.kernels.gemm.call import Part, integer_linear
 from graphkiln.pipeline.graph.dtypes import FLOAT32, DType
 from graphkiln.pipeline.ops import activations, pooling
-from graphkiln.pipeline.ops.linear import Part, integer_linear
 from graphkiln.pipeline.ops.matmul import matmul_integer
 from graphkiln.pipeline.ops.microsoft import DOMAIN, transformer
 from graphkiln.pipeline.ops.operands import as_weight

@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 import graphkiln
-from graphkiln.pipeline.codegen import library
 from graphkiln.pipeline.codegen.ir.packed import Packing
+from graphkiln.pipeline.engines.cpu import library
 from graphkiln.store import open_store
 from tests.support import assert_same, normal, parse, random_feeds, reference
 

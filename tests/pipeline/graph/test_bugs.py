@@ -2,7 +2,7 @@
 
 import pytest
 
-from graphkiln.pipeline.frameworks import onnxruntime
+from graphkiln.pipeline.formats.onnx import fallback as onnxruntime
 from graphkiln.pipeline.graph.bugs import CompilerBug
 from graphkiln.pipeline.ops import shapes
 from graphkiln.runtime.errors import ModelError

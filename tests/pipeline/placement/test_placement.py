@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
+from graphkiln.pipeline.engines.host.placement import move_to_host
 from graphkiln.pipeline.graph import edit
 from graphkiln.pipeline.graph.dtypes import INT64
 from graphkiln.pipeline.graph.model import Graph, Node, Value
-from graphkiln.pipeline.placement.host import move_to_host
 from graphkiln.runtime.errors import BuildError
 from tests.support import build, check, normal, parse, random_feeds
 

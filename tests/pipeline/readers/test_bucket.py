@@ -4,7 +4,7 @@ import pytest
 
 from graphkiln.runtime.errors import ModelError
 from graphkiln.store import open_store, upkeep
-from graphkiln.tasks.manifest import expand_manifest
+from graphkiln.tasks.manifest.expansion import expand_manifest
 from graphkiln.tasks.submission import prepare_jobs
 from tests.source_harness import version, versions_captured
 from tests.support import parse

@@ -6,8 +6,8 @@ from itertools import count
 
 import pytest
 
+from graphkiln.pipeline.formats.sources import capture
 from graphkiln.pipeline.readers import disk
-from graphkiln.pipeline.sources import capture
 from graphkiln.runtime.errors import ModelError
 from graphkiln.store import Store, open_store
 from tests.source_harness import version, versions_captured, write_version

@@ -3,7 +3,7 @@ from huggingface_hub import constants
 
 from graphkiln.runtime.errors import ModelError
 from graphkiln.store import open_store
-from graphkiln.tasks.manifest import expand_manifest
+from graphkiln.tasks.manifest.expansion import expand_manifest
 from graphkiln.tasks.submission import prepare_jobs
 from tests.source_harness import version, versions_captured
 

@@ -8,8 +8,8 @@ import onnx
 import pytest
 
 import graphkiln
-from graphkiln.pipeline.verify.onnx_survey import survey_of
-from graphkiln.pipeline.verify.survey import Column
+from graphkiln.pipeline.formats.onnx.reference.survey import survey_of
+from graphkiln.pipeline.formats.survey import Column
 from tests.commands import command
 from tests.support import normal, parse
 

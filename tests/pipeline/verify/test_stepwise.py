@@ -5,8 +5,8 @@ import numpy as np
 import onnx
 import pytest
 
-from graphkiln.pipeline.verify.onnx_stepwise import Stepwise
-from graphkiln.pipeline.verify.reference import Noise, OutsideDomain
+from graphkiln.pipeline.formats.onnx.reference.stepwise import Stepwise
+from graphkiln.pipeline.formats.reference import Noise, OutsideDomain
 from tests.commands import command, save_model
 from tests.support import normal, parse, reference
 

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from graphkiln.pipeline.options.model import Options
-from graphkiln.pipeline.sources import capture, load_source
-from graphkiln.pipeline.verify.reference import Noise
-from graphkiln.pipeline.verify.tensorflow_reference import TensorFlowReference
+from graphkiln.pipeline.formats.reference import Noise
+from graphkiln.pipeline.formats.sources import capture, load_source
+from graphkiln.pipeline.formats.tensorflow.reference import TensorFlowReference
+from graphkiln.pipeline.request.options import Options
 from graphkiln.store import open_store
 from tests.support import normal
 from tests.tensorflow_harness import build, tf, v1

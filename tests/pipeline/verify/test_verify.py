@@ -6,13 +6,13 @@ import pytest
 from onnx import numpy_helper
 
 import graphkiln
-from graphkiln.pipeline.options.model import Options
-from graphkiln.pipeline.sources import capture, load_source
+from graphkiln.pipeline.formats.onnx.reference.survey import arithmetic_of, index_limits
+from graphkiln.pipeline.formats.reference import open_reference
+from graphkiln.pipeline.formats.sources import capture, load_source
+from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.compare import difference
 from graphkiln.pipeline.verify.data import capture_data, encode_arrays, read_data
-from graphkiln.pipeline.verify.onnx_survey import arithmetic_of, index_limits
-from graphkiln.pipeline.verify.reference import open_reference
 from graphkiln.pipeline.verify.trial import Judge, Nondeterministic, Unsteady
 from graphkiln.runtime.description import FreeDimension, Gear, Port
 from graphkiln.runtime.errors import RequestError, VerificationError

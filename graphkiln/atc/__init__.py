@@ -1,0 +1,1 @@
+"""GraphEngine's spellings: its option keys, its files and its reports."""

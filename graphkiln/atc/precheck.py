@@ -1,0 +1,64 @@
+"""ATC's pre-check: can each operator be compiled? The answer has check_result.json's layout."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from typing import Any
+
+from graphkiln.pipeline import stages
+from graphkiln.pipeline.formats import read_signature
+from graphkiln.pipeline.formats.sources import load_source
+from graphkiln.pipeline.readers import locations
+from graphkiln.pipeline.request.options import Options
+from graphkiln.runtime.errors import BuildError, GraphKilnError, ModelError
+from graphkiln.store import Store
+
+_UNSUPPORTED_TYPE, _BAD_PARAMETER = 1, 2
+
+
+def report(location: str, request: stages.Request, store: Store) -> dict[str, Any]:
+    """Run the stages up to placement, and lay a failure on the nodes that it names."""
+    options = Options.model_validate(request.options)
+    ops = read_signature(load_source(request.source, store), store, options).ops
+    key = request.source
+    try:
+        for stage in (stages.CHECK, stages.PREPROCESS, stages.PLACEMENT):
+            key = stages.run_stage(stage, key, request, store).key
+    except (ModelError, BuildError) as error:
+        return failed_report(location, error, ops)
+    return _layout(location, [_entry(name, op, []) for name, op in ops.items()], [])
+
+
+def failed_report(
+    location: str, error: GraphKilnError, ops: Mapping[str, str] | None = None
+) -> dict[str, Any]:
+    code = _UNSUPPORTED_TYPE if isinstance(error, BuildError) else _BAD_PARAMETER
+    causes = defaultdict(list)
+    for line in error.message.splitlines():  # Each is about the first node that it quotes.
+        if quoted := re.search("'([^']*)'", line):
+            causes[quoted[1]].append({"code": code, "message": line.strip()})
+    entries = [_entry(name, op, causes[name]) for name, op in (ops or {}).items()]
+    return _layout(location, entries, [{"code": code, "message": error.message}])
+
+
+def _entry(name: str, op: str, causes: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"name": name, "type": op, **_outcome(causes)}
+
+
+def _layout(
+    location: str, ops: list[dict[str, Any]], causes: list[dict[str, Any]]
+) -> dict[str, Any]:
+    failed = sum("cause" in op for op in ops)
+    return {
+        "name": PurePosixPath(locations.shown(location)).stem,
+        **_outcome(causes),
+        "total": len(ops),
+        "pass": len(ops) - failed,
+        "fail": failed,
+        "op": ops,
+    }
+
+
+def _outcome(causes: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"result": "failed", "cause": causes} if causes else {"result": "success"}

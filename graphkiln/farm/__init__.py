@@ -1,0 +1,1 @@
+"""The farm's client: submitting, following and fetching batches."""

@@ -1,0 +1,1 @@
+"""What can be done with a compiled model, apart from running it."""

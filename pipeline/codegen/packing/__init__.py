@@ -1,1 +1,0 @@
-"""Constant operands, laid out at compile time for the kernel library."""

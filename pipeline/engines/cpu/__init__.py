@@ -1,0 +1,1 @@
+"""The native engine: kernels and generated vector loops."""

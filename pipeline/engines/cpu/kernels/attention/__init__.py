@@ -1,0 +1,1 @@
+"""Two products and the masked softmax between them."""

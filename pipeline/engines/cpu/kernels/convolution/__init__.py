@@ -1,0 +1,1 @@
+"""Direct and depthwise convolutions, and chains of them."""

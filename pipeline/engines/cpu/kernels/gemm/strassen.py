@@ -1,0 +1,91 @@
+"""What kernels/strassen_guard.h needs to know of a matrix, and which may not take part at all."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphkiln.pipeline.engines.cpu.kernels.tiles.round_weights import has_round_column
+from graphkiln.pipeline.engines.cpu.targets import Target
+
+DEPTH_UNIT = 16
+WEIGHTS_PER_BOUND = 8  # KILN_WEIGHTS_PER_BOUND.
+_MOST_EXCESS = 128  # Of paired steps, over a typical result.
+_LEADING = 32  # Entries that, with its norm, tell a column from any other.
+_CHUNK = 128  # Columns, so that NumPy's passes over them stay in the cache.
+
+Floats = NDArray[np.float32]
+
+
+class Survey(NamedTuple):
+    norms: Floats  # A power of two near each column's norm, or 0.
+    least_weights: Floats  # As in `kiln_gemm_arguments`.
+
+    @classmethod
+    def plain(cls, depth: int, columns: int) -> "Survey":
+        return cls(np.ones(columns, np.float32), np.full(bounds(depth), -1, np.float32))
+
+    @property
+    def divisors(self) -> Floats:
+        return np.where(self.norms > 0, self.norms, np.float32(1))
+
+
+def bounds(depth: int) -> int:
+    """Return the length of `least_weights`."""
+    return depth // WEIGHTS_PER_BOUND + 1
+
+
+def survey(matrix: NDArray[Any], scales: Floats | None, target: Target) -> Survey:
+    """Measure a `[depth, columns]` matrix.
+
+    It keeps plain arithmetic if it is not finite, if its sums could be exact, or if two of its
+    columns are equal, which the method would round differently.
+    """
+    depth, columns = matrix.shape
+    plain = Survey.plain(depth, columns)
+    norms, squares = np.zeros((2, columns), np.float32)
+    means = np.ones(columns, np.float32)  # Of the magnitudes, over the norm.
+    least = np.full(bounds(depth) - 1, np.inf, np.float32)
+    peaks = np.zeros((columns, DEPTH_UNIT), np.float32)  # By the entry's place in its unit.
+    for start in range(0, columns, _CHUNK):
+        part = slice(start, start + _CHUNK)
+        sizes = np.abs(matrix[:, part].T.astype(np.float32, order="C"))
+        if target.may_pair_steps:
+            peaks[part] = sizes.reshape(len(sizes), -1, DEPTH_UNIT).max(axis=1)
+        sizes.sort()
+        if not (sizes[:, -1] < 2.0**100).all():
+            return plain
+        norms[part], squares[part] = _norms(sizes)
+        live = norms[part] > 0
+        steps = sizes[live, ::WEIGHTS_PER_BOUND] / norms[part][live, None]
+        means[part][live] = steps.mean(axis=1)
+        least = np.minimum(least, steps.cumsum(axis=1).min(axis=0, initial=np.inf))
+    found = Survey(norms, np.pad(least * np.float32(WEIGHTS_PER_BOUND), (1, 0)))
+    if not norms.any() or has_round_column(matrix, scales) or _has_equal_columns(matrix, squares):
+        return plain
+    return plain if _swamps_pairs(peaks.T / found.divisors, means, target.panel) else found
+
+
+def _norms(sizes: Floats) -> tuple[Floats, Floats]:
+    """Return a power of two near the norm of each sorted row, and the sum that it came from."""
+    # Squares neither overflow nor all vanish once the largest entry is near 1.
+    exponents = np.maximum(np.frexp(sizes[:, -1])[1], -120)
+    squares = np.square(sizes * np.ldexp(np.float32(1), -exponents)[:, None]).sum(axis=1)
+    roots = np.frexp(squares)[1] // 2
+    return np.ldexp((squares > 0).astype(np.float32), np.maximum(exponents + roots, -126)), squares
+
+
+def _has_equal_columns(matrix: NDArray[Any], squares: Floats) -> bool:
+    marks = np.column_stack([matrix[:_LEADING].T.astype(np.float32), squares])[squares > 0]
+    return len({mark.tobytes() for mark in marks + np.float32(0)}) < len(marks)  # -0 + 0 is 0.
+
+
+def _swamps_pairs(peaks: Floats, means: Floats, panel: int) -> bool:
+    """Tell whether paired steps could carry a product of two weights that dwarfs their sum.
+
+    Paired rows are half a unit apart, and Strassen's method mixes columns that are a panel apart.
+    """
+    padding = (0, -len(means) % (2 * panel))
+    halves = np.pad(peaks, ((0, 0), padding)).reshape(2, DEPTH_UNIT // 2, -1, 2, panel).max(axis=3)
+    least_means = np.pad(means, padding, constant_values=1).reshape(-1, 2, panel).min(axis=1)
+    return bool((halves[0] * halves[1] > _MOST_EXCESS * least_means).any())

@@ -1,0 +1,1 @@
+"""8-bit products with a constant matrix."""

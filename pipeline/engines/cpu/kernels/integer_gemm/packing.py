@@ -1,0 +1,149 @@
+"""The Python side of kernels/integer_gemm.h: its constant operand, and its codes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphkiln.pipeline.engines.cpu.targets import Target
+
+_WORD_LIMIT = 128  # 255 times this much still fits 16 bits.
+_MOST_CROWDED = 0.1  # Adding steps in twos saves a sixth, less the share of steps that it repeats.
+_MOST_REPEATED = 0.4  # Steps of words take so many more instructions than steps of bytes.
+_MOST_REPEATED_FOR_DOTS = 0.03  # Adding steps in twos helps only the few CPUs that lack VNNI.
+
+Integers = NDArray[Any]
+
+
+class Steps(IntEnum):
+    """Numbered like `kiln_integer_steps`."""
+
+    DOUBLE = 0
+    BYTE = 1
+    WORD = 2
+    FULL = 3
+
+
+@dataclass(frozen=True)
+class Codes:
+    """The Python side of `kiln_codes`: a result that is rounded to bytes."""
+
+    signed: int
+    zero_point: int
+    least: int  # Like `most`, before the zero point is added.
+    most: int
+
+    @classmethod
+    def of(cls, signed: bool, zero_point: int) -> "Codes":
+        least = -128 * signed - zero_point
+        return cls(int(signed), zero_point, least, least + 255)
+
+    def fields(self) -> dict[str, int]:
+        return {"wanted": 1, "least": self.least, "most": self.most, "zero_point": self.zero_point}
+
+
+@dataclass(frozen=True)
+class _Panel:
+    kind: Steps
+    weights: Integers  # [step, element, column], with the repeats last.
+    repeats: Integers
+
+
+def pack_integer_weights(
+    matrix: NDArray[Any], zero_points: NDArray[Any], scales: NDArray[Any] | None, target: Target
+) -> dict[str, NDArray[Any]]:
+    """Return the arrays that describe a `[depth, columns]` matrix of int8 or uint8.
+
+    There is one zero point and one scale for the whole matrix, or one for each column.
+    """
+    depth, columns = matrix.shape
+    centred = matrix.astype(np.int16) - zero_points.astype(np.int16).ravel()
+    centred = np.pad(centred, ((0, -depth % 8), (0, -columns % target.panel)))
+    strips = [centred[:, n : n + target.panel] for n in range(0, columns, target.panel)]
+    panels = (
+        [_for_dots(strip) for strip in strips] if target.may_dot_bytes else _for_saturation(strips)
+    )
+    fields = {
+        "weights": _joined([_interleaved(panel.weights) for panel in panels], np.int8),
+        "repeat_starts": np.cumsum([0, *(len(panel.repeats) for panel in panels)], dtype=np.int32),
+        "repeats": _joined([panel.repeats for panel in panels], np.int32),
+        "step_kinds": np.array([panel.kind for panel in panels], np.uint8),
+        "column_sums": centred.sum(axis=0, dtype=np.int32),
+    }
+    if scales is not None:
+        each = np.broadcast_to(scales.astype(np.float32).ravel(), columns)
+        fields["column_scales"] = np.pad(each, (0, -columns % target.panel))
+    return fields
+
+
+def _for_saturation(strips: Sequence[Integers]) -> list[_Panel]:
+    panels = [_in_bytes(strip) for strip in strips]
+    repeats, steps = sum(len(panel.repeats) for panel in panels), sum(map(len, strips)) / 4
+    return panels if repeats <= _MOST_REPEATED * steps else [_in_words(strip) for strip in strips]
+
+
+def _for_dots(strip: Integers) -> _Panel:
+    main = strip.reshape(-1, 4, strip.shape[1])
+    if len(_crowded_steps(main)) <= _MOST_REPEATED_FOR_DOTS * len(main):
+        return _in_bytes(strip)
+    parts, numbers = _split_steps(main, np.arange(len(main)), saturates=False)
+    return _Panel(Steps.FULL, parts, numbers[len(main) :])
+
+
+def _in_bytes(strip: Integers) -> _Panel:
+    main = strip.reshape(-1, 4, strip.shape[1]).copy()
+    crowded = _crowded_steps(main)
+    kind = Steps.DOUBLE if len(crowded) <= _MOST_CROWDED * len(main) else Steps.BYTE
+    moved = crowded if kind == Steps.DOUBLE else crowded[:0]
+    steps = np.concatenate([main, main[moved]])
+    steps[moved] = 0
+    numbers = np.concatenate([np.arange(len(main)), moved])
+    parts, numbers = _split_steps(steps, numbers, saturates=True)
+    return _Panel(kind, parts, numbers[len(main) :])
+
+
+def _in_words(strip: Integers) -> _Panel:
+    main = strip.reshape(-1, 2, strip.shape[1])
+    parts, numbers = _split_steps(main, np.arange(len(main)), saturates=False)
+    return _Panel(Steps.WORD, parts, numbers[len(main) :])
+
+
+def _crowded_steps(steps: Integers) -> Integers:
+    """Number the odd steps whose sums would not fit 16 bits beside those of the step before."""
+    words = steps.reshape(len(steps) // 2, 2, 2, 2, steps.shape[2])
+    sizes, sums = (
+        x[:, 0, :, 0] + x[:, 0, :, 1] + x[:, 1, :, 0] + x[:, 1, :, 1] for x in (abs(words), words)
+    )
+    # This is twice the greater of the positive weights' sum and the negative weights'.
+    return 2 * np.flatnonzero((sizes + abs(sums) > 2 * _WORD_LIMIT).any(axis=(1, 2))) + 1
+
+
+def _split_steps(
+    steps: Integers, numbers: Integers, *, saturates: bool
+) -> tuple[Integers, Integers]:
+    """Split steps into parts that fit int8 and cannot saturate, and number all the parts."""
+    parts, part_numbers = [], []
+    limit = _WORD_LIMIT // 2 if saturates else 127
+    while True:
+        part = steps.astype(np.int8)
+        large = (part != steps).any(axis=(1, 2))
+        if saturates:
+            large |= (abs(steps[:, 0::2] + steps[:, 1::2]) > _WORD_LIMIT).any(axis=(1, 2))
+        part[large] = steps[large].clip(-limit, limit)
+        parts.append(part)
+        part_numbers.append(numbers)
+        if not large.any():
+            return np.concatenate(parts), np.concatenate(part_numbers)
+        steps, numbers = steps[large] - part[large], numbers[large]
+
+
+def _interleaved(steps: Integers) -> Integers:
+    """Put each step's columns outside its elements, faster than NumPy's transposing copy."""
+    return np.stack([steps[:, n] for n in range(steps.shape[1])], axis=-1).ravel()
+
+
+def _joined(arrays: Sequence[Integers], dtype: type[np.generic]) -> Integers:
+    return np.concatenate([np.empty(0, dtype), *arrays], dtype=dtype)

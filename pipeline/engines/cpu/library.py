@@ -1,0 +1,112 @@
+"""Links a model's generated C with the kernel library, compiling each object only once."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+from graphkiln.pipeline.engines.cpu.targets import Target
+from graphkiln.pipeline.engines.cpu.toolchain import (
+    KERNEL_FILES,
+    compile_object,
+    compiler_identity,
+    link,
+)
+from graphkiln.pipeline.fingerprint import remember
+from graphkiln.runtime.cpu import usable_cores
+from graphkiln.store import Entry, Key, Store
+
+_INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
+_ALWAYS = ("builtins", "services")
+
+
+def link_model(
+    source: str | Sequence[str],
+    kernels: Collection[str],
+    target: Target,
+    store: Store,
+    *,
+    resident_as: str = "",
+) -> bytes:
+    """Return a shared library of a model's C, the services and the kernels that they need.
+
+    The kernel `x` is kernels/x.c. Including its header x.h is another way to ask for it.
+    A source in several parts is compiled in parallel.
+    """
+    units = [source] if isinstance(source, str) else source
+    with compiling(units, kernels, target, store) as objects:
+        return link(objects(), target, resident_as=resident_as)
+
+
+@contextmanager
+def compiling(
+    units: Sequence[str], kernels: Collection[str], target: Target, store: Store
+) -> Iterator[Callable[[], list[bytes]]]:
+    """Start clang on what the store lacks, and give a function that waits for the objects.
+
+    They are those of the units, in order, and then those of the kernels.
+    """
+    texts = [*units, *(_read(f"{name}.c") for name in _needed_kernels(units, {*kernels, *_ALWAYS}))]
+    keys = {text: _cache_key(text, target) for text in texts}
+    stored = {text: store.get(entry.key) for text in keys if (entry := store.lookup(keys[text]))}
+
+    def make(text: str) -> bytes:
+        code = compile_object(text, target)
+        remember(keys[text], Entry(store.put(code)), store)
+        return code
+
+    threads = ThreadPoolExecutor(usable_cores())
+    try:
+        longest_first = sorted(keys.keys() - stored.keys(), key=len, reverse=True)
+        jobs = {text: threads.submit(make, text) for text in longest_first}
+        yield lambda: [stored.get(text) or jobs[text].result() for text in texts]
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+def _needed_kernels(units: Iterable[str], named: Collection[str]) -> list[str]:
+    needed = set(named)
+    pending = [*units, *(_read(f"{name}.c") for name in named)]
+    while pending:
+        for header in _headers(pending.pop()):
+            name = Path(header).with_suffix("").as_posix()
+            if name not in needed and f"{name}.c" in KERNEL_FILES:
+                needed.add(name)
+                pending.append(_read(f"{name}.c"))
+    return sorted(needed)
+
+
+def _cache_key(unit: str, target: Target) -> Key:
+    headers = {name: _digest(name) for name in _headers(unit)}
+    text = json.dumps(["object", compiler_identity(target), unit, headers], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _headers(text: str) -> set[str]:
+    """Return the files that `text` includes, directly or not."""
+    found: set[str] = set()
+    pending = _INCLUDE.findall(text)
+    while pending:
+        if (name := pending.pop()) not in found:
+            found.add(name)
+            pending += _includes(name)
+    return found
+
+
+@cache
+def _includes(name: str) -> list[str]:
+    return _INCLUDE.findall(_read(name))
+
+
+@cache
+def _digest(name: str) -> str:
+    return hashlib.sha256(_read(name).encode()).hexdigest()
+
+
+@cache
+def _read(name: str) -> str:
+    return KERNEL_FILES[name].read_text(encoding="utf-8")

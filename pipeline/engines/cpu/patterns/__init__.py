@@ -1,0 +1,1 @@
+"""Parts of patterns that several fusion rules match."""

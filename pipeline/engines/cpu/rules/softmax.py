@@ -1,0 +1,36 @@
+"""Finds a LogSoftmax that an exporter has written out."""
+
+from graphkiln.pipeline.engines.rule import Fuse, Refuse, fusion, has_one_reader, producer
+from graphkiln.pipeline.graph.model import Node
+
+
+@fusion(root="Sub")
+def log_softmax(result: Node) -> Fuse | Refuse | None:
+    """Make (x - max) - log(sum(exp(x - max))) one LogSoftmax, which is accurate near 0.
+
+    Written out, the sum rounds to 1 for a confident prediction, and its logarithm to 0.
+    """
+    shift, log = producer(result.inputs[0], "Sub"), producer(result.inputs[1], "Log")
+    peak = shift and producer(shift.inputs[1], "ReduceMax")
+    total = log and producer(log.inputs[0], "ReduceSum")
+    exp = total and producer(total.inputs[0], "Exp")
+    if not (shift and log and peak and total and exp):
+        return None
+    if exp.inputs[0] is not shift.output or peak.inputs[0] is not shift.inputs[0]:
+        return None
+    axis = _kept_axis(peak)
+    if axis is None or axis != _kept_axis(total):
+        return Refuse("the maximum and the sum are not over one and the same axis, kept")
+    if not all(has_one_reader(node.output) for node in (exp, total, log)):
+        return Refuse("the exponentials or their sum are needed elsewhere")
+    return Fuse(
+        "LogSoftmax", [peak, shift, exp, total, log, result], peak.inputs[:1], {"axis": axis}
+    )
+
+
+def _kept_axis(reduction: Node) -> int | None:
+    given = reduction.optional_input(1)
+    axes = given.constant.array().flat if given and given.constant else ()
+    listed = [int(axis) for axis in reduction.attributes.get("axes", axes)]
+    one = len(listed) == 1 and reduction.attributes.get("keepdims", 1)
+    return listed[0] % reduction.input(0).rank if one else None

@@ -1,0 +1,1 @@
+"""The engine that hands nodes back to their source framework."""

@@ -1,0 +1,1 @@
+"""The engine for arithmetic on sizes."""

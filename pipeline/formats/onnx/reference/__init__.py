@@ -1,0 +1,1 @@
+"""ONNX Runtime as the reference that a built model is verified against."""

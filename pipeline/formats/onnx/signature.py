@@ -1,0 +1,84 @@
+"""An ONNX model's inputs and outputs as it declares them."""
+
+import onnx
+from onnx import TensorProto
+
+from graphkiln.pipeline.formats.onnx.files import all_nodes, node_name, numpy_dtype, read_model
+from graphkiln.pipeline.formats.sources import Source
+from graphkiln.pipeline.graph.signature import Declared, DeclaredShape, Signature
+from graphkiln.pipeline.request.options import Options
+from graphkiln.runtime.errors import RequestError
+from graphkiln.store import Store
+
+
+def read_signature(source: Source, store: Store, options: Options | None) -> Signature:
+    if options and options.signature:
+        raise RequestError("Only a SavedModel has signatures.", "Leave out the option signature.")
+    return signature_of(read_model(source, store))
+
+
+def signature_of(model: onnx.ModelProto) -> Signature:
+    graph = model.graph
+    constants = {tensor.name for tensor in graph.initializer}
+    constants |= {sparse.values.name for sparse in graph.sparse_initializer}
+    # Before IR version 4 every initializer had to be listed as an input.
+    inputs = [
+        value for value in graph.input if model.ir_version >= 4 or value.name not in constants
+    ]
+    nodes = [(node_name(node), tuple(node.output)) for node in graph.node]
+    results = {name for _, outputs in nodes for name in outputs if name}
+    return Signature(
+        inputs=tuple(_declared(value, optional=value.name in constants) for value in inputs),
+        outputs=tuple(_declared(value) for value in graph.output),
+        tensors=frozenset(results | constants | {value.name for value in inputs}),
+        nodes=frozenset(name for name, _ in nodes),
+        results=dict(nodes),
+        ops={node_name(node): node.op_type for node in all_nodes(model)},
+    )
+
+
+def type_name(kind: onnx.TypeProto) -> str:
+    """Name a type as `Port.dtype` does."""
+    if not kind.HasField("tensor_type"):
+        return _onnx_type_name(kind)
+    element = kind.tensor_type.elem_type
+    if element in (TensorProto.STRING, TensorProto.UNDEFINED):
+        return _element_name(element)
+    return numpy_dtype(element).name
+
+
+def _element_name(element: int) -> str:
+    if element != TensorProto.UNDEFINED:
+        numpy_dtype(element)
+    return str(TensorProto.DataType.Name(element)).lower()
+
+
+def _onnx_type_name(kind: onnx.TypeProto) -> str:
+    match kind.WhichOneof("value"):
+        case "tensor_type":
+            return f"tensor({_element_name(kind.tensor_type.elem_type)})"
+        case "sparse_tensor_type":
+            return f"sparse_tensor({_element_name(kind.sparse_tensor_type.elem_type)})"
+        case "sequence_type":
+            return f"seq({_onnx_type_name(kind.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_onnx_type_name(kind.optional_type.elem_type)})"
+        case "map_type":
+            key, value = kind.map_type.key_type, kind.map_type.value_type
+            return f"map({_element_name(key)},{_onnx_type_name(value)})"
+        case "opaque_type":  # TensorFlow's variant, for one.
+            return kind.opaque_type.name
+    return "undefined"
+
+
+def _declared(value: onnx.ValueInfoProto, optional: bool = False) -> Declared:
+    shape: DeclaredShape | None = None
+    if value.type.tensor_type.HasField("shape"):
+        shape = tuple(_dimension(dimension) for dimension in value.type.tensor_type.shape.dim)
+    return Declared(value.name, type_name(value.type), shape, optional)
+
+
+def _dimension(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dimension.HasField("dim_value"):
+        return dimension.dim_value if dimension.dim_value >= 0 else None
+    return None if dimension.dim_param in ("", "?") else dimension.dim_param

@@ -1,0 +1,359 @@
+"""Turns NodeDefs into nodes: calls inlined, constants and variables as values, no-ops gone.
+
+Only what the outputs need is imported, so the rest of a training graph is never looked at.
+"""
+
+from collections import ChainMap
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+
+from graphkiln.pipeline.formats.sources import Source
+from graphkiln.pipeline.formats.tensorflow import checks, dataflow, protos, structures
+from graphkiln.pipeline.formats.tensorflow.assets import read_asset
+from graphkiln.pipeline.formats.tensorflow.dataflow import Dataflow, in_order, node_of
+from graphkiln.pipeline.formats.tensorflow.files import assets, with_content
+from graphkiln.pipeline.formats.tensorflow.nodes import data, make_node, make_token, tokens
+from graphkiln.pipeline.formats.tensorflow.operators import Operator
+from graphkiln.pipeline.formats.tensorflow.protos import Message, attribute, type_attributes
+from graphkiln.pipeline.formats.tensorflow.scopes import Bound, Scope, Tokens, joined
+from graphkiln.pipeline.formats.tensorflow.tensors import AGAIN, declare, read_weight
+from graphkiln.pipeline.formats.tensorflow.translate import TRANSLATIONS
+from graphkiln.pipeline.formats.tensorflow.validation import check_form
+from graphkiln.pipeline.graph import edit, limits
+from graphkiln.pipeline.graph.bugs import working_on
+from graphkiln.pipeline.graph.dtypes import BY_NAME
+from graphkiln.pipeline.graph.model import Graph, Node, Value
+from graphkiln.pipeline.graph.weights import Weight
+from graphkiln.runtime.errors import ModelError
+from graphkiln.store import Store
+
+Literal = Weight | Message
+"""Numbers, or a Tensor message of any other type."""
+
+PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
+CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+
+# Each passes its inputs on, and differs from Identity only in training or while debugging.
+_PASSING = frozenset(
+    [
+        *("Identity", "RefIdentity", "IdentityN", "Snapshot", "DeepCopy", "GuaranteeConst", "NoOp"),
+        *("StopGradient", "PreventGradient", "PlaceholderWithDefault"),
+        *("DebugGradientIdentity", "DisableCopyOnRead", "ControlTrigger"),
+        *("Enter", "RefEnter", "NextIteration", "RefNextIteration", "LoopCond"),
+    ]
+)
+_VARIABLES = ("VarHandleOp", "Variable", "VariableV2")
+_VARIABLE_READERS = {
+    "ReadVariableOp": "Identity",
+    "ResourceGather": "GatherV2",
+    "ResourceGatherNd": "GatherNd",
+    "VariableShape": "Shape",
+}
+
+
+class State(Protocol):
+    """What a model holds once it has been loaded."""
+
+    def variable(self, name: str) -> Literal | Graph:
+        """Return a variable's content, or the nodes that compute it from constants."""
+
+    def prepare(self, resource: Node) -> None:
+        """Attach what fills a table, or any other resource, to the node that makes it."""
+
+
+class Importer:
+    def __init__(self, meta: Message, source: Source, store: Store, state: State) -> None:
+        graph = meta.graph_def
+        self.top = Scope(Dataflow(graph.node))
+        self.inputs: list[Value] = []
+        self.variables: dict[Value, str] = {}  # Handles, which no node may keep.
+        self.changes: set[Value] = set()  # The tokens of nodes that change state.
+        self.literals: dict[Value, Literal] = {}
+        self._functions = {f.signature.name: f for f in graph.library.function}
+        self._source, self._store, self._state = source, store, state
+        self._assets = assets(meta)
+        self._contents: dict[Value, str] = {}  # Of variables.
+        self._constant_contents: dict[str, Value] = {}
+        self._variable_types: dict[str, int] = {}
+        self._names = set[str]()
+
+    def walk(self, scope: Scope, edges: Iterable[str]) -> None:
+        """Import the nodes behind these edges."""
+        order = in_order(map(node_of, edges), lambda name: self._needs(scope, name), scope.bound)
+        for name in order:
+            node = _with_arguments(scope.flow.nodes[name], scope)
+            with working_on(f"{node.op} node {scope.prefix + name!r}"):
+                scope.bound[name] = self.import_node(scope, node)
+
+    def call(
+        self, outer: Scope, function: Message, name: str, given: Sequence[Value], after: Tokens = ()
+    ) -> Bound:
+        """Import a function's body into `outer`'s nodes."""
+        if function is None or function.name not in self._functions:
+            raise ModelError(f"Node {name!r} calls a function that the model lacks.", AGAIN)
+        body = self._functions[function.name]
+        formals = [argument.name for argument in body.signature.input_arg]
+        results = [body.ret.get(argument.name, "") for argument in body.signature.output_arg]
+        if len(formals) != len(given) or not all(results):
+            raise ModelError(f"Node {name!r} does not fit its function {function.name!r}.", AGAIN)
+        depth = limits.check_depth(outer.depth + 1)
+        bound = ChainMap({key: Bound([value]) for key, value in zip(formals, given, strict=True)})
+        scope = Scope(
+            Dataflow(body.node_def), outer.nodes, bound, f"{name}/", depth, function.attr, after
+        )
+        edges = [*results, *(f"^{node}" for node in sorted(body.control_ret.values()))]
+        self.walk(scope, edges)
+        return Bound(scope.values(edges), scope.after(edges))
+
+    def name(self, wanted: str) -> str:
+        name, number = wanted, 0
+        while name in self._names:
+            name = f"{wanted}~{(number := number + 1)}"
+        self._names.add(name)
+        limits.check_nodes(len(self._names))
+        return name
+
+    def literal(self, scope: Scope, name: str, literal: Literal) -> Value:
+        if isinstance(literal, Weight):
+            value = Value.holding(f"{name}:0", literal)
+        else:
+            attributes = {"dtype": {"type": literal.dtype}, "value": {"tensor": literal}}
+            definition = protos.NodeDef(op="Const", attr=attributes)
+            definition = with_content(definition, self._store.map(self._source.model))
+            kind = protos.TYPE_NAMES.get(literal.dtype, "unknown")
+            value = Value(f"{name}:0", declared=declare(kind))
+            scope.nodes.append(make_node(name, definition, [], [value]))
+            scope.nodes[-1].unsupported = f"it is a {kind} tensor"
+        self.literals[value] = literal
+        return value
+
+    def add(self, scope: Scope, node: Node, after: Tokens, changes: bool | None) -> Tokens:
+        """Append a node. One with state `changes` it or not, and takes its turn through tokens."""
+        if handle := next((value for value in node.reads if value in self.variables), None):
+            raise _changed_variable(node.label, self.variables[handle])
+        if changes and (flags := data(after)):  # A run that fails a check changes nothing after it.
+            wait = checks.flag_to_token(self.join(scope, flags), self.name(f"{node.name}/checked"))
+            scope.nodes.append(wait)
+            after = (*tokens(after), *tokens(wait.outputs))
+        scope.nodes.append(node)
+        if changes is None:
+            return after
+        # Reads need no order among themselves.
+        node.inputs += [token for token in tokens(after) if changes or token in self.changes]
+        node.outputs.append(token := make_token(node.name))
+        self.changes.update([token] if changes else [])
+        return joined([[t for t in after if t not in node.inputs or not changes], [token]])
+
+    def join(self, scope: Scope, flags: Sequence[Value]) -> Value:
+        return checks.join_flags(flags, scope.nodes, self.name)
+
+    def delay(self, scope: Scope, value: Value, flags: Sequence[Value]) -> Value:
+        """Return a value that is there once these checks have passed."""
+        if not flags:
+            return value
+        name = self.name(f"{node_of(flags[-1].name)}/wait")
+        scope.nodes.append(checks.delay(value, self.join(scope, flags), name))
+        return scope.nodes[-1].output
+
+    def _needs(self, scope: Scope, name: str) -> Iterable[str]:
+        node = scope.flow.find(name)
+        if node.op in dataflow.EXITS:
+            return scope.flow.loop(node).needs
+        if node.op in dataflow.MERGES and node.input[1:]:
+            return scope.flow.choice(node).needs
+        return map(node_of, checks.needed_edges(node))
+
+    def import_node(self, scope: Scope, node: Message) -> Bound:
+        if node.op in dataflow.EXITS:
+            return structures.raise_loop(self, scope, node)
+        if node.op in dataflow.MERGES and node.input[1:]:
+            return structures.raise_choice(self, scope, node)
+        name = self.name(scope.prefix + node.name)
+        if node.op in checks.CHECKS:
+            return self._check(scope, name, node)
+        inputs, after = scope.values(node.input), scope.after(node.input)
+        # What a reference holds depends on when it is read.
+        edges = (
+            edge for edge, value in zip(node.input, inputs, strict=False) if value.by_reference
+        )
+        timed = any(after != scope.after([edge]) for edge in edges)
+        if node.op in dataflow.SWITCHES:
+            return structures.switch(scope, node, inputs, after)
+        if node.op in (*_PASSING, *dataflow.MERGES) and not (timed and node.op == "Identity"):
+            return Bound(inputs, after)
+        if (origin := self._origin(scope, name, node)) is not None:
+            return Bound([origin], after)
+        if node.op in CALLS:
+            return self.call(scope, attribute(node, "f"), name, inputs, after)
+        if node.op in self._functions:
+            return self._call_by_name(scope, name, node, inputs, after)
+        if node.op in structures.FUNCTIONAL:
+            return structures.FUNCTIONAL[node.op](self, scope, name, node, inputs, after)
+        if inputs and inputs[0] in self.variables:
+            return self._use_variable(scope, name, node, inputs, after)
+        if timed:
+            return self._leftover(scope, name, node, inputs, after, reads_state=True)
+        return self._operator(scope, name, node, inputs, after)
+
+    def _check(self, scope: Scope, name: str, node: Message) -> Bound:
+        check = checks.make_check(scope, name, node)
+        after = self.add(scope, check, scope.after(checks.needed_edges(node)), None)
+        *outputs, flag = check.results
+        return Bound(outputs, (*after, flag))
+
+    def _call_by_name(
+        self, scope: Scope, name: str, node: Message, inputs: list[Value], after: Tokens
+    ) -> Bound:
+        """Import a node whose operator is a function. Its results keep their own names."""
+        called = protos.NodeDef(attr={"f": {"func": {"name": node.op, "attr": node.attr}}})
+        results = [argument.name for argument in self._functions[node.op].signature.output_arg]
+        bound = self.call(scope, attribute(called, "f"), name, inputs, after)
+        return replace(bound, arguments=results)
+
+    def _origin(self, scope: Scope, name: str, node: Message) -> Value | None:
+        """Return the value of a constant, an asset, an input or a variable."""
+        if not scope.prefix and node.name in self._assets:
+            asset = read_asset(self._assets[node.name], self._source, self._store)
+            return self.literal(scope, name, asset)
+        if node.op in ("Const", "HostConst"):
+            tensor = attribute(node, "value", protos.Tensor())
+            if not isinstance(tensor, protos.Tensor) or not tensor.dtype:
+                raise ModelError(f"The Const node {name!r} has no value.", AGAIN)
+            weight = read_weight(tensor, name, self._source.model, self._store)
+            return self.literal(scope, name, weight or tensor)
+        if node.op in PLACEHOLDERS:
+            self.inputs.append(Value(f"{name}:0"))
+            return self.inputs[-1]
+        if node.op == "VarHandleOp":
+            self.variables[handle := Value(f"{name}:0")] = node.name
+            self._variable_types[node.name] = attribute(node, "dtype", 0)
+            return handle
+        return self._content(scope, node.name) if node.op in _VARIABLES else None
+
+    def _content(self, scope: Scope, variable: str) -> Value:
+        if variable in self._constant_contents:
+            return self._constant_contents[variable]
+        content = self._state.variable(variable)
+        if isinstance(content, Graph):
+            copy = edit.clone(content)
+            for node in copy.all_nodes():
+                node.name = self.name(node.name)
+            scope.nodes.extend(copy.nodes)
+            (value,) = copy.outputs
+        else:
+            value = self.literal(scope, self.name(f"{variable}/value"), content)
+        self._contents[value] = variable
+        return self._constant_contents.setdefault(variable, value) if value.constant else value
+
+    def _use_variable(
+        self, scope: Scope, name: str, node: Message, inputs: list[Value], after: Tokens
+    ) -> Bound:
+        variable = self.variables[inputs[0]]
+        inputs = [self._content(scope, variable), *inputs[1:]]
+        if node.op == "VarIsInitializedOp":
+            return Bound([self.literal(scope, name, Weight.of(np.array(True)))], after)
+        if node.op not in _VARIABLE_READERS:
+            raise _changed_variable(f"{node.op} node {name!r}", variable)
+        if node.op == "ReadVariableOp":
+            return Bound(inputs, after)
+        kept = {k: node.attr[k] for k in ("Tindices", "batch_dims", "out_type") if k in node.attr}
+        plain = protos.NodeDef(op=_VARIABLE_READERS[node.op], attr=kept)
+        plain.attr["T" if plain.op == "Shape" else "Tparams"].type = self._variable_types[variable]
+        if plain.op == "GatherV2":
+            axis = np.array(attribute(node, "batch_dims", 0), np.int32)
+            inputs.append(Value.holding(f"{name}/axis", Weight.of(axis)))
+            plain.attr["Taxis"].type = protos.TYPE_CODES["int32"]
+        return self._operator(scope, name, plain, inputs, after)
+
+    def _operator(
+        self, scope: Scope, name: str, node: Message, inputs: list[Value], after: Tokens
+    ) -> Bound:
+        translation = TRANSLATIONS.get(node.op)
+        if translation is None or not type_attributes(node) <= BY_NAME.keys():
+            return self._leftover(scope, name, node, inputs, after)
+        arguments = translation.outputs(node)
+        outputs = [Value(f"{name}:{position}") for position in range(len(arguments))]
+        after = self.add(scope, make_node(name, node, inputs, outputs), after, None)
+        return Bound(outputs, after, arguments)
+
+    def _leftover(
+        self,
+        scope: Scope,
+        name: str,
+        definition: Message,
+        inputs: list[Value],
+        after: Tokens,
+        reads_state: bool = False,
+    ) -> Bound:
+        """Import a node that only TensorFlow can run."""
+        operator = Operator(definition, name)
+        outputs = [
+            Value(f"{name}:{n}", declared=declare(slot.kind), by_reference=slot.by_reference)
+            for n, slot in enumerate(operator.outputs)
+        ]
+        node = make_node(name, definition, inputs, outputs)
+        for value, slot in zip(inputs, operator.inputs, strict=False):
+            if slot.by_reference and value in self._contents:
+                raise _changed_variable(node.label, self._contents[value])
+            if slot.by_reference and value in self.literals:
+                raise ModelError(
+                    f"{node.label} changes its input {slot.argument!r}, but that is the constant "
+                    f"{value.name!r}.",
+                    hint="Freeze the graph for inference, with is_training off.",
+                )
+        other_types = sorted(type_attributes(definition) - BY_NAME.keys())
+        if node.op in TRANSLATIONS:
+            node.unsupported = f"it works on {(other_types or ['reference'])[0]} tensors"
+        else:
+            node.unsupported = f"the operator {node.op} has no translation"
+        if library := self._library_for(definition):
+            node.attributes["library"] = library
+        if not inputs and operator.has_attribute("shared_name"):
+            self._state.prepare(node)
+        has_state = operator.has_state or reads_state
+        after = self.add(scope, node, after, not operator.only_reads if has_state else None)
+        return Bound(outputs, after, [slot.argument for slot in operator.outputs])
+
+    def _library_for(self, node: Message) -> bytes:
+        """Return the functions that a node's attributes name, and those that they call."""
+        library, nodes, data = protos.Library(), [node], self._store.map(self._source.model)
+        for user in nodes:
+            named = (f.name for a in user.attr.values() for f in (a.func, *a.list.func))
+            known = {function.signature.name for function in library.function}
+            for name in sorted(({user.op, *named} & self._functions.keys()) - known):
+                library.function.append(function := self._functions[name])
+                del library.function[-1].node_def[:]
+                library.function[-1].node_def.extend(
+                    with_content(n, data) for n in function.node_def
+                )
+                nodes += function.node_def
+        serialised: bytes = library.SerializeToString(deterministic=True)
+        return serialised
+
+
+def _with_arguments(node: Message, scope: Scope) -> Message:
+    """Fill in the attributes that a function leaves to its caller."""
+    open_ones = (
+        {k: a.placeholder for k, a in node.attr.items() if a.placeholder}
+        if scope.attributes
+        else {}
+    )
+    if not open_ones:
+        return node
+    filled = protos.NodeDef.FromString(node.SerializeToString())
+    for key, argument in open_ones.items():
+        if argument in scope.attributes:
+            filled.attr[key].CopyFrom(scope.attributes[argument])
+    check_form(filled)
+    return filled
+
+
+def _changed_variable(label: str, variable: str) -> ModelError:
+    return ModelError(
+        f"{label} may change the variable {variable!r}, and a compiled model keeps no variables.",
+        hint="Export the model for inference (training=False), and pass any state that it needs "
+        "as inputs and outputs.",
+    )

@@ -1,0 +1,1 @@
+"""The sweep, which finds each value's type and shape, and folds constants."""

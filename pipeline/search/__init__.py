@@ -1,0 +1,1 @@
+"""The stage that calibrates a precision, and fits it to a tolerance."""

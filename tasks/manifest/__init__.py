@@ -1,0 +1,1 @@
+"""Manifests: what a batch is to build."""

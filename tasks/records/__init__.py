@@ -1,0 +1,1 @@
+"""The records of batches, jobs and workers."""

@@ -1,0 +1,167 @@
+"""Records of batches as files, for a machine that has no Redis."""
+
+import fcntl
+import json
+import shutil
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from graphkiln.runtime.errors import RequestError
+from graphkiln.store import Key
+from graphkiln.store.files import Folder
+from graphkiln.tasks.records.jobs import (
+    ADOPTED,
+    FORMAT_VERSION,
+    Event,
+    Failure,
+    Job,
+    State,
+    Summary,
+    check_format,
+    count_states,
+    from_fields,
+    job_from_fields,
+    no_such_batch,
+    retention_seconds,
+    to_fields,
+)
+
+
+@dataclass
+class Book:
+    """All that is recorded of one batch."""
+
+    summary: Summary
+    jobs: list[Job]
+    events: list[list[Event]]
+
+    @property
+    def unfinished(self) -> list[Job]:
+        return [job for job in self.jobs if job.state in ("queued", "running")]
+
+    def start_over(self, job: Job, note: str = "") -> None:
+        job.state, job.stage = "queued", 0
+        job.output = job.error = job.started = job.finished = self.summary.finished = None
+        self.events[job.index].append(Event(time.time(), "retried", note=note))
+
+    def finish(self, job: Job, state: State, failure: Failure | None = None) -> None:
+        job.state, job.error, job.finished = state, failure, time.time()
+        stage, note = (failure.stage, failure.message) if failure else ("", "")
+        self.events[job.index].append(Event(job.finished, state, stage, note=note))
+
+
+class FileRecords:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._folder = Folder(root)
+
+    def batches(self, limit: int) -> list[Summary]:
+        summaries = []
+        for path in self.root.glob("*/summary.json"):
+            with suppress(RequestError):
+                summaries.append(self.summary(path.parent.name))
+        return sorted(summaries, key=lambda summary: -summary.submitted)[:limit]
+
+    def summary(self, batch: str) -> Summary:
+        fields = self._read(batch, "summary")
+        check_format(fields["version"], f"The batch in {self.root / batch}")
+        return from_fields(Summary, fields)
+
+    def jobs(self, batch: str) -> list[Job]:
+        return [job_from_fields(fields) for fields in self._read(batch, "jobs")]
+
+    def job(self, batch: str, index: int) -> Job | None:
+        return next(map(job_from_fields, self._read(batch, "jobs")[index : index + 1]), None)
+
+    def highlights(self, batch: str) -> list[Job]:
+        return self.jobs(batch)
+
+    def events(self, batch: str, index: int) -> list[Event]:
+        return [from_fields(Event, fields) for fields in self._read(batch, "events")[index]]
+
+    def open_batch(self, summary: Summary, jobs: Sequence[Job]) -> None:
+        for old in self.batches(limit=1_000_000):
+            if old.finished and old.finished + retention_seconds() < time.time():
+                shutil.rmtree(self.root / old.id, ignore_errors=True)
+        self.save(Book(summary, list(jobs), [[] for _ in jobs]))
+
+    def cancel(self, batch: str) -> int:
+        self.summary(batch)
+        self._folder.write(f"{batch}/stop", b"")
+        with self.editing(batch) as book:
+            self._folder.delete(f"{batch}/stop")
+            unfinished = book.unfinished
+            for job in unfinished:
+                book.finish(job, "cancelled")
+        return len(unfinished)
+
+    def retry(self, batch: str) -> int:
+        with self.editing(batch) as book:
+            jobs = [j for j in book.jobs if j.state in ("failed", "cancelled") and j.identity]
+            for job in jobs:
+                job.attempts += 1
+                book.start_over(job)
+        return len(jobs)
+
+    def adopt(self, batch: str, compiler: str, identities: Mapping[int, Key]) -> int:
+        with self.editing(batch) as book:
+            book.summary.compiler = compiler
+            for index, identity in identities.items():
+                book.jobs[index].identity = identity
+            jobs = book.unfinished
+            for job in jobs:
+                book.start_over(job, ADOPTED)
+        return len(jobs)
+
+    def take_closed(self) -> list[str]:
+        marks = list(self.root.glob("*/closed"))
+        for mark in marks:
+            mark.unlink(missing_ok=True)
+        return [mark.parent.name for mark in marks]
+
+    def put_closed(self, batch: str) -> None:
+        self._folder.write(f"{batch}/closed", b"")
+
+    def seconds_kept(self, batch: str) -> float | None:
+        finished = self.summary(batch).finished
+        return finished and finished + retention_seconds() - time.time()
+
+    def should_stop(self, batch: str) -> bool:
+        """Say whether somebody is waiting to cancel the batch."""
+        return (self.root / batch / "stop").exists()
+
+    @contextmanager
+    def editing(self, batch: str) -> Iterator[Book]:
+        with (self.root / batch / "lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            events = [[from_fields(Event, e) for e in job] for job in self._read(batch, "events")]
+            book = Book(self.summary(batch), self.jobs(batch), events)
+            try:
+                yield book
+            finally:
+                self.save(book)
+
+    def save(self, book: Book) -> None:
+        summary = book.summary
+        summary.counts = count_states(book.jobs)
+        if summary.ended == summary.total and summary.finished is None:
+            summary.finished = time.time()
+            self.put_closed(summary.id)
+        parts = {
+            "events": [[to_fields(event) for event in events] for events in book.events],
+            "jobs": [to_fields(job) for job in book.jobs],
+            # Last: it is what makes a batch exist, or end.
+            "summary": {"version": FORMAT_VERSION, **to_fields(summary)},
+        }
+        for name, content in parts.items():
+            self._folder.write(f"{summary.id}/{name}.json", json.dumps(content).encode())
+
+    def _read(self, batch: str, part: str) -> Any:
+        if batch.replace("-", "").isalnum():
+            with suppress(ValueError):
+                return json.loads(self._folder.read(f"{batch}/{part}.json") or b"")
+        raise no_such_batch(batch)

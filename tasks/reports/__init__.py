@@ -1,0 +1,1 @@
+"""What comes out of a batch: its documents and its folder of models."""
