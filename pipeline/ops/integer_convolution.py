@@ -38,8 +38,8 @@ def convolve_integers(
     strides: Ints = (),
 ) -> Tensor:
     window = Window.of_filters(x, w, kernel_shape, strides, dilations, pads, auto_pad)
-    if _is_product(group, w, w_zero_point):
-        rows, part = _as_product(x, x_zero_point, w, w_zero_point, window)
+    if is_product(group, w, w_zero_point):
+        rows, part = as_product(x, x_zero_point, w, w_zero_point, window)
         return ir.move_axis(integer_linear(rows, [part], zero_point=x_zero_point), -1, 1)
     # Grouped filters are small, and never go through Winograd's inexact transforms.
     exact = group > 1 and dims.proves(EXACT_TERMS - dims.product(w.shape[1:]))
@@ -83,9 +83,9 @@ def qlinear_convolution(
     scales = as_weight(scales, x_scale, w_scale, y_scale) if scales.rank else scales
     bias = bias and with_shape(bias, filters, "bias")
     zero = ir.known(ir.reshape(y_zero_point, []))
-    if zero is not None and _is_product(group, w, w_zero_point, x_scale, w_scale, y_scale):
+    if zero is not None and is_product(group, w, w_zero_point, x_scale, w_scale, y_scale):
         window = Window.of_filters(x, w, kernel_shape, strides, dilations, pads, auto_pad)
-        rows, part = _as_product(x, x_zero_point, w, w_zero_point, window)
+        rows, part = as_product(x, x_zero_point, w, w_zero_point, window)
         part, codes = replace(part, scales=scales), Codes.of(y_zero_point.dtype is INT8, int(zero))
         y = integer_linear(rows, [part], zero_point=x_zero_point, offsets=bias, codes=codes)
     else:
@@ -107,51 +107,11 @@ def qlinear_convolution(
     return y if channels_last else ir.move_axis(y, -1, 1)
 
 
-@lowering("QuantizedConv", domain=OWN_DOMAIN)
-def quantized_convolution(
-    x: Tensor,
-    x_scale: Tensor,
-    x_zero_point: Tensor | None,
-    w: Tensor,
-    w_scale: Tensor,
-    w_zero_point: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    *,
-    epilogue: Sequence[float],
-    factor: float = 1.0,
-    codes: Sequence[int] = (),
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Tensor:
-    """Conv of dequantised operands. Its result goes through an epilogue, or times `factor`
-    is rounded to `codes`."""
-    if not _is_product(group, w, w_zero_point, w_scale):
-        raise ir.Unsupported("it has groups, or its filters are not constant")
-    window = Window.of_filters(x, w, kernel_shape, strides, dilations, pads, auto_pad)
-    rows, part = _as_product(x, x_zero_point, w, w_zero_point, window)
-    shape = (rows.shape[0], w.shape[0], *rows.shape[1:-1])
-    y = integer_linear(
-        rows,
-        [replace(part, scales=w_scale, bias=bias, alpha=factor, beta=factor)],
-        scale=x_scale,
-        zero_point=x_zero_point,
-        residual=residual and ir.move_axis(ir.broadcast_to(residual, shape), 1, -1),
-        epilogue=Epilogue.of(epilogue),
-        codes=Codes(*codes) if codes else None,
-    )
-    return ir.move_axis(y, -1, 1)
-
-
-def _is_product(group: int, w: Tensor, *parameters: Tensor | None) -> bool:
+def is_product(group: int, w: Tensor, *parameters: Tensor | None) -> bool:
     return group == 1 and w.size != 0 and all(ir.is_weight(x) for x in (w, *parameters) if x)
 
 
-def _as_product(
+def as_product(
     x: Tensor, x_zero_point: Tensor | None, w: Tensor, w_zero_point: Tensor | None, window: Window
 ) -> tuple[Tensor, Part]:
     """Return the windows as `[image, *pixel, depth]`, and the filters as a matrix."""

@@ -81,7 +81,7 @@ def find_lowering(domain: str, op: str, version: int) -> Lowering | None:
 def all_lowerings() -> dict[tuple[str, str], list[Lowering]]:
     for module in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}."):
         import_module(module.name)
-    import_module("graphkiln.pipeline.engines.cpu.kernels.gemm.call")
-    import_module("graphkiln.pipeline.engines.cpu.kernels.attention.call")
-    import_module("graphkiln.pipeline.engines.cpu.kernels.convolution.chain")
+    fused = import_module("graphkiln.pipeline.engines.cpu.fused")
+    for module in pkgutil.iter_modules(fused.__path__, f"{fused.__name__}."):
+        import_module(module.name)
     return _LOWERINGS

@@ -15,7 +15,7 @@ from graphkiln.pipeline.engines.cpu.kernels.convolution.call import (
 )
 from graphkiln.pipeline.graph.dtypes import FLOAT32
 from graphkiln.pipeline.graph.model import OWN_DOMAIN
-from graphkiln.pipeline.ops.convolution import fused_layer
+from graphkiln.pipeline.engines.cpu.fused.convolution import fused_layer
 from graphkiln.pipeline.ops.registry import lowering
 
 

@@ -1,0 +1,1 @@
+"""The operators that the CPU's fusion rules make."""
