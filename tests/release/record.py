@@ -29,7 +29,7 @@ from tests.release.fixtures import (
     restore,
     write_manifest,
 )
-from tests.release.surface import describe_surface
+from tests.release.surface import describe_surface, keep_documented
 from tests.support import parse
 
 LONG_AGO = 1_700_000_000
@@ -139,7 +139,8 @@ def main():
     (RELEASED / f"{version}.redis.jsonl").write_text(dump)
     pack(files, RELEASED / f"{version}.store.tar.xz")
     with TemporaryDirectory() as folder, chdir(folder), restore(version, Path(folder)) as rig:
-        lines = sorted(describe_surface(rig, RELEASED / f"{version}.kiln"))
+        surface = describe_surface(rig, RELEASED / f"{version}.kiln")
+    lines = keep_documented(surface, Path(__file__).parents[2])
     (RELEASED / f"{version}.surface.txt").write_text("".join(f"{line}\n" for line in lines))
 
 

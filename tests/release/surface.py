@@ -1,10 +1,11 @@
-"""The public surface, as one line for each promise: a name, an argument, a flag or a field."""
+"""The public surface, as one line for each promise: a name, an argument, a flag or a field.
+
+A release promises only what its manual shows. All else is free to move.
+"""
 
 import inspect
 import re
 from pathlib import Path
-
-import numpy as np
 
 import graphkiln
 from graphkiln import cli, runtime
@@ -13,17 +14,22 @@ from graphkiln.farm.batch import Batch
 from graphkiln.farm.client import open_farm
 from graphkiln.pipeline.request.options import Options
 from graphkiln.tasks.manifest import schema as manifest_schema
-from graphkiln.tasks.records import roster
 from tests.commands import command
 from tests.release.fixtures import write_manifest
 
-KEYED_BY_DATA = {"options", "shapes", "labels", "retries"}
+KEYED_BY_DATA = {"options"}
+# The JSON documents that the manual describes, and the page that names each one's fields.
+DOCUMENTS = {
+    "status": "batches.md",
+    "/api/batches/<batch>": "batches.md",
+    "wait": "getting-started.md",
+    "compile": "deployment.md",
+    "inspect": "file-format.md",
+}
 
 
 def describe_surface(rig, model):
     """`rig` is a restored release, in the current folder, and `model` that release's file."""
-    worker = roster.Worker("w@host", 1, "0", "0" * 64, "store", ["check"], [], 1, 1, 0)
-    roster.announce(rig.ledger, worker)
     return {
         *_python(model),
         *_flags("graphkiln", cli._application("")),
@@ -32,6 +38,33 @@ def describe_surface(rig, model):
         *_web(rig.batches),
         *_documents(rig.batches, model),
     }
+
+
+def keep_documented(lines, checkout):
+    """The lines of a surface whose names the checkout's manual sets as code."""
+    pages = [checkout / "README.md", *(checkout / "docs").glob("*.md")]
+    shown = {page.name: _code_words(page) for page in pages if page.name != "architecture.md"}
+    anywhere = set().union(*shown.values())
+
+    def is_shown(line):
+        match line.split(" = ")[0].split():
+            case ["json", document, path]:
+                names = set(re.findall(r"\w+", path))
+                return names <= shown[DOCUMENTS[document]]
+            case ["python", name, *_]:  # A function's arguments go with it.
+                return name.split("(")[0].split(".")[-1] in anywhere
+            case ["command" | "option", *_, name]:
+                return name in anywhere
+            case ["route", rule]:
+                return not rule.startswith("/static/")
+        return True  # The manifest's schema, the metrics and the C header are shown whole.
+
+    return sorted(filter(is_shown, lines))
+
+
+def _code_words(page):
+    code = re.findall(r"(?s)```.*?```|`[^`]*`", page.read_text())
+    return set(re.findall(r"[\w-]+", " ".join(code)))
 
 
 def _python(model):
@@ -58,7 +91,7 @@ def _flags(path, group):
     yield f"command {path}"
     for parameter in group.params:
         default = "" if parameter.default is None else f" = {parameter.default}"
-        if not parameter.hidden:
+        if parameter.param_type_name == "option" and not parameter.hidden:
             yield from (f"command {path} {flag}{default}" for flag in parameter.opts)
             yield from (f"command {path} {flag}" for flag in parameter.secondary_opts)
     for name, inner in getattr(group, "commands", {}).items():
@@ -83,47 +116,24 @@ def _web(batches):
     with open_farm() as farm:
         app = create_app(farm, None)
         client = app.test_client()
-        places = {"<batch>": batches["mixed"], "<int:index>": "2", "<name>": "nightly"}
-        for rule in map(str, app.url_map.iter_rules()):
-            yield f"route {rule}"
-            if rule.startswith("/api/"):
-                path = re.sub("<.*?>", lambda found: places[found[0]], rule)
-                yield from _fields(f"json {rule} ", client.get(path).json)
+        yield from (f"route {rule}" for rule in app.url_map.iter_rules())
+        status = client.get(f"/api/batches/{batches['mixed']}").json
+        yield from _fields("json /api/batches/<batch> ", status)
         for name, label in re.findall(r"(?m)^(\w+)(?:{(\w+)=)?", client.get("/metrics").text):
             yield f"metric {name} {label}".strip()
 
 
 def _documents(batches, model):
-    manifest, mixed = write_manifest(Path(), "surface", 1, "absent.onnx"), batches["mixed"]
-    source = "times1.onnx"
+    write_manifest(Path(), "surface", 1)  # And with it times1.onnx.
     requests = {
-        "compile": [source, "-o", "m.kiln"],
+        "compile": ["times1.onnx", "-o", "m.kiln"],
         "inspect": [model],
-        "verify": ["m.kiln", "--against", source, "--per-layer"],
-        "bench": ["m.kiln", "--seconds", "0", "--profile"],
-        "run": ["m.kiln", "--data", _write_inputs()],
-        "export": ["m.kiln", "-o", "exported"],
-        "plan": [manifest],
-        "status": [mixed],
+        "status": [batches["mixed"]],
         "wait": ["absent"],  # For the form of an error.
-        "logs": [mixed],
-        "diff": [mixed, mixed],
-        "schedule history": ["nightly"],
-        "schedule rollback": ["nightly"],
-        "schedule run": ["nightly"],
-        "cache gc": ["--max-size", "1GB"],
-        **{name: [] for name in ("options", "batches", "workers", "doctor", "schedule list")},
-        **{name: [] for name in ("cache stats", "cache verify")},
-        "schedule remove": ["nightly"],
     }
     for name, arguments in requests.items():
-        document = command(*name.split(), *arguments, "--json", status=None).json
+        document = command(name, *arguments, "--json", status=None).json
         yield from _fields(f"json {name} ", document)
-
-
-def _write_inputs():
-    np.savez("inputs.npz", x=np.ones((1, 4), np.float32))
-    return "inputs.npz"
 
 
 def _fields(path, value):
