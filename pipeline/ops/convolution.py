@@ -1,9 +1,6 @@
 """Convolution and its transpose. float32 calls the kernel library; other types run as loops."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import wraps
-from typing import Any
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor
@@ -13,9 +10,6 @@ from graphkiln.pipeline.engines.cpu.kernels.convolution.phases import Transposed
 from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Epilogue
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
-from graphkiln.pipeline.graph.dtypes import FLOAT32
-from graphkiln.pipeline.graph.model import OWN_DOMAIN
-from graphkiln.pipeline.ops.operands import as_weight
 from graphkiln.pipeline.ops.registry import lowering
 from graphkiln.pipeline.ops.windows import Axis, Ints, Window, per_axis
 

@@ -3,18 +3,15 @@
 With constant filters and no groups, each window's bytes become a row of an integer product.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Scalar, Tensor
 from graphkiln.pipeline.engines.cpu.kernels.gemm.call import Part, integer_linear
 from graphkiln.pipeline.engines.cpu.kernels.integer_gemm.packing import Codes
-from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Epilogue
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import FLOAT32, INT8, INT32
-from graphkiln.pipeline.graph.model import OWN_DOMAIN
 from graphkiln.pipeline.ops.convolution import convolve
 from graphkiln.pipeline.ops.matmul import EXACT_TERMS
 from graphkiln.pipeline.ops.operands import as_weight, with_shape

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 
 from graphkiln.pipeline.codegen import ir
-from graphkiln.pipeline.codegen.ir import Field, Operand, Tensor
+from graphkiln.pipeline.codegen.ir import Tensor
+from graphkiln.pipeline.engines.cpu.kernels.attention.call import attend
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
-from graphkiln.pipeline.graph.dtypes import FLOAT32
 from graphkiln.pipeline.graph.model import OWN_DOMAIN
 from graphkiln.pipeline.ops.registry import lowering
-from graphkiln.pipeline.engines.cpu.kernels.attention.call import attend
 
 
 @lowering("TiledAttention", domain=OWN_DOMAIN)

@@ -6,19 +6,17 @@ from functools import wraps
 from typing import Any
 
 from graphkiln.pipeline.codegen import ir
-from graphkiln.pipeline.codegen.ir import Invalid, Tensor
+from graphkiln.pipeline.codegen.ir import Tensor
 from graphkiln.pipeline.engines.cpu.kernels.convolution.call import Convolution
 from graphkiln.pipeline.engines.cpu.kernels.convolution.filters import Filters
 from graphkiln.pipeline.engines.cpu.kernels.convolution.phases import TransposedConvolution
 from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Epilogue
-from graphkiln.pipeline.graph import dims
-from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import FLOAT32
 from graphkiln.pipeline.graph.model import OWN_DOMAIN
+from graphkiln.pipeline.ops.convolution import checked_filters, transposed_axes
 from graphkiln.pipeline.ops.operands import as_weight
 from graphkiln.pipeline.ops.registry import lowering
-from graphkiln.pipeline.ops.windows import Axis, Ints, Window, per_axis
-from graphkiln.pipeline.ops.convolution import checked_filters, transposed_axes
+from graphkiln.pipeline.ops.windows import Ints, Window
 
 
 def fused_layer(

@@ -6,6 +6,7 @@ from typing import Any
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Tensor
+from graphkiln.pipeline.engines.cpu.fused.convolution import fused_layer
 from graphkiln.pipeline.engines.cpu.kernels.convolution.call import (
     Arguments,
     Convolution,
@@ -15,7 +16,6 @@ from graphkiln.pipeline.engines.cpu.kernels.convolution.call import (
 )
 from graphkiln.pipeline.graph.dtypes import FLOAT32
 from graphkiln.pipeline.graph.model import OWN_DOMAIN
-from graphkiln.pipeline.engines.cpu.fused.convolution import fused_layer
 from graphkiln.pipeline.ops.registry import lowering
 
 

@@ -1,25 +1,24 @@
 """Products with constant matrices, and look-ups in their packed weights."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from graphkiln.pipeline.codegen import ir
-from graphkiln.pipeline.codegen.ir import CName, Field, Operand, Scalar, Tensor
-from graphkiln.pipeline.engines.cpu.kernels.gemm import strassen
-from graphkiln.pipeline.engines.cpu.kernels.gemm.packing import STORAGES, may_be_fast, pack_weights
-from graphkiln.pipeline.engines.cpu.kernels.integer_gemm.packing import Codes, pack_integer_weights
-from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Activation, Epilogue
-from graphkiln.pipeline.engines.cpu.targets import Target
+from graphkiln.pipeline.codegen.ir import Scalar, Tensor
+from graphkiln.pipeline.engines.cpu.kernels.gemm.call import (
+    Part,
+    float_weights,
+    integer_linear,
+    linear,
+)
+from graphkiln.pipeline.engines.cpu.kernels.integer_gemm.packing import Codes
+from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Epilogue
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Shape
-from graphkiln.pipeline.graph.dtypes import BY_CODE, FLOAT32, INT8, INT32, UINT8, Array, DType
+from graphkiln.pipeline.graph.dtypes import BY_CODE, FLOAT32
 from graphkiln.pipeline.graph.model import OWN_DOMAIN
 from graphkiln.pipeline.ops.indexing import checked_indices
 from graphkiln.pipeline.ops.registry import lowering
-from graphkiln.pipeline.engines.cpu.kernels.gemm.call import Part, float_weights, integer_linear, linear
 
 
 @lowering("Linear", domain=OWN_DOMAIN, widen=False)

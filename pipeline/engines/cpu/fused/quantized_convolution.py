@@ -4,21 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from graphkiln.pipeline.codegen import ir
-from graphkiln.pipeline.codegen.ir import Scalar, Tensor
-from graphkiln.pipeline.engines.cpu.kernels.gemm.call import Part, integer_linear
+from graphkiln.pipeline.codegen.ir import Tensor
+from graphkiln.pipeline.engines.cpu.kernels.gemm.call import integer_linear
 from graphkiln.pipeline.engines.cpu.kernels.integer_gemm.packing import Codes
 from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Epilogue
-from graphkiln.pipeline.graph import dims
-from graphkiln.pipeline.graph.dims import Dim
-from graphkiln.pipeline.graph.dtypes import FLOAT32, INT8, INT32
 from graphkiln.pipeline.graph.model import OWN_DOMAIN
-from graphkiln.pipeline.ops.convolution import convolve
-from graphkiln.pipeline.ops.matmul import EXACT_TERMS
-from graphkiln.pipeline.ops.operands import as_weight, with_shape
-from graphkiln.pipeline.ops.quantisation import centred, spread, to_codes
-from graphkiln.pipeline.ops.registry import lowering
-from graphkiln.pipeline.ops.windows import Ints, Window, positions, read, unless_padding
 from graphkiln.pipeline.ops.integer_convolution import as_product, is_product
+from graphkiln.pipeline.ops.registry import lowering
+from graphkiln.pipeline.ops.windows import Ints, Window
 
 
 @lowering("QuantizedConv", domain=OWN_DOMAIN)

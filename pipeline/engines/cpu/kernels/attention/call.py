@@ -1,14 +1,8 @@
 """The fused form of attention."""
 
-from collections.abc import Sequence
-
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Field, Operand, Tensor
-from graphkiln.pipeline.graph import dims
-from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import FLOAT32
-from graphkiln.pipeline.graph.model import OWN_DOMAIN
-from graphkiln.pipeline.ops.registry import lowering
 
 _HEADS_LAST = (0, 2, 1, 3)
 
