@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from graphkiln.pipeline import stages
 from graphkiln.pipeline.formats import import_graph
-from graphkiln.pipeline.formats.onnx.export import export_model, value_info
 from graphkiln.pipeline.formats.sources import load_source
 from graphkiln.pipeline.graph.codec import load_program
 from graphkiln.pipeline.graph.model import OWN_DOMAIN, Graph
+from graphkiln.pipeline.graph.onnx.export import export_model, value_info
 from graphkiln.pipeline.graph.weights import Weight
 from graphkiln.pipeline.options.parse import parse_options
 from graphkiln.store import Store

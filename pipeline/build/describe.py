@@ -11,9 +11,9 @@ from graphkiln.pipeline.build.plan import Plan
 from graphkiln.pipeline.build.units import EntryPoint
 from graphkiln.pipeline.codegen.ir.calls import Call
 from graphkiln.pipeline.codegen.schedule.tasks import LoopTask, Task, step_of
-from graphkiln.pipeline.formats.onnx.signature import type_name
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.model import Value
+from graphkiln.pipeline.graph.onnx.names import type_name
 from graphkiln.runtime import description as d
 
 

@@ -32,7 +32,7 @@ _TENSORFLOW = Frontend(
 FRONTENDS = {
     "onnx": Frontend(
         "graphkiln.pipeline.formats.onnx.signature:read_signature",
-        "graphkiln.pipeline.formats.onnx.importer:import_graph",
+        "graphkiln.pipeline.formats.onnx.signature:import_graph",
         "graphkiln.pipeline.formats.onnx.reference.session:OnnxReference",
         "onnxruntime",
     ),

@@ -9,13 +9,13 @@ from graphkiln.pipeline.codegen.ir.control import Begin
 from graphkiln.pipeline.codegen.ir.knowledge import known_elements, may_be_sizes
 from graphkiln.pipeline.codegen.ir.tensor import Given, Stored
 from graphkiln.pipeline.codegen.ir.trace import Guard, Step, require, tracing
-from graphkiln.pipeline.formats.onnx.export import type_of
 from graphkiln.pipeline.formats.onnx.fallback import objection
-from graphkiln.pipeline.formats.onnx.signature import type_name
 from graphkiln.pipeline.graph import dims, edit, limits
 from graphkiln.pipeline.graph.bugs import MISTAKES, working_on
 from graphkiln.pipeline.graph.dtypes import BY_CODE, INT32
 from graphkiln.pipeline.graph.model import Graph, Node, Value
+from graphkiln.pipeline.graph.onnx.export import type_of
+from graphkiln.pipeline.graph.onnx.names import type_name
 from graphkiln.pipeline.ops.lower import lower_node
 from graphkiln.pipeline.ops.registry import SizesVary
 from graphkiln.pipeline.ops.schemas import check_against_schema, find_schema

@@ -10,10 +10,10 @@ from onnx import FunctionProto, TensorProto, helper
 from onnx.defs import OpSchema
 
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor
-from graphkiln.pipeline.formats.onnx.export import export_model, export_node, size_name
-from graphkiln.pipeline.formats.onnx.importer import import_function
 from graphkiln.pipeline.graph.dtypes import DType
 from graphkiln.pipeline.graph.model import Graph, Node
+from graphkiln.pipeline.graph.onnx.export import export_model, export_node, size_name
+from graphkiln.pipeline.graph.onnx.importer import import_function
 
 
 @cache

@@ -11,13 +11,13 @@ import onnx
 from onnx import TensorProto, TypeProto
 
 from graphkiln.pipeline.engines.framework.fallback import check_size
-from graphkiln.pipeline.formats.onnx.export import export_model, size_name
 from graphkiln.pipeline.formats.onnx.files import external_tensors
 from graphkiln.pipeline.formats.onnx.opsets import downgrade, upgrade
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Symbol
 from graphkiln.pipeline.graph.dtypes import BY_CODE, Array
 from graphkiln.pipeline.graph.model import Graph, Node, Value
+from graphkiln.pipeline.graph.onnx.export import export_model, size_name
 from graphkiln.pipeline.request.options import Options
 from graphkiln.store import Store
 
@@ -53,6 +53,9 @@ class OnnxRuntime:
         for value, kind in zip(node.results, found, strict=True):
             _adopt(value, _with_declared_type(kind, value), known, binds, node.name)
         node.binds = tuple(binds)
+
+    def objection(self, node: Node) -> str | None:
+        return objection(node)
 
     def refuse(self, node: Node) -> str | None:
         for value in (*node.reads, *node.results):

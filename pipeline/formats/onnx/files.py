@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
 
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
 from graphkiln.pipeline.formats import wire
 from graphkiln.pipeline.formats.sources import Source
+from graphkiln.pipeline.graph.onnx.names import numpy_dtype
 from graphkiln.runtime.errors import ModelError
 from graphkiln.store import Key, Store
 
@@ -58,10 +57,6 @@ def external_files(data: memoryview, name: str) -> list[str]:
     return sorted({_external_span(tensor)[0] for tensor in external_tensors(model)})
 
 
-def node_name(node: onnx.NodeProto) -> str:
-    return node.name or next(filter(None, node.output), "")
-
-
 def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     return with_subgraphs([*model.graph.node, *(n for f in model.functions for n in f.node)])
 
@@ -71,15 +66,6 @@ def with_subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     for node in pending:
         pending += [inner for attribute in node.attribute for inner in attribute.g.node]
         yield node
-
-
-def numpy_dtype(element: int) -> np.dtype[Any]:
-    if element not in onnx.helper.get_all_tensor_dtypes():
-        raise ModelError(
-            f"The model uses element type {element}, which ONNX {onnx.__version__} does not know.",
-            "Upgrade the onnx package, or export the model again.",
-        )
-    return onnx.helper.tensor_dtype_to_np_dtype(element)
 
 
 def external_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:

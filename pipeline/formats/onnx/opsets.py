@@ -13,8 +13,9 @@ import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, version_converter
 from onnx.shape_inference import InferenceError, infer_shapes
 
-from graphkiln.pipeline.formats.onnx.files import all_nodes, node_name, with_subgraphs
+from graphkiln.pipeline.formats.onnx.files import all_nodes, with_subgraphs
 from graphkiln.pipeline.graph.limits import OLDEST_OPSET
+from graphkiln.pipeline.graph.onnx.names import node_name
 from graphkiln.runtime.errors import ModelError
 
 _STANDARD = ("", "ai.onnx")

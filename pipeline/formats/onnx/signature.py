@@ -1,10 +1,13 @@
 """An ONNX model's inputs and outputs as it declares them."""
 
 import onnx
-from onnx import TensorProto
 
-from graphkiln.pipeline.formats.onnx.files import all_nodes, node_name, numpy_dtype, read_model
+from graphkiln.pipeline.formats.onnx.files import all_nodes, read_model
+from graphkiln.pipeline.formats.onnx.opsets import upgrade
 from graphkiln.pipeline.formats.sources import Source
+from graphkiln.pipeline.graph.model import Graph
+from graphkiln.pipeline.graph.onnx.importer import import_model
+from graphkiln.pipeline.graph.onnx.names import node_name, type_name
 from graphkiln.pipeline.graph.signature import Declared, DeclaredShape, Signature
 from graphkiln.pipeline.request.options import Options
 from graphkiln.runtime.errors import RequestError
@@ -37,40 +40,6 @@ def signature_of(model: onnx.ModelProto) -> Signature:
     )
 
 
-def type_name(kind: onnx.TypeProto) -> str:
-    """Name a type as `Port.dtype` does."""
-    if not kind.HasField("tensor_type"):
-        return _onnx_type_name(kind)
-    element = kind.tensor_type.elem_type
-    if element in (TensorProto.STRING, TensorProto.UNDEFINED):
-        return _element_name(element)
-    return numpy_dtype(element).name
-
-
-def _element_name(element: int) -> str:
-    if element != TensorProto.UNDEFINED:
-        numpy_dtype(element)
-    return str(TensorProto.DataType.Name(element)).lower()
-
-
-def _onnx_type_name(kind: onnx.TypeProto) -> str:
-    match kind.WhichOneof("value"):
-        case "tensor_type":
-            return f"tensor({_element_name(kind.tensor_type.elem_type)})"
-        case "sparse_tensor_type":
-            return f"sparse_tensor({_element_name(kind.sparse_tensor_type.elem_type)})"
-        case "sequence_type":
-            return f"seq({_onnx_type_name(kind.sequence_type.elem_type)})"
-        case "optional_type":
-            return f"optional({_onnx_type_name(kind.optional_type.elem_type)})"
-        case "map_type":
-            key, value = kind.map_type.key_type, kind.map_type.value_type
-            return f"map({_element_name(key)},{_onnx_type_name(value)})"
-        case "opaque_type":  # TensorFlow's variant, for one.
-            return kind.opaque_type.name
-    return "undefined"
-
-
 def _declared(value: onnx.ValueInfoProto, optional: bool = False) -> Declared:
     shape: DeclaredShape | None = None
     if value.type.tensor_type.HasField("shape"):
@@ -82,3 +51,9 @@ def _dimension(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
     if dimension.HasField("dim_value"):
         return dimension.dim_value if dimension.dim_value >= 0 else None
     return None if dimension.dim_param in ("", "?") else dimension.dim_param
+
+
+def import_graph(source: Source, store: Store, options: Options | None) -> Graph:
+    model = read_model(source, store)
+    upgrade(model)
+    return import_model(model, store)

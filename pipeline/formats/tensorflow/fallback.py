@@ -97,6 +97,9 @@ class TensorFlow:
                 _adopt(value, kind, sizes, binds, node.name)
         node.binds = tuple(binds)
 
+    def objection(self, node: Node) -> None:
+        """TensorFlow's own nodes are checked as they are translated."""
+
     def refuse(self, node: Node) -> str | None:
         runtime = self._runtime(node)
         for inner in Graph([], [], [node]).all_nodes():

@@ -8,29 +8,25 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
-from graphkiln.pipeline.formats.onnx.files import node_name, read_model
-from graphkiln.pipeline.formats.onnx.opsets import upgrade
-from graphkiln.pipeline.formats.onnx.tensors import (
+from graphkiln.pipeline.graph import edit, limits
+from graphkiln.pipeline.graph.limits import OLDEST_OPSET
+from graphkiln.pipeline.graph.model import Graph, Node, RawAttribute, Value
+from graphkiln.pipeline.graph.onnx.names import node_name
+from graphkiln.pipeline.graph.onnx.tensors import (
     NOT_VALID,
     constant_of,
     read_tensor,
     read_weight,
 )
-from graphkiln.pipeline.formats.sources import Source
-from graphkiln.pipeline.graph import edit, limits
-from graphkiln.pipeline.graph.limits import OLDEST_OPSET
-from graphkiln.pipeline.graph.model import Graph, Node, RawAttribute, Value
 from graphkiln.pipeline.graph.weights import Weight
-from graphkiln.pipeline.request.options import Options
 from graphkiln.runtime.errors import ModelError
 from graphkiln.store import Store
 
 _Functions = Mapping[tuple[str, str, str], FunctionProto]
 
 
-def import_graph(source: Source, store: Store, options: Options | None) -> Graph:
-    model = read_model(source, store)
-    upgrade(model)
+def import_model(model: onnx.ModelProto, store: Store) -> Graph:
+    """The locations of the model's external data are keys in `store`."""
     opsets = _opsets(model.opset_import)
     if opsets.get("", 0) > (newest := onnx.defs.onnx_opset_version()):
         raise ModelError(
