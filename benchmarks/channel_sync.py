@@ -23,9 +23,9 @@ from onnx import helper, numpy_helper
 import graphkiln
 from benchmarks.farm_rig import GRAPHKILN, Rig, open_rig, until
 from graphkiln.farm.client import open_farm
+from graphkiln.farm.runs import Runs
 from graphkiln.tasks.records.jobs import new_batch_id
 from graphkiln.tasks.reports.folder_switch import HIDDEN
-from graphkiln.workers.runs import Runs
 
 _WIDTH, _VERSIONS, _READERS = 256, 3, 2
 _WEIGHTS = ("off", "own", "shared")

@@ -1,1 +1,1 @@
-"""The processes of a farm: workers, their isolated stages, the scheduler and the private Redis."""
+"""What runs on a worker's machine: its supervisor, Celery, the slots and their isolated stages."""

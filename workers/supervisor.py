@@ -11,15 +11,15 @@ from functools import partial
 
 import graphkiln
 from graphkiln.farm.client import SharedFarm, pin_closed
+from graphkiln.farm.runs import Runs
+from graphkiln.farm.service import Service, restart
 from graphkiln.pipeline.fingerprint import compiler_fingerprint, compiler_has_changed
 from graphkiln.store import Store, upkeep
 from graphkiln.tasks.records import roster
 from graphkiln.tasks.records.broker import Broker
 from graphkiln.tasks.records.writer import Records
 from graphkiln.workers import processes
-from graphkiln.workers.engine import Gauges, Settings, run_engine
-from graphkiln.workers.runs import Runs
-from graphkiln.workers.service import Service, restart
+from graphkiln.workers.celery_worker import Gauges, Settings, run_engine
 from graphkiln.workers.slot import runnable_targets
 
 _TICK_SECONDS = 0.1

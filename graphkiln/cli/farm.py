@@ -49,7 +49,7 @@ def worker(
         with open_farm() as farm:
             names = [one.name.partition("@")[2] for one in list_workers(redis_records(farm))]
         return _check_here("worker", names)
-    from graphkiln.workers.engine import Settings
+    from graphkiln.workers.celery_worker import Settings
     from graphkiln.workers.isolation import Limits, default_memory
     from graphkiln.workers.supervisor import Supervisor
 
@@ -76,7 +76,7 @@ def scheduler(check: Check = False) -> None:
     with open_farm() as farm:
         if check:
             return _check_here("scheduler", scheduler_hosts(redis_records(farm)))
-        from graphkiln.workers.scheduler import run_scheduler
+        from graphkiln.farm.scheduler import run_scheduler
 
         if not farm.is_shared:
             print_note("GRAPHKILN_BROKER is not set. Run `graphkiln worker` on this machine too.")

@@ -15,7 +15,7 @@ from graphkiln.runtime.errors import GraphKilnError
 from graphkiln.tasks.records.jobs import new_batch_id
 
 if TYPE_CHECKING:
-    from graphkiln.workers.runs import Runs
+    from graphkiln.farm.runs import Runs
 
 app = typer.Typer(help="Recompile a manifest by the clock, and keep its last good models.")
 
@@ -157,7 +157,7 @@ def rollback(name: Name, as_json: Json = False) -> None:
 @contextmanager
 def _runs() -> Iterator["Runs"]:
     from graphkiln.farm.client import open_farm
-    from graphkiln.workers.runs import Runs
+    from graphkiln.farm.runs import Runs
 
     with open_farm() as farm:
         yield Runs(farm, remembers=True)

@@ -1,1 +1,1 @@
-"""The farm's client: submitting, following and fetching batches."""
+"""The farm's clients: whatever submits, follows and fetches batches, by hand or by the clock."""

@@ -57,7 +57,7 @@ def _find_release(name: str, store: Store) -> Release:
 
 def _ask_farm(name: str) -> Schedule | None:
     from graphkiln.farm.client import open_farm  # A serving host never needs to load these.
-    from graphkiln.workers.runs import Runs
+    from graphkiln.farm.runs import Runs
 
     with suppress(GraphKilnError), open_farm() as farm:
         runs = Runs(farm, remembers=True)

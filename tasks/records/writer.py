@@ -47,7 +47,7 @@ class Lease:
 class Records(RedisLedger):
     def __init__(self, broker: Broker, send: Send | None = None) -> None:
         super().__init__(broker)
-        self._script = self.redis.register_script(read_script("places", "sweep", "commands"))
+        self._script = self.redis.register_script(read_script("places", "recovery", "commands"))
         self._send = send
 
     def open_batch(self, summary: Summary, jobs: Sequence[Job]) -> None:

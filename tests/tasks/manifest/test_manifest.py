@@ -191,7 +191,7 @@ def test_names_stay_apart_and_inside_the_folder(name, other):
 
 
 def test_the_published_schema_is_the_one_in_use():
-    published = Path(__file__).parents[2] / "docs/batch.schema.json"
+    published = Path(__file__).parents[3] / "docs/batch.schema.json"
     assert json.loads(published.read_text()) == Manifest.model_json_schema(), "Run `make docs`."
 
 

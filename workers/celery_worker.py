@@ -19,6 +19,7 @@ from celery.exceptions import SecurityWarning
 from celery.worker import state
 from celery.worker.autoscale import Autoscaler
 
+from graphkiln.farm.service import configure_log
 from graphkiln.store import open_store
 from graphkiln.tasks.app import (
     celery_settings,
@@ -32,7 +33,6 @@ from graphkiln.tasks.records.ledger import RedisLedger
 from graphkiln.tasks.records.writer import Records
 from graphkiln.workers import processes
 from graphkiln.workers.isolation import Limits, Sandbox, preload_compiler
-from graphkiln.workers.service import configure_log
 from graphkiln.workers.slot import Slot
 
 _IDLE_SECONDS_BEFORE_SHRINKING = 10

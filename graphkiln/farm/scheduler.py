@@ -14,14 +14,14 @@ from contextlib import contextmanager
 import redis
 
 from graphkiln.farm.client import Farm, redis_records
+from graphkiln.farm.runs import Runs
+from graphkiln.farm.service import Service, restart
 from graphkiln.pipeline.fingerprint import compiler_fingerprint, compiler_has_changed
 from graphkiln.runtime.errors import GraphKilnError
 from graphkiln.tasks.records import roster
 from graphkiln.tasks.records.broker import PREFIX
 from graphkiln.tasks.schedules.changes import is_due
 from graphkiln.tasks.schedules.records import Schedule, not_confirmed
-from graphkiln.workers.runs import Runs
-from graphkiln.workers.service import Service, restart
 
 _TICK_SECONDS = 0.5
 _RETRY_SECONDS = 5
