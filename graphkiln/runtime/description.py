@@ -106,6 +106,14 @@ class Fusion:
 
 
 @dataclass(frozen=True)
+class KernelChoice:
+    """The method that the build chose for a problem, such as a convolution of certain sizes."""
+
+    problem: str
+    choice: str
+
+
+@dataclass(frozen=True)
 class Gear:
     """The model compiled for one set of input shapes. A model without gears has one."""
 
@@ -131,3 +139,4 @@ class Description:
     functions: tuple[FrameworkFunction, ...]
     notes: tuple[str, ...] = ()  # What the user should know about this build.
     tolerance: float | None = None  # The error that was accepted, if the user named one.
+    choices: tuple[KernelChoice, ...] = ()

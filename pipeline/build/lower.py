@@ -1,14 +1,15 @@
 """Lowers a whole graph to the loop IR."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Tensor
 from graphkiln.pipeline.codegen.ir.calls import Input, Output
 from graphkiln.pipeline.codegen.ir.control import RunFramework, receive
 from graphkiln.pipeline.codegen.ir.tensor import Given, Stored
-from graphkiln.pipeline.codegen.ir.trace import Guard, Settings, Step, tracing
+from graphkiln.pipeline.codegen.ir.trace import Guard, Step, tracing
+from graphkiln.pipeline.engines.cpu.choice import Solver
 from graphkiln.pipeline.engines.cpu.equalities import feeding_equalities
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.bugs import working_on
@@ -16,11 +17,11 @@ from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.ops.lower import lower_node
 
 
-def lower_graph(graph: Graph, settings: Settings, functions: list[Node]) -> list[Step]:
+def lower_graph(graph: Graph, solver: Solver, functions: list[Node]) -> list[Step]:
     """Return a graph's steps in order. Its framework functions are added to `functions`."""
-    lowerer = _Lowerer(settings, feeding_equalities(graph), functions)
+    lowerer = _Lowerer(solver, feeding_equalities(graph), functions)
     boundary = Node("Boundary", [], [], name="(inputs and outputs)", engine="native")
-    with tracing(boundary, settings) as trace:
+    with tracing(boundary) as trace:
         for number, value in enumerate(graph.inputs):
             if value.dtype is not None:
                 lowerer.tensors[value] = Input(number, value.dtype, value.shape)
@@ -32,17 +33,18 @@ def lower_graph(graph: Graph, settings: Settings, functions: list[Node]) -> list
 
 
 class _Lowerer:
-    def __init__(self, settings: Settings, plain: set[Node], functions: list[Node]) -> None:
+    def __init__(self, solver: Solver, plain: set[Node], functions: list[Node]) -> None:
         self.tensors: dict[Value, Tensor] = {}
         self.steps: list[Step] = []
-        self._settings = settings
+        self._solver = solver
         self._plain = plain  # The nodes that keep to plain arithmetic.
         self._functions = functions
 
     def lower(self, graph: Graph) -> None:
         for node in graph.nodes:
             lower = self._framework if node.engine == "framework" else self._native
-            with working_on(node), tracing(node, self._settings_for(node)) as trace:
+            solver = self._solver.with_plain_arithmetic() if node in self._plain else self._solver
+            with working_on(node), tracing(node, solver) as trace:
                 results = lower(node)
             self.steps += trace.steps
             for value, tensor in zip(node.outputs, results, strict=True):
@@ -60,12 +62,6 @@ class _Lowerer:
         if known and len(known) == dims.product(value.shape):
             return Given(value, ir.reshape(ir.from_dims(known, value.dtype), value.shape))
         return Given(value, self.tensors[value])
-
-    def _settings_for(self, node: Node) -> Settings:
-        if node not in self._plain:
-            return self._settings
-        options = self._settings.options.model_copy(update={"plain_arithmetic": True})
-        return replace(self._settings, options=options)
 
     def _native(self, node: Node) -> Sequence[Tensor | None]:
         for check in node.checks:  # A fused node also has those of the nodes that it replaced.

@@ -9,9 +9,9 @@ from graphkiln.pipeline.build.memory import Arena, plan_memory
 from graphkiln.pipeline.build.ordering import ORDERS, reorder
 from graphkiln.pipeline.build.phases import hoist_guards
 from graphkiln.pipeline.build.streams import Fork, assign_streams
-from graphkiln.pipeline.codegen.ir.trace import Settings
 from graphkiln.pipeline.codegen.schedule.scheduler import schedule
 from graphkiln.pipeline.codegen.schedule.tasks import Task
+from graphkiln.pipeline.engines.cpu.choice import Solver
 from graphkiln.pipeline.graph.model import GearGraph, Node
 from graphkiln.pipeline.request.options import Options
 from graphkiln.runtime.errors import BuildError
@@ -29,9 +29,9 @@ class Plan:
         return sum(arena.size for arena in self.arenas)
 
 
-def plan_gear(gear: GearGraph, settings: Settings, functions: list[Node]) -> Plan:
-    options = settings.options
-    tasks = hoist_guards(schedule(lower_graph(gear.graph, settings, functions), gear.dimensions))
+def plan_gear(gear: GearGraph, solver: Solver, functions: list[Node]) -> Plan:
+    options = solver.settings.options
+    tasks = hoist_guards(schedule(lower_graph(gear.graph, solver, functions), gear.dimensions))
     order: str = "stable" if options.sort_order == "auto" else options.sort_order
     if options.memory_priority and options.sort_order == "auto":
         order = min(ORDERS, key=lambda name: _plan(gear, reorder(tasks, name), options).memory)

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.pipeline.codegen.ir.calls import Result
 from graphkiln.pipeline.codegen.ir.evaluate import in_order
 from graphkiln.pipeline.codegen.ir.packed import Packed
 from graphkiln.pipeline.codegen.ir.tensor import Assembly, Map, Reduction, Stored, Tensor
@@ -77,8 +76,6 @@ def _definition(tensor: Tensor) -> list[Any]:
             how = ["reduction", tensor.op, tensor.inner, tensor.body]
         case Assembly():
             how = ["assembly", tensor.writes]
-        case Result(twin=Tensor()):
-            how = ["twin", tensor.twin]
         case _:  # It cannot be computed now, so only an empty tensor can depend on it.
             how = ["unknown"]
     return [tensor.dtype, tensor.shape, *how]

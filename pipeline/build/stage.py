@@ -9,7 +9,8 @@ from graphkiln.pipeline.build.plan import plan_gear, stream_notes
 from graphkiln.pipeline.build.units import with_offsets, write_code
 from graphkiln.pipeline.build.variants import LastVariant
 from graphkiln.pipeline.build.weights import WeightTable
-from graphkiln.pipeline.codegen.ir.trace import Settings
+from graphkiln.pipeline.engines.cpu.choice import Choose, Solver, cheapest
+from graphkiln.pipeline.engines.cpu.kernels.candidates import Settings
 from graphkiln.pipeline.engines.cpu.library import compiling
 from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.engines.cpu.toolchain import link
@@ -21,11 +22,17 @@ from graphkiln.runtime.description import Description, FrameworkFunction
 from graphkiln.store import Entry, Key, Store
 
 
-def build(previous: Key, options: Options, store: Store, tolerance: float | None = None) -> Entry:
+def build(
+    previous: Key,
+    options: Options,
+    store: Store,
+    tolerance: float | None = None,
+    choose: Choose = cheapest,
+) -> Entry:
     program = load_program(previous, store)
-    settings = Settings(target := find_target(options.target), options)
+    solver = Solver(Settings(target := find_target(options.target), options), choose)
     functions: list[Node] = []
-    plans = [plan_gear(gear, settings, functions) for gear in program.gears]
+    plans = [plan_gear(gear, solver, functions) for gear in program.gears]
     last = LastVariant(program.source_sha256, options, store)
     weights = WeightTable(plans, last)
     code = write_code(plans, weights.numbers)
@@ -44,6 +51,7 @@ def build(previous: Key, options: Options, store: Store, tolerance: float | None
                 functions=described,
                 notes=(*program.notes, *stream_notes(plans, options)),
                 tolerance=tolerance,
+                choices=tuple(dict.fromkeys(solver.choices)),
             )
             driver, *others = objects()
             driver = with_offsets(driver, list(weights.offsets.values()))

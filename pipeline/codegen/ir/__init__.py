@@ -1,7 +1,7 @@
 """The loop IR: all that an operator's lowering is written in.
 
 A tensor is a `Map` (pointwise work and indexed loads), a reduction, an `Assembly` (scatter and
-scan), or the result of a library `call`.
+scan), or the result of a `Problem`, which an engine solves, mostly by a library `call`.
 """
 
 from graphkiln.pipeline.codegen.ir.calls import CName, Field, Operand, Out, call
@@ -41,6 +41,7 @@ from graphkiln.pipeline.codegen.ir.knowledge import (
     require_all,
 )
 from graphkiln.pipeline.codegen.ir.packed import is_weight, packed, packed_together
+from graphkiln.pipeline.codegen.ir.problems import Problem, TensorType, solve, solve_all
 from graphkiln.pipeline.codegen.ir.scalars import Number, Scalar, identity, scalar
 from graphkiln.pipeline.codegen.ir.sizes import as_size, read_size, true_positions
 from graphkiln.pipeline.codegen.ir.tensor import (
@@ -89,8 +90,10 @@ __all__ = [
     "Number",
     "Operand",
     "Out",
+    "Problem",
     "Scalar",
     "Tensor",
+    "TensorType",
     "Unsupported",
     "apply",
     "arange",
@@ -147,6 +150,8 @@ __all__ = [
     "scan",
     "settings",
     "sigmoid",
+    "solve",
+    "solve_all",
     "split_index",
     "sqrt",
     "tanh",

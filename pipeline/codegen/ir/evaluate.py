@@ -12,6 +12,7 @@ import numpy as np
 
 from graphkiln.pipeline.codegen.ir.calls import Result
 from graphkiln.pipeline.codegen.ir.primitives import PRIMITIVES
+from graphkiln.pipeline.codegen.ir.problems import Solution
 from graphkiln.pipeline.codegen.ir.scalars import (
     Apply,
     Bitcast,
@@ -54,6 +55,7 @@ def in_order(tensor: Tensor, skip: Container[Tensor] = ()) -> list[Tensor]:
     while stack:
         top = stack.pop()
         twin = top.twin if isinstance(top, Result) else None
+        twin = top.loops if isinstance(top, Solution) else twin
         for other in [twin] if twin else [read.tensor for read in reads_in(top.expressions())]:
             if other not in needed and other not in skip:
                 needed.add(other)
@@ -88,6 +90,8 @@ def _compute(tensor: Tensor, arrays: dict[Tensor, Array]) -> Array:
         for write in tensor.writes:
             _write(tensor, write, arrays)
         return arrays[tensor]
+    if isinstance(tensor, Solution) and tensor.loops:
+        return arrays[tensor.loops]
     if isinstance(tensor, Result) and tensor.twin:
         return arrays[tensor.twin]
     raise NotKnown

@@ -5,12 +5,14 @@ rather than handed to every operator. It lasts for one lowering and holds nothin
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
 
-from graphkiln.pipeline.engines.cpu.targets import TARGETS, Target
+from graphkiln.pipeline.engines.cpu.targets import TARGETS
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Symbol
 from graphkiln.pipeline.graph.model import Check, Node
@@ -28,21 +30,14 @@ class Invalid(Exception):
     """A node can never run. The message is the reason, as a clause."""
 
 
-@dataclass(frozen=True)
-class Settings:
-    """What kernels are chosen by. Shapes must not depend on it: only the build knows it."""
-
-    target: Target
-    options: Options
-
-
-_BEFORE_THE_BUILD = Settings(TARGETS["x86-64-v3"], Options())
+Solver = Callable[[Any], Sequence[Any]]
+"""Makes the tensors that are a `Problem`'s results. Only the build has one."""
 
 
 @dataclass(eq=False)
 class Trace:
     node: Node
-    settings: Settings
+    solver: Solver | None
     steps: list["Step"] = field(default_factory=list)
     binds: list[Symbol] = field(default_factory=list)
 
@@ -77,8 +72,8 @@ class Guard(Step):
 
 
 @contextmanager
-def tracing(node: Node, settings: Settings = _BEFORE_THE_BUILD) -> Iterator[Trace]:
-    token = _current.set(Trace(node, settings))
+def tracing(node: Node, solver: Solver | None = None) -> Iterator[Trace]:
+    token = _current.set(Trace(node, solver))
     try:
         yield _current.get()
     finally:
@@ -89,8 +84,9 @@ def current_trace() -> Trace:
     return _current.get()
 
 
-def settings() -> Settings:
-    return _current.get().settings
+def settings() -> Any:
+    early = SimpleNamespace(target=TARGETS["x86-64-v3"], options=Options())
+    return getattr(_current.get().solver, "settings", early)
 
 
 def require(condition: Dim, reason: str) -> None:

@@ -1,0 +1,54 @@
+"""How a kernel family offers to solve a problem. It chooses nothing: `choice.py` does."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from graphkiln.pipeline.codegen.ir import Tensor
+from graphkiln.pipeline.engines.cpu.targets import Target
+from graphkiln.pipeline.request.options import Options
+
+# The costs of candidates that have a rule of thumb and no estimate.
+PREFERRED, USUAL, AVOIDED = 0.0, 1.0, math.inf
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What kernels are chosen by. Shapes must not depend on it: only the build knows it."""
+
+    target: Target
+    options: Options
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A method and its parameters. They tell it from the problem's other candidates."""
+
+    name: str
+    parameters: tuple[tuple[str, int], ...] = ()
+
+    @classmethod
+    def of(cls, name: str, **parameters: int) -> "Choice":
+        return cls(name, tuple(parameters.items()))
+
+    def __str__(self) -> str:
+        return " ".join([self.name, *(f"{name}={value}" for name, value in self.parameters)])
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to solve a problem. It must be right, however slow, since it can be forced."""
+
+    choice: Choice
+    lower: Callable[[], Tensor | Sequence[Tensor]]  # Packs the weights and makes the call.
+    cost: float = USUAL  # Its estimated time, over that of the problem's usual method.
+
+
+Family = Callable[[Any, Settings], Iterable[Candidate]]
+
+
+def always(name: str, lower: Callable[[Any, Settings], Tensor | Sequence[Tensor]]) -> Family:
+    """Make a family of a kernel that takes every problem of its kind, in one way."""
+    return lambda problem, settings: [Candidate(Choice(name), partial(lower, problem, settings))]

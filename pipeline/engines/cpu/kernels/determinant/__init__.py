@@ -1,0 +1,1 @@
+"""Determinants, by elimination."""
