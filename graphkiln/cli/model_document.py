@@ -7,13 +7,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from graphkiln.runtime.description import Description, Gear, Port
+from graphkiln.runtime.description import ENGINE_NAMES, Description, Gear, Port
 from graphkiln.runtime.dumps import is_dump
 
 
 def count_engines(description: Description) -> dict[str, int]:
     counts = Counter(placement.engine for placement in description.gears[0].placements)
-    return {"native": 0, "host": 0, "framework": 0, **counts}
+    return {name: counts[name] for name in ENGINE_NAMES}
 
 
 def model_document(path: Path, description: Description) -> dict[str, Any]:

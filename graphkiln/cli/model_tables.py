@@ -9,7 +9,7 @@ from rich.table import Table
 from graphkiln.cli.model_document import count_engines, working_bytes
 from graphkiln.cli.output import lines, out, table
 from graphkiln.pipeline.graph.dims import typical_within
-from graphkiln.runtime.description import Description, FreeDimension, Gear
+from graphkiln.runtime.description import FRAMEWORK, Description, FreeDimension, Gear
 from graphkiln.runtime.dumps import is_dump
 from graphkiln.runtime.signature import is_unbounded, show_shape
 from graphkiln.runtime.text import one_line
@@ -64,7 +64,7 @@ def _ports(gears: Sequence[Gear]) -> Table:
 def _placements(gear: Gear, every_node: bool) -> Table:
     groups: dict[tuple[str, str, tuple[str, ...]], list[str]] = defaultdict(list)
     for placed in gear.placements:
-        if every_node or placed.engine == "framework":
+        if every_node or placed.engine == FRAMEWORK:
             groups[placed.engine, placed.op, placed.refusals].append(placed.node)
     listing = table("engine", "op", "nodes", "refused by cheaper engines because")
     for (engine, op, refusals), names in sorted(groups.items()):

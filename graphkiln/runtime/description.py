@@ -1,6 +1,10 @@
 """What a .kiln file says about itself: everything but the bytes of its partitions."""
 
 from dataclasses import dataclass
+from typing import Literal, get_args
+
+EngineName = Literal["native", "host", "framework"]
+ENGINE_NAMES = NATIVE, HOST, FRAMEWORK = get_args(EngineName)
 
 Size = int | str
 """A dimension: a number, or the text of an expression over the free dimensions.

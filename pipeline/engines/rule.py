@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from graphkiln.pipeline.graph.model import Node, Value
+from graphkiln.runtime.description import NATIVE
 
 LARGE_SHIFT = 1024
 """Adding a number so many times larger rounds a value, which models do on purpose: (x + c) - c.
@@ -79,7 +80,7 @@ def fusion(*, root: str | Sequence[str], order: int = 0) -> Callable[[D], D]:
 def is_op(node: Node, *ops: str) -> bool:
     """Tell whether a node is native and of one of these ops, as `Add` or `com.example.Add`."""
     name = f"{node.domain}.{node.op}" if node.domain else node.op
-    return node.engine == "native" and _ALIASES.get(name, name) in ops
+    return node.engine == NATIVE and _ALIASES.get(name, name) in ops
 
 
 def producer(value: Value | None, *ops: str) -> Node | None:

@@ -8,7 +8,7 @@ from graphkiln.pipeline.graph import dims, edit
 from graphkiln.pipeline.graph.bugs import working_on
 from graphkiln.pipeline.graph.model import OWN_DOMAIN, Graph, Node, Value
 from graphkiln.pipeline.inference.lowering import try_lowering
-from graphkiln.runtime.description import Fusion
+from graphkiln.runtime.description import NATIVE, Fusion
 
 
 def apply_rules(graph: Graph, rules: Sequence[Rule]) -> list[Fusion]:
@@ -43,7 +43,7 @@ class _Editor:
         sources = tuple(dict.fromkeys(name for node in plan.covers for name in node.sources))
         name = f"{replaced[-1].name}~{plan.op}"
         node = Node(plan.op, list(plan.inputs), [*outputs], plan.attributes, name, OWN_DOMAIN)
-        node.sources, node.engine = sources, "native"
+        node.sources, node.engine = sources, NATIVE
         if reason := _mismatch(node):
             return Refuse(reason)
         self._positions[node] = max(self._positions[old] for old in replaced)
@@ -67,7 +67,7 @@ class _Editor:
     def _objection(self, plan: Fuse, outputs: list[Value], replaced: list[Node]) -> str | None:
         if any(node not in self._positions for node in plan.covers):
             return "its nodes lie on both sides of a branch or a loop"
-        if any(node.engine != "native" for node in plan.covers):
+        if any(node.engine != NATIVE for node in plan.covers):
             return "its nodes are placed on different engines"
         sizes = [size for value in outputs for size in (*value.shape, *(value.elements or ()))]
         if _uses_binds(sizes, replaced):

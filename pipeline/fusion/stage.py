@@ -1,7 +1,6 @@
 """The fusion stage: the rules, then loop chains, then framework functions."""
 
 from collections.abc import Iterator
-from itertools import count
 
 from graphkiln.pipeline.engines.cpu.loop_chains import group_loop_chains
 from graphkiln.pipeline.engines.cpu.rules import RULES
@@ -24,11 +23,10 @@ def fuse(previous: Key, options: Options, store: Store) -> Entry:
     min_size = options.min_cluster_size if "framework_clusters" in on else None
     debugged = options.pin if options.debug_clusters else ()
     for gear in program.gears:
-        groups = count()
         for graph in list(_compiled_graphs(gear.graph)):
             gear.fusions += apply_rules(graph, list(on.values()))
             if "loop_chains" in on:
-                gear.fusions += group_loop_chains(graph, groups)
+                gear.fusions += group_loop_chains(graph)
             gear.fusions += cluster_framework_nodes(graph, framework, min_size, store, debugged)
     return save_program(program, store)
 

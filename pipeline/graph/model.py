@@ -87,7 +87,7 @@ class Node:
     only_loops: bool = False  # It lowers to generated loops alone.
 
     engine: str = ""
-    group: int | None = None  # Nodes of one group may share loops.
+    group: str | None = None  # Nodes of one group may share loops. It is named after its first.
     tie: str = ""  # Framework nodes of one tie share a resource, and so a function.
 
     @property

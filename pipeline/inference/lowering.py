@@ -9,7 +9,6 @@ from graphkiln.pipeline.codegen.ir.control import Begin
 from graphkiln.pipeline.codegen.ir.knowledge import known_elements, may_be_sizes
 from graphkiln.pipeline.codegen.ir.tensor import Given, Stored
 from graphkiln.pipeline.codegen.ir.trace import Guard, Step, require, tracing
-from graphkiln.pipeline.formats.onnx.fallback import objection
 from graphkiln.pipeline.graph import dims, edit, limits
 from graphkiln.pipeline.graph.bugs import MISTAKES, working_on
 from graphkiln.pipeline.graph.dtypes import BY_CODE, INT32
@@ -45,11 +44,13 @@ def try_lowering(node: Node, sweep: Callable[[Graph], None]) -> Lowered | str:
             except Unsupported as refusal:
                 return str(refusal)
             except MISTAKES:
-                _check_form(node)  # Lowerings may count on what the specification demands.
+                # Lowerings may count on what the specification demands.
+                if find_schema(node.domain, node.op, node.version):
+                    check_against_schema(node)
                 raise
 
 
-def invalid_node(node: Node, reason: Invalid) -> ModelError:
+def invalid_node(node: Node, reason: Invalid | str) -> ModelError:
     shapes = ", ".join(f"{value.dtype}{list(value.shape)}" for value in node.reads[:6])
     return ModelError(
         f"{node.label} cannot run: {reason}. Its inputs are {shapes or 'none'}.",
@@ -82,13 +83,6 @@ def _lower(node: Node, sweep: Callable[[Graph], None]) -> Lowered:
     others = (step for step in trace.steps if not isinstance(step, Bind))
     node.only_loops = not any(isinstance(step, Opaque | Begin) for step in others)
     return Lowered(inputs, outputs, trace.steps)
-
-
-def _check_form(node: Node) -> None:
-    if find_schema(node.domain, node.op, node.version):
-        check_against_schema(node)
-    elif node.domain in ("", "com.microsoft") and (reason := objection(node)):
-        raise Invalid(reason)
 
 
 def _check_int32_sizes(node: Node, outputs: Sequence[Tensor | None]) -> None:

@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Hashable
 
 from graphkiln.pipeline.codegen.ir import Invalid
-from graphkiln.pipeline.engines.framework.fallback import Framework
 from graphkiln.pipeline.graph import edit
-from graphkiln.pipeline.graph.bugs import working_on
+from graphkiln.pipeline.graph.bugs import CompilerBug, working_on
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.graph.randomness import RANDOM_OPS
 from graphkiln.pipeline.inference.folding import fold, note_knowledge, unchanged_input
+from graphkiln.pipeline.inference.framework import Inferrer
 from graphkiln.pipeline.inference.lowering import Lowered, adopt_type, invalid_node, try_lowering
 from graphkiln.pipeline.inference.sequences import Sequences
 from graphkiln.pipeline.inference.widening import Widening
@@ -20,13 +20,13 @@ from graphkiln.pipeline.request.options import Options
 from graphkiln.store import Store
 
 
-def sweep(graph: Graph, framework: Framework, options: Options, store: Store) -> None:
+def sweep(graph: Graph, framework: Inferrer, options: Options, store: Store) -> None:
     """Type every value of a graph whose inputs have their types, and prune it."""
     _Sweep(graph, framework, options, store).run()
 
 
 class _Sweep:
-    def __init__(self, graph: Graph, framework: Framework, options: Options, store: Store) -> None:
+    def __init__(self, graph: Graph, framework: Inferrer, options: Options, store: Store) -> None:
         self._graph, self._framework, self._options, self._store = graph, framework, options, store
         self._replacements: dict[Value, Value] = {}
         self._seen: dict[Hashable, Node] = {}
@@ -44,21 +44,25 @@ class _Sweep:
             node = waiting.pop()
             edit.replace_reads(node, self._replacements)
             with working_on(node):
-                if (parts := self._plainer_nodes(node)) is not None:
-                    waiting += parts[::-1]
-                elif not self._repeats_earlier(node):
-                    self._infer(node)
-                    self._makers.update(dict.fromkeys(node.results, node))
-                    graph.nodes.append(node)
+                try:
+                    waiting += self._visit(node)[::-1]
+                except CompilerBug:  # Lowerings may count on what a framework's schema demands.
+                    if reason := self._framework.objection(node):
+                        raise invalid_node(node, reason) from None
+                    raise
         graph.outputs = [self._replacements.get(value, value) for value in graph.outputs]
         edit.prune(graph)
 
-    def _plainer_nodes(self, node: Node) -> list[Node] | None:
-        """Return the nodes that take this one's place, if any do."""
+    def _visit(self, node: Node) -> list[Node]:
+        """Add a node to the graph or drop it, or else return plainer ones to take its place."""
         for rewrite in (self._taken_branch, self._sequences.rewrite, self._translated):
             if (parts := rewrite(node)) is not None:
                 return parts
-        return None
+        if not self._repeats_earlier(node):
+            self._infer(node)
+            self._makers.update(dict.fromkeys(node.results, node))
+            self._graph.nodes.append(node)
+        return []
 
     def _translated(self, node: Node) -> list[Node] | None:
         parts = self._framework.translate(node, self._makers, self._sweep_subgraph)

@@ -16,6 +16,7 @@ from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.request.faults import Fault, problem_of, refuse, suggest
 from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.request.values import overlay, read_pairs
+from graphkiln.runtime.description import FRAMEWORK, NATIVE
 from graphkiln.runtime.errors import RequestError
 
 _FIELDS = Options.model_fields
@@ -258,8 +259,8 @@ def _conflicts(options: Options) -> Iterator[Fault]:
         if low > high:
             message = f"The activation range of {node!r} is empty."
             yield Fault("activation_ranges", message, "Write the least value first.")
-    if "native" in options.exclude_engines and (
-        "framework" in options.exclude_engines or not options.fallback
+    if NATIVE in options.exclude_engines and (
+        FRAMEWORK in options.exclude_engines or not options.fallback
     ):
         yield Fault(
             "exclude_engines",
@@ -267,7 +268,7 @@ def _conflicts(options: Options) -> Iterator[Fault]:
             "Allow one of them: the host engine does only shape arithmetic.",
         )
     for node, engine in options.pin.items():
-        if engine == "framework" and not options.fallback:
+        if engine == FRAMEWORK and not options.fallback:
             message = f"Node {node!r} is pinned to the framework engine, but fallback is off."
             yield Fault("pin", message, "Drop the pin, or allow fallback.")
     if repeated := sorted({name for name in options.outputs if options.outputs.count(name) > 1}):

@@ -15,9 +15,9 @@ from pydantic import (
 
 from graphkiln.pipeline.request.images import Image
 from graphkiln.pipeline.request.values import FileName, Names, Pairs, Shape, Size, Sizes, Span
+from graphkiln.runtime.description import EngineName
 from graphkiln.runtime.errors import ModelError
 
-EngineName = Literal["native", "host", "framework"]
 Storage = Literal["fp32", "fp16", "bf16", "int8"]
 ElementType = Literal[
     "float16", "bfloat16", "float32", "float64",

@@ -14,9 +14,10 @@ from graphkiln.atc.keys.registry import Plain, effect
 from graphkiln.atc.keys.settings import Refusal, Settings
 from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.request.faults import Fault
+from graphkiln.runtime.description import FRAMEWORK, HOST, NATIVE
 
 _FOLDING_PASS = "ConstantFoldingPass"
-_ENGINES = {"AiCore": "native", "AiCpu": "framework", "HostCpu": "host"}
+_ENGINES = {"AiCore": NATIVE, "AiCpu": FRAMEWORK, "HostCpu": HOST}
 _SORT_ORDERS = {"0": "bfs", "1": "dfs", "2": "reverse_dfs", "3": "stable"}
 # The ops, in ONNX's names and GraphEngine's, that have a faster and less exact form.
 _HAS_FAST_FORM = re.compile("Conv|Gemm|MatMul|FullyConnection|Einsum|Attention", re.IGNORECASE)

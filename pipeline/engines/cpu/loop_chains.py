@@ -3,29 +3,27 @@
 Within a group, the scheduler decides which intermediate tensors are worth their memory.
 """
 
-from collections.abc import Iterator
-
 from graphkiln.pipeline.graph.model import Graph, Node
 from graphkiln.runtime.description import Fusion
 
 
-def group_loop_chains(graph: Graph, numbers: Iterator[int]) -> list[Fusion]:
+def group_loop_chains(graph: Graph) -> list[Fusion]:
     free = {node for node in graph.nodes if node.only_loops and node.engine != "framework"}
-    members: dict[int, list[str]] = {}
+    members: dict[str, list[str]] = {}
     for node in graph.nodes:
         if node in free:
             free.remove(node)
-            _flood(node, next(numbers), free)
+            _flood(node, free)
         if node.group is not None:
             members.setdefault(node.group, []).extend(node.sources)
     return [Fusion("loop_chains", tuple(sources)) for sources in members.values() if sources[1:]]
 
 
-def _flood(start: Node, group: int, free: set[Node]) -> None:
+def _flood(start: Node, free: set[Node]) -> None:
     stack = [start]
     while stack:
         node = stack.pop()
-        node.group = group
+        node.group = start.name
         makers = (value.producer for value in node.reads)
         for other in (*makers, *(reader for value in node.results for reader in value.readers)):
             if other in free and other.engine == node.engine:

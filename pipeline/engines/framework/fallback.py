@@ -1,10 +1,10 @@
 """The frameworks that run whatever is not compiled, as the compiler sees them."""
 
-from collections.abc import Callable, Mapping
 from pkgutil import resolve_name
 from typing import Protocol
 
-from graphkiln.pipeline.graph.model import Graph, Node, Value
+from graphkiln.pipeline.graph.model import Graph, Node
+from graphkiln.pipeline.inference.framework import Inferrer
 from graphkiln.pipeline.request.options import Options
 from graphkiln.runtime.errors import BuildError
 
@@ -15,20 +15,8 @@ _FRAMEWORKS = {
 _MAX_FUNCTION_BYTES = 2**31 - 2**20  # Protobuf's limit.
 
 
-class Framework(Protocol):
-    title: str
-    keeps_float32: bool  # Between the nodes of a float16 model, where others round each result.
-
-    def translate(
-        self, node: Node, makers: Mapping[Value, Node], sweep: Callable[[Graph], None]
-    ) -> list[Node] | None:
-        """Return ONNX-level nodes to replace one of the framework's own, whose inputs are typed.
-
-        `makers` has the nodes that precede it in its graph, and `sweep` types a subgraph.
-        """
-
-    def infer(self, node: Node) -> None:
-        """Give a node's outputs their types. Sizes not known become new symbols in `node.binds`."""
+class Framework(Inferrer, Protocol):
+    name: str  # As a .kiln file gives it to the runtime.
 
     def refuse(self, node: Node) -> str | None:
         """Return the reason why the framework cannot run a node."""

@@ -34,7 +34,7 @@ class Refusal(Exception):
 
 
 class OnnxRuntime:
-    title = "ONNX Runtime"
+    name = "onnxruntime"
     keeps_float32 = True
 
     def __init__(self, options: Options) -> None:
@@ -55,7 +55,15 @@ class OnnxRuntime:
         node.binds = tuple(binds)
 
     def objection(self, node: Node) -> str | None:
-        return objection(node)
+        in_onnx = onnx.defs.has(node.op, node.version, node.domain)
+        if in_onnx or node.domain not in ("", "com.microsoft"):
+            return None
+        try:
+            open_session(_untyped(node), ())
+        except Refusal as refusal:
+            lacks_kernel = "NOT_IMPLEMENTED" in str(refusal.__context__)
+            return None if lacks_kernel else f"ONNX Runtime says: {refusal}"
+        return None
 
     def refuse(self, node: Node) -> str | None:
         for value in (*node.reads, *node.results):
@@ -132,16 +140,6 @@ def restated(model: onnx.ModelProto) -> onnx.ModelProto:
     upgrade(readable)
     downgrade(readable, _newest_opset())
     return readable
-
-
-def objection(node: Node) -> str | None:
-    """Return what is wrong with a node by the schemas that only ONNX Runtime has."""
-    try:
-        open_session(_untyped(node), ())
-    except Refusal as refusal:
-        lacks_kernel = "NOT_IMPLEMENTED" in str(refusal.__context__)
-        return None if lacks_kernel else f"ONNX Runtime says: {refusal}"
-    return None
 
 
 def gist(error: Exception) -> str:

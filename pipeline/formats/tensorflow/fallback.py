@@ -49,7 +49,7 @@ _Sizes = tuple[int | None, ...] | None
 
 
 class TensorFlow:
-    title = "TensorFlow"
+    name = "tensorflow"
     keeps_float32 = False
 
     def __init__(self, options: Options) -> None:
