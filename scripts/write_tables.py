@@ -6,13 +6,12 @@ Each stands between `<!-- generated: NAME -->` and `<!-- end -->`, in any page.
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
 
 import onnx
 from onnx.defs import OpSchema
 
-from graphkiln.atc.keys.catalogue import SCOPES
+from graphkiln.atc.keys.catalogue import KEYS, SCOPES
 from graphkiln.pipeline.graph.model import OWN_DOMAIN
 from graphkiln.pipeline.ops.registry import all_lowerings
 from graphkiln.pipeline.options.listing import ge_rows, plain_rows
@@ -43,11 +42,20 @@ def _options() -> Rows:
         yield f"`{row.name}`", row.default, row.values, row.meaning
 
 
-def _keys(effect: bool) -> Rows:
+def _effective_keys() -> Rows:
     yield "Key", "Scopes", "ATC flag", "Values", "Meaning"
-    for row in (row for row in ge_rows() if row.effect == effect):
+    for row in (row for row in ge_rows() if row.effect):
         scopes = "all" if set(row.scopes) == set(SCOPES) else ", ".join(row.scopes)
         yield f"`{row.key}`", scopes, row.flag and f"`{row.flag}`", row.values, row.meaning
+
+
+def _inert_keys() -> Rows:
+    spellings = defaultdict(list)
+    for key in (key for key in KEYS.values() if key.reason):
+        spellings[key.reason].append(f"`{key.name}`" + (key.flag and f" (`{key.flag}`)"))
+    yield "No effect, because", "Keys, with their ATC flags"
+    for reason, keys in sorted(spellings.items()):
+        yield reason, ", ".join(keys)
 
 
 def _operators() -> Rows:
@@ -75,8 +83,8 @@ def _engine_of(schema: OpSchema) -> str:
 
 _TABLES = {
     "options": _options,
-    "effective": partial(_keys, effect=True),
-    "inert": partial(_keys, effect=False),
+    "effective": _effective_keys,
+    "inert": _inert_keys,
     "operators": _operators,
 }
 
