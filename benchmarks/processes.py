@@ -16,9 +16,9 @@ from benchmarks import peers
 from benchmarks.corpus import Model
 from benchmarks.report import Report, times
 from benchmarks.settings import Settings
+from graphkiln.pipeline.engines.cpu.kernel_files import KERNEL_FILES
 from graphkiln.pipeline.engines.cpu.library import link_model
 from graphkiln.pipeline.engines.cpu.targets import find_target
-from graphkiln.pipeline.engines.cpu.toolchain import KERNEL_FILES
 from graphkiln.store import open_store
 
 MOST_COMPILE_ROUNDS = 7

@@ -26,9 +26,13 @@ TARGET = find_target(os.environ.get("GRAPHKILN_TEST_TARGET", "host"))
 
 _V4 = find_target("x86-64-v4")
 SIXTEEN_LANES = replace(
-    TARGET, lanes=_V4.lanes, tile_rows=_V4.tile_rows, tile_vectors=_V4.tile_vectors
+    _V4,
+    name=TARGET.name,
+    cpu_features=TARGET.cpu_features,
+    flags=TARGET.flags,
+    traits=tuple(x for x in (*_V4.traits, "avx512f") if x not in TARGET.cpu_features),
 )
-"""The AVX-512 tiles, compiled for the instructions that this machine has."""
+"""The AVX-512 tiles and methods, compiled for the instructions that this machine has."""
 NARROW = find_target("x86-64-v3") if TARGET == _V4 else TARGET
 """A target with fewer lanes that this machine runs."""
 

@@ -8,9 +8,9 @@ from functools import cache
 
 import numpy as np
 
+from graphkiln.pipeline.engines.cpu.kernel_files import KERNEL_FILES
 from graphkiln.pipeline.engines.cpu.kernels.gemm.packing import pack_weights
 from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Activation
-from graphkiln.pipeline.engines.cpu.toolchain import KERNEL_FILES
 from tests.kernel_harness import SIXTEEN_LANES, TARGET, build, context, guarded
 
 _SCALARS = {"int64_t": ctypes.c_int64, "float": ctypes.c_float}
@@ -64,20 +64,21 @@ def arguments_of(kernel, fields):
 
 
 @contextmanager
-def _pretending(library, traits):
-    """Make a library's kernels take the CPU for one with these `kiln_traits`."""
-    cpu = _c_type("kiln_traits").in_dll(library, "kiln_cpu")
-    found = {name: getattr(cpu, name) for name in traits}
-    _fill(cpu, traits)
+def _pretending(library, target, traits):
+    """Make a library's kernels take the CPU for one with these of the target's traits."""
+    answers = (ctypes.c_int32 * len(target.traits)).in_dll(library, "kiln_traits")
+    found = list(answers)
+    answers[:] = [traits.get(name, real) for name, real in zip(target.traits, found, strict=True)]
     try:
         yield
     finally:
-        _fill(cpu, found)
+        answers[:] = found
 
 
 def call(kernel, fields, *, threads=1, target=TARGET, traits=None):
     library = build(kernel, target=target)
-    with context(threads) as kiln, _pretending(library, traits) if traits else nullcontext():
+    cpu = _pretending(library, target, traits) if traits and target.traits else nullcontext()
+    with context(threads) as kiln, cpu:
         assert getattr(library, f"kiln_{kernel}")(kiln, arguments_of(kernel, fields)) == 0
 
 

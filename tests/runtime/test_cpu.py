@@ -8,7 +8,8 @@ import pytest
 
 from graphkiln.pipeline.engines.cpu.targets import TARGETS
 from graphkiln.runtime import cgroups
-from graphkiln.runtime.cpu import ARM_FEATURES, X86_FEATURES, cpu_features, usable_cores
+from graphkiln.runtime.cpu import cpu_features, usable_cores
+from graphkiln.runtime.features import FEATURES
 from graphkiln.tools import export
 from tests.runtime.handmade import adder, write
 
@@ -19,8 +20,6 @@ QUOTA_IN_C = """
 #include <stdint.h>
 #define MODEL_MAX_RANK 1
 #include "tables.h"
-static const CpuidBit X86_FEATURES[1];
-#define ARM_FEATURES 0
 #define CODE ""
 #include "machine.c"
 int main(int count, char **words) { return within_groups(64, words[1], words[2]); }
@@ -85,14 +84,16 @@ def test_memory_limits_of_both_cgroup_versions_are_read(tmp_path, membership, fi
 
 
 def test_every_feature_of_a_target_can_be_found():
-    known = {"linux", "darwin", "x86_64", "aarch64", *X86_FEATURES, *ARM_FEATURES}
-    assert {name for target in TARGETS.values() for name in target.cpu_features} <= known
+    known = {"linux", "darwin", "x86_64", "aarch64", *FEATURES}
+    for target in TARGETS.values():
+        assert {*target.cpu_features, *target.traits} <= known
 
 
 @pytest.mark.skipif(not {"linux", "x86_64"} <= cpu_features(), reason="needs Linux on x86")
 def test_cpuid_agrees_with_the_kernel():
     flags = Path("/proc/cpuinfo").read_text().partition("flags")[2].partition("\n")[0].split()
-    assert cpu_features() - {"linux", "x86_64"} == X86_FEATURES.keys() & flags
+    flags += ["spare_adders"] * ("AuthenticAMD" in Path("/proc/cpuinfo").read_text())
+    assert cpu_features() - {"linux", "x86_64"} == FEATURES.keys() & flags
 
 
 @pytest.mark.skipif(

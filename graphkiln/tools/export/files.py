@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from graphkiln.pipeline.engines.cpu.library import link_model
-from graphkiln.pipeline.engines.cpu.targets import Target, find_target
+from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.runtime.atomic import Chunks
 from graphkiln.runtime.container import PROVENANCE, Container, Kind
 from graphkiln.runtime.description import Description
@@ -42,7 +41,8 @@ def export_files(path: Path, name: str, store: Store) -> Iterator[tuple[str, Chu
         header = _header(description)
         library = f"lib{name}.{'dylib' if target.is_macos else 'so'}"
         source = _rename(_library_source(header, tables), name)
-        linked = link_model(source, [], _baseline(target), store, resident_as=library)
+        # The library must get as far as refusing a CPU that cannot run the model's code.
+        linked = link_model(source, [], target.baseline(), store, resident_as=library)
 
         yield f"{name}.weights", weights.as_file(summary)
         yield library, [linked]
@@ -79,12 +79,6 @@ def _check_exportable(path: Path, description: Description) -> None:
         )
 
 
-def _baseline(target: Target) -> Target:
-    """The library must get as far as refusing a CPU that cannot run the model's code."""
-    oldest = ("-march=x86-64",) if "x86_64" in target.cpu_features else ()
-    return replace(target, flags=(*target.flags, *oldest))
-
-
 def _header(description: Description) -> str:
     gear = description.gears[0]
     rank = max([1, *(len(port.shape or ()) for port in (*gear.inputs, *gear.outputs))])
@@ -95,7 +89,8 @@ def _header(description: Description) -> str:
 def _library_source(header: str, tables: str) -> str:
     return "\n".join(
         [
-            '#include "services.h"\n#include "system.h"\n#pragma GCC visibility push(default)',
+            '#include "probe.h"\n#include "services.h"\n#include "system.h"',
+            "#pragma GCC visibility push(default)",
             header.replace("#include <stdint.h>", ""),  # kiln.h has its types.
             "#pragma GCC visibility pop",
             _template("tables.h"),

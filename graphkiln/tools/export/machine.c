@@ -1,4 +1,4 @@
-/* What the library asks of the machine: its CPU, its cores, and the loading of code. */
+/* What the library asks of the machine: its cores, and the loading of code. */
 
 int open(const char *, int, ...);
 int close(int);
@@ -11,50 +11,6 @@ void *dlsym(void *, const char *);
 int dlclose(void *);
 
 enum { O_RDONLY = 0, RTLD_NOW = 2 };
-
-#ifdef __x86_64__
-
-static uint32_t cpuid(uint32_t leaf, uint32_t subleaf, uint32_t word) {
-    uint32_t words[4];
-    __asm__("cpuid"
-            : "=a"(words[0]), "=b"(words[1]), "=c"(words[2]), "=d"(words[3])
-            : "a"(leaf), "c"(subleaf));
-    return words[word];
-}
-
-static int is_set(CpuidBit place) {
-    if (place.leaf > cpuid(place.leaf & 0x80000000, 0, 0)) return 0;
-    return cpuid(place.leaf, place.subleaf, place.word) >> place.bit & 1;
-}
-
-/* The registers that the system saves, as bits of XCR0. */
-static uint32_t saved_state(void) {
-    uint32_t low = 0, high;
-    const CpuidBit has_xgetbv = {1, 0, 2, 27};
-    if (is_set(has_xgetbv)) __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
-    return low;
-}
-
-/* The library itself is compiled for any x86-64 CPU. */
-static int cpu_runs_code(void) {
-    uint32_t saved = saved_state();
-    for (int32_t n = 0; n < COUNT(X86_FEATURES); n++)
-        if (!is_set(X86_FEATURES[n]) || X86_FEATURES[n].state & ~saved) return 0;
-    return 1;
-}
-
-#elif defined __linux__
-
-unsigned long getauxval(unsigned long);
-enum { AT_HWCAP = 16 };
-
-static int cpu_runs_code(void) { return !(ARM_FEATURES & ~getauxval(AT_HWCAP)); }
-
-#else
-
-static int cpu_runs_code(void) { return 1; }
-
-#endif
 
 #ifdef __APPLE__
 

@@ -36,7 +36,8 @@ static const char *open_model(const char *path, int mapped, int32_t threads,
                               model_handle **opened) {
     *opened = 0;
     if (threads < 0) return "The number of threads is negative.";
-    if (!cpu_runs_code()) return "This CPU cannot run the target " TARGET_NAME ".";
+    for (int32_t n = 0; n < COUNT(FEATURES); n++)
+        if (!cpu_has(FEATURES[n])) return "This CPU cannot run the target " TARGET_NAME ".";
     /* All exported models in a program take their thread pool from the one that is linked first. */
     if (kiln_services_version() < KILN_SERVICES_VERSION)
         return "A model from an older GraphKiln is linked before this one. Link it after.";

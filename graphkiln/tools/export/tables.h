@@ -3,11 +3,6 @@
 
 #define COUNT(array) (int32_t)(sizeof array / sizeof *array)
 
-/* As in runtime/cpu.py. */
-typedef struct {
-    uint32_t leaf, subleaf, word, bit, state;
-} CpuidBit;
-
 typedef struct {
     int32_t rank;
     int64_t sizes[MODEL_MAX_RANK]; /* -n stands for the n-th free dimension, or in an output any. */

@@ -5,10 +5,10 @@ Every string is written as escaped bytes, so that nothing in a model can be read
 
 from collections.abc import Iterable, Sequence
 
+from graphkiln.pipeline.engines.cpu.features import render_probes
 from graphkiln.runtime.arrays import find_dtype
 from graphkiln.runtime.checksum import BLOCK_BYTES
 from graphkiln.runtime.container import WEIGHTS_OFFSET
-from graphkiln.runtime.cpu import ARM_FEATURES, X86_FEATURES
 from graphkiln.runtime.description import Description, FreeDimension, Gear, Port, Size
 from graphkiln.runtime.signature import show_gear
 from graphkiln.runtime.weights import Summary
@@ -19,11 +19,8 @@ _ESCAPES = [f"\\x{byte:02x}" for byte in range(256)]
 def render_tables(description: Description, code: bytes, weights: Summary) -> str:
     gears, first = description.gears, description.gears[0]
     accepted = "; or ".join(map(show_gear, gears))
-    features = [X86_FEATURES[name] for name in description.cpu_features if name in X86_FEATURES]
-    hardware = [ARM_FEATURES[name] for name in description.cpu_features if name in ARM_FEATURES]
     constants = {
         "TARGET_NAME": _string(description.target),
-        "ARM_FEATURES": sum(1 << bit for bit in hardware),
         "WEIGHTS_OFFSET": WEIGHTS_OFFSET,
         "WEIGHTS_BYTES": f"{weights.size}ll",
         "BLOCK_BYTES": f"{BLOCK_BYTES}ll",
@@ -33,7 +30,7 @@ def render_tables(description: Description, code: bytes, weights: Summary) -> st
         "char CODE": _string(code),
         "char WEIGHTS_SIGNATURE": _string(weights.signature),
         "uint64_t BLOCK_HASHES": _list(f"{each}ull" for each in weights.block_hashes),
-        "CpuidBit X86_FEATURES": _list(map(_list, features)),
+        "kiln_probe FEATURES": render_probes(description.cpu_features),
         "char WRONG_SHAPES": _string(
             f"The inputs have the wrong shapes. The model takes {accepted}."
         ),

@@ -7,15 +7,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 
+from graphkiln.pipeline.engines.cpu.kernel_files import KERNEL_FILES, read_kernel_file
 from graphkiln.pipeline.engines.cpu.targets import Target
-from graphkiln.pipeline.engines.cpu.toolchain import (
-    KERNEL_FILES,
-    compile_object,
-    compiler_identity,
-    link,
-)
+from graphkiln.pipeline.engines.cpu.toolchain import compile_object, compiler_identity, link
 from graphkiln.pipeline.fingerprint import remember
 from graphkiln.runtime.cpu import usable_cores
 from graphkiln.store import Entry, Key, Store
@@ -34,7 +29,7 @@ def link_model(
 ) -> bytes:
     """Return a shared library of a model's C, the services and the kernels that they need.
 
-    The kernel `x` is kernels/x.c. Including its header x.h is another way to ask for it.
+    The kernel `x` is x.c, in its family's folder. Including x.h is another way to ask for it.
     A source in several parts is compiled in parallel.
     """
     units = [source] if isinstance(source, str) else source
@@ -50,7 +45,7 @@ def compiling(
 
     They are those of the units, in order, and then those of the kernels.
     """
-    texts = [*units, *(_read(f"{name}.c") for name in _needed_kernels(units, {*kernels, *_ALWAYS}))]
+    texts = [*units, *_kernel_sources(units, {*kernels, *_ALWAYS})]
     keys = {text: _cache_key(text, target) for text in texts}
     stored = {text: store.get(entry.key) for text in keys if (entry := store.lookup(keys[text]))}
 
@@ -68,16 +63,17 @@ def compiling(
         threads.shutdown(cancel_futures=True)
 
 
-def _needed_kernels(units: Iterable[str], named: Collection[str]) -> list[str]:
-    needed = set(named)
-    pending = [*units, *(_read(f"{name}.c") for name in named)]
+def _kernel_sources(units: Iterable[str], named: Collection[str]) -> list[str]:
+    """Return the C of the named kernels and of all whose headers are included, in one order."""
+    sources = {name: read_kernel_file(f"{name}.c") for name in named}
+    pending = [*units, *sources.values()]
     while pending:
         for header in _headers(pending.pop()):
-            name = Path(header).with_suffix("").as_posix()
-            if name not in needed and f"{name}.c" in KERNEL_FILES:
-                needed.add(name)
-                pending.append(_read(f"{name}.c"))
-    return sorted(needed)
+            name = header.removesuffix(".h")
+            if name not in sources and f"{name}.c" in KERNEL_FILES:
+                sources[name] = read_kernel_file(f"{name}.c")
+                pending.append(sources[name])
+    return [sources[name] for name in sorted(sources)]
 
 
 def _cache_key(unit: str, target: Target) -> Key:
@@ -99,14 +95,9 @@ def _headers(text: str) -> set[str]:
 
 @cache
 def _includes(name: str) -> list[str]:
-    return _INCLUDE.findall(_read(name))
+    return _INCLUDE.findall(read_kernel_file(name))
 
 
 @cache
 def _digest(name: str) -> str:
-    return hashlib.sha256(_read(name).encode()).hexdigest()
-
-
-@cache
-def _read(name: str) -> str:
-    return KERNEL_FILES[name].read_text(encoding="utf-8")
+    return hashlib.sha256(read_kernel_file(name).encode()).hexdigest()

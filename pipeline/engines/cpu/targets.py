@@ -1,6 +1,6 @@
 """The CPUs that models are compiled for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphkiln.runtime.cpu import missing_features
 from graphkiln.runtime.errors import RequestError
@@ -9,11 +9,19 @@ from graphkiln.runtime.errors import RequestError
 @dataclass(frozen=True)
 class Target:
     name: str
-    flags: tuple[str, ...]  # Clang's.
-    cpu_features: tuple[str, ...]  # With the system and the architecture. Checked at load.
+    cpu_features: tuple[str, ...]
+    """The system, the architecture, and the features of runtime/features.py that it requires."""
+    flags: tuple[str, ...]  # Clang's, for the platform and for tuning. The features add theirs.
     lanes: int  # Floats in a vector register.
-    tile_rows: int  # The GEMM micro-kernel keeps tile_rows x tile_vectors accumulators.
-    tile_vectors: int
+    tile_rows: int = 6  # The GEMM micro-kernel keeps tile_rows x tile_vectors accumulators.
+    tile_vectors: int = 2
+    traits: tuple[str, ...] = ()
+    """Features that only some of its CPUs have. Kernels carry both methods, and ask at run time."""
+    qemu_cpu: str = ""  # The oldest that has its instructions, so that any other one traps.
+
+    @property
+    def architecture(self) -> str:
+        return self.cpu_features[1]
 
     @property
     def runs_here(self) -> bool:
@@ -28,77 +36,45 @@ class Target:
         """The columns of one packed weight panel."""
         return self.lanes * self.tile_vectors
 
-    @property
-    def may_dot_bytes(self) -> bool:
-        """Whether most of its CPUs have VNNI, which kernels/integer_steps.h then uses."""
-        return self.lanes == 16
+    def may_have(self, feature: str) -> bool:
+        """Whether kernels carry a method for this feature. In C it is `MAY_HAVE_<FEATURE>`."""
+        return feature in self.cpu_features or feature in self.traits
 
-    @property
-    def may_pair_steps(self) -> bool:
-        """Whether some of its CPUs take steps in pairs, as kernels/strassen_bands.h describes."""
-        return self.lanes == 16
-
-    @property
-    def defines(self) -> tuple[str, ...]:
-        return (
-            f"-DLANES={self.lanes}",
-            f"-DTILE_ROWS={self.tile_rows}",
-            f"-DTILE_VECTORS={self.tile_vectors}",
-        )
+    def baseline(self) -> "Target":
+        """Return the same platform without any feature, for code that all its CPUs must run."""
+        oldest = ("-march=x86-64",) if self.architecture == "x86_64" else ()
+        flags = (*self.flags, *oldest)
+        return replace(self, cpu_features=self.cpu_features[:2], flags=flags, traits=())
 
 
 _X86_LINUX = ("-target", "x86_64-linux-gnu")
+_ARM_LINUX = ("-target", "aarch64-linux-gnu", "-mcpu=generic", "-mno-outline-atomics")
+_ARM_MACOS = ("-target", "arm64-apple-macos11", "-mcpu=apple-m1")
 # With them, a loop over 24 channels took four times as long on Zen 4.
 _NO_GATHERS = ("-mno-gather", "-mno-scatter")
 _V2 = ("linux", "x86_64", "cx16", "popcnt", "ssse3", "sse4_1", "sse4_2")
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi1", "bmi2", "abm", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_ARMV8 = ("linux", "aarch64")
 
 # Three quarters of the registers accumulate: 12 of 16, or 24 of 32. With AVX-512 it is half, since
 # paired steps need the rest, and twelve rows' addresses would not fit the integer registers.
 TARGETS = {
     target.name: target
     for target in [
-        Target(
-            "x86-64-v2",
-            (*_X86_LINUX, "-march=x86-64-v2"),
-            _V2,
-            lanes=4,
-            tile_rows=6,
-            tile_vectors=2,
-        ),
-        Target(
-            "x86-64-v3",
-            (*_X86_LINUX, "-march=x86-64-v3"),
-            _V3,
-            lanes=8,
-            tile_rows=6,
-            tile_vectors=2,
-        ),
+        Target("x86-64-v2", _V2, (*_X86_LINUX, "-march=x86-64-v2"), lanes=4, qemu_cpu="Nehalem"),
+        Target("x86-64-v3", _V3, (*_X86_LINUX, "-march=x86-64-v3"), lanes=8, qemu_cpu="Haswell"),
         Target(
             "x86-64-v4",
-            (*_X86_LINUX, "-march=x86-64-v4", "-mprefer-vector-width=512", *_NO_GATHERS),
             _V4,
+            (*_X86_LINUX, "-march=x86-64-v4", "-mprefer-vector-width=512", *_NO_GATHERS),
             lanes=16,
             tile_rows=8,
-            tile_vectors=2,
+            # With narrower vectors, a CPU cannot decode fast enough to gain by its spare adders.
+            traits=("spare_adders", "avx512_vnni"),
         ),
-        Target(
-            "aarch64",
-            ("-target", "aarch64-linux-gnu", "-mcpu=generic", "-mno-outline-atomics"),
-            ("linux", "aarch64"),
-            lanes=4,
-            tile_rows=6,
-            tile_vectors=4,
-        ),
-        Target(
-            "macos-arm64",
-            ("-target", "arm64-apple-macos11", "-mcpu=apple-m1"),
-            ("darwin", "aarch64"),
-            lanes=4,
-            tile_rows=6,
-            tile_vectors=4,
-        ),
+        Target("aarch64", _ARMV8, _ARM_LINUX, lanes=4, tile_vectors=4, qemu_cpu="cortex-a53"),
+        Target("macos-arm64", ("darwin", "aarch64"), _ARM_MACOS, lanes=4, tile_vectors=4),
     ]
 }
 

@@ -11,11 +11,12 @@ from pathlib import Path
 
 import ziglang
 
+from graphkiln.pipeline.engines.cpu.features import feature_flags
+from graphkiln.pipeline.engines.cpu.kernel_files import KERNEL_FILES
 from graphkiln.pipeline.engines.cpu.targets import Target
+from graphkiln.pipeline.graph.limits import MAX_RANK
 from graphkiln.runtime.errors import BuildError, UnreachableError
-
-KERNEL_FILES = {path.name: path for path in sorted(Path(__file__).parent.glob("kernels/*/*.[ch]"))}
-"""The library's C. No two files share a name, so one includes another by its name alone."""
+from graphkiln.runtime.native import MAX_THREADS
 
 UNOPTIMISED = "#pragma clang optimize off"
 """As a unit's first line, it also leaves out the optimiser's idle passes: half of clang's time."""
@@ -71,7 +72,15 @@ def link_program(code: bytes, loader: str, libraries: Sequence[Path]) -> bytes:
 
 
 def _clang_flags(target: Target) -> tuple[str, ...]:
-    return (*_FLAGS, *target.defines, *target.flags)
+    numbers = {
+        "LANES": target.lanes,
+        "TILE_ROWS": target.tile_rows,
+        "TILE_VECTORS": target.tile_vectors,
+        "KILN_MAX_RANK": MAX_RANK + 1,  # Stacking a loop's outputs adds an axis.
+        "POOL_MAX_THREADS": MAX_THREADS,
+    }
+    defines = (f"-D{name}={number}" for name, number in numbers.items())
+    return (*_FLAGS, *defines, *feature_flags(target), *target.flags)
 
 
 def _run_zig(arguments: Sequence[str], files: dict[str, bytes]) -> bytes:

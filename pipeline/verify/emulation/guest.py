@@ -20,26 +20,14 @@ _READ, _WRITE, _CALL, _RESUME = range(4)
 _RETURNED = 0
 _COMMAND = struct.Struct("<8q")
 _LIBRARIES = ("libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0")
+_LOADERS_AND_DEBIAN_NAMES = {
+    "aarch64": ("/lib/ld-linux-aarch64.so.1", "arm64"),
+    "x86_64": ("/lib64/ld-linux-x86-64.so.2", "amd64"),
+}
 
 
 class CannotEmulate(Exception):
     """The reason why this machine cannot run a model, as a clause."""
-
-
-@dataclass(frozen=True)
-class _Machine:
-    architecture: str
-    cpu: str  # The oldest that has the target's instructions, so that any other one traps.
-    loader: str
-    debian_name: str
-
-
-_X86_LOADER = "/lib64/ld-linux-x86-64.so.2"
-_MACHINES = {
-    "aarch64": _Machine("aarch64", "cortex-a53", "/lib/ld-linux-aarch64.so.1", "arm64"),
-    "x86-64-v2": _Machine("x86_64", "Nehalem", _X86_LOADER, "amd64"),
-    "x86-64-v3": _Machine("x86_64", "Haswell", _X86_LOADER, "amd64"),
-}
 
 
 @dataclass(frozen=True)
@@ -50,18 +38,19 @@ class Emulator:
 
 
 def find_emulator(target: Target) -> Emulator:
-    if not (machine := _MACHINES.get(target.name)):
+    if not target.qemu_cpu:
         raise CannotEmulate("qemu-user does not emulate it")
-    name, triple = f"qemu-{machine.architecture}", f"{machine.architecture}-linux-gnu"
-    install = f"on Debian: apt install qemu-user libc6-{machine.debian_name}-cross"
+    loader, debian_name = _LOADERS_AND_DEBIAN_NAMES[target.architecture]
+    name, triple = f"qemu-{target.architecture}", f"{target.architecture}-linux-gnu"
+    install = f"on Debian: apt install qemu-user libc6-{debian_name}-cross"
     if not (qemu := shutil.which(name) or shutil.which(f"{name}-static")):
         raise CannotEmulate(f"{name} is not installed ({install})")
     for root in filter(None, [os.environ.get("QEMU_LD_PREFIX"), f"/usr/{triple}", "/"]):
         for folder in (f"lib/{triple}", "lib64", "lib"):
-            if Path(root + machine.loader).exists() and Path(root, folder, "libc.so.6").exists():
+            if Path(root + loader).exists() and Path(root, folder, "libc.so.6").exists():
                 libraries = Path(root, folder).absolute()
-                options = ("-cpu", machine.cpu, "-L", root, "-E", f"LD_LIBRARY_PATH={libraries}")
-                return Emulator((qemu, *options), machine.loader, libraries)
+                options = ("-L", root, "-E", f"LD_LIBRARY_PATH={libraries}")
+                return Emulator((qemu, "-cpu", target.qemu_cpu, *options), loader, libraries)
     raise CannotEmulate(f"{name} has no C library (set QEMU_LD_PREFIX, or {install})")
 
 

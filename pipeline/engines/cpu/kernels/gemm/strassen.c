@@ -18,7 +18,7 @@
 #define FETCH_LINES 8
 #define PACK_ITEMS 0.9f
 
-static int pairs_pay(void) { return MAY_PAIR && kiln_cpu.spare_adders; }
+static int pairs_pay(void) { return HAS_SPARE_ADDERS; }
 
 /* Below these sizes the extra passes over A, B and C cost more than is saved. */
 int kiln_strassen_pays(const kiln_gemm_arguments *g) {

@@ -50,7 +50,7 @@ def survey(matrix: NDArray[Any], scales: Floats | None, target: Target) -> Surve
     for start in range(0, columns, _CHUNK):
         part = slice(start, start + _CHUNK)
         sizes = np.abs(matrix[:, part].T.astype(np.float32, order="C"))
-        if target.may_pair_steps:
+        if target.may_have("spare_adders"):
             peaks[part] = sizes.reshape(len(sizes), -1, DEPTH_UNIT).max(axis=1)
         sizes.sort()
         if not (sizes[:, -1] < 2.0**100).all():

@@ -17,8 +17,8 @@
  * The excess, a c and b d, is summed once for each line and each column. In every two STEPs, the
  * first PAIRS steps of one are paired with those of the other: that loads Zen 4's multipliers and
  * adders evenly. Every other pair is negated, lest the excess of positive rows dwarf their sums.
- * With narrower vectors the CPU cannot decode the instructions fast enough to gain by it. */
-#define MAY_PAIR (LANES == 16)
+ */
+#define MAY_PAIR MAY_HAVE_SPARE_ADDERS
 #define PAIRS 5
 #define PAIR_SIGN(k) ((k) >= PAIRS ? 0.0f : (k) % 2 ? -1.0f : 1.0f)
 

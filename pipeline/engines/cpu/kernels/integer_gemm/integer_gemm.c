@@ -184,7 +184,7 @@ KILN_INLINE void run_tile(int in_words, int rows, const plan *p, strip *s, int64
     const step *a = p->a + row * p->stride;
     if (in_words)
         run_depth(KILN_WORD_STEPS, rows, sums, p, s, a);
-    else if (MAY_DOT && kiln_cpu.byte_dots)
+    else if (HAS_AVX512_VNNI)
         run_depth(DOT_STEPS, rows, sums, p, s, a);
     else if (g->step_kinds[(uint64_t)s->column / PANEL] == KILN_DOUBLE_STEPS)
         run_depth(KILN_DOUBLE_STEPS, rows, sums, p, s, a);

@@ -15,7 +15,7 @@ typedef enum {
     KILN_DOUBLE_STEPS, /* Like the next, but every two steps are added in 16 bits. */
     KILN_BYTE_STEPS,   /* A step is four adjacent elements of the depth. */
     KILN_WORD_STEPS,   /* A step is two. If one panel has such steps, all do. */
-    KILN_FULL_STEPS,   /* A step is four, of any size. Only with sixteen lanes. */
+    KILN_FULL_STEPS,   /* A step is four, of any size. Only where the CPU may have VNNI. */
 } kiln_integer_steps;
 
 /* The result as bytes: round(x), between `least` and `most`, plus the zero point. */

@@ -12,8 +12,8 @@
 #include "integers.h"
 #include "tile.h"
 
-/* With sixteen lanes a panel has DOUBLE or FULL steps, and VNNI can take either in this way. */
-#define MAY_DOT (LANES == 16)
+/* Where the CPU may have VNNI a panel has DOUBLE or FULL steps, and it takes either in this way. */
+#define MAY_DOT MAY_HAVE_AVX512_VNNI
 #define DOT_STEPS (KILN_FULL_STEPS + 1)
 
 typedef int8_t narrow_words __attribute__((ext_vector_type(2 * LANES), aligned(1)));

@@ -63,9 +63,8 @@ def pack_integer_weights(
     centred = matrix.astype(np.int16) - zero_points.astype(np.int16).ravel()
     centred = np.pad(centred, ((0, -depth % 8), (0, -columns % target.panel)))
     strips = [centred[:, n : n + target.panel] for n in range(0, columns, target.panel)]
-    panels = (
-        [_for_dots(strip) for strip in strips] if target.may_dot_bytes else _for_saturation(strips)
-    )
+    may_dot = target.may_have("avx512_vnni")
+    panels = [_for_dots(strip) for strip in strips] if may_dot else _for_saturation(strips)
     fields = {
         "weights": _joined([_interleaved(panel.weights) for panel in panels], np.int8),
         "repeat_starts": np.cumsum([0, *(len(panel.repeats) for panel in panels)], dtype=np.int32),

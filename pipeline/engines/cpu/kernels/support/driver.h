@@ -10,8 +10,6 @@
         if (status_ != KILN_OK) return status_; \
     } while (0)
 
-#define KILN_MAX_RANK 32
-
 /* Slots below the frame's are the streams' scratch memory. */
 enum { KILN_FRAME_SLOT = 64, KILN_FIRST_FREE_SLOT };
 

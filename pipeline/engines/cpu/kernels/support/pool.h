@@ -4,8 +4,6 @@
 
 #include "kiln.h"
 
-#define POOL_MAX_THREADS 256
-
 /* Every user joins the pool first. Workers start on demand, and end when the last user leaves. */
 void pool_join(void);
 void pool_leave(void);

@@ -1,15 +1,16 @@
-/* What some CPUs with AVX-512 can do beyond their target. Kernels for other targets do not ask. */
+/* What the CPU can do. For each feature X of runtime/features.py, the compiler is given:
+ *
+ *     MAY_HAVE_X   A constant: whether the target requires it, or has it as a trait.
+ *     HAS_X        1 if the target requires it, this CPU's answer if it is a trait, and else 0.
+ *
+ * These choose among methods. Clang's own macros, such as __AVX2__, say which builtins exist.
+ */
 #ifndef KILN_TRAITS_H
 #define KILN_TRAITS_H
 
 #include "kiln.h"
 
-typedef struct {
-    int32_t spare_adders; /* Additions have their own units, beside those that multiply. */
-    int32_t byte_dots;    /* AVX-512 VNNI. */
-} kiln_traits;
-
 /* Set as the library is loaded, since asking the CPU is slow in a virtual machine. */
-extern kiln_traits kiln_cpu;
+extern int32_t kiln_traits[];
 
 #endif

@@ -54,7 +54,7 @@ KILN_INLINE int_vector multiply_widened_bytes(int_vector a, int_vector b) {
            multiply_words((word_vector)(x >> 8), y >> 8);
 }
 
-/* The same added to `sums`. With AVX-512 it needs `kiln_cpu.byte_dots`. */
+/* The same added to `sums`. With AVX-512 it needs HAS_AVX512_VNNI. */
 KILN_INLINE int_vector add_byte_dots(int_vector sums, int_vector a, int_vector b) {
 #if defined(__AVX512BW__) && LANES == 16
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));

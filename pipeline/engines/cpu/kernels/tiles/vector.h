@@ -48,7 +48,8 @@ KILN_INLINE int_vector first_lanes(int64_t count) {
     return lane_numbers() < (int32_t)kiln_max(0, kiln_min(count, LANES));
 }
 
-#define MASK_REGISTERS (LANES == 16) /* With these, a partial access is one quick instruction. */
+/* With these, a partial access is one quick instruction. */
+#define MASK_REGISTERS MAY_HAVE_AVX512F
 
 /* Touches only the first `count` floats; the other lanes are zero. */
 KILN_INLINE vector vector_load_masked(const float *from, int64_t count) {

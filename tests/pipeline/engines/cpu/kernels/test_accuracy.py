@@ -33,7 +33,7 @@ each_product = pytest.mark.parametrize(
         pytest.param(options | {"target": target}, id=f"{name}-{label}")
         for name, options in METHODS.items()
         for label, target in TARGETS.items()
-        if name != "paired" or target.may_pair_steps
+        if name != "paired" or target.may_have("spare_adders")
     ],
 )
 

@@ -11,7 +11,7 @@ from tests.matmul_harness import assert_close, call, normal
 
 INPUTS = {"float32": 0, "uint8": 1, "int8": 2}
 
-WITHOUT_VNNI = {"byte_dots": 0}
+WITHOUT_VNNI = {"avx512_vnni": 0}
 
 
 def multiply(a, b, zero_points, scales=None, target=TARGET, traits=None, **fields):
