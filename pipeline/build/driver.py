@@ -5,12 +5,12 @@ from itertools import islice
 
 from graphkiln.pipeline.build.memory import Arena, Block
 from graphkiln.pipeline.build.plan import Plan
-from graphkiln.pipeline.build.registers import Code
 from graphkiln.pipeline.build.streams import Fork
 from graphkiln.pipeline.codegen.ir import calls, control
 from graphkiln.pipeline.codegen.ir.tensor import Constant, Tensor
 from graphkiln.pipeline.codegen.ir.trace import Guard
 from graphkiln.pipeline.codegen.render.expressions import c_float
+from graphkiln.pipeline.codegen.render.frame import Code
 from graphkiln.pipeline.codegen.render.loops import render_loop
 from graphkiln.pipeline.codegen.schedule.tasks import (
     Buffer,

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from graphkiln.pipeline.engines.cpu.loop_chains import group_loop_chains
 from graphkiln.pipeline.engines.cpu.rules import RULES
 from graphkiln.pipeline.engines.framework.clusters import cluster_framework_nodes
 from graphkiln.pipeline.engines.framework.fallback import open_framework
+from graphkiln.pipeline.engines.loop_chains import group_loop_chains
 from graphkiln.pipeline.fusion.driver import apply_rules
 from graphkiln.pipeline.graph.codec import load_program, save_program
 from graphkiln.pipeline.graph.model import Graph
