@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import sys
+from collections.abc import Iterable
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -26,7 +28,7 @@ def compiler_has_changed() -> bool:
 
     Kernels and lazily imported modules are read late, so such a process is of no one version.
     """
-    return any(_stamp(path) != stamp for path, stamp in _survey()[1].items())
+    return _any_changed(_survey()[1])
 
 
 def cache_key(*parts: Any) -> Key:
@@ -36,8 +38,21 @@ def cache_key(*parts: Any) -> Key:
 
 
 def remember(key: Key, entry: Entry, store: Store) -> None:
-    if not compiler_has_changed():
+    """Cache a result, unless this process may have read files of another version for it."""
+    others = (path for path in _survey()[1] if not path.endswith(".py"))
+    if not (_modules_have_changed(len(sys.modules)) or _any_changed(others)):
         store.remember(key, entry)
+
+
+@cache
+def _modules_have_changed(imported: int) -> bool:
+    """Python's files matter only as they are imported. A look at all takes a millisecond."""
+    return compiler_has_changed()
+
+
+def _any_changed(paths: Iterable[str]) -> bool:
+    stamps = _survey()[1]
+    return any(_stamp(path) != stamps[path] for path in paths)
 
 
 @cache

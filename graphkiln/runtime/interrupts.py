@@ -48,8 +48,8 @@ def cleaning_up_on_termination() -> Iterator[None]:
 
 def interruptibly(work: Callable[[], _Result], stop: Callable[[], object]) -> _Result:
     """Make a call into another library that does not look for signals, but ends after `stop`."""
-    if not in_main_thread():
-        return work()
+    if not (in_main_thread() and callable(signal.getsignal(signal.SIGINT))):
+        return work()  # No Ctrl-C could reach it.
     results: list[_Result] = []
     errors: list[BaseException] = []
     done = threading.Event()

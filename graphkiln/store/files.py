@@ -83,8 +83,9 @@ class Folder:
     def sync(self, names: Iterable[str]) -> None:
         """Write files and their names to the disk. Syncs made at once share a journal commit."""
         names = [*names]
-        with self.reporting(), ThreadPoolExecutor(min(len(names), _SYNCS_AT_ONCE) or 1) as pool:
-            list(pool.map(_sync, [*map(self.locate, names), *self._folders_of(names)]))
+        with self.reporting(), ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
+            each = pool.map if len(names) > 1 else map
+            list(each(_sync, [*map(self.locate, names), *self._folders_of(names)]))
 
     def delete(self, name: str) -> None:
         with self.reporting(), suppress(FileNotFoundError):

@@ -34,7 +34,7 @@ def test_only_new_text_is_compiled(tmp_path, monkeypatch):
 def test_what_is_compiled_during_an_upgrade_is_not_cached(tmp_path, monkeypatch):
     """Clang then reads the new headers, while the key names the old ones."""
     store = open_store(str(tmp_path))
-    monkeypatch.setattr(fingerprint, "compiler_has_changed", lambda: True)
+    monkeypatch.setattr(fingerprint, "_modules_have_changed", lambda imported: True)
     library.link_model(answer(1), [], HOST, store)
     assert store.lookup(library._cache_key(answer(1), HOST)) is None
 
