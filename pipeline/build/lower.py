@@ -9,6 +9,7 @@ from graphkiln.pipeline.codegen.ir.calls import Input, Output
 from graphkiln.pipeline.codegen.ir.control import RunFramework, receive
 from graphkiln.pipeline.codegen.ir.tensor import Given, Stored
 from graphkiln.pipeline.codegen.ir.trace import Guard, Step, tracing
+from graphkiln.pipeline.engines.cpu import rules  # noqa: F401  # Registers the fused operators.
 from graphkiln.pipeline.engines.cpu.choice import Solver
 from graphkiln.pipeline.engines.cpu.equalities import feeding_equalities
 from graphkiln.pipeline.graph import dims

@@ -6,19 +6,19 @@ from graphkiln.pipeline.codegen.ir import Invalid
 from graphkiln.pipeline.engines.rule import Fuse, Refuse, Rule, is_op
 from graphkiln.pipeline.graph import dims, edit
 from graphkiln.pipeline.graph.bugs import working_on
-from graphkiln.pipeline.graph.model import OWN_DOMAIN, Graph, Node, Value
+from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.inference.lowering import try_lowering
 from graphkiln.runtime.description import NATIVE, Fusion
 
 
 def apply_rules(graph: Graph, rules: Sequence[Rule]) -> list[Fusion]:
-    """Apply rules to one graph, which must be linked, and return what fired and what did not."""
+    """Apply each rule in turn to a whole linked graph. Return what fired and what did not."""
     log: list[Fusion] = []
-    for rule in sorted(rules, key=lambda rule: (rule.order, rule.name)):
+    for rule in rules:
         editor = _Editor(graph)
         for node in [n for n in graph.nodes if is_op(n, *rule.roots)]:
             with working_on(node):
-                decision = rule.decide(node) if rule.decide and node not in editor.removed else None
+                decision = rule.decide(node) if node not in editor.removed else None
                 outcome = editor.fuse(decision) if isinstance(decision, Fuse) else decision
             if isinstance(outcome, Refuse):
                 log.append(Fusion(rule.name, node.sources, outcome.reason))
@@ -37,13 +37,12 @@ class _Editor:
 
     def fuse(self, plan: Fuse) -> Node | Refuse:
         outputs = list(plan.outputs or plan.covers[-1].results)
+        node = plan.operator.as_node(outputs)
         replaced = list(dict.fromkeys(value.producer for value in outputs if value.producer))
-        if reason := self._objection(plan, outputs, replaced):
+        if reason := self._objection(node, plan.covers, replaced):
             return Refuse(reason)
-        sources = tuple(dict.fromkeys(name for node in plan.covers for name in node.sources))
-        name = f"{replaced[-1].name}~{plan.op}"
-        node = Node(plan.op, list(plan.inputs), [*outputs], plan.attributes, name, OWN_DOMAIN)
-        node.sources, node.engine = sources, NATIVE
+        node.name, node.engine = f"{replaced[-1].name}~{node.op}", "native"
+        node.sources = tuple(dict.fromkeys(name for old in plan.covers for name in old.sources))
         if reason := _mismatch(node):
             return Refuse(reason)
         self._positions[node] = max(self._positions[old] for old in replaced)
@@ -64,10 +63,11 @@ class _Editor:
             self._graph.nodes = sorted(kept, key=self._positions.__getitem__)
             edit.sort(self._graph)
 
-    def _objection(self, plan: Fuse, outputs: list[Value], replaced: list[Node]) -> str | None:
-        if any(node not in self._positions for node in plan.covers):
+    def _objection(self, new: Node, covers: Sequence[Node], replaced: list[Node]) -> str | None:
+        outputs = new.results
+        if any(node not in self._positions for node in covers):
             return "its nodes lie on both sides of a branch or a loop"
-        if any(node.engine != NATIVE for node in plan.covers):
+        if any(node.engine != NATIVE for node in covers):
             return "its nodes are placed on different engines"
         sizes = [size for value in outputs for size in (*value.shape, *(value.elements or ()))]
         if _uses_binds(sizes, replaced):
@@ -75,13 +75,13 @@ class _Editor:
         others = (value for node in replaced for value in node.results if value not in outputs)
         if any(value.readers or value.is_output for value in others):
             return "another output of its nodes is needed"
-        if len(replaced) > 1 and self._depends(plan.inputs, set(replaced)):
+        if len(replaced) > 1 and self._depends(new.reads, set(replaced)):
             return "one of its inputs depends on one of its outputs"
         return None
 
-    def _depends(self, inputs: Sequence[Value | None], nodes: set[Node]) -> bool:
+    def _depends(self, inputs: list[Value], nodes: set[Node]) -> bool:
         earliest = min(self._positions[node] for node in nodes)
-        stack, seen = [value for value in inputs if value], set()
+        stack, seen = list(inputs), set()
         while stack:
             maker = stack.pop().producer
             if maker in nodes:

@@ -12,19 +12,19 @@ from graphkiln.pipeline.graph.model import Graph
 from graphkiln.pipeline.request.options import Options
 from graphkiln.store import Entry, Key, Store
 
+FUSION_NAMES = ("loop_chains", "framework_clusters", *(rule.name for rule in RULES))
+
 
 def fuse(previous: Key, options: Options, store: Store) -> Entry:
     program = load_program(previous, store)
     framework = open_framework(program.framework, options)
     switches = options.fusions
-    on = {
-        name: rule for name, rule in RULES.items() if switches.get(name, switches.get("all", True))
-    }
+    on = {name for name in FUSION_NAMES if switches.get(name, switches.get("all", True))}
     min_size = options.min_cluster_size if "framework_clusters" in on else None
     debugged = options.pin if options.debug_clusters else ()
     for gear in program.gears:
         for graph in list(_compiled_graphs(gear.graph)):
-            gear.fusions += apply_rules(graph, list(on.values()))
+            gear.fusions += apply_rules(graph, [rule for rule in RULES if rule.name in on])
             if "loop_chains" in on:
                 gear.fusions += group_loop_chains(graph)
             gear.fusions += cluster_framework_nodes(graph, framework, min_size, store, debugged)

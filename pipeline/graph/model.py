@@ -62,6 +62,10 @@ class Value:
             return self.constant is not None
         return typical_size(self.shape) * self.dtype.size <= 4 * self.derived_from
 
+    @property
+    def is_zero(self) -> bool:
+        return self.constant is not None and not self.constant.array().any()
+
     @classmethod
     def holding(cls, name: str, weight: Weight) -> "Value":
         return cls(name, weight.dtype, weight.shape, constant=weight)

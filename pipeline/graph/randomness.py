@@ -1,6 +1,6 @@
 """Which nodes draw random numbers."""
 
-from graphkiln.pipeline.graph.model import Node, Value
+from graphkiln.pipeline.graph.model import Node
 
 ALWAYS_RANDOM_OPS = frozenset(
     [
@@ -22,8 +22,4 @@ def draws(node: Node) -> bool:
     if node.version < 7:
         return not node.attributes.get("is_test") and node.attributes.get("ratio") != 0
     ratio, training = node.optional_input(1), node.optional_input(2)
-    return not (training is None or _is_zero(training) or _is_zero(ratio))
-
-
-def _is_zero(value: Value | None) -> bool:
-    return value is not None and value.constant is not None and not value.constant.array().any()
+    return training is not None and not any(v.is_zero for v in (training, ratio) if v)

@@ -52,7 +52,7 @@ def lower_graph(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
 def _call(
     entry: Lowering, inputs: list[Tensor | None], keywords: dict[str, Any], output_count: int
 ) -> Sequence[Tensor | None]:
-    if unknown := keywords.keys() - entry.keywords:
+    if (unknown := keywords.keys() - entry.keywords) and not entry.takes_any_keyword:
         raise Unsupported(f"its attribute {min(unknown)!r} is not supported")
     if len(inputs) > entry.most_inputs:
         raise Unsupported(f"its input {len(inputs) - 1} is not supported")

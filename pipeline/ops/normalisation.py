@@ -11,7 +11,6 @@ from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dtypes import FLOAT32, FLOAT64
-from graphkiln.pipeline.graph.model import OWN_DOMAIN
 from graphkiln.pipeline.ops.casts import dtype_of
 from graphkiln.pipeline.ops.registry import lowering
 
@@ -112,7 +111,6 @@ def instance_normalization(
 
 
 @lowering("GroupNormalization", since=18)
-@lowering("GroupNormalization", domain=OWN_DOMAIN)
 def group_normalization_by_group(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5
 ) -> Tensor:

@@ -1,13 +1,10 @@
 """Conversions between real numbers and their quantised codes."""
 
-from collections.abc import Sequence
-
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Shape
 from graphkiln.pipeline.graph.dtypes import FLOAT32, INT32, UINT8, DType
-from graphkiln.pipeline.graph.model import OWN_DOMAIN
 from graphkiln.pipeline.ops.casts import cast, dtype_of
 from graphkiln.pipeline.ops.registry import lowering
 
@@ -60,13 +57,6 @@ def dynamic_quantize_linear(x: Tensor) -> list[Tensor]:
     scale = ir.where(ir.equal(least, most), 1, (most - least) / 255)
     zero_point = to_codes(-least / scale, None, UINT8)
     return [to_codes(x / scale, zero_point, UINT8), scale, zero_point]
-
-
-@lowering("ByteTable", domain=OWN_DOMAIN)
-def byte_table(x: Tensor, *, table: Sequence[int], to: int) -> Tensor:
-    """The table starts with the result for the least byte."""
-    results, least = ir.constant(table, dtype_of(to)), x.dtype.limits[0]
-    return ir.pointwise(lambda code: results[ir.lookup(code.cast(INT32) - least, len(table))], x)
 
 
 def to_codes(steps: Tensor, zero_point: Tensor | None, dtype: DType) -> Tensor:

@@ -25,6 +25,7 @@ class Lowering:
     keywords: frozenset[str]
     required: frozenset[str]
     most_inputs: float
+    takes_any_keyword: bool
 
 
 class Subgraph(Protocol):
@@ -64,7 +65,8 @@ def lowering(*names: str, since: int = 1, domain: str = "", widen: bool = True) 
         variadic = any(p.kind == p.VAR_POSITIONAL for p in parameters)
         most_inputs = math.inf if variadic else len(parameters) - len(keywords)
         known = frozenset(p.name for p in keywords)
-        entry = Lowering(function, since, widen, known, required, most_inputs)
+        any_keyword = any(p.kind == p.VAR_KEYWORD for p in parameters)
+        entry = Lowering(function, since, widen, known, required, most_inputs, any_keyword)
         for name in names:
             _LOWERINGS[domain, name].append(entry)
         return function
@@ -80,8 +82,5 @@ def find_lowering(domain: str, op: str, version: int) -> Lowering | None:
 @cache
 def all_lowerings() -> dict[tuple[str, str], list[Lowering]]:
     for module in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}."):
-        import_module(module.name)
-    fused = import_module("graphkiln.pipeline.engines.cpu.fused")
-    for module in pkgutil.iter_modules(fused.__path__, f"{fused.__name__}."):
         import_module(module.name)
     return _LOWERINGS

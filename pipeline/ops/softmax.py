@@ -7,7 +7,6 @@ from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Tensor
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dtypes import FLOAT32
-from graphkiln.pipeline.graph.model import OWN_DOMAIN
 from graphkiln.pipeline.ops.activations import log1p
 from graphkiln.pipeline.ops.reductions import position_of
 from graphkiln.pipeline.ops.registry import lowering
@@ -24,7 +23,6 @@ def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 
 
 @lowering("LogSoftmax", since=13)
-@lowering("LogSoftmax", domain=OWN_DOMAIN)
 def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     # The peak's own term, 1, is kept out of the sum: beside it, small terms would round away.
     # Each use subtracts the peak anew, which is cheaper than storing the difference.

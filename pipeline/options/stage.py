@@ -38,7 +38,7 @@ def find_faults(signature: Signature, options: Options) -> list[Fault]:
     for key in ("node_precisions", "activation_ranges", "dump_nodes"):
         faults += _unknown(key, getattr(options, key), nodes, "The model has no node")
     if options.fusions:
-        rules = ["all", *resolve_name("graphkiln.pipeline.engines.cpu.rules:RULES")]
+        rules = ["all", *resolve_name("graphkiln.pipeline.fusion.stage:FUSION_NAMES")]
         faults += _unknown("fusions", options.fusions, rules, "There is no fusion rule")
     if options.deterministic:  # Preprocessing judges a Dropout, once its mode is known.
         faults += random_faults(n for n, op in signature.ops.items() if op in ALWAYS_RANDOM_OPS)

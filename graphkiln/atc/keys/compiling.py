@@ -75,7 +75,7 @@ def passes(ge: Settings) -> Plain:
 
 
 def _known_switches(ge: Settings, key: str, named: dict[str, bool]) -> dict[str, bool]:
-    rules: Collection[str] = resolve_name("graphkiln.pipeline.engines.cpu.rules:RULES")
+    rules: Collection[str] = resolve_name("graphkiln.pipeline.fusion.stage:FUSION_NAMES")
     named = {"all" if name == "ALL" else name: state for name, state in named.items()}
     if unknown := [name for name in named if name not in ("all", _FOLDING_PASS, *rules)]:
         ge.notes.append(

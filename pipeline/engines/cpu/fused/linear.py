@@ -1,7 +1,8 @@
 """Products with constant matrices, and look-ups in their packed weights."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Generic
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Scalar, Tensor
@@ -13,54 +14,75 @@ from graphkiln.pipeline.engines.cpu.kernels.gemm.call import (
 )
 from graphkiln.pipeline.engines.cpu.kernels.integer_gemm.packing import Codes
 from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Epilogue
+from graphkiln.pipeline.engines.fused import Fused, T
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Shape
-from graphkiln.pipeline.graph.dtypes import BY_CODE, FLOAT32
-from graphkiln.pipeline.graph.model import OWN_DOMAIN
+from graphkiln.pipeline.graph.dtypes import FLOAT32, DType
 from graphkiln.pipeline.ops.indexing import checked_indices
-from graphkiln.pipeline.ops.registry import lowering
 
 
-@lowering("Linear", domain=OWN_DOMAIN, widen=False)
-def fused_linear(
-    x: Tensor,
-    x_scale: Tensor | None,
-    x_zero_point: Tensor | None,
-    residual: Tensor | None,
-    *operands: Any,
-    transposed: Sequence[int],
-    alphas: Sequence[float],
-    betas: Sequence[float],
-    shapes: Sequence[Shape],
-    epilogue: Sequence[float],
-    integer: int,
-    batch: Dim,
-    codes: Sequence[int] = (),
-) -> list[Tensor]:
-    """Each output is a part, and has four operands: weights, scales, zero points and bias."""
-    parts = []
-    for n, (flip, alpha, beta) in enumerate(zip(transposed, alphas, betas, strict=True)):
-        weights, scales, zero_points, bias = operands[4 * n : 4 * n + 4]
-        matrix = ir.transpose(weights, [1, 0]) if flip else weights
-        parts.append(Part(matrix, scales, zero_points, bias, alpha, beta))
-    finish = Epilogue.of(epilogue)
-    if integer:
-        y = integer_linear(
-            x,
-            parts,
-            scale=x_scale,
-            zero_point=x_zero_point,
-            residual=residual,
-            epilogue=finish,
-            codes=Codes(*codes) if codes else None,
-        )
-    else:
-        y = linear(x, parts, residual=residual, epilogue=finish, item_rows=_item_rows(x, batch))
-    outputs, start = [], 0
-    for part, shape in zip(parts, shapes, strict=True):
-        outputs.append(ir.reshape(ir.narrow(y, -1, start, part.columns), shape))
-        start += part.columns
-    return outputs
+@dataclass(frozen=True)
+class Matrix(Generic[T]):
+    """A `[depth, columns]` matrix: `(weights - zero_points) * scales`, or their transpose."""
+
+    weights: T
+    transposed: bool = False
+    scales: T | None = None  # One, or one for each column; so too the zero points.
+    zero_points: T | None = None
+
+    def upright(self: "Matrix[Tensor]") -> Tensor:
+        return ir.transpose(self.weights, [1, 0]) if self.transposed else self.weights
+
+
+@dataclass(frozen=True)
+class Product(Generic[T]):
+    """One output of a Linear: `alpha * x @ matrix + beta * bias`, in the given shape."""
+
+    matrix: Matrix[T]
+    shape: Shape
+    bias: T | None = None
+    alpha: float = 1.0
+    beta: float = 1.0
+
+    def part(self: "Product[Tensor]") -> Part:
+        m = self.matrix
+        return Part(m.upright(), m.scales, m.zero_points, self.bias, self.alpha, self.beta)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Linear(Fused[T], widen=False):
+    """Products that share their left operand and their epilogue, as one call."""
+
+    x: T
+    x_scale: T | None = None
+    x_zero_point: T | None = None
+    residual: T | None = None
+    products: Sequence[Product[T]]
+    epilogue: Epilogue = field(default_factory=Epilogue)
+    integer: bool = False  # In 8 bits. A float32 `x` is then quantized as it is read.
+    codes: Codes | None = None  # Rounds an integer product to bytes.
+    batch: Dim = 0  # The model's batch size, or 0.
+
+    def lower(self: "Linear[Tensor]") -> list[Tensor]:
+        x, parts = self.x, [product.part() for product in self.products]
+        if self.integer:
+            y = integer_linear(
+                x,
+                parts,
+                scale=self.x_scale,
+                zero_point=self.x_zero_point,
+                residual=self.residual,
+                epilogue=self.epilogue,
+                codes=self.codes,
+            )
+        else:
+            rows = _item_rows(x, self.batch)
+            y = linear(x, parts, residual=self.residual, epilogue=self.epilogue, item_rows=rows)
+        outputs, start = [], 0
+        for part, product in zip(parts, self.products, strict=True):
+            outputs.append(ir.reshape(ir.narrow(y, -1, start, part.columns), product.shape))
+            start += part.columns
+        return outputs
 
 
 def _item_rows(x: Tensor, batch: Dim) -> Dim:
@@ -70,21 +92,25 @@ def _item_rows(x: Tensor, batch: Dim) -> Dim:
     return 0 if x.rank < 3 or batch in x.shape[1:-1] else dims.product(x.shape[1:-1])
 
 
-@lowering("GatherPacked", domain=OWN_DOMAIN, widen=False)
-def gather_packed(
-    weights: Tensor, scales: Tensor | None, indices: Tensor, *, transposed: int, to: int
-) -> Tensor:
-    """Look up columns of a matrix as `linear` packs it, so that the file holds it once."""
-    part = Part(ir.transpose(weights, [1, 0]) if transposed else weights)
-    stored = float_weights([part])
-    panels, places = stored["weights"], checked_indices(indices, part.columns)
-    factors = stored.get("column_scales") if weights.dtype is FLOAT32 else None
-    if scales:
-        factors = ir.broadcast_to(ir.reshape(scales, [scales.size]), [part.columns])
+@dataclass(frozen=True)
+class GatherPacked(Fused[T], widen=False):
+    """Looks up columns of a matrix as Linear packs it, so that the file holds it once."""
 
-    def element(*index: Dim) -> Scalar:
-        column, width = ir.lookup(places[index[:-1]], part.columns), panels.shape[2]
-        value = panels[column // width, index[-1], column % width].cast(BY_CODE[to])
-        return value * factors[column] if factors else value
+    matrix: Matrix[T]
+    indices: T
+    to: DType
 
-    return ir.Map((*indices.shape, panels.shape[1]), element)
+    def lower(self: "GatherPacked[Tensor]") -> Tensor:
+        part, scales = Part(self.matrix.upright()), self.matrix.scales
+        stored = float_weights([part])
+        panels, places = stored["weights"], checked_indices(self.indices, part.columns)
+        factors = stored.get("column_scales") if part.weights.dtype is FLOAT32 else None
+        if scales:
+            factors = ir.broadcast_to(ir.reshape(scales, [scales.size]), [part.columns])
+
+        def element(*index: Dim) -> Scalar:
+            column, width = ir.lookup(places[index[:-1]], part.columns), panels.shape[2]
+            value = panels[column // width, index[-1], column % width].cast(self.to)
+            return value * factors[column] if factors else value
+
+        return ir.Map((*self.indices.shape, panels.shape[1]), element)

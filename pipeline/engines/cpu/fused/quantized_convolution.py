@@ -1,54 +1,43 @@
 """A convolution of dequantized operands, run on their bytes."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Tensor
+from graphkiln.pipeline.engines.cpu.fused.convolution import Layer
 from graphkiln.pipeline.engines.cpu.kernels.gemm.call import integer_linear
 from graphkiln.pipeline.engines.cpu.kernels.integer_gemm.packing import Codes
-from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Epilogue
-from graphkiln.pipeline.graph.model import OWN_DOMAIN
+from graphkiln.pipeline.engines.fused import Fused, T
 from graphkiln.pipeline.ops.integer_convolution import as_product, is_product
-from graphkiln.pipeline.ops.registry import lowering
-from graphkiln.pipeline.ops.windows import Ints, Window
 
 
-@lowering("QuantizedConv", domain=OWN_DOMAIN)
-def quantized_convolution(
-    x: Tensor,
-    x_scale: Tensor,
-    x_zero_point: Tensor | None,
-    w: Tensor,
-    w_scale: Tensor,
-    w_zero_point: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    *,
-    epilogue: Sequence[float],
-    factor: float = 1.0,
-    codes: Sequence[int] = (),
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Tensor:
-    """Conv of dequantised operands. Its result goes through an epilogue, or times `factor`
-    is rounded to `codes`."""
-    if not is_product(group, w, w_zero_point, w_scale):
-        raise ir.Unsupported("it has groups, or its filters are not constant")
-    window = Window.of_filters(x, w, kernel_shape, strides, dilations, pads, auto_pad)
-    rows, part = as_product(x, x_zero_point, w, w_zero_point, window)
-    shape = (rows.shape[0], w.shape[0], *rows.shape[1:-1])
-    y = integer_linear(
-        rows,
-        [replace(part, scales=w_scale, bias=bias, alpha=factor, beta=factor)],
-        scale=x_scale,
-        zero_point=x_zero_point,
-        residual=residual and ir.move_axis(ir.broadcast_to(residual, shape), 1, -1),
-        epilogue=Epilogue.of(epilogue),
-        codes=Codes(*codes) if codes else None,
-    )
-    return ir.move_axis(y, -1, 1)
+@dataclass(frozen=True, kw_only=True)
+class QuantizedConv(Fused[T]):
+    """Its result goes through the layer's epilogue, or times `factor` is rounded to `codes`."""
+
+    x: T
+    x_scale: T
+    x_zero_point: T | None
+    layer: Layer[T]  # Neither transposed nor with folds.
+    w_zero_point: T | None
+    factor: float = 1.0
+    codes: Codes | None = None
+
+    def lower(self: "QuantizedConv[Tensor]") -> Tensor:
+        layer, factor = self.layer, self.factor
+        w, residual = layer.weights, layer.residual
+        if not is_product(layer.geometry.group, w, self.w_zero_point, layer.scales):
+            raise ir.Unsupported("it has groups, or its filters are not constant")
+        window = layer.geometry.window(self.x, w)
+        rows, part = as_product(self.x, self.x_zero_point, w, self.w_zero_point, window)
+        shape = (rows.shape[0], w.shape[0], *rows.shape[1:-1])
+        y = integer_linear(
+            rows,
+            [replace(part, scales=layer.scales, bias=layer.bias, alpha=factor, beta=factor)],
+            scale=self.x_scale,
+            zero_point=self.x_zero_point,
+            residual=residual and ir.move_axis(ir.broadcast_to(residual, shape), 1, -1),
+            epilogue=layer.epilogue,
+            codes=self.codes,
+        )
+        return ir.move_axis(y, -1, 1)

@@ -16,7 +16,7 @@ import numpy as np
 
 from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Activation, Epilogue
 from graphkiln.pipeline.engines.cpu.patterns.exactness import is_power_of_two
-from graphkiln.pipeline.engines.rule import data_readers, scalar_constant
+from graphkiln.pipeline.engines.rule import needed_elsewhere, scalar_constant
 from graphkiln.pipeline.graph.model import Node, Value
 
 _MOST_NODES = 12  # The tanh form of GELU takes nine.
@@ -59,14 +59,14 @@ def match_activation(x: Value) -> tuple[list[Node], Epilogue] | None:
     known: dict[Value, _Polynomial] = {x: {_X: 1.0}}
     covers: list[Node] = []
     best, ending = None, 0  # The nodes from `ending` on follow the activation.
-    while len(covers) < _MOST_NODES and (step := _next_node(x, known, covers)):
-        node, known[node.output] = step
+    while len(covers) < _MOST_NODES and (found := _next_node(x, known, covers)):
+        node, known[node.output] = found
         covers.append(node)
         epilogue = _as_epilogue(known[node.output])
         if epilogue and _is_whole_activation(epilogue, covers):
             ending = len(covers)
         inner = [value for value in known if value is not node.output]
-        closed = not any(v.is_output or set(data_readers(v)) - set(covers) for v in inner)
+        closed = not needed_elsewhere(inner, covers)
         if epilogue and closed and _rounds_as_epilogue(covers[ending:]):
             best = list(covers), epilogue
     return best

@@ -12,6 +12,7 @@ from graphkiln.pipeline.engines.cpu.kernels.tiles.round_weights import are_round
 from graphkiln.pipeline.graph.model import Value
 
 _FIRST_LOOK = 64  # Elements, which tell most trained weights apart without reading them all.
+_LARGE_SHIFT = 1024
 
 
 def is_power_of_two(numbers: ArrayLike) -> bool:
@@ -27,3 +28,12 @@ def may_sum_exactly(*factors: Value | None) -> bool:
     """Tell whether weights, and the scales that they have, are round for all that is known."""
     arrays = [value.constant.array() for value in factors if value and value.constant]
     return all(map(is_round, [*(array.flat[:_FIRST_LOOK] for array in arrays), *arrays]))
+
+
+def is_large_shift(term: Value) -> bool:
+    """Tell whether adding a constant rounds a value, which models do on purpose: (x + c) - c.
+
+    Such an addition may be neither moved nor merged with another.
+    """
+    weight = term.constant
+    return weight is not None and bool(abs(weight.array()).max(initial=0) >= _LARGE_SHIFT)

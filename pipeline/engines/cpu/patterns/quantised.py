@@ -24,6 +24,12 @@ def is_scalar(value: Value) -> bool:
     return dims.product(value.shape) == 1
 
 
+def scaled_axis(dequantize: Node) -> int | None:
+    """Return the axis that a DequantizeLinear has its scales along, or None if it has one."""
+    axis: int = dequantize.attributes.get("axis", 1)
+    return None if dequantize.input(1).shape in ((), (1,)) else axis % dequantize.output.rank
+
+
 def refuse_integer_product(dequantize: Node, depth: Dim) -> Refuse | None:
     """Say why a product cannot take the codes behind its dequantised input, if it cannot."""
     codes, scale = dequantize.input(0), dequantize.input(1)
@@ -49,16 +55,21 @@ def match_requantisation(tail: Tail) -> Requantisation | None:
     if node is None or bounds is None or tail.residual or node.output.dtype not in BYTES:
         return None
     given = node.optional_input(2)
-    step, zero = scalar_constant(node.input(1)), scalar_constant(given) if given else 0
-    if step is None or zero is None or not 1e-20 < step < 1e20 or node.attributes.get("precision"):
+    scale, zero = scalar_constant(node.input(1)), scalar_constant(given) if given else 0
+    if (
+        scale is None
+        or zero is None
+        or not 1e-20 < scale < 1e20
+        or node.attributes.get("precision")
+    ):
         return None
-    if is_round(step) and not is_power_of_two(step):
+    if is_round(scale) and not is_power_of_two(scale):
         return None  # Results fall on ties, which the rounded reciprocal would break at random.
     codes = Codes.of(node.output.dtype is INT8, int(zero))
     with np.errstate(over="ignore"):
-        steps = np.rint(np.array(bounds, np.float32) / np.float32(step))
-    least, most = map(int, steps.clip(codes.least, codes.most))
-    return Requantisation(node, 1 / step, replace(codes, least=least, most=most))
+        rounded = np.rint(np.array(bounds, np.float32) / np.float32(scale))
+    least, most = map(int, rounded.clip(codes.least, codes.most))
+    return Requantisation(node, 1 / scale, replace(codes, least=least, most=most))
 
 
 def _as_clamp(epilogue: Epilogue) -> tuple[float, float] | None:

@@ -1,11 +1,34 @@
-"""The fusion rules, one family to a module."""
+"""The CPU's fusion rules. Each sees the whole graph in turn, and takes its nodes from the rest."""
 
-import pkgutil
-from importlib import import_module
+from graphkiln.pipeline.engines.cpu.rules import (
+    attention,
+    byte_tables,
+    convolution,
+    convolution_chains,
+    linear,
+    normalisation,
+    quantised_convolution,
+    softmax,
+)
 
-from graphkiln.pipeline.engines.rule import RULES
-
-for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
-    import_module(_module.name)
-
-__all__ = ["RULES"]
+RULES = (
+    # Operators that are written out come first, before a product takes one of their nodes.
+    normalisation.group_normalization,
+    softmax.log_softmax,
+    attention.attention,
+    # The rules for floats would take these products too, and leave their inputs dequantized.
+    quantised_convolution.quantized_convolution,
+    linear.quantized_linear,
+    linear.rescaled_integer_linear,
+    linear.linear,
+    # A product that runs on bytes has had first pick of the conversions around it.
+    byte_tables.byte_table,
+    # A convolution grows in the order in which its parts run, and each rule keeps the last's work.
+    convolution.pad_into_convolution,
+    convolution.narrow_weights_into_convolution,
+    convolution.affine_into_convolution,
+    convolution.epilogue_into_convolution,
+    convolution_chains.convolution_chains,  # Joins layers that are fully grown.
+    linear.merged_linears,  # Merges products by their epilogues, so those must be known.
+    linear.tied_embedding,  # Needs the matrix as it will be packed, which merging changes.
+)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from graphkiln.pipeline.engines.cpu.fused.attention import Selection, TiledAttention
 from graphkiln.pipeline.engines.rule import (
     Fuse,
     Refuse,
@@ -11,6 +12,7 @@ from graphkiln.pipeline.engines.rule import (
     fusion,
     has_one_reader,
     is_op,
+    needed_elsewhere,
     only_reader,
     producer,
     scalar_constant,
@@ -19,21 +21,18 @@ from graphkiln.pipeline.graph.dims import Broadcast, Shape
 from graphkiln.pipeline.graph.dtypes import FLOAT32
 from graphkiln.pipeline.graph.model import Node, Value
 
-_MOST_STEPS = 8  # Between the first product and the Softmax.
+_MOST_NODES = 8  # Between the first product and the Softmax.
 
 
 @dataclass
 class _Masks:
     scale: float = 1.0
-    keep: Value | None = None
-    fill: float = 0.0
-    keep_is_inverted: bool = False
+    selection: Selection[Value] | None = None
     biases: list[Value] = field(default_factory=list)
-    early_biases: int = 0
     shape: Shape | None = None  # That of the scores once they are masked.
 
 
-@fusion(root="Softmax", order=5)
+@fusion("Softmax")
 def attention(softmax: Node) -> Fuse | Refuse | None:
     """Run two products and the masked Softmax between them in tiles, never storing the scores."""
     before, after = _path_from_product(softmax.input(0)), _path_to_product(softmax.output)
@@ -47,7 +46,7 @@ def attention(softmax: Node) -> Fuse | Refuse | None:
         return Refuse("its operands are not float32 matrices")
     covers = [*before, softmax, *after]
     inner = [node.output for node in covers[:-1]]
-    if any(value.is_output or set(data_readers(value)) - set(covers) for value in inner):
+    if needed_elsewhere(inner, covers):
         return Refuse("the scores or the weights are needed elsewhere")
     regrouped = any(node.op == "Reshape" for node in covers)
     if last.input(1) in inner or (regrouped and last.input(0).shape != first.output.shape):
@@ -56,32 +55,32 @@ def attention(softmax: Node) -> Fuse | Refuse | None:
     if isinstance(masks, Refuse):
         return masks
     (query, query_scale, query_nodes), (key, key_scale, key_nodes) = map(_unscaled, first.reads)
-    attributes = {
-        "scores": list(masks.shape or first.output.shape),
-        "regrouped": int(regrouped),
-        "early_biases": masks.early_biases,
-        "scale": masks.scale * query_scale * key_scale,
-        "fill": masks.fill,
-        "keep_is_inverted": int(masks.keep_is_inverted),
-        "nan_weighs_nothing": int(any(node.op == "IsNaN" for node in after)),
-    }
-    if not regrouped and (group := _shared_heads(scores, key, last.input(1))) > 1:
-        attributes["group"] = group
-    inputs = [query, key, last.input(1), masks.keep, *masks.biases]
-    return Fuse("TiledAttention", [*query_nodes, *key_nodes, *covers], inputs, attributes)
+    operator = TiledAttention(
+        query=query,
+        transposed_key=key,
+        value=last.input(1),
+        selection=masks.selection,
+        biases=masks.biases,
+        scores=masks.shape or first.output.shape,
+        scale=masks.scale * query_scale * key_scale,
+        regrouped=regrouped,
+        nan_weighs_nothing=any(node.op == "IsNaN" for node in after),
+        group=1 if regrouped else _shared_heads(scores, key, last.input(1)),
+    )
+    return Fuse(operator, [*query_nodes, *key_nodes, *covers])
 
 
-def _path_from_product(scores: Value, steps: int = _MOST_STEPS) -> list[Node] | None:
+def _path_from_product(scores: Value, room: int = _MOST_NODES) -> list[Node] | None:
     """Return a MatMul and the nodes that lead from it to `scores`."""
     node = producer(scores, "MatMul", "Mul", "Div", "Add", "Where", "Reshape")
-    if node is None or steps < 0:
+    if node is None or room < 0:
         return None
     if node.op == "MatMul":
         return [node]
     for value in node.reads[:1] if node.op in ("Div", "Reshape") else node.reads:
         regrouped = node.op == "Reshape" and value.shape[-2:] == scores.shape[-2:]
         if value.dtype is scores.dtype and (_may_equal(value.shape, scores.shape) or regrouped):
-            path = _path_from_product(value, steps - 1)
+            path = _path_from_product(value, room - 1)
             if path:
                 return [*path, node]
     return None
@@ -130,12 +129,13 @@ def _read_masks(path: list[Node]) -> _Masks | Refuse:
             masks.shape = node.output.shape
             if node.op == "Add":
                 masks.biases.append(others[0])
-            elif masks.keep or (fill := scalar_constant(others[1])) is None:
+            elif masks.selection or (fill := scalar_constant(others[1])) is None:
                 return Refuse("the scores are selected twice, or replaced by a tensor")
             else:
-                masks.keep, masks.fill, masks.early_biases = others[0], fill, len(masks.biases)
-                masks.keep_is_inverted = node.inputs[2] is scores
-    if any(node.output in (masks.keep, *masks.biases) for node in path):
+                inverted = node.inputs[2] is scores
+                masks.selection = Selection(others[0], fill, inverted, len(masks.biases))
+    keep = masks.selection and masks.selection.keep
+    if any(node.output in (keep, *masks.biases) for node in path):
         return Refuse("the scores are combined with themselves")
     return masks
 

@@ -4,8 +4,9 @@ import numpy as np
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir.trace import tracing
+from graphkiln.pipeline.engines.cpu.fused.plain import ByteTable
 from graphkiln.pipeline.engines.cpu.patterns.quantised import BYTES
-from graphkiln.pipeline.engines.rule import Fuse, data_readers, fusion, is_op
+from graphkiln.pipeline.engines.rule import Fuse, fusion, is_op, needed_elsewhere
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.ops.lower import lower_graph
 
@@ -21,7 +22,7 @@ _CHEAP = ("QuantizeLinear", "Add", "Sub", "Mul", "Div", "Neg", "Abs", "Relu", "L
 _MOST_NODES = 32  # GELU, with a pair of conversions after each of its operators, takes 15.
 
 
-@fusion(root=_FROM_BYTES, order=8)
+@fusion(*_FROM_BYTES)
 def byte_table(first: Node) -> Fuse | None:
     """Replace a quantised activation function, however it is spelled, by a table."""
     source = first.input(0)
@@ -35,8 +36,7 @@ def byte_table(first: Node) -> Fuse | None:
         codes = ir.constant(np.arange(256) + source.dtype.limits[0], source.dtype)
         table = ir.known(*lower_graph(Graph([source], [result], covers), [codes]))
     assert table is not None
-    attributes = {"table": table.ravel().tolist(), "to": result.dtype.code}
-    return Fuse("ByteTable", covers, [source], attributes)
+    return Fuse(ByteTable(source, table.ravel().tolist(), result.dtype), covers)
 
 
 def _longest_function(source: Value) -> list[Node]:
@@ -46,10 +46,7 @@ def _longest_function(source: Value) -> list[Node]:
     while len(nodes) < _MOST_NODES and (node := _next_node([source, *(n.output for n in nodes)])):
         nodes.append(node)
         inner = (earlier.output for earlier in nodes[:-1])
-        closed = not any(
-            value.is_output or set(data_readers(value)) - set(nodes) for value in inner
-        )
-        if closed and node.output.dtype in BYTES:
+        if node.output.dtype in BYTES and not needed_elsewhere(inner, nodes):
             best = list(nodes)
     return best
 

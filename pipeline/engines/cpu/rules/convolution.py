@@ -1,17 +1,22 @@
 """Rules that grow a convolution: by its padding, by what is linear after it, by an epilogue."""
 
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
+from graphkiln.pipeline.engines.cpu.fused.convolution import Fold, FusedConv, Geometry, Layer
 from graphkiln.pipeline.engines.cpu.patterns.epilogues import is_per_channel, match_tail
-from graphkiln.pipeline.engines.cpu.patterns.exactness import is_power_of_two, may_sum_exactly
+from graphkiln.pipeline.engines.cpu.patterns.exactness import (
+    is_large_shift,
+    is_power_of_two,
+    may_sum_exactly,
+)
+from graphkiln.pipeline.engines.cpu.patterns.quantised import scaled_axis
 from graphkiln.pipeline.engines.rule import (
     Fuse,
     Refuse,
     data_readers,
     fusion,
-    is_large_shift,
     is_op,
     only_reader,
     producer,
@@ -19,17 +24,15 @@ from graphkiln.pipeline.engines.rule import (
 from graphkiln.pipeline.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8
 from graphkiln.pipeline.graph.model import Node, Value
 
-_ROOTS = ("Conv", "ConvTranspose", "graphkiln.FusedConv")
+_ROOTS = ("Conv", "ConvTranspose", FusedConv.op)
 _AFFINE = ("Add", "Sub", "Mul", "Div", "BatchNormalization")
 _MOST_GAIN = 1e12  # Of the factors folded together. Weights that overflow would sum to NaN.
-_EPSILON = 1e-5  # BatchNormalization's default.
-INPUT, WEIGHTS, BIAS, RESIDUAL, SCALES = range(5)
 
 
-@fusion(root="Conv", order=10)
+@fusion("Conv")
 def pad_into_convolution(conv: Node) -> Fuse | Refuse | None:
     """Let a convolution do the zero padding that comes before it."""
-    pad = producer(conv.input(INPUT), "Pad")
+    pad = producer(conv.input(0), "Pad")
     if pad is None or conv.output.dtype is not FLOAT32:
         return None
     if pad.attributes.get("mode", "constant") != "constant" or not _pads_with_zero(pad):
@@ -37,85 +40,83 @@ def pad_into_convolution(conv: Node) -> Fuse | Refuse | None:
     amounts, rank = _pad_amounts(pad), conv.output.rank
     if amounts is None or min(amounts) < 0 or any(amounts[:2] + amounts[rank : rank + 2]):
         return Refuse("the padding is not a constant margin around the image")
-    auto_pad = conv.attributes.get("auto_pad", "NOTSET")
-    if auto_pad.startswith("SAME"):
+    layer = layer_of(conv)
+    geometry = layer.geometry
+    if geometry.auto_pad.startswith("SAME"):
         return Refuse("the convolution's own padding depends on the padded size")
     added = amounts[2:rank] + amounts[rank + 2 :]
-    own = (auto_pad != "VALID" and conv.attributes.get("pads")) or [0] * len(added)
-    inputs, attributes = fused_form(conv)
-    inputs[INPUT] = pad.input(0)
-    attributes |= {"pads": [a + b for a, b in zip(added, own, strict=True)], "auto_pad": "NOTSET"}
-    return Fuse("FusedConv", [pad, conv], inputs, attributes)
+    own = (geometry.auto_pad != "VALID" and geometry.pads) or [0] * len(added)
+    pads = [a + b for a, b in zip(added, own, strict=True)]
+    layer = replace(layer, geometry=replace(geometry, pads=pads, auto_pad="NOTSET"))
+    return Fuse(FusedConv(pad.input(0), layer), [pad, conv])
 
 
-@fusion(root=_ROOTS, order=11)
+@fusion(*_ROOTS)
 def narrow_weights_into_convolution(conv: Node) -> Fuse | Refuse | None:
     """Keep a convolution's weights in the narrow type in which the model stores them."""
-    widen = producer(conv.input(WEIGHTS), "Cast", "DequantizeLinear")
+    layer = layer_of(conv)
+    widen = producer(layer.weights, "Cast", "DequantizeLinear")
     if widen is None or conv.output.dtype is not FLOAT32 or not widen.output.is_weight:
         return None
-    inputs, attributes = fused_form(conv)
     stored, scales, zero = map(widen.optional_input, range(3))
     if stored is None or stored.dtype not in ((INT8,) if scales else (FLOAT16, BFLOAT16)):
         return None
-    if zero and (zero.constant is None or zero.constant.array().any()):
+    if zero and not zero.is_zero:
         return Refuse("the weights have a zero point")
-    if scales and scales.rank > 0 and scales.shape != (1,):
-        filter_axis, axis = attributes.get("transposed", 0), widen.attributes.get("axis", 1)
-        if axis % stored.rank != filter_axis or scales.shape != conv.output.shape[1:2]:
+    if scales and (axis := scaled_axis(widen)) is not None:
+        filter_axis = 1 if layer.transposed else 0
+        if axis != filter_axis or scales.shape != conv.output.shape[1:2]:
             return Refuse("the weights do not have one scale for each filter")
     if scales and scales.dtype is not FLOAT32:
         return Refuse("the scales are not float32")
-    inputs[WEIGHTS], inputs[SCALES] = stored, scales
-    return Fuse("FusedConv", [widen, conv], inputs, attributes)
+    layer = replace(layer, weights=stored, scales=scales)
+    return Fuse(FusedConv(conv.input(0), layer), [widen, conv])
 
 
-@fusion(root=_ROOTS, order=12)
+@fusion(*_ROOTS)
 def affine_into_convolution(conv: Node) -> Fuse | Refuse | None:
     """Fold BatchNormalization, scales and biases into a convolution's weights."""
     if conv.output.dtype is not FLOAT32:
         return None
-    inputs, attributes = fused_form(conv)
-    constant = all(value.is_weight for value in inputs[WEIGHTS:RESIDUAL] if value)
-    exact = constant and may_sum_exactly(inputs[WEIGHTS], inputs[SCALES])
-    covers, terms, gain = [conv], [], 1.0
+    layer = layer_of(conv)
+    constant = all(value.is_weight for value in (layer.weights, layer.bias) if value)
+    exact = constant and may_sum_exactly(layer.weights, layer.scales)
+    covers, folds, gain = [conv], [], 1.0
     while (node := only_reader(covers[-1].output, *_AFFINE)) and (
-        found := _affine_terms(node, covers[-1].output)
+        fold := _as_fold(node, covers[-1].output)
     ):
-        gain *= _gain(node, found)
-        if _shows_if_folded(node, found[0], exact) or not gain < _MOST_GAIN:
+        gain *= _gain(fold)
+        if _shows_if_folded(fold, exact) or not gain < _MOST_GAIN:
             break
         covers.append(node)
-        terms += found
-    if not terms:
+        folds.append(fold)
+    if not folds:
         return _refuse_shared(conv.output, "BatchNormalization")
     if not constant:
         return Refuse("the weights are not constant")
-    norms = [node for node in covers if node.op == "BatchNormalization"]
-    attributes["folds"] = [node.op for node in covers[1:]]
-    attributes["epsilons"] = [node.attributes.get("epsilon", _EPSILON) for node in norms]
-    return Fuse("FusedConv", covers, [*inputs, *terms], attributes)
+    return Fuse(FusedConv(conv.input(0), replace(layer, folds=folds)), covers)
 
 
-@fusion(root=_ROOTS, order=13)
+@fusion(*_ROOTS)
 def epilogue_into_convolution(conv: Node) -> Fuse | Refuse | None:
     """Let a convolution's kernel add a residual and apply an activation."""
     if conv.output.dtype is not FLOAT32:
         return None
-    inputs, attributes = fused_form(conv)
+    layer = layer_of(conv)
     # A transposed convolution's pixels are interleaved only after its kernel has run.
-    residual = not attributes.get("transposed")
-    tail = match_tail(conv.output, 1 - conv.output.rank, bias=False, residual=residual)
+    tail = match_tail(conv.output, 1 - conv.output.rank, bias=False, residual=not layer.transposed)
     if not tail.covers:
         return _refuse_shared(conv.output, "Relu")
-    inputs[RESIDUAL] = tail.residual
-    attributes["epilogue"] = tail.epilogue.numbers()
-    return Fuse("FusedConv", [conv, *tail.covers], inputs, attributes)
+    layer = replace(layer, residual=tail.residual, epilogue=tail.epilogue)
+    return Fuse(FusedConv(conv.input(0), layer), [conv, *tail.covers])
 
 
-def fused_form(conv: Node) -> tuple[list[Value | None], dict[str, Any]]:
-    inputs = [*conv.inputs, *[None] * (SCALES + 1 - len(conv.inputs))]
-    return inputs, conv.attributes | ({"transposed": 1} if conv.op == "ConvTranspose" else {})
+def layer_of(conv: Node) -> Layer[Value]:
+    """Describe a convolution, whether or not an earlier rule has grown it."""
+    if is_op(conv, FusedConv.op):
+        return FusedConv[Value].of(conv).layer
+    weights, bias = conv.input(1), conv.optional_input(2)
+    return Layer(Geometry(**conv.attributes), weights, bias, transposed=conv.op == "ConvTranspose")
 
 
 def _refuse_shared(value: Value, op: str) -> Refuse | None:
@@ -127,9 +128,7 @@ def _refuse_shared(value: Value, op: str) -> Refuse | None:
 
 def _pads_with_zero(pad: Node) -> bool:
     fill = pad.optional_input(2)
-    if fill is None:
-        return not pad.attributes.get("value")
-    return fill.constant is not None and not fill.constant.array().any()
+    return fill.is_zero if fill else not pad.attributes.get("value")
 
 
 def _pad_amounts(pad: Node) -> list[int] | None:
@@ -143,37 +142,43 @@ def _pad_amounts(pad: Node) -> list[int] | None:
     return [int(amount) for amount in amounts.flat]
 
 
-def _affine_terms(node: Node, x: Value) -> list[Value]:
-    """Return the other operands of a node that scales or shifts each channel of `x`."""
+def _as_fold(node: Node, x: Value) -> Fold[Value] | None:
+    """Describe a node that scales or shifts each channel of `x` by constants."""
     terms = [value for value in node.reads if value is not x]
     weights = [value.constant for value in terms if value.constant and value.dtype is FLOAT32]
     if len(weights) != len(node.reads) - 1 or [v.shape for v in node.results] != [x.shape]:
-        return []
+        return None
     if node.op == "BatchNormalization":
         inference = not node.attributes.get("training_mode")
         fits = inference and all(term.shape == x.shape[1:2] for term in terms)
     else:
         fits = weights[0].size == 1 or is_per_channel(terms[0], x, 1 - x.rank)
     if not fits or (node.op not in ("Add", "Mul") and node.input(0) is not x):
-        return []
-    return terms if all(np.isfinite(weight.array()).all() for weight in weights) else []
+        return None
+    if not all(np.isfinite(weight.array()).all() for weight in weights):
+        return None
+    if node.op != "BatchNormalization":
+        return Fold(node.op, terms[0])
+    scale, shift, mean, variance = terms
+    return Fold(node.op, scale, shift, mean, variance, node.attributes.get("epsilon", Fold.epsilon))
 
 
-def _shows_if_folded(node: Node, term: Value, sums_are_exact: bool) -> bool:
+def _shows_if_folded(fold: Fold[Value], sums_are_exact: bool) -> bool:
     """Tell whether a model could notice that a node was folded into the weights or the bias."""
-    if node.op in ("Add", "Sub"):
-        return is_large_shift(term)
-    assert term.constant
-    rounds = node.op == "BatchNormalization" or not is_power_of_two(term.constant.array())
+    if fold.op in ("Add", "Sub"):
+        return is_large_shift(fold.term)
+    assert fold.term.constant
+    rounds = fold.op == "BatchNormalization" or not is_power_of_two(fold.term.constant.array())
     return rounds and sums_are_exact
 
 
-def _gain(node: Node, terms: list[Value]) -> float:
-    """Return the most that a node magnifies a channel by, from 1 up, or NaN."""
-    if node.op in ("Add", "Sub"):
+def _gain(fold: Fold[Value]) -> float:
+    """Return the most that a fold magnifies a channel by, from 1 up, or NaN."""
+    if fold.op in ("Add", "Sub"):
         return 1.0
-    factors, *others = (term.constant.array() for term in terms if term.constant)
+    assert fold.term.constant
+    factors = fold.term.constant.array()
     with np.errstate(all="ignore"):
-        if node.op == "BatchNormalization":
-            factors = factors / np.sqrt(others[-1] + node.attributes.get("epsilon", _EPSILON))
-        return float(abs(1 / factors if node.op == "Div" else factors).max(initial=1))
+        if fold.variance and fold.variance.constant:
+            factors = factors / np.sqrt(fold.variance.constant.array() + fold.epsilon)
+        return float(abs(1 / factors if fold.op == "Div" else factors).max(initial=1))

@@ -1,18 +1,20 @@
 """Joins light convolutions, whose time would otherwise go into writing and reading images."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from graphkiln.pipeline.engines.cpu.fused.convolution import FusedConv, Layer
+from graphkiln.pipeline.engines.cpu.fused.convolution_chain import ConvChain, Link
 from graphkiln.pipeline.engines.cpu.kernels.convolution.call import likely_side
 from graphkiln.pipeline.engines.cpu.kernels.winograd.packing import FEW_CHANNELS
-from graphkiln.pipeline.engines.cpu.rules.convolution import INPUT, RESIDUAL, WEIGHTS, fused_form
+from graphkiln.pipeline.engines.cpu.rules.convolution import layer_of
 from graphkiln.pipeline.engines.rule import Fuse, Refuse, data_readers, fusion, is_op
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dtypes import FLOAT32
 from graphkiln.pipeline.graph.model import Node, Value
 
-_ROOTS = ("Conv", "graphkiln.FusedConv")
-_MOST_LAYERS = 6  # As in kernels/chain.h.
+_ROOTS = ("Conv", FusedConv.op)
+_MOST_LAYERS = 6  # As in kernels/convolution/chain.h.
 # From profiles of MobileNetV2 and PP-OCR on Zen 3, whose second-level cache has 512 KB.
 _LEAST_IMAGE_FLOATS = 256 * 1024  # A smaller one gains nothing.
 _MOST_HELD_FLOATS = 96 * 1024  # Weights and rings.
@@ -20,34 +22,30 @@ _LEAST_SIDE = 40  # Shorter lines spend too long starting and ending.
 
 
 @dataclass(frozen=True)
-class _Layer:
+class _LightLayer:
     node: Node
+    fused: Layer[Value]
     weights: tuple[int, ...]  # Their shape.
-
-    @property
-    def residual(self) -> Value | None:
-        return self.node.optional_input(RESIDUAL) if self.node.op == "FusedConv" else None
 
     @property
     def is_pointwise(self) -> bool:
         """Whether each pixel of its result comes from the same pixel of its input alone."""
-        attributes = self.node.attributes
-        plain = set(attributes.get("strides", ())) <= {1} and not any(attributes.get("pads", ()))
+        plain = set(self.fused.geometry.strides) <= {1} and not any(self.fused.geometry.pads)
         return plain and self.weights[2:] == (1, 1)
 
     @property
     def is_depthwise(self) -> bool:
-        return self.weights[:2] == (self.node.attributes.get("group", 1), 1)
+        return self.weights[:2] == (self.fused.geometry.group, 1)
 
     @property
     def ring_floats(self) -> int:
         """How much of its input a chain holds at a time."""
-        _, channels, _, width = self.node.input(INPUT).shape
-        lines: int = (self.weights[2] - 1) * (self.node.attributes.get("dilations") or [1])[0] + 1
+        _, channels, _, width = self.node.input(0).shape
+        lines = (self.weights[2] - 1) * (self.fused.geometry.dilations or [1])[0] + 1
         return lines * likely_side(width) * dims.typical(channels)
 
 
-@fusion(root=_ROOTS, order=14)
+@fusion(*_ROOTS)
 def convolution_chains(conv: Node) -> Fuse | Refuse | None:
     """Run depthwise and pointwise convolutions together, so that their images stay in the cache."""
     layers = _follow(conv)
@@ -58,25 +56,16 @@ def convolution_chains(conv: Node) -> Fuse | Refuse | None:
         return Refuse("the images between the convolutions are needed elsewhere")
     if max(_image_floats(layer.node.output) for layer in chain[:-1]) < _LEAST_IMAGE_FLOATS:
         return None
-    results = [layer.node.output for layer in chain]
-    inputs: list[Value | None] = [conv.input(INPUT)]
-    counts, attributes, distances = [], [], []
-    for number, layer in enumerate(chain):
-        operands, own = fused_form(layer.node)
-        distance = number - results.index(layer.residual) if layer.residual in results else 0
-        if distance:
-            operands[RESIDUAL] = None
-        inputs += operands[WEIGHTS:]
-        counts.append(len(operands[WEIGHTS:]))
-        attributes.append([list(pair) for pair in own.items()])
-        distances.append(distance)
-    described = {"counts": counts, "attributes": attributes, "residual_distances": distances}
-    return Fuse("ConvChain", [layer.node for layer in chain], inputs, described)
+    results, links = [layer.node.output for layer in chain], []
+    for number, fused in enumerate(layer.fused for layer in chain):
+        distance = number - results.index(fused.residual) if fused.residual in results else 0
+        links.append(Link(replace(fused, residual=None) if distance else fused, distance))
+    return Fuse(ConvChain(conv.input(0), links), [layer.node for layer in chain])
 
 
-def _follow(conv: Node) -> list[_Layer]:
+def _follow(conv: Node) -> list[_LightLayer]:
     """Return the light layers that follow one another from here, as far as the cache holds them."""
-    layers: list[_Layer] = []
+    layers: list[_LightLayer] = []
     layer, held = _light_layer(conv, first=True), 0
     while layer:
         held += math.prod(layer.weights) + (layer.ring_floats if layers else 0)
@@ -86,26 +75,26 @@ def _follow(conv: Node) -> list[_Layer]:
             return layers[:-1] if widens else layers
         layers.append(layer)
         result = layer.node.output
-        readers = (node for node in data_readers(result) if node.inputs[INPUT] is result)
+        readers = (node for node in data_readers(result) if node.inputs[0] is result)
         layer = next(filter(None, map(_light_layer, readers)), None)
     return layers
 
 
-def _light_layer(node: Node, first: bool = False) -> _Layer | None:
+def _light_layer(node: Node, first: bool = False) -> _LightLayer | None:
     """Describe a convolution on which neither Winograd's nor Strassen's method would gain much."""
-    if not is_op(node, *_ROOTS) or node.attributes.get("transposed"):
+    if not is_op(node, *_ROOTS) or (fused := layer_of(node)).transposed:
         return None
-    y, shape = node.output, dims.static(node.input(WEIGHTS).shape)
+    y, shape = node.output, dims.static(fused.weights.shape)
     if y.dtype is not FLOAT32 or y.rank != 4 or not (shape and all(shape)):
         return None
     if min(map(likely_side, y.shape[2:])) < _LEAST_SIDE:
         return None
-    layer = _Layer(node, shape)
+    layer = _LightLayer(node, fused, shape)
     stem = first and shape[1] < FEW_CHANNELS and max(shape[2:]) <= 3
     return layer if layer.is_pointwise or layer.is_depthwise or stem else None
 
 
-def _is_closed(chain: list[_Layer]) -> bool:
+def _is_closed(chain: list[_LightLayer]) -> bool:
     """Tell whether the inner images are read only while the chain still holds them."""
     for number, layer in enumerate(chain[:-1], 1):
         image = layer.node.output
@@ -113,7 +102,7 @@ def _is_closed(chain: list[_Layer]) -> bool:
         for later in chain[number:]:
             if not later.is_pointwise:
                 break
-            if later.residual is image and later.node.output.shape == image.shape:
+            if later.fused.residual is image and later.node.output.shape == image.shape:
                 reads.append(later.node)
         if image.is_output or len(image.readers) != len(reads):
             return False

@@ -1,12 +1,12 @@
-"""Products with constant matrices. The operators that these rules make are in ops/linear.py."""
+"""Products with constant matrices."""
 
-from dataclasses import astuple, dataclass, replace
-from typing import Any
+from dataclasses import replace
 
+from graphkiln.pipeline.engines.cpu.fused.linear import GatherPacked, Linear, Matrix, Product
 from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Activation, Epilogue
 from graphkiln.pipeline.engines.cpu.patterns.epilogues import RESHAPES, is_per_channel, match_tail
 from graphkiln.pipeline.engines.cpu.patterns.exactness import is_power_of_two, may_sum_exactly
-from graphkiln.pipeline.engines.cpu.patterns.matrices import StoredMatrix, stored_matrix
+from graphkiln.pipeline.engines.cpu.patterns.matrices import stored_matrix
 from graphkiln.pipeline.engines.cpu.patterns.quantised import (
     is_scalar,
     match_requantisation,
@@ -23,53 +23,35 @@ from graphkiln.pipeline.engines.rule import (
 )
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
-from graphkiln.pipeline.graph.dtypes import FLOAT32
+from graphkiln.pipeline.graph.dtypes import FLOAT32, DType
 from graphkiln.pipeline.graph.model import Node, Value
 from graphkiln.pipeline.ops.matmul import is_tiny
 
-_LINEAR = "graphkiln.Linear"
-_LEADING_INPUTS = 4  # Of Linear, before those of its parts.
-_PART_ATTRIBUTES = ("transposed", "alphas", "betas", "shapes")
 
-
-@dataclass(frozen=True)
-class _Product:
-    covers: list[Node]
-    x: Value
-    matrix: StoredMatrix
-    bias: Value | None = None
-    residual: Value | None = None
-    alpha: float = 1.0
-    beta: float = 1.0
-    integer: bool = False
-    x_scale: Value | None = None
-    x_zero_point: Value | None = None
-
-
-@fusion(root=("MatMul", "Gemm"), order=7)
+@fusion("MatMul", "Gemm")
 def linear(node: Node) -> Fuse | Refuse | None:
     """Give a product with a constant matrix its bias, its residual and its activation."""
-    product = _plain_product(node, zero_points=False)
-    return _with_tail(product) if isinstance(product, _Product) else product
+    found = _plain_product(node, zero_points=False)
+    return _with_tail(*found) if isinstance(found, tuple) else found
 
 
-@fusion(root=("MatMul", "Gemm"), order=6)
+@fusion("MatMul", "Gemm")
 def quantized_linear(node: Node) -> Fuse | Refuse | None:
     """Multiply two dequantised operands as integers."""
     dequantize = producer(node.inputs[0], "DequantizeLinear")
-    product = _plain_product(node, zero_points=True) if dequantize else None
-    if not (dequantize and isinstance(product, _Product) and product.matrix.scales):
+    found = _plain_product(node, zero_points=True) if dequantize else None
+    if not (dequantize and isinstance(found, tuple)):
         return None
-    x, scale = dequantize.input(0), dequantize.input(1)
-    if refusal := refuse_integer_product(dequantize, x.shape[-1]):
-        return refusal
-    covers, zero_point = [dequantize, *product.covers], dequantize.optional_input(2)
-    return _with_tail(
-        replace(product, covers=covers, x=x, integer=True, x_scale=scale, x_zero_point=zero_point)
-    )
+    plain, covers = found
+    if not plain.products[0].matrix.scales:
+        return None
+    x, scale, zero_point = dequantize.input(0), dequantize.input(1), dequantize.optional_input(2)
+    integer = replace(plain, x=x, integer=True, x_scale=scale, x_zero_point=zero_point)
+    refusal = refuse_integer_product(dequantize, x.shape[-1])
+    return refusal or _with_tail(integer, [dequantize, *covers])
 
 
-@fusion(root="MatMulInteger", order=6)
+@fusion("MatMulInteger")
 def rescaled_integer_linear(node: Node) -> Fuse | Refuse | None:
     """Rescale an integer product in its kernel, and quantise there too if that is dynamic."""
     cast = only_reader(node.output, "Cast")
@@ -92,13 +74,14 @@ def rescaled_integer_linear(node: Node) -> Fuse | Refuse | None:
     quantize = producer(x, "DynamicQuantizeLinear")
     if quantize and quantize.outputs == [x, x_scale, x_zero_point] and x_scale and x_zero_point:
         x, x_scale, x_zero_point, covers = quantize.input(0), None, None, [quantize, *covers]
-    matrix = StoredMatrix(weights, False, (), scales, zero_points)
-    return _with_tail(
-        _Product(covers, x, matrix, integer=True, x_scale=x_scale, x_zero_point=x_zero_point)
-    )
+    product = Product(Matrix(weights, scales=scales, zero_points=zero_points), node.output.shape)
+    bare = Linear(x=x, x_scale=x_scale, x_zero_point=x_zero_point, products=[product], integer=True)
+    return _with_tail(bare, covers)
 
 
-def _plain_product(node: Node, *, zero_points: bool) -> _Product | Refuse | None:
+def _plain_product(
+    node: Node, *, zero_points: bool
+) -> tuple[Linear[Value], list[Node]] | Refuse | None:
     x, weights, attributes = node.input(0), node.input(1), node.attributes
     if not weights.is_weight or weights.rank != 2 or x.dtype is not FLOAT32:
         return None
@@ -107,51 +90,45 @@ def _plain_product(node: Node, *, zero_points: bool) -> _Product | Refuse | None
     if attributes.get("transA"):
         return Refuse("its left operand is transposed")
     transposed = bool(attributes.get("transB"))
-    matrix = stored_matrix(weights, transposed=transposed, zero_points=zero_points)
-    alpha, beta = attributes.get("alpha", 1.0), attributes.get("beta", 1.0)
-    product = _Product([*matrix.covers, node], x, matrix, alpha=alpha, beta=beta)
-    term = node.optional_input(2) if beta else None
-    if term is None:
-        return replace(product, beta=1.0)
-    if is_scalar(term) or is_per_channel(term, node.output, -1):
-        return replace(product, bias=term)
-    if term.shape == node.output.shape and beta == 1:
-        return replace(product, residual=term)
-    return Refuse("what it adds is neither a bias nor a residual")
+    matrix, covers = stored_matrix(weights, transposed=transposed, zero_points=zero_points)
+    product = Product(matrix, node.output.shape, alpha=attributes.get("alpha", 1.0))
+    beta, residual = attributes.get("beta", 1.0), None
+    if beta and (term := node.optional_input(2)):
+        if is_scalar(term) or is_per_channel(term, node.output, -1):
+            product = replace(product, bias=term, beta=beta)
+        elif term.shape == node.output.shape and beta == 1:
+            residual = term
+        else:
+            return Refuse("what it adds is neither a bias nor a residual")
+    return Linear(x=x, residual=residual, products=[product]), [*covers, node]
 
 
-def _with_tail(product: _Product) -> Fuse:
-    result, matrix = product.covers[-1].output, product.matrix
-    tail = match_tail(result, -1, bias=not product.bias, residual=not product.residual)
-    residual, epilogue = product.residual or tail.residual, tail.epilogue
-    alpha, beta = product.alpha, product.beta
-    if not residual and _is_movable_factor(epilogue, matrix):  # It can then merge with siblings.
-        alpha, beta, epilogue = alpha * epilogue.scale, beta * epilogue.scale, Epilogue()
-    x, covers, codes = product.x, [*product.covers, *tail.covers], ()
-    if product.integer and not residual and (rounding := match_requantisation(tail)):
-        alpha, beta, epilogue = alpha * rounding.factor, beta * rounding.factor, Epilogue()
-        covers, codes = [*covers, rounding.node], astuple(rounding.codes)
+def _with_tail(bare: Linear[Value], covers: list[Node]) -> Fuse:
+    """Give a Linear of one product what follows the nodes that it covers."""
+    [product] = bare.products
+    tail = match_tail(covers[-1].output, -1, bias=not product.bias, residual=not bare.residual)
+    residual, epilogue = bare.residual or tail.residual, tail.epilogue
+    product = replace(product, shape=tail.output.shape, bias=product.bias or tail.bias)
+    if not residual and _is_movable_factor(epilogue, product.matrix):  # Siblings can then merge.
+        product, epilogue = _scaled(product, epilogue.scale), Epilogue()
+    x, covers, codes = bare.x, [*covers, *tail.covers], None
+    if bare.integer and not residual and (rounding := match_requantisation(tail)):
+        product, epilogue = _scaled(product, rounding.factor), Epilogue()
+        covers, codes = [*covers, rounding.node], rounding.codes
     # Before its rows were flattened, their shape says where the batch items lie.
     while (view := producer(x, *RESHAPES)) and not view.binds:
         if view.input(0).shape[-1:] != x.shape[-1:] or view.input(0).rank <= x.rank:
             break
         x, covers = view.input(0), [view, *covers]
-    inputs = [x, product.x_scale, product.x_zero_point, residual]
-    inputs += [matrix.weights, matrix.scales, matrix.zero_points, product.bias or tail.bias]
-    attributes = {
-        "transposed": [int(matrix.transposed)],
-        "alphas": [alpha],
-        "betas": [beta],
-        "shapes": [list(tail.output.shape)],
-        "epilogue": epilogue.numbers(),
-        "integer": int(product.integer),
-        "batch": _batch_size(x),
-        "codes": list(codes),
-    }
-    return Fuse("Linear", covers, inputs, attributes)
+    grown = replace(bare, products=[product], residual=residual, epilogue=epilogue, codes=codes)
+    return Fuse(replace(grown, x=x, batch=_batch_size(x)), covers)
 
 
-def _is_movable_factor(epilogue: Epilogue, matrix: StoredMatrix) -> bool:
+def _scaled(product: Product[Value], factor: float) -> Product[Value]:
+    return replace(product, alpha=product.alpha * factor, beta=product.beta * factor)
+
+
+def _is_movable_factor(epilogue: Epilogue, matrix: Matrix[Value]) -> bool:
     if epilogue.activation != Activation.IDENTITY or epilogue.shift or not epilogue.scale:
         return False
     return is_power_of_two(epilogue.scale) or not may_sum_exactly(matrix.weights, matrix.scales)
@@ -160,9 +137,8 @@ def _is_movable_factor(epilogue: Epilogue, matrix: StoredMatrix) -> bool:
 def _batch_size(value: Value) -> Dim:
     """Return the first size of an input that a value comes from."""
     while node := value.producer:
-        if is_op(node, _LINEAR):
-            batch: Dim = node.attributes["batch"]
-            return batch
+        if is_op(node, Linear.op):
+            return Linear[Value].of(node).batch
         varying = [v for v in node.reads if v.constant is None and v.derived_from is None]
         if not varying:
             break
@@ -170,46 +146,38 @@ def _batch_size(value: Value) -> Dim:
     return value.shape[0] if value.rank > 1 else 0
 
 
-@fusion(root=_LINEAR, order=30)
+@fusion(Linear.op)
 def merged_linears(node: Node) -> Fuse | None:
     """Make one product of those that share a left operand, such as queries, keys and values."""
     kind = _kind(node)
-    readers = data_readers(node.input(0))
-    siblings = [n for n in readers if is_op(n, _LINEAR) and _kind(n) == kind]
-    if kind is None or len(siblings) < 2:
+    readers = data_readers(node.input(0)) if kind else []
+    siblings = [n for n in readers if is_op(n, Linear.op) and _kind(n) == kind]
+    if len(siblings) < 2:
         return None
-    inputs = [*node.inputs[:_LEADING_INPUTS]]
-    inputs += [value for sibling in siblings for value in sibling.inputs[_LEADING_INPUTS:]]
-    attributes = node.attributes | {
-        name: [entry for sibling in siblings for entry in sibling.attributes[name]]
-        for name in _PART_ATTRIBUTES
-    }
-    return Fuse("Linear", siblings, inputs, attributes, [v for n in siblings for v in n.results])
+    products = [product for n in siblings for product in Linear[Value].of(n).products]
+    merged = replace(Linear[Value].of(node), products=products)
+    return Fuse(merged, siblings, [value for n in siblings for value in n.results])
 
 
-def _kind(node: Node) -> tuple[Any, ...] | None:
+def _kind(node: Node) -> tuple[Linear[Value], DType | None] | None:
     """Return what products must share to merge, or None for one that is better left alone."""
-    *left, residual = node.inputs[:_LEADING_INPUTS]
-    constant = all(value.is_weight for value in node.inputs[_LEADING_INPUTS:] if value)
-    if residual or not constant or any(value.is_output for value in node.results):
+    own = Linear[Value].of(node)
+    constant = all(product.bias.is_weight for product in own.products if product.bias)
+    if own.residual or not constant or any(value.is_output for value in node.results):
         return None
-    storage = node.input(_LEADING_INPUTS).dtype
-    return (*left, storage, *(node.attributes[name] for name in ("integer", "epilogue", "codes")))
+    return replace(own, products=(), batch=0), own.products[0].matrix.weights.dtype
 
 
-@fusion(root="Gather", order=31)
+@fusion("Gather")
 def tied_embedding(gather: Node) -> Fuse | None:
     """Look embeddings up in the packed copy that a product has of the same table."""
     table, to = gather.input(0), gather.output.dtype
     if not table.is_weight or table.rank != 2 or gather.attributes.get("axis", 0) % 2 or not to:
         return None
-    matrix = stored_matrix(table, transposed=True)
-    for reader in data_readers(matrix.weights):
-        attributes = reader.attributes
-        if is_op(reader, _LINEAR) and not attributes["integer"]:
-            alike = attributes["transposed"] == [matrix.transposed]
-            if alike and reader.inputs[_LEADING_INPUTS] is matrix.weights:
-                inputs = [matrix.weights, matrix.scales, gather.input(1)]
-                own = {"transposed": int(matrix.transposed), "to": to.code}
-                return Fuse("GatherPacked", [*matrix.covers, gather], inputs, own)
+    matrix, covers = stored_matrix(table, transposed=True)
+    for other in (Linear[Value].of(n) for n in matrix.weights.readers if is_op(n, Linear.op)):
+        packed = [(p.matrix.weights, p.matrix.transposed) for p in other.products]
+        if not other.integer and packed == [(matrix.weights, matrix.transposed)]:
+            operator = GatherPacked(replace(matrix, zero_points=None), gather.input(1), to)
+            return Fuse(operator, [*covers, gather])
     return None

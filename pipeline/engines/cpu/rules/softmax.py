@@ -1,10 +1,11 @@
 """Finds a LogSoftmax that an exporter has written out."""
 
+from graphkiln.pipeline.engines.cpu.fused.plain import LogSoftmax
 from graphkiln.pipeline.engines.rule import Fuse, Refuse, fusion, has_one_reader, producer
 from graphkiln.pipeline.graph.model import Node
 
 
-@fusion(root="Sub")
+@fusion("Sub")
 def log_softmax(result: Node) -> Fuse | Refuse | None:
     """Make (x - max) - log(sum(exp(x - max))) one LogSoftmax, which is accurate near 0.
 
@@ -23,9 +24,7 @@ def log_softmax(result: Node) -> Fuse | Refuse | None:
         return Refuse("the maximum and the sum are not over one and the same axis, kept")
     if not all(has_one_reader(node.output) for node in (exp, total, log)):
         return Refuse("the exponentials or their sum are needed elsewhere")
-    return Fuse(
-        "LogSoftmax", [peak, shift, exp, total, log, result], peak.inputs[:1], {"axis": axis}
-    )
+    return Fuse(LogSoftmax(peak.input(0), axis), [peak, shift, exp, total, log, result])
 
 
 def _kept_axis(reduction: Node) -> int | None:

@@ -1,6 +1,5 @@
 """The Python side of kernels/epilogue.h."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -40,15 +39,3 @@ class Epilogue:
             for name, value in vars(self).items()
             if value
         }
-
-    @classmethod
-    def of(cls, numbers: Sequence[float]) -> "Epilogue":
-        """Undo `numbers`. No numbers at all stand for an epilogue that does nothing."""
-        if not numbers:
-            return cls()
-        activation, alpha, beta, scale, shift, late = map(float, numbers)
-        return cls(Activation(int(activation)), alpha, beta, scale, shift, bool(late))
-
-    def numbers(self) -> list[float]:
-        """Return the form in which a fused node's attribute holds it."""
-        return [float(value) for value in vars(self).values()]
