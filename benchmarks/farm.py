@@ -18,9 +18,10 @@ from benchmarks.corpus import MODELS
 from benchmarks.farm_rig import Rig, blocking_options, open_rig, until, warm_store, write_model
 from benchmarks.report import describe_machine
 from graphkiln.pipeline import stages
+from graphkiln.pipeline.request.request import Request
 from graphkiln.store import open_store
+from graphkiln.tasks.execution import request_of
 from graphkiln.tasks.manifest.expansion import expand_manifest
-from graphkiln.tasks.steps import request_of
 from graphkiln.tasks.submission import prepare_jobs
 from graphkiln.workers.isolation import preload_compiler
 
@@ -181,7 +182,7 @@ def _build_in_a_loop(rig: Rig, manifest: Path, slots: int) -> float:
     return _timed(build)[0]
 
 
-def _build_one(request: stages.Request, location: str) -> None:
+def _build_one(request: Request, location: str) -> None:
     assert not stages.run_request(request, open_store(location)).cached
 
 

@@ -26,7 +26,8 @@ from graphkiln.pipeline.engines.cpu import toolchain
 from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.formats.sources import capture
 from graphkiln.pipeline.options.parse import resolve_options
-from graphkiln.pipeline.stages import Request, run_request
+from graphkiln.pipeline.request.request import Request
+from graphkiln.pipeline.stages import run_request
 from graphkiln.store import Store
 from graphkiln.tasks.records import roster
 from graphkiln.tasks.records.broker import Broker

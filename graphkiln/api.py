@@ -23,6 +23,7 @@ from graphkiln.pipeline.options.stage import find_faults
 from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.request.faults import options_error
 from graphkiln.pipeline.request.options import Options
+from graphkiln.pipeline.request.request import Request
 from graphkiln.pipeline.verify.data import Data, capture_data
 from graphkiln.pipeline.verify.verdict import Verdict
 from graphkiln.runtime.errors import GraphKilnError, RequestError
@@ -31,8 +32,6 @@ from graphkiln.store import Key, Store, open_store, pins
 Location = str | os.PathLike[str]
 
 _log = logging.getLogger("graphkiln")
-
-STEPS = ("capture", *(stage.name for stage in stages.STAGES), "verify")
 
 
 @dataclass(frozen=True)
@@ -111,9 +110,9 @@ def build(
     data: Data | None = None,
     tolerance: float | None = None,
     verify: bool = True,
-    announce: Callable[[str], None] = lambda step: None,
+    announce: Callable[[str], None] = lambda name: None,
 ) -> Built:
-    """Do the work of `compile`, calling `announce` as each of `STEPS` starts."""
+    """Do the work of `compile`, calling `announce` as the capture and then each stage starts."""
     location = _location(model, "model")
     path = (
         _default_output(location)
@@ -124,7 +123,7 @@ def build(
     check_destination(path, locations.local(location))
     check_tolerance(tolerance)
 
-    def work(store: Store) -> tuple[stages.Request, stages.Result]:
+    def work(store: Store) -> tuple[Request, stages.Result]:
         announce("capture")
         request, captured = capture_request(location, resolved, store, data)
         request = replace(request, tolerance=tolerance, verify=verify)
@@ -132,14 +131,14 @@ def build(
         check_destination(path, *inputs)
         _check_side_files(path.resolve(), request.source, options, store, inputs)
         store = store.restricted(request.mode)
-        result = stages.run_request(request, store, announce=lambda stage: announce(stage.name))
+        result = stages.run_request(request, store, announce)
         with writing(path) as place:
             deliver(result.artefact, request, store, place, alone=True)
         return request, result
 
     with _store_for(options) as store:
         request, result = pins.run_held(store, lambda: work(store))
-    verdict = result.verdict or Verdict(False, "not asked for")
+    verdict = Verdict.of(result.findings) if verify else Verdict(False, "not asked for")
     sha256 = result.artefact
     if options.external_weights != "off":  # Which rewrites the file.
         with path.open("rb") as file:
@@ -149,7 +148,7 @@ def build(
 
 def capture_request(
     location: str, resolved: Resolved, store: Store, data: Data | None = None
-) -> tuple[stages.Request, Captured]:
+) -> tuple[Request, Captured]:
     """Capture a build's files. If options are at fault, add what the model shows of the others."""
     if resolved.faults:
         faults = list(resolved.faults)
@@ -162,7 +161,7 @@ def capture_request(
     captured = capture_inputs(Inputs.of(location, data_file, resolved), store)
     data_key = captured.data or (None if data is None else capture_data(data, store))
     completed = captured.complete(resolved.options)
-    return stages.Request(captured.source.key, completed, data_key, mode=captured.mode), captured
+    return Request(captured.source.key, completed, data_key, mode=captured.mode), captured
 
 
 def check_tolerance(tolerance: object) -> None:
@@ -181,8 +180,8 @@ def _default_output(location: str) -> Path:
     return Path(f"{name.stem}.kiln")
 
 
-def _idle_arguments(request: stages.Request) -> Iterator[str]:
-    if request.data is not None and not (request.verify or request.is_tuned):
+def _idle_arguments(request: Request) -> Iterator[str]:
+    if request.data is not None and not (request.verify or request.needs_search):
         yield "The data has no effect on a model that is neither verified nor tuned."
 
 

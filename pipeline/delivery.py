@@ -10,7 +10,7 @@ from typing import Any
 from graphkiln.pipeline.formats.sources import load_source
 from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.request.options import Options
-from graphkiln.pipeline.stages import Request
+from graphkiln.pipeline.request.request import Request
 from graphkiln.runtime.atomic import Chunks, Drafts
 from graphkiln.runtime.container import Container, read_description
 from graphkiln.runtime.description import Description

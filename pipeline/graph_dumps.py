@@ -10,26 +10,25 @@ from graphkiln.pipeline.graph.model import OWN_DOMAIN, Graph
 from graphkiln.pipeline.graph.onnx.export import export_model, value_info
 from graphkiln.pipeline.graph.weights import Weight
 from graphkiln.pipeline.options.parse import parse_options
+from graphkiln.pipeline.request.request import Request
 from graphkiln.store import Store
 
 
-def graph_files(request: stages.Request, store: Store) -> Iterator[tuple[str, bytes]]:
+def graph_files(request: Request, store: Store) -> Iterator[tuple[str, bytes]]:
     """The graphs come from the stages' stored results, so a cache hit dumps them too."""
     for name, graph in _graphs(request, store):
         yield f"{name}.onnx", _for_viewing(graph)
 
 
-def _graphs(request: stages.Request, store: Store) -> Iterator[tuple[str, Graph]]:
+def _graphs(request: Request, store: Store) -> Iterator[tuple[str, Graph]]:
     yield (
         "1-imported",
         import_graph(load_source(request.source, store), store, parse_options(request.options)),
     )
-    key = request.source
-    for number, stage in enumerate([stages.PREPROCESS, stages.PLACEMENT, stages.FUSION], 2):
-        key = stages.run_stage(stage, key, request, store).key
-        gears = load_program(key, store).gears
+    for number, stage in enumerate(["preprocess", "placement", "fusion"], 2):
+        gears = load_program(stages.run_until(stage, request, store), store).gears
         for index, gear in enumerate(gears):
-            yield f"{number}-{stage.name}" + (f"-gear{index}" if gears[1:] else ""), gear.graph
+            yield f"{number}-{stage}" + (f"-gear{index}" if gears[1:] else ""), gear.graph
 
 
 def _for_viewing(graph: Graph) -> bytes:

@@ -1,81 +1,175 @@
-"""The table of stages and their cached runner, shared by `compile` and the Celery tasks."""
+"""The table of stages and their cached runner, shared by `compile` and the Celery tasks.
+
+Every command of the farm reads the table, so pydantic and the compiler are imported only on use.
+"""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
+from operator import attrgetter, itemgetter
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from graphkiln.pipeline.collector import collecting_seldom
 from graphkiln.pipeline.fingerprint import cache_key, remember
-from graphkiln.pipeline.option_files import libraries_unchanged
-from graphkiln.pipeline.options.parse import parse_options
-from graphkiln.pipeline.request.options import Options, ReadFrom
-from graphkiln.pipeline.verify.verdict import Verdict
+from graphkiln.pipeline.request.request import Findings, Request
 from graphkiln.runtime.floats import ieee_floats
 from graphkiln.store import DamagedError, Entry, Key, Store
-from graphkiln.store.access import PUBLIC
 
-StageFunction = Callable[[Key, Options, Store], Entry]
-"""Takes the previous stage's result, which for the first two stages is the captured source."""
+if TYPE_CHECKING:
+    from graphkiln.pipeline.request.options import Options
 
 
 @dataclass(frozen=True)
-class Request:
-    """One model to build."""
-
-    source: Key
-    options: Mapping[str, Any] = field(default_factory=dict)  # With the target resolved.
-    data: Key | None = None
-    tolerance: float | None = None
-    verify: bool = True
-    mode: int = PUBLIC  # The widest permissions that its results may have. It changes no byte.
-
-    @property
-    def cache_key(self) -> Key:
-        """Where its artefact is remembered, so that one look-up stands for all five stages."""
-        tuned_on = self.data if self.is_tuned else None
-        return cache_key("artefact", self.source, self.options, self.tolerance, tuned_on)
-
-    @property
-    def is_tuned(self) -> bool:
-        """Whether its precision is calibrated, or fitted to its tolerance."""
-        narrow = self.options.get("precision", "fp32") != "fp32"
-        calibrated = self.options.get("calibrate") or self.options.get("calibration")
-        return bool(calibrated) or (narrow and self.tolerance is not None)
+class Outcome:
+    key: Key  # What the next stage takes: the captured source, a program, or the artefact.
+    cached: bool
+    findings: Findings = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Stage:
     name: str
-    function: str  # Imported on first use: answering from the cache needs no compiler.
+    function: str  # Under graphkiln.pipeline.
+    needed: Callable[[Request], bool] = lambda request: True
+    goes_with: str = ""  # A worker that is told to take that stage takes this one too.
+    runs_model: bool = False  # It runs the artefact, so it is best done on the target's CPU.
+
+    def load(self) -> Any:
+        return resolve_name(f"graphkiln.pipeline.{self.function}")
+
+    def find(self, previous: Key, request: Request, store: Store) -> Outcome | None:
+        """Return the outcome if the cache has it."""
+        raise NotImplementedError
+
+    def run(self, previous: Key, request: Request, store: Store) -> Outcome:
+        """Work the outcome out, and cache it."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class Outcome:
-    key: Key
-    cached: bool
+class Transform(Stage):
+    """Makes the next form of the model: `function(previous, options, store) -> Entry`."""
+
+    reads_all_options: bool = False  # Or else those that `ReadFrom` gives it or an earlier stage.
+    records_tolerance: bool = False
+
+    def find(self, previous: Key, request: Request, store: Store) -> Outcome | None:
+        entry = store.lookup(self._cache_key(previous, request))
+        return entry and Outcome(entry.key, cached=True)
+
+    def run(self, previous: Key, request: Request, store: Store) -> Outcome:
+        with collecting_seldom(), _reproducibly(request):
+            entry = self.load()(previous, _parse(request), store, **self._keywords(request))
+        remember(self._cache_key(previous, request), entry, store)
+        return Outcome(entry.key, cached=False)
+
+    def _cache_key(self, previous: Key, request: Request) -> Key:
+        options = _parse(request)
+        so_far = [stage.name for stage in _until(self.name)]
+        read = None if self.reads_all_options else options.read_by(so_far)
+        values = options.model_dump(mode="json", include=read)
+        return cache_key(self.name, previous, values, self._keywords(request))
+
+    def _keywords(self, request: Request) -> dict[str, float]:
+        if self.records_tolerance and request.tolerance is not None:
+            return {"tolerance": float(request.tolerance)}
+        return {}
+
+
+@dataclass(frozen=True)
+class Experiment(Stage):
+    """Runs the model and leaves it as it is: `function(previous, request, store, run_until)`.
+
+    It returns `Findings`. Before the build they are options, which replace the request's own.
+    After it they are fields of the job's record.
+    """
+
+    conclusive: Callable[[Findings], bool] = lambda findings: True  # Others are not cached.
+
+    def find(self, previous: Key, request: Request, store: Store) -> Outcome | None:
+        entry = store.lookup(self._cache_key(previous, request))
+        return entry and Outcome(previous, True, json.loads(store.get(entry.key)))
+
+    def run(self, previous: Key, request: Request, store: Store) -> Outcome:
+        with _reproducibly(request):
+            findings = self.load()(previous, request, store, run_until)
+        if self.conclusive(findings):
+            entry = Entry(store.put(json.dumps(findings).encode()))
+            remember(self._cache_key(previous, request), entry, store)
+        return Outcome(previous, False, findings)
+
+    def _cache_key(self, previous: Key, request: Request) -> Key:
+        # The target counts only through an artefact, so one search serves every target.
+        anywhere = replace(request, options={**request.options, "target": None})
+        return cache_key(self.name, previous, anywhere.cache_key, request.data)
+
+
+_TABLE = (
+    Transform("check", "options.stage:check", reads_all_options=True),
+    Experiment("search", "search.stage:search", attrgetter("needs_search"), goes_with="preprocess"),
+    Transform("preprocess", "preprocess.stage:preprocess"),
+    Transform("placement", "placement.stage:place"),
+    Transform("fusion", "fusion.stage:fuse"),
+    BUILD := Transform("build", "build.stage:build", records_tolerance=True),
+    Experiment(
+        "verify",
+        "verify.stage:verify",
+        attrgetter("verify"),
+        runs_model=True,
+        conclusive=itemgetter("verified"),  # What this machine could not check, another may.
+    ),
+)
+STAGES: Mapping[str, Stage] = {stage.name: stage for stage in _TABLE}
 
 
 @dataclass(frozen=True)
 class Result:
     artefact: Key
-    verdict: Verdict | None  # None if it has not been verified.
-    cached: bool  # No compile stage ran.
+    cached: bool  # Neither the build ran, nor any stage before it.
+    findings: Findings  # Of the stages after the build.
+    next_stage: str | None = None  # The first of those that has still to run.
 
 
-CHECK = Stage("check", "graphkiln.pipeline.options.stage:check")
-PREPROCESS = Stage("preprocess", "graphkiln.pipeline.preprocess.stage:preprocess")
-PLACEMENT = Stage("placement", "graphkiln.pipeline.placement.stage:place")
-FUSION = Stage("fusion", "graphkiln.pipeline.fusion.stage:fuse")
-BUILD = Stage("build", "graphkiln.pipeline.build.stage:build")
-STAGES = (CHECK, PREPROCESS, PLACEMENT, FUSION, BUILD)
-VERIFY = Stage("verify", "graphkiln.pipeline.verify.stage:verify")
+def route(request: Request) -> list[str]:
+    """Return the stages that a request goes through."""
+    return [name for name, stage in STAGES.items() if stage.needed(request)]
+
+
+def taken_with(names: Collection[str]) -> list[str]:
+    """Return the stages of a worker that is told to take these."""
+    return [name for name, stage in STAGES.items() if name in names or stage.goes_with in names]
+
+
+def follows_build(name: str) -> bool:
+    return STAGES[name] not in _until(BUILD.name)
+
+
+def run_stage(name: str, previous: Key, request: Request, store: Store) -> Outcome:
+    stage, settled = STAGES[name], request
+    if isinstance(stage, Transform):
+        # A job carries only a key from worker to worker, so findings come from the cache.
+        for earlier in _until(name):
+            if isinstance(earlier, Experiment) and earlier.needed(request):
+                settled = _applied(run_stage(earlier.name, request.source, request, store), settled)
+    outcome = stage.find(previous, settled, store) or stage.run(previous, settled, store)
+    if stage is BUILD:
+        remember(request.cache_key, Entry(outcome.key), store)
+    return outcome
+
+
+def run_until(last: str, request: Request, store: Store) -> Key:
+    """Run the stages up to and with `last`, and return what it makes."""
+    key = request.source
+    for stage in _until(last):
+        if stage.needed(request):
+            key = run_stage(stage.name, key, request, store).key
+    return key
 
 
 def run_request(
-    request: Request, store: Store, announce: Callable[[Stage], object] = lambda stage: None
+    request: Request, store: Store, announce: Callable[[str], object] = lambda name: None
 ) -> Result:
     """Run every stage that is not cached, in this process. `announce` hears each one start."""
     try:
@@ -84,127 +178,62 @@ def run_request(
         return _run_request(request, store, announce)
 
 
-def run_stage(stage: Stage, previous: Key, request: Request, store: Store) -> Outcome:
-    options = _options_of(request, stage, store)
-    stage_key = _stage_key(stage, previous, options, request)
-    entry = store.lookup(stage_key)
-    cached = entry is not None
-    if entry is None:
-        function: StageFunction = resolve_name(stage.function)
-        with collecting_seldom(), _working(options):
-            entry = function(previous, options, store, **_keywords(stage, request))
-        remember(stage_key, entry, store)
-    if stage is BUILD:
-        remember(request.cache_key, entry, store)
-    return Outcome(entry.key, cached)
-
-
-def run_verify(artefact: Key, request: Request, store: Store) -> Verdict:
-    """Check an artefact against its source. A mismatch raises `VerificationError`."""
-    if known := find_verdict(artefact, request, store):
-        return known
-    with _working(parse_options(request.options)):
-        verdict: Verdict = resolve_name(VERIFY.function)(artefact, request, store)
-    if verdict.verified:  # What this machine could not check, another may.
-        entry = Entry(store.put(json.dumps(asdict(verdict)).encode()))
-        remember(_verdict_key(artefact, request), entry, store)
-    return verdict
-
-
 def find_result(request: Request, store: Store) -> Result | None:
-    """Return the request's artefact if it is cached, with its verdict if that is cached too."""
+    """Return the request's artefact if it is cached, with the findings that are cached too."""
     entry = store.lookup(request.cache_key)
     if entry is None:
         return None
-    verdict = find_verdict(entry.key, request, store) if request.verify else None
-    return Result(entry.key, verdict, cached=True)
+    findings: Findings = {}
+    for name in filter(follows_build, route(request)):
+        outcome = STAGES[name].find(entry.key, request, store)
+        if outcome is None:
+            return Result(entry.key, True, findings, name)
+        findings |= outcome.findings
+    return Result(entry.key, True, findings)
 
 
-def find_verdict(artefact: Key, request: Request, store: Store) -> Verdict | None:
-    entry = store.lookup(_verdict_key(artefact, request))
-    if entry is None:
-        return None
-    fields = json.loads(store.get(entry.key))
-    return Verdict(**{**fields, "cases": tuple(fields["cases"])})
-
-
-def first_uncached(request: Request, store: Store) -> Stage | None:
-    """Return the first compile stage whose result is not in the cache."""
-    previous = request.source
-    for stage in STAGES:
-        if stage is PREPROCESS and request.is_tuned and not store.lookup(_plan_key(request)):
-            return stage
-        options = _options_of(request, stage, store)
-        entry = store.lookup(_stage_key(stage, previous, options, request))
-        if entry is None:
-            return stage
-        previous = entry.key
+def first_uncached(request: Request, store: Store) -> str | None:
+    """Return the first stage whose outcome is not in the cache."""
+    key, settled = request.source, request
+    for stage in map(STAGES.__getitem__, route(request)):
+        outcome = stage.find(key, settled if isinstance(stage, Transform) else request, store)
+        if outcome is None:
+            return stage.name
+        key, settled = outcome.key, _applied(outcome, settled)
     return None
 
 
-def _run_request(request: Request, store: Store, announce: Callable[[Stage], object]) -> Result:
-    key, cached = request.source, True
-    if entry := store.lookup(request.cache_key):
-        key = entry.key
-    else:
-        for stage in STAGES:
-            announce(stage)
-            outcome = run_stage(stage, key, request, store)
+def _run_request(request: Request, store: Store, announce: Callable[[str], object]) -> Result:
+    built = store.lookup(request.cache_key)
+    key, cached, findings = built.key if built else request.source, True, Findings()
+    for name in filter(follows_build, route(request)) if built else route(request):
+        announce(name)
+        outcome = run_stage(name, key, request, store)
+        if follows_build(name):
+            findings |= outcome.findings
+        else:
             key, cached = outcome.key, cached and outcome.cached
-    if not request.verify:
-        return Result(key, None, cached)
-    announce(VERIFY)
-    return Result(key, run_verify(key, request, store), cached)
+    return Result(key, cached, findings)
 
 
-def _options_of(request: Request, stage: Stage, store: Store) -> Options:
-    """Return the request's options, with what tuning finds."""
-    if stage is CHECK or not request.is_tuned:
-        return parse_options(request.options)
-    plan = store.lookup(_plan_key(request))
-    if plan is None:
-        with _working(parse_options(request.options)):
-            plan = resolve_name("graphkiln.pipeline.search.stage:tune")(request, store)
-        remember(_plan_key(request), plan, store)
-    return parse_options({**request.options, **json.loads(store.get(plan.key))})
+def _until(last: str) -> tuple[Stage, ...]:
+    return _TABLE[: list(STAGES).index(last) + 1]
 
 
-def _plan_key(request: Request) -> Key:
-    """One plan serves every target."""
-    options = {**request.options, "target": None}
-    return cache_key("plan", request.source, options, request.data, request.tolerance)
+def _applied(outcome: Outcome, request: Request) -> Request:
+    return replace(request, options={**request.options, **outcome.findings})
+
+
+def _parse(request: Request) -> "Options":
+    from graphkiln.pipeline.options.parse import parse_options
+
+    return parse_options(request.options)
 
 
 @contextmanager
-def _working(options: Options) -> Iterator[None]:
+def _reproducibly(request: Request) -> Iterator[None]:
     """Keep what a cache key does not cover from changing a result."""
-    with ieee_floats(), libraries_unchanged(options):
+    from graphkiln.pipeline.option_files import libraries_unchanged
+
+    with ieee_floats(), libraries_unchanged(_parse(request)):
         yield
-
-
-def _keywords(stage: Stage, request: Request) -> dict[str, Any]:
-    """A file remembers its tolerance."""
-    if stage is BUILD and request.tolerance is not None:
-        return {"tolerance": float(request.tolerance)}
-    return {}
-
-
-def _stage_key(stage: Stage, previous: Key, options: Options, request: Request) -> Key:
-    read = _options_read_by(stage, options) | _keywords(stage, request)
-    return cache_key(stage.name, previous, read)
-
-
-def _verdict_key(artefact: Key, request: Request) -> Key:
-    return cache_key(VERIFY.name, artefact, request.cache_key, request.data)
-
-
-def _options_read_by(stage: Stage, options: Options) -> dict[str, Any]:
-    if stage is CHECK:
-        return options.model_dump(mode="json")
-    so_far = {ReadFrom(earlier.name) for earlier in STAGES[: STAGES.index(stage) + 1]}
-    names = {
-        name
-        for name, info in Options.model_fields.items()
-        if any(mark in info.metadata for mark in so_far)
-    }
-    return options.model_dump(mode="json", include=names)

@@ -6,10 +6,10 @@ from typing import Any
 from graphkiln.pipeline import stages
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
 from graphkiln.store import Store
+from graphkiln.tasks.execution import request_of, run_job_stage
 from graphkiln.tasks.manifest.expansion import Expansion
 from graphkiln.tasks.records.jobs import STAGE_NAMES, Failure, Job, Ledger, Summary
 from graphkiln.tasks.reports.comparison import changed_inputs
-from graphkiln.tasks.steps import request_of, take_step
 
 _BATCHES_SEARCHED = 1000
 
@@ -37,15 +37,15 @@ def plan_document(
 def _plan(job: Job, earlier: Job | None, last: Summary | None, store: Store) -> dict[str, Any]:
     spec, error, stage = job.spec, job.error, None
     if job.state == "queued" and job.stage == 0:
-        first = stages.first_uncached(request_of(spec), store)
-        stage = STAGE_NAMES[-1] if first is None else first.name
-        if first is stages.CHECK:  # It reads no weights, and finds faults now, not on the farm.
-            step = take_step(0, spec, spec.source, store)
-            error = step if isinstance(step, Failure) else None
-            stage = STAGE_NAMES[1]
+        first, second, *_ = stages.route(request_of(spec))
+        stage = stages.first_uncached(request_of(spec), store)
+        if stage == first:  # The check reads no weights, and finds faults now, not on the farm.
+            result = run_job_stage(first, spec, spec.source, store)
+            error, stage = result if isinstance(result, Failure) else None, second
     elif job.state == "queued":
         stage = STAGE_NAMES[job.stage]
-    action = "fail" if error else {None: "cached", "verify": "verify"}.get(stage, "build")
+    action = "cached" if stage is None else "verify" if stages.follows_build(stage) else "build"
+    action = "fail" if error else action
     return {
         "model": spec.model,
         "profile": spec.profile,

@@ -13,9 +13,9 @@ from graphkiln.pipeline.readers.reading import Progress
 from graphkiln.runtime.errors import GraphKilnError
 from graphkiln.store import Store
 from graphkiln.store.urls import redact
+from graphkiln.tasks.execution import find_cached, request_of
 from graphkiln.tasks.manifest.expansion import Expansion
 from graphkiln.tasks.records.jobs import STAGE_NAMES, Failure, Job, Priority, Spec, Summary
-from graphkiln.tasks.steps import find_step, request_of
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -65,9 +65,9 @@ def _prepare(index: int, spec: Spec, captured: Captured, store: Store) -> Job:
     )
     job = Job(index, spec, identity=request_of(spec).cache_key)
     job.memory = _MEMORY_PER_JOB + _MEMORY_PER_SOURCE_BYTE * sum(map(store.size, source.needs))
-    if step := find_step(spec, store):
-        job = replace(job, **step.changes, stage=STAGE_NAMES.index("verify"))
-        job.state = "succeeded" if step.last else "queued"
+    if found := find_cached(request_of(spec), store):
+        job = replace(job, **found.changes, stage=STAGE_NAMES.index(found.skips_to or "verify"))
+        job.state = "succeeded" if found.last else "queued"
     return job
 
 

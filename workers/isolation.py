@@ -17,13 +17,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from pkgutil import resolve_name
 
 from graphkiln.pipeline import stages
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
 from graphkiln.store import Key, Store
+from graphkiln.tasks.execution import StageResult, run_job_stage
 from graphkiln.tasks.records.jobs import STAGE_NAMES, Event, Failure, Spec
-from graphkiln.tasks.steps import Step, take_step
 from graphkiln.tasks.units import show_bytes, show_seconds
 from graphkiln.workers import processes
 
@@ -43,7 +42,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Report:
-    outcome: Step | Failure
+    outcome: StageResult | Failure
     event: Event
 
 
@@ -51,8 +50,8 @@ def preload_compiler() -> None:
     """Import the stages once, so that every child starts with them."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     compiler_fingerprint()
-    for stage in (*stages.STAGES, stages.VERIFY):
-        resolve_name(stage.function)
+    for stage in stages.STAGES.values():
+        stage.load()
     gc.freeze()  # Or the collector would touch, and so copy, every page in every child.
 
 
@@ -77,7 +76,7 @@ class Sandbox:
         self._started = self._polled = time.monotonic()
         self._peak = 0
         with suppress(OSError):  # Then `poll` finds it dead.
-            self._child.pipe.send((stage, spec, previous))
+            self._child.pipe.send((self._stage, spec, previous))
 
     @property
     def pipe(self) -> Connection:
@@ -102,7 +101,7 @@ class Sandbox:
             return None
         report = Report(outcome, self._event(outcome, child.take_log()))
         child.stages += 1
-        sound = isinstance(outcome, Step) or outcome.kind == "error"
+        sound = isinstance(outcome, StageResult) or outcome.kind == "error"
         worn = memory > child.first_memory + _MOST_GROWTH or child.stages >= _MOST_STAGES
         if not sound or worn or self._spec.options.get("custom_op_libraries"):
             self.close()  # A user's library cannot be unloaded.
@@ -124,9 +123,9 @@ class Sandbox:
             return Failure(self._stage, message, hint, "time")
         return None
 
-    def _receive(self, child: "_Child") -> Step | Failure:
+    def _receive(self, child: "_Child") -> StageResult | Failure:
         with suppress(EOFError, OSError):
-            outcome: Step | Failure = child.pipe.recv()
+            outcome: StageResult | Failure = child.pipe.recv()
             return outcome
         status = child.wait()
         cause = f"exit status {status}" if status >= 0 else signal.strsignal(-status)
@@ -137,8 +136,8 @@ class Sandbox:
             hint = "The system kills a process when memory runs out. Try a lower --concurrency."
         return Failure(self._stage, f"The stage crashed: {cause}.", hint, "crash")
 
-    def _event(self, outcome: Step | Failure, log: str) -> Event:
-        if isinstance(outcome, Step):
+    def _event(self, outcome: StageResult | Failure, log: str) -> Event:
+        if isinstance(outcome, StageResult):
             what, note = "cached" if outcome.cached else "ran", ""
         else:
             what = "erred" if outcome.kind in ("error", "bug") else "interrupted"
@@ -167,7 +166,9 @@ class _Child:
         text = self._log.read(16 * _LOG_BYTES).decode(errors="replace")
         self._log.truncate(0)
         # A crash's trace runs from the fault outwards, and on through the worker's own frames.
-        return re.sub(r"(?s)(Fatal Python error.*? in _take_step\n).*", r"\1", text)[-_LOG_BYTES:]
+        return re.sub(r"(?s)(Fatal Python error.*? in _run_job_stage\n).*", r"\1", text)[
+            -_LOG_BYTES:
+        ]
 
     def wait(self) -> int:
         self._kill()
@@ -195,7 +196,7 @@ class _Child:
         with suppress(EOFError):
             while True:
                 stage, spec, previous = pipe.recv()
-                outcome = take_step(stage, spec, previous, store)
+                outcome = run_job_stage(stage, spec, previous, store)
                 sys.stdout.flush()
                 sys.stderr.flush()
                 pipe.send(outcome)

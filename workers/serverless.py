@@ -9,10 +9,10 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from graphkiln.store import open_store
+from graphkiln.tasks.execution import retry_policy
 from graphkiln.tasks.records.files import Book, FileRecords
 from graphkiln.tasks.records.jobs import Failure, Job
 from graphkiln.tasks.records.roster import worker_name
-from graphkiln.tasks.steps import retry_policy
 from graphkiln.workers import isolation, processes
 
 _LOOK_AHEAD = 256  # Waiting jobs. It bounds the cost of a turn in a large batch.

@@ -11,10 +11,10 @@ import redis
 
 from graphkiln.pipeline.engines.cpu.targets import TARGETS
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
+from graphkiln.tasks.execution import retry_policy
 from graphkiln.tasks.records.broker import wait_out
 from graphkiln.tasks.records.jobs import Failure
 from graphkiln.tasks.records.writer import Lease, Records
-from graphkiln.tasks.steps import retry_policy
 from graphkiln.workers.isolation import Report, Sandbox
 
 _RENEWAL_SECONDS = 1

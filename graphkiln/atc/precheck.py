@@ -11,20 +11,19 @@ from graphkiln.pipeline.formats import read_signature
 from graphkiln.pipeline.formats.sources import load_source
 from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.request.options import Options
+from graphkiln.pipeline.request.request import Request
 from graphkiln.runtime.errors import BuildError, GraphKilnError, ModelError
 from graphkiln.store import Store
 
 _UNSUPPORTED_TYPE, _BAD_PARAMETER = 1, 2
 
 
-def report(location: str, request: stages.Request, store: Store) -> dict[str, Any]:
+def report(location: str, request: Request, store: Store) -> dict[str, Any]:
     """Run the stages up to placement, and lay a failure on the nodes that it names."""
     options = Options.model_validate(request.options)
     ops = read_signature(load_source(request.source, store), store, options).ops
-    key = request.source
     try:
-        for stage in (stages.CHECK, stages.PREPROCESS, stages.PLACEMENT):
-            key = stages.run_stage(stage, key, request, store).key
+        stages.run_until("placement", request, store)
     except (ModelError, BuildError) as error:
         return failed_report(location, error, ops)
     return _layout(location, [_entry(name, op, []) for name, op in ops.items()], [])

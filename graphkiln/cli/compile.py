@@ -9,7 +9,6 @@ import typer
 
 from graphkiln.cli.arguments import DataFile, Json, Tolerance
 from graphkiln.cli.output import noting_if_slow, out, print_json, print_note, progress
-from graphkiln.cli.verify import verdict_document
 from graphkiln.runtime.errors import RequestError
 from graphkiln.tasks.units import show_bytes
 
@@ -83,18 +82,19 @@ def build_with_progress(
     """Build, show the notes, and return the result with its JSON summary."""
     from graphkiln import api
     from graphkiln.cli.model_document import count_engines
+    from graphkiln.pipeline.stages import STAGES
     from graphkiln.runtime import read_description
 
     started = time.perf_counter()
     for note in resolved.notes:
         print_note(note)
-    with progress(api.STEPS) as show, noting_if_slow(_WHY_SLOW) as slow:
+    with progress(["capture", *STAGES]) as show, noting_if_slow(_WHY_SLOW) as slow:
 
-        def announce(step: str) -> None:
-            show(step)
-            if step == "build" and slow.ident is None:
+        def announce(name: str) -> None:
+            show(name)
+            if name == "build" and slow.ident is None:
                 slow.start()
-            elif step == "verify":
+            elif name == "verify":
                 slow.cancel()
 
         built = api.build(model, output, resolved, announce=announce, **keywords)
@@ -110,7 +110,7 @@ def build_with_progress(
         "cached": built.cached,
         "seconds": round(time.perf_counter() - started, 3),
         "notes": [*resolved.notes, *built.notes, *description.notes],
-        **verdict_document(built.verdict),
+        **built.verdict.findings(),
     }
 
 

@@ -1,14 +1,11 @@
 """`graphkiln verify`."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 from graphkiln.cli.arguments import DataFile, Json, KilnFile, Tolerance
 from graphkiln.cli.output import out, print_json, print_note, progress, table
-
-if TYPE_CHECKING:
-    from graphkiln.pipeline.verify.verdict import Verdict
 
 
 def verify(
@@ -60,7 +57,7 @@ def verify(
             | {"difference": min(layer.difference.error, 1e30)}
             for layer in layers
         ]
-        print_json(verdict_document(verdict) | ({"layers": listed} if per_layer else {}))
+        print_json(verdict.findings() | ({"layers": listed} if per_layer else {}))
     else:
         listing = table("node", "op", "error")
         for layer in layers:
@@ -71,16 +68,3 @@ def verify(
         out.print(f"{model} is {verdict}{cases}", soft_wrap=True)
     if not verdict.verified:
         raise typer.Exit(1)
-
-
-def verdict_document(verdict: "Verdict") -> dict[str, Any]:
-    """The first five fields are those of a batch's job."""
-    return {
-        "verified": verdict.verified,
-        "difference": verdict.error,
-        "unverified": verdict.reason or None,
-        "tolerance": verdict.tolerance,
-        "measured_on": verdict.measured_on or None,
-        "cases": verdict.cases,
-        "emulated": verdict.emulated,
-    }

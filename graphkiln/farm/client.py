@@ -124,7 +124,7 @@ class Farm(ABC):
     def adopt(self, batch: str) -> int:
         """Move a batch to our compiler. Return how many unfinished jobs start over."""
         from graphkiln.pipeline.fingerprint import compiler_fingerprint
-        from graphkiln.tasks.steps import request_of
+        from graphkiln.tasks.execution import request_of
 
         left = [job for job in self.ledger.jobs(batch) if job.state != "succeeded" and job.identity]
         if not left:

@@ -20,6 +20,7 @@ from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
 from graphkiln.pipeline.formats.sources import capture
 from graphkiln.pipeline.options.parse import resolve_options
+from graphkiln.pipeline.request.request import Request
 from graphkiln.runtime import load
 from graphkiln.runtime.errors import GraphKilnError
 from graphkiln.store import open_store, pins
@@ -104,7 +105,7 @@ def _model() -> Iterator[Finding]:
 
         def build() -> None:
             key = capture(str(source), store).key
-            request = stages.Request(key, resolve_options(fallback=False).options, verify=False)
+            request = Request(key, resolve_options(fallback=False).options, verify=False)
             store.export(stages.run_request(request, store).artefact, built)
 
         pins.run_held(store, build)

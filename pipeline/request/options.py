@@ -1,5 +1,10 @@
-"""The one typed model of what a user can ask of a build."""
+"""The one typed model of what a user can ask of a build.
 
+A new option is one field of `Options`, marked with the first stage that reads it. The command
+line, manifests, cache keys, `graphkiln options` and the manual's table all follow from the field.
+"""
+
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
@@ -32,9 +37,8 @@ class ReadFrom:
     stage: str
 
 
-_PREPROCESS, _PLACEMENT, _FUSION, _BUILD = map(
-    ReadFrom, ["preprocess", "placement", "fusion", "build"]
-)
+_PREPROCESS, _PLACEMENT = ReadFrom("preprocess"), ReadFrom("placement")
+_FUSION, _BUILD = ReadFrom("fusion"), ReadFrom("build")
 
 
 class RawSamples(BaseModel):
@@ -114,9 +118,9 @@ class Options(BaseModel):
     fusions: Annotated[dict[str, bool], Pairs, _FUSION] = {}
     """Fusion rules switched on or off by name; "all" stands for those not named."""
     min_cluster_size: Annotated[int, Field(ge=2), _FUSION] = 2
-    """The shortest run of framework nodes that becomes one function."""
+    """The fewest consecutive framework nodes that become one function."""
     debug_clusters: Annotated[bool, _FUSION] = False
-    """Make a run that holds a pinned node one function, whatever its size and the switches."""
+    """Make a cluster with a pinned node one function, despite min_cluster_size and fusions."""
 
     target: Annotated[str, _BUILD] = "host"
     """The CPU to compile for."""
@@ -165,11 +169,13 @@ class Options(BaseModel):
         asked = self.precision, *self.node_precisions.values(), *self.op_precisions.values()
         return {name.removeprefix("mixed_") for name in asked} - {"fp32", "follow"}
 
+    def read_by(self, stages: Container[str]) -> set[str]:
+        """Name the options that are first read by one of these stages."""
+        return {name for name, stage in FIRST_READERS.items() if stage in stages}
+
     def recorded(self) -> str:
         """Return, as JSON for a .kiln file, the options that the stages read and that are set."""
-        fields = type(self).model_fields.items()
-        read = {n for n, info in fields if any(isinstance(m, ReadFrom) for m in info.metadata)}
-        return self.model_dump_json(include=read, exclude_defaults=True)
+        return self.model_dump_json(include=set(FIRST_READERS), exclude_defaults=True)
 
     @classmethod
     def from_record(cls, record: str) -> Self:
@@ -182,3 +188,11 @@ class Options(BaseModel):
                 f"The model was built with options that this release lacks: {', '.join(names)}.",
                 hint="Use the release that `graphkiln inspect` names, or compile the model again.",
             ) from None
+
+
+FIRST_READERS = {
+    name: mark.stage
+    for name, info in Options.model_fields.items()
+    for mark in info.metadata
+    if isinstance(mark, ReadFrom)
+}

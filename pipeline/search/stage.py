@@ -1,20 +1,17 @@
-"""Calibration, and the search for the nodes that must stay in fp32. Both sit above the stages.
+"""The search stage: calibration, and the search for the nodes that must stay in fp32.
 
-They measure one probe: the fp32 model with its weights, and the rounding of each product's input,
+Both measure one probe: the fp32 model with its weights, and the rounding of each product's input,
 made into inputs. So any plan can be tried by a run, with no build.
 """
 
-import json
 import math
 from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from graphkiln.pipeline import stages
 from graphkiln.pipeline.build.stage import build
 from graphkiln.pipeline.engines.framework.fallback import open_framework
 from graphkiln.pipeline.formats import read_signature
@@ -32,6 +29,7 @@ from graphkiln.pipeline.preprocess import precision
 from graphkiln.pipeline.preprocess.narrowing import standard_node
 from graphkiln.pipeline.preprocess.precision import Use
 from graphkiln.pipeline.request.options import Options
+from graphkiln.pipeline.request.request import Findings, Request, RunUntil
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.boundary import Boundary
 from graphkiln.pipeline.verify.compare import gauge_rows, tensors_of
@@ -43,21 +41,21 @@ from graphkiln.runtime.arrays import find_dtype
 from graphkiln.runtime.description import Gear
 from graphkiln.runtime.errors import BuildError, InputError, RequestError
 from graphkiln.runtime.signature import is_loose
-from graphkiln.store import Entry, Store
+from graphkiln.store import Key, Store
 
 _MARGIN = 0.9  # The built model rounds a little differently from the probe.
 _RANKING_TRIALS = 2  # Each costs one run for each node.
-_RANGE_STEPS = 8  # To an octave. So coarse, ranges seldom depend on the CPU that measured them.
+_RANGES_PER_OCTAVE = 8  # So coarse, ranges seldom depend on the CPU that measured them.
 _PLAN_OPTIONS = ("precision", "node_precisions", "op_precisions", "activation_ranges")
 _LEFT_OUT = (*_PLAN_OPTIONS, "calibrate", "calibration", "dump", "check_overflow", "max_memory")
 
 
-def tune(request: stages.Request, store: Store) -> Entry:
-    """Return, as JSON, the options that replace the request's own."""
+def search(source: Key, request: Request, store: Store, run_until: RunUntil) -> Findings:
+    """Return the options that replace the request's own."""
     options = parse_options(request.options)
-    probe = _Probe(request, options, store)
+    probe = _Probe(request, options, store, run_until)
     data = decode_arrays(store.get(request.data)) if request.data else {}
-    found: dict[str, Any] = {}
+    found: Findings = {}
     if options.calibrate or options.calibration:
         if not (samples := probe.fit(probe.read_raw(options, store) or data, calibrated=True)):
             raise RequestError("There is no data to calibrate with.", "Give it with --data.")
@@ -67,12 +65,12 @@ def tune(request: stages.Request, store: Store) -> Entry:
         padding = Padding(lambda feeds: probe.run(feeds, ()))
         cases = probe.cases(probe.fit(data, calibrated=options.calibrate))
         trials = [_Trial(probe, feeds, rows, padding) for feeds, rows in cases]
-        kept = _search(list(probe.uses), trials, _MARGIN * request.tolerance)
+        kept = _most_harmful(list(probe.uses), trials, _MARGIN * request.tolerance)
         found["node_precisions"] = {**options.node_precisions, **dict.fromkeys(kept, "fp32")}
-    return Entry(store.put(json.dumps(found).encode()))
+    return found
 
 
-def _search(names: list[str], trials: list["_Trial"], limit: float) -> list[str]:
+def _most_harmful(names: list[str], trials: list["_Trial"], limit: float) -> list[str]:
     """Return as few of the most harmful nodes as must stay in fp32 to meet the limit."""
     errors = {trial: trial.error(names) for trial in trials}
     if max(errors.values()) <= limit:
@@ -107,13 +105,13 @@ class _Trial:
 class _Probe:
     """A model that each run tells which of its nodes are narrow."""
 
-    def __init__(self, request: stages.Request, options: Options, store: Store) -> None:
+    def __init__(
+        self, request: Request, options: Options, store: Store, run_until: RunUntil
+    ) -> None:
         kept = {name: value for name, value in request.options.items() if name not in _LEFT_OUT}
         wide = replace(request, options={**kept, "target": "host"})
         settings = parse_options(wide.options)
-        program = load_program(
-            stages.run_stage(stages.PREPROCESS, wide.source, wide, store).key, store
-        )
+        program = load_program(run_until("preprocess", wide, store), store)
         self.uses: dict[str, Use] = {}
         self.ranges = dict(options.activation_ranges)
         self._weights: dict[str, tuple[Array, Array]] = {}  # As they are, and as rounded.
@@ -167,7 +165,7 @@ class _Probe:
                 finite = values[np.isfinite(values)]
                 seen[name] = float(finite.min(initial=low)), float(finite.max(initial=high))
         measured = {name: (-_coarse(-low), _coarse(high)) for name, (low, high) in seen.items()}
-        # Where only zeros were seen, no step can be chosen, so that input stays in fp32.
+        # Where only zeros were seen, no scale can be chosen, so that input stays in fp32.
         self.ranges = {name: span for name, span in measured.items() if any(span)} | self.ranges
         if self._watched and not self.ranges:
             raise RequestError(
@@ -201,8 +199,8 @@ class _Probe:
                 for array in (use.stored.array(), rounded)
             )
             self.uses[use.name], self._weights[use.name] = use, (exact, rounded)
-            quantises = options.calibrate or options.calibration or use.name in self.ranges
-            if quantises and kind == "int8" and precision.can_quantise_input(use):
+            quantizes = options.calibrate or options.calibration or use.name in self.ranges
+            if quantizes and kind == "int8" and precision.can_quantise_input(use):
                 self._watched.add(use.name)
 
     def _open_up(self, gear: GearGraph) -> None:
@@ -214,17 +212,17 @@ class _Probe:
             if name in here:
                 here[name].node.inputs[here[name].position] = weights
         for name in sorted(self._watched):
-            roles = {"step": FLOAT32, "zero": UINT8, "rounds": BOOL}
-            step, zero, rounds = (Value(f"{name}~{role}", dtype) for role, dtype in roles.items())
-            graph.inputs += [step, zero, rounds]
+            roles = {"scale": FLOAT32, "zero": UINT8, "rounds": BOOL}
+            scale, zero, rounds = (Value(f"{name}~{role}", dtype) for role, dtype in roles.items())
+            graph.inputs += [scale, zero, rounds]
             gear.output_names.append(f"{name}~input")
-            graph.outputs.append(x := here[name].node.input(0) if name in here else step)
+            graph.outputs.append(x := here[name].node.input(0) if name in here else scale)
             if name in here:
                 small, rounded, chosen = (Value(f"{name}~{n}") for n in range(3))
                 node, position = here[name].node, graph.nodes.index(here[name].node)
                 graph.nodes[position:position] = [
-                    standard_node("QuantizeLinear", [x, step, zero], small),
-                    standard_node("DequantizeLinear", [small, step, zero], rounded),
+                    standard_node("QuantizeLinear", [x, scale, zero], small),
+                    standard_node("DequantizeLinear", [small, scale, zero], rounded),
                     standard_node("Where", [rounds, rounded, x], chosen),
                 ]
                 node.inputs[0] = chosen
@@ -232,9 +230,9 @@ class _Probe:
     def _run(self, feeds: Arrays, narrow: Collection[str]) -> Arrays:
         plan = {f"{name}~weights": pair[name in narrow] for name, pair in self._weights.items()}
         for name in self._watched:
-            step, zero = precision.input_quantisation(self.ranges.get(name, (0, 0)))
+            scale, zero = precision.input_quantisation(self.ranges.get(name, (0, 0)))
             rounds = name in narrow and name in self.ranges
-            settings = {"step": step, "zero": zero, "rounds": rounds}
+            settings = {"scale": scale, "zero": zero, "rounds": rounds}
             plan |= {f"{name}~{role}": np.asarray(value) for role, value in settings.items()}
         return self._model.run(feeds | plan)
 
@@ -267,4 +265,5 @@ class _Probe:
 def _coarse(bound: float) -> float:
     if bound <= 0:
         return 0.0
-    return float(f"{2 ** (math.ceil(math.log2(bound) * _RANGE_STEPS) / _RANGE_STEPS):.4g}")
+    exponent = math.ceil(math.log2(bound) * _RANGES_PER_OCTAVE) / _RANGES_PER_OCTAVE
+    return float(f"{2**exponent:.4g}")

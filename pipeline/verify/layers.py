@@ -9,6 +9,7 @@ from graphkiln.pipeline.formats.reference import ReferenceFailure
 from graphkiln.pipeline.formats.sources import Source, find_source, load_source
 from graphkiln.pipeline.graph.codec import load_program
 from graphkiln.pipeline.request.options import Options
+from graphkiln.pipeline.request.request import Request
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.boundary import Counterpart
 from graphkiln.pipeline.verify.compare import TOLERANCES, Difference, difference
@@ -40,15 +41,15 @@ def compare_layers(path: Path, against: Key, store: Store, data: Arrays) -> list
     options = {**options, "target": "host", "calibrate": False, "calibration": {}}
     source = load_source(against, store)
     own = find_source(description.source_sha256, source, store)
-    request = stages.Request(own, {**options, "outputs": recorded.outputs}, verify=False)
-    program = load_program(stages.run_stage(stages.PREPROCESS, own, request, store).key, store)
+    request = Request(own, {**options, "outputs": recorded.outputs}, verify=False)
+    program = load_program(stages.run_until("preprocess", request, store), store)
     results = [value for node in program.gears[0].graph.nodes for value in node.results]
     signature = read_signature(source, store, recorded)
     nodes = {tensor: node for node, tensors in signature.results.items() for tensor in tensors}
     options["outputs"] = [
         v.name for v in results if v.name in nodes and v.dtype and not v.is_weight
     ]
-    built = stages.run_request(stages.Request(own, options, verify=False), store).artefact
+    built = stages.run_request(Request(own, options, verify=False), store).artefact
     got, expected, arithmetic = _run_both(
         store.path(built), source, Options.model_validate(options), store, data
     )

@@ -1,13 +1,13 @@
 """Verifying a built model against its source."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.formats import read_signature
 from graphkiln.pipeline.formats.reference import ReferenceFailure
 from graphkiln.pipeline.formats.sources import Source, load_source
 from graphkiln.pipeline.request.options import Options
+from graphkiln.pipeline.request.request import Findings, Request, RunUntil
 from graphkiln.pipeline.verify.boundary import Counterpart
 from graphkiln.pipeline.verify.compare import TOLERANCES, coarsest
 from graphkiln.pipeline.verify.data import Arrays, decode_arrays
@@ -24,16 +24,13 @@ from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.model import keep_dumps_as_outputs
 from graphkiln.store import Key, Store
 
-if TYPE_CHECKING:
-    from graphkiln.pipeline.stages import Request
-
 _EFFORT_WHEN_EMULATED = 1 / 32
 
 
-def verify(artefact: Key, request: "Request", store: Store) -> Verdict:
+def verify(artefact: Key, request: Request, store: Store, run_until: RunUntil) -> Findings:
     data = decode_arrays(store.get(request.data)) if request.data else {}
     source = load_source(request.source, store)
-    return verify_file(store.path(artefact), source, store, data, request.tolerance)
+    return verify_file(store.path(artefact), source, store, data, request.tolerance).findings()
 
 
 def verify_file(

@@ -2,6 +2,9 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import Self
+
+from graphkiln.pipeline.request.request import Findings
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,24 @@ class Verdict:
     cases: tuple[str, ...] = ()  # The input shapes that were compared.
     emulated: bool = False
     measured_on: str = ""  # Such as "16 rows of the data and 1 generated case".
+
+    def findings(self) -> Findings:
+        """Return it as `--json` shows it. The first five fields are those of a batch's job."""
+        return {
+            "verified": self.verified,
+            "difference": self.error,
+            "unverified": self.reason or None,
+            "tolerance": self.tolerance,
+            "measured_on": self.measured_on or None,
+            "cases": list(self.cases),
+            "emulated": self.emulated,
+        }
+
+    @classmethod
+    def of(cls, found: Findings) -> Self:
+        reason, measured_on = found["unverified"] or "", found["measured_on"] or ""
+        figures = found["difference"], found["tolerance"], tuple(found["cases"])
+        return cls(found["verified"], reason, *figures, found["emulated"], measured_on)
 
     def __str__(self) -> str:
         if not self.verified:

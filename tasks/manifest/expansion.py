@@ -20,7 +20,7 @@ from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.options.parse import Resolved, resolve_options
 from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.request.faults import quoted, suggest
-from graphkiln.pipeline.stages import Request
+from graphkiln.pipeline.request.request import Request
 from graphkiln.store.urls import Url
 from graphkiln.tasks.manifest import limits as limits
 from graphkiln.tasks.manifest import schema as schema
@@ -225,7 +225,7 @@ class _Matrix:
         return settings
 
     def _data(self, settings: Mapping[str, Any], fields: Mapping[str, Any]) -> str | None:
-        tuned = Request("", fields["options"], tolerance=fields["tolerance"]).is_tuned
+        tuned = Request("", fields["options"], tolerance=fields["tolerance"]).needs_search
         if fields["verify"] or tuned:
             return self._locate(settings["data"]) if "data" in settings else None
         if "data" in settings:

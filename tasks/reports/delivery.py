@@ -158,7 +158,7 @@ def _stage_model(
 ) -> Document:
     """Write a job's files, unless the folder has them. Return what the report says of them."""
     from graphkiln.pipeline import delivery  # `status` needs this module, but not the compiler.
-    from graphkiln.tasks.steps import request_of
+    from graphkiln.tasks.execution import request_of
 
     name, request = file_of(job.spec), request_of(job.spec)
     facts: Document = {"file": name, "sha256": artefact}

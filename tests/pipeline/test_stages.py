@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,6 +9,8 @@ from benchmarks.farm_rig import write_model
 from graphkiln.pipeline import fingerprint, stages
 from graphkiln.pipeline.formats.sources import capture
 from graphkiln.pipeline.options.parse import resolve_options
+from graphkiln.pipeline.request.options import FIRST_READERS
+from graphkiln.pipeline.request.request import Request
 from graphkiln.pipeline.verify.data import capture_data
 from graphkiln.store import open_store
 
@@ -18,14 +22,14 @@ def store():
 
 def request_for(seed, folder, store, **options):
     source = capture(str(write_model(folder / "model.onnx", seed)), store)
-    return stages.Request(source.key, resolve_options(options=options).options)
+    return Request(source.key, resolve_options(options=options).options)
 
 
 def stages_that_run(request, store):
     ran, key = [], request.source
-    for stage in stages.STAGES:
-        outcome = stages.run_stage(stage, key, request, store)
-        ran += [stage.name] * (not outcome.cached)
+    for name in stages.route(replace(request, verify=False)):
+        outcome = stages.run_stage(name, key, request, store)
+        ran += [name] * (not outcome.cached)
         key = outcome.key
     return ran
 
@@ -43,7 +47,8 @@ def test_a_verdict_is_cached_apart_from_its_artefact(tmp_path, store):
     built = stages.run_request(request, store)
     assert stages.find_result(request, store) == replace(built, cached=True)
     with_data = stages.find_result(replace(request, data=capture_data({}, store)), store)
-    assert (with_data.artefact, with_data.verdict) == (built.artefact, None)
+    assert (with_data.artefact, with_data.findings) == (built.artefact, {})
+    assert with_data.next_stage == "verify"
 
 
 def test_a_tolerance_is_recorded_by_the_build_alone(tmp_path, store):
@@ -52,17 +57,55 @@ def test_a_tolerance_is_recorded_by_the_build_alone(tmp_path, store):
     assert stages_that_run(replace(request, tolerance=1e-5), store) == ["build"]
 
 
+def test_only_a_request_that_needs_the_search_goes_through_it(tmp_path, store):
+    narrow = request_for(9013, tmp_path, store, precision="fp16")
+    assert "search" not in stages.route(narrow)
+    fitted = replace(narrow, tolerance=1e-6)
+    stages.run_until("check", fitted, store)
+    assert stages.first_uncached(fitted, store) == "search"
+    assert stages_that_run(fitted, store)[:2] == ["search", "preprocess"]
+    assert stages.first_uncached(fitted, store) == "verify"
+
+
+def test_one_search_serves_every_target(tmp_path, store):
+    for target, expected in [("x86-64-v2", True), ("aarch64", False)]:
+        request = request_for(9014, tmp_path, store, precision="fp16", target=target)
+        assert ("search" in stages_that_run(replace(request, tolerance=1e-6), store)) == expected
+
+
+def test_a_later_stage_makes_up_for_a_search_that_is_not_in_the_store(tmp_path, store):
+    request = replace(request_for(9015, tmp_path, store, precision="fp16"), tolerance=1e-6)
+    alone = stages.run_stage("preprocess", request.source, request, store)
+    assert stages.run_stage("search", request.source, request, store).cached
+    assert stages.run_until("preprocess", request, store) == alone.key
+
+
+def test_a_worker_that_preprocesses_also_searches():
+    assert stages.taken_with(["build", "preprocess"]) == ["search", "preprocess", "build"]
+    assert stages.taken_with(["search"]) == ["search"]
+
+
+def test_options_are_marked_with_stages_of_the_table():
+    assert set(FIRST_READERS.values()) <= stages.STAGES.keys()
+
+
+def test_the_table_is_read_without_heavy_libraries():
+    heavy = "{'numpy', 'onnx', 'pydantic'} & sys.modules.keys()"
+    code = f"import sys, graphkiln.pipeline.stages; assert not {heavy}"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_a_graph_that_is_damaged_between_stages_is_built_again(tmp_path, store):
     request, announced = request_for(9003, tmp_path, store), []
-    graph = stages.run_stage(stages.PREPROCESS, request.source, request, store).key
+    graph = stages.run_until("preprocess", request, store)
 
     def damage(stage):
-        if stage is stages.PLACEMENT and stage not in announced:
+        if stage == "placement" and stage not in announced:
             store.path(graph).write_bytes(b"damaged")
         announced.append(stage)
 
-    assert stages.run_request(request, store, damage).verdict.verified
-    assert announced.count(stages.PREPROCESS) == 2
+    assert stages.run_request(request, store, damage).findings["verified"]
+    assert announced.count("preprocess") == 2
 
 
 def test_a_compiler_whose_files_were_replaced_fills_no_cache_key(tmp_path, store, monkeypatch):
@@ -70,7 +113,7 @@ def test_a_compiler_whose_files_were_replaced_fills_no_cache_key(tmp_path, store
     monkeypatch.setitem(fingerprint._survey()[1], str(kernel), None)
     kernel.touch()
     stages.run_request(request, store)
-    assert stages.first_uncached(request, store) is stages.CHECK
+    assert stages.first_uncached(request, store) == "check"
 
 
 def test_the_fingerprint_covers_every_kind_of_file_in_the_compiler():

@@ -11,13 +11,14 @@ import psutil
 import pytest
 
 from benchmarks.farm_rig import printing_options
+from graphkiln.pipeline import stages
 from graphkiln.pipeline.readers import disk
 from graphkiln.runtime import read_description
 from graphkiln.store import Store, open_store
 from graphkiln.store.objects import object_name
+from graphkiln.tasks.execution import request_of, run_job_stage
 from graphkiln.tasks.manifest.expansion import expand_manifest
-from graphkiln.tasks.records.jobs import STAGE_NAMES, Failure
-from graphkiln.tasks.steps import take_step
+from graphkiln.tasks.records.jobs import Failure
 from graphkiln.tasks.submission import prepare_jobs
 from tests.source_harness import version, write_version
 from tests.support import normal, parse
@@ -42,12 +43,12 @@ def submit(path="dense.onnx", **settings):
 def run(spec):
     """Return the job's model, or its failure."""
     output = spec.source
-    for stage in range(len(STAGE_NAMES)):
-        step = take_step(stage, spec, output, open_store())
-        if isinstance(step, Failure):
-            return step
-        output = step.changes.get("output", output)
-        if step.last:
+    for stage in stages.route(request_of(spec)):
+        result = run_job_stage(stage, spec, output, open_store())
+        if isinstance(result, Failure):
+            return result
+        output = result.changes.get("output", output)
+        if result.last:
             break
     return open_store().path(output)
 

@@ -7,7 +7,7 @@ from benchmarks.farm_rig import write_model
 from graphkiln.pipeline.formats.sources import capture
 from graphkiln.pipeline.options.parse import resolve_options
 from graphkiln.store import open_store
-from graphkiln.tasks import steps
+from graphkiln.tasks import execution
 from graphkiln.tasks.records.files import Book
 from graphkiln.tasks.records.jobs import Job, Spec, Summary
 from graphkiln.workers.serverless import _Loop
@@ -39,8 +39,8 @@ def test_a_job_pauses_between_tries_while_the_store_fails(tmp_path, monkeypatch)
     def fail(*arguments):
         raise OSError("no room")
 
-    monkeypatch.setattr(steps, "_take_step", fail)
-    monkeypatch.setitem(steps._PAUSE_SECONDS, "store", 0.2)
+    monkeypatch.setattr(execution, "_run_job_stage", fail)
+    monkeypatch.setitem(execution._PAUSE_SECONDS, "store", 0.2)
     run(book := book_of(tmp_path, "one"))
     *tries, end = book.events[0]
     assert ([event.what for event in tries], end.what) == (["interrupted"] * 4, "failed")

@@ -1,0 +1,118 @@
+"""One stage of one job: what it changes in the job's record, or why it failed."""
+
+import math
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+from graphkiln.pipeline import stages
+from graphkiln.pipeline.request.request import Findings, Request
+from graphkiln.runtime.errors import GraphKilnError, UnreachableError
+from graphkiln.store import DamagedError, Key, Store
+from graphkiln.tasks.records import retention
+from graphkiln.tasks.records.jobs import Failure, Job, Spec
+
+_TRIES = {"crash": 3, "store": 4, "damage": 3}
+_PAUSE_SECONDS = {"store": 3}
+
+
+@dataclass(frozen=True)
+class StageResult:
+    changes: dict[str, Any]  # To the fields of `Job`.
+    cached: bool
+    last: bool
+    skips_to: str | None = None  # The next stage, if the cache has answered for several.
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What to do about a failure."""
+
+    tries: int  # This many failures of its kind end the job,
+    pause: float
+    failure: Failure  # with this error.
+
+
+def request_of(spec: Spec) -> Request:
+    return Request(spec.source, spec.options, spec.data, spec.tolerance, spec.verify, spec.mode)
+
+
+def run_job_stage(name: str, spec: Spec, previous: Key, store: Store) -> StageResult | Failure:
+    try:
+        result = _run_job_stage(name, request_of(spec), previous, store.restricted(spec.mode))
+        if result.last:
+            retention.secure_model(result.changes.get("output", previous), store)
+        return result
+    except DamagedError as error:
+        return Failure(name, error.message, error.hint, "damage")
+    except UnreachableError as error:
+        return Failure(name, error.message, error.hint, "store")
+    except GraphKilnError as error:
+        return Failure(name, error.message, error.hint)
+    except MemoryError:
+        hint = "Give the worker more memory, or use smaller shapes."
+        return Failure(name, "The worker ran out of memory.", hint, "memory")
+    except OSError as error:
+        hint = "Check the worker's machine, and the room in its folder for temporary files."
+        return Failure(name, f"The worker's system failed: {error}.", hint, "store")
+    except Exception as error:
+        traceback.print_exc()
+        hint = "This is a fault in GraphKiln. Please report it, with what `graphkiln logs` shows."
+        return Failure(name, f"{type(error).__name__}: {error}", hint, "bug")
+
+
+def find_cached(request: Request, store: Store) -> StageResult | None:
+    """Return as much of a job as the cache holds: its artefact, and perhaps its verdict."""
+    result = stages.find_result(request, store)
+    if result is None:
+        return None
+    changes = _publish(result.artefact, request, store) | _job_fields(result.findings)
+    return StageResult(changes, True, not result.next_stage, result.next_stage)
+
+
+def retry_policy(failure: Failure) -> Policy:
+    tries = _TRIES.get(failure.kind, 1)
+    if failure.kind == "crash":
+        failure = replace(failure, message=f"Quarantined after {tries} crashes. {failure.message}")
+    return Policy(tries, _PAUSE_SECONDS.get(failure.kind, 0), failure)
+
+
+def _run_job_stage(name: str, request: Request, previous: Key, store: Store) -> StageResult:
+    first, *_, last = stages.route(request)
+    if name == first and (found := find_cached(request, store)) and found.last:
+        store.sync([found.changes["output"]])
+        return found  # An identical job ended after this one was submitted.
+    if stages.follows_build(name):
+        # A job succeeds only with its model on the disk, to which it goes meanwhile.
+        with ThreadPoolExecutor(1) as thread:
+            synced = thread.submit(store.sync, [previous])
+            outcome = stages.run_stage(name, previous, request, store)
+        synced.result()
+        return StageResult(_job_fields(outcome.findings), outcome.cached, name == last)
+    outcome = stages.run_stage(name, previous, request, store)
+    changes: dict[str, Any] = {"output": outcome.key}
+    if not outcome.cached:
+        changes["built"] = True
+    if name == stages.BUILD.name:
+        changes |= _publish(outcome.key, request, store)
+        if name == last:
+            store.sync([outcome.key])
+    return StageResult(changes, outcome.cached, name == last)
+
+
+def _publish(artefact: Key, request: Request, store: Store) -> dict[str, Any]:
+    """Let in those who may read the source, and return what a job records of its model."""
+    store.restricted(request.mode).open_up([artefact])
+    unverified = {} if request.verify else {"unverified": "Verification was switched off."}
+    return {"output": artefact, "size": store.size(artefact), **unverified}
+
+
+def _job_fields(findings: Findings) -> dict[str, Any]:
+    """A record is strict JSON, and leaves out what is unknown."""
+    return {
+        name: value
+        for name, value in findings.items()
+        if name in Job.__dataclass_fields__
+        and (math.isfinite(value) if isinstance(value, float) else value is not None)
+    }
