@@ -19,7 +19,8 @@ import numpy as np
 import graphkiln
 from graphkiln import api
 from graphkiln.pipeline.formats.sources import capture, load_source
-from graphkiln.pipeline.measure.bench import choose_inputs, open_rival
+from graphkiln.pipeline.formats.table import find_format
+from graphkiln.pipeline.measure.bench import choose_inputs
 from graphkiln.pipeline.measure.timing import race
 from graphkiln.pipeline.options.parse import resolve_options
 from graphkiln.store import open_store
@@ -65,6 +66,7 @@ def compile_bare(name: str, folder: Path, _: argparse.Namespace) -> bool:
 def time_both(name: str, folder: Path, arguments: argparse.Namespace) -> bool:
     store, location, passed = open_store(), str(folder / f"{name}.pb"), True
     source = load_source(capture(location, store).key, store)
+    open_rival = find_format(source.format).open_rival
     for threads in arguments.threads:
         model = graphkiln.load(f"{location}.kiln", threads=threads)
         feeds = choose_inputs(model, {}, {})
@@ -72,7 +74,7 @@ def time_both(name: str, folder: Path, arguments: argparse.Namespace) -> bool:
         others = {key: np.flip(array, 1).copy() for key, array in feeds.items()}
         (first,), (second,) = model.run(feeds).values(), model.run(others).values()
         change = np.abs(first - second).max() / np.abs(first).max()
-        with open_rival(location, source, model.description, threads, store) as rival:
+        with open_rival(source, store, location, model.description, threads) as rival:
             runs = {"ours": partial(model.run, feeds), "theirs": partial(rival.load(), feeds)}
             ours, theirs = (timing.p50 for timing in race(runs, arguments.seconds).values())
         print(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from graphkiln.pipeline.formats.sources import load_source
+from graphkiln.pipeline.formats.table import find_format
 from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.request.request import Request
@@ -102,11 +103,10 @@ def fusion_result(description: Description) -> dict[str, Any]:
 
 
 def original_files(key: Key, store: Store, beside: Path, name: str) -> dict[Path, Key]:
-    """Say where the captured source is saved. One of several files gets a folder of its own."""
+    """Say where the captured source is saved."""
     source = load_source(key, store)
-    name = name or f"{beside.stem}_original.{'onnx' if source.format == 'onnx' else 'pb'}"
-    model, folder = beside.with_name(name), beside.with_name(Path(name).stem)
-    if source.files or source.format == "saved_model":
-        model = folder / ("saved_model.pb" if source.format == "saved_model" else name)
+    form = find_format(source.format)
+    named = beside.with_name(name or f"{beside.stem}_original{form.suffix}")
+    model = form.saved_path(source, named)
     files = {Path(locations.beside(str(model), file)): part for file, part in source.files.items()}
     return {model: source.model, **files}

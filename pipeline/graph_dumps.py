@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from graphkiln.pipeline import stages
-from graphkiln.pipeline.formats import import_graph
 from graphkiln.pipeline.formats.sources import load_source
+from graphkiln.pipeline.formats.table import find_format
 from graphkiln.pipeline.graph.codec import load_program
 from graphkiln.pipeline.graph.model import OWN_DOMAIN, Graph
 from graphkiln.pipeline.graph.onnx.export import export_model, value_info
@@ -21,10 +21,8 @@ def graph_files(request: Request, store: Store) -> Iterator[tuple[str, bytes]]:
 
 
 def _graphs(request: Request, store: Store) -> Iterator[tuple[str, Graph]]:
-    yield (
-        "1-imported",
-        import_graph(load_source(request.source, store), store, parse_options(request.options)),
-    )
+    source, options = load_source(request.source, store), parse_options(request.options)
+    yield "1-imported", find_format(source.format).import_graph(source, store, options)
     for number, stage in enumerate(["preprocess", "placement", "fusion"], 2):
         gears = load_program(stages.run_until(stage, request, store), store).gears
         for index, gear in enumerate(gears):

@@ -7,8 +7,8 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from graphkiln.pipeline import stages
-from graphkiln.pipeline.formats import read_signature
 from graphkiln.pipeline.formats.sources import load_source
+from graphkiln.pipeline.formats.table import read_signature
 from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.request.request import Request

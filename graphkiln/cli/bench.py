@@ -91,7 +91,8 @@ def _open_rival(
 ) -> tuple["Contestant", dict[str, Any]]:
     """Return the source's runtime, and the inputs as it takes them."""
     from graphkiln.pipeline.formats.sources import capture, load_source
-    from graphkiln.pipeline.measure.bench import open_rival, source_feeds
+    from graphkiln.pipeline.formats.table import find_format
+    from graphkiln.pipeline.measure.bench import source_feeds
     from graphkiln.pipeline.request.options import Options
     from graphkiln.store import open_store
 
@@ -99,13 +100,16 @@ def _open_rival(
     source = load_source(capture(location, store).key, store)
     if not source.made(description.source_sha256):
         print_note(f"{model.path} was compiled from another file than this source.")
-    if source.format == "onnx" and json.loads(description.options).get("outputs"):
-        print_note("The model was compiled for other outputs; ONNX Runtime computes the source's.")
+    opening = find_format(source.format).open_rival(
+        source, store, location, description, model.threads
+    )
+    rival = stack.enter_context(opening)
+    if not rival.obeys_outputs and json.loads(description.options).get("outputs"):
+        print_note(f"The model was compiled for other outputs; {rival.name} computes the source's.")
     if converting := sorted({"images", "input_types"} & json.loads(description.options).keys()):
         feeds = source_feeds(feeds, source, Options.from_record(description.options), store)
         print_note(f"Only GraphKiln's time includes the conversion for {' and '.join(converting)}.")
-    rival = open_rival(location, source, description, model.threads, store)
-    return stack.enter_context(rival), feeds
+    return rival, feeds
 
 
 def _speedup(results: Sequence["Result"]) -> float | None:

@@ -14,6 +14,7 @@ from graphkiln.pipeline.engines.cpu.kernels.candidates import Settings
 from graphkiln.pipeline.engines.cpu.library import compiling
 from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.engines.cpu.toolchain import link
+from graphkiln.pipeline.formats.table import find_format
 from graphkiln.pipeline.graph.codec import load_program
 from graphkiln.pipeline.graph.model import Node
 from graphkiln.pipeline.request.options import Options
@@ -40,7 +41,8 @@ def build(
     with compiling(code.units, code.kernels, target, store) as objects:
 
         def finish() -> tuple[Description, bytes, bytes]:
-            described, serialised = _pack_functions(functions, program.framework, options)
+            framework = find_format(program.format).open_framework(options)
+            described, serialised = _pack_functions(functions, framework.name, options)
             description = Description(
                 target=target.name,
                 cpu_features=target.cpu_features,

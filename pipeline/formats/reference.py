@@ -1,19 +1,20 @@
 """What verification needs from the framework that a source model belongs to."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pkgutil import resolve_name
-from typing import Protocol
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from graphkiln.pipeline.formats import FRONTENDS
-from graphkiln.pipeline.formats.sources import Source
-from graphkiln.pipeline.formats.survey import Survey
-from graphkiln.pipeline.request.options import Options
-from graphkiln.pipeline.verify.data import Arrays
-from graphkiln.store import Store
+Arrays = dict[str, Any]
+
+TOLERANCES = {"fp32": 2e-4, "fp16": 1e-2, "quantised": 3e-2, "bf16": 6e-2, "int8": 1.5e-1}
+"""By the source's arithmetic and by the precision asked for; the larger one holds."""
+
+
+def coarsest(kinds: Iterable[str]) -> str:
+    return max(kinds, key=TOLERANCES.__getitem__, default="fp32")
 
 
 class ReferenceFailure(Exception):
@@ -22,6 +23,33 @@ class ReferenceFailure(Exception):
 
 class OutsideDomain(Exception):
     """On these inputs the model's result is undefined, so implementations need not agree."""
+
+
+class Column(NamedTuple):
+    input: str
+    position: int | None = None  # Along the last axis, or None for every element.
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a source says about the inputs that are worth trying, and about its outputs."""
+
+    steering: Collection[str] = ()
+    """Inputs that may set a size or a loop's length, where wild values could exhaust memory."""
+    categories: Mapping[Column, Sequence[Any]] = field(default_factory=dict)
+    """The values that an encoder lists. It may refuse any other."""
+    thresholds: Mapping[Column, Sequence[float]] = field(default_factory=dict)
+    """The constants that an input is compared with."""
+    ignored: Collection[Column] = ()
+    """Features to which some columns of a matrix product give no weight."""
+    divisors: Sequence[float] = ()
+    """Constants whose quotients are then rounded or compared."""
+    resized_to: Sequence[int] = ()
+    """The sizes to which it resizes by taking the nearest pixel."""
+    codes: Collection[str] = ()
+    """Outputs whose integers are quantised numbers."""
+    scores: Collection[str] = ()
+    """Outputs of attention scores, where a masked one is -inf or the type's lowest number."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +65,7 @@ class Noise:
 
 
 class Reference(Protocol):
-    """The source model in its own framework. It is made from (Source, Options, Store)."""
+    """The source model in its own framework."""
 
     index_limits: Mapping[str, int]
     """For each input that indexes a table, the table's length."""
@@ -47,7 +75,7 @@ class Reference(Protocol):
 
     @property
     def arithmetic(self) -> Mapping[str, str]:
-        """For each output, the coarsest upstream of it: a key of `compare.TOLERANCES`."""
+        """For each output, the coarsest upstream of it: a key of `TOLERANCES`."""
 
     def run(self, feeds: Arrays) -> Arrays:
         """Run with the framework's optimisations off. The outputs keep the model's order."""
@@ -60,10 +88,3 @@ class Reference(Protocol):
 
     def run_rounded(self, feeds: Arrays, noise: Noise, checked: bool) -> Arrays:
         """Run with noise for each rounding. If `checked`, it may raise `OutsideDomain`."""
-
-
-def open_reference(source: Source, options: Options, store: Store) -> Reference:
-    reference: Reference = resolve_name(FRONTENDS[source.format].open_reference)(
-        source, options, store
-    )
-    return reference

@@ -1,15 +1,15 @@
 """Capturing a source model: its files go into the store, so that later edits cannot reach a job."""
 
-import hashlib
 import json
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import asdict, replace
 
-from graphkiln.pipeline.readers import File, Reading, locations, read_alone
+from graphkiln.pipeline.formats.format import Source
+from graphkiln.pipeline.formats.table import FORMATS
+from graphkiln.pipeline.readers import File, Reading, read_alone
 from graphkiln.runtime.container import MAGIC
 from graphkiln.runtime.errors import ModelError
 from graphkiln.store import Entry, Key, Store
-from graphkiln.store.urls import Url
 
 _RECORD_VERSION = 1
 _EXPORT = "Export the model to ONNX first"
@@ -45,38 +45,12 @@ _LOOK_ALIKES = (
 )
 
 
-@dataclass(frozen=True)
-class Source:
-    """A captured model. It holds no file name of the model's, so equal content is one source."""
-
-    format: str
-    model: Key
-    files: Mapping[str, Key] = field(default_factory=dict)  # By the model's own names for them.
-    # TensorFlow's, as cached results depend on it. ONNX Runtime's is in the compiler's fingerprint.
-    framework_version: str = ""
-
-    @property
-    def sha256(self) -> str:
-        """The digest of all its files. For a single file, it is that file's."""
-        listing = json.dumps([self.model, self.files], sort_keys=True)
-        return hashlib.sha256(listing.encode()).hexdigest() if self.files else self.model
-
-    def made(self, sha256: str) -> bool:
-        """Say whether a .kiln file records this source. Those of 0.1.0 record only the graph."""
-        return sha256 in (self.sha256, self.model)
-
-
 def capture(location: str, store: Store) -> Entry:
     """Store one version of the model at a path or URL, with the files that it refers to."""
     return save_source(read_alone(lambda reading: put_model(location, store, reading)), store)
 
 
 def put_model(location: str, store: Store, reading: Reading) -> Source:
-    # Imported here because the frontends import `Source`.
-    from graphkiln.pipeline.formats.onnx import files as onnx_file
-    from graphkiln.pipeline.formats.tensorflow import checkpoint
-    from graphkiln.pipeline.formats.tensorflow import files as tensorflow
-
     def put_beside(names: Iterable[str], role: str, optional: bool = False) -> dict[str, Key]:
         keys = {}
         for name in names:
@@ -88,25 +62,12 @@ def put_model(location: str, store: Store, reading: Reading) -> Source:
                     raise
         return keys
 
-    if locations.is_url(location):
-        url = Url.parse(location)
-        if url.path.endswith("/"):
-            location = replace(url, path=f"{url.path}saved_model.pb").whole
-    else:
-        location = tensorflow.model_file(location)
+    for each in FORMATS:
+        location = each.locate(location)
     file = reading.open(location)
     model = _put(file, "The model", _LOOK_ALIKES, store)
-    form = tensorflow.find_format(store.map(model), file.shown) or "onnx"
-    if form == "onnx":
-        names = onnx_file.external_files(store.map(model), file.shown)
-        return Source(form, model, put_beside(names, "The external data"))
-    role = "The SavedModel's file"
-    files = put_beside(tensorflow.named_files(form, model, store, file.shown), role)
-    if checkpoint.INDEX in files:
-        files |= put_beside(checkpoint.data_files(store.map(files[checkpoint.INDEX])), role)
-    # TensorFlow too loads a model that has lost an asset which no output needs.
-    files |= put_beside(tensorflow.asset_files(form, model, store), role, optional=True)
-    return Source(form, model, files, tensorflow.installed_version())
+    found = next(each for each in FORMATS if each.recognises(store.map(model), file.shown))
+    return found.capture(model, file.shown, put_beside, store)
 
 
 def save_source(source: Source, store: Store) -> Entry:
@@ -145,8 +106,9 @@ def _put(file: File, role: str, mistakes: Iterable[_LookAlike], store: Store) ->
 
     def check(head: bytes) -> None:
         for offset, magic, kind, remedy in mistakes:
-            # An ONNX file opens with its IR version, and then may spell anything.
-            if head.startswith(magic, offset) and not head.startswith(b"\x08"):
+            if head.startswith(magic, offset) and not any(
+                head.startswith(f.magic) for f in FORMATS
+            ):
                 raise ModelError(f"{file.shown} is {kind}.", f"{remedy}.")
 
     return file.put(store, role, check_head=check)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from graphkiln.pipeline.engines.cpu.rules import RULES
 from graphkiln.pipeline.engines.framework.clusters import cluster_framework_nodes
-from graphkiln.pipeline.engines.framework.fallback import open_framework
 from graphkiln.pipeline.engines.loop_chains import group_loop_chains
+from graphkiln.pipeline.formats.table import find_format
 from graphkiln.pipeline.fusion.driver import apply_rules
 from graphkiln.pipeline.graph.codec import load_program, save_program
 from graphkiln.pipeline.graph.model import Graph
@@ -17,7 +17,7 @@ FUSION_NAMES = ("loop_chains", "framework_clusters", *(rule.name for rule in RUL
 
 def fuse(previous: Key, options: Options, store: Store) -> Entry:
     program = load_program(previous, store)
-    framework = open_framework(program.framework, options)
+    framework = find_format(program.format).open_framework(options)
     switches = options.fusions
     on = {name for name in FUSION_NAMES if switches.get(name, switches.get("all", True))}
     min_size = options.min_cluster_size if "framework_clusters" in on else None

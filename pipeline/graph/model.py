@@ -172,6 +172,6 @@ class Program:
     """What one stage hands to the next."""
 
     source_sha256: str
-    framework: str  # What runs the nodes that are not compiled.
+    format: str  # The source's, whose framework runs the nodes that are not compiled.
     gears: list[GearGraph]
     notes: list[str] = field(default_factory=list)

@@ -1,35 +1,23 @@
 """A compiled model beside its source in the source's usual runtime."""
 
-import json
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
-from graphkiln.pipeline.formats import read_signature
-from graphkiln.pipeline.formats.onnx import files as onnx_file
-from graphkiln.pipeline.formats.onnx.fallback import DATA_FOLDER, point_at_files, restated
-from graphkiln.pipeline.formats.reference import ReferenceFailure
-from graphkiln.pipeline.formats.sources import Source
-from graphkiln.pipeline.formats.tensorflow.interface import read_model
-from graphkiln.pipeline.formats.tensorflow.original import Original
+from graphkiln.pipeline.formats.format import Source
+from graphkiln.pipeline.formats.reference import Arrays, ReferenceFailure
+from graphkiln.pipeline.formats.table import read_signature
 from graphkiln.pipeline.measure.contestants import (
     Contestant,
-    OnnxRuntime,
     Start,
-    TensorFlow,
     measure_start,
 )
 from graphkiln.pipeline.measure.timing import Timing, race
-from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.request.faults import suggest
 from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.request.shapes import gear_sizes
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.boundary import Boundary
-from graphkiln.pipeline.verify.data import Arrays
 from graphkiln.runtime.description import Description, Gear
 from graphkiln.runtime.errors import InputError, RequestError
 from graphkiln.runtime.model import Model
@@ -60,33 +48,6 @@ def source_feeds(feeds: Arrays, source: Source, options: Options, store: Store) 
             f"The inputs cannot be converted as `images` or `input_types` asks: {failure}.",
             hint="Check that it is this model's source, or leave out --against.",
         ) from None
-
-
-@contextmanager
-def open_rival(
-    location: str, source: Source, description: Description, threads: int, store: Store
-) -> Iterator[Contestant]:
-    """Yield the source's own runtime, with the source as local files."""
-    if source.format != "onnx":
-        options = Options.from_record(description.options)
-        model = read_model(source, store, options)
-        yield TensorFlow(Original.of(model, source, options, store), threads)
-        return
-    libraries = tuple(json.loads(description.options).get("custom_op_libraries", ()))
-    written = onnx_file.read_model(source, store)
-    if (readable := restated(written)).opset_import != written.opset_import:
-        data_folder = point_at_files(readable, store)
-        settings = ((DATA_FOLDER, data_folder),) if data_folder else ()
-        yield OnnxRuntime(readable.SerializeToString(), threads, libraries, settings)
-        return
-    if not locations.is_url(location):
-        yield OnnxRuntime(Path(location).expanduser(), threads, libraries)
-        return
-    with tempfile.TemporaryDirectory(prefix="graphkiln-") as folder:
-        for name, key in {source.model: source.model, **source.files}.items():
-            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-            store.export(key, Path(folder, name))
-        yield OnnxRuntime(Path(folder, source.model), threads, libraries)
 
 
 def choose_inputs(model: Model, data: Arrays, sizes: Mapping[str, int]) -> Arrays:

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from pkgutil import resolve_name
 
-from graphkiln.pipeline.formats import read_signature
 from graphkiln.pipeline.formats.sources import load_source
+from graphkiln.pipeline.formats.table import find_format, read_signature
 from graphkiln.pipeline.graph.randomness import ALWAYS_RANDOM_OPS
 from graphkiln.pipeline.graph.signature import Signature
 from graphkiln.pipeline.request.boundary import boundary_faults
@@ -19,7 +19,7 @@ from graphkiln.store import Entry, Key, Store
 def check(source: Key, options: Options, store: Store) -> Entry:
     record = load_source(source, store)
     faults = find_faults(read_signature(record, store, options), options)
-    found = "onnx" if record.format == "onnx" else "tensorflow"
+    found = find_format(record.format).family
     if options.source_format not in ("auto", found):
         message = f"The model's format is {found}, not {options.source_format}."
         faults.append(

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from graphkiln.pipeline.engines.framework.fallback import Framework, open_framework
+from graphkiln.pipeline.engines.framework.fallback import Framework
 from graphkiln.pipeline.engines.host.placement import lacks_host_kernel, move_to_host
 from graphkiln.pipeline.engines.table import Engine, engines_by_cost
+from graphkiln.pipeline.formats.table import find_format
 from graphkiln.pipeline.graph import edit
 from graphkiln.pipeline.graph.bugs import working_on
 from graphkiln.pipeline.graph.codec import load_program, save_program
@@ -19,7 +20,7 @@ from graphkiln.store import Entry, Key, Store
 
 def place(previous: Key, options: Options, store: Store) -> Entry:
     program = load_program(previous, store)
-    framework = open_framework(program.framework, options)
+    framework = find_format(program.format).open_framework(options)
     for gear in program.gears:
         _release_to_framework(gear.graph, framework, options, store)
         _place_gear(gear, engines_by_cost(framework), options)

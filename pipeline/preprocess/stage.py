@@ -1,8 +1,7 @@
 """The preprocess stage, from a captured source to a typed and simplified graph for each gear."""
 
-from graphkiln.pipeline.engines.framework.fallback import open_framework
-from graphkiln.pipeline.formats import FRONTENDS, import_graph, read_signature
 from graphkiln.pipeline.formats.sources import load_source
+from graphkiln.pipeline.formats.table import find_format, read_signature
 from graphkiln.pipeline.graph import edit
 from graphkiln.pipeline.graph.codec import save_program
 from graphkiln.pipeline.graph.model import GearGraph, Graph, Program
@@ -27,9 +26,9 @@ def preprocess(previous: Key, options: Options, store: Store) -> Entry:
     source = load_source(previous, store)
     signature = read_signature(source, store, options)
     outputs = chosen_outputs(signature, options) if options.outputs else []
-    imported = import_graph(source, store, options)
-    program = Program(source.sha256, FRONTENDS[source.format].framework, [], [*signature.notes])
-    framework = open_framework(program.framework, options)
+    imported = find_format(source.format).import_graph(source, store, options)
+    program = Program(source.sha256, source.format, [], [*signature.notes])
+    framework = find_format(program.format).open_framework(options)
     narrower = Narrower(options, store)
     unfolding = options.model_copy(update={"constant_folding": False})
     ops: set[str] = set()

@@ -13,10 +13,9 @@ from functools import partial
 import numpy as np
 
 from graphkiln.pipeline.build.stage import build
-from graphkiln.pipeline.engines.framework.fallback import open_framework
-from graphkiln.pipeline.formats import read_signature
-from graphkiln.pipeline.formats.reference import ReferenceFailure, open_reference
+from graphkiln.pipeline.formats.reference import Arrays, ReferenceFailure
 from graphkiln.pipeline.formats.sources import load_source
+from graphkiln.pipeline.formats.table import find_format, read_signature
 from graphkiln.pipeline.fusion.stage import fuse
 from graphkiln.pipeline.graph.codec import load_program, save_program
 from graphkiln.pipeline.graph.dtypes import BOOL, FLOAT32, UINT8, Array
@@ -33,7 +32,7 @@ from graphkiln.pipeline.request.request import Findings, Request, RunUntil
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.boundary import Boundary
 from graphkiln.pipeline.verify.compare import gauge_rows, tensors_of
-from graphkiln.pipeline.verify.data import Arrays, decode_arrays
+from graphkiln.pipeline.verify.data import decode_arrays
 from graphkiln.pipeline.verify.padding import Padding
 from graphkiln.pipeline.verify.samples import Samples, find_port
 from graphkiln.runtime import load
@@ -124,7 +123,7 @@ class _Probe:
                 self._adopt(use, plan[use.node], options)
         for gear in program.gears:
             self._open_up(gear)
-            sweep(gear.graph, open_framework(program.framework, settings), settings, store)
+            sweep(gear.graph, find_format(program.format).open_framework(settings), settings, store)
         key = save_program(program, store).key
         for stage in (place, fuse, build):
             key = stage(key, settings, store).key
@@ -136,7 +135,7 @@ class _Probe:
         source = load_source(request.source, store)
         self._boundary = Boundary(read_signature(source, store, options), options)
         try:
-            reference = open_reference(source, options, store)
+            reference = find_format(source.format).open_reference(source, store, options)
             self._limits, self._categories = reference.index_limits, reference.survey.categories
         except ReferenceFailure:
             self._limits, self._categories = {}, {}

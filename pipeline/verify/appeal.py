@@ -8,9 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphkiln.pipeline.formats.reference import Noise, Reference, ReferenceFailure
-from graphkiln.pipeline.verify.compare import TOLERANCES, Gauge, Tensors, is_float, tensors_of
-from graphkiln.pipeline.verify.data import Arrays
+from graphkiln.pipeline.formats.reference import (
+    TOLERANCES,
+    Arrays,
+    Noise,
+    Reference,
+    ReferenceFailure,
+)
+from graphkiln.pipeline.verify.compare import Gauge, Tensors, is_float, tensors_of
 
 # A model is shaken by this share of the tolerance: 1e-5 for fp32, which rounding can reach.
 _NOISE_SHARE = 1 / 20

@@ -6,10 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.pipeline.formats import read_signature
-from graphkiln.pipeline.formats.reference import Noise, ReferenceFailure, open_reference
-from graphkiln.pipeline.formats.sources import Source
-from graphkiln.pipeline.formats.survey import Column, Survey
+from graphkiln.pipeline.formats.format import Source
+from graphkiln.pipeline.formats.reference import (
+    Arrays,
+    Column,
+    Noise,
+    ReferenceFailure,
+    Survey,
+    coarsest,
+)
+from graphkiln.pipeline.formats.table import find_format, read_signature
 from graphkiln.pipeline.graph.signature import Signature
 from graphkiln.pipeline.request.boundary import (
     boundary_faults,
@@ -21,8 +27,6 @@ from graphkiln.pipeline.request.images import fit_image, settings_name
 from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.request.shapes import try_gears
 from graphkiln.pipeline.verify import inputs
-from graphkiln.pipeline.verify.compare import coarsest
-from graphkiln.pipeline.verify.data import Arrays
 from graphkiln.pipeline.verify.images import make_dynamic_images, preprocess
 from graphkiln.runtime.arrays import find_dtype
 from graphkiln.runtime.description import Gear
@@ -98,7 +102,7 @@ class Counterpart:
     """A `Reference` that takes and gives what the built model does."""
 
     def __init__(self, source: Source, options: Options, store: Store) -> None:
-        self._inner = open_reference(source, options, store)
+        self._inner = find_format(source.format).open_reference(source, store, options)
         self._boundary = Boundary(read_signature(source, store, options), options)
         self.arithmetic = {
             name: coarsest([kind, self._boundary.arithmetic(name)])

@@ -1,7 +1,7 @@
 """How far a built model's outputs are from the reference's."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,15 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-TOLERANCES = {"fp32": 2e-4, "fp16": 1e-2, "quantised": 3e-2, "bf16": 6e-2, "int8": 1.5e-1}
-"""By the source's arithmetic and by the precision asked for; the larger one holds."""
-
 Tensors = dict[tuple[str, str], NDArray[Any]]
 """By output, and by place in it: "" unless the output is a sequence or a map."""
-
-
-def coarsest(kinds: Iterable[str]) -> str:
-    return max(kinds, key=TOLERANCES.__getitem__, default="fp32")
 
 
 @dataclass(frozen=True)

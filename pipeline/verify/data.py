@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln.pipeline.formats.reference import Arrays
 from graphkiln.pipeline.readers import File, read_alone
 from graphkiln.runtime.errors import RequestError
 from graphkiln.store import Key, Store
 from graphkiln.store.access import PRIVATE
 
-Arrays = dict[str, Any]
 Data = str | os.PathLike[str] | Mapping[str, Any]
 
 _HOW_TO_SAVE = "Save one array for each input: numpy.savez('data.npz', input_name=array)."

@@ -14,9 +14,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from graphkiln.pipeline.formats.survey import Column, Survey
+from graphkiln.pipeline.formats.reference import Arrays, Column, Survey
 from graphkiln.pipeline.verify.compare import is_float
-from graphkiln.pipeline.verify.data import Arrays
 from graphkiln.pipeline.verify.inputs import Sizes, is_mask, with_choices
 from graphkiln.runtime.description import Gear
 

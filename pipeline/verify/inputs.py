@@ -10,8 +10,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the names of the narrow types)
 import numpy as np
 from numpy.typing import NDArray
 
-from graphkiln.pipeline.formats.survey import Column
-from graphkiln.pipeline.verify.data import Arrays
+from graphkiln.pipeline.formats.reference import Arrays, Column
 from graphkiln.runtime.description import Gear, Port
 from graphkiln.runtime.signature import source_name
 

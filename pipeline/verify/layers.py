@@ -4,16 +4,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphkiln.pipeline import stages
-from graphkiln.pipeline.formats import read_signature
-from graphkiln.pipeline.formats.reference import ReferenceFailure
-from graphkiln.pipeline.formats.sources import Source, find_source, load_source
+from graphkiln.pipeline.formats.format import Source
+from graphkiln.pipeline.formats.reference import TOLERANCES, Arrays, ReferenceFailure
+from graphkiln.pipeline.formats.sources import find_source, load_source
+from graphkiln.pipeline.formats.table import read_signature
 from graphkiln.pipeline.graph.codec import load_program
 from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.request.request import Request
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.boundary import Counterpart
-from graphkiln.pipeline.verify.compare import TOLERANCES, Difference, difference
-from graphkiln.pipeline.verify.data import Arrays
+from graphkiln.pipeline.verify.compare import Difference, difference
 from graphkiln.pipeline.verify.samples import Samples
 from graphkiln.pipeline.verify.trial import Mismatch
 from graphkiln.runtime import load, read_description

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from graphkiln.pipeline.formats.reference import ReferenceFailure
+from graphkiln.pipeline.formats.reference import Arrays, ReferenceFailure
 from graphkiln.pipeline.verify.compare import gaps
-from graphkiln.pipeline.verify.data import Arrays
 from graphkiln.pipeline.verify.inputs import is_mask
 from graphkiln.runtime.errors import InputError
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from graphkiln.pipeline.formats.reference import Arrays
 from graphkiln.pipeline.request.faults import suggest
 from graphkiln.pipeline.verify import inputs
-from graphkiln.pipeline.verify.data import Arrays
 from graphkiln.runtime.arrays import find_dtype
 from graphkiln.runtime.description import Gear, Port
 from graphkiln.runtime.errors import RequestError

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphkiln.pipeline.formats.reference import OutsideDomain, ReferenceFailure
+from graphkiln.pipeline.formats.reference import Arrays, OutsideDomain, ReferenceFailure
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.boundary import Counterpart
-from graphkiln.pipeline.verify.data import Arrays
 from graphkiln.pipeline.verify.hard_inputs import HardInputs, sizes_with_ties
 from graphkiln.pipeline.verify.samples import Batch, Samples
 from graphkiln.pipeline.verify.trial import Case, Doubt, Judge, Match, Nondeterministic, Unsteady

@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from graphkiln.pipeline.engines.cpu.targets import find_target
-from graphkiln.pipeline.formats import read_signature
-from graphkiln.pipeline.formats.reference import ReferenceFailure
-from graphkiln.pipeline.formats.sources import Source, load_source
+from graphkiln.pipeline.formats.format import Source
+from graphkiln.pipeline.formats.reference import TOLERANCES, Arrays, ReferenceFailure, coarsest
+from graphkiln.pipeline.formats.sources import load_source
+from graphkiln.pipeline.formats.table import read_signature
 from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.request.request import Findings, Request, RunUntil
 from graphkiln.pipeline.verify.boundary import Counterpart
-from graphkiln.pipeline.verify.compare import TOLERANCES, coarsest
-from graphkiln.pipeline.verify.data import Arrays, decode_arrays
+from graphkiln.pipeline.verify.data import decode_arrays
 from graphkiln.pipeline.verify.emulation.guest import CannotEmulate, find_emulator
 from graphkiln.pipeline.verify.emulation.model import emulate
 from graphkiln.pipeline.verify.ports import input_differences

@@ -7,17 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from graphkiln.pipeline.formats.reference import OutsideDomain, Reference
+from graphkiln.pipeline.formats.reference import TOLERANCES, Arrays, OutsideDomain, Reference
 from graphkiln.pipeline.verify.appeal import Appeal, Check, comparable_tensors
-from graphkiln.pipeline.verify.compare import (
-    TOLERANCES,
-    Gauge,
-    difference,
-    gauge_rows,
-    is_float,
-    magnitudes,
-)
-from graphkiln.pipeline.verify.data import Arrays
+from graphkiln.pipeline.verify.compare import Gauge, difference, gauge_rows, is_float, magnitudes
 from graphkiln.pipeline.verify.inputs import describe_briefly
 from graphkiln.pipeline.verify.padding import Padding
 from graphkiln.runtime.errors import GraphKilnError, VerificationError

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,8 +17,8 @@ from graphkiln.cli.model_tables import print_description
 from graphkiln.cli.output import out, print_note
 from graphkiln.files import check_destination, publish
 from graphkiln.pipeline.delivery import fusion_result
-from graphkiln.pipeline.formats import read_signature
 from graphkiln.pipeline.formats.sources import load_source
+from graphkiln.pipeline.formats.table import find_format
 from graphkiln.pipeline.options.parse import Resolved
 from graphkiln.pipeline.request.faults import Fault, options_error, refuse
 from graphkiln.runtime import read_description
@@ -146,26 +146,10 @@ def _verification(flags: Flags) -> dict[str, Any]:
 
 def _describe_source(location: str, resolved: Resolved, with_shapes: bool) -> dict[str, Any]:
     """Describe a source model without its weights."""
-    from google.protobuf.json_format import MessageToDict
-    from onnx.shape_inference import infer_shapes
-
-    from graphkiln.pipeline.formats.onnx.files import read_model
-
     store = open_store()
     request, _ = api.capture_request(location, resolved, store)
     source = load_source(request.source, store)
-    if source.format != "onnx":
-        signature = read_signature(source, store)
-        return {
-            "input": list(map(asdict, signature.inputs)),
-            "output": list(map(asdict, signature.outputs)),
-            "node": [{"name": name, "op_type": op} for name, op in signature.ops.items()],
-        }
-    model = read_model(source, store)
-    for tensor in model.graph.initializer:
-        del tensor.external_data[:]
-    model = infer_shapes(model) if with_shapes else model
-    return MessageToDict(model, preserving_proto_field_name=True)
+    return find_format(source.format).describe(source, store, with_shapes)
 
 
 def _kiln(flags: Flags) -> Path:

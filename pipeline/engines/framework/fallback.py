@@ -1,17 +1,11 @@
 """The frameworks that run whatever is not compiled, as the compiler sees them."""
 
-from pkgutil import resolve_name
 from typing import Protocol
 
 from graphkiln.pipeline.graph.model import Graph, Node
 from graphkiln.pipeline.inference.framework import Inferrer
-from graphkiln.pipeline.request.options import Options
 from graphkiln.runtime.errors import BuildError
 
-_FRAMEWORKS = {
-    "onnxruntime": "graphkiln.pipeline.formats.onnx.fallback:OnnxRuntime",
-    "tensorflow": "graphkiln.pipeline.formats.tensorflow.fallback:TensorFlow",
-}
 _MAX_FUNCTION_BYTES = 2**31 - 2**20  # Protobuf's limit.
 
 
@@ -29,11 +23,6 @@ class Framework(Inferrer, Protocol):
 
     def serialise(self, function: Graph) -> bytes:
         """Write a cluster as the runtime will hand it to the framework, alike each time."""
-
-
-def open_framework(name: str, options: Options) -> Framework:
-    framework: Framework = resolve_name(_FRAMEWORKS[name])(options)
-    return framework
 
 
 def check_size(function: Graph) -> None:

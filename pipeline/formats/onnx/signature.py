@@ -2,22 +2,9 @@
 
 import onnx
 
-from graphkiln.pipeline.formats.onnx.files import all_nodes, read_model
-from graphkiln.pipeline.formats.onnx.opsets import upgrade
-from graphkiln.pipeline.formats.sources import Source
-from graphkiln.pipeline.graph.model import Graph
-from graphkiln.pipeline.graph.onnx.importer import import_model
+from graphkiln.pipeline.formats.onnx.files import all_nodes
 from graphkiln.pipeline.graph.onnx.names import node_name, type_name
 from graphkiln.pipeline.graph.signature import Declared, DeclaredShape, Signature
-from graphkiln.pipeline.request.options import Options
-from graphkiln.runtime.errors import RequestError
-from graphkiln.store import Store
-
-
-def read_signature(source: Source, store: Store, options: Options | None) -> Signature:
-    if options and options.signature:
-        raise RequestError("Only a SavedModel has signatures.", "Leave out the option signature.")
-    return signature_of(read_model(source, store))
 
 
 def signature_of(model: onnx.ModelProto) -> Signature:
@@ -51,9 +38,3 @@ def _dimension(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
     if dimension.HasField("dim_value"):
         return dimension.dim_value if dimension.dim_value >= 0 else None
     return None if dimension.dim_param in ("", "?") else dimension.dim_param
-
-
-def import_graph(source: Source, store: Store, options: Options | None) -> Graph:
-    model = read_model(source, store)
-    upgrade(model)
-    return import_model(model, store)

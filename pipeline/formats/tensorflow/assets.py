@@ -1,6 +1,6 @@
 """A SavedModel's assets, as string constants that hold a file's content in place of its name."""
 
-from graphkiln.pipeline.formats.sources import Source
+from graphkiln.pipeline.formats.format import Source
 from graphkiln.pipeline.formats.tensorflow import protos
 from graphkiln.pipeline.formats.tensorflow.nodes import definition_of
 from graphkiln.pipeline.formats.tensorflow.protos import TYPE_CODES, Message, attribute

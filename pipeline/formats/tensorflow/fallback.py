@@ -8,7 +8,6 @@ import onnx
 from graphkiln.pipeline.engines.framework.fallback import check_size
 from graphkiln.pipeline.formats.tensorflow import export
 from graphkiln.pipeline.formats.tensorflow.checks import CHECKS
-from graphkiln.pipeline.formats.tensorflow.files import installed_version
 from graphkiln.pipeline.formats.tensorflow.nodes import DOMAIN, data, definition_of, is_token
 from graphkiln.pipeline.formats.tensorflow.operators import load_tensorflow
 from graphkiln.pipeline.formats.tensorflow.protos import (
@@ -17,6 +16,7 @@ from graphkiln.pipeline.formats.tensorflow.protos import (
     attribute,
     sizes_of,
 )
+from graphkiln.pipeline.formats.tensorflow.recognition import installed_version
 from graphkiln.pipeline.formats.tensorflow.tensors import declare, kind_of
 from graphkiln.pipeline.formats.tensorflow.translate import translate_node
 from graphkiln.pipeline.formats.tensorflow.translate.builder import LIST_MAKERS

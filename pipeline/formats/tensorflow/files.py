@@ -1,39 +1,24 @@
-"""Recognising TensorFlow's files, and reading them without their weights."""
+"""Reading TensorFlow's files without their weights."""
 
 import re
-from contextlib import suppress
-from functools import cache, lru_cache
-from importlib import metadata
+from functools import lru_cache
 from itertools import count
-from pathlib import PurePosixPath
 
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from graphkiln.pipeline.formats import wire
-from graphkiln.pipeline.formats.tensorflow import checkpoint, protos, tables
+from graphkiln.pipeline.formats.format import PutBeside
+from graphkiln.pipeline.formats.tensorflow import checkpoint, protos
 from graphkiln.pipeline.formats.tensorflow.protos import Message
-from graphkiln.pipeline.readers import locations
+from graphkiln.pipeline.formats.tensorflow.recognition import FROZEN, SAVED_MODEL, is_text
 from graphkiln.runtime.errors import ModelError
 from graphkiln.store import Key, Store
 
-FROZEN, SAVED_MODEL = "graphdef", "saved_model"
-
-FREEZE = (
-    "Give a SavedModel (model.export in Keras, or tf.saved_model.save), or freeze the graph with "
-    "convert_variables_to_constants_v2, or in TensorFlow 1 with "
-    "tf.graph_util.convert_variables_to_constants."
-)
 _AGAIN = "Download or export the model again."
 
-_DISTRIBUTIONS = ("tensorflow", "tensorflow-cpu", "tf-nightly", "tf-nightly-cpu")
 _INLINE_BYTES = 1024
-_HEAD_BYTES = 1 << 16
-_TEXT = re.compile(
-    rb"(?:\s|#[^\n]*\n)*(?:(node|library|versions)\s*:?\s*[{<]|saved_model_schema_version|meta_graphs)"
-)
 _VALID_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./>-]*")
-_CHECKPOINT_NAME = re.compile(r"^checkpoint$|\.(ckpt(-\d+)?|meta|index|data-\d{5}-of-\d{5})$")
 
 # The ways from a message to its constants' tensors: for each field number, what it holds.
 _PATHS = {
@@ -49,48 +34,10 @@ _PATHS = {
 _OP, _CONTENT = 2, 4
 
 
-@cache
-def installed_version() -> str:
-    """Return TensorFlow's version without importing it, or nothing if it is not installed."""
-    for distribution in _DISTRIBUTIONS:
-        with suppress(metadata.PackageNotFoundError):
-            return metadata.version(distribution)
-    return ""
-
-
-def model_file(location: str) -> str:
-    """Return the file that a SavedModel's folder stands for, and any other location as it is."""
-    if locations.is_url(location):
-        return f"{location}saved_model.pb" if location.endswith("/") else location
-    path = locations.local(location)
-    for file in (path / "saved_model.pb", path / "saved_model.pbtxt"):
-        if file.is_file():
-            return str(file)
-    index = path.parent / f"{path.name}.index"
-    if (path / "checkpoint").is_file() or (index.is_file() and not path.exists()):
-        raise _checkpoint_error(location)
-    return location
-
-
-def find_format(data: memoryview, name: str) -> str | None:
-    """Return which of TensorFlow's formats a file is in, if any."""
-    head = bytes(data[:_HEAD_BYTES])
-    if text := _TEXT.match(head):
-        return FROZEN if text[1] else SAVED_MODEL
-    if head.startswith(b"\x08\x01\x12"):  # An ONNX file opens with an IR version above 1.
-        return SAVED_MODEL
-    named = _CHECKPOINT_NAME.search(PurePosixPath(name).name)
-    known = data[-8:] == tables.MAGIC or head.startswith(b"model_checkpoint_path")
-    if known or (named and not head.startswith(b"\x08")):
-        raise _checkpoint_error(name)
-    # A node, with its name first; or the library or the versions, as some writers order them.
-    return FROZEN if re.match(rb"[\x0a\x12][\x80-\xff]{0,4}[\0-\x7f]\x0a|\x22.\x08", head) else None
-
-
 def read_meta_graph(form: str, key: Key, store: Store, name: str = "The model") -> Message:
     """Return the graph to serve. A frozen graph comes with no signatures. Do not change it."""
     data = store.map(key)
-    if not _is_text(data):
+    if not is_text(data):
         return _served(_parse_binary(form, data, name), name)
     try:
         return _served(_parse_text(form, bytes(data)), name)
@@ -105,7 +52,7 @@ def read_meta_graph(form: str, key: Key, store: Store, name: str = "The model") 
 def read_whole(form: str, data: bytes) -> Message:
     """Return the file's own message, weights included, for TensorFlow to load."""
     kind = protos.GraphDef if form == FROZEN else protos.SavedModel
-    whole = kind.FromString(_parse_text(form, data).SerializeToString() if _is_text(data) else data)
+    whole = kind.FromString(_parse_text(form, data).SerializeToString() if is_text(data) else data)
     for graph in graphs_of(whole):
         _repair_names(graph)
     return whole
@@ -117,15 +64,16 @@ def graphs_of(whole: Message) -> list[Message]:
     )
 
 
-def named_files(form: str, key: Key, store: Store, name: str) -> list[str]:
-    """Check a model, and return the files beside it that it needs, but for its variables' data."""
-    meta = read_meta_graph(form, key, store, name)
-    return [checkpoint.INDEX] if has_variables(meta) else []
-
-
-def asset_files(form: str, key: Key, store: Store) -> list[str]:
-    """Return the files that a model names, but may do without."""
-    return sorted(set(assets(read_meta_graph(form, key, store)).values()))
+def capture_files(
+    form: str, model: Key, name: str, put_beside: PutBeside, store: Store
+) -> dict[str, Key]:
+    """Check a model, and store the files beside it."""
+    meta, role = read_meta_graph(form, model, store, name), "The SavedModel's file"
+    files = put_beside([checkpoint.INDEX] if has_variables(meta) else [], role)
+    if files:
+        files |= put_beside(checkpoint.data_files(store.map(files[checkpoint.INDEX])), role)
+    # TensorFlow too loads a model that has lost an asset which no output needs.
+    return files | put_beside(sorted(set(assets(meta).values())), role, optional=True)
 
 
 def assets(meta: Message) -> dict[str, str]:
@@ -163,17 +111,6 @@ def valid_name(wanted: str, taken: set[str]) -> str:
         name = f"{stem}_{next(numbers)}"
     taken.add(name)
     return name
-
-
-def _is_text(data: bytes | memoryview) -> bool:
-    return _TEXT.match(bytes(data[:_HEAD_BYTES])) is not None
-
-
-def _checkpoint_error(name: str) -> ModelError:
-    return ModelError(
-        f"{name} is a TensorFlow checkpoint, or part of one: a state of training, not a model.",
-        f"Restore it in TensorFlow first. {FREEZE}",
-    )
 
 
 def _served(message: Message, name: str) -> Message:

@@ -10,7 +10,7 @@ from typing import Protocol
 
 import numpy as np
 
-from graphkiln.pipeline.formats.sources import Source
+from graphkiln.pipeline.formats.format import Source
 from graphkiln.pipeline.formats.tensorflow import checks, dataflow, protos, structures
 from graphkiln.pipeline.formats.tensorflow.assets import read_asset
 from graphkiln.pipeline.formats.tensorflow.dataflow import Dataflow, in_order, node_of

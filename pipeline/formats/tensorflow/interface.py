@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from graphkiln.pipeline.formats.sources import Source
+from graphkiln.pipeline.formats.format import Source
 from graphkiln.pipeline.formats.tensorflow import files, protos
 from graphkiln.pipeline.formats.tensorflow.assets import require_assets
 from graphkiln.pipeline.formats.tensorflow.dataflow import node_of
@@ -52,14 +52,6 @@ class Model:
     signature: Signature
     feeds: Mapping[str, str]  # The tensor of TensorFlow's graph for each input.
     fetches: Mapping[str, str]
-
-
-def read_signature(source: Source, store: Store, options: Options | None) -> Signature:
-    return read_model(source, store, options or Options()).signature
-
-
-def import_graph(source: Source, store: Store, options: Options | None) -> Graph:
-    return read_model(source, store, options or Options()).graph
 
 
 def read_model(source: Source, store: Store, options: Options) -> Model:

@@ -10,11 +10,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from graphkiln.pipeline.formats.sources import Source
+from graphkiln.pipeline.formats.format import Source
+from graphkiln.pipeline.formats.rival import Rival, Run
 from graphkiln.pipeline.formats.tensorflow import files
 from graphkiln.pipeline.formats.tensorflow.interface import Model
 from graphkiln.pipeline.formats.tensorflow.operators import load_tensorflow
 from graphkiln.pipeline.formats.tensorflow.protos import TYPE_CODES, Message
+from graphkiln.pipeline.formats.tensorflow.recognition import FROZEN
 from graphkiln.pipeline.formats.tensorflow.state import initialisers
 from graphkiln.pipeline.request.options import Options
 from graphkiln.store import Store
@@ -61,7 +63,7 @@ class Loaded:
             for graph in files.graphs_of(whole):
                 _change_constants(graph, change)
         with self.session.graph.as_default():
-            if original.format == files.FROZEN:
+            if original.format == FROZEN:
                 self._runtime.load_graph(whole.SerializeToString())
                 self.session.run(initialisers(whole))
             else:
@@ -98,6 +100,20 @@ class Loaded:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).symlink_to(path)
         self._runtime.load_saved_model(self.session, self._original.tags, folder)
+
+
+@dataclass(frozen=True)
+class TensorFlowRival(Rival):
+    """In a session, with its graph optimisations."""
+
+    name = "TensorFlow"
+    obeys_outputs = True
+
+    original: Original
+    threads: int
+
+    def _load(self) -> Run:
+        return Loaded(self.original, self.threads, optimise=True).run
 
 
 def _change_constants(graph: Message, change: Change) -> None:

@@ -2,9 +2,8 @@
 
 from collections import defaultdict
 
-from graphkiln.pipeline.formats.reference import Noise, ReferenceFailure
-from graphkiln.pipeline.formats.sources import Source
-from graphkiln.pipeline.formats.survey import Survey
+from graphkiln.pipeline.formats.format import Source
+from graphkiln.pipeline.formats.reference import Arrays, Noise, ReferenceFailure, Survey, coarsest
 from graphkiln.pipeline.formats.tensorflow.interface import read_model
 from graphkiln.pipeline.formats.tensorflow.nodes import definition_of
 from graphkiln.pipeline.formats.tensorflow.operators import load_tensorflow
@@ -13,8 +12,6 @@ from graphkiln.pipeline.formats.tensorflow.protos import TYPE_NAMES, attribute, 
 from graphkiln.pipeline.formats.tensorflow.tensors import kind_of
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.request.options import Options
-from graphkiln.pipeline.verify.compare import coarsest
-from graphkiln.pipeline.verify.data import Arrays
 from graphkiln.runtime.errors import ModelError
 from graphkiln.runtime.interrupts import interruptibly
 from graphkiln.store import Store
@@ -30,7 +27,7 @@ _REARRANGING = frozenset(
 
 
 class TensorFlowReference:
-    def __init__(self, source: Source, options: Options, store: Store) -> None:
+    def __init__(self, source: Source, store: Store, options: Options) -> None:
         try:
             self._gist = load_tensorflow("Verification").gist
         except ModelError:

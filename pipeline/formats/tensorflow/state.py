@@ -5,7 +5,7 @@ from itertools import zip_longest
 
 import numpy as np
 
-from graphkiln.pipeline.formats.sources import Source
+from graphkiln.pipeline.formats.format import Source
 from graphkiln.pipeline.formats.tensorflow import files, protos
 from graphkiln.pipeline.formats.tensorflow.assets import require_assets
 from graphkiln.pipeline.formats.tensorflow.checkpoint import Checkpoint
@@ -15,6 +15,7 @@ from graphkiln.pipeline.formats.tensorflow.export import write_function
 from graphkiln.pipeline.formats.tensorflow.importer import Importer, Literal
 from graphkiln.pipeline.formats.tensorflow.nodes import definition_of, tokens
 from graphkiln.pipeline.formats.tensorflow.protos import Message, attribute
+from graphkiln.pipeline.formats.tensorflow.recognition import FREEZE, FROZEN
 from graphkiln.pipeline.formats.tensorflow.scopes import Bound, Scope
 from graphkiln.pipeline.graph import edit
 from graphkiln.pipeline.graph.model import Graph, Node, Value
@@ -81,7 +82,7 @@ class _Loader(Importer):
 
     def __init__(self, meta: Message, source: Source, store: Store) -> None:
         super().__init__(meta, source, store, self)
-        self._is_frozen = source.format == files.FROZEN
+        self._is_frozen = source.format == FROZEN
         self._assigned: dict[str, Value] = {}
         self._drawn: set[Value] = set()
         restoring = [meta.saver_def.restore_op_name] if files.has_variables(meta) else []
@@ -118,7 +119,7 @@ class _Loader(Importer):
             return ModelError(
                 f"The graph is not frozen: it reads the variable {name!r}, and holds no value "
                 "for it.",
-                files.FREEZE,
+                FREEZE,
             )
         return ModelError(
             f"The SavedModel reads the variable {name!r}, but loading it gives that no value of "

@@ -6,9 +6,7 @@ import cramjam
 import google_crc32c
 
 from graphkiln.pipeline.formats import wire
-
-MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
-"""What a table ends with."""
+from graphkiln.pipeline.formats.tensorflow.recognition import TABLE_MAGIC
 
 CHECKSUM_BYTES = 4
 
@@ -19,7 +17,7 @@ _MOST_SNAPPY_GROWTH = 32  # Its best is 64 bytes from 3.
 
 def read_table(data: memoryview) -> dict[bytes, bytes]:
     """Raises `wire.MalformedError` if the table is damaged."""
-    if data[-len(MAGIC) :] != MAGIC:
+    if data[-len(TABLE_MAGIC) :] != TABLE_MAGIC:
         raise wire.TruncatedError
     (_, _, *top), _ = varints(data, max(len(data) - _FOOTER_BYTES, 0), 4)
     places = (varints(handle, 0, 2)[0] for _, handle in _entries(_block(data, *top)))

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from onnx import numpy_helper
 
 from graphkiln import GraphKilnError
-from graphkiln.pipeline.formats import read_signature
 from graphkiln.pipeline.formats.onnx.files import external_tensors, read_model
 from graphkiln.pipeline.formats.sources import capture, load_source
+from graphkiln.pipeline.formats.table import read_signature
 from graphkiln.pipeline.graph.signature import Declared
 from graphkiln.pipeline.readers import locations
 from graphkiln.runtime.errors import ModelError

@@ -17,7 +17,7 @@ def gear_of(constant, size=N, **fields):
 
 def saved_and_loaded(*gears):
     store = open_store()
-    entry = save_program(Program("", "onnxruntime", list(gears)), store)
+    entry = save_program(Program("", "onnx", list(gears)), store)
     program = load_program(entry.key, store)
     assert save_program(program, store) == entry
     return program.gears

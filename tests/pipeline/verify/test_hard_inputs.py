@@ -9,7 +9,7 @@ import pytest
 
 import graphkiln
 from graphkiln.pipeline.formats.onnx.reference.survey import survey_of
-from graphkiln.pipeline.formats.survey import Column
+from graphkiln.pipeline.formats.reference import Column
 from tests.commands import command
 from tests.support import normal, parse
 

@@ -41,7 +41,7 @@ def save(folder, hold, finish=tf.identity):
 def test_weights_are_shaken_wherever_a_saved_model_holds_them(hold, tmp_path):
     store = open_store()
     source = load_source(capture(str(save(tmp_path / "m", hold)), store).key, store)
-    reference = TensorFlowReference(source, Options(), store)
+    reference = TensorFlowReference(source, store, Options())
     feeds = {"x": np.ones(PICTURE.shape, np.uint8)}
     plain = reference.run(feeds)["y"]
     shaken = reference.run_differently(feeds, Noise(1e-3, 0))["y"]

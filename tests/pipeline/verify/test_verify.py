@@ -7,8 +7,8 @@ from onnx import numpy_helper
 
 import graphkiln
 from graphkiln.pipeline.formats.onnx.reference.survey import arithmetic_of, index_limits
-from graphkiln.pipeline.formats.reference import open_reference
 from graphkiln.pipeline.formats.sources import capture, load_source
+from graphkiln.pipeline.formats.table import find_format
 from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.compare import difference
@@ -36,7 +36,7 @@ def reference(tmp_path):
         model.graph.initializer.extend(numpy_helper.from_array(v, k) for k, v in weights.items())
         onnx.save(model, tmp_path / "m.onnx")
         source = load_source(capture(str(tmp_path / "m.onnx"), store).key, store)
-        return open_reference(source, options or Options(), store)
+        return find_format(source.format).open_reference(source, store, options or Options())
 
     return make
 

@@ -10,7 +10,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx.reference import ReferenceEvaluator
 
-from graphkiln.pipeline.verify.data import Arrays
+from graphkiln.pipeline.formats.reference import Arrays
 
 Array = NDArray[Any]
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from graphkiln.pipeline.formats.survey import Column
+from graphkiln.pipeline.formats.reference import Column
 
 Columns = list[Column]
 """What each position of a tensor's last axis holds, or one entry for the whole tensor."""

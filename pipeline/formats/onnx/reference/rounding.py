@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from onnx import NodeProto
 
 from graphkiln.pipeline.formats.onnx.reference.survey import REARRANGING, reads_of
-from graphkiln.pipeline.formats.reference import Noise, OutsideDomain
-from graphkiln.pipeline.verify.data import Arrays
+from graphkiln.pipeline.formats.reference import Arrays, Noise, OutsideDomain
 
 # They choose, compare or move values, and never round one.
 _SELECTING = {

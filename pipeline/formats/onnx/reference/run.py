@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from graphkiln.pipeline.verify.data import Arrays
+from graphkiln.pipeline.formats.reference import Arrays
 from graphkiln.runtime.interrupts import interruptibly
 
 _FOREIGN_TYPES = ("tensor(bfloat16", "tensor(float8")

@@ -12,12 +12,10 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto
 
-from graphkiln.pipeline.formats.onnx.fallback import Refusal, gist, open_session
 from graphkiln.pipeline.formats.onnx.files import (
     INLINE_BYTES,
     all_nodes,
     external_tensors,
-    read_model,
 )
 from graphkiln.pipeline.formats.onnx.reference.run import run_session
 from graphkiln.pipeline.formats.onnx.reference.saturation import make_weights_unsigned
@@ -28,20 +26,19 @@ from graphkiln.pipeline.formats.onnx.reference.survey import (
     reads_of,
     survey_of,
 )
+from graphkiln.pipeline.formats.onnx.sessions import Refusal, gist, open_session
 from graphkiln.pipeline.formats.onnx.signature import signature_of
-from graphkiln.pipeline.formats.reference import Noise, ReferenceFailure
-from graphkiln.pipeline.formats.sources import Source
+from graphkiln.pipeline.formats.reference import Arrays, Noise, ReferenceFailure
 from graphkiln.pipeline.request.names import chosen_outputs
 from graphkiln.pipeline.request.options import Options
-from graphkiln.pipeline.verify.data import Arrays
 from graphkiln.store import Store
 
 
 class OnnxReference:
-    def __init__(self, source: Source, options: Options, store: Store) -> None:
+    def __init__(self, model: onnx.ModelProto, store: Store, options: Options) -> None:
         self._store = store
         self._libraries = options.custom_op_libraries
-        self._model = read_model(source, store)
+        self._model = model
         graph = self._model.graph
         if options.outputs:
             _cut(graph, chosen_outputs(signature_of(self._model), options))

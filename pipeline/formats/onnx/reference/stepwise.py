@@ -14,14 +14,13 @@ import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper
 
-from graphkiln.pipeline.formats.onnx.fallback import Refusal, gist, open_session
 from graphkiln.pipeline.formats.onnx.opsets import upgrade
 from graphkiln.pipeline.formats.onnx.reference.float64 import in_numpy
 from graphkiln.pipeline.formats.onnx.reference.rounding import Rounding, check_domain
 from graphkiln.pipeline.formats.onnx.reference.run import run_session
 from graphkiln.pipeline.formats.onnx.reference.survey import reads_of
-from graphkiln.pipeline.formats.reference import Noise, ReferenceFailure
-from graphkiln.pipeline.verify.data import Arrays
+from graphkiln.pipeline.formats.onnx.sessions import Refusal, gist, open_session
+from graphkiln.pipeline.formats.reference import Arrays, Noise, ReferenceFailure
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 

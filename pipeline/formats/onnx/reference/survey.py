@@ -11,8 +11,7 @@ from onnx import TensorProto
 
 from graphkiln.pipeline.formats.onnx.files import with_subgraphs
 from graphkiln.pipeline.formats.onnx.reference.landmarks import Landmarks
-from graphkiln.pipeline.formats.survey import Survey
-from graphkiln.pipeline.verify.compare import TOLERANCES, coarsest
+from graphkiln.pipeline.formats.reference import TOLERANCES, Survey, coarsest
 
 # Their results hold the values of their first input, or for Concat of any.
 REARRANGING = {

@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import pytest
 
-from graphkiln.pipeline.formats.onnx.fallback import open_session
 from graphkiln.pipeline.formats.onnx.files import read_model
 from graphkiln.pipeline.formats.onnx.reference.session import OnnxReference
+from graphkiln.pipeline.formats.onnx.sessions import open_session
 from graphkiln.pipeline.formats.sources import capture, load_source
 from graphkiln.pipeline.request.options import Options
 from graphkiln.store import open_store
@@ -51,7 +51,7 @@ def test_the_reference_needs_no_file_descriptor_for_each_weight(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
     try:
-        reference = OnnxReference(source, Options(), store)
+        reference = OnnxReference(read_model(source, store), store, Options())
         feeds = {"x": np.zeros(2000, np.float32)}
         results = reference.run(feeds), reference.run_differently(feeds, np.negative)
     finally:

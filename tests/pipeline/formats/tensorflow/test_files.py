@@ -18,10 +18,9 @@ from tensorflow.python.framework import function
 
 import graphkiln
 from graphkiln import GraphKilnError
-from graphkiln.pipeline.formats.reference import open_reference
 from graphkiln.pipeline.formats.sources import capture, load_source
-from graphkiln.pipeline.formats.tensorflow import files, protos
-from graphkiln.pipeline.measure.bench import open_rival
+from graphkiln.pipeline.formats.table import find_format
+from graphkiln.pipeline.formats.tensorflow import protos, recognition
 from graphkiln.pipeline.preprocess.stage import preprocess
 from graphkiln.pipeline.request.options import Options
 from graphkiln.store import Store, open_store
@@ -333,7 +332,9 @@ def test_bench_takes_tensorflow_as_the_rival(frozen):
     source = load_source(capture(str(frozen), store).key, store)
     with (
         build(frozen) as model,
-        open_rival(str(frozen), source, model.description, 1, store) as rival,
+        find_format(source.format).open_rival(
+            source, store, str(frozen), model.description, 1
+        ) as rival,
     ):
         assert_same(pickle.loads(pickle.dumps(rival)).load()({"x:0": X}), {"y:0": Y})
 
@@ -356,7 +357,7 @@ def test_another_version_of_tensorflow_finds_nothing_cached(frozen, tmp_path, mo
     store = open_store(str(tmp_path))
     before = capture(str(frozen), store).key
     assert load_source(before, store).framework_version == tf.__version__
-    monkeypatch.setattr(files, "installed_version", lambda: "1.0")
+    monkeypatch.setattr(recognition, "installed_version", lambda: "1.0")
     assert capture(str(frozen), store).key != before
 
 
@@ -426,5 +427,7 @@ def test_each_output_has_the_arithmetic_upstream_of_it(tmp_path):
     (tmp_path / "m.pb").write_bytes(graph.SerializeToString())
     store = open_store()
     source = load_source(capture(str(tmp_path / "m.pb"), store).key, store)
-    reference = open_reference(source, Options(outputs=["out_fine", "out_coarse"]), store)
+    reference = find_format(source.format).open_reference(
+        source, store, Options(outputs=["out_fine", "out_coarse"])
+    )
     assert reference.arithmetic == {"out_fine:0": "fp32", "out_coarse:0": "fp16"}

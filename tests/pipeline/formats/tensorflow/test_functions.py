@@ -8,10 +8,9 @@ import pytest
 
 import graphkiln
 from graphkiln import GraphKilnError
-from graphkiln.pipeline.engines.framework.fallback import open_framework
 from graphkiln.pipeline.engines.host.placement import move_to_host
-from graphkiln.pipeline.formats import import_graph, read_signature
 from graphkiln.pipeline.formats.sources import capture, load_source
+from graphkiln.pipeline.formats.table import find_format, read_signature
 from graphkiln.pipeline.graph import edit
 from graphkiln.pipeline.inference.sweep import sweep
 from graphkiln.pipeline.preprocess.interface import apply_interface
@@ -269,8 +268,10 @@ def test_a_string_concat_of_small_inputs_stays_off_the_host_without_asking_its_t
     (tmp_path / "m.pb").write_bytes(freeze(model, spec(np.int32([1, 2]), "n")).SerializeToString())
     source = load_source(capture(str(tmp_path / "m.pb"), store).key, store)
     (shapes,) = resolve_gears(read_signature(source, store), options)
-    graph = apply_interface(import_graph(source, store), shapes, []).graph
-    sweep(graph, open_framework("tensorflow", options), options, store)
+    graph = apply_interface(
+        find_format(source.format).import_graph(source, store, Options()), shapes, []
+    ).graph
+    sweep(graph, find_format(source.format).open_framework(options), options, store)
     edit.link(graph)
     concat = next(node for node in graph.nodes if node.op == "ConcatV2")
     for node in graph.nodes:  # As if all that feeds it were on the host already.
