@@ -4,11 +4,10 @@ Queries, keys and values are `[batch, head, position, depth]`.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Scalar, Tensor, Unsupported
-from graphkiln.pipeline.engines.cpu.kernels.attention.call import attend
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64
@@ -19,6 +18,27 @@ from graphkiln.pipeline.ops.registry import lowering
 from graphkiln.pipeline.ops.softmax import softmax
 
 _SWAP_HEADS = (0, 2, 1, 3)
+
+
+@dataclass(frozen=True)
+class Attention(ir.Problem):
+    """`softmax(where(keep, scale * queries @ keys.T, fill) + bias) @ values`, in float32.
+
+    The heads of `keys` and `values` may each serve several consecutive heads of `queries`.
+    """
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    scale: float = field(repr=False)
+    keep: Tensor | None = None  # Like the bias, it has the shape of the scores.
+    fill: float = field(default=0.0, repr=False)
+    keep_is_inverted: bool = False
+    bias: Tensor | None = None
+    nan_weighs_nothing: bool = False
+
+    def results(self) -> list[ir.TensorType]:
+        return [(FLOAT32, (*self.queries.shape[:3], self.values.shape[3]))]
 
 
 @dataclass(frozen=True)
@@ -60,10 +80,8 @@ class Scoring:
         scores = [plain, capped, masked, softmax(masked)]
         if self.softcap > 0 or query.dtype is not FLOAT32:
             return times(scores[-1], value), scores
-        y = attend(
-            query, key, value, scale=scale, keep=self.visible, fill=-math.inf, bias=self.bias
-        )
-        return y, scores
+        keep, bias = (x and ir.broadcast_to(x, plain.shape) for x in (self.visible, self.bias))
+        return ir.solve(Attention(query, key, value, scale, keep, -math.inf, bias=bias)), scores
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:

@@ -9,6 +9,7 @@ import math
 import struct
 import zlib
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Scalar, Tensor
@@ -19,7 +20,16 @@ from graphkiln.pipeline.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from graphkiln.pipeline.ops.casts import dtype_of
 from graphkiln.pipeline.ops.registry import lowering
 
-_GOLDEN_STEP = 0x9E3779B97F4A7C15
+_GOLDEN_GAMMA = 0x9E3779B97F4A7C15
+
+
+@dataclass(frozen=True)
+class RandomKey(ir.Problem):
+    seed: int = field(repr=False)
+    is_fresh: bool  # Whether the key differs from one loading of the model to the next.
+
+    def results(self) -> list[ir.TensorType]:
+        return [(UINT64, ())]
 
 
 def _hashed(bits: Scalar) -> Scalar:
@@ -31,8 +41,7 @@ def _hashed(bits: Scalar) -> Scalar:
 def _uniform(shape: Sequence[Dim], dtype: DType, seed: float | None) -> Tensor:
     """Draw float32 or float64 numbers from [0, 1)."""
     identity = current_trace().node.name.encode() if seed is None else struct.pack("<f", seed)
-    fields = {"seed": zlib.crc32(identity) << 31, "is_fresh": int(seed is None)}
-    (key,) = ir.call("random_key", [], [ir.Out("key", UINT64, ())], fields)
+    key = ir.solve(RandomKey(zlib.crc32(identity) << 31, is_fresh=seed is None))
     stream = _hashed(key[()])
     for counter in enclosing_counters():  # Each iteration of a Loop draws anew.
         stream = _hashed(stream + ir.scalar(counter, UINT64))
@@ -40,7 +49,7 @@ def _uniform(shape: Sequence[Dim], dtype: DType, seed: float | None) -> Tensor:
 
     def element(*index: Dim) -> Scalar:
         number = ir.scalar(ir.flat_index(index, shape), UINT64)
-        bits = _hashed(stream + (number + 1) * _GOLDEN_STEP)
+        bits = _hashed(stream + (number + 1) * _GOLDEN_GAMMA)
         return ir.apply("shift_right", bits, 64 - digits).cast(whole).cast(dtype) * 0.5**digits
 
     return ir.Map(shape, element)

@@ -1,29 +1,29 @@
 """Pooling over regions of interest."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from graphkiln.pipeline.codegen import ir
-from graphkiln.pipeline.codegen.ir import Index, Invalid, Operand, Out, Scalar, Tensor, Unsupported
+from graphkiln.pipeline.codegen.ir import Index, Invalid, Scalar, Tensor, Unsupported
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import FLOAT32, INT64
 from graphkiln.pipeline.ops.registry import lowering
 
 
-@lowering("RoiAlign")
-def roi_align_without_shift(
-    x: Tensor,
-    regions: Tensor,
-    images: Tensor,
-    *,
-    mode: str = "avg",
-    output_height: int = 1,
-    output_width: int = 1,
-    sampling_ratio: int = 0,
-    spatial_scale: float = 1.0,
-) -> Tensor:
-    bins = output_height, output_width
-    return _align(x, regions * spatial_scale, images, mode, bins, sampling_ratio, shifted=False)
+@dataclass(frozen=True)
+class RoiAlign(ir.Problem):
+    images: Tensor  # Float32, with the channels last, as in the result.
+    image_numbers: Tensor
+    starts: Tensor  # [regions, 2]: x and then y, in pixels.
+    sizes: Tensor
+    bins: tuple[int, int]
+    samples: int  # Along each side of a bin. 0 asks for about one to a pixel.
+    takes_maximum: bool
+
+    def results(self) -> list[ir.TensorType]:
+        return [(FLOAT32, (self.starts.shape[0], *self.bins, self.images.shape[-1]))]
 
 
 @lowering("RoiAlign", since=16)
@@ -41,38 +41,21 @@ def roi_align(
 ) -> Tensor:
     if coordinate_transformation_mode not in ("half_pixel", "output_half_pixel"):
         raise Invalid(f"there is no coordinate mode {coordinate_transformation_mode!r}")
-    bins, shifted = (output_height, output_width), coordinate_transformation_mode == "half_pixel"
-    return _align(x, regions * spatial_scale, images, mode, bins, sampling_ratio, shifted=shifted)
-
-
-def _align(
-    x: Tensor,
-    regions: Tensor,
-    images: Tensor,
-    mode: str,
-    bins: Sequence[int],
-    samples: int,
-    *,
-    shifted: bool,
-) -> Tensor:
     if x.dtype is not FLOAT32:
         raise Unsupported(f"it is not compiled for {x.dtype}")
     if mode not in ("avg", "max"):
         raise Invalid(f"there is no mode {mode!r}")
+    bins, shifted = (output_height, output_width), coordinate_transformation_mode == "half_pixel"
+    regions = regions * spatial_scale
     _check(x, regions, 4, images, bins)
-    (_, channels, height, width), count = x.shape, regions.shape[0]
     starts, ends = (ir.narrow(regions - 0.5 if shifted else regions, 1, n, 2) for n in (0, 2))
-    operands = [
-        Operand("images", ir.move_axis(x, 1, -1)),
-        Operand("image_numbers", images),
-        Operand("starts", starts),
-        Operand("sizes", ends - starts if shifted else ir.maximum(ends - starts, 1)),
-    ]
-    fields = {"height": height, "width": width, "channels": channels, "regions": count}
-    fields |= {"rows": bins[0], "columns": bins[1], "samples": samples}
-    fields["takes_maximum"] = int(mode == "max")
-    out = Out("pooled", FLOAT32, (count, *bins, channels))
-    return ir.move_axis(ir.call("roi_align", operands, [out], fields)[0], -1, 1)
+    sizes = ends - starts if shifted else ir.maximum(ends - starts, 1)
+    pixels = ir.move_axis(x, 1, -1)
+    pooled = ir.solve(RoiAlign(pixels, images, starts, sizes, bins, sampling_ratio, mode == "max"))
+    return ir.move_axis(pooled, -1, 1)
+
+
+lowering("RoiAlign")(partial(roi_align, coordinate_transformation_mode="output_half_pixel"))
 
 
 @lowering("MaxRoiPool")

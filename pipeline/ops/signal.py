@@ -1,12 +1,23 @@
 """Fourier transforms and mel filters. A complex number is a last axis of two."""
 
+from dataclasses import dataclass
+
 from graphkiln.pipeline.codegen import ir
-from graphkiln.pipeline.codegen.ir import Invalid, Operand, Out, Scalar, Tensor
+from graphkiln.pipeline.codegen.ir import Invalid, Scalar, Tensor
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import FLOAT32, FLOAT64
 from graphkiln.pipeline.ops.casts import dtype_of
 from graphkiln.pipeline.ops.registry import lowering
+
+
+@dataclass(frozen=True)
+class Fourier(ir.Problem):
+    signal: Tensor  # Float64 [..., length, parts], with one part if it is real.
+    bins: Dim  # The lowest so many frequencies are wanted.
+
+    def results(self) -> list[ir.TensorType]:
+        return [(FLOAT64, (*self.signal.shape[:-2], self.bins, 2))]
 
 
 @lowering("DFT")
@@ -64,12 +75,9 @@ def stft(
 
 
 def _spectrum(rows: Tensor, onesided: bool) -> Tensor:
-    *outer, length, parts = rows.shape
+    length, parts = rows.shape[-2:]
     ir.require(dims.minimum(parts - 1, 2 - parts), "its last axis is neither 1 nor 2 long")
-    bins = length // 2 + 1 if onesided else length
-    fields = {"rows": dims.product(outer), "length": length, "parts": parts, "bins": bins}
-    out = Out("spectrum", FLOAT64, (*outer, bins, 2))
-    return ir.call("fourier", [Operand("signal", rows.cast(FLOAT64))], [out], fields)[0]
+    return ir.solve(Fourier(rows.cast(FLOAT64), length // 2 + 1 if onesided else length))
 
 
 def _inverse(bins: Tensor, size: Dim, to_real: bool) -> Tensor:

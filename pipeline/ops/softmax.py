@@ -1,6 +1,7 @@
-"""Softmax and its relatives. Long rows of float32 call a kernel; all else runs as loops."""
+"""Softmax and its relatives. Long rows of float32 are a problem for a kernel; all else is loops."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 
 from graphkiln.pipeline.codegen import ir
@@ -12,6 +13,19 @@ from graphkiln.pipeline.ops.reductions import position_of
 from graphkiln.pipeline.ops.registry import lowering
 
 _LONG_ROW = 32  # Shorter rows gain more by sharing loops with their neighbours.
+
+
+@dataclass(frozen=True)
+class Softmax(ir.Problem):
+    x: Tensor  # Float32, and normalised along its last axis.
+    logarithmic: bool
+    definition: Tensor = field(repr=False)
+
+    def results(self) -> list[ir.TensorType]:
+        return [(FLOAT32, self.x.shape)]
+
+    def loops(self) -> Tensor:
+        return self.definition
 
 
 @lowering("Softmax", since=13)
@@ -37,15 +51,7 @@ def _kernel_or(loops: Tensor, x: Tensor, axis: int, *, logarithmic: bool) -> Ten
     along_rows = ir.normal_axis(axis, x.rank) == x.rank - 1
     if x.dtype is not FLOAT32 or not along_rows or dims.typical(x.shape[-1]) < _LONG_ROW:
         return loops
-    sizes = {"rows": dims.product(x.shape[:-1]), "length": x.shape[-1]}
-    (y,) = ir.call(
-        "softmax",
-        [ir.Operand("input", x)],
-        [ir.Out("output", FLOAT32, x.shape, overwrites="input")],
-        {**sizes, "logarithmic": int(logarithmic)},
-        twins=[loops],
-    )
-    return y
+    return ir.solve(Softmax(x, logarithmic, loops))
 
 
 @lowering("Hardmax", since=13)

@@ -1,11 +1,38 @@
-"""Operators that put elements in order. One kernel sorts all types, as int64 keys."""
+"""Operators that put elements in order. All types are sorted as int64 keys."""
+
+from dataclasses import dataclass
 
 from graphkiln.pipeline.codegen import ir
-from graphkiln.pipeline.codegen.ir import Invalid, Operand, Out, Scalar, Tensor
+from graphkiln.pipeline.codegen.ir import Invalid, Scalar, Tensor
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import FLOAT32, INT32, INT64, UINT64
 from graphkiln.pipeline.ops.registry import lowering
+
+
+@dataclass(frozen=True)
+class Sort(ir.Problem):
+    """Gives the places of the `count` least items, in order."""
+
+    keys: Tensor  # [..., items, width]
+    count: Dim
+
+    def results(self) -> list[ir.TensorType]:
+        return [(INT64, (*self.keys.shape[:-2], self.count))]
+
+
+@dataclass(frozen=True)
+class Suppression(ir.Problem):
+    """Gives rows of an image, a class and a box, and how many of the rows are filled."""
+
+    corners: Tensor
+    scores: Tensor  # [images, classes, boxes]
+    overlap_threshold: Tensor
+    score_threshold: Tensor | None
+    most: Dim  # For each image and class.
+
+    def results(self) -> list[ir.TensorType]:
+        return [(INT64, (dims.product(self.scores.shape[:2]) * self.most, 3)), (INT64, ())]
 
 
 def sort_keys(x: Tensor) -> Tensor:
@@ -19,14 +46,6 @@ def sort_keys(x: Tensor) -> Tensor:
     magnitude = ir.bitcast(abs(x), whole)
     signed = ir.where(x < 0, -magnitude, magnitude)
     return ir.where(ir.is_nan(x), whole.limits[1], signed).cast(INT64)
-
-
-def least_first(keys: Tensor, count: Dim) -> Tensor:
-    """Return the places of the `count` least items in order, for keys of `[..., items, width]`."""
-    *rows, length, width = keys.shape
-    fields = {"rows": dims.product(rows), "length": length, "count": count, "width": width}
-    out = Out("order", INT64, (*rows, count))
-    return ir.call("sort", [Operand("keys", keys)], [out], fields)[0]
 
 
 @lowering("TopK", widen=False)
@@ -43,7 +62,7 @@ def top_k(
     (asked,) = ir.read_ints(ir.reshape(k, []))
     ir.require(dims.minimum(asked, length - asked), f"k is not between 0 and {length}")
     keys = ~sort_keys(rows) if largest else sort_keys(rows)
-    order = least_first(ir.unsqueeze(keys, -1), dims.maximum(asked, 0))
+    order = ir.solve(Sort(ir.unsqueeze(keys, -1), dims.maximum(asked, 0)))
     values = ir.Map(order.shape, lambda *i: rows[(*i[:-1], ir.lookup(order[i], length))])
     return [ir.move_axis(values, -1, axis), ir.move_axis(order, -1, axis)]
 
@@ -53,7 +72,7 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tenso
     items = ir.reshape(x, [x.size]) if axis is None else ir.move_axis(x, axis, 0)
     length = items.shape[0]
     keys = ir.reshape(sort_keys(items), [length, dims.product(items.shape[1:])])
-    order = least_first(keys, length)
+    order = ir.solve(Sort(keys, length))
     ranked = _rows_at(keys, order)
     changes = ir.Map(
         keys.shape, lambda i, j: ~ir.equal(ranked[i, j], ranked[dims.maximum(i - 1, 0), j])
@@ -65,7 +84,7 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tenso
     counts = _combined("add", ir.full([length], 1, INT64), groups, count)
     inverse = _combined("add", groups, order, length)
     if not sorted:
-        arrival = least_first(ir.unsqueeze(firsts, 1), count)
+        arrival = ir.solve(Sort(ir.unsqueeze(firsts, 1), count))
         firsts, counts = _rows_at(firsts, arrival), _rows_at(counts, arrival)
         inverse = _rows_at(_combined("add", ir.arange(count), arrival, count), inverse)
     return [ir.move_axis(_rows_at(items, firsts), 0, axis or 0), firsts, inverse, counts]
@@ -105,17 +124,10 @@ def non_max_suppression(
     overlap = overlap or ir.constant(0, FLOAT32)
     ir.require_all((overlap >= 0) & (overlap <= 1), "its iou_threshold is outside [0, 1]")
     most = dims.clamp(ir.read_ints(limit)[0], 0, count) if limit else 0
-    room = images * scores.shape[1] * most
-    operands = {"corners": _corners(boxes, bool(center_point_box)), "scores": scores}
-    operands |= {"overlap_threshold": overlap} | (
-        {"score_threshold": least_score} if least_score else {}
-    )
-    selected, total = ir.call(
-        "suppression",
-        [Operand(name, tensor) for name, tensor in operands.items()],
-        [Out("selected", INT64, (room, 3)), Out("count", INT64, ())],
-        {"images": images, "classes": scores.shape[1], "boxes": count, "most": most},
-    )
+    scores = ir.reshape(scores, (images, scores.shape[1], count))
+    corners = _corners(boxes, bool(center_point_box))
+    selected, total = ir.solve_all(Suppression(corners, scores, overlap, least_score, most))
+    room = selected.shape[0]
     return ir.narrow(selected, 0, 0, ir.read_ints(total, 0, dims.high(room))[0] if room != 0 else 0)
 
 

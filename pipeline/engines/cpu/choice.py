@@ -4,13 +4,38 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from graphkiln.pipeline.codegen.ir import Problem, Tensor
+from graphkiln.pipeline.engines.cpu.kernels.attention.call import attention
+from graphkiln.pipeline.engines.cpu.kernels.block_gemm.call import block_products
 from graphkiln.pipeline.engines.cpu.kernels.candidates import Candidate, Family, Settings, always
 from graphkiln.pipeline.engines.cpu.kernels.determinant.call import determinant
+from graphkiln.pipeline.engines.cpu.kernels.forest.call import forest
+from graphkiln.pipeline.engines.cpu.kernels.fourier.call import fourier
+from graphkiln.pipeline.engines.cpu.kernels.random.call import random_key
+from graphkiln.pipeline.engines.cpu.kernels.roi_align.call import roi_align
+from graphkiln.pipeline.engines.cpu.kernels.softmax.call import softmax
+from graphkiln.pipeline.engines.cpu.kernels.sort.call import sort, suppression
+from graphkiln.pipeline.ops.attention import Attention
 from graphkiln.pipeline.ops.determinant import Determinant
+from graphkiln.pipeline.ops.microsoft.blocks import BlockProduct
+from graphkiln.pipeline.ops.ml.forest import Voting
+from graphkiln.pipeline.ops.random import RandomKey
+from graphkiln.pipeline.ops.regions import RoiAlign
+from graphkiln.pipeline.ops.signal import Fourier
+from graphkiln.pipeline.ops.softmax import Softmax
+from graphkiln.pipeline.ops.sorting import Sort, Suppression
 from graphkiln.runtime.description import KernelChoice
 
 # Of candidates that cost the same, the earlier row's wins.
 FAMILIES: list[tuple[type[Problem], Family]] = [
+    (Attention, always("attention", attention)),
+    (Softmax, always("softmax", softmax)),
+    (Sort, always("sort", sort)),
+    (Suppression, always("suppression", suppression)),
+    (Fourier, always("fourier", fourier)),
+    (RoiAlign, always("roi_align", roi_align)),
+    (Voting, always("forest", forest)),
+    (RandomKey, always("random_key", random_key)),
+    (BlockProduct, block_products),
     (Determinant, always("determinant", determinant)),
 ]
 

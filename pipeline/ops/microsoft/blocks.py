@@ -1,21 +1,36 @@
 """Weights of a few bits each, with a scale for every block. They stay that small in the model."""
 
 import math
-
-import numpy as np
+from dataclasses import dataclass
 
 from graphkiln.pipeline.codegen import ir
-from graphkiln.pipeline.codegen.ir import Invalid, Operand, Out, Scalar, Tensor, Unsupported
+from graphkiln.pipeline.codegen.ir import Invalid, Scalar, Tensor, Unsupported
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
-from graphkiln.pipeline.graph.dtypes import FLOAT32, INT64, UINT8, UINT32, Array
+from graphkiln.pipeline.graph.dtypes import FLOAT32, INT64, UINT8
 from graphkiln.pipeline.ops.matmul import matmul
 from graphkiln.pipeline.ops.microsoft import DOMAIN
 from graphkiln.pipeline.ops.operands import with_shape
 from graphkiln.pipeline.ops.registry import lowering
 
 _INT8_LEVEL = 4  # The accuracy_level that lets activations be rounded to 8 bits.
-_NIBBLE_RUN = 32  # RUN in kernels/nibble_gemm.c.
+
+
+@dataclass(frozen=True)
+class BlockProduct(ir.Problem):
+    """`a @ weights.T + bias`, where a weight is its code less a zero point, times a scale."""
+
+    a: Tensor  # Float32 [rows, depth].
+    codes: Tensor  # [columns, bytes], lowest bits first. Like the next two, they are weights.
+    scales: Tensor  # [columns, blocks]
+    zero_points: Tensor | None  # Likewise, or None for the middle code.
+    bias: Tensor | None
+    bits: int
+    block: int
+    may_round: bool  # Whether `a` may be rounded to 8 bits.
+
+    def results(self) -> list[ir.TensorType]:
+        return [(FLOAT32, (self.a.shape[0], self.codes.shape[0]))]
 
 
 def _unpacked(packed: Tensor, bits: int) -> Tensor:
@@ -64,31 +79,10 @@ def matmul_n_bits(
         weights = ir.reshape(steps * ir.unsqueeze(scales, 2), [N, blocks * block_size])
         y = matmul(a.cast(FLOAT32), ir.transpose(ir.narrow(weights, 1, 0, K), [1, 0]))
         return (y + bias if bias else y).cast(a.dtype)
-    rows = dims.product(a.shape[:-1])
-    tables = {"codes": codes, "scales": scales, "zero_points": zeros}
-    operands = [Operand(name, _in_panels(x)) for name, x in tables.items() if x]
-    operands.append(Operand("a", ir.reshape(a.cast(FLOAT32), [rows, K]), ("a_stride", None)))
-    operands += [Operand("epilogue.bias", bias)] if bias else []
-    kernel, fields = "nibble_gemm", {"rows": rows, "depth": K, "columns": N, "block": block_size}
-    may_round = accuracy_level == _INT8_LEVEL and not ir.settings().options.plain_arithmetic
-    if not may_round or bits != 4 or K % _NIBBLE_RUN or block_size % _NIBBLE_RUN:
-        kernel, fields = "block_gemm", fields | {"bits": bits}
-    out = Out("c", FLOAT32, (rows, N), ("c_stride", None))
-    (y,) = ir.call(kernel, operands, [out], fields, flops=2 * rows * K * N)
+    rows = ir.reshape(a.cast(FLOAT32), [dims.product(a.shape[:-1]), K])
+    may_round = accuracy_level == _INT8_LEVEL
+    y = ir.solve(BlockProduct(rows, codes, scales, zeros, bias, bits, block_size, may_round))
     return ir.reshape(y, (*a.shape[:-1], N)).cast(a.dtype)
-
-
-def _in_panels(x: Tensor) -> Tensor:
-    """Store `[column, step]` as `[panel, step, column in its panel]`. Bytes go four to a step."""
-    width, (columns, steps) = ir.settings().target.panel, dims.static(x.shape) or ()
-    dtype, steps = (UINT32, steps // 4) if x.dtype is UINT8 else (x.dtype, steps)
-    return ir.packed(dtype, (math.ceil(columns / width), steps, width), _pack_panels, x, width)
-
-
-def _pack_panels(array: Array, width: int) -> Array:
-    padded = np.ascontiguousarray(np.pad(array, ((0, -len(array) % width), (0, 0))))
-    steps = padded.view(np.uint32) if padded.dtype == np.uint8 else padded
-    return np.ascontiguousarray(steps.reshape(-1, width, steps.shape[1]).swapaxes(1, 2))
 
 
 @lowering("GatherBlockQuantized", domain=DOMAIN, widen=False)

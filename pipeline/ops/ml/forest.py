@@ -1,15 +1,15 @@
-"""Decision trees, in the form that kernels/forest.h walks."""
+"""Decision trees, with every kind of test reduced to one comparison and its set of outcomes."""
 
 import graphlib
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from graphkiln.pipeline.codegen import ir
-from graphkiln.pipeline.codegen.ir import CName, Field, Invalid, Operand, Out, Tensor
-from graphkiln.pipeline.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType
+from graphkiln.pipeline.codegen.ir import Invalid, Tensor
+from graphkiln.pipeline.graph.dtypes import BOOL, FLOAT32, FLOAT64, DType
 
 _LESS, _EQUAL, _GREATER, _MISSING = 1, 2, 4, 8
 
@@ -23,7 +23,6 @@ MODES = {
     "BRANCH_NEQ": _LESS | _GREATER | _MISSING,
     "BRANCH_MEMBER": _EQUAL,
 }
-_AGGREGATES = {"SUM": "KILN_SUM", "AVERAGE": "KILN_SUM", "MIN": "KILN_LEAST", "MAX": "KILN_MOST"}
 
 Test = tuple[str, int, float]  # A mode, a feature and a threshold.
 Vote = tuple[int, float]  # A target and a weight.
@@ -113,29 +112,26 @@ class Forest:
 
     def run(self, x: Tensor, targets: int, aggregate: str) -> list[Tensor]:
         """Return each row's float64 scores, and whether any leaf voted for each."""
-        votes = [vote for leaf in self.leaves for vote in leaf]
-        if aggregate not in _AGGREGATES:
+        if aggregate not in ("SUM", "AVERAGE", "MIN", "MAX"):
             raise Invalid(f"there is no aggregate function {aggregate!r}")
-        if not all(0 <= target < targets for target, _ in votes):
+        if not all(0 <= target < targets for leaf in self.leaves for target, _ in leaf):
             raise Invalid(f"a leaf votes for a target that is not among the {targets}")
         features = [branch.feature for branch in self.branches]
         ir.require(min(features, default=0), "a feature's number is negative")
         ir.require(x.shape[1] - 1 - max(features, default=-1), "it has too few features")
-        tables = {
-            "roots": ir.constant(self.roots, INT32),
-            "branches": ir.constant(self.branches, INT32),
-            "thresholds": ir.constant(self.thresholds, FLOAT64),
-            "vote_starts": ir.constant([0, *itertools.accumulate(map(len, self.leaves))], INT32),
-            "vote_targets": ir.constant([target for target, _ in votes], INT32),
-            "vote_weights": ir.constant([weight for _, weight in votes], FLOAT64),
-        }
-        fields: dict[str, Field] = {"rows": x.shape[0], "features": x.shape[1], "targets": targets}
-        fields |= {"trees": len(self.roots), "aggregate": CName(_AGGREGATES[aggregate])}
-        shape, rows = (x.shape[0], targets), x.cast(working_type(x)).cast(FLOAT64)
-        scores, voted = ir.call(
-            "forest",
-            [Operand("x", rows), *itertools.starmap(Operand, tables.items())],
-            [Out("scores", FLOAT64, shape), Out("voted", BOOL, shape)],
-            fields,
-        )
-        return [scores / len(self.roots) if aggregate == "AVERAGE" else scores, voted]
+        rows, averages = x.cast(working_type(x)).cast(FLOAT64), aggregate == "AVERAGE"
+        scores, voted = ir.solve_all(Voting(self, rows, targets, "SUM" if averages else aggregate))
+        return [scores / len(self.roots) if averages else scores, voted]
+
+
+@dataclass(frozen=True)
+class Voting(ir.Problem):
+    """Takes each row down every tree, and combines the votes of the leaves that it reaches."""
+
+    forest: Forest = field(repr=False)
+    x: Tensor  # Float64 [rows, features].
+    targets: int
+    aggregate: str  # SUM, MIN or MAX.
+
+    def results(self) -> list[ir.TensorType]:
+        return [(dtype, (self.x.shape[0], self.targets)) for dtype in (FLOAT64, BOOL)]

@@ -6,10 +6,10 @@ from typing import Generic
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Tensor
-from graphkiln.pipeline.engines.cpu.kernels.attention.call import attend
 from graphkiln.pipeline.engines.fused import Fused, T
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Shape
+from graphkiln.pipeline.ops import attention
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class TiledAttention(Fused[T]):
             kept = ~selection.keep if selection.is_inverted else selection.keep
             early = slice(selection.after_biases)
             terms[early] = [ir.where(kept, bias, 0) for bias in terms[early]]
-        output = attend(
+        problem = attention.Attention(
             by_head(query, own, (queries, query.shape[-1])),
             distinct(by_head(key, own, (keys, key.shape[-1]))),
             distinct(by_head(value, own, value.shape[-2:])),
@@ -66,4 +66,5 @@ class TiledAttention(Fused[T]):
             bias=by_head(sum(terms[1:], terms[0]), batch, (queries, keys)) if terms else None,
             nan_weighs_nothing=self.nan_weighs_nothing,
         )
+        output = ir.solve(problem)
         return ir.reshape(output, (*own, *output.shape[-2:]))

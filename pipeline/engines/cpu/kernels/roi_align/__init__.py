@@ -1,0 +1,1 @@
+"""Bilinear pooling over regions of an image."""

@@ -1,0 +1,1 @@
+"""Sorting, and the suppression of boxes that builds on it."""
