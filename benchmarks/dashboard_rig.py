@@ -9,8 +9,8 @@ from urllib.request import urlopen
 from playwright.sync_api import Browser, sync_playwright
 
 from benchmarks.farm_rig import GRAPHKILN, Rig, free_port, until
+from graphkiln.farm.base import connect
 from graphkiln.tasks.records.jobs import new_batch_id
-from graphkiln.tasks.records.writer import Records
 
 
 def find_chromium() -> str | None:
@@ -48,5 +48,5 @@ def enlarge(rig: Rig, batch: str, count: int) -> str:
             replace(job, index=index, spec=replace(job.spec, model=f"{job.spec.model}-{turn}"))
         )
     summary = replace(rig.ledger.summary(batch), id=new_batch_id(), finished=None)
-    Records(rig.ledger.broker).open_batch(summary, copies)
+    connect(rig.ledger.broker).open_batch(summary, copies)
     return summary.id

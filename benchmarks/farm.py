@@ -98,7 +98,11 @@ def recovery(folder: Path) -> None:
         workers = [rig.start_worker() for _ in range(3)]
         manifest = rig.manifest([{"path": 0, "options": blocking_options(folder / "gate")}])
         batch = rig.run("submit", manifest)["batch"]
-        until(lambda: (job := rig.ledger.jobs(batch)[0]).state == "running" and job.stage == 5)
+        until(
+            lambda: (
+                (job := rig.ledger.jobs(batch)[0]).state == "running" and job.stage_name == "verify"
+            )
+        )
         victim = next(worker for worker in workers if (me := rig.entry(worker)) and me.jobs)
         (before,) = rig.ledger.jobs(batch)
         victim.kill()

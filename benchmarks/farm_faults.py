@@ -81,7 +81,7 @@ class Havoc:
     def strike(self) -> None:
         """Do the next fault of a shuffled round, so that every kind has its turn."""
         if not self.kinds:
-            self.kinds = [self.kill_worker, self.kill_engine, self.kill_pool, self.kill_stage]
+            self.kinds = [self.kill_worker, self.kill_celery, self.kill_pool, self.kill_stage]
             self.kinds += [self.freeze, self.terminate, self.restart_redis, self.fail_over]
             self.kinds += [self.collect, self.rewrite_sources]
             self.chance.shuffle(self.kinds)
@@ -104,7 +104,7 @@ class Havoc:
     def kill_worker(self, worker: Process) -> None:
         worker.kill()
 
-    def kill_engine(self, worker: Process) -> None:
+    def kill_celery(self, worker: Process) -> None:
         descendants(worker.pid, 1)[0].kill()
 
     def kill_pool(self, worker: Process) -> None:

@@ -6,18 +6,49 @@ from typing import Any
 
 import celery
 import redis
-from kombu.exceptions import KombuError
+from celery.loaders.base import BaseLoader
+from kombu.exceptions import KombuError, OperationalError
 from redis.exceptions import NoPermissionError
 
-from graphkiln.tasks.celery_base import App
+from graphkiln.pipeline.stages import STAGES
 from graphkiln.tasks.records.broker import Broker
-from graphkiln.tasks.records.jobs import STAGE_NAMES
-from graphkiln.tasks.records.queues import PRIORITY_SEPARATOR, Chain
+from graphkiln.tasks.records.queues import PRIORITY_SEPARATOR, Chain, split_queue_name
 
 Attempt = Callable[[str, int, int], bool]
 """Claims and runs a job's stage in some epoch, and says whether the chain is to go on."""
 
 _log = logging.getLogger(__name__)
+
+
+class _Loader(BaseLoader):  # type: ignore[misc]
+    def read_configuration(self, env: str = "") -> dict[str, Any]:
+        return {}
+
+
+class App(celery.Celery):  # type: ignore[misc]
+    """It follows a fail-over, and ignores CELERY_* variables, which are meant for other apps."""
+
+    backend_cls = "disabled"
+
+    def __init__(self, **given: Any) -> None:
+        ours = {"main": "graphkiln", "loader": _Loader, "set_as_current": False, "fixups": []}
+        super().__init__(**given | ours)
+
+    def connection_for_write(self, url: str | None = None, **settings: Any) -> Any:
+        # The attribute of this name asks the environment first.
+        return super().connection_for_write(url or self.conf["broker_url"], **settings)
+
+    connection_for_read = connection = connection_for_write
+
+    def send_task(self, *task: Any, producer: Any = None, **options: Any) -> Any:
+        with self.producer_or_acquire(producer) as sender:
+            try:
+                return super().send_task(*task, producer=sender, **options)
+            except OperationalError as error:
+                if not isinstance(error.__cause__, redis.ReadOnlyError):
+                    raise
+            sender.channel.pool.disconnect()  # Celery would stay with the demoted server for ever.
+            return super().send_task(*task, producer=sender, **options)
 
 
 def create_app(broker: Broker) -> App:
@@ -73,7 +104,7 @@ def define_stage_tasks(app: Any, attempt: Attempt) -> None:
         if not attempt(job, stage, epoch):
             task.request.chain = None  # The job has ended, or another chain carries it now.
 
-    for name in STAGE_NAMES:
+    for name in STAGES:
         options = {"bind": True, "shared": False, "lazy": False, "typing": False}
         app.task(name=f"graphkiln.{name}", **options)(run_stage)
 
@@ -83,13 +114,13 @@ def send_chains(app: Any, chains: Sequence[Chain]) -> None:
         for chain in chains:
             celery.chain(_links(app, chain), app=app).apply_async()
     except (KombuError, redis.RedisError, OSError) as error:
-        _log.info("Messages could not be sent, and the next sweep sends them again: %s", error)
+        _log.info("Messages could not be sent, and the reaper sends them again: %s", error)
 
 
 def _links(app: Any, chain: Chain) -> list[Any]:
     return [
         app.signature(
-            f"graphkiln.{STAGE_NAMES[stage]}",
+            f"graphkiln.{split_queue_name(queue)[1]}",
             args=(chain.job, stage, chain.epoch),
             immutable=True,
             queue=queue,

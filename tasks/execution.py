@@ -3,7 +3,7 @@
 import math
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from graphkiln.pipeline import stages
@@ -13,9 +13,6 @@ from graphkiln.store import DamagedError, Key, Store
 from graphkiln.tasks.records import retention
 from graphkiln.tasks.records.jobs import Failure, Job, Spec
 
-_TRIES = {"crash": 3, "store": 4, "damage": 3}
-_PAUSE_SECONDS = {"store": 3}
-
 
 @dataclass(frozen=True)
 class StageResult:
@@ -23,15 +20,6 @@ class StageResult:
     cached: bool
     last: bool
     skips_to: str | None = None  # The next stage, if the cache has answered for several.
-
-
-@dataclass(frozen=True)
-class Policy:
-    """What to do about a failure."""
-
-    tries: int  # This many failures of its kind end the job,
-    pause: float
-    failure: Failure  # with this error.
 
 
 def request_of(spec: Spec) -> Request:
@@ -69,13 +57,6 @@ def find_cached(request: Request, store: Store) -> StageResult | None:
         return None
     changes = _publish(result.artefact, request, store) | _job_fields(result.findings)
     return StageResult(changes, True, not result.next_stage, result.next_stage)
-
-
-def retry_policy(failure: Failure) -> Policy:
-    tries = _TRIES.get(failure.kind, 1)
-    if failure.kind == "crash":
-        failure = replace(failure, message=f"Quarantined after {tries} crashes. {failure.message}")
-    return Policy(tries, _PAUSE_SECONDS.get(failure.kind, 0), failure)
 
 
 def _run_job_stage(name: str, request: Request, previous: Key, store: Store) -> StageResult:

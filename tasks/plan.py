@@ -8,7 +8,7 @@ from graphkiln.pipeline.fingerprint import compiler_fingerprint
 from graphkiln.store import Store
 from graphkiln.tasks.execution import request_of, run_job_stage
 from graphkiln.tasks.manifest.expansion import Expansion
-from graphkiln.tasks.records.jobs import STAGE_NAMES, Failure, Job, Ledger, Summary
+from graphkiln.tasks.records.jobs import Failure, Job, Ledger, Summary
 from graphkiln.tasks.reports.comparison import changed_inputs
 
 _BATCHES_SEARCHED = 1000
@@ -37,13 +37,13 @@ def plan_document(
 def _plan(job: Job, earlier: Job | None, last: Summary | None, store: Store) -> dict[str, Any]:
     spec, error, stage = job.spec, job.error, None
     if job.state == "queued" and job.stage == 0:
-        first, second, *_ = stages.route(request_of(spec))
+        first, second, *_ = job.stages
         stage = stages.first_uncached(request_of(spec), store)
         if stage == first:  # The check reads no weights, and finds faults now, not on the farm.
             result = run_job_stage(first, spec, spec.source, store)
             error, stage = result if isinstance(result, Failure) else None, second
     elif job.state == "queued":
-        stage = STAGE_NAMES[job.stage]
+        stage = job.stage_name
     action = "cached" if stage is None else "verify" if stages.follows_build(stage) else "build"
     action = "fail" if error else action
     return {

@@ -1,6 +1,5 @@
 """Turning a manifest's jobs into records: sources captured, and the cache asked."""
 
-import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -8,14 +7,14 @@ from functools import partial
 from typing import TypeVar
 
 from graphkiln.pipeline.captures import Captured, capture_all
-from graphkiln.pipeline.fingerprint import compiler_fingerprint
 from graphkiln.pipeline.readers.reading import Progress
+from graphkiln.pipeline.stages import route
 from graphkiln.runtime.errors import GraphKilnError
 from graphkiln.store import Store
 from graphkiln.store.urls import redact
 from graphkiln.tasks.execution import find_cached, request_of
 from graphkiln.tasks.manifest.expansion import Expansion
-from graphkiln.tasks.records.jobs import STAGE_NAMES, Failure, Job, Priority, Spec, Summary
+from graphkiln.tasks.records.jobs import Failure, Job, Spec
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -44,13 +43,6 @@ def prepare_jobs(
     return list(_map(prepare, range(len(expansion.jobs)), store.remote is not None))
 
 
-def summarise(
-    batch: str, expansion: Expansion, priority: Priority | None = None, schedule: str = ""
-) -> Summary:
-    path, compiler = str(expansion.path), compiler_fingerprint()
-    return Summary(batch, path, compiler, time.time(), priority or expansion.priority, schedule)
-
-
 def _prepare(index: int, spec: Spec, captured: Captured, store: Store) -> Job:
     source = captured.source
     spec = replace(
@@ -63,10 +55,13 @@ def _prepare(index: int, spec: Spec, captured: Captured, store: Store) -> Job:
         revision=captured.revision,
         mode=captured.mode,
     )
-    job = Job(index, spec, identity=request_of(spec).cache_key)
+    request = request_of(spec)
+    job = Job(index, spec, stages=route(request), identity=request.cache_key)
     job.memory = _MEMORY_PER_JOB + _MEMORY_PER_SOURCE_BYTE * sum(map(store.size, source.needs))
-    if found := find_cached(request_of(spec), store):
-        job = replace(job, **found.changes, stage=STAGE_NAMES.index(found.skips_to or "verify"))
+    if found := find_cached(request, store):
+        job = replace(
+            job, **found.changes, stage=job.stages.index(found.skips_to or job.stages[-1])
+        )
         job.state = "succeeded" if found.last else "queued"
     return job
 

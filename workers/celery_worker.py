@@ -22,13 +22,13 @@ from celery.worker.autoscale import Autoscaler
 from graphkiln.farm.service import configure_log
 from graphkiln.store import open_store
 from graphkiln.tasks.app import (
+    App,
     celery_settings,
     define_stage_tasks,
     may_use_channels,
     send_chains,
 )
-from graphkiln.tasks.celery_base import App
-from graphkiln.tasks.records.broker import Broker, wait_out
+from graphkiln.tasks.records.broker import Broker, retrying
 from graphkiln.tasks.records.ledger import RedisLedger
 from graphkiln.tasks.records.writer import Records
 from graphkiln.workers import processes
@@ -50,7 +50,7 @@ class Settings:
 
 
 class Gauges(ctypes.Structure):
-    """What the engine's processes tell their supervisor, in shared memory."""
+    """What Celery's processes tell their supervisor, in shared memory."""
 
     _fields_ = (("ready", ctypes.c_bool), ("slots", ctypes.c_int), ("active", ctypes.c_double))
 
@@ -69,8 +69,8 @@ class _WorkerApp(App):
         signals.setup_logging.connect(lambda **_: None, weak=False)  # We set it up ourselves.
 
     def _start_slot(self, **_: Any) -> None:
-        broker, settings, engine = self.conf["graphkiln_engine"]
-        processes.die_with(engine)
+        broker, settings, parent = self.conf["graphkiln_slot"]
+        processes.die_with(parent)
         configure_log(settings.quiet)
         preload_compiler()
         records = Records(broker, partial(send_chains, self))
@@ -78,14 +78,14 @@ class _WorkerApp(App):
         self._slot = Slot(records, sandbox, settings.name, settings.limits.memory)
 
 
-def run_engine(broker: Broker, settings: Settings, queues: Sequence[str], gauges: Gauges) -> None:
+def run_celery(broker: Broker, settings: Settings, queues: Sequence[str], gauges: Gauges) -> None:
     # The platform's own way. Billiard cannot spawn a process whose start-up code chooses one.
     billiard.set_start_method(None, force=True)
     os.environ["PYTHONSAFEPATH"] = "1"  # The user's files must not shadow a spawned one's modules.
     preload_compiler()
-    has_channels = wait_out(partial(may_use_channels, broker), math.inf)
+    has_channels = retrying(math.inf)(may_use_channels, broker)
     own_settings = {
-        "graphkiln_engine": (broker, settings, os.getpid()),
+        "graphkiln_slot": (broker, settings, os.getpid()),
         "worker_enable_remote_control": has_channels,
         "worker_proc_alive_timeout": _SLOT_START_SECONDS,
     }

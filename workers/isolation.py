@@ -1,7 +1,7 @@
 """Running stages in a forked child, so that a crash, a hang or a leak costs one job at most.
 
 A child serves one stage after another for as long as it stays sound and small. A new one for each
-stage would pay for the fork, its page faults and ONNX Runtime's start six times for every job.
+stage would pay for the fork, its page faults and ONNX Runtime's start several times a job.
 """
 
 import faulthandler
@@ -22,12 +22,11 @@ from graphkiln.pipeline import stages
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
 from graphkiln.store import Key, Store
 from graphkiln.tasks.execution import StageResult, run_job_stage
-from graphkiln.tasks.records.jobs import STAGE_NAMES, Event, Failure, Spec
+from graphkiln.tasks.records.jobs import Event, Failure, Spec
 from graphkiln.tasks.units import show_bytes, show_seconds
 from graphkiln.workers import processes
 
 POLL_SECONDS = 0.2
-DEFAULT_STAGE_SECONDS = 3600.0
 
 _MOST_GROWTH = 256 << 20
 _MOST_STAGES = 2000
@@ -65,11 +64,11 @@ class Sandbox:
         self._store, self._worker, self._defaults = store, worker, limits
         self._child: _Child | None = None
 
-    def start(self, stage: int, spec: Spec, previous: Key) -> None:
+    def start(self, stage: str, spec: Spec, previous: Key) -> None:
         if self._child and self._child.poller.poll(0):  # It died while idle: no job is to blame.
             self.close()
         self._child = self._child or _Child(self._store)
-        self._stage, self._spec = STAGE_NAMES[stage], spec
+        self._stage, self._spec = stage, spec
         self._limits = Limits(
             spec.time_limit or self._defaults.seconds, spec.memory_limit or self._defaults.memory
         )
@@ -85,7 +84,7 @@ class Sandbox:
         return self._child.pipe
 
     @property
-    def needs_a_look(self) -> bool:
+    def is_due_for_poll(self) -> bool:
         return time.monotonic() - self._polled >= POLL_SECONDS
 
     def poll(self, timeout: float = POLL_SECONDS) -> Report | None:

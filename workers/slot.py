@@ -5,14 +5,14 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 import redis
 
 from graphkiln.pipeline.engines.cpu.targets import TARGETS
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
-from graphkiln.tasks.execution import retry_policy
-from graphkiln.tasks.records.broker import wait_out
+from graphkiln.tasks.records.broker import retrying
 from graphkiln.tasks.records.jobs import Failure
 from graphkiln.tasks.records.writer import Lease, Records
 from graphkiln.workers.isolation import Report, Sandbox
@@ -41,31 +41,29 @@ class Slot:
     def attempt(self, job: str, stage: int, epoch: int) -> bool:
         """Run a job's stage, if it is ours to run. Return whether its chain is to go on."""
         token = os.urandom(8).hex()
-        lease = _insist(lambda: self._records.claim(job, stage, epoch, token, **self._taker))
+        claim = partial(self._records.claim, job, stage, epoch, token, **self._taker)
+        lease = _retry_until_redis_answers(claim)
         if lease is None:
             return False
-        report = self._run(lease, stage)
+        report = self._run(lease)
         if report is None:
             _log.info("%s: stopped, because it was cancelled or given to another", lease.spec.label)
             return False
         outcome, event = report.outcome, report.event
         if isinstance(outcome, Failure):
             _log.warning("%s: %s: %s", lease.spec.label, event.stage, outcome.message)
-            policy = retry_policy(outcome)
-            _insist(
-                lambda: self._records.fail(lease, policy.failure, event, policy.tries, policy.pause)
-            )
+            _retry_until_redis_answers(lambda: self._records.fail(lease, outcome, event))
             return False
-        changes, last = outcome.changes, outcome.last
-        if last:
+        if outcome.last:
             _log.info("%s: done (job %s)", lease.spec.label, job)
-        return bool(_insist(lambda: self._records.commit(lease, changes, event, last)))
+        commit = partial(self._records.commit, lease, outcome.changes, event, outcome.last)
+        return bool(_retry_until_redis_answers(commit))
 
-    def _run(self, lease: Lease, stage: int) -> Report | None:
+    def _run(self, lease: Lease) -> Report | None:
         """Wait for the stage, renewing its lease. Return None if the lease is taken from us."""
         report = None
         try:
-            self._sandbox.start(stage, lease.spec, lease.input)
+            self._sandbox.start(lease.stage, lease.spec, lease.input)
             renewed = time.monotonic()
             while (report := self._sandbox.poll()) is None:
                 if time.monotonic() - renewed >= _RENEWAL_SECONDS:
@@ -79,10 +77,10 @@ class Slot:
         return report
 
 
-def _insist(call: Callable[[], _Reply]) -> _Reply | None:
+def _retry_until_redis_answers(call: Callable[[], _Reply]) -> _Reply | None:
     """Wait out a restart of Redis. If it stays away, the reaper sees to the job afterwards."""
     try:
-        return wait_out(call, _PATIENCE_SECONDS, lambda error: isinstance(error, redis.RedisError))
+        return retrying(_PATIENCE_SECONDS, lambda error: isinstance(error, redis.RedisError))(call)
     except redis.RedisError as error:
         _log.error("Gave up waiting for the broker: %s", error)
         return None

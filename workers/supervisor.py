@@ -1,4 +1,4 @@
-"""`graphkiln worker`: it keeps a Celery engine running, and does the farm's housekeeping."""
+"""`graphkiln worker`: it keeps Celery's worker running, and does the farm's housekeeping."""
 
 import logging
 import os
@@ -10,16 +10,14 @@ from collections.abc import Callable
 from functools import partial
 
 import graphkiln
-from graphkiln.farm.client import SharedFarm, pin_closed
+from graphkiln.farm.base import Farm
 from graphkiln.farm.runs import Runs
 from graphkiln.farm.service import Service, restart
 from graphkiln.pipeline.fingerprint import compiler_fingerprint, compiler_has_changed
-from graphkiln.store import Store, upkeep
+from graphkiln.store import upkeep
 from graphkiln.tasks.records import roster
-from graphkiln.tasks.records.broker import Broker
-from graphkiln.tasks.records.writer import Records
 from graphkiln.workers import processes
-from graphkiln.workers.celery_worker import Gauges, Settings, run_engine
+from graphkiln.workers.celery_worker import Gauges, Settings, run_celery
 from graphkiln.workers.slot import runnable_targets
 
 _TICK_SECONDS = 0.1
@@ -31,13 +29,11 @@ _log = logging.getLogger(__name__)
 
 
 class Supervisor:
-    def __init__(
-        self, broker: Broker, store: Store, settings: Settings, copies: int, parent: int | None
-    ) -> None:
+    def __init__(self, farm: Farm, settings: Settings, copies: int, parent: int | None) -> None:
         """`copies` bounds the local copies of a remote store. The worker ends with `parent`."""
-        self._store, self._copies, self._parent = store, copies, parent
-        self._records = Records(broker)
-        self._runs = Runs(SharedFarm(store, broker))
+        self._farm, self._copies, self._parent = farm, copies, parent
+        self._records, self._runs = farm.redis_records, Runs(farm)
+        broker = self._records.broker
         self._service = Service(broker, settings.quiet)
         self._gauges = Gauges.shared()
         self._me = roster.Worker(
@@ -45,16 +41,16 @@ class Supervisor:
             pid=os.getpid(),
             release=graphkiln.__version__,
             compiler=compiler_fingerprint(),
-            store=store.shown,
+            store=farm.store.shown,
             stages=settings.stages,
             targets=runnable_targets(),
             slots=settings.least_slots,
             memory=settings.limits.memory,
             started=time.time(),
         )
-        self._run_engine = partial(run_engine, broker, settings, self._me.queues, self._gauges)
-        self._engine: int | None = None
-        self._errand: threading.Thread | None = None
+        self._run_celery = partial(run_celery, broker, settings, self._me.queues, self._gauges)
+        self._celery: int | None = None
+        self._slow_chore: threading.Thread | None = None
         self._trimmed = self._unblocked = time.monotonic()
 
     def run(self) -> None:
@@ -62,30 +58,30 @@ class Supervisor:
         try:
             while True:
                 self._gauges.ready = False
-                self._engine = processes.fork(self._run_engine)
+                self._celery = processes.fork(self._run_celery)
                 self._watch()
-                self._end_engine()
+                self._end_celery()
                 if self._me.draining or self._must_quit():
                     break
                 if self._parent and not self._gauges.ready:
                     sys.exit(1)  # The submitter reports why.
-                _log.warning("The Celery engine has stopped. Starting it again.")
+                _log.warning("Celery's worker has stopped. Starting it again.")
                 time.sleep(1)
         finally:
-            self._end_engine()
-            with self._service.enduring():
+            self._end_celery()
+            with self._service.surviving_outages():
                 roster.withdraw(self._records, self._me.name)
         if not self._service.signals and not self._parent:  # It drained for a new compiler.
             restart()
         _log.info("Stopped.")
 
     def _watch(self) -> None:
-        """Do the chores until the engine ends, or must be ended."""
-        assert self._engine
+        """Do the chores until Celery ends, or must be ended."""
+        assert self._celery
         due, greeted = 0.0, False
         while not self._must_quit():
-            if os.waitpid(self._engine, os.WNOHANG)[0]:
-                self._engine = None
+            if os.waitpid(self._celery, os.WNOHANG)[0]:
+                self._celery = None
                 return
             if self._service.signals and not self._me.draining:
                 self._drain("Finishing the running stages. Signal again to stop at once.")
@@ -96,9 +92,9 @@ class Supervisor:
                 due = time.monotonic() + _CHORE_SECONDS
                 if not self._me.draining and not self._parent and compiler_has_changed():
                     self._drain("The compiler's files have changed. Draining, to start afresh.")
-                with self._service.enduring("sweep"):
-                    self._sweep()
-                with self._service.enduring("roster"):
+                with self._service.surviving_outages("jobs"):
+                    self._recover()
+                with self._service.surviving_outages("roster"):
                     self._announce()
                     if self._is_stuck():
                         return
@@ -109,47 +105,49 @@ class Supervisor:
         return hurried or self._parent not in (None, os.getppid())
 
     def _drain(self, reason: str) -> None:
-        assert self._engine
+        assert self._celery
         _log.info(reason)
         self._me.draining = True
-        os.kill(self._engine, signal.SIGTERM)
+        os.kill(self._celery, signal.SIGTERM)
 
-    def _end_engine(self) -> None:
-        if self._engine:
-            processes.kill_family(self._engine)
-            self._engine = None
-        with self._service.enduring("sweep"):
+    def _end_celery(self) -> None:
+        if self._celery:
+            processes.kill_family(self._celery)
+            self._celery = None
+        with self._service.surviving_outages("jobs"):
             blame = not self._me.draining and not self._must_quit()
             self._records.release(self._me.name, blame)
-        if self._errand:
-            self._errand.join()  # A fork must not catch it holding a lock.
+        if self._slow_chore:
+            self._slow_chore.join()  # A fork must not catch it holding a lock.
 
-    def _sweep(self) -> None:
-        if self._records.sweep():  # One worker at a time wins.
+    def _recover(self) -> None:
+        if self._records.recover():  # One worker at a time wins.
             roster.forget_dead(self._records)
-            self._start_errand(self._close_batches)
+            self._start_slow_chore(self._close_batches)
         if time.monotonic() - self._trimmed > _TRIM_SECONDS:
-            self._start_errand(self._trim_copies)
+            self._start_slow_chore(self._trim_copies)
 
-    def _start_errand(self, errand: Callable[[], None]) -> None:
+    def _start_slow_chore(self, chore: Callable[[], None]) -> None:
         """The store may be slow, and this worker must not seem dead meanwhile."""
-        if not self._errand or not self._errand.is_alive():
-            self._errand = threading.Thread(target=self._service.enduring("store")(errand))
-            self._errand.start()
+        if not self._slow_chore or not self._slow_chore.is_alive():
+            self._slow_chore = threading.Thread(
+                target=self._service.surviving_outages("store")(chore)
+            )
+            self._slow_chore.start()
 
     def _close_batches(self) -> None:
-        pin_closed(self._records, self._store)
+        self._farm.pin_closed()
         if not self._parent:  # Its submitter concludes its own run.
-            self._runs.conclude_unattended()
+            self._runs.conclude_unwatched()
 
     def _trim_copies(self) -> None:
         self._trimmed = time.monotonic()
-        upkeep.trim_copies(self._store, self._copies, min_age=_TRIM_SECONDS)
+        upkeep.trim_copies(self._farm.store, self._copies, min_age=_TRIM_SECONDS)
 
     def _announce(self) -> None:
         if self._gauges.ready:
             self._me.slots = self._gauges.slots
-            self._me.trouble = self._service.troubles.get("sweep", "")
+            self._me.trouble = self._service.troubles.get("jobs", "")
             roster.announce(self._records, self._me)
 
     def _is_stuck(self) -> bool:

@@ -13,8 +13,7 @@ from graphkiln.runtime.errors import GraphKilnError, RequestError
 from graphkiln.tasks.records.jobs import Priority, new_batch_id
 
 if TYPE_CHECKING:
-    from graphkiln.farm.client import Farm
-    from graphkiln.tasks.reports.delivery import Selection
+    from graphkiln.farm.base import Farm
 
 Folder = Annotated[
     Path | None,
@@ -79,7 +78,6 @@ def submit(
     """Compile the models of a manifest, on the farm at GRAPHKILN_BROKER or on this machine."""
     from graphkiln.farm.client import open_farm
     from graphkiln.tasks.manifest.expansion import expand_manifest
-    from graphkiln.tasks.submission import summarise
 
     expansion = expand_manifest(manifest)
     outputs, batch = _Outputs(as_json, folder, junit), new_batch_id()
@@ -90,8 +88,8 @@ def submit(
             print_note("`gates` has no effect on `submit`: it holds the runs of a schedule.")
         with bar("files read") as show:
             jobs = farm.prepare(batch, expansion, show)
-        with farm.attending(batch):
-            farm.start(summarise(batch, expansion, priority), jobs)
+        with farm.owning(batch):
+            farm.start(batch, expansion, jobs, priority)
             if wait or folder or junit or not farm.is_shared:
                 err.print(f"Submitted batch {batch}.")
                 follow(farm, batch)
@@ -161,7 +159,10 @@ def fetch(
 
         status = sync_channel(channel, folder, open_store(), selection)
     else:
-        status = _fetch_batch(batch or "", folder, selection)
+        from graphkiln.farm.client import open_farm
+
+        with open_farm() as farm:
+            status = farm.status(farm.find(batch or ""), folder, selection)
     if status["finished"] is None:
         print_note("The batch has not ended, so some models are missing. `wait -o` gets them all.")
     _Outputs(as_json, folder).write(status)
@@ -169,19 +170,6 @@ def fetch(
 
 def _split(lists: list[str] | None) -> list[str]:
     return [name.strip() for names in lists or () for name in names.split(",")]
-
-
-def _fetch_batch(batch: str, folder: Path, selection: "Selection") -> dict[str, Any]:
-    from graphkiln.farm.client import open_farm
-    from graphkiln.tasks.reports.delivery import deliver
-    from graphkiln.tasks.reports.documents import status_document
-
-    with open_farm() as farm:
-        summary = farm.ledger.summary(farm.find(batch))
-        jobs = farm.ledger.jobs(summary.id)
-        status, chosen = selection.apply(status_document(summary, jobs, farm.workers()), jobs)
-        deliver(status, chosen, folder, farm.store)
-    return status
 
 
 def retry(batch: BatchId, wait: Wait = False, folder: Folder = None, as_json: Json = False) -> None:
@@ -194,7 +182,7 @@ def retry(batch: BatchId, wait: Wait = False, folder: Folder = None, as_json: Js
     outputs = _Outputs(as_json, folder)
     with open_farm() as farm:
         batch = farm.find(batch)
-        with farm.attending(batch):
+        with farm.owning(batch):
             err.print(f"Jobs to be tried again: {farm.retry(batch)}.")
             if wait or folder or not farm.is_shared:
                 follow(farm, batch)
@@ -226,7 +214,7 @@ def follow(farm: "Farm", batch: str, timeout: float | None = None) -> None:
         with watching() as watcher:
             summary = farm.wait(batch, watcher, timeout)
     except KeyboardInterrupt:
-        if farm.attends(batch):
+        if batch == farm.owned:
             print_note("Stopping. What was built is kept: run the same command again to resume.")
         else:
             print_note(f"The batch goes on. `graphkiln cancel {batch}` stops it.")

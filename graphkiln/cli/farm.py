@@ -2,6 +2,7 @@
 
 import os
 import socket
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,8 +11,8 @@ from rich.text import Text
 from graphkiln.cli.arguments import Json, amount
 from graphkiln.cli.batch_output import styled
 from graphkiln.cli.output import out, print_json, print_note, table
+from graphkiln.pipeline.stages import STAGES, taken_with
 from graphkiln.runtime.errors import GraphKilnError, RequestError
-from graphkiln.tasks.records.jobs import STAGE_NAMES
 from graphkiln.tasks.units import parse_bytes, parse_seconds, show_bytes
 
 _MOST_SLOTS = 1024
@@ -30,7 +31,7 @@ def worker(
         str | None, typer.Option(metavar="MAX,MIN", help="Follow the depth of the queues.")
     ] = None,
     stages: Annotated[
-        str | None, typer.Option(help=f"Take only some of: {', '.join(STAGE_NAMES)}.")
+        str | None, typer.Option(help=f"Take only some of: {', '.join(STAGES)}.")
     ] = None,
     memory: Annotated[
         str | None, typer.Option(help="For all stages together. Default: 80% of the machine's.")
@@ -39,64 +40,67 @@ def worker(
     copies: Annotated[str, typer.Option(help="Disk for copies of a remote store.")] = "20GB",
     check: Check = False,
     parent: Annotated[int | None, typer.Option(hidden=True)] = None,
+    batch: Annotated[Path | None, typer.Option(hidden=True)] = None,  # Its records, with no Redis.
 ) -> None:
     """Take jobs from the farm until stopped. SIGTERM lets the running stages finish."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Each slot is one core.
-    from graphkiln.farm.client import open_farm, redis_records
+    from graphkiln.farm.client import open_farm
     from graphkiln.tasks.records.roster import list_workers, worker_name
 
     if check:
         with open_farm() as farm:
-            names = [one.name.partition("@")[2] for one in list_workers(redis_records(farm))]
+            names = [one.name.partition("@")[2] for one in list_workers(farm.redis_records)]
         return _check_here("worker", names)
-    from graphkiln.workers.celery_worker import Settings
     from graphkiln.workers.isolation import Limits, default_memory
-    from graphkiln.workers.supervisor import Supervisor
+    from graphkiln.workers.serverless import run_batch
 
     limits = Limits(
         amount(parse_seconds, time_limit, "--time-limit"),
         amount(parse_bytes, memory, "--memory") if memory else default_memory(),
     )
     slots = _slots(concurrency, autoscale)
+    if batch and parent:
+        return run_batch(batch, slots[0], limits, parent)
+    from graphkiln.workers.celery_worker import Settings
+    from graphkiln.workers.supervisor import Supervisor
+
     settings = Settings(worker_name(), _stages(stages), *slots, limits, quiet=parent is not None)
     most_copies = amount(parse_bytes, copies, "--copies")
     with open_farm() as farm:
         if not farm.is_shared:
             print_note("GRAPHKILN_BROKER is not set, so this worker serves the private Redis.")
-        return Supervisor(
-            redis_records(farm).broker, farm.store, settings, most_copies, parent
-        ).run()
+        return Supervisor(farm, settings, most_copies, parent).run()
 
 
 def scheduler(check: Check = False) -> None:
     """Run the schedules until stopped. Several may run at once: each time fires only once."""
-    from graphkiln.farm.client import open_farm, redis_records
+    from graphkiln.farm.client import open_farm
     from graphkiln.tasks.records.roster import scheduler_hosts
 
     with open_farm() as farm:
         if check:
-            return _check_here("scheduler", scheduler_hosts(redis_records(farm)))
-        from graphkiln.farm.scheduler import run_scheduler
+            return _check_here("scheduler", scheduler_hosts(farm.redis_records))
+        from graphkiln.farm.scheduler import Scheduler
 
         if not farm.is_shared:
             print_note("GRAPHKILN_BROKER is not set. Run `graphkiln worker` on this machine too.")
-        return run_scheduler(farm)
+        return Scheduler(farm).run()
 
 
 def workers(as_json: Json = False) -> None:
     """List the running workers."""
-    from graphkiln.farm.client import open_farm, redis_records
+    from graphkiln.farm.client import open_farm
     from graphkiln.tasks.records.roster import list_workers
     from graphkiln.tasks.reports.documents import worker_document
 
     with open_farm() as farm:
-        found = list_workers(redis_records(farm))
+        found = list_workers(farm.redis_records)
     if as_json:
         return print_json({"workers": [*map(worker_document, found)]})
     rows = table("Worker", "Busy", "Memory", "Stages", "Compiler")
     for one in found:
         busy = f"{len(one.jobs)} of {one.slots}{', draining' if one.draining else ''}"
-        stages = "all" if len(one.stages) == len(STAGE_NAMES) else ", ".join(one.stages)
+        stages = "all" if len(taken_with(one.stages)) == len(STAGES) else ", ".join(one.stages)
         rows.add_row(one.name, busy, show_bytes(one.memory), stages, one.compiler[:12])
     for trouble in sorted({one.trouble for one in found} - {""}):
         print_note(trouble)
@@ -127,11 +131,11 @@ def _check_here(kind: str, hosts: list[str]) -> None:
 
 
 def _stages(text: str | None) -> list[str]:
-    names = list(STAGE_NAMES) if text is None else [name.strip() for name in text.split(",")]
+    names = list(STAGES) if text is None else [name.strip() for name in text.split(",")]
     for name in names:
-        if name not in STAGE_NAMES:
-            raise RequestError(f"There is no stage {name!r}.", f"Use: {', '.join(STAGE_NAMES)}.")
-    return [name for name in STAGE_NAMES if name in names]
+        if name not in STAGES:
+            raise RequestError(f"There is no stage {name!r}.", f"Use: {', '.join(STAGES)}.")
+    return taken_with(names)
 
 
 def _slots(concurrency: int | None, autoscale: str | None) -> tuple[int, int]:

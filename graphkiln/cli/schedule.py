@@ -85,7 +85,7 @@ def run(name: Name, wait: Wait = False, as_json: Json = False) -> None:
     """Run a schedule now."""
     from graphkiln.tasks.schedules.report import run_document
 
-    with _runs() as runs, runs.farm.attending(batch := new_batch_id()):
+    with _runs() as runs, runs.farm.owning(batch := new_batch_id()):
         mine = runs.start_now(name, batch)
         if mine.outcome == "running" and (wait or not runs.farm.is_shared):
             follow(runs.farm, mine.batch)
@@ -198,8 +198,7 @@ def _describe(runs: "Runs", name: str) -> dict[str, Any] | None:
 
 
 def _warn_if_unserved(runs: "Runs") -> None:
-    from graphkiln.farm.client import redis_records
     from graphkiln.tasks.records.roster import scheduler_hosts
 
-    if not scheduler_hosts(redis_records(runs.farm)):
+    if not scheduler_hosts(runs.farm.redis_records):
         print_note("No scheduler is running, so nothing fires. Start `graphkiln scheduler`.")

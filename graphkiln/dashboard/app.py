@@ -14,7 +14,7 @@ from graphkiln.dashboard.access import check_access
 from graphkiln.dashboard.layout import arrange_grid
 from graphkiln.dashboard.metrics import FarmCollector
 from graphkiln.dashboard.rendering import render
-from graphkiln.farm.client import Farm
+from graphkiln.farm.base import Farm
 from graphkiln.runtime.errors import GraphKilnError, RequestError
 from graphkiln.tasks.reports.documents import Document
 from graphkiln.tasks.schedules.cron import in_zone

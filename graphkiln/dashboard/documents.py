@@ -5,10 +5,11 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from graphkiln.farm.client import Farm
+from graphkiln.farm.base import Farm
+from graphkiln.pipeline.stages import STAGES
 from graphkiln.runtime.errors import RequestError
 from graphkiln.tasks.records import roster
-from graphkiln.tasks.records.jobs import STAGE_NAMES, Job
+from graphkiln.tasks.records.jobs import Job
 from graphkiln.tasks.records.ledger import RedisLedger
 from graphkiln.tasks.records.queues import split_queue_name
 from graphkiln.tasks.reports.documents import (
@@ -70,7 +71,7 @@ def workers(farm: Farm) -> Document:
             | {"depth": depth, "unserved": roster.why_unserved(name, found)}
             for name, depth in sorted((ledger.depths() if ledger else {}).items())
         ],
-        "stages": [_stage(name, totals) for name in STAGE_NAMES],
+        "stages": [_stage(name, totals) for name in STAGES],
         "retries": totals_under("retries:", totals),
     }
 

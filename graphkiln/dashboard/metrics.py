@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Summa
 from prometheus_client.registry import Collector
 
 from graphkiln.dashboard import documents
-from graphkiln.farm.client import Farm
+from graphkiln.farm.base import Farm
 from graphkiln.tasks.records.ledger import RedisLedger
 from graphkiln.tasks.reports.documents import Document
 

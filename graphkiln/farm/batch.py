@@ -9,7 +9,6 @@ from graphkiln.farm.client import open_farm
 from graphkiln.runtime.errors import RequestError
 from graphkiln.tasks.manifest.expansion import expand_manifest
 from graphkiln.tasks.records.jobs import PRIORITIES, Priority, new_batch_id
-from graphkiln.tasks.submission import summarise
 
 
 class Batch:
@@ -58,10 +57,10 @@ def submit(manifest: str | os.PathLike[str], *, priority: Priority | None = None
         raise RequestError(f"The manifest is a {type(manifest).__name__}.", hint)
     expansion = expand_manifest(manifest)
     batch = new_batch_id()
-    with open_farm() as farm, farm.attending(batch):
+    with open_farm() as farm, farm.owning(batch):
         for note in filter(None, [*expansion.notes, farm.note]):
             warnings.warn(note, stacklevel=2)
-        farm.start(summarise(batch, expansion, priority), farm.prepare(batch, expansion))
+        farm.start(batch, expansion, farm.prepare(batch, expansion), priority)
         if not farm.is_shared:
             farm.wait(batch)
     return Batch(batch)

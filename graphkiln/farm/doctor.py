@@ -13,7 +13,8 @@ import onnx
 import redis
 
 import graphkiln
-from graphkiln.farm.client import INSTALL_REDIS, SharedFarm, open_farm
+from graphkiln.farm.base import INSTALL_REDIS
+from graphkiln.farm.client import SharedFarm, open_farm
 from graphkiln.pipeline import stages
 from graphkiln.pipeline.engines.cpu import toolchain
 from graphkiln.pipeline.engines.cpu.targets import find_target

@@ -7,12 +7,12 @@ import socket
 import subprocess
 import sys
 import tempfile
-from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from graphkiln.farm.client import Farm
+from graphkiln.farm.base import Farm, connect
 from graphkiln.farm.private_redis import StartError, find_server, is_free, private_redis
 from graphkiln.runtime.cpu import usable_cores
 from graphkiln.runtime.errors import GraphKilnError, RequestError, UnreachableError
@@ -32,7 +32,15 @@ def open_own_farm(store: Store) -> Iterator[Farm]:
         return
     home = _find_home(store, "redis")
     with ExitStack() as stack:
-        broker = _enter_private_redis(stack, server, home, store)
+        try:
+            with store.folder.reporting():
+                broker = Broker(f"unix://{stack.enter_context(private_redis(server, home))}")
+        except StartError as error:
+            raise UnreachableError(
+                f"The private Redis did not start: {error}",
+                hint=f"Redis 6.2 or newer is needed. Removing {home} loses only the records of "
+                "batches.",
+            ) from None
         with broker.reporting():
             yield PrivateFarm(store, home, broker)
 
@@ -53,43 +61,44 @@ def _find_home(store: Store, kind: str) -> Path:
     return home
 
 
-class _OwnFarm(Farm):
+class _OwnFarm(Farm, ABC):
     def __init__(self, store: Store, home: Path) -> None:
         super().__init__(store)
         self._owners = home / "owners"
-        self._crew: _Crew | None = None
+        self._worker: _WorkerProcess | None = None
         with store.folder.reporting():
             self._owners.mkdir(parents=True, exist_ok=True)
         self._cancel_orphans()
 
     @contextmanager
-    def attending(self, batch: str) -> Iterator[None]:
+    def owning(self, batch: str) -> Iterator[None]:
         with tempfile.NamedTemporaryFile(dir=self._owners, prefix=".", delete=False) as owner:
             fcntl.flock(owner, fcntl.LOCK_EX)  # Before it has its name, or it would seem orphaned.
             Path(owner.name).replace(self._owners / batch)
-            self._attended = batch
+            self.owned = batch
             try:
                 yield
             finally:
-                if self._crew:
-                    self._crew.stop()
-                self._attended = self._crew = None
+                if self._worker:
+                    self._worker.stop()
+                self.owned = self._worker = None
                 self._abandon(batch)
 
-    def _tend(self, summary: Summary) -> str | None:
-        if not self.attends(summary.id):
+    def _check_workers(self, summary: Summary) -> str | None:
+        if summary.id != self.owned:
             self._cancel_orphans()
-        elif self._crew is None:
-            self._crew = self._start_crew(summary)
-        elif self._crew.has_gone():
+        elif self._worker is None:
+            slots = max(1, min(usable_cores(), summary.total - summary.ended))
+            self._worker = self._start_worker(summary.id, slots)
+        elif self._worker.has_gone():
             raise GraphKilnError(
-                f"The workers stopped unexpectedly: {self._crew.last_words()}",
+                f"The workers stopped unexpectedly: {self._worker.last_line()}",
                 hint="Submit again: what was built is kept. `graphkiln doctor` checks the set-up.",
             )
         return None
 
     @abstractmethod
-    def _start_crew(self, summary: Summary) -> "_Crew": ...
+    def _start_worker(self, batch: str, slots: int) -> "_WorkerProcess": ...
 
     def _cancel_orphans(self) -> None:
         """Cancel the batches whose submitter was killed, which nobody would ever finish."""
@@ -108,28 +117,26 @@ class PrivateFarm(_OwnFarm):
     records: Records
 
     def __init__(self, store: Store, home: Path, broker: Broker) -> None:
-        self.records = Records(broker)
+        self.records = connect(broker)
         self.records.check_format()
         super().__init__(store, home)
 
-    def _tend(self, summary: Summary) -> str | None:
-        super()._tend(summary)
-        if self._crew is None:  # A scheduler's batch needs workers that somebody has started.
+    def _check_workers(self, summary: Summary) -> str | None:
+        super()._check_workers(summary)
+        if self._worker is None:  # A scheduler's batch needs workers that somebody has started.
             reasons = roster.why_held_up(self.records, summary) if summary.schedule else []
             return next(iter(reasons), None)
         workers = roster.list_workers(self.records)
-        if any(w.pid == self._crew.pid and w.compiler != summary.compiler for w in workers):
+        if any(w.pid == self._worker.pid and w.compiler != summary.compiler for w in workers):
             raise GraphKilnError(
                 f"The compiler has changed since batch {summary.id} was submitted.",
                 hint="Submit its manifest again.",
             )
         return None
 
-    def _start_crew(self, summary: Summary) -> "_Crew":
-        slots = min(usable_cores(), summary.total - summary.ended)
-        options = ["--concurrency", str(max(1, slots)), "--parent", str(os.getpid())]
+    def _start_worker(self, batch: str, slots: int) -> "_WorkerProcess":
         broker = {"GRAPHKILN_BROKER": self.records.broker.url, "GRAPHKILN_BROKER_PASSWORD": ""}
-        return _Crew(["graphkiln", "worker", *options], **broker)
+        return _WorkerProcess(slots, **broker)
 
 
 class ServerlessFarm(_OwnFarm):
@@ -140,18 +147,18 @@ class ServerlessFarm(_OwnFarm):
         self.records = FileRecords(home / "batches")
         super().__init__(store, home)
 
-    def _start_crew(self, summary: Summary) -> "_Crew":
-        arguments = [str(self.records.root), summary.id, str(usable_cores()), str(os.getpid())]
-        return _Crew(["graphkiln.workers.serverless", *arguments])
+    def _start_worker(self, batch: str, slots: int) -> "_WorkerProcess":
+        return _WorkerProcess(slots, "--batch", str(self.records.root / batch))
 
 
-class _Crew:
-    """The process that does a batch's work for an `_OwnFarm`."""
+class _WorkerProcess:
+    """The `graphkiln worker` that an `_OwnFarm` starts for a batch."""
 
-    def __init__(self, module: Sequence[str], **environment: str) -> None:
+    def __init__(self, slots: int, *flags: str, **environment: str) -> None:
+        command = ["graphkiln", "worker", f"-c{slots}", f"--parent={os.getpid()}", *flags]
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `stop`)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", *module],  # -P: the user's files must not shadow modules.
+            [sys.executable, "-P", "-m", *command],  # -P: no user's file may shadow a module.
             env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **environment},
             stdin=subprocess.DEVNULL,
             stdout=self._log,
@@ -169,7 +176,7 @@ class _Crew:
     def pid(self) -> int:
         return self._process.pid
 
-    def last_words(self) -> str:
+    def last_line(self) -> str:
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").strip().splitlines()
         return lines[-1] if lines else f"exit status {self._process.returncode}"
@@ -182,15 +189,3 @@ class _Crew:
             self._process.kill()
             self._process.wait()
         self._log.close()
-
-
-def _enter_private_redis(stack: ExitStack, server: str, folder: Path, store: Store) -> Broker:
-    try:
-        with store.folder.reporting():
-            return Broker(f"unix://{stack.enter_context(private_redis(server, folder))}")
-    except StartError as error:
-        raise UnreachableError(
-            f"The private Redis did not start: {error}",
-            hint=f"Redis 6.2 or newer is needed. Removing {folder} loses only the records of "
-            "batches.",
-        ) from None

@@ -10,7 +10,7 @@ from typing import Any
 
 import redis
 
-from graphkiln.farm.client import Farm, pin_closed, redis_records
+from graphkiln.farm.base import Farm
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
 from graphkiln.runtime.errors import GraphKilnError, RequestError, UnreachableError
 from graphkiln.tasks.records import retention, roster
@@ -32,10 +32,10 @@ _log = logging.getLogger(__name__)
 class Runs:
     def __init__(self, farm: Farm, remembers: bool = False) -> None:
         self.farm = farm
-        self._records = redis_records(farm)
+        self._records = farm.redis_records
         self.schedules = Schedules(self._records, farm.store, remembers)
 
-    def needs_attention(self, schedule: Schedule) -> bool:
+    def can_advance(self, schedule: Schedule) -> bool:
         """Say whether the schedule has a run that is yet to be submitted, adopted or concluded."""
         if schedule.run is None or schedule.unconfirmed:
             return False
@@ -49,7 +49,7 @@ class Runs:
 
         Return False if another process is at it.
         """
-        with self._turn(name) as ours:
+        with self._locking(name) as ours:
             schedule = self.schedules.get(name)
             if not ours or schedule.run is None or (only and only.due != schedule.run.due):
                 return ours
@@ -68,10 +68,10 @@ class Runs:
         """Start a run, and return it once it has been submitted or has ended."""
         self.settled(name)
         run = self.schedules.fire_now(name)
-        return self._drive(name, run, batch, lambda run: self._summary(run) is not None)
+        return self._advance_until(name, run, batch, lambda run: self._summary(run) is not None)
 
     def await_end(self, name: str, run: Run) -> Run:
-        return self._drive(name, run, None, lambda run: False)
+        return self._advance_until(name, run, None, lambda run: False)
 
     def settled(self, name: str) -> Schedule:
         """Return a schedule, restored if Redis has lost it, and with an ended run concluded."""
@@ -81,7 +81,7 @@ class Runs:
                 time.sleep(0.1)
         return schedule
 
-    def conclude_unattended(self) -> None:
+    def conclude_unwatched(self) -> None:
         """Conclude the runs that have ended with no scheduler, or waiting command, to see it."""
         if not roster.scheduler_hosts(self._records):
             for schedule in self.schedules.all():
@@ -95,7 +95,7 @@ class Runs:
         if found.schedule and not found.schedule.unconfirmed:
             if found.schedule.run and self._summary(found.schedule.run):
                 self.farm.cancel(found.schedule.run.batch)
-            pin_closed(self._records, self.farm.store)  # Now, or it would pin them again.
+            self.farm.pin_closed()  # Now, or it would pin them again.
             retried = {summary.id for summary in self._records.open_batches()}
             for batch in {run.batch for run in found.runs if run.batch} - retried:
                 retention.unpin(batch, self.farm.store)
@@ -111,7 +111,9 @@ class Runs:
         compilers = {worker.compiler for worker in roster.list_workers(self._records)}
         return summary.compiler not in compilers and compiler_fingerprint() in compilers
 
-    def _drive(self, name: str, run: Run, batch: str | None, enough: Callable[[Run], bool]) -> Run:
+    def _advance_until(
+        self, name: str, run: Run, batch: str | None, enough: Callable[[Run], bool]
+    ) -> Run:
         """Advance a run, or wait while a scheduler does."""
         while True:
             is_free = self.advance(name, batch, only=run)  # Or the webhook may be yet to hear.
@@ -121,8 +123,7 @@ class Runs:
             time.sleep(0.1)
 
     def _start(self, schedule: Schedule, batch: str) -> None:
-        from graphkiln.tasks.manifest.expansion import expand_manifest
-        from graphkiln.tasks.submission import summarise
+        from graphkiln.tasks.manifest.expansion import expand_manifest  # It loads ONNX.
 
         assert schedule.run
         run = schedule.run
@@ -136,7 +137,7 @@ class Runs:
             expansion = expand_manifest(schedule.manifest)
             jobs = self.farm.prepare(batch, expansion)
             if self._update(schedule, gates=expansion.gates.model_dump(exclude_defaults=True)):
-                self.farm.start(summarise(batch, expansion, schedule=schedule.name), jobs)
+                self.farm.start(batch, expansion, jobs, schedule=schedule.name)
                 _log.info("%s: submitted batch %s", schedule.name, batch)
             else:
                 retention.unpin(batch, self.farm.store)
@@ -181,7 +182,7 @@ class Runs:
         status: Document | None = None,
         release: Release | None = None,
     ) -> None:
-        """Record the outcome and move the channel, in one step. Then tell the webhook."""
+        """Record the outcome and move the channel, atomically. Then tell the webhook."""
         assert ours.run
         held_by = release.held_by if release else {}
         ended = replace(
@@ -234,7 +235,7 @@ class Runs:
         return None
 
     @contextmanager
-    def _turn(self, name: str) -> Iterator[bool]:
+    def _locking(self, name: str) -> Iterator[bool]:
         """Hold the schedule's lock, if it is free. It lapses soon after its holder dies."""
         lock = self._records.redis.lock(f"{PREFIX}turn:{name}", _LOCK_SECONDS, thread_local=False)
         if not lock.acquire(blocking=False):

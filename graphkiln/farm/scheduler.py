@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 import redis
 
-from graphkiln.farm.client import Farm, redis_records
+from graphkiln.farm.base import Farm
 from graphkiln.farm.runs import Runs
 from graphkiln.farm.service import Service, restart
 from graphkiln.pipeline.fingerprint import compiler_fingerprint, compiler_has_changed
@@ -31,9 +31,9 @@ _SERVED = f"{PREFIX}served"  # Missing from a Redis that has lost its data.
 _log = logging.getLogger(__name__)
 
 
-class _Scheduler:
+class Scheduler:
     def __init__(self, farm: Farm) -> None:
-        self._records, self._runs = redis_records(farm), Runs(farm, remembers=True)
+        self._records, self._runs = farm.redis_records, Runs(farm, remembers=True)
         self._schedules = self._runs.schedules
         self._service = Service(self._records.broker)
         self._threads: dict[str, threading.Thread] = {}
@@ -48,20 +48,20 @@ class _Scheduler:
             if not self._threads and compiler_has_changed():
                 _log.info("The compiler's files have changed. Starting afresh.")
                 restart()
-            with self._service.enduring():
+            with self._service.surviving_outages():
                 roster.announce_scheduler(self._records, socket.gethostname())
-                self._follow()
+                self._repair_changed()
                 for schedule in self._schedules.all():
                     with self._isolating(schedule.name, "firing"):
                         self._fire(schedule)
                 for schedule in self._schedules.all():
                     with self._isolating(schedule.name, "watching"):
-                        self._attend(schedule)
+                        self._start_advancing(schedule)
             time.sleep(_TICK_SECONDS)
         for thread in self._threads.values():
             thread.join(_RETRY_SECONDS)  # Another scheduler takes over whatever is left.
 
-    def _follow(self) -> None:
+    def _repair_changed(self) -> None:
         """Learn the key of each schedule that has changed, and restore those that have vanished."""
         present = {schedule.name: schedule for schedule in self._schedules.all()}
         names = {name for name in present | self._seen if present.get(name) != self._seen.get(name)}
@@ -82,15 +82,15 @@ class _Scheduler:
         if is_due(schedule, now):
             self._schedules.fire(name, now)
 
-    def _attend(self, schedule: Schedule) -> None:
+    def _start_advancing(self, schedule: Schedule) -> None:
         name = schedule.name
-        if name not in self._threads and self._runs.needs_attention(schedule):
+        if name not in self._threads and self._runs.can_advance(schedule):
             # Reading a large model must not hold up the other schedules.
             self._threads[name] = threading.Thread(target=self._advance, args=[name], daemon=True)
             self._threads[name].start()
 
     def _advance(self, name: str) -> None:
-        with self._service.enduring(name), self._isolating(name, "running"):
+        with self._service.surviving_outages(name), self._isolating(name, "running"):
             self._runs.advance(name)
             return
         time.sleep(_RETRY_SECONDS)
@@ -110,7 +110,3 @@ class _Scheduler:
             self._troubles[name, work] = trouble
         else:
             self._troubles.pop((name, work), None)
-
-
-def run_scheduler(farm: Farm) -> None:
-    _Scheduler(farm).run()

@@ -45,7 +45,7 @@ class Service:
             signal.signal(number, self._count)
 
     @contextmanager
-    def enduring(self, duty: str = "") -> Iterator[None]:
+    def surviving_outages(self, duty: str = "") -> Iterator[None]:
         """Carry on if the broker or the store is away, and say so once."""
         try:
             with self._broker.reporting():

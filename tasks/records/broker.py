@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote, urlsplit
 
 import redis
@@ -27,8 +27,6 @@ FORMAT_KEY = "graphkiln:format"
 _TIMEOUT_SECONDS = 5
 _CONNECTION_SECONDS = 15
 
-_Reply = TypeVar("_Reply")
-
 
 class _Pool(redis.ConnectionPool):
     """Connects anew now and then: nothing else tells a reader that the address has moved on."""
@@ -44,7 +42,8 @@ class _Pool(redis.ConnectionPool):
 
 def is_busy(error: BaseException) -> bool:
     """Say whether the server is there but occupied, with loading its data or with a script."""
-    return isinstance(error, redis.BusyLoadingError) or "BUSY " in str(error)
+    in_script = isinstance(error, redis.RedisError) and "BUSY " in str(error)
+    return in_script or isinstance(error, redis.BusyLoadingError)
 
 
 def is_passing(error: BaseException) -> bool:
@@ -54,12 +53,10 @@ def is_passing(error: BaseException) -> bool:
     return is_busy(error) or (isinstance(error, away) and not refused)
 
 
-def wait_out(
-    call: Callable[[], _Reply], seconds: float, passes: Callable[[BaseException], bool] = is_passing
-) -> _Reply:
-    """Make a call again and again, for as long as it fails in a way that passes."""
+def retrying(seconds: float, passes: Callable[[BaseException], bool] = is_passing) -> Retrying:
+    """Return what makes a call again and again, for as long as it fails in a way that passes."""
     stop, pause = stop_after_delay(seconds), wait_fixed(0.3)
-    return Retrying(retry=retry_if_exception(passes), stop=stop, wait=pause, reraise=True)(call)
+    return Retrying(retry=retry_if_exception(passes), stop=stop, wait=pause, reraise=True)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import redis
+from tenacity import RetryError, Retrying, retry_if_result, stop_after_delay, wait_fixed
 
 from graphkiln.tasks.records.broker import PREFIX
 
@@ -45,10 +46,9 @@ def _await_replicas(client: Any, replicas: int) -> None:
 
 
 def _await_disk(client: Any) -> None:
-    deadline = time.monotonic() + _DISK_SECONDS
-    while time.monotonic() < deadline:
-        info = client.info("persistence")
-        if not info.get("aof_pending_bio_fsync"):
-            return
-        time.sleep(0.02)
-    _log.warning("The broker's disk lags: a power cut now would lose this.")
+    stop, pause = stop_after_delay(_DISK_SECONDS), wait_fixed(0.02)
+    while_pending = Retrying(retry=retry_if_result(bool), stop=stop, wait=pause)
+    try:
+        while_pending(lambda: client.info("persistence").get("aof_pending_bio_fsync"))
+    except RetryError:
+        _log.warning("The broker's disk lags: a power cut now would lose this.")

@@ -4,24 +4,22 @@ import fcntl
 import json
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from graphkiln.runtime.errors import RequestError
-from graphkiln.store import Key
 from graphkiln.store.files import Folder
+from graphkiln.tasks.records import rules
 from graphkiln.tasks.records.jobs import (
-    ADOPTED,
     FORMAT_VERSION,
     Event,
-    Failure,
     Job,
-    State,
     Summary,
     check_format,
+    compiler_fields,
     count_states,
     from_fields,
     job_from_fields,
@@ -32,26 +30,16 @@ from graphkiln.tasks.records.jobs import (
 
 
 @dataclass
-class Book:
+class BatchRecord:
     """All that is recorded of one batch."""
 
     summary: Summary
     jobs: list[Job]
     events: list[list[Event]]
 
-    @property
-    def unfinished(self) -> list[Job]:
-        return [job for job in self.jobs if job.state in ("queued", "running")]
-
-    def start_over(self, job: Job, note: str = "") -> None:
-        job.state, job.stage = "queued", 0
-        job.output = job.error = job.started = job.finished = self.summary.finished = None
-        self.events[job.index].append(Event(time.time(), "retried", note=note))
-
-    def finish(self, job: Job, state: State, failure: Failure | None = None) -> None:
-        job.state, job.error, job.finished = state, failure, time.time()
-        stage, note = (failure.stage, failure.message) if failure else ("", "")
-        self.events[job.index].append(Event(job.finished, state, stage, note=note))
+    def apply_to_all(self, transition: str) -> int:
+        """Make a transition of each job that the rules allow it for, and count those."""
+        return sum(rules.apply(transition, job, self.events[job.index]) for job in self.jobs)
 
 
 class FileRecords:
@@ -87,35 +75,25 @@ class FileRecords:
         for old in self.batches(limit=1_000_000):
             if old.finished and old.finished + retention_seconds() < time.time():
                 shutil.rmtree(self.root / old.id, ignore_errors=True)
-        self.save(Book(summary, list(jobs), [[] for _ in jobs]))
+        self.save(BatchRecord(summary, list(jobs), [[] for _ in jobs]))
 
     def cancel(self, batch: str) -> int:
         self.summary(batch)
         self._folder.write(f"{batch}/stop", b"")
-        with self.editing(batch) as book:
+        with self.editing(batch) as record:
             self._folder.delete(f"{batch}/stop")
-            unfinished = book.unfinished
-            for job in unfinished:
-                book.finish(job, "cancelled")
-        return len(unfinished)
+            return record.apply_to_all("cancel")
 
     def retry(self, batch: str) -> int:
-        with self.editing(batch) as book:
-            jobs = [j for j in book.jobs if j.state in ("failed", "cancelled") and j.identity]
-            for job in jobs:
-                job.attempts += 1
-                book.start_over(job)
-        return len(jobs)
+        with self.editing(batch) as record:
+            return record.apply_to_all("retry")
 
-    def adopt(self, batch: str, compiler: str, identities: Mapping[int, Key]) -> int:
-        with self.editing(batch) as book:
-            book.summary.compiler = compiler
-            for index, identity in identities.items():
-                book.jobs[index].identity = identity
-            jobs = book.unfinished
+    def adopt(self, batch: str, compiler: str, jobs: Sequence[Job]) -> int:
+        with self.editing(batch) as record:
+            record.summary.compiler = compiler
             for job in jobs:
-                book.start_over(job, ADOPTED)
-        return len(jobs)
+                vars(record.jobs[job.index]).update(compiler_fields(job))
+            return record.apply_to_all("adopt")
 
     def take_closed(self) -> list[str]:
         marks = list(self.root.glob("*/closed"))
@@ -135,25 +113,27 @@ class FileRecords:
         return (self.root / batch / "stop").exists()
 
     @contextmanager
-    def editing(self, batch: str) -> Iterator[Book]:
+    def editing(self, batch: str) -> Iterator[BatchRecord]:
         with (self.root / batch / "lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             events = [[from_fields(Event, e) for e in job] for job in self._read(batch, "events")]
-            book = Book(self.summary(batch), self.jobs(batch), events)
+            record = BatchRecord(self.summary(batch), self.jobs(batch), events)
             try:
-                yield book
+                yield record
             finally:
-                self.save(book)
+                self.save(record)
 
-    def save(self, book: Book) -> None:
-        summary = book.summary
-        summary.counts = count_states(book.jobs)
-        if summary.ended == summary.total and summary.finished is None:
+    def save(self, record: BatchRecord) -> None:
+        summary = record.summary
+        summary.counts = count_states(record.jobs)
+        if summary.ended < summary.total:
+            summary.finished = None
+        elif summary.finished is None:
             summary.finished = time.time()
             self.put_closed(summary.id)
         parts = {
-            "events": [[to_fields(event) for event in events] for events in book.events],
-            "jobs": [to_fields(job) for job in book.jobs],
+            "events": [[to_fields(event) for event in events] for events in record.events],
+            "jobs": [to_fields(job) for job in record.jobs],
             # Last: it is what makes a batch exist, or end.
             "summary": {"version": FORMAT_VERSION, **to_fields(summary)},
         }

@@ -19,9 +19,9 @@ Priority = Literal["high", "normal", "low"]
 
 STATES: tuple[State, ...] = get_args(State)
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)
-STAGE_NAMES = ("check", "preprocess", "placement", "fusion", "build", "verify")
 
-ADOPTED = "It starts over with another compiler, because no worker has the one that it needed."
+USUAL_STAGES = ("check", "preprocess", "placement", "fusion", "build", "verify")
+"""What a record means if it names none. It is part of the format: a new stage does not go here."""
 
 FORMAT_VERSION = 1
 """Of all these records, and of schedules. Adding a field with a plain default does not raise it."""
@@ -33,7 +33,7 @@ _LONGEST_KEPT_SECONDS = 100 * 365 * 86400  # Redis refuses a time much further o
 
 @dataclass(frozen=True)
 class Failure:
-    stage: str  # One of STAGE_NAMES, or "source" if the model could not be read at submission.
+    stage: str  # A stage's name, or "source" if the model could not be read at submission.
     message: str
     hint: str = ""
     kind: str = "error"  # Or: time, memory, crash, worker, store, damage, bug.
@@ -78,7 +78,8 @@ class Job:
     index: int
     spec: Spec
     state: State = "queued"
-    stage: int = 0  # The next or present one, as an index into STAGE_NAMES.
+    stage: int = 0  # The next or present one, as an index into `stages`.
+    stages: Sequence[str] = USUAL_STAGES  # Those that it goes through, in its compiler's order.
     output: Key | None = None  # The latest stage's result: in the end, the artefact.
     size: int | None = None
     built: bool = False  # Some compile stage ran.
@@ -90,12 +91,17 @@ class Job:
     error: Failure | None = None
     worker: str | None = None
     attempts: int = 1
+    setbacks: dict[str, int] | None = None  # How often each kind of failure has stopped it.
     started: float | None = None
     finished: float | None = None
     # For scheduling:
     identity: Key = ""  # Equal for jobs that build the same artefact.
     memory: int = 0  # What a stage is expected to need.
     verify_on: str | None = None  # The target whose queue takes its verification.
+
+    @property
+    def stage_name(self) -> str:
+        return self.stages[self.stage]
 
     @property
     def cached(self) -> bool:
@@ -203,6 +209,11 @@ def count_states(jobs: Sequence[Job]) -> dict[str, int]:
         counts[job.state] += 1
         counts["cached"] += job.cached
     return counts
+
+
+def compiler_fields(job: Job) -> dict[str, Any]:
+    """Return the fields that depend on the compiler, and so change if another adopts the job."""
+    return {"identity": job.identity, "stages": job.stages, "stage": job.stage}
 
 
 def to_fields(record: Any) -> dict[str, Any]:

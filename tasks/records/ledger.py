@@ -4,13 +4,13 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import compress
-from pathlib import Path
 from typing import Any
 
 from graphkiln.tasks.records.broker import FORMAT_KEY, PREFIX, Broker
 from graphkiln.tasks.records.jobs import (
     FORMAT_VERSION,
     STATES,
+    USUAL_STAGES,
     Event,
     Job,
     Summary,
@@ -19,16 +19,14 @@ from graphkiln.tasks.records.jobs import (
     job_from_fields,
     no_such_batch,
 )
-from graphkiln.tasks.records.queues import PRIORITY_SEPARATOR
+from graphkiln.tasks.records.queues import ON_TARGET, PRIORITY_SEPARATOR
+from graphkiln.tasks.records.scripts import read_script
 
 CHUNK = 1000
 """Jobs handled in one call, so that a huge batch never holds Redis up for more than a moment."""
 
-
-def read_script(*parts: str) -> str:
-    files = (Path(__file__).with_name("lua") / f"{name}.lua" for name in parts)
-    return "\n".join(file.read_text(encoding="utf-8") for file in files)
-
+PLACES = {"USUAL_STAGES": USUAL_STAGES, "ON_TARGET": ON_TARGET}
+"""What lua/places.lua is told."""
 
 _READ_JOBS = read_script("read")
 
@@ -43,7 +41,7 @@ class RedisLedger:
     def __init__(self, broker: Broker) -> None:
         self.broker = broker
         self.redis = broker.connect()
-        self._waiting = self.redis.register_script(read_script("places", "waiting"))
+        self._waiting = self.redis.register_script(read_script("places", "waiting", **PLACES))
 
     def check_format(self) -> None:
         version = self.redis.get(FORMAT_KEY) or FORMAT_VERSION

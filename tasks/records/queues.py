@@ -3,6 +3,11 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from graphkiln.pipeline.stages import STAGES
+
+ON_TARGET = [name for name, stage in STAGES.items() if stage.runs_model]
+"""The stages that run the built model. Each has a queue for every target too."""
+
 PRIORITY_SEPARATOR = ":"
 """Kombu keeps a queue as one Redis list for each priority: NAME, NAME:1, NAME:2 and so on."""
 
@@ -23,8 +28,7 @@ def queue_prefix(compiler: str) -> str:
 
 
 def queue_name(compiler: str, stage: str, target: str | None = None) -> str:
-    """Name a stage's queue. A verification that needs a certain CPU has a queue for its target."""
-    suffix = f".{target}" if stage == "verify" and target else ""
+    suffix = f".{target}" if stage in ON_TARGET and target else ""
     return f"{queue_prefix(compiler)}{stage}{suffix}"
 
 

@@ -6,7 +6,8 @@ from contextlib import suppress
 
 from graphkiln.runtime.errors import UnreachableError
 from graphkiln.store import DamagedError, Key, Store, pins
-from graphkiln.tasks.records.jobs import STAGE_NAMES, Job, retention_seconds
+from graphkiln.tasks.records.jobs import Job, retention_seconds
+from graphkiln.tasks.records.queues import ON_TARGET
 
 _LONGEST_RUN_SECONDS = 30 * 86400  # Reached only if the batch never ends.
 _GIVEN_UP_SECONDS = 86400
@@ -54,7 +55,7 @@ def _require(keys: Sequence[Key], store: Store) -> None:
 
 
 def _objects(jobs: Sequence[Job]) -> set[Key]:
-    built = (job for job in jobs if job.artefact or STAGE_NAMES[job.stage] == "verify")
+    built = (job for job in jobs if job.artefact or job.stage_name in ON_TARGET)
     models = {job.output for job in built if job.output}
     return models.union(*(job.spec.inputs for job in jobs))
 

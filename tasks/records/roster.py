@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from graphkiln.tasks.records.broker import PREFIX
-from graphkiln.tasks.records.jobs import STAGE_NAMES, Job, Summary, from_fields, to_fields
-from graphkiln.tasks.records.ledger import RedisLedger, read_script
+from graphkiln.tasks.records.jobs import Job, Summary, from_fields, to_fields
+from graphkiln.tasks.records.ledger import RedisLedger
 from graphkiln.tasks.records.queues import queue_name, queue_prefix, queues_served, split_queue_name
+from graphkiln.tasks.records.scripts import read_script
 
 _ALIVE_SECONDS = 10
 _SERVED_SECONDS = 60  # Verifications wait this long for the last worker of a target to come back.
@@ -47,9 +48,8 @@ def announce(ledger: RedisLedger, worker: Worker) -> None:
         ["SET", f"{PREFIX}worker:{worker.name}", entry, "EX", _ALIVE_SECONDS],
         ["SADD", f"{PREFIX}workers", worker.name],
     ]
-    if "verify" in worker.stages and not worker.draining:
-        for target in worker.targets:
-            queue = queue_name(worker.compiler, "verify", target)
+    for queue in () if worker.draining else worker.queues:
+        if split_queue_name(queue)[2]:
             commands.append(["SET", f"{PREFIX}served:{queue}", worker.name, "EX", _SERVED_SECONDS])
     _write_even_if_full(ledger, commands)
 
@@ -89,7 +89,7 @@ def scheduler_hosts(ledger: RedisLedger) -> list[str]:
 
 
 def queue_of(summary: Summary, job: Job) -> str:
-    return queue_name(summary.compiler, STAGE_NAMES[job.stage], job.verify_on)
+    return queue_name(summary.compiler, job.stage_name, job.verify_on)
 
 
 def why_held_up(ledger: RedisLedger, summary: Summary) -> list[str]:

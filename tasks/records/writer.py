@@ -1,9 +1,8 @@
-"""Changing job records in Redis. The rules are in lua/; this is their Python face."""
+"""Changing job records in Redis. Each change is one call of the script in lua/."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeVar
 
 import redis
@@ -12,26 +11,30 @@ from graphkiln.runtime.errors import UnreachableError
 from graphkiln.store import Key
 from graphkiln.tasks.records.broker import FORMAT_KEY, PREFIX, Broker
 from graphkiln.tasks.records.jobs import (
-    ADOPTED,
     FORMAT_VERSION,
-    STAGE_NAMES,
     Event,
     Failure,
     Job,
     Spec,
     Summary,
+    compiler_fields,
     count_states,
     from_fields,
     retention_seconds,
     to_fields,
 )
-from graphkiln.tasks.records.ledger import CHUNK, RedisLedger, batch_key, read_script
+from graphkiln.tasks.records.ledger import CHUNK, PLACES, RedisLedger, batch_key
 from graphkiln.tasks.records.queues import Chain, queue_prefix
+from graphkiln.tasks.records.rules import RETRIES, TRANSITIONS
+from graphkiln.tasks.records.scripts import read_script
 
 Send = Callable[[Sequence[Chain]], None]
 
 _Item = TypeVar("_Item")
 
+_SCRIPT = read_script(
+    "places", "rules", "recovery", "commands", TRANSITIONS=TRANSITIONS, RETRIES=RETRIES, **PLACES
+)
 _PARTS = (":specs", ":jobs", ":backlog")
 _UNOPENED_SECONDS = 600  # What a submitter wrote before it died is gone after this long.
 
@@ -41,20 +44,21 @@ class Lease:
     job: str
     token: str
     spec: Spec
+    stage: str
     input: Key
 
 
 class Records(RedisLedger):
-    def __init__(self, broker: Broker, send: Send | None = None) -> None:
+    def __init__(self, broker: Broker, send: Send) -> None:
         super().__init__(broker)
-        self._script = self.redis.register_script(read_script("places", "recovery", "commands"))
+        self._script = self.redis.register_script(_SCRIPT)
         self._send = send
 
     def open_batch(self, summary: Summary, jobs: Sequence[Job]) -> None:
         """Record a batch and start it. If this stops half-way, the batch never existed."""
         queued = [job.index for job in jobs if job.state == "queued"]
         if queued:
-            self._sender()  # Now, so that the messages follow the record without a pause.
+            self._send([])  # It gets ready now, so the messages follow the record without a pause.
         ranks = {index: rank for rank, index in enumerate(queued)}
         try:
             for chunk in _chunks(jobs):
@@ -82,12 +86,12 @@ class Records(RedisLedger):
     def retry(self, batch: str) -> int:
         return self._call_on_jobs("retry", batch, range(self.summary(batch).total))
 
-    def adopt(self, batch: str, compiler: str, identities: Mapping[int, Key]) -> int:
+    def adopt(self, batch: str, compiler: str, jobs: Sequence[Job]) -> int:
         """Move a batch to another compiler. Return how many unfinished jobs start over."""
-        moved, given = 0, {"batch": batch, "queues": queue_prefix(compiler), "note": ADOPTED}
-        for chunk in _chunks(list(identities)):
-            some = {index: identities[index] for index in chunk}
-            moved += self._call("adopt", indices=[*map(str, chunk)], identities=some, **given)
+        moved, given = 0, {"batch": batch, "queues": queue_prefix(compiler)}
+        for chunk in _chunks(jobs):
+            changes = {str(job.index): compiler_fields(job) | _last(job) for job in chunk}
+            moved += self._call("adopt", indices=[*changes], changes=changes, **given)
         self._call("adopted", batch=batch, compiler=compiler)
         return moved
 
@@ -97,7 +101,7 @@ class Records(RedisLedger):
         if not found:
             return None
         spec = from_fields(Spec, json.loads(found["spec"]))
-        return Lease(job, token, spec, found.get("input", spec.source))
+        return Lease(job, token, spec, found["stage"], found.get("input", spec.source))
 
     def renew(self, lease: Lease) -> bool:
         return bool(self._call("renew", job=lease.job, token=lease.token))
@@ -107,18 +111,18 @@ class Records(RedisLedger):
         given = {"changes": changes, "event": to_fields(event), "last": last}
         return bool(self._call("commit", job=lease.job, token=lease.token, **given))
 
-    def fail(self, lease: Lease, failure: Failure, event: Event, limit: int, delay: float) -> None:
-        """Try again after `delay`, unless this kind of failure has now happened `limit` times."""
+    def fail(self, lease: Lease, failure: Failure, event: Event) -> None:
+        """Record a stage's failure. `RETRIES` says whether the job is tried again."""
         given = {"failure": to_fields(failure), "event": to_fields(event)}
-        self._call("fail", job=lease.job, token=lease.token, limit=limit, delay=delay, **given)
+        self._call("fail", job=lease.job, token=lease.token, **given)
 
     def release(self, worker: str, blame: bool) -> None:
         """Hand back a worker's jobs. With `blame`, each counts it as a worker lost."""
         self._call("release", worker=worker, blame=blame)
 
-    def sweep(self) -> bool:
+    def recover(self) -> bool:
         """Restart the jobs whose worker or message is lost, unless somebody has just done so."""
-        return bool(self._call("sweep"))
+        return bool(self._call("recover"))
 
     def take_closed(self) -> list[str]:
         """Return batches that have ended. Each is returned to one caller."""
@@ -132,17 +136,10 @@ class Records(RedisLedger):
         seconds = self.redis.ttl(batch_key(batch))
         return None if seconds == -1 else max(seconds, 0)
 
-    def _sender(self) -> Send:
-        if self._send is None:
-            from graphkiln.tasks.app import create_app, send_chains  # Many commands send nothing.
-
-            self._send = partial(send_chains, create_app(self.broker))
-        return self._send
-
     def _call(self, command: str, **given: Any) -> Any:
         reply = json.loads(self._script(args=[PREFIX, command, _encode(given)]))
         if reply["chains"]:
-            self._sender()([Chain(**chain) for chain in reply["chains"]])
+            self._send([Chain(**chain) for chain in reply["chains"]])
         return reply["result"]
 
     def _call_on_jobs(self, command: str, batch: str, indices: Sequence[int]) -> int:
@@ -155,8 +152,7 @@ class Records(RedisLedger):
             fields = to_fields(job)
             specs[job.index] = _encode(fields.pop("spec"))
             if job.index in ranks:
-                last = len(STAGE_NAMES) - (1 if job.spec.verify else 2)
-                fields.update(place="backlog", epoch=0, last=last, rank=ranks[job.index])
+                fields.update(_last(job), place="backlog", epoch=0, rank=ranks[job.index])
                 fields["target"] = job.spec.options.get("target", "")
             records[job.index] = _encode(fields)
         with self.redis.pipeline() as pipe:
@@ -167,6 +163,11 @@ class Records(RedisLedger):
             for part in _PARTS:
                 pipe.expire(batch_key(batch, part), _UNOPENED_SECONDS)
             pipe.execute()
+
+
+def _last(job: Job) -> dict[str, int]:
+    """The index at which the job's chain ends, as every release's script reads it."""
+    return {"last": len(job.stages) - 1}
 
 
 def _chunks(items: Sequence[_Item]) -> Iterator[Sequence[_Item]]:

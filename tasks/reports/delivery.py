@@ -15,6 +15,7 @@ from graphkiln.runtime.errors import GraphKilnError, RequestError
 from graphkiln.runtime.paths import refuse_url_as_output
 from graphkiln.store import DamagedError, Store
 from graphkiln.store.read_only import read_only
+from graphkiln.tasks.execution import request_of
 from graphkiln.tasks.records.jobs import Job, count_states
 from graphkiln.tasks.reports.documents import Document, to_json
 from graphkiln.tasks.reports.failures import group_failures
@@ -158,7 +159,6 @@ def _stage_model(
 ) -> Document:
     """Write a job's files, unless the folder has them. Return what the report says of them."""
     from graphkiln.pipeline import delivery  # `status` needs this module, but not the compiler.
-    from graphkiln.tasks.execution import request_of
 
     name, request = file_of(job.spec), request_of(job.spec)
     facts: Document = {"file": name, "sha256": artefact}

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
-from graphkiln.tasks.records.jobs import STAGE_NAMES, Event, Job, Summary, count_states
+from graphkiln.tasks.records.jobs import Event, Job, Summary, count_states
 from graphkiln.tasks.records.roster import Worker, queue_of, why_unserved
 from graphkiln.tasks.reports.failures import error_document, group_failures, in_manifest_words
 from graphkiln.tasks.reports.file_names import file_of
@@ -96,7 +96,7 @@ def _job_document(job: Job, waiting: str | None) -> Document:
         "source": spec.location,
         "source_sha256": spec.source_sha256 or None,
         "revision": spec.revision,
-        "stage": STAGE_NAMES[job.stage] if job.state in ("queued", "running") else None,
+        "stage": job.stage_name if job.state in ("queued", "running") else None,
         "waiting": waiting,
         "file": artefact and file_of(spec),
         "sha256": artefact,

@@ -8,7 +8,6 @@ import base64
 import hashlib
 import json
 import re
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from http.client import HTTPException
@@ -17,6 +16,7 @@ from urllib.error import HTTPError
 from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 from cryptography.fernet import Fernet, InvalidToken
+from tenacity import retry, retry_if_result, stop_after_attempt, wait_exponential
 
 from graphkiln.runtime.errors import RequestError
 from graphkiln.store import Store
@@ -25,7 +25,6 @@ from graphkiln.store.urls import WEB_SCHEMES, Url
 LOST = "The webhook's URL has been lost. Give it again with `graphkiln schedule add --replace`."
 
 _SEALED = "sealed+"
-_PAUSES_SECONDS = (0, 1, 4)
 _TIMEOUT_SECONDS = 10
 _MOST_CHAT_CHARACTERS = 3000
 
@@ -90,6 +89,16 @@ def post(webhook: str, document: Mapping[str, Any]) -> str:
     return cause and f"The webhook at {shown_webhook(webhook)} failed: {cause}."
 
 
+def _may_pass(trouble: int | str) -> bool:
+    return trouble == 429 or trouble >= 500 if isinstance(trouble, int) else bool(trouble)
+
+
+@retry(
+    retry=retry_if_result(_may_pass),
+    stop=stop_after_attempt(3),
+    wait=wait_exponential(exp_base=4),  # One second, then four.
+    retry_error_callback=lambda last: last.outcome and last.outcome.result(),
+)
 def _send(url: Url, document: Mapping[str, Any]) -> int | str:
     """Return the status of a refusal, the cause of no answer, or nothing."""
     headers = {"Content-Type": "application/json"}
@@ -97,20 +106,14 @@ def _send(url: Url, document: Mapping[str, Any]) -> int | str:
         login = base64.b64encode(":".join(url.credentials).encode()).decode()
         headers["Authorization"] = f"Basic {login}"
     request = Request(url.address, json.dumps(document).encode(), headers)
-    trouble: int | str = ""
-    for pause in _PAUSES_SECONDS:
-        time.sleep(pause)
-        try:
-            build_opener(_NoRedirects).open(request, timeout=_TIMEOUT_SECONDS).close()
-            return ""
-        except HTTPError as error:
-            with error:
-                trouble = error.code
-            if error.code < 500 and error.code != 429:
-                break
-        except (OSError, HTTPException, ValueError) as error:
-            trouble = str(getattr(error, "reason", None) or type(error).__name__)
-    return trouble
+    try:
+        build_opener(_NoRedirects).open(request, timeout=_TIMEOUT_SECONDS).close()
+    except HTTPError as error:
+        with error:
+            return error.code
+    except (OSError, HTTPException, ValueError) as error:
+        return str(getattr(error, "reason", None) or type(error).__name__)
+    return ""
 
 
 def _cipher(key: str) -> Fernet:

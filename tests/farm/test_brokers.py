@@ -16,7 +16,7 @@ from benchmarks.farm_rig import (
     until,
     warm_store,
 )
-from graphkiln.farm import client as farm
+from graphkiln.farm import base as farm
 from graphkiln.tasks.records import broker, roster
 
 

@@ -1,4 +1,4 @@
--- What records.py may ask. Each command reads its arguments from `given`.
+-- What writer.py may ask. Each command reads its arguments from `given`.
 
 local commands = {}
 
@@ -16,11 +16,8 @@ end
 
 -- Whether the taker cannot run the model that it would verify, and another worker can.
 local function another_verifies(job)
-  if job.stage ~= VERIFY or job.verify_on then return false end
-  for _, target in ipairs(given.targets) do
-    if target == job.target then return false end
-  end
-  return is_served(queue_of(job, VERIFY) .. "." .. job.target)
+  if job.verify_on or not contains(ON_TARGET, stage_name(job)) then return false end
+  return not contains(given.targets, job.target) and is_served(queue_of(job) .. "." .. job.target)
 end
 
 -- The submitter has written the records, to expire soon. This makes the batch exist, all at once.
@@ -46,18 +43,17 @@ function commands.claim()
   local claimed = job.token == given.token -- Our reply to an earlier call was lost.
   if not claimed and job.place ~= "line" and job.place ~= "outbox" then return false end
   call("HSETNX", key("building"), job.identity, job.id)
-  if call("HGET", key("building"), job.identity) ~= job.id then
+  if not claimed and call("HGET", key("building"), job.identity) ~= job.id then
     leave(job)
-    job.place = "twin"
-    call("SADD", key("twins:" .. job.identity), job.id)
+    job.place = BEHIND
+    call("SADD", waiting_behind(job.identity), job.id)
   elseif not claimed and another_verifies(job) then
     job.verify_on = job.target
     restart(job, 0)
   elseif claimed or fits(job) then
     leave(job)
-    set_state(job, "running")
+    apply("start", job)
     job.place, job.token, job.worker = "lease", given.token, given.worker
-    job.started = job.started or now
     call("ZADD", key("leases"), now + LEASE_SECONDS, job.id)
     call("HSET", key("load:" .. job.worker), job.id, job.memory)
   else
@@ -65,8 +61,9 @@ function commands.claim()
   end
   save(job)
   top_up(job.batch)
-  return job.place == "lease"
-    and { spec = call("HGET", batch_key(job.batch, ":specs"), job.index), input = job.output }
+  if job.place ~= "lease" then return false end
+  local spec = call("HGET", batch_key(job.batch, ":specs"), job.index)
+  return { spec = spec, stage = stage_name(job), input = job.output }
 end
 
 function commands.renew()
@@ -82,11 +79,11 @@ function commands.commit()
   tally("stages:" .. given.event.what .. ":" .. given.event.stage)
   tally("seconds:" .. given.event.stage, given.event.seconds)
   if given.last then
-    finish(job, "succeeded")
+    finish("succeed", job)
     top_up(job.batch)
     return false
   end
-  job.stage = job.stage + 1
+  apply("advance", job)
   to_line(job)
   return true
 end
@@ -95,7 +92,7 @@ function commands.fail()
   local job = held()
   if not job then return false end
   log(job, given.event)
-  set_back(job, given.failure, given.limit, given.delay)
+  record_failure(given.failure, job)
   return true
 end
 
@@ -106,6 +103,7 @@ function commands.release()
       lose_worker(job)
     else
       interrupt(job, "The worker was stopped.")
+      apply("hand back", job)
       restart(job, 0)
     end
   end
@@ -126,11 +124,11 @@ end
 -- events. Ending it in a few calls is five times as fast. Returns the other jobs' indices too.
 local function cancel_untouched()
   local jobs, others, records, events = batch_key(given.batch, ":jobs"), {}, {}, {}
-  local event = cjson.encode({ what = "cancelled", time = now })
+  local event = cjson.encode({ what = TRANSITIONS.cancel.event, time = now })
   for place, text in ipairs(call("HMGET", jobs, unpack(given.indices))) do
     local job, index = text and cjson.decode(text), given.indices[place]
-    if job and job.place == "backlog" and job.epoch == 0 then
-      job.place, job.state, job.finished = nil, "cancelled", now
+    if job and job.place == "backlog" and job.epoch == 0 and change("cancel", job) then
+      job.place = nil
       local last = #records
       records[last + 1], records[last + 2] = index, cjson.encode(job)
       events[last + 1], events[last + 2] = index, event
@@ -153,10 +151,7 @@ end
 function commands.cancel()
   if call("EXISTS", batch_key(given.batch)) == 0 then return 0 end
   local changed, others = cancel_untouched()
-  changed = changed + each_job(function(job)
-    finish(job, "cancelled")
-    return true
-  end, others)
+  changed = changed + each_job(function(job) return finish("cancel", job) end, others)
   if changed > 0 then top_up(given.batch) end
   return changed
 end
@@ -167,13 +162,10 @@ function commands.adopt()
   call("HSET", batch_key(given.batch), "queues", given.queues)
   return each_job(function(job)
     if job.state == "succeeded" then return end
-    local place = job.place
     leave(job)
     stop_building(job)
-    job.identity = given.identities[tostring(job.index)]
-    if not place then return save(job) end
-    job.stage, job.output, job.started = 0, nil, nil
-    log(job, { what = "retried", note = given.note })
+    for name, value in pairs(given.changes[tostring(job.index)]) do job[name] = value end
+    if not apply("adopt", job) then return save(job) end
     to_backlog(job, "RPUSH")
     return true
   end)
@@ -188,11 +180,7 @@ end
 function commands.retry()
   local batch = given.batch
   local changed = each_job(function(job)
-    -- A job without an identity has no source: only a new submission can read the file again.
-    if (job.state ~= "failed" and job.state ~= "cancelled") or job.identity == "" then return end
-    job.stage, job.attempts = 0, job.attempts + 1
-    job.output, job.error, job.setbacks, job.started, job.finished = nil, nil, nil, nil, nil
-    log(job, { what = "retried" })
+    if not apply("retry", job) then return end
     to_backlog(job, "RPUSH")
     return true
   end)
@@ -206,14 +194,14 @@ function commands.retry()
   return changed
 end
 
-function commands.sweep()
+function commands.recover()
   if not call("SET", key("swept"), now, "NX", "PX", 1500) then return false end
   if leases_count() then
     reap_leases()
     reroute_unserved()
   end
   resend_lost()
-  release_orphaned_twins()
+  release_orphans()
   forget_expired()
   return true
 end

@@ -1,22 +1,18 @@
--- Every change to a job. Redis runs each call alone, so a job is in exactly one place at a time:
+-- Where a job waits or runs. Redis runs each call alone, so a job is in just one place at a time:
 --
 --   backlog  its batch's list of jobs that Celery has not been given yet
 --   outbox   a chain is to be sent for it, when its time comes
 --   line     a message for its next stage is in one of Celery's lists
 --   lease    a worker is running that stage
---   twin     it waits for an identical job that has started
+--   behind   it waits for an identical job that has started (stored as "twin")
 --
 -- or it has ended. A message counts only if it names the job's present stage and epoch, and a
 -- worker's word only if it holds the lease's token. All else is a duplicate, and is refused.
---
--- The script that changes jobs is this file, sweep.lua and commands.lua, joined in that order.
 
 local PREFIX, command, given = ARGV[1], ARGV[2], cjson.decode(ARGV[3])
 
-local STAGES = { [0] = "check", "preprocess", "placement", "fusion", "build", "verify" }
-local VERIFY = 5
 local LEASE_SECONDS = 10
-local MOST_LOST_WORKERS = 5
+local BEHIND = "twin"
 -- How many of a batch's jobs wait in Celery's lists. A short queue lets batches take turns, and
 -- makes a huge batch cheap to submit and to cancel.
 local WINDOW = 64
@@ -28,6 +24,7 @@ local now = clock[1] + math.floor(clock[2] / 1000) / 1000
 
 local function key(name) return PREFIX .. name end
 local function batch_key(batch, part) return PREFIX .. "batch:" .. batch .. (part or "") end
+local function waiting_behind(identity) return key("twins:" .. identity) end
 local PARTS = { "", ":specs", ":jobs", ":events", ":backlog" }
 
 ---------------------------------------------------------------------------------------------------
@@ -67,8 +64,8 @@ local function due(index, most)
   return listed(call("ZRANGE", index, "-inf", now, "BYSCORE", "LIMIT", 0, most), "ZREM", index)
 end
 
-local function count(batch, name, step) return call("HINCRBY", batch_key(batch), name, step) end
-local function tally(name, step) call("HINCRBYFLOAT", key("metrics"), name, step or 1) end
+local function count(batch, name, by) return call("HINCRBY", batch_key(batch), name, by) end
+local function tally(name, by) call("HINCRBYFLOAT", key("metrics"), name, by or 1) end
 
 local function log(job, event)
   event.time = now
@@ -77,9 +74,20 @@ local function log(job, event)
   call("HSET", events, job.index, (before and before .. "," or "") .. cjson.encode(event))
 end
 
+local function contains(list, wanted)
+  for _, item in ipairs(list) do
+    if item == wanted then return true end
+  end
+end
+
+local function stage_name(job, stage)
+  return (job.stages or USUAL_STAGES)[(stage or job.stage) + 1]
+end
+
 local function queue_of(job, stage)
-  local queue = call("HGET", batch_key(job.batch), "queues") .. STAGES[stage]
-  return (stage == VERIFY and job.verify_on) and queue .. "." .. job.verify_on or queue
+  local name = stage_name(job, stage)
+  local queue = call("HGET", batch_key(job.batch), "queues") .. name
+  return job.verify_on and contains(ON_TARGET, name) and queue .. "." .. job.verify_on or queue
 end
 
 -- Whether a worker whose CPU runs a target has lately offered to take from that target's queue.
@@ -106,22 +114,14 @@ local function leave(job)
   elseif job.place == "lease" then
     call("ZREM", key("leases"), job.id)
     call("HDEL", key("load:" .. job.worker), job.id)
-  elseif job.place == "twin" then
-    call("SREM", key("twins:" .. job.identity), job.id)
+  elseif job.place == BEHIND then
+    call("SREM", waiting_behind(job.identity), job.id)
   end
   job.place, job.line, job.token = nil, nil, nil
 end
 
-local function set_state(job, state)
-  if job.state == state then return end
-  count(job.batch, job.state, -1)
-  count(job.batch, state, 1)
-  job.state = state
-end
-
 local function to_backlog(job, push)
   leave(job)
-  set_state(job, "queued")
   job.place, job.epoch = "backlog", job.epoch + 1
   call(push, batch_key(job.batch, ":backlog"), job.index)
   save(job)
@@ -129,7 +129,6 @@ end
 
 local function to_outbox(job, delay)
   leave(job)
-  set_state(job, "queued")
   job.place = "outbox"
   call("ZADD", key("outbox"), now + delay, job.id)
   count(job.batch, "offered", 1)
@@ -144,9 +143,9 @@ end
 
 local function to_line(job)
   leave(job)
-  set_state(job, "queued")
-  local queue, priority = queue_of(job, job.stage), priority_of(job)
-  job.place, job.line = "line", priority == 0 and queue or queue .. ":" .. priority -- As kombu does.
+  local queue, priority = queue_of(job), priority_of(job)
+  -- The line has the name that kombu gives its list.
+  job.place, job.line = "line", priority == 0 and queue or queue .. ":" .. priority
   call("ZADD", key("line:" .. job.line), now, job.id)
   call("SADD", key("lines"), job.line)
   count(job.batch, "offered", 1)
@@ -173,55 +172,15 @@ local function close_if_done(batch)
   call("ZADD", key("expiries"), now + keep, batch)
 end
 
-local function release_twins(identity)
+local function release_waiting(identity)
   call("HDEL", key("building"), identity)
-  local twins = key("twins:" .. identity)
-  for twin in listed(call("SMEMBERS", twins), "SREM", twins) do
-    to_backlog(twin, "LPUSH")
-    top_up(twin.batch)
+  local waiting = waiting_behind(identity)
+  for job in listed(call("SMEMBERS", waiting), "SREM", waiting) do
+    to_backlog(job, "LPUSH")
+    top_up(job.batch)
   end
 end
 
 local function stop_building(job)
-  if call("HGET", key("building"), job.identity) == job.id then release_twins(job.identity) end
-end
-
-local function finish(job, state, failure)
-  leave(job)
-  set_state(job, state)
-  job.error, job.finished = failure, now
-  save(job)
-  log(job, { what = state, stage = failure and failure.stage, note = failure and failure.message })
-  if state == "succeeded" and not job.built then count(job.batch, "cached", 1) end
-  tally("jobs:" .. state)
-  stop_building(job)
-  close_if_done(job.batch)
-end
-
--- Try the job again, unless `failure.kind` has now stopped it `limit` times.
-local function set_back(job, failure, limit, delay)
-  job.setbacks = job.setbacks or {}
-  job.setbacks[failure.kind] = (job.setbacks[failure.kind] or 0) + 1
-  if job.setbacks[failure.kind] >= limit then
-    finish(job, "failed", failure)
-    return top_up(job.batch)
-  end
-  if failure.kind == "damage" then job.stage, job.output = 0, nil end
-  job.attempts = job.attempts + 1
-  tally("retries:" .. failure.kind)
-  restart(job, delay)
-end
-
-local function interrupt(job, note)
-  log(job, { what = "interrupted", stage = STAGES[job.stage], worker = job.worker, note = note })
-end
-
-local function lose_worker(job)
-  interrupt(job, "The worker was lost.")
-  set_back(job, {
-    stage = STAGES[job.stage],
-    kind = "worker",
-    message = "Quarantined: " .. MOST_LOST_WORKERS .. " workers were lost while running this job.",
-    hint = "It may be exhausting their memory. Set `limits: {memory: ...}` in the manifest.",
-  }, MOST_LOST_WORKERS, 0)
+  if call("HGET", key("building"), job.identity) == job.id then release_waiting(job.identity) end
 end

@@ -1,6 +1,7 @@
--- Finding the jobs that nothing else would move: their worker, message or twin is gone.
+-- Finding the jobs that nothing else would move: their worker or message is gone, or the identical
+-- job that they wait behind.
 
--- A gap between sweeps means that workers could not reach Redis: it was restarting, loading, busy
+-- A gap between rounds means that workers could not reach Redis: it was restarting, loading, busy
 -- or failing over. Their leases ran out through no fault of theirs, so they get time to renew them.
 local GAP_SECONDS, GRACE_SECONDS = 5, 5
 
@@ -17,7 +18,7 @@ end
 -- When the last worker of a target has gone, any worker may try its verifications under qemu-user.
 local function reroute_unserved()
   for _, line in ipairs(call("SMEMBERS", key("lines"))) do
-    local queue, index = string.match(line, "^.*%.verify%.[^:]+"), key("line:" .. line)
+    local queue, index = string.match(line, "^graphkiln%.[^.]+%.[^.]+%.[^:]+"), key("line:" .. line)
     if queue and not is_served(queue) then
       for job in listed(call("ZRANGE", index, 0, -1), "ZREM", index) do
         job.verify_on = nil
@@ -27,10 +28,10 @@ local function reroute_unserved()
   end
 end
 
-local function release_orphaned_twins()
+local function release_orphans()
   local some = call("HRANDFIELD", key("building"), 50, "WITHVALUES")
   for place = 1, #some, 2 do
-    if not load(some[place + 1]) then release_twins(some[place]) end
+    if not load(some[place + 1]) then release_waiting(some[place]) end
   end
 end
 

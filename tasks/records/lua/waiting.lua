@@ -1,17 +1,17 @@
--- Which jobs wait, and for what. The script is places.lua and this file, and it writes nothing.
+-- Which jobs wait, and for what. This writes nothing.
 --
--- A job whose lease is out counts as queued at once: only a worker sweeps, and none may be left.
+-- A job whose lease is out counts as queued at once: only a worker reaps, and none may be left.
 
 local queries = {}
 
 function queries.lapsed() return call("ZRANGE", key("leases"), "-inf", now, "BYSCORE") end
 
--- A backlog is too long to read, so its next job stands for all of it, and for the batch's twins.
+-- A backlog is too long to read, so its next job stands for all that the batch has not offered.
 local function held_back(batch)
   local header = call("HMGET", batch_key(batch), "queued", "offered", "queues")
   local head = call("LINDEX", batch_key(batch, ":backlog"), 0)
   local job = head and load(batch .. "/" .. head)
-  local queue = job and queue_of(job, job.stage) or (header[3] or "") .. STAGES[0]
+  local queue = job and queue_of(job) or (header[3] or "") .. USUAL_STAGES[1]
   return queue, (header[1] or 0) - (header[2] or 0)
 end
 
@@ -26,7 +26,7 @@ function queries.depths()
   for _, ids in ipairs({ call("ZRANGE", key("outbox"), 0, -1), queries.lapsed() }) do
     for _, id in ipairs(ids) do
       local job = load(id)
-      if job then add(queue_of(job, job.stage), 1) end
+      if job then add(queue_of(job), 1) end
     end
   end
   for _, batch in ipairs(call("SMEMBERS", key("open"))) do add(held_back(batch)) end

@@ -44,9 +44,14 @@ def test_a_chain_reaches_the_list_that_the_reaper_watches(tmp_path):
         url = f"unix://:hush%2F@{short}/socket?db=2"
         options = "--unixsocket", f"{short}/socket", "--requirepass", "hush/"
         with open_rig(tmp_path, *options, url=url) as rig:
-            chains = [Chain("b/0", 4, 0, priority, ["q.build", "q.verify"]) for priority in (0, 6)]
+            chains = [
+                Chain("b/0", 4, 0, priority, ["q.v1.build", "q.v1.verify"]) for priority in (0, 6)
+            ]
             send_chains(create_app(Broker(url)), chains)
-            assert [rig.ledger.redis.llen(name) for name in ("q.build", "q.build:6")] == [1, 1]
+            assert [rig.ledger.redis.llen(name) for name in ("q.v1.build", "q.v1.build:6")] == [
+                1,
+                1,
+            ]
             wrong = Broker(url.replace("%2F", ""))
             with pytest.raises(UnreachableError, match="refused the password"), wrong.reporting():
                 wrong.connect().ping()

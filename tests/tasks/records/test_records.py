@@ -8,7 +8,7 @@ from itertools import count
 import pytest
 
 from graphkiln.runtime.errors import RequestError, UnreachableError
-from graphkiln.tasks.records import roster
+from graphkiln.tasks.records import roster, rules
 from graphkiln.tasks.records.broker import PREFIX
 from graphkiln.tasks.records.jobs import Event, Failure, Job, Spec, Summary, count_states
 from graphkiln.tasks.records.writer import Records
@@ -41,7 +41,7 @@ class Desk:
         return goes_on
 
     def crash(self, lease):
-        self.records.fail(lease, Failure("build", "Crashed.", kind="crash"), Event(0, "x"), 3, 0)
+        self.records.fail(lease, Failure("build", "Crashed.", kind="crash"), Event(0, "x"))
 
     def drain(self, **taker):
         while self.messages:
@@ -55,12 +55,16 @@ class Desk:
             self.commit(self.messages[-1], self.claim(self.messages[-1]))
         return self.messages[-1]
 
-    def sweep(self, expire=False):
+    def recover(self, expire=False):
         redis = self.records.redis
         for job in redis.zrange(f"{PREFIX}leases", 0, -1) if expire else ():
             redis.zadd(f"{PREFIX}leases", {job: 0})
         redis.delete(f"{PREFIX}swept", f"{PREFIX}last sweep")
-        self.records.sweep()
+        self.records.recover()
+
+    def adopt(self, batch, compiler, identities):
+        jobs = [Job(i, SPEC, identity=str(name)) for i, name in enumerate(identities)]
+        return self.records.adopt(batch, compiler, jobs)
 
     def states(self, batch):
         return [job.state for job in self.records.jobs(batch)]
@@ -83,9 +87,9 @@ def test_a_worker_whose_lease_was_reaped_is_fenced_out(desk):
     desk.open("b", "a")
     first = desk.messages.pop()
     stale = desk.claim(first)
-    desk.sweep()
+    desk.recover()
     assert not desk.messages
-    desk.sweep(expire=True)
+    desk.recover(expire=True)
     fresh = desk.claim(desk.messages.pop(), "other")
     assert not desk.records.renew(stale) and not desk.commit(first, stale)
     assert desk.records.renew(fresh)
@@ -97,7 +101,7 @@ def test_no_lease_is_reaped_just_after_an_outage_or_a_jump_of_the_clock(desk, ga
     lease, redis = desk.claim(desk.messages.pop()), desk.records.redis
     redis.zadd(f"{PREFIX}leases", {lease.job: 0})
     redis.set(f"{PREFIX}last sweep", redis.time()[0] - gap)
-    assert desk.records.sweep()
+    assert desk.records.recover()
     assert desk.states("b") == ["queued"]
     assert desk.records.renew(lease)
     assert desk.states("b") == ["running"]
@@ -106,11 +110,11 @@ def test_no_lease_is_reaped_just_after_an_outage_or_a_jump_of_the_clock(desk, ga
 def test_every_queued_job_is_counted_wherever_it_waits(desk):
     desk.open("b", [0, 0, *range(2, 100)])
     assert desk.records.depths() == {"graphkiln.v1.check": 100}
-    first, twin, third, fourth = desk.messages[:4]
+    first, same, third, fourth = desk.messages[:4]
     desk.commit(first, desk.claim(first))
-    desk.claim(twin)
+    desk.claim(same)
     desk.claim(third)
-    desk.records.fail(desk.claim(fourth), Failure("check", "", kind="store"), Event(0, "x"), 9, 60)
+    desk.records.fail(desk.claim(fourth), Failure("check", "", kind="store"), Event(0, "x"))
     assert desk.records.depths() == {"graphkiln.v1.check": 98, "graphkiln.v1.preprocess": 1}
     assert desk.records.summary("b").counts["queued"] == 99
 
@@ -127,17 +131,17 @@ def test_a_job_that_keeps_losing_workers_is_quarantined(desk):
     desk.open("b", "a")
     while desk.messages:
         desk.claim(desk.messages.pop())
-        desk.sweep(expire=True)
+        desk.recover(expire=True)
     (job,) = desk.records.jobs("b")
     assert (job.state, job.error.kind, job.attempts) == ("failed", "worker", 5)
 
 
-def test_a_lost_message_is_sent_again_after_two_sweeps(desk):
+def test_a_lost_message_is_sent_again_after_two_rounds(desk):
     desk.open("b", "a")
     lost = desk.messages.pop()
-    desk.sweep()
+    desk.recover()
     assert not desk.messages
-    desk.sweep()
+    desk.recover()
     assert desk.messages == [lost]
 
 
@@ -153,7 +157,7 @@ def test_a_large_batch_offers_a_window_and_a_small_one_goes_before_it(desk):
     assert 0 < high < normal < large < low
 
 
-def test_a_twin_waits_and_takes_over_if_the_first_is_cancelled(desk):
+def test_an_identical_job_waits_and_takes_over_if_the_first_is_cancelled(desk):
     desk.open("first", "a")
     desk.open("second", "a")
     assert desk.claim(desk.messages.pop(0))
@@ -183,7 +187,7 @@ def test_a_verification_goes_to_a_worker_of_its_target_that_came_after_the_submi
     verification = desk.build()
     announce_arm_worker(desk)
     assert desk.claim(verification) is None
-    desk.sweep()
+    desk.recover()
     assert desk.messages[-1].queues == ["graphkiln.v1.verify.arm"]
     assert desk.claim(desk.messages[-1], "arm", targets=["arm"])
 
@@ -193,18 +197,18 @@ def test_a_verification_does_not_wait_for_a_worker_that_has_gone_for_good(desk):
     desk.open("b", "a")
     assert desk.claim(desk.build()) is None
     desk.records.redis.delete(f"{PREFIX}served:graphkiln.v1.verify.arm")  # As it does in a minute.
-    desk.sweep()
+    desk.recover()
     assert desk.messages[-1].queues == ["graphkiln.v1.verify"]
     assert desk.claim(desk.messages[-1])
 
 
 def test_another_compiler_adopts_jobs_from_every_place_and_starts_them_over(desk):
     desk.open("b", [0, 0, *range(2, 100)])
-    first, twin, third = desk.messages[:3]
-    held, _ = desk.claim(first), desk.claim(twin)
+    first, same, third = desk.messages[:3]
+    held, _ = desk.claim(first), desk.claim(same)
     desk.commit(third, desk.claim(third))
     desk.messages.clear()
-    assert desk.records.adopt("b", "v2", {index: f"new{index}" for index in range(100)}) == 100
+    assert desk.adopt("b", "v2", [f"new{index}" for index in range(100)]) == 100
     assert not desk.records.renew(held) and desk.claim(first, compiler="v2") is None
     assert {(m.stage, m.queues[0]) for m in desk.messages} == {(0, "graphkiln.v2.check")}
     assert desk.claim(desk.messages[-1]) is None
@@ -217,7 +221,7 @@ def test_the_messages_of_a_cancelled_batch_go_even_if_no_worker_takes_them(desk)
     desk.open("b", range(2500))
     desk.records.redis.lpush("graphkiln.v1.check:3", "message")
     assert desk.records.cancel("b") == 2500
-    desk.sweep()
+    desk.recover()
     assert not desk.records.redis.keys("graphkiln.*")
     assert desk.records.summary("b").counts == count_states(desk.records.jobs("b"))
     assert [event.what for event in desk.records.events("b", 2499)] == ["cancelled"]
@@ -255,7 +259,7 @@ def test_records_expire_once_the_batch_has_ended(desk, monkeypatch):
     assert desk.records.redis.ttl(f"{PREFIX}batch:b") == -1
     desk.drain()
     time.sleep(1.1)
-    desk.sweep()
+    desk.recover()
     with pytest.raises(RequestError, match="no batch"):
         desk.records.jobs("b")
     assert not desk.records.redis.keys("*batch*")
@@ -263,15 +267,15 @@ def test_records_expire_once_the_batch_has_ended(desk, monkeypatch):
 
 def test_the_farm_goes_on_if_a_running_batch_is_deleted_by_hand(desk):
     desk.open("gone", "abc")
-    desk.open("twin", "a")
+    desk.open("same", "a")
     desk.claim(desk.messages[0])
     desk.claim(desk.messages[-1])
     desk.messages.clear()
     desk.records.redis.delete(*desk.records.redis.keys("*batch:gone*"))
     for _ in range(3):
-        desk.sweep(expire=True)
+        desk.recover(expire=True)
     desk.drain()
-    assert desk.states("twin") == ["succeeded"]
+    assert desk.states("same") == ["succeeded"]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -293,11 +297,11 @@ def test_every_job_ends_once_whatever_befalls_its_messages(desk, seed):
         elif luck > 0.995:
             chance.choice([desk.records.cancel, desk.records.retry])("two")
         elif luck > 0.992:
-            desk.records.adopt("two", "v1", {n: str(chance.randrange(50, 80)) for n in range(20)})
+            desk.adopt("two", "v1", [chance.randrange(50, 80) for _ in range(20)])
         elif luck > 0.982:
-            desk.sweep(expire=True)
+            desk.recover(expire=True)
     while desk.records.open_batches():
-        desk.sweep(expire=True)
+        desk.recover(expire=True)
         desk.drain()
     for batch in batches:
         jobs = desk.records.jobs(batch)
@@ -311,6 +315,57 @@ def test_every_job_ends_once_whatever_befalls_its_messages(desk, seed):
             assert ran == ("012345" if job.state == "succeeded" else "012345"[: len(ran)])
     for name in ("leases", "outbox", "building", "line:*", "load:*", "twins:*"):
         assert not desk.records.redis.keys(PREFIX + name)
+
+
+def test_a_job_goes_through_its_own_stages(desk):
+    job = Job(0, SPEC, identity="a", stages=["check", "search", "build"])
+    desk.records.open_batch(Summary("b", "m.yaml", "v1", 0), [job])
+    assert desk.messages[0].queues == [f"graphkiln.v1.{name}" for name in job.stages]
+    desk.commit(desk.messages[0], desk.claim(desk.messages[0]))
+    assert desk.claim(desk.messages[1]).stage == "search"
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_redis_and_python_follow_the_rules_alike(desk, seed):
+    chance, redis = random.Random(seed), desk.records.redis
+    job, timeline = Job(0, SPEC, identity="a"), []
+    desk.open("b", "a")
+
+    def apply(name):
+        return rules.apply(name, job, timeline)
+
+    def facts(job):
+        fields = "state", "stage", "attempts", "setbacks", "error", "output"
+        return [getattr(job, name) for name in fields], bool(job.started), bool(job.finished)
+
+    for _ in range(400):
+        luck = chance.random()
+        if luck < 0.02:
+            assert desk.records.cancel("b") == apply("cancel")
+        elif luck < 0.04:
+            assert desk.adopt("b", "v1", "a") == apply("adopt")
+            job.stage = 0
+        elif luck < 0.2:
+            assert desk.records.retry("b") == apply("retry")
+        elif apply("start"):
+            if redis.zadd(f"{PREFIX}outbox", {"b/0": 0}, xx=True, ch=True):  # End its pause.
+                desk.recover()
+            lease = desk.claim(desk.messages[-1])
+            if luck < 0.25:
+                desk.records.release("w", blame=False)
+                apply("hand back")
+            elif luck < 0.75:
+                kind = chance.choice([*rules.RETRIES] * 4 + ["error"])
+                failure = Failure(lease.stage, "It broke.", kind=kind)
+                desk.records.fail(lease, failure, Event(0, "x"))
+                rules.record_failure(failure, job, timeline)
+            else:
+                apply("advance" if desk.commit(desk.messages[-1], lease) else "succeed")
+        assert facts(desk.records.job("b", 0)) == facts(job)
+        if job.state == "succeeded":
+            break
+    logged = [e for e in desk.records.events("b", 0) if e.what in (*ENDS, "retried")]
+    assert [replace(e, time=0) for e in logged] == [replace(e, time=0) for e in timeline]
 
 
 def test_a_batch_that_does_not_fit_in_redis_is_refused_and_leaves_nothing(desk):

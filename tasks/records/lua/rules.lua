@@ -1,0 +1,63 @@
+-- Following the job rules. TRANSITIONS and RETRIES are the tables of ../rules.py.
+
+-- Change the record in hand, and nothing in Redis. Returns the rule, if it allows that.
+local function change(name, job)
+  local rule = TRANSITIONS[name]
+  if not contains(rule.before, job.state) or (rule.needs and job[rule.needs] == "") then return end
+  job.state = rule.after
+  if rule.new_attempt then job.attempts = job.attempts + 1 end
+  if rule.stage then job.stage = rule.stage == "next" and job.stage + 1 or 0 end
+  for _, field in ipairs(rule.clears or {}) do job[field] = nil end
+  if rule.dates then job[rule.dates] = job[rule.dates] or now end
+  return rule
+end
+
+-- Make a transition, with its batch's counts and its event. The caller then gives the job a place.
+local function apply(name, job)
+  local before, rule = job.state, change(name, job)
+  if not rule then return false end
+  count(job.batch, before, -1)
+  count(job.batch, job.state, 1)
+  if rule.event then
+    local failure = job.error or { message = rule.note }
+    log(job, { what = rule.event, stage = failure.stage, note = failure.message })
+  end
+  return true
+end
+
+local function finish(name, job)
+  if not apply(name, job) then return false end
+  leave(job)
+  save(job)
+  if job.state == "succeeded" and not job.built then count(job.batch, "cached", 1) end
+  tally("jobs:" .. job.state)
+  stop_building(job)
+  close_if_done(job.batch)
+  return true
+end
+
+-- Queue the job again, or end it if it has no tries left.
+local function record_failure(failure, job)
+  local retry = RETRIES[failure.kind] or { tries = 1 }
+  job.setbacks = job.setbacks or {}
+  job.setbacks[failure.kind] = (job.setbacks[failure.kind] or 0) + 1
+  if job.setbacks[failure.kind] < retry.tries then
+    apply(retry.transition, job)
+    tally("retries:" .. failure.kind)
+    return restart(job, retry.pause or 0)
+  end
+  failure.message = string.gsub(retry.preface or "", "{tries}", retry.tries) .. failure.message
+  job.error = failure
+  finish("fail", job)
+  top_up(job.batch)
+end
+
+local function interrupt(job, note)
+  log(job, { what = "interrupted", stage = stage_name(job), worker = job.worker, note = note })
+end
+
+local function lose_worker(job)
+  local hint = "It may be exhausting their memory. Set `limits: {memory: ...}` in the manifest."
+  interrupt(job, "The worker was lost.")
+  record_failure({ stage = stage_name(job), kind = "worker", message = "", hint = hint }, job)
+end
