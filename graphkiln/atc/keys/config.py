@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from graphkiln.atc.keys.settings import Refusal
+from graphkiln.pipeline.readers.text import decode_text
 from graphkiln.pipeline.request.faults import Fault, problem_of
 
 T = TypeVar("T")
@@ -113,9 +114,7 @@ class Config:
             raise Refusal(Fault(self._key, message, "Check the path.", code)) from None
         if len(content) > MAX_BYTES:
             raise self.bad(1, f"the file is over {MAX_BYTES >> 20} MiB", "Check the path.")
-        # A comment saved in a legacy encoding does no harm; a name so saved will not be found.
-        text = content.decode(json.detect_encoding(content), "replace")
-        return re.sub(r"\r\n?", "\n", text).replace("\xa0", " ")
+        return re.sub(r"\r\n?", "\n", decode_text(content)).replace("\xa0", " ")
 
     def _locate_json(self, text: str) -> Place:
         """Record the line of every field, and return the last field met."""
