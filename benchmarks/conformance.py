@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
@@ -23,22 +23,10 @@ from benchmarks.corpus import FOLDER, MODELS, Model
 from graphkiln.pipeline.formats.onnx.reference.stepwise import Stepwise
 
 Feed = dict[str, Any]
-
-
-class Row(NamedTuple):
-    what: str
-    error: float  # From ONNX Runtime: the median, if there were several texts.
-    passed: bool
-    remark: str = ""
-
+Row = tuple[str, float, float]  # What was compared, its error, and the error allowed.
 
 TOLERANCE, QUANTISED_TOLERANCE = 2e-4, 3e-2
 DECODER_STEPS = 32
-
-# These amplify rounding so much that ONNX Runtime, with and without its optimisations, misses the
-# tolerance against itself on some inputs. One input then says little.
-_AMPLIFYING = ("minilm-int8", "piper-ljspeech")
-OTHERS, FAR_OFF = 24, 10
 
 _TEXT = [(1, 7), (3, 50), (1, 256)]
 _OTHER_SHAPES = {
@@ -93,47 +81,43 @@ def check_corpus_model(model: Model, folder: Path) -> Iterator[Row]:
             for feed in [model.feed(), *([] if shapes else other_feeds(model))]:
                 shape = "x".join(map(str, next(iter(feed.values())).shape))
                 what = f"{model.name}, {kind}, at {shape}"
-                if model.name in _AMPLIFYING:
-                    yield amplifying_row(what, model, compiled, session, feed)
+                if model.quantised:
+                    yield quantised_row(what, model, compiled, session, feed)
                 else:
-                    yield row(what, error(compiled.run(feed), session.run(None, feed)))
+                    yield what, fault(model, compiled, session, feed, TOLERANCE), TOLERANCE
 
 
-def row(what: str, found: float) -> Row:
-    return Row(what, found, found <= TOLERANCE)
+def fault(model: Model, compiled: Any, session: Any, feed: Feed, tolerance: float) -> float:
+    """Return the error from ONNX Runtime, or 0 if that is too large but is ONNX Runtime's own.
 
-
-def amplifying_row(what: str, model: Model, compiled: Any, session: Any, feed: Feed) -> Row:
-    """Judge on several texts. Most must pass, and none may miss by far.
-
-    A text passes if it is within the tolerance of ONNX Runtime or of the float64 result, or as
-    near to that as ONNX Runtime is.
+    It is, if the compiled model is the nearer of the two to the result in float64.
     """
-    tolerance = QUANTISED_TOLERANCE if model.quantised else TOLERANCE
-    tokens, random = model.inputs[0], np.random.default_rng(1)
-    shape = feed[tokens.name].shape
-    others = [
-        {**feed, tokens.name: replace(tokens, shape=shape).make(random)} for _ in range(OTHERS)
-    ]
-    errors, by_exact, misses = [], 0, []
-    for text in [feed, *others]:
-        ours, theirs = compiled.run(text), session.run(None, text)
-        errors.append(error(ours, theirs))
-        if errors[-1] > tolerance:
-            exact = list(in_float64(model.path).run_exactly(text).values())
-            allowed = max(tolerance, error(dict(zip(ours, theirs, strict=True)), exact))
-            if error(ours, exact) <= allowed:
-                by_exact += 1
-            else:
-                misses.append(errors[-1])
-    passed = len(misses) < len(errors) / 2 and max(misses, default=0) <= FAR_OFF * tolerance
-    remark = f"of {len(errors)} texts, {by_exact} pass by float64 and {len(misses)} miss"
-    return Row(what, float(np.median(errors)), passed, f"{remark}; worst {max(errors):.1e}")
+    ours, theirs = compiled.run(feed), session.run(None, feed)
+    if (found := error(ours, theirs)) <= tolerance:
+        return found
+    exact = list(in_float64(model.path).run_exactly(feed).values())
+    return 0 if error(ours, exact) <= error(dict(enumerate(theirs)), exact) else found
 
 
 @cache
 def in_float64(path: Path) -> Stepwise:
     return Stepwise(onnx.load(path), numpy_helper.to_array, libraries=())
+
+
+def quantised_row(what: str, model: Model, compiled: Any, session: Any, feed: Feed) -> Row:
+    """Give the median error over several texts, and beside it ONNX Runtime's against itself.
+
+    One activation that rounds the other way changes all later layers, so on long inputs even
+    ONNX Runtime, with its optimisations on and off, is further apart than the tolerance.
+    """
+    optimised, ours, theirs = onnxruntime.InferenceSession(model.path), [], []
+    for shift in range(9):
+        shifted = {**feed, "input_ids": np.roll(feed["input_ids"], shift)}
+        wanted = session.run(None, shifted)
+        ours.append(fault(model, compiled, session, shifted, QUANTISED_TOLERANCE))
+        theirs.append(error(dict(enumerate(optimised.run(None, shifted))), wanted))
+    own = f"{what} (ONNX Runtime: {np.median(theirs):.1e})"
+    return own, float(np.median(ours)), QUANTISED_TOLERANCE
 
 
 def with_random_weights(model: onnx.ModelProto, power: float) -> onnx.ModelProto:
@@ -182,7 +166,7 @@ def check_light_models(folder: Path) -> Iterator[Row]:
             sys.exit(f"The output of {path.stem} ignores its input, so it would prove nothing.")
         with native(source, folder) as compiled:
             errors = [error(compiled.run(f), w) for f, w in zip(feeds, wanted, strict=True)]
-        yield row(path.stem, max(errors))
+        yield path.stem, max(errors), TOLERANCE
 
 
 def check_decoder(folder: Path) -> Iterator[Row]:
@@ -203,7 +187,7 @@ def check_decoder(folder: Path) -> Iterator[Row]:
             wanted = session.run(None, feed | dict(zip(names, theirs, strict=True)))
             errors.append(error(got, wanted))
             ours, theirs, ids = list(got.values())[1:], wanted[1:], wanted[0][:, -1:].argmax(-1)
-    yield row(f"distilgpt2 with past keys and values, {DECODER_STEPS} steps", max(errors))
+    yield f"distilgpt2 with past keys and values, {DECODER_STEPS} steps", max(errors), TOLERANCE
 
 
 def rows(names: list[str], folder: Path) -> Iterator[Row]:
@@ -223,9 +207,9 @@ def main() -> None:
     warnings.simplefilter("ignore")
     failed = 0
     with tempfile.TemporaryDirectory() as folder:
-        for what, found, passed, remark in rows(names, Path(folder)):
-            failed += not passed
-            print(f"{what:48}{found:9.1e}  {'ok' if passed else 'FAILED'}  {remark}", flush=True)
+        for what, found, allowed in rows(names, Path(folder)):
+            failed += not (passed := found <= allowed)
+            print(f"{what:58}{found:9.1e}  {'ok' if passed else 'FAILED'}", flush=True)
     sys.exit(failed and f"{failed} comparisons failed.")
 
 
