@@ -7,8 +7,9 @@ from dataclasses import astuple, dataclass
 import numpy as np
 
 from graphkiln.pipeline.engines.cpu.kernels.convolution.packing import pack_filters
-from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Activation, Epilogue
+from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import epilogue_fields
 from graphkiln.pipeline.engines.cpu.kernels.winograd import packing as winograd
+from graphkiln.pipeline.ops.epilogues import Activation, Epilogue
 from tests.kernel_harness import TARGET, build, context, guarded, pointer
 
 
@@ -121,8 +122,10 @@ class Call:
         groups, panel = (
             (1, target.lanes) if kernel == "depthwise" else (problem.groups, target.panel)
         )
-        shape = (groups, len(problem.weights) // groups, problem.channels, -1)
-        weights = pack_filters(problem.weights.reshape(shape), panel)
+        shape = problem.weights.reshape(
+            groups, -1, problem.channels, problem.weights[0, 0].size
+        ).shape
+        weights = pack_filters(problem.weights, shape, panel)
         stride = problem.shape[-1] + self.gap
         self.arguments = _Arguments(
             pointer(source),
@@ -135,7 +138,7 @@ class Call:
                 pointer(self._place(problem.bias)),
                 pointer(self._place(problem.residual, self.gap)),
                 stride,
-                **problem.epilogue.fields(),
+                **epilogue_fields(problem.epilogue, ""),
             ),
         )
         if kernel == "winograd":

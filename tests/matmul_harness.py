@@ -9,8 +9,13 @@ from functools import cache
 import numpy as np
 
 from graphkiln.pipeline.engines.cpu.kernel_files import KERNEL_FILES
-from graphkiln.pipeline.engines.cpu.kernels.gemm.packing import pack_weights
-from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Activation
+from graphkiln.pipeline.engines.cpu.kernels.gemm import strassen
+from graphkiln.pipeline.engines.cpu.kernels.gemm.packing import (
+    STORAGES,
+    pack_for_strassen,
+    pack_plainly,
+)
+from graphkiln.pipeline.ops.epilogues import Activation
 from tests.kernel_harness import SIXTEEN_LANES, TARGET, build, context, guarded
 
 _SCALARS = {"int64_t": ctypes.c_int64, "float": ctypes.c_float}
@@ -84,8 +89,10 @@ def call(kernel, fields, *, threads=1, target=TARGET, traits=None):
 
 def gemm(a, b, *, epilogue=None, item_rows=None, plain_arithmetic=False, scales=None, **options):
     target = options.get("target", TARGET)
-    packed = pack_weights(b, target, plain_arithmetic=plain_arithmetic, column_scales=scales)
-    fields = {k: v if isinstance(v, int) else guarded(v) for k, v in packed.fields().items()}
+    fast = strassen.fits(len(b)) and strassen.pays(*b.shape) and not plain_arithmetic
+    packed = (pack_for_strassen if fast else pack_plainly)(b, scales, target)
+    fields = {name: guarded(array) for name, array in packed.items()}
+    fields |= {"depth": len(b), "columns": b.shape[1], "storage": int(STORAGES[b.dtype.name])}
     c = guarded(np.full((len(a), b.shape[1]), np.nan, np.float32))
     fields |= {"rows": len(a), "a": guarded(a), "a_stride": a.shape[1], "epilogue": epilogue}
     fields |= {"c": c, "c_stride": c.shape[1]}

@@ -1,17 +1,101 @@
-"""Convolution and its transpose. float32 calls the kernel library; other types run as loops."""
+"""Convolution."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from graphkiln.pipeline.codegen import ir
-from graphkiln.pipeline.codegen.ir import Invalid, Tensor
-from graphkiln.pipeline.engines.cpu.kernels.convolution.call import Convolution
-from graphkiln.pipeline.engines.cpu.kernels.convolution.filters import Filters
-from graphkiln.pipeline.engines.cpu.kernels.convolution.phases import TransposedConvolution
-from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Epilogue
+from graphkiln.pipeline.codegen.ir import Index, Invalid, Scalar, Tensor
 from graphkiln.pipeline.graph import dims
-from graphkiln.pipeline.graph.dims import Dim
+from graphkiln.pipeline.graph.dims import Dim, Shape
+from graphkiln.pipeline.graph.dtypes import FLOAT32, DType
+from graphkiln.pipeline.ops.epilogues import NO_EPILOGUE, Epilogue
 from graphkiln.pipeline.ops.registry import lowering
-from graphkiln.pipeline.ops.windows import Axis, Ints, Window, per_axis
+from graphkiln.pipeline.ops.windows import Axis, Ints, Window, positions, read, unless_padding
+
+
+@dataclass(frozen=True)
+class Filters:
+    weights: Tensor  # [group, filter, channel, *taps], perhaps of a narrow type.
+    bias: Tensor | None = None
+    scales: Tensor | None = None  # Each filter's weights are multiplied by its scale.
+    constant: bool = False  # The weights and the scales can be packed at compile time.
+
+    @property
+    def groups(self) -> Dim:
+        return self.weights.shape[0]
+
+    @property
+    def count(self) -> Dim:
+        return self.groups * self.weights.shape[1]
+
+    @property
+    def channels(self) -> Dim:
+        return self.weights.shape[2]
+
+    def widened(self, dtype: DType) -> Tensor:
+        wide = self.weights.cast(dtype)
+        shape = [*wide.shape[:2], *[1] * (wide.rank - 2)]
+        return wide * ir.reshape(self.scales, shape) if self.scales else wide
+
+
+@dataclass(frozen=True)
+class Convolution(ir.Problem):
+    """The images, the residual and the result have their channels on axis 1."""
+
+    x: Tensor
+    filters: Filters
+    axes: Sequence[Axis]
+    residual: Tensor | None = None
+    epilogue: Epilogue = NO_EPILOGUE
+
+    @property
+    def shape(self) -> Shape:
+        return (self.x.shape[0], self.filters.count, *(axis.outputs for axis in self.axes))
+
+    @property
+    def is_bare(self) -> bool:
+        return self.residual is None and self.epilogue == NO_EPILOGUE
+
+    @property
+    def flops(self) -> Dim:
+        return 2 * dims.product((*self.shape, *self.filters.weights.shape[2:]))
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.filters.groups != 1 and self.filters.weights.shape[1:3] == (1, 1)
+
+    def lower(self) -> Tensor:
+        """State it as a problem, if it is float32 with up to three axes and filters of one size."""
+        sizes = dims.static(self.filters.weights.shape)
+        if self.x.dtype is FLOAT32 and len(self.axes) <= 3 and sizes and all(sizes):
+            return ir.solve(self)
+        self.require_bare()
+        return self._sum_in_loops()
+
+    def results(self) -> list[ir.TensorType]:
+        return [(FLOAT32, self.shape)]
+
+    def loops(self) -> Tensor | None:
+        return self._sum_in_loops() if ir.is_weight(self.x) and self.is_bare else None
+
+    def require_bare(self) -> None:
+        if not self.is_bare:
+            raise ir.Unsupported("the convolution ends in a generated loop")
+
+    def add_bias(self, sums: Tensor) -> Tensor:
+        bias = self.filters.bias
+        return sums + ir.reshape(bias, [self.shape[1], *[1] * len(self.axes)]) if bias else sums
+
+    def _sum_in_loops(self) -> Tensor:
+        weights, axes = self.filters.widened(self.x.dtype), self.axes
+
+        def term(index: Index, inner: Index) -> Scalar:
+            group, filter_ = ir.split_index(index[1], weights.shape[:2])
+            place = positions(axes, index[2:], inner[1:])
+            value = read(self.x, (index[0], group * self.filters.channels + inner[0]), axes, place)
+            return unless_padding(value, axes, place, 0) * weights[(group, filter_, *inner)]
+
+        return self.add_bias(ir.reduction("add", self.shape, weights.shape[2:], term))
 
 
 @lowering("Conv", widen=False)
@@ -29,32 +113,9 @@ def convolve(
 ) -> Tensor:
     window = Window.of_filters(x, w, kernel_shape, strides, dilations, pads, auto_pad)
     filters = checked_filters(x, w, bias, group)
-    return Convolution(_wide(x), filters, window.slide(x.shape[2:])).lower().cast(x.dtype)
-
-
-@lowering("ConvTranspose", widen=False)
-def transposed_convolution(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    output_padding: Ints = (),
-    output_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Tensor:
-    window = Window.of_filters(x, w, kernel_shape, strides, dilations, pads, auto_pad)
-    axes = transposed_axes(window, x.shape[2:], output_padding, output_shape)
-    filters = checked_filters(x, w, bias, group, transposed=True)
-    return TransposedConvolution(_wide(x), filters, axes, Epilogue()).lower().cast(x.dtype)
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.cast(x.dtype.wide) if x.dtype.is_float else x
+    return (
+        Convolution(x.cast(x.dtype.wide), filters, window.slide(x.shape[2:])).lower().cast(x.dtype)
+    )
 
 
 def checked_filters(
@@ -66,33 +127,9 @@ def checked_filters(
     share = w.shape[0] // groups
     split = ir.Map((groups, share, *w.shape[1:]), lambda g, n, *rest: w[(g * share + n, *rest)])
     grouped = ir.move_axis(split, 1, 2) if transposed else split
-    filters = Filters(grouped, bias and _wide(bias), constant=ir.is_weight(w))
+    filters = Filters(grouped, bias and bias.cast(bias.dtype.wide), constant=ir.is_weight(w))
     ir.require_equal(x.shape[1], groups * grouped.shape[2], "its input's and weights' channels")
     if bias:
         ir.require_equal(bias.rank, 1, "the ranks of its bias and of a vector")
         ir.require_equal(bias.shape[0], filters.count, "the numbers of its biases and filters")
     return filters
-
-
-def transposed_axes(
-    window: Window, sizes: Sequence[Dim], output_padding: Ints, output_shape: Ints
-) -> list[Axis]:
-    """Return the axes of the convolution whose transpose this is: `inputs` are the results."""
-    extras = per_axis("output_padding", output_padding, len(sizes), least=0)
-    wanted = output_shape and per_axis(
-        "output_shape", output_shape[-len(sizes) :], len(sizes), least=1
-    )
-    axes = []
-    for axis, size in enumerate(sizes):
-        stride = window.strides[axis]
-        whole = (size - 1) * stride + window.reach(axis) + extras[axis]
-        if wanted:
-            length: Dim = wanted[axis]
-            before, _ = window.split(dims.maximum(whole - length, 0))
-        else:
-            cut = dims.maximum(whole - size * stride, 0)
-            before, after = window.split(cut) if window.keeps_size else window.padding(axis, size)
-            length = whole - before - after
-        ir.require(dims.minimum(size, length) - 1, f"it is empty on axis {axis + 2}")
-        axes.append(Axis(length, size, window.taps[axis], stride, window.dilations[axis], before))
-    return axes

@@ -1,19 +1,16 @@
-"""Matrix products. They are written as loops, and call a kernel where there is one."""
+"""Matrix products. Tiny ones and those of other types than float32 and bytes stay loops."""
 
 from graphkiln.pipeline.codegen import ir
-from graphkiln.pipeline.codegen.ir import Field, Index, Operand, Scalar, Tensor
-from graphkiln.pipeline.engines.cpu.kernels.gemm.call import Part, integer_linear, linear
-from graphkiln.pipeline.engines.cpu.kernels.gemm.packing import STORAGES
+from graphkiln.pipeline.codegen.ir import Index, Scalar, Tensor
 from graphkiln.pipeline.graph import dims
-from graphkiln.pipeline.graph.dims import Dim, Shape
+from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import FLOAT32, INT8, INT32, UINT8
+from graphkiln.pipeline.ops.products import IntegerLinear, MatrixProduct, Part
 from graphkiln.pipeline.ops.quantisation import to_codes
 from graphkiln.pipeline.ops.registry import lowering
 
 EXACT_TERMS = 2**24 // 255**2  # float32 holds any sum of so many products of centred bytes.
 
-_BATCH_RANK = 4  # KILN_BATCH_RANK
-_FEW_ROWS = 32  # Matrices so short are stacked, so that they share the packing of their operand.
 _TINY = 32  # A right operand of so few elements fills too little of a tile.
 
 
@@ -35,18 +32,12 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def _float_product(a: Tensor, b: Tensor, *, transposed: bool = False) -> Tensor:
     """Multiply in float32. A narrow `b` stays narrow if it is packed."""
-    packable = ir.is_weight(b) and b.rank == 2 and b.dtype.name in STORAGES
+    constant = ir.is_weight(b) and b.rank == 2
     b = ir.transpose(b, [1, 0]) if transposed else b
-    left, right = _aligned(a, b.cast(FLOAT32))
-    loops = _loops(left, right)
+    loops = _loops(*_aligned(a, b.cast(FLOAT32)))
     if is_tiny(*b.shape[-2:]) or 0 in loops.shape:
         return loops
-    if packable and b.shape[1] != 1:
-        return linear(a, [Part(b)], twins=[loops])
-    if b.rank == 2 < a.rank and dims.typical(a.shape[-2]) < _FEW_ROWS:
-        rows = ir.reshape(a, [dims.product(a.shape[:-1]), a.shape[-1]])
-        return ir.reshape(_float_product(rows, b), loops.shape)
-    return _batched(left, right, loops)
+    return ir.solve(MatrixProduct(a, b, constant, loops))
 
 
 def _aligned(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,35 +52,6 @@ def _loops(left: Tensor, right: Tensor) -> Tensor:
 
     depth = left.shape[-1] if isinstance(left.shape[-1], int) else right.shape[-2]
     return ir.reduction("add", (*left.shape[:-1], right.shape[-1]), [depth], term)
-
-
-def _batched(left: Tensor, right: Tensor, loops: Tensor) -> Tensor:
-    *batch, rows, columns = loops.shape
-    if len(batch) > _BATCH_RANK:
-        batch = [dims.product(batch[: 1 - _BATCH_RANK]), *batch[1 - _BATCH_RANK :]]
-
-    def flat(x: Tensor) -> Tensor:
-        return ir.reshape(x, (*batch, *x.shape[-2:]))
-
-    def strides(name: str, *last: str | None) -> tuple[str | None, ...]:
-        return (*(f"{name}_batch_strides[{axis}]" for axis in range(len(batch))), *last)
-
-    depth = left.shape[-1]
-    fields: dict[str, Field] = {"rows": rows, "depth": depth, "columns": columns}
-    fields |= {"batch_rank": len(batch)} | {f"batches[{n}]": size for n, size in enumerate(batch)}
-    shape: Shape = (*batch, rows, columns)
-    (y,) = ir.call(
-        "matmul",
-        [
-            Operand("a", flat(left), strides("a", "a_row_stride", "a_step_stride")),
-            Operand("b", flat(right), strides("b", "b_step_stride", "b_column_stride")),
-        ],
-        [ir.Out("c", FLOAT32, shape, strides("c", "c_stride", None))],
-        fields,
-        flops=2 * loops.size * depth,
-        twins=[flat(loops)],
-    )
-    return ir.reshape(y, loops.shape)
 
 
 @lowering("Gemm", widen=False)
@@ -127,13 +89,12 @@ def matmul_integer(
     left, right = a.cast(INT32), b.cast(INT32)
     left = left - _per_row(a_zero_point, a).cast(INT32) if a_zero_point else left
     right = right - b_zero_point.cast(INT32) if b_zero_point else right
-    loops = _exact_product(left, right)
     constant = ir.is_weight(b) and (b_zero_point is None or ir.is_weight(b_zero_point))
     plain = b.rank == 2 and (a_zero_point is None or a_zero_point.size == 1)
     if not (constant and plain and {a.dtype, b.dtype} <= {INT8, UINT8}) or is_tiny(*b.shape):
-        return loops
+        return _exact_product(left, right)
     part = Part(b, zero_points=b_zero_point)
-    return integer_linear(a, [part], zero_point=a_zero_point, twins=[loops])
+    return ir.solve(IntegerLinear(a, [part], zero_point=a_zero_point, sums=matmul(left, right)))
 
 
 def _exact_product(left: Tensor, right: Tensor) -> Tensor:

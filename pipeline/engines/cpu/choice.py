@@ -7,17 +7,31 @@ from graphkiln.pipeline.codegen.ir import Problem, Tensor
 from graphkiln.pipeline.engines.cpu.kernels.attention.call import attention
 from graphkiln.pipeline.engines.cpu.kernels.block_gemm.call import block_products
 from graphkiln.pipeline.engines.cpu.kernels.candidates import Candidate, Family, Settings, always
+from graphkiln.pipeline.engines.cpu.kernels.chain.call import Chain, chain
+from graphkiln.pipeline.engines.cpu.kernels.convolution.call import direct
+from graphkiln.pipeline.engines.cpu.kernels.depthwise.call import depthwise
 from graphkiln.pipeline.engines.cpu.kernels.determinant.call import determinant
 from graphkiln.pipeline.engines.cpu.kernels.forest.call import forest
 from graphkiln.pipeline.engines.cpu.kernels.fourier.call import fourier
+from graphkiln.pipeline.engines.cpu.kernels.gemm.call import (
+    PackedColumns,
+    gemm,
+    packed_columns,
+    product_as_linear,
+)
+from graphkiln.pipeline.engines.cpu.kernels.integer_gemm.call import integer_gemm
+from graphkiln.pipeline.engines.cpu.kernels.matmul.call import matmul
 from graphkiln.pipeline.engines.cpu.kernels.random.call import random_key
 from graphkiln.pipeline.engines.cpu.kernels.roi_align.call import roi_align
 from graphkiln.pipeline.engines.cpu.kernels.softmax.call import softmax
 from graphkiln.pipeline.engines.cpu.kernels.sort.call import sort, suppression
+from graphkiln.pipeline.engines.cpu.kernels.winograd.call import winograd
 from graphkiln.pipeline.ops.attention import Attention
+from graphkiln.pipeline.ops.convolution import Convolution
 from graphkiln.pipeline.ops.determinant import Determinant
 from graphkiln.pipeline.ops.microsoft.blocks import BlockProduct
 from graphkiln.pipeline.ops.ml.forest import Voting
+from graphkiln.pipeline.ops.products import FloatLinear, IntegerLinear, MatrixProduct
 from graphkiln.pipeline.ops.random import RandomKey
 from graphkiln.pipeline.ops.regions import RoiAlign
 from graphkiln.pipeline.ops.signal import Fourier
@@ -27,6 +41,15 @@ from graphkiln.runtime.description import KernelChoice
 
 # Of candidates that cost the same, the earlier row's wins.
 FAMILIES: list[tuple[type[Problem], Family]] = [
+    (Convolution, direct),
+    (Convolution, depthwise),
+    (Convolution, winograd),
+    (Chain, always("chain", chain)),
+    (MatrixProduct, product_as_linear),
+    (MatrixProduct, matmul),
+    (FloatLinear, gemm),
+    (PackedColumns, packed_columns),
+    (IntegerLinear, always("integer_gemm", integer_gemm)),
     (Attention, always("attention", attention)),
     (Softmax, always("softmax", softmax)),
     (Sort, always("sort", sort)),

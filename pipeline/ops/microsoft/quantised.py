@@ -4,12 +4,12 @@ from typing import Any
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor
-from graphkiln.pipeline.engines.cpu.kernels.gemm.call import Part, integer_linear
 from graphkiln.pipeline.graph.dtypes import FLOAT32, DType
 from graphkiln.pipeline.ops import activations, pooling
 from graphkiln.pipeline.ops.matmul import matmul_integer
 from graphkiln.pipeline.ops.microsoft import DOMAIN, transformer
 from graphkiln.pipeline.ops.operands import as_weight
+from graphkiln.pipeline.ops.products import IntegerLinear, Part
 from graphkiln.pipeline.ops.quantisation import centred, dynamic_quantize_linear, to_codes
 from graphkiln.pipeline.ops.registry import lowering
 from graphkiln.pipeline.ops.softmax import over_trailing_axes, softmax
@@ -151,7 +151,7 @@ def matmul_integer_to_float(
 ) -> Tensor:
     plain = a_scale.size == 1 and (a_zero_point is None or a_zero_point.size == 1)
     if plain and (part := _packable(b, b_scale, b_zero_point, bias)):
-        return integer_linear(a, [part], scale=a_scale, zero_point=a_zero_point)
+        return ir.solve(IntegerLinear(a, [part], scale=a_scale, zero_point=a_zero_point))
     sums = matmul_integer(a, b, a_zero_point, b_zero_point).cast(FLOAT32)
     scales = a_scale.cast(FLOAT32) * b_scale.cast(FLOAT32)
     y = sums * ir.broadcast_to(ir.reshape(scales, []) if scales.size == 1 else scales, sums.shape)
@@ -170,7 +170,7 @@ def dynamic_quantize_matmul(
     bias: Tensor | None = None,
 ) -> Tensor:
     if part := _packable(b, b_scale, b_zero_point, bias):
-        return integer_linear(a, [part])
+        return ir.solve(IntegerLinear(a, [part]))
     codes, scale, zero_point = dynamic_quantize_linear(a)
     return matmul_integer_to_float(codes, b, scale, b_scale, zero_point, b_zero_point, bias)
 

@@ -6,14 +6,13 @@ from typing import Generic
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Tensor
-from graphkiln.pipeline.engines.cpu.kernels.convolution.call import Convolution
-from graphkiln.pipeline.engines.cpu.kernels.convolution.filters import Filters
-from graphkiln.pipeline.engines.cpu.kernels.convolution.phases import TransposedConvolution
-from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Epilogue
+from graphkiln.pipeline.engines.cpu.kernels.convolution.call import has_few_filters
 from graphkiln.pipeline.engines.fused import Fused, T
 from graphkiln.pipeline.graph.dtypes import FLOAT32
-from graphkiln.pipeline.ops.convolution import checked_filters, transposed_axes
+from graphkiln.pipeline.ops.convolution import Convolution, Filters, checked_filters
+from graphkiln.pipeline.ops.epilogues import Epilogue
 from graphkiln.pipeline.ops.operands import as_weight
+from graphkiln.pipeline.ops.transposed_convolution import TransposedConvolution, transposed_axes
 from graphkiln.pipeline.ops.windows import Ints, Window
 
 
@@ -71,7 +70,7 @@ class Layer(Generic[T]):
             filters = _fold(filters, self.folds)
         if self.transposed:
             axes = transposed_axes(window, sizes, geometry.output_padding, geometry.output_shape)
-            return TransposedConvolution(x, filters, axes, self.epilogue)
+            return TransposedConvolution(x, filters, axes)
         return Convolution(x, filters, window.slide(sizes), self.residual, self.epilogue)
 
 
@@ -81,7 +80,14 @@ class FusedConv(Fused[T], widen=False):
     layer: Layer[T]
 
     def lower(self: "FusedConv[Tensor]") -> Tensor:
-        return self.layer.on(self.x).lower()
+        def finish(c: Convolution) -> Tensor:
+            whole = replace(c, epilogue=self.layer.epilogue)
+            if has_few_filters(whole):  # Its best method has no epilogue.
+                whole.require_bare()
+            return whole.lower()
+
+        c = self.layer.on(self.x)
+        return finish(c) if isinstance(c, Convolution) else c.lower(finish)
 
 
 def _per_filter(term: Tensor, filters: Filters) -> Tensor:

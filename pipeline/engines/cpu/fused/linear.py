@@ -5,20 +5,17 @@ from dataclasses import dataclass, field
 from typing import Generic
 
 from graphkiln.pipeline.codegen import ir
-from graphkiln.pipeline.codegen.ir import Scalar, Tensor
+from graphkiln.pipeline.codegen.ir import Tensor
 from graphkiln.pipeline.engines.cpu.kernels.gemm.call import (
-    Part,
-    float_weights,
-    integer_linear,
-    linear,
+    PackedColumns,
 )
-from graphkiln.pipeline.engines.cpu.kernels.integer_gemm.packing import Codes
-from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Epilogue
 from graphkiln.pipeline.engines.fused import Fused, T
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Shape
-from graphkiln.pipeline.graph.dtypes import FLOAT32, DType
+from graphkiln.pipeline.graph.dtypes import DType
+from graphkiln.pipeline.ops.epilogues import Codes, Epilogue
 from graphkiln.pipeline.ops.indexing import checked_indices
+from graphkiln.pipeline.ops.products import FloatLinear, IntegerLinear, Part
 
 
 @dataclass(frozen=True)
@@ -65,19 +62,11 @@ class Linear(Fused[T], widen=False):
 
     def lower(self: "Linear[Tensor]") -> list[Tensor]:
         x, parts = self.x, [product.part() for product in self.products]
+        shared = x, parts, self.residual, self.epilogue
         if self.integer:
-            y = integer_linear(
-                x,
-                parts,
-                scale=self.x_scale,
-                zero_point=self.x_zero_point,
-                residual=self.residual,
-                epilogue=self.epilogue,
-                codes=self.codes,
-            )
+            y = ir.solve(IntegerLinear(*shared, self.x_scale, self.x_zero_point, codes=self.codes))
         else:
-            rows = _item_rows(x, self.batch)
-            y = linear(x, parts, residual=self.residual, epilogue=self.epilogue, item_rows=rows)
+            y = ir.solve(FloatLinear(*shared, _item_rows(x, self.batch)))
         outputs, start = [], 0
         for part, product in zip(parts, self.products, strict=True):
             outputs.append(ir.reshape(ir.narrow(y, -1, start, part.columns), product.shape))
@@ -101,16 +90,6 @@ class GatherPacked(Fused[T], widen=False):
     to: DType
 
     def lower(self: "GatherPacked[Tensor]") -> Tensor:
-        part, scales = Part(self.matrix.upright()), self.matrix.scales
-        stored = float_weights([part])
-        panels, places = stored["weights"], checked_indices(self.indices, part.columns)
-        factors = stored.get("column_scales") if part.weights.dtype is FLOAT32 else None
-        if scales:
-            factors = ir.broadcast_to(ir.reshape(scales, [scales.size]), [part.columns])
-
-        def element(*index: Dim) -> Scalar:
-            column, width = ir.lookup(places[index[:-1]], part.columns), panels.shape[2]
-            value = panels[column // width, index[-1], column % width].cast(self.to)
-            return value * factors[column] if factors else value
-
-        return ir.Map((*self.indices.shape, panels.shape[1]), element)
+        matrix = self.matrix.upright()
+        places = checked_indices(self.indices, matrix.shape[1])
+        return ir.solve(PackedColumns(matrix, self.matrix.scales, places, self.to))

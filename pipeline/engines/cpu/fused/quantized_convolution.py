@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Tensor
 from graphkiln.pipeline.engines.cpu.fused.convolution import Layer
-from graphkiln.pipeline.engines.cpu.kernels.gemm.call import integer_linear
-from graphkiln.pipeline.engines.cpu.kernels.integer_gemm.packing import Codes
 from graphkiln.pipeline.engines.fused import Fused, T
+from graphkiln.pipeline.ops.epilogues import Codes
 from graphkiln.pipeline.ops.integer_convolution import as_product, is_product
+from graphkiln.pipeline.ops.products import IntegerLinear
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ class QuantizedConv(Fused[T]):
         window = layer.geometry.window(self.x, w)
         rows, part = as_product(self.x, self.x_zero_point, w, self.w_zero_point, window)
         shape = (rows.shape[0], w.shape[0], *rows.shape[1:-1])
-        y = integer_linear(
+        product = IntegerLinear(
             rows,
             [replace(part, scales=layer.scales, bias=layer.bias, alpha=factor, beta=factor)],
             scale=self.x_scale,
@@ -40,4 +40,4 @@ class QuantizedConv(Fused[T]):
             epilogue=layer.epilogue,
             codes=self.codes,
         )
-        return ir.move_axis(y, -1, 1)
+        return ir.move_axis(ir.solve(product), -1, 1)

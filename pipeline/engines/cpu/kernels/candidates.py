@@ -46,6 +46,11 @@ class Candidate:
     cost: float = USUAL  # Its estimated time, over that of the problem's usual method.
 
 
+def favour(pays: bool) -> float:
+    """Turn a rule of thumb into a cost."""
+    return PREFERRED if pays else AVOIDED
+
+
 Family = Callable[[Any, Settings], Iterable[Candidate]]
 
 

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Activation, Epilogue
 from graphkiln.pipeline.engines.cpu.patterns.exactness import is_power_of_two
 from graphkiln.pipeline.engines.rule import needed_elsewhere, scalar_constant
 from graphkiln.pipeline.graph.model import Node, Value
+from graphkiln.pipeline.ops.epilogues import Activation, Epilogue
 
 _MOST_NODES = 12  # The tanh form of GELU takes nine.
 _TOLERANCE = 1e-5  # Exporters round constants such as the square root of 2 differently.

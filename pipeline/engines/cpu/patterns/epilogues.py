@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 
-from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Activation, Epilogue
 from graphkiln.pipeline.engines.cpu.patterns.activations import match_activation
 from graphkiln.pipeline.engines.cpu.patterns.exactness import is_large_shift
 from graphkiln.pipeline.engines.rule import only_reader
 from graphkiln.pipeline.graph.model import Node, Value
+from graphkiln.pipeline.ops.epilogues import Activation, Epilogue
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 

@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from graphkiln.pipeline.engines.cpu.kernels.integer_gemm.packing import Codes
-from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Activation, Epilogue
 from graphkiln.pipeline.engines.cpu.patterns.epilogues import Tail
 from graphkiln.pipeline.engines.cpu.patterns.exactness import is_power_of_two, is_round
 from graphkiln.pipeline.engines.rule import Refuse, only_reader, scalar_constant
@@ -14,6 +12,7 @@ from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import FLOAT32, INT8, UINT8
 from graphkiln.pipeline.graph.model import Node, Value
+from graphkiln.pipeline.ops.epilogues import Activation, Codes, Epilogue
 
 BYTES = (INT8, UINT8)
 

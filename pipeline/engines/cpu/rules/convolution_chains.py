@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from graphkiln.pipeline.engines.cpu.fused.convolution import FusedConv, Layer
 from graphkiln.pipeline.engines.cpu.fused.convolution_chain import ConvChain, Link
-from graphkiln.pipeline.engines.cpu.kernels.convolution.call import likely_side
-from graphkiln.pipeline.engines.cpu.kernels.winograd.packing import FEW_CHANNELS
+from graphkiln.pipeline.engines.cpu.kernel_files import c_constant
+from graphkiln.pipeline.engines.cpu.kernels.convolution.arguments import FEW_CHANNELS, likely_side
 from graphkiln.pipeline.engines.cpu.rules.convolution import layer_of
 from graphkiln.pipeline.engines.rule import Fuse, Refuse, data_readers, fusion, is_op
 from graphkiln.pipeline.graph import dims
@@ -14,7 +14,7 @@ from graphkiln.pipeline.graph.dtypes import FLOAT32
 from graphkiln.pipeline.graph.model import Node, Value
 
 _ROOTS = ("Conv", FusedConv.op)
-_MOST_LAYERS = 6  # As in kernels/convolution/chain.h.
+_MOST_LAYERS = c_constant("chain.h", "KILN_MOST_LAYERS")
 # From profiles of MobileNetV2 and PP-OCR on Zen 3, whose second-level cache has 512 KB.
 _LEAST_IMAGE_FLOATS = 256 * 1024  # A smaller one gains nothing.
 _MOST_HELD_FLOATS = 96 * 1024  # Weights and rings.

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from graphkiln.pipeline.engines.cpu.fused.linear import GatherPacked, Linear, Matrix, Product
-from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Activation, Epilogue
 from graphkiln.pipeline.engines.cpu.patterns.epilogues import RESHAPES, is_per_channel, match_tail
 from graphkiln.pipeline.engines.cpu.patterns.exactness import is_power_of_two, may_sum_exactly
 from graphkiln.pipeline.engines.cpu.patterns.matrices import stored_matrix
@@ -25,6 +24,7 @@ from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import FLOAT32, DType
 from graphkiln.pipeline.graph.model import Node, Value
+from graphkiln.pipeline.ops.epilogues import Activation, Epilogue
 from graphkiln.pipeline.ops.matmul import is_tiny
 
 

@@ -1,1 +1,1 @@
-"""Direct and depthwise convolutions, and chains of them."""
+"""Direct convolution, and the arguments that all the convolution kernels share."""

@@ -1,33 +1,31 @@
-"""The constant operand of kernels/gemm.h."""
+"""The constant operand of gemm.h."""
 
-from dataclasses import dataclass
-from enum import IntEnum
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from graphkiln.pipeline.codegen import ir
+from graphkiln.pipeline.codegen.ir import Tensor
+from graphkiln.pipeline.engines.cpu.kernel_files import c_enum
 from graphkiln.pipeline.engines.cpu.kernels.gemm import strassen
 from graphkiln.pipeline.engines.cpu.kernels.tiles.panels import pack_panels
+from graphkiln.pipeline.engines.cpu.kernels.tiles.parts import (
+    Unpacked,
+    joined_scales,
+    joined_weights,
+    unpacked,
+)
 from graphkiln.pipeline.engines.cpu.targets import Target
+from graphkiln.pipeline.graph import dims
+from graphkiln.pipeline.graph.dtypes import FLOAT32, Array, DType
+from graphkiln.pipeline.ops.products import Part
 
-# Below these, packing the other operand costs more than fast arithmetic saves.
-_FAST_DEPTH = 128
-_FAST_COLUMNS = 128
 _CHUNK = 128  # Columns, so that NumPy's passes over them stay in the cache.
 
 Floats = NDArray[np.float32]
 
-
-class Storage(IntEnum):
-    """Numbered like `kiln_storage`."""
-
-    FP32 = 0
-    FP16 = 1
-    BF16 = 2
-    INT8 = 3
-
-
+Storage = c_enum("gemm.h", "kiln_storage")
 STORAGES = {
     "float32": Storage.FP32,
     "float16": Storage.FP16,
@@ -36,71 +34,57 @@ STORAGES = {
 }
 
 
-@dataclass(frozen=True)
-class PackedMatrix:
-    """The fields of `kiln_gemm_arguments` that describe B, under their names there."""
-
-    depth: int
-    columns: int
-    weights: NDArray[Any]
-    storage: Storage = Storage.FP32
-    column_scales: Floats | None = None
-    widening_scales: Floats | None = None
-    least_weights: Floats | None = None
-
-    def fields(self) -> dict[str, int | NDArray[Any]]:
-        """Return the fields that are present: integers, and arrays to point at."""
-        return {
-            name: value if isinstance(value, np.ndarray) else int(value)
-            for name, value in vars(self).items()
-            if value is not None
-        }
+def packed_weights(parts: Sequence[Part], target: Target, for_strassen: bool) -> dict[str, Tensor]:
+    """Return the arrays of `kiln_gemm_arguments` that describe B, under their names there."""
+    dtype, panel = parts[0].weights.dtype, target.panel
+    depth, columns = dims.typical(parts[0].weights.shape[0]), sum(part.columns for part in parts)
+    scaled = any(part.scales or part.alpha != 1 for part in parts)
+    stored = columns + -columns % (2 * panel if for_strassen else panel)
+    types: dict[str, tuple[DType, tuple[int, ...]]]
+    types = {"weights": (dtype, (stored // panel, depth, panel))}
+    extras = {
+        "column_scales": stored if for_strassen or scaled else 0,
+        "widening_scales": stored if for_strassen and dtype is not FLOAT32 else 0,
+        "least_weights": strassen.bounds(depth) if for_strassen else 0,
+    }
+    types |= {name: (FLOAT32, (size,)) for name, size in extras.items() if size}
+    return ir.packed_together(types, _pack_parts, unpacked(parts), scaled, target, for_strassen)
 
 
-def may_be_fast(depth: int, columns: int, plain_arithmetic: bool) -> bool:
-    """Tell whether a matrix is packed with the scales and bounds that fast arithmetic needs."""
-    large = depth >= _FAST_DEPTH and columns >= _FAST_COLUMNS and depth % strassen.DEPTH_UNIT == 0
-    return large and not plain_arithmetic
+def _pack_parts(
+    parts: Unpacked, scaled: bool, target: Target, for_strassen: bool
+) -> dict[str, Array]:
+    pack = pack_for_strassen if for_strassen else pack_plainly
+    return pack(joined_weights(parts), joined_scales(parts) if scaled else None, target)
 
 
-def pack_weights(
-    matrix: NDArray[Any],
-    target: Target,
-    *,
-    plain_arithmetic: bool = False,
-    column_scales: Floats | None = None,
-) -> PackedMatrix:
+def pack_plainly(matrix: Array, scales: Floats | None, target: Target) -> dict[str, Array]:
     """Pack a `[depth, columns]` matrix of any strides, keeping its type and its exact values.
 
-    It is float32, float16, bfloat16 or int8, and stands for `matrix * column_scales`.
+    It is float32, float16, bfloat16 or int8, and stands for `matrix * scales`.
     """
-    depth, columns = matrix.shape
-    storage = STORAGES[matrix.dtype.name]
-    if not may_be_fast(depth, columns, plain_arithmetic):
-        scales = None if column_scales is None else _padded(column_scales, target.panel)
-        return PackedMatrix(depth, columns, pack_panels(matrix, target.panel), storage, scales)
+    arrays = {"weights": pack_panels(matrix, target.panel)}
+    return arrays if scales is None else arrays | {"column_scales": _padded(scales, target.panel)}
 
-    survey = strassen.survey(matrix, column_scales, target)
+
+def pack_for_strassen(matrix: Array, scales: Floats | None, target: Target) -> dict[str, Array]:
+    """The same, with the scales and the bounds that Strassen's method needs."""
+    (depth, columns), is_wide = matrix.shape, matrix.dtype == np.float32
+    survey = strassen.survey(matrix, scales, target)
     norms = survey.norms
-    width = 2 * target.panel  # Fast arithmetic takes panels two at a time.
+    width = 2 * target.panel  # It takes panels two at a time.
     factors = _padded(1 / survey.divisors, width)
     weights = np.zeros((len(factors) // target.panel, depth, target.panel), matrix.dtype)
     for start in range(0, columns, _CHUNK):
         chunk = matrix[:, start : start + _CHUNK]
-        if storage == Storage.FP32:
+        if is_wide:
             chunk = chunk * factors[start : start + chunk.shape[1]]
         panels = pack_panels(chunk, target.panel)
         weights[start // target.panel :][: len(panels)] = panels
-    return PackedMatrix(
-        depth,
-        columns,
-        weights,
-        storage,
-        column_scales=_padded(norms if column_scales is None else norms * column_scales, width),
-        widening_scales=None if storage == Storage.FP32 else factors,
-        least_weights=survey.least_weights,
-    )
+    arrays = {"weights": weights, "least_weights": survey.least_weights}
+    arrays["column_scales"] = _padded(norms if scales is None else norms * scales, width)
+    return arrays if is_wide else arrays | {"widening_scales": factors}
 
 
-def _padded(values: NDArray[Any], unit: int) -> Floats:
+def _padded(values: Array, unit: int) -> Floats:
     return np.pad(values.astype(np.float32), (0, -len(values) % unit))

@@ -1,15 +1,17 @@
-"""What kernels/strassen_guard.h needs to know of a matrix, and which may not take part at all."""
+"""What strassen_guard.h needs to know of a matrix, and which may not take part at all."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from graphkiln.pipeline.engines.cpu.kernel_files import c_constant
 from graphkiln.pipeline.engines.cpu.kernels.tiles.round_weights import has_round_column
 from graphkiln.pipeline.engines.cpu.targets import Target
 
-DEPTH_UNIT = 16
-WEIGHTS_PER_BOUND = 8  # KILN_WEIGHTS_PER_BOUND.
+DEPTH_UNIT = 2 * c_constant("strassen_bands.h", "STEP")  # Paired steps lie one STEP apart.
+WEIGHTS_PER_BOUND = c_constant("gemm.h", "KILN_WEIGHTS_PER_BOUND")
+_LEAST_SIDE = 128  # Below it, packing the other operand costs more than the method saves.
 _MOST_EXCESS = 128  # Of paired steps, over a typical result.
 _LEADING = 32  # Entries that, with its norm, tell a column from any other.
 _CHUNK = 128  # Columns, so that NumPy's passes over them stay in the cache.
@@ -28,6 +30,14 @@ class Survey(NamedTuple):
     @property
     def divisors(self) -> Floats:
         return np.where(self.norms > 0, self.norms, np.float32(1))
+
+
+def fits(depth: int) -> bool:
+    return depth > 0 and depth % DEPTH_UNIT == 0
+
+
+def pays(depth: int, columns: int) -> bool:
+    return min(depth, columns) >= _LEAST_SIDE
 
 
 def bounds(depth: int) -> int:

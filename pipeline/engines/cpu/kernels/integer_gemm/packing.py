@@ -1,55 +1,55 @@
-"""The Python side of kernels/integer_gemm.h: its constant operand, and its codes."""
+"""The constant operand of integer_gemm.h."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from graphkiln.pipeline.codegen import ir
+from graphkiln.pipeline.codegen.ir import Tensor
+from graphkiln.pipeline.engines.cpu.kernel_files import c_enum
+from graphkiln.pipeline.engines.cpu.kernels.tiles.parts import (
+    Unpacked,
+    joined_scales,
+    joined_weights,
+    joined_zero_points,
+    unpacked,
+)
 from graphkiln.pipeline.engines.cpu.targets import Target
+from graphkiln.pipeline.graph.dtypes import FLOAT32, INT8, INT32, UINT8, Array
+from graphkiln.pipeline.ops.products import Part
 
 _WORD_LIMIT = 128  # 255 times this much still fits 16 bits.
 _MOST_CROWDED = 0.1  # Adding steps in twos saves a sixth, less the share of steps that it repeats.
 _MOST_REPEATED = 0.4  # Steps of words take so many more instructions than steps of bytes.
 _MOST_REPEATED_FOR_DOTS = 0.03  # Adding steps in twos helps only the few CPUs that lack VNNI.
+_ANY_SIZE = (2,)  # Stands for the shape of an array that only a kernel reads.
 
 Integers = NDArray[Any]
-
-
-class Steps(IntEnum):
-    """Numbered like `kiln_integer_steps`."""
-
-    DOUBLE = 0
-    BYTE = 1
-    WORD = 2
-    FULL = 3
-
-
-@dataclass(frozen=True)
-class Codes:
-    """The Python side of `kiln_codes`: a result that is rounded to bytes."""
-
-    signed: int
-    zero_point: int
-    least: int  # Like `most`, before the zero point is added.
-    most: int
-
-    @classmethod
-    def of(cls, signed: bool, zero_point: int) -> "Codes":
-        least = -128 * signed - zero_point
-        return cls(int(signed), zero_point, least, least + 255)
-
-    def fields(self) -> dict[str, int]:
-        return {"wanted": 1, "least": self.least, "most": self.most, "zero_point": self.zero_point}
+Steps = c_enum("integer_gemm.h", "kiln_integer_steps", "_STEPS")
 
 
 @dataclass(frozen=True)
 class _Panel:
-    kind: Steps
+    kind: int  # One of `Steps`.
     weights: Integers  # [step, element, column], with the repeats last.
     repeats: Integers
+
+
+def packed_weights(parts: Sequence[Part], target: Target) -> dict[str, Tensor]:
+    """Return the arrays of `kiln_integer_gemm_arguments` that describe B, by their names there."""
+    scaled = parts[0].scales is not None
+    types = {"weights": INT8, "repeat_starts": INT32, "repeats": INT32, "column_sums": INT32}
+    types |= {"step_kinds": UINT8} | ({"column_scales": FLOAT32} if scaled else {})
+    kinds = {name: (dtype, _ANY_SIZE) for name, dtype in types.items()}
+    return ir.packed_together(kinds, _pack_parts, unpacked(parts), scaled, target)
+
+
+def _pack_parts(parts: Unpacked, scaled: bool, target: Target) -> dict[str, Array]:
+    scales = joined_scales(parts) if scaled else None
+    return pack_integer_weights(joined_weights(parts), joined_zero_points(parts), scales, target)
 
 
 def pack_integer_weights(

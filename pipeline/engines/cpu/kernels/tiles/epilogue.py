@@ -1,41 +1,13 @@
-"""The Python side of kernels/epilogue.h."""
+"""The Python side of epilogue.h."""
 
-from dataclasses import dataclass
-from enum import IntEnum
-
-
-class Activation(IntEnum):
-    """Numbered like `kiln_activation`, whose comments say what alpha and beta mean to each."""
-
-    IDENTITY = 0
-    RELU = 1
-    CLIP = 2
-    LEAKY_RELU = 3
-    HARD_SIGMOID = 4
-    HARD_SWISH = 5
-    SIGMOID = 6
-    SILU = 7
-    TANH = 8
-    GELU = 9
-    GELU_TANH = 10
-    PRECISE_GELU = 11
+from graphkiln.pipeline.codegen.ir import Field
+from graphkiln.pipeline.ops.epilogues import Epilogue
 
 
-@dataclass(frozen=True)
-class Epilogue:
-    """The scalar fields of `kiln_epilogue`; the bias and the residual are operands."""
-
-    activation: Activation = Activation.IDENTITY
-    alpha: float = 0.0
-    beta: float = 0.0
-    scale: float = 0.0  # 0 stands for neither scale nor shift.
-    shift: float = 0.0
-    residual_is_late: bool = False
-
-    def fields(self) -> dict[str, int | float]:
-        """Return the fields that are not zero, by their names in C."""
-        return {
-            name: value if isinstance(value, float) else int(value)
-            for name, value in vars(self).items()
-            if value
-        }
+def epilogue_fields(epilogue: Epilogue, prefix: str = "epilogue.") -> dict[str, Field]:
+    """Return the scalar members of `kiln_epilogue` that are not zero."""
+    return {
+        prefix + name: value if isinstance(value, float) else int(value)
+        for name, value in vars(epilogue).items()
+        if value
+    }

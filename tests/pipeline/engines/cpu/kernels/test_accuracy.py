@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from graphkiln.pipeline.engines.cpu.kernels.winograd.packing import Form
+from graphkiln.pipeline.engines.cpu.kernels.winograd.forms import Form
 from graphkiln.pipeline.engines.cpu.targets import find_target
 from tests import hostile
 from tests.convolution_harness import Axis, Call, Problem

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Activation, Epilogue
+from graphkiln.pipeline.ops.epilogues import Activation, Epilogue
 from tests.convolution_harness import Axis, Call, Problem, chained
 from tests.kernel_harness import SIXTEEN_LANES, TARGET
 

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Activation, Epilogue
-from graphkiln.pipeline.engines.cpu.kernels.winograd.packing import Extent, Form, choose_forms
+from graphkiln.pipeline.engines.cpu.kernels.winograd.forms import Extent, Form, rate_forms
+from graphkiln.pipeline.ops.epilogues import Activation, Epilogue
 from tests.convolution_harness import Axis, Call, Problem
 from tests.kernel_harness import SIXTEEN_LANES, TARGET
 
@@ -126,10 +126,11 @@ def test_winograd_takes_any_number_of_images():
 )
 def test_the_cost_model_fits_the_form_to_the_image(images, side, channels, form):
     extent = Extent(side, taps=3, dilation=1)
-    assert choose_forms(images, extent, extent, channels, channels) == (form, form)
+    costs = rate_forms(images, extent, extent, channels, channels)
+    assert min(costs, key=costs.get) == (form, form) and costs[form, form] < 1
 
 
 @pytest.mark.parametrize(("side", "taps", "channels"), [(224, 3, 3), (56, 1, 64), (2, 3, 512)])
 def test_the_cost_model_declines_where_transforms_cannot_pay(side, taps, channels):
     extent = Extent(side, taps, dilation=1)
-    assert choose_forms(1, extent, extent, channels, 64) is None
+    assert min(rate_forms(1, extent, extent, channels, 64).values()) >= 1

@@ -3,7 +3,8 @@ import ctypes
 import numpy as np
 import pytest
 
-from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Activation, Epilogue
+from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import epilogue_fields
+from graphkiln.pipeline.ops.epilogues import Activation, Epilogue
 from tests.kernel_harness import build, guarded, pointer
 from tests.matmul_harness import activate, normal, structure_of
 
@@ -11,7 +12,7 @@ from tests.matmul_harness import activate, normal, structure_of
 def finish(block, activation, columns):
     """Activate the first columns of a block."""
     result = guarded(block)
-    epilogue = structure_of("kiln_epilogue", Epilogue(activation, 0.25, 0.5).fields())
+    epilogue = structure_of("kiln_epilogue", epilogue_fields(Epilogue(activation, 0.25, 0.5), ""))
     sizes = map(ctypes.c_int64, (block.shape[1], 0, 0, len(block), columns))
     build("epilogue").kiln_epilogue_finish(epilogue, pointer(result), *sizes)
     return result

@@ -2,7 +2,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Activation, Epilogue
+from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import epilogue_fields
+from graphkiln.pipeline.ops.epilogues import Activation, Epilogue
 from tests.kernel_harness import SIXTEEN_LANES, guarded
 from tests.matmul_harness import (
     METHODS,
@@ -41,7 +42,7 @@ def test_the_epilogue_applies(activation, rows, late):
     a, b = normal(rows, 272), normal(272, 259) / 16
     bias, residual = guarded(normal(259)), guarded(normal(rows, 259))
     scale, shift = (1.5, -2.0) if late else (0.0, 0.0)
-    epilogue = Epilogue(activation, 0.25, 0.5, scale, shift, late).fields()
+    epilogue = epilogue_fields(Epilogue(activation, 0.25, 0.5, scale, shift, late), "")
     c = gemm(a, b, epilogue=epilogue | {"bias": bias, "residual": residual, "residual_stride": 259})
     expected = activate(exact(a, b) + bias + (0 if late else residual), activation, 0.25, 0.5)
     assert_close(c, expected * scale + shift + residual if late else expected, 2e-5)
@@ -51,7 +52,7 @@ def test_the_epilogue_applies(activation, rows, late):
 def test_nan_and_infinity_stay_in_their_rows(method):
     a, b = normal(100, 256), normal(256, 256)
     a[0, 3], a[17, 200], a[18, 0], a[99, 5] = np.nan, np.inf, -np.inf, np.inf
-    c = gemm(a, b, epilogue=Epilogue(Activation.RELU).fields(), **method)
+    c = gemm(a, b, epilogue=epilogue_fields(Epilogue(Activation.RELU), ""), **method)
     assert_close(c, np.maximum(exact(a, b), 0))
 
 

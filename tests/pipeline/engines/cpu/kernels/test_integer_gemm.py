@@ -1,11 +1,9 @@
 import numpy as np
 import pytest
 
-from graphkiln.pipeline.engines.cpu.kernels.integer_gemm.packing import (
-    Codes,
-    Steps,
-    pack_integer_weights,
-)
+from graphkiln.pipeline.engines.cpu.kernels.integer_gemm.call import codes_fields
+from graphkiln.pipeline.engines.cpu.kernels.integer_gemm.packing import Steps, pack_integer_weights
+from graphkiln.pipeline.ops.epilogues import Codes
 from tests.kernel_harness import NARROW, SIXTEEN_LANES, TARGET, guarded
 from tests.matmul_harness import assert_close, call, normal
 
@@ -81,7 +79,7 @@ def test_codes_round_ties_to_even_and_saturate(dtype, target):
     for columns in range(1, 35):
         b = (normal(8, columns) * 9).astype(np.int8)
         offsets = guarded(np.arange(columns, dtype=np.int32))
-        codes = Codes.of(dtype is np.int8, zero_point=7).fields()
+        codes = codes_fields(Codes.of(dtype is np.int8, zero_point=7))
         c = multiply(a, b, np.int8([0]), np.float32([0.5]), target, offsets=offsets, codes=codes)
         wanted = np.rint((a.astype(float) @ b + offsets) / 2) + 7
         np.testing.assert_array_equal(c.view(dtype), wanted.clip(limits.min, limits.max))

@@ -6,18 +6,64 @@ filters of one convolution. The result is a view that interleaves them.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Scalar, Tensor
-from graphkiln.pipeline.engines.cpu.kernels.convolution.call import Convolution
-from graphkiln.pipeline.engines.cpu.kernels.convolution.filters import Filters
-from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import Epilogue
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
+from graphkiln.pipeline.ops.convolution import Convolution, Filters, checked_filters
 from graphkiln.pipeline.ops.operands import as_weight
-from graphkiln.pipeline.ops.windows import Axis
+from graphkiln.pipeline.ops.registry import lowering
+from graphkiln.pipeline.ops.windows import Axis, Ints, Window, per_axis
+
+_Convolve = Callable[[Convolution], Tensor]
+
+
+@lowering("ConvTranspose", widen=False)
+def transposed_convolution(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    window = Window.of_filters(x, w, kernel_shape, strides, dilations, pads, auto_pad)
+    axes = transposed_axes(window, x.shape[2:], output_padding, output_shape)
+    filters = checked_filters(x, w, bias, group, transposed=True)
+    return TransposedConvolution(x.cast(x.dtype.wide), filters, axes).lower().cast(x.dtype)
+
+
+def transposed_axes(
+    window: Window, sizes: Sequence[Dim], output_padding: Ints, output_shape: Ints
+) -> list[Axis]:
+    """Return the axes of the convolution whose transpose this is: `inputs` are the results."""
+    extras = per_axis("output_padding", output_padding, len(sizes), least=0)
+    wanted = output_shape and per_axis(
+        "output_shape", output_shape[-len(sizes) :], len(sizes), least=1
+    )
+    axes = []
+    for axis, size in enumerate(sizes):
+        stride = window.strides[axis]
+        whole = (size - 1) * stride + window.reach(axis) + extras[axis]
+        if wanted:
+            length: Dim = wanted[axis]
+            before, _ = window.split(dims.maximum(whole - length, 0))
+        else:
+            cut = dims.maximum(whole - size * stride, 0)
+            before, after = window.split(cut) if window.keeps_size else window.padding(axis, size)
+            length = whole - before - after
+        ir.require(dims.minimum(size, length) - 1, f"it is empty on axis {axis + 2}")
+        axes.append(Axis(length, size, window.taps[axis], stride, window.dilations[axis], before))
+    return axes
 
 
 @dataclass(frozen=True)
@@ -45,16 +91,15 @@ class TransposedConvolution:
     x: Tensor
     filters: Filters
     axes: Sequence[Axis]  # Those of the convolution whose transpose this is.
-    epilogue: Epilogue
 
-    def lower(self) -> Tensor:
+    def lower(self, convolve: _Convolve = Convolution.lower) -> Tensor:
         x, filters, axes = self.x, self.filters, list(self.axes)
         for number, axis in enumerate(axes):
             if not _has_phases(axis):
                 x = _insert_zeros(x, number + 2, axis.stride)
                 axes[number] = replace(axis, outputs=x.shape[number + 2], stride=1)
-        choices = list(itertools.product(*map(_phases, axes)))
-        parts = [_convolve(x, filters, phases, self.epilogue) for phases in choices]
+        mixes = list(itertools.product(*map(_phases, axes)))
+        parts = [_convolve(x, filters, phases, convolve) for phases in mixes]
         whole = parts[0]
         if len(parts) > 1:
             outer, inner = (
@@ -62,7 +107,7 @@ class TransposedConvolution:
                 (*(a.stride for a in axes), whole.shape[-1]),
             )
             whole = ir.Assembly(x.dtype, (*outer, *inner))
-            for part, phases in zip(parts, choices, strict=True):
+            for part, phases in zip(parts, mixes, strict=True):
                 whole.place(part, [*[0] * len(outer), *(p.first for p in phases), 0])
         share = filters.weights.shape[1]
 
@@ -95,7 +140,9 @@ def _insert_zeros(x: Tensor, axis: int, stride: int) -> Tensor:
     return ir.Map(ir.replaced(x.shape, axis, (x.shape[axis] - 1) * stride + 1), element)
 
 
-def _convolve(x: Tensor, filters: Filters, phases: Sequence[_Phases], epilogue: Epilogue) -> Tensor:
+def _convolve(
+    x: Tensor, filters: Filters, phases: Sequence[_Phases], convolve: _Convolve
+) -> Tensor:
     """Return `[image, *steps, group, *phases, filter]`."""
     groups, share, channels = filters.weights.shape[:3]
     counts, taps = [p.count for p in phases], [p.taps for p in phases]
@@ -116,5 +163,5 @@ def _convolve(x: Tensor, filters: Filters, phases: Sequence[_Phases], epilogue: 
         return as_weight(ir.reshape(each, [each.size]), vector)
 
     merged = Filters(weights, repeated(filters.bias), repeated(filters.scales), filters.constant)
-    y = Convolution(x, merged, [p.slide() for p in phases], epilogue=epilogue).lower()
+    y = convolve(Convolution(x, merged, [p.slide() for p in phases]))
     return ir.reshape(ir.move_axis(y, 1, -1), (y.shape[0], *y.shape[2:], *split))

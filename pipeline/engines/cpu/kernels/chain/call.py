@@ -1,0 +1,34 @@
+"""The call of chain.h."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from graphkiln.pipeline.codegen import ir
+from graphkiln.pipeline.codegen.ir import Tensor
+from graphkiln.pipeline.engines.cpu.kernels.candidates import Settings
+from graphkiln.pipeline.engines.cpu.kernels.convolution import arguments
+from graphkiln.pipeline.ops.convolution import Convolution
+
+
+@dataclass(frozen=True)
+class Chain(ir.Problem):
+    """Each layer reads the one before, so only the shape of its own input counts."""
+
+    layers: Sequence[Convolution]
+    residual_distances: Sequence[int]  # If not 0, it adds the result of the layer so many before.
+
+    def results(self) -> list[ir.TensorType]:
+        return self.layers[-1].results()
+
+
+def chain(p: Chain, settings: Settings) -> Tensor:
+    given = arguments.Arguments([], {"count": len(p.layers)})
+    for n, (c, distance) in enumerate(zip(p.layers, p.residual_distances, strict=True)):
+        given |= arguments.layer(c, settings.target, f"layers[{n}].a.", depthwise=c.is_depthwise)
+        given.fields[f"layers[{n}].is_depthwise"] = int(c.is_depthwise)
+        given.fields[f"layers[{n}].residual_distance"] = distance
+    given |= arguments.image(p.layers[0], "layers[0].a.")
+    out = arguments.result(p.layers[-1], f"layers[{len(p.layers) - 1}].a.")
+    flops = sum(c.flops for c in p.layers)
+    (y,) = ir.call("chain", given.operands, [out], given.fields, flops=flops)
+    return ir.move_axis(y, -1, 1)

@@ -1,0 +1,1 @@
+"""Convolution of each channel by itself."""

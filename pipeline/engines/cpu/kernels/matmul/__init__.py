@@ -1,0 +1,1 @@
+"""Products of matrices that are packed on each run."""

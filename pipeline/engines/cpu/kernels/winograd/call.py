@@ -1,0 +1,47 @@
+"""The call of winograd.h."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from graphkiln.pipeline.codegen import ir
+from graphkiln.pipeline.codegen.ir import Operand, Tensor
+from graphkiln.pipeline.engines.cpu.kernels.candidates import Candidate, Choice, Settings
+from graphkiln.pipeline.engines.cpu.kernels.convolution import arguments
+from graphkiln.pipeline.engines.cpu.kernels.winograd.forms import Extent, Form, rate_forms
+from graphkiln.pipeline.engines.cpu.kernels.winograd.packing import channel_sizes, least_support
+from graphkiln.pipeline.engines.cpu.targets import Target
+from graphkiln.pipeline.graph import dims
+from graphkiln.pipeline.graph.dtypes import FLOAT32
+from graphkiln.pipeline.ops.convolution import Convolution
+
+
+def winograd(c: Convolution, settings: Settings) -> Iterator[Candidate]:
+    if settings.options.plain_arithmetic or c.filters.groups != 1 or len(c.axes) > 2:
+        return
+    # The guard needs to know the weights, and rates a pixel without its largest channel.
+    if not c.filters.constant or c.filters.channels == 1:
+        return
+    height, width = (
+        Extent(arguments.likely_side(a.outputs), dims.typical(a.taps), a.stride, a.dilation)
+        for a in arguments.three_axes(c)[1:]
+    )
+    images = max(dims.low(c.x.shape[0]), 1)
+    channels, filters = dims.typical(c.filters.channels), dims.typical(c.filters.count)
+    for forms, cost in rate_forms(images, height, width, channels, filters).items():
+        choice = Choice.of("winograd", **_form_fields(forms))
+        yield Candidate(choice, partial(_call, c, forms, settings.target), cost)
+
+
+def _call(c: Convolution, forms: tuple[Form, Form], target: Target) -> Tensor:
+    given = arguments.layer(c, target) | arguments.image(c, merge_taps=False)
+    weights, channels = c.filters.weights, dims.typical(c.filters.channels)
+    sources = ir.reshape(weights, weights.shape[1:]), c.filters.scales, target.lanes
+    sizes = ir.packed(FLOAT32, [channels + -channels % target.lanes], channel_sizes, *sources)
+    given.operands.append(Operand("channel_sizes", sizes))
+    given.fields |= {"least_support": least_support(forms), **_form_fields(forms)}
+    return arguments.call("winograd", c, given)
+
+
+def _form_fields(forms: tuple[Form, Form]) -> dict[str, int]:
+    named = zip(("height_form", "width_form"), forms, strict=True)
+    return {f"{name}.{key}": value for name, form in named for key, value in vars(form).items()}

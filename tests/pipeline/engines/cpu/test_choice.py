@@ -1,0 +1,99 @@
+"""Every candidate is right, whether or not the cost model would take it."""
+
+import onnx
+import pytest
+
+import graphkiln
+from graphkiln.pipeline import stages
+from graphkiln.pipeline.build.stage import build
+from graphkiln.pipeline.engines.cpu.choice import cheapest
+from graphkiln.pipeline.formats.sources import capture
+from graphkiln.pipeline.options.parse import parse_options, resolve_options
+from graphkiln.pipeline.request.request import Request
+from graphkiln.store import open_store
+from tests import support
+from tests.ops_harness import model_of
+from tests.support import normal
+
+
+def check_each_candidate(model, kind, folder):
+    """Force each candidate of the model's problem of this kind, and return the kernels of each."""
+    store, feeds = open_store(), support.random_feeds(model)
+    onnx.save(model, source := folder / "model.onnx")
+    request = Request(capture(str(source), store).key, resolve_options().options)
+    program, wanted = stages.run_until("fusion", request, store), support.reference(model, feeds)
+    offers, kernels = {}, {}
+
+    def compiled(choose):
+        entry = build(program, parse_options(request.options), store, choose=choose)
+        (path := folder / f"{entry.key}.kiln").write_bytes(store.get(entry.key))
+        return graphkiln.load(path, threads=2)
+
+    def note(key, candidates):
+        offers[key] = [str(candidate.choice) for candidate in candidates]
+        return cheapest(key, candidates)
+
+    def force(key, candidates):
+        forced = (each for each in candidates if (key, str(each.choice)) == (problem, choice))
+        return next(forced, cheapest(key, candidates))
+
+    compiled(note).close()
+    problem = next(key for key in offers if key.startswith(f"{kind}("))
+    for choice in offers[problem]:
+        with compiled(force) as loaded:
+            support.assert_same(loaded.run(feeds), wanted)
+            assert (problem, choice) in [(c.problem, c.choice) for c in loaded.description.choices]
+            kernels[choice] = support.kernels(loaded.description.gears[0])
+    assert len(kernels) == len(offers[problem]), "Two candidates have one choice."
+    return kernels
+
+
+def methods(kernels):
+    """Return each method's name, with the library's kernels that it called."""
+    pairs = ((choice.split()[0], k) for choice, called in kernels.items() for k in called)
+    return {f"{name}: {kernel}" for name, kernel in pairs if not kernel.startswith("loop")}
+
+
+@pytest.mark.parametrize(
+    ("weights", "attributes", "expected"),
+    [
+        ((12, 16, 3, 3), "pads = [1, 1, 1, 1]", {"by_tap: gemm", "winograd: winograd"}),
+        ((20, 16, 1, 1), "strides = [2, 2]", {"linear: gemm", "winograd: winograd"}),
+        ((16, 1, 3, 3), "group = 16", {"depthwise: depthwise"}),
+    ],
+)
+def test_each_candidate_of_a_convolution(weights, attributes, expected, tmp_path):
+    constants = {"w": normal(*weights), "b": normal(weights[0])}
+    model = model_of("float[2, 16, 13, 11] x", f"y = Conv <{attributes}> (x, w, b)", **constants)
+    kernels = check_each_candidate(model, "Convolution", tmp_path)
+    assert methods(kernels) == {"direct: convolution", *expected}
+
+
+def test_each_candidate_of_a_convolution_with_an_epilogue(tmp_path):
+    body = "c = Conv <pads = [1, 1]> (x, w)\ns = Add(c, x)\ny = Relu(s)"
+    model = model_of("float[1, 16, 50] x", body, w=normal(16, 16, 3))
+    kernels = check_each_candidate(model, "Convolution", tmp_path)
+    assert methods(kernels) == {"direct: convolution", "winograd: winograd"}
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(256, 272), (48, 5)])
+def test_each_candidate_of_a_constant_product(depth, columns, tmp_path):
+    model = model_of(f"float[1, 64, {depth}] x", "y = MatMul(x, w)", w=normal(depth, columns))
+    kernels = check_each_candidate(model, "FloatLinear", tmp_path)
+    assert methods(kernels) == {"gemm: gemm", "strassen: gemm"}
+
+
+def test_each_candidate_of_a_matrix_product(tmp_path):
+    model = model_of("float[3, 9, 40] x", "y = MatMul(x, w)", w=normal(40, 1))
+    kernels = check_each_candidate(model, "MatrixProduct", tmp_path)
+    assert list(kernels) == ["linear", "matmul", "matmul stacked=1"]
+    assert methods(kernels) == {"linear: gemm", "matmul: matmul"}
+
+
+def test_a_key_tells_sizes_apart_and_ignores_names_and_values():
+    def keys(batch, depth, seed):
+        w = normal(depth, 16, seed=seed)
+        with support.build(model_of(f"float[{batch}, {depth}] x", "y = MatMul(x, w)", w=w)) as m:
+            return [choice.problem for choice in m.description.choices]
+
+    assert keys("n", 32, 0) == keys("rows", 32, 1) != keys("n", 48, 0)
