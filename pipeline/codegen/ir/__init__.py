@@ -59,7 +59,6 @@ from graphkiln.pipeline.codegen.ir.trace import (
     Unsupported,
     require,
     require_equal,
-    settings,
 )
 from graphkiln.pipeline.codegen.ir.views import (
     arange,
@@ -148,7 +147,6 @@ __all__ = [
     "round_even",
     "scalar",
     "scan",
-    "settings",
     "sigmoid",
     "solve",
     "solve_all",

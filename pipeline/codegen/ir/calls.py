@@ -65,7 +65,6 @@ class Result(Tensor):
         self.name = out.name
         self.strides = out.strides or (None,) * self.rank
         self.overwrites = out.overwrites
-        self.twin: Tensor | None = None  # The same tensor as loops, for constant folding.
         maker.results.append(self)
 
 
@@ -119,15 +118,10 @@ def call(
     fields: Mapping[str, Field],
     *,
     flops: Dim = 0,
-    twins: Sequence[Tensor] = (),
 ) -> list[Tensor]:
-    """Call `kiln_<kernel>`, which kernels/<kernel>.h declares, and return the outs.
+    """Call `kiln_<kernel>`, which <kernel>.h declares, and return the outs.
 
-    Names are members of `kiln_<kernel>_arguments`, and may be nested: "epilogue.bias". With
-    `twins`, the same results written as loops, a call on constants can be folded.
+    Names are members of `kiln_<kernel>_arguments`, and may be nested: "epilogue.bias".
     """
     step = Call(kernel, operands, fields, flops)
-    results = [Result(step, out) for out in outs]
-    for result, twin in zip(results, twins, strict=False):
-        result.twin = twin
-    return list(results)
+    return [Result(step, out) for out in outs]

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.pipeline.codegen.ir.calls import Result
 from graphkiln.pipeline.codegen.ir.primitives import PRIMITIVES
 from graphkiln.pipeline.codegen.ir.problems import Solution
 from graphkiln.pipeline.codegen.ir.scalars import (
@@ -54,9 +53,8 @@ def in_order(tensor: Tensor, skip: Container[Tensor] = ()) -> list[Tensor]:
     needed, stack = {tensor}, [tensor]
     while stack:
         top = stack.pop()
-        twin = top.twin if isinstance(top, Result) else None
-        twin = top.loops if isinstance(top, Solution) else twin
-        for other in [twin] if twin else [read.tensor for read in reads_in(top.expressions())]:
+        loops = top.loops if isinstance(top, Solution) else None
+        for other in [loops] if loops else [read.tensor for read in reads_in(top.expressions())]:
             if other not in needed and other not in skip:
                 needed.add(other)
                 stack.append(other)
@@ -92,8 +90,6 @@ def _compute(tensor: Tensor, arrays: dict[Tensor, Array]) -> Array:
         return arrays[tensor]
     if isinstance(tensor, Solution) and tensor.loops:
         return arrays[tensor.loops]
-    if isinstance(tensor, Result) and tensor.twin:
-        return arrays[tensor.twin]
     raise NotKnown
 
 

@@ -9,15 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any
 
-from graphkiln.pipeline.engines.cpu.targets import TARGETS
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Symbol
 from graphkiln.pipeline.graph.model import Check, Node
 from graphkiln.pipeline.graph.terms import walk
-from graphkiln.pipeline.request.options import Options
 
 _MAX_ELEMENTS = 2**44
 
@@ -82,11 +79,6 @@ def tracing(node: Node, solver: Solver | None = None) -> Iterator[Trace]:
 
 def current_trace() -> Trace:
     return _current.get()
-
-
-def settings() -> Any:
-    early = SimpleNamespace(target=TARGETS["x86-64-v3"], options=Options())
-    return getattr(_current.get().solver, "settings", early)
 
 
 def require(condition: Dim, reason: str) -> None:
