@@ -20,7 +20,7 @@ from onnx import numpy_helper
 
 import graphkiln
 from benchmarks.corpus import FOLDER, MODELS, Model
-from graphkiln.pipeline.formats.onnx.reference.stepwise import Stepwise
+from graphkiln.pipeline.formats.onnx.reference.node_by_node import NodeByNode
 
 Feed = dict[str, Any]
 Row = tuple[str, float, float]  # What was compared, its error, and the error allowed.
@@ -100,8 +100,8 @@ def fault(model: Model, compiled: Any, session: Any, feed: Feed, tolerance: floa
 
 
 @cache
-def in_float64(path: Path) -> Stepwise:
-    return Stepwise(onnx.load(path), numpy_helper.to_array, libraries=())
+def in_float64(path: Path) -> NodeByNode:
+    return NodeByNode(onnx.load(path), numpy_helper.to_array, libraries=())
 
 
 def quantised_row(what: str, model: Model, compiled: Any, session: Any, feed: Feed) -> Row:

@@ -22,8 +22,8 @@ def verify(
     from graphkiln.api import check_tolerance
     from graphkiln.pipeline.captures import Inputs, capture_inputs
     from graphkiln.pipeline.formats.sources import load_source
+    from graphkiln.pipeline.layer_comparison import blame, compare_layers
     from graphkiln.pipeline.verify.data import read_data
-    from graphkiln.pipeline.verify.layers import blame, compare_layers
     from graphkiln.pipeline.verify.stage import verify_file
     from graphkiln.pipeline.verify.trial import Mismatch
     from graphkiln.runtime import read_description

@@ -17,9 +17,9 @@ from graphkiln.pipeline.formats.onnx.files import (
     all_nodes,
     external_tensors,
 )
+from graphkiln.pipeline.formats.onnx.reference.node_by_node import NodeByNode
 from graphkiln.pipeline.formats.onnx.reference.run import run_session
 from graphkiln.pipeline.formats.onnx.reference.saturation import make_weights_unsigned
-from graphkiln.pipeline.formats.onnx.reference.stepwise import Stepwise
 from graphkiln.pipeline.formats.onnx.reference.survey import (
     arithmetic_of,
     index_limits,
@@ -73,12 +73,12 @@ class OnnxReference:
         return self._rounded.run_rounded(feeds, noise, checked)
 
     @cached_property
-    def _exact(self) -> Stepwise:
-        return Stepwise(self._as_written, self._read, self._libraries)
+    def _exact(self) -> NodeByNode:
+        return NodeByNode(self._as_written, self._read, self._libraries)
 
     @cached_property
-    def _rounded(self) -> Stepwise:
-        return Stepwise(self._model, self._read, self._libraries)
+    def _rounded(self) -> NodeByNode:
+        return NodeByNode(self._model, self._read, self._libraries)
 
     def _read(self, tensor: TensorProto) -> NDArray[Any]:
         if tensor.data_location == TensorProto.EXTERNAL:

@@ -27,7 +27,7 @@ _FLOATS = ("bfloat16", "float16", "float32", "float64")
 _Runner = Callable[[Arrays], list[Any]]
 
 
-class Stepwise:
+class NodeByNode:
     def __init__(
         self,
         model: onnx.ModelProto,

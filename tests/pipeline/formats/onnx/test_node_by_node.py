@@ -5,14 +5,14 @@ import numpy as np
 import onnx
 import pytest
 
-from graphkiln.pipeline.formats.onnx.reference.stepwise import Stepwise
+from graphkiln.pipeline.formats.onnx.reference.node_by_node import NodeByNode
 from graphkiln.pipeline.formats.reference import Noise, OutsideDomain
 from tests.commands import command, save_model
 from tests.support import normal, parse, reference
 
 
 def stepwise(model):
-    return Stepwise(model, onnx.numpy_helper.to_array, libraries=())
+    return NodeByNode(model, onnx.numpy_helper.to_array, libraries=())
 
 
 @pytest.mark.parametrize(
