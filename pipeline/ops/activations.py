@@ -95,9 +95,7 @@ def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
     return shrunk.cast(x.dtype)
 
 
-@lowering("Sigmoid")
-def sigmoid(x: Tensor) -> Tensor:
-    return ir.sigmoid(x)
+lowering("Sigmoid")(ir.sigmoid)
 
 
 @lowering("HardSigmoid")

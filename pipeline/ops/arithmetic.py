@@ -26,21 +26,11 @@ _PRIMITIVES = {
 }
 for _name, _primitive in _PRIMITIVES.items():
     lowering(_name)(partial(ir.apply, _primitive))
-
-
-@lowering("Greater")
-def greater(a: Tensor, b: Tensor) -> Tensor:
-    return a > b
-
-
-@lowering("GreaterOrEqual")
-def greater_or_equal(a: Tensor, b: Tensor) -> Tensor:
-    return a >= b
-
-
-@lowering("Not", "BitwiseNot")
-def invert(x: Tensor) -> Tensor:
-    return ~x
+lowering("Greater")(Tensor.__gt__)
+lowering("GreaterOrEqual")(Tensor.__ge__)
+lowering("Not", "BitwiseNot")(Tensor.__invert__)
+lowering("IsNaN")(ir.is_nan)
+lowering("Where", widen=False)(ir.where)
 
 
 @lowering("Div")
@@ -150,13 +140,3 @@ def mean(*inputs: Tensor) -> Tensor:
 def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     above = ir.equal(x, math.inf) & bool(detect_positive)
     return above | (ir.equal(x, -math.inf) & bool(detect_negative))
-
-
-@lowering("IsNaN")
-def is_nan(x: Tensor) -> Tensor:
-    return ir.is_nan(x)
-
-
-@lowering("Where", widen=False)
-def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return ir.where(condition, a, b)

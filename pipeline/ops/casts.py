@@ -1,4 +1,4 @@
-"""Conversions between element types. kernels/narrow.h holds the narrow types' encodings."""
+"""Conversions between element types. The kernels' narrow.h encodes the narrow types."""
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor, Unsupported

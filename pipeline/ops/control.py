@@ -40,11 +40,11 @@ def loop(
     limit = ir.read_ints(ir.reshape(trips, []))[0] if trips else _FOREVER
     going = ir.reshape(condition, []) if condition else ir.full([], True, BOOL)
 
-    def step(counter: Dim, state: list[Tensor]) -> list[Tensor]:
+    def iteration(counter: Dim, state: list[Tensor]) -> list[Tensor]:
         results = body.run([ir.full([], counter, INT64), *state])
         return [ir.reshape(results[0], []), *results[1:]]
 
-    return _iterate(limit, [going, *initial], step, body, stops=True)[1:]
+    return _iterate(limit, [going, *initial], iteration, body, stops=True)[1:]
 
 
 @lowering("Scan", since=9, widen=False)
@@ -66,11 +66,11 @@ def scan(
     for x in scanned[1:]:
         length = ir.require_equal(length, x.shape[0], "the lengths of its scan inputs")
 
-    def step(counter: Dim, state: list[Tensor]) -> list[Tensor]:
+    def iteration(counter: Dim, state: list[Tensor]) -> list[Tensor]:
         rows = [slice_at(x, 0, counter) for x in scanned]
         return body.run([*state, *rows])
 
-    results = _iterate(length, initial, step, body, stops=False)
+    results = _iterate(length, initial, iteration, body, stops=False)
     stacks = results[len(initial) :]
     for n, backwards in enumerate(scan_output_directions):
         stacks[n] = ir.flip(stacks[n], 0) if backwards else stacks[n]
@@ -82,12 +82,12 @@ def scan(
 def _iterate(
     limit: Dim,
     initial: Sequence[Tensor],
-    step: Callable[[Dim, list[Tensor]], list[Tensor]],
+    iteration: Callable[[Dim, list[Tensor]], list[Tensor]],
     body: Subgraph,
     *,
     stops: bool,
 ) -> list[Tensor]:
-    """Return the final state, then the stacks of whatever else `step` returns.
+    """Return the final state, then the stacks of whatever else `iteration` returns.
 
     With `stops`, the first of the state is the condition to go on.
     """
@@ -101,7 +101,7 @@ def _iterate(
     Clear(stacks)
     outside = len(current_trace().binds)
     with repeat(limit, cells[0] if stops else None) as counter:
-        results = step(counter, [fetch(cell, s) for cell, s in zip(cells, shapes, strict=True)])
+        results = iteration(counter, list(map(fetch, cells, shapes)))
         state, rows = results[: len(cells)], results[len(cells) :]
         _put_all(cells, state)
         stacks += [Append(Cell(row.dtype, row.rank + 1), row).cell for row in rows]

@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable, MutableMapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from onnx import AttributeProto, helper
@@ -60,6 +60,9 @@ def _call(
         keywords["output_count"] = output_count
     if missing := entry.required - keywords.keys():
         raise Invalid(f"its attribute {min(missing)!r} is missing")
+    for name, group in entry.groups.items():
+        given = keywords.keys() & {each.name for each in fields(group)}
+        keywords[name] = group(**{key: keywords.pop(key) for key in given})
     made = entry.function(*inputs, **keywords)
     return [made] if isinstance(made, Tensor) else made
 

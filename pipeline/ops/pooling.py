@@ -3,6 +3,7 @@ the channels."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Index, Scalar, Tensor
@@ -13,22 +14,36 @@ from graphkiln.pipeline.ops.registry import lowering
 from graphkiln.pipeline.ops.windows import Axis, Ints, Window, positions, read, unless_padding
 
 
+@dataclass(frozen=True)
+class Pooling:
+    """The attributes that all pools have had in every opset."""
+
+    kernel_shape: Ints
+    auto_pad: str = "NOTSET"
+    ceil_mode: int = 0
+    pads: Ints = ()
+    strides: Ints = ()
+
+    def over(
+        self, x: Tensor, dilations: Ints = (), whole_windows: int = 0
+    ) -> tuple[Window, list[Axis]]:
+        """`whole_windows` is not ONNX's: TensorFlow never pools a window that overhangs."""
+        taps, sizes, ceil_mode = self.kernel_shape, x.shape[2:], bool(self.ceil_mode)
+        window = Window.over(x, taps, self.strides, dilations, self.pads, self.auto_pad)
+        return window, window.slide(sizes) if whole_windows else window.pool(sizes, ceil_mode)
+
+
 @lowering("MaxPool")
 def max_pool(
     x: Tensor,
     *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
+    pool: Pooling,
     dilations: Ints = (),
-    pads: Ints = (),
     storage_order: int = 0,
-    strides: Ints = (),
     whole_windows: int = 0,
     output_count: int = 1,
 ) -> list[Tensor]:
-    window = Window.over(x, kernel_shape, strides, dilations, pads, auto_pad)
-    axes = _axes(x, window, ceil_mode, whole_windows)
+    window, axes = pool.over(x, dilations, whole_windows)
     # Reading the nearest pixel cannot change a maximum, if that pixel is in the window anyway.
     largest = _pool("maximum", x, axes, masked=not _holds_its_edges(window))
     return [largest] if output_count < 2 else [largest, _find(largest, x, axes, storage_order)]
@@ -38,17 +53,12 @@ def max_pool(
 def average_pool(
     x: Tensor,
     *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
+    pool: Pooling,
     count_include_pad: int = 0,
     dilations: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
     whole_windows: int = 0,
 ) -> Tensor:
-    window = Window.over(x, kernel_shape, strides, dilations, pads, auto_pad)
-    axes = _axes(x, window, ceil_mode, whole_windows)
+    window, axes = pool.over(x, dilations, whole_windows)
     sums = _pool("add", x, axes)
 
     def counted(number: int, output: Dim) -> Dim:
@@ -71,44 +81,16 @@ def average_pool(
 
 
 @lowering("AveragePool")
-def average_pool_without_dilations(
-    x: Tensor,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Tensor:
-    if count_include_pad and not ceil_mode:  # Here ONNX Runtime counts an overhang too.
-        window = Window.over(x, kernel_shape, strides, (), pads, auto_pad)
-        return _pool("add", x, window.pool(x.shape[2:], False)) / math.prod(kernel_shape)
-    return average_pool(
-        x,
-        kernel_shape=kernel_shape,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad,
-        pads=pads,
-        strides=strides,
-    )
+def undilated_average_pool(x: Tensor, *, pool: Pooling, count_include_pad: int = 0) -> Tensor:
+    if count_include_pad and not pool.ceil_mode:  # Here ONNX Runtime counts an overhang too.
+        return _pool("add", x, pool.over(x)[1]) / math.prod(pool.kernel_shape)
+    return average_pool(x, pool=pool, count_include_pad=count_include_pad)
 
 
 @lowering("LpPool")
-def lp_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = (),
-    p: float = 2,
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Tensor:
-    window = Window.over(x, kernel_shape, strides, dilations, pads, auto_pad)
-    return _root(_pool("add", _power(x, p), window.pool(x.shape[2:], bool(ceil_mode))), p)
+def lp_pool(x: Tensor, *, pool: Pooling, dilations: Ints = (), p: float = 2) -> Tensor:
+    _, axes = pool.over(x, dilations)
+    return _root(_pool("add", _power(x, p), axes), p)
 
 
 @lowering("GlobalAveragePool")
@@ -135,11 +117,6 @@ def _power(x: Tensor, p: float) -> Tensor:
 
 def _root(x: Tensor, p: float) -> Tensor:
     return x if p == 1 else ir.sqrt(x) if p == 2 else ir.apply("power", x, 1 / p)
-
-
-def _axes(x: Tensor, window: Window, ceil_mode: int, whole_windows: int) -> list[Axis]:
-    """`whole_windows` is not ONNX's: TensorFlow never pools a window that overhangs."""
-    return window.slide(x.shape[2:]) if whole_windows else window.pool(x.shape[2:], bool(ceil_mode))
 
 
 def _pool(op: str, x: Tensor, axes: Sequence[Axis], masked: bool = True) -> Tensor:

@@ -1,6 +1,6 @@
 """RNN, GRU and LSTM. One product projects the whole input; only the state's is left in the loop."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -32,6 +32,37 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
     "affine": (activations.affine, ("alpha", "beta")),
     "scaledtanh": (activations.scaled_tanh, ("alpha", "beta")),
 }
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """The attributes that all three share."""
+
+    activation_alpha: Sequence[float] = ()
+    activation_beta: Sequence[float] = ()
+    activations: Sequence[str] = ()
+    clip: float | None = None
+    direction: str = "forward"
+    hidden_size: int = 0
+
+    def functions(self, defaults: list[str]) -> list[list[Activation]]:
+        """Return the activations of each direction."""
+        if self.direction not in _DIRECTIONS:
+            raise Invalid(f"there is no direction {self.direction!r}")
+        passes = len(_DIRECTIONS[self.direction])
+        names = self.activations or defaults * passes
+        if len(names) < len(defaults) * passes:
+            raise Invalid(f"it needs {len(defaults) * passes} activations, not {len(names)}")
+        left = {"alpha": list(self.activation_alpha), "beta": list(self.activation_beta)}
+
+        def activation(name: str) -> Activation:
+            if name.lower() not in _ACTIVATIONS:
+                raise Invalid(f"there is no activation {name!r}")
+            function, taken = _ACTIVATIONS[name.lower()]
+            return partial(function, **{key: left[key].pop(0) for key in taken if left[key]})
+
+        each = map(activation, names)
+        return [[next(each) for _ in defaults] for _ in range(passes)]
 
 
 @dataclass(frozen=True)
@@ -79,7 +110,7 @@ class _Direction:
         )
 
 
-Step = Callable[..., list[Tensor]]
+Transition = Callable[..., list[Tensor]]
 """From a direction, the projected input at one time and the states, to the next states."""
 
 
@@ -92,20 +123,15 @@ def rnn(
     lengths: Tensor | None = None,
     initial: Tensor | None = None,
     *,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int = 0,
+    recurrence: Recurrence,
     layout: int = 0,
 ) -> list[Tensor]:
-    def step(d: _Direction, given: Tensor, state: Tensor) -> list[Tensor]:
+    def advance(d: _Direction, given: Tensor, state: Tensor) -> list[Tensor]:
         return [d.activate(0, given + d.project(state, 0, 1))]
 
-    functions = _functions(activations, ["tanh"], direction, activation_alpha, activation_beta)
-    layer = _Layer(1, Weights.of(w), Weights.of(r), bias, functions, clip, direction, hidden_size)
-    return layer.run(step, x, lengths, [initial], batch_first=bool(layout))
+    functions = recurrence.functions(["tanh"])
+    layer = _Layer(1, Weights.of(w), Weights.of(r), bias, functions, recurrence)
+    return layer.run(advance, x, lengths, [initial], batch_first=bool(layout))
 
 
 @lowering("GRU", since=7)
@@ -117,16 +143,11 @@ def gru(
     lengths: Tensor | None = None,
     initial: Tensor | None = None,
     *,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int = 0,
+    recurrence: Recurrence,
     layout: int = 0,
     linear_before_reset: int = 0,
 ) -> list[Tensor]:
-    def step(d: _Direction, given: Tensor, state: Tensor) -> list[Tensor]:
+    def advance(d: _Direction, given: Tensor, state: Tensor) -> list[Tensor]:
         fed_back = d.project(state, 0, 3 if linear_before_reset else 2)
         update, reset = (d.activate(0, d.gate(given, n) + d.gate(fed_back, n)) for n in range(2))
         recalled = (
@@ -134,10 +155,9 @@ def gru(
         )
         return [(1 - update) * d.activate(1, d.gate(given, 2) + recalled) + update * state]
 
-    defaults = ["sigmoid", "tanh"]
-    functions = _functions(activations, defaults, direction, activation_alpha, activation_beta)
-    layer = _Layer(3, Weights.of(w), Weights.of(r), bias, functions, clip, direction, hidden_size)
-    return layer.run(step, x, lengths, [initial], batch_first=bool(layout))
+    functions = recurrence.functions(["sigmoid", "tanh"])
+    layer = _Layer(3, Weights.of(w), Weights.of(r), bias, functions, recurrence)
+    return layer.run(advance, x, lengths, [initial], batch_first=bool(layout))
 
 
 @lowering("LSTM", since=7)
@@ -151,16 +171,11 @@ def lstm(
     initial_cell: Tensor | None = None,
     peepholes: Tensor | None = None,
     *,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int = 0,
+    recurrence: Recurrence,
     input_forget: int = 0,
     layout: int = 0,
 ) -> list[Tensor]:
-    def step(d: _Direction, given: Tensor, state: Tensor, memory: Tensor) -> list[Tensor]:
+    def advance(d: _Direction, given: Tensor, state: Tensor, memory: Tensor) -> list[Tensor]:
         gates = given + d.project(state, 0, 4)
 
         def opening(number: int, seen: Tensor) -> Tensor:
@@ -173,41 +188,11 @@ def lstm(
         memory = retained * memory + admitted * d.activate(1, d.gate(gates, 3))
         return [opening(1, memory) * d.activations[2](memory), memory]
 
-    defaults = ["sigmoid", "tanh", "tanh"]
-    functions = _functions(activations, defaults, direction, activation_alpha, activation_beta)
-    layer = _Layer(4, Weights.of(w), Weights.of(r), bias, functions, clip, direction, hidden_size)
+    functions = recurrence.functions(["sigmoid", "tanh", "tanh"])
+    layer = _Layer(4, Weights.of(w), Weights.of(r), bias, functions, recurrence)
     if peepholes:
         with_shape(peepholes, (len(functions), 3 * layer.hidden), "peepholes")
-    return layer.run(step, x, lengths, [initial, initial_cell], batch_first=bool(layout))
-
-
-def _functions(
-    names: Sequence[str],
-    defaults: list[str],
-    direction: str,
-    alphas: Sequence[float],
-    betas: Sequence[float],
-) -> list[list[Activation]]:
-    """Return the activations of each direction."""
-    if direction not in _DIRECTIONS:
-        raise Invalid(f"there is no direction {direction!r}")
-    passes = len(_DIRECTIONS[direction])
-    names = names or defaults * passes
-    if len(names) < len(defaults) * passes:
-        raise Invalid(f"it needs {len(defaults) * passes} activations, not {len(names)}")
-    parameters = {"alpha": list(alphas), "beta": list(betas)}
-
-    def functions() -> Iterator[Activation]:
-        for name in names:
-            if name.lower() not in _ACTIVATIONS:
-                raise Invalid(f"there is no activation {name!r}")
-            function, taken = _ACTIVATIONS[name.lower()]
-            yield partial(
-                function, **{key: parameters[key].pop(0) for key in taken if parameters[key]}
-            )
-
-    each = functions()
-    return [[next(each) for _ in defaults] for _ in range(passes)]
+    return layer.run(advance, x, lengths, [initial, initial_cell], batch_first=bool(layout))
 
 
 @dataclass(frozen=True)
@@ -217,17 +202,15 @@ class _Layer:
     state_weights: Weights
     bias: Tensor | None
     activations: Sequence[Sequence[Activation]]
-    clip: float | None
-    direction: str
-    hidden_size: int
+    recurrence: Recurrence
 
     @property
     def hidden(self) -> Dim:
-        return self.hidden_size or self.state_weights.tensor.shape[-1]
+        return self.recurrence.hidden_size or self.state_weights.tensor.shape[-1]
 
     def run(
         self,
-        step: Step,
+        advance: Transition,
         x: Tensor,
         lengths: Tensor | None,
         initial: Sequence[Tensor | None],
@@ -252,18 +235,16 @@ class _Layer:
             lengths = with_shape(lengths, [x.shape[1]], "sequence lengths").cast(INT64)
             fits = (lengths >= 0) & (lengths <= x.shape[0])
             ir.require_all(fits, "a sequence length is negative or longer than its input")
-        passes = []
-        for n, backwards in enumerate(_DIRECTIONS[self.direction]):
+        passes, clip = [], self.recurrence.clip
+        for n, backwards in enumerate(_DIRECTIONS[self.recurrence.direction]):
             given_bias, state_bias = (
                 ir.narrow(slice_at(bias, 0, n), 0, at, width) for at in (0, width)
             )
-            d = _Direction(
-                n, hidden, self.state_weights, state_bias, self.activations[n], self.clip
-            )
+            d = _Direction(n, hidden, self.state_weights, state_bias, self.activations[n], clip)
             given = self.input_weights.times(x, n, 0, width)
             starts = [slice_at(state, 0, n) for state in states]
             passes.append(
-                _one_pass(partial(step, d), given, given_bias, starts, lengths, backwards)
+                _one_pass(partial(advance, d), given, given_bias, starts, lengths, backwards)
             )
         y, *last = (
             ir.concat([ir.unsqueeze(x, -3) for x in xs], -3) for xs in zip(*passes, strict=True)
@@ -272,7 +253,7 @@ class _Layer:
 
 
 def _one_pass(
-    step: Step,
+    advance: Transition,
     given: Tensor,
     bias: Tensor,
     initial: Sequence[Tensor],
@@ -286,7 +267,7 @@ def _one_pass(
     with repeat(times) as counter:
         time = times - 1 - counter if backwards else counter
         before = [fetch(cell, shape) for cell in cells]
-        after = step(slice_at(given, 0, time) + bias, *before)
+        after = advance(slice_at(given, 0, time) + bias, *before)
         output = after[0]
         if lengths:  # Past its end a sequence holds its state, so a backward pass starts there.
             alive = ir.unsqueeze(lengths, 1) > time

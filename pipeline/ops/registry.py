@@ -1,13 +1,13 @@
 """The table of lowerings, by operator and opset."""
 
-import inspect
 import math
 import pkgutil
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import cache
 from importlib import import_module
+from inspect import signature
 from typing import Any, Protocol, TypeVar
 
 from graphkiln.pipeline import ops
@@ -26,6 +26,7 @@ class Lowering:
     required: frozenset[str]
     most_inputs: float
     takes_any_keyword: bool
+    groups: dict[str, Any]  # The keywords that gather attributes, and their dataclasses.
 
 
 class Subgraph(Protocol):
@@ -53,20 +54,23 @@ def lowering(*names: str, since: int = 1, domain: str = "", widen: bool = True) 
 
     Inputs are positional, with None for one left out. Attributes are keywords with the
     specification's defaults; a node with any other attribute or input is declined. The keyword
-    `output_count`, if there is one, receives the number of the node's outputs.
+    `output_count`, if there is one, receives the number of the node's outputs. A keyword whose type
+    is a dataclass gathers the attributes that its fields name. One that `partial` sets is fixed.
 
     With `widen`, narrow floats arrive as float32, and results are rounded to the node's types.
     """
 
     def register(function: F) -> F:
-        parameters = inspect.signature(function).parameters.values()
+        parameters = signature(function).parameters.values()
         keywords = [p for p in parameters if p.kind == p.KEYWORD_ONLY]
-        required = frozenset(p.name for p in keywords if p.default is p.empty)
         variadic = any(p.kind == p.VAR_POSITIONAL for p in parameters)
         most_inputs = math.inf if variadic else len(parameters) - len(keywords)
-        known = frozenset(p.name for p in keywords)
         any_keyword = any(p.kind == p.VAR_KEYWORD for p in parameters)
-        entry = Lowering(function, since, widen, known, required, most_inputs, any_keyword)
+        groups = {p.name: p.annotation for p in keywords if is_dataclass(p.annotation)}
+        keywords += [p for each in groups.values() for p in signature(each).parameters.values()]
+        known = frozenset(p.name for p in keywords) - {*groups, *getattr(function, "keywords", ())}
+        required = known & {p.name for p in keywords if p.default is p.empty}
+        entry = Lowering(function, since, widen, known, required, most_inputs, any_keyword, groups)
         for name in names:
             _LOWERINGS[domain, name].append(entry)
         return function

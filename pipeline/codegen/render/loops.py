@@ -202,8 +202,8 @@ class _Renderer:
         )
         for loop in term.loops:
             self._open(loop)
-        step = _accumulation(op, dtype, total, self._value(term.body))
-        self._scopes[-1].lines.append(step)
+        update = _accumulation(op, dtype, total, self._value(term.body))
+        self._scopes[-1].lines.append(update)
         for _ in term.loops:
             self._close()
         name = self._new_name("t")
@@ -225,8 +225,8 @@ def _accumulator(op: str, dtype: DType, loops: tuple[Variable, ...]) -> DType:
 def _accumulation(op: str, dtype: DType, total: str, value: str) -> str:
     if dtype.is_float and op in ("maximum", "minimum"):
         return f"{total} = __builtin_elementwise_{op}({total}, {value});"
-    step = f"{total} = {c_primitive(op, dtype, [total, value])};"
-    return f"{{ KILN_ANY_ORDER {step} }}" if dtype.is_float else step
+    update = f"{total} = {c_primitive(op, dtype, [total, value])};"
+    return f"{{ KILN_ANY_ORDER {update} }}" if dtype.is_float else update
 
 
 def _shareable(task: LoopTask) -> int:

@@ -116,9 +116,9 @@ def _splits(task: LoopTask) -> Iterator[tuple[Variable, Dim]]:
         if isinstance(term, FloorDiv):
             dividend, divisor = term.args
             for loop in task.loops:
-                step = dims.coefficient(dividend, loop)
-                if isinstance(step, int) and step > 0:
-                    size = divisor // math.gcd(step, *(n for _, n in dims.terms_of(divisor)))
+                stride = dims.coefficient(dividend, loop)
+                if isinstance(stride, int) and stride > 0:
+                    size = divisor // math.gcd(stride, *(n for _, n in dims.terms_of(divisor)))
                     if size not in (1, loop.extent) and loop.extent % size == 0:
                         yield loop, size
 
@@ -149,10 +149,10 @@ def _tile_loops(task: LoopTask, numbers: Iterator[int]) -> LoopTask:
 
 def _evicts_itself(load: Load, loop: Variable) -> bool:
     """Tell whether a loop touches more lines than the sets that its stride reaches can hold."""
-    step = dims.coefficient(load.address, loop)
-    if not isinstance(step, int) or step < _TILE:
+    stride = dims.coefficient(load.address, loop)
+    if not isinstance(stride, int) or stride < _TILE:
         return False
-    lines = _L1_FLOATS // max(math.gcd(step, _L1_FLOATS // _L1_WAYS), _TILE)
+    lines = _L1_FLOATS // max(math.gcd(stride, _L1_FLOATS // _L1_WAYS), _TILE)
     return dims.typical(loop.extent) > max(4 * lines, _TILE)  # Up to there, L2 hides it.
 
 
@@ -175,8 +175,8 @@ def _indices(task: LoopTask) -> Iterator[Dim]:
 
 
 def _walks_as_one(index: Dim, outer: Variable, inner: Variable) -> bool:
-    step = dims.coefficient(index, inner)
-    return step is not None and dims.coefficient(index, outer) == step * inner.extent
+    stride = dims.coefficient(index, inner)
+    return stride is not None and dims.coefficient(index, outer) == stride * inner.extent
 
 
 def _with_loops(task: LoopTask, loops: tuple[Variable, ...], values: dict[Any, Any]) -> LoopTask:

@@ -1,4 +1,4 @@
-"""One sweep from the last step to the first, so that all of a tensor's uses are known when it
+"""One pass from the last step to the first, so that all of a tensor's uses are known when it
 comes up. It is then dropped, inlined into the one nest that reads it, or given memory."""
 
 from collections import defaultdict

@@ -1,6 +1,7 @@
 """Fused attention. Where its documentation is silent, this follows ONNX Runtime on a CPU."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor, Unsupported
@@ -24,6 +25,14 @@ from graphkiln.pipeline.ops.operands import slice_at, with_shape
 from graphkiln.pipeline.ops.registry import lowering
 
 
+@dataclass(frozen=True)
+class _Heads:
+    num_heads: int
+    mask_filter_value: float = -10000.0
+    scale: float = 0.0
+    unidirectional: int = 0
+
+
 @lowering("Attention", domain=DOMAIN, widen=False)
 def attention(
     x: Tensor,
@@ -34,20 +43,16 @@ def attention(
     score_bias: Tensor | None = None,
     past_length: Tensor | None = None,
     *,
-    num_heads: int,
+    heads: _Heads,
     do_rotary: int = 0,
-    mask_filter_value: float = -10000.0,
     past_present_share_buffer: int = 0,
     qkv_hidden_sizes: Sequence[Dim] = (),
-    scale: float = 0.0,
-    unidirectional: int = 0,
 ) -> list[Tensor]:
     if do_rotary or past_present_share_buffer or past_length:
         raise Unsupported("it has a rotary embedding or shares its past's buffer")
     packed = matmul(x, weights).cast(x.dtype.wide)
     packed = packed + bias.cast(packed.dtype) if bias else packed
-    settings = num_heads, mask_filter_value, scale, unidirectional
-    return _attend_packed(packed, qkv_hidden_sizes, mask, score_bias, past, x.dtype, *settings)
+    return _attend_packed(packed, qkv_hidden_sizes, mask, score_bias, past, x.dtype, heads)
 
 
 @lowering("QAttention", domain=DOMAIN, widen=False)
@@ -62,16 +67,12 @@ def quantised_attention(
     weight_zero_points: Tensor | None = None,
     past: Tensor | None = None,
     *,
-    num_heads: int,
-    mask_filter_value: float = -10000.0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    heads: _Heads,
 ) -> list[Tensor]:
     packed = matmul_integer_to_float(
         x, weights, x_scale, weight_scales, x_zero_point, weight_zero_points, bias
     )
-    settings = num_heads, mask_filter_value, scale, unidirectional
-    return _attend_packed(packed.cast(bias.dtype.wide), (), mask, None, past, bias.dtype, *settings)
+    return _attend_packed(packed.cast(bias.dtype.wide), (), mask, None, past, bias.dtype, heads)
 
 
 def _attend_packed(
@@ -81,27 +82,16 @@ def _attend_packed(
     score_bias: Tensor | None,
     past: Tensor | None,
     dtype: DType,
-    num_heads: int,
-    mask_filter_value: float,
-    scale: float,
-    unidirectional: int,
+    heads: _Heads,
 ) -> list[Tensor]:
     """The queries, keys and values lie side by side. The past is keys on top of values."""
     query, key, value = _unpacked(packed, sizes or [packed.shape[-1] // 3] * 3)
     if past:
         past = with_shape(past, (2, *past.shape[1:]), "past").cast(packed.dtype)
+    pasts = (past and slice_at(past, 0, n) for n in range(2))
+    score_bias = score_bias and score_bias.cast(packed.dtype)
     y, keys, values = multi_head_attention(
-        query,
-        key,
-        value,
-        mask=mask,
-        score_bias=score_bias and score_bias.cast(packed.dtype),
-        past_key=past and slice_at(past, 0, 0),
-        past_value=past and slice_at(past, 0, 1),
-        num_heads=num_heads,
-        mask_filter_value=mask_filter_value,
-        scale=scale,
-        unidirectional=unidirectional,
+        query, key, value, None, mask, score_bias, *pasts, heads=heads
     )
     if key.shape != value.shape:
         return [y.cast(dtype)]
@@ -126,10 +116,7 @@ def multi_head_attention(
     past_key: Tensor | None = None,
     past_value: Tensor | None = None,
     *others: Tensor | None,
-    num_heads: int,
-    mask_filter_value: float = -10000.0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    heads: _Heads,
 ) -> list[Tensor]:
     if key is None or value is None or others:
         raise Unsupported("its operands are packed together, or it shares its past's buffer")
@@ -141,17 +128,17 @@ def multi_head_attention(
         query += parts[0]
         if key.rank == 3:  # Those that come in heads are from a cache, and have their biases.
             key, value = key + parts[1], value + parts[2]
-    q, k, v = (split_heads(x, num_heads) for x in (query, key, value))
+    q, k, v = (split_heads(x, heads.num_heads) for x in (query, key, value))
     if past_key and past_value:
         k, v = ir.concat([past_key, k], 2), ir.concat([past_value, v], 2)
     (batch, _, queries, _), keys = q.shape, k.shape[2]
     if mask:
-        penalty = (~_unmasked(mask, batch, keys)).cast(q.dtype) * mask_filter_value
+        penalty = (~_unmasked(mask, batch, keys)).cast(q.dtype) * heads.mask_filter_value
         score_bias = score_bias + penalty if score_bias else penalty
     ages = key_ages(queries, keys, past_key.shape[2] if past_key else 0)
     is_last = ir.unsqueeze(ir.arange(queries), 1) >= queries - 1  # That one sees every key.
-    visible = (ages >= 0) | is_last if unidirectional else None
-    y, _ = Scoring(scale or None, visible=visible, bias=score_bias).apply(q, k, v)
+    visible = (ages >= 0) | is_last if heads.unidirectional else None
+    y, _ = Scoring(heads.scale or None, visible=visible, bias=score_bias).apply(q, k, v)
     return [join_heads(y), k, v]
 
 

@@ -13,7 +13,6 @@ from graphkiln.pipeline.ops.products import IntegerLinear, Part
 from graphkiln.pipeline.ops.quantisation import centred, dynamic_quantize_linear, to_codes
 from graphkiln.pipeline.ops.registry import lowering
 from graphkiln.pipeline.ops.softmax import over_trailing_axes, softmax
-from graphkiln.pipeline.ops.windows import Ints
 
 
 def _real(codes: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
@@ -76,25 +75,11 @@ def global_average_pool(*inputs: Tensor, channels_last: int = 0) -> Tensor:
 
 @lowering("QLinearAveragePool", domain=DOMAIN)
 def average_pool(
-    *inputs: Tensor,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    channels_last: int = 0,
-    count_include_pad: int = 0,
-    pads: Ints = (),
-    strides: Ints = (),
+    *inputs: Tensor, pool: pooling.Pooling, channels_last: int = 0, count_include_pad: int = 0
 ) -> Tensor:
     channels = -1 if channels_last else 1
-    y = pooling.average_pool(
-        ir.move_axis(_real(*inputs[:3]), channels, 1),
-        kernel_shape=kernel_shape,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad,
-        pads=pads,
-        strides=strides,
-    )
+    x = ir.move_axis(_real(*inputs[:3]), channels, 1)
+    y = pooling.average_pool(x, pool=pool, count_include_pad=count_include_pad)
     return _codes(ir.move_axis(y, 1, channels), inputs[0].dtype, *inputs[3:])
 
 

@@ -1,6 +1,5 @@
 """The LSTM that dynamic quantisation makes."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.ops.microsoft import DOMAIN
 from graphkiln.pipeline.ops.microsoft.quantised import dynamic_quantize_matmul
 from graphkiln.pipeline.ops.operands import as_weight, slice_at, with_shape
-from graphkiln.pipeline.ops.recurrent import Weights, lstm
+from graphkiln.pipeline.ops.recurrent import Recurrence, Weights, lstm
 from graphkiln.pipeline.ops.registry import lowering
 
 
@@ -32,17 +31,7 @@ class _QuantisedWeights(Weights):
 
 @lowering("DynamicQuantizeLSTM", domain=DOMAIN)
 def dynamic_quantize_lstm(
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    *others: Any,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int = 0,
-    input_forget: int = 0,
+    x: Tensor, w: Tensor, r: Tensor, *others: Any, recurrence: Recurrence, input_forget: int = 0
 ) -> list[Tensor]:
     *optional, w_scales, w_zero_points, r_scales, r_zero_points = others
 
@@ -53,16 +42,5 @@ def dynamic_quantize_lstm(
         with_shape(zero_points, shape, "zero points")
         return _QuantisedWeights(ir.transpose(codes, [0, 2, 1]), codes, scales, zero_points)
 
-    return lstm(
-        x,
-        weights(w, w_scales, w_zero_points),
-        weights(r, r_scales, r_zero_points),
-        *optional,
-        activation_alpha=activation_alpha,
-        activation_beta=activation_beta,
-        activations=activations,
-        clip=clip,
-        direction=direction,
-        hidden_size=hidden_size,
-        input_forget=input_forget,
-    )
+    both = weights(w, w_scales, w_zero_points), weights(r, r_scales, r_zero_points)
+    return lstm(x, *both, *optional, recurrence=recurrence, input_forget=input_forget)

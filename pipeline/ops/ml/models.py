@@ -5,6 +5,7 @@ write are compiled, with the meaning that ONNX Runtime gives them.
 """
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -92,34 +93,40 @@ def linear_classifier(
     return [_best_label(scores, classlabels_ints), _transformed(scores, post_transform)]
 
 
+@dataclass(frozen=True)
+class _Trees:
+    nodes_falsenodeids: Ints
+    nodes_featureids: Ints
+    nodes_modes: Sequence[str]
+    nodes_nodeids: Ints
+    nodes_treeids: Ints
+    nodes_truenodeids: Ints
+    nodes_hitrates: Floats = ()  # A hint about speed.
+    nodes_missing_value_tracks_true: Ints = ()
+    nodes_values: Floats = ()
+
+    def forest(self, *votes: Collection[Any]) -> Forest:
+        children = self.nodes_truenodeids, self.nodes_falsenodeids
+        nodes = _records(self.nodes_treeids, self.nodes_nodeids, *children)
+        tests = _records(self.nodes_modes, self.nodes_featureids, self.nodes_values)
+        return Forest.by_names(nodes, tests, self.nodes_missing_value_tracks_true, _records(*votes))
+
+
 @lowering("TreeEnsembleRegressor", domain=DOMAIN)
 def tree_ensemble_regressor(
     x: Tensor,
     *,
     n_targets: int,
-    nodes_falsenodeids: Ints,
-    nodes_featureids: Ints,
-    nodes_modes: Sequence[str],
-    nodes_nodeids: Ints,
-    nodes_treeids: Ints,
-    nodes_truenodeids: Ints,
+    trees: _Trees,
     target_ids: Ints,
     target_nodeids: Ints,
     target_treeids: Ints,
     aggregate_function: str = "SUM",
     base_values: Floats = (),
-    nodes_hitrates: Floats = (),  # A hint about speed.
-    nodes_missing_value_tracks_true: Ints = (),
-    nodes_values: Floats = (),
     post_transform: str = "NONE",
     target_weights: Floats = (),
 ) -> Tensor:
-    forest = Forest.by_names(
-        _records(nodes_treeids, nodes_nodeids, nodes_truenodeids, nodes_falsenodeids),
-        _records(nodes_modes, nodes_featureids, nodes_values),
-        nodes_missing_value_tracks_true,
-        _records(target_treeids, target_nodeids, target_ids, target_weights),
-    )
+    forest = trees.forest(target_treeids, target_nodeids, target_ids, target_weights)
     scores, _ = forest.run(_rows(x), n_targets, aggregate_function)
     return _transformed(_based(scores, base_values).cast(FLOAT32), post_transform)
 
@@ -131,26 +138,13 @@ def tree_ensemble_classifier(
     class_ids: Ints,
     class_nodeids: Ints,
     class_treeids: Ints,
-    nodes_falsenodeids: Ints,
-    nodes_featureids: Ints,
-    nodes_modes: Sequence[str],
-    nodes_nodeids: Ints,
-    nodes_treeids: Ints,
-    nodes_truenodeids: Ints,
+    trees: _Trees,
     base_values: Floats = (),
     class_weights: Floats = (),
     classlabels_int64s: Ints = (),
-    nodes_hitrates: Floats = (),  # A hint about speed.
-    nodes_missing_value_tracks_true: Ints = (),
-    nodes_values: Floats = (),
     post_transform: str = "NONE",
 ) -> list[Tensor]:
-    forest = Forest.by_names(
-        _records(nodes_treeids, nodes_nodeids, nodes_truenodeids, nodes_falsenodeids),
-        _records(nodes_modes, nodes_featureids, nodes_values),
-        nodes_missing_value_tracks_true,
-        _records(class_treeids, class_nodeids, class_ids, class_weights),
-    )
+    forest = trees.forest(class_treeids, class_nodeids, class_ids, class_weights)
     if len(classlabels_int64s) > 2:
         sums, voted = forest.run(_rows(x), len(classlabels_int64s), "SUM")
         scores = _based(sums, base_values).cast(working_type(x))
