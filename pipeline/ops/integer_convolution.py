@@ -15,7 +15,7 @@ from graphkiln.pipeline.ops.epilogues import Codes
 from graphkiln.pipeline.ops.matmul import EXACT_TERMS
 from graphkiln.pipeline.ops.operands import as_weight, with_shape
 from graphkiln.pipeline.ops.products import IntegerLinear, Part
-from graphkiln.pipeline.ops.quantisation import centred, spread, to_codes
+from graphkiln.pipeline.ops.quantization import centred, spread, to_codes
 from graphkiln.pipeline.ops.registry import lowering
 from graphkiln.pipeline.ops.windows import Ints, Window, positions, read, unless_padding
 

@@ -6,7 +6,7 @@ from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import FLOAT32, INT8, INT32, UINT8
 from graphkiln.pipeline.ops.products import IntegerLinear, MatrixProduct, Part
-from graphkiln.pipeline.ops.quantisation import to_codes
+from graphkiln.pipeline.ops.quantization import to_codes
 from graphkiln.pipeline.ops.registry import lowering
 
 EXACT_TERMS = 2**24 // 255**2  # float32 holds any sum of so many products of centred bytes.

@@ -20,7 +20,7 @@ from graphkiln.pipeline.ops.attention import (
 from graphkiln.pipeline.ops.indexing import rows_of
 from graphkiln.pipeline.ops.matmul import matmul
 from graphkiln.pipeline.ops.microsoft import DOMAIN
-from graphkiln.pipeline.ops.microsoft.quantised import matmul_integer_to_float
+from graphkiln.pipeline.ops.microsoft.quantized import matmul_integer_to_float
 from graphkiln.pipeline.ops.operands import slice_at, with_shape
 from graphkiln.pipeline.ops.registry import lowering
 
@@ -56,7 +56,7 @@ def attention(
 
 
 @lowering("QAttention", domain=DOMAIN, widen=False)
-def quantised_attention(
+def quantized_attention(
     x: Tensor,
     weights: Tensor,
     bias: Tensor,

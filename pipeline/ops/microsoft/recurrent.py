@@ -7,14 +7,14 @@ from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Tensor
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.ops.microsoft import DOMAIN
-from graphkiln.pipeline.ops.microsoft.quantised import dynamic_quantize_matmul
+from graphkiln.pipeline.ops.microsoft.quantized import dynamic_quantize_matmul
 from graphkiln.pipeline.ops.operands import as_weight, slice_at, with_shape
 from graphkiln.pipeline.ops.recurrent import Recurrence, Weights, lstm
 from graphkiln.pipeline.ops.registry import lowering
 
 
 @dataclass(frozen=True)
-class _QuantisedWeights(Weights):
+class _QuantizedWeights(Weights):
     """What they multiply is quantised as DynamicQuantizeLinear would do it."""
 
     scales: Tensor
@@ -40,7 +40,7 @@ def dynamic_quantize_lstm(
         shape = (codes.shape[0], codes.shape[2])[: scales.rank]
         with_shape(scales, shape, "scales")
         with_shape(zero_points, shape, "zero points")
-        return _QuantisedWeights(ir.transpose(codes, [0, 2, 1]), codes, scales, zero_points)
+        return _QuantizedWeights(ir.transpose(codes, [0, 2, 1]), codes, scales, zero_points)
 
     both = weights(w, w_scales, w_zero_points), weights(r, r_scales, r_zero_points)
     return lstm(x, *both, *optional, recurrence=recurrence, input_forget=input_forget)

@@ -10,7 +10,7 @@ from graphkiln.pipeline.ops.matmul import matmul_integer
 from graphkiln.pipeline.ops.microsoft import DOMAIN, transformer
 from graphkiln.pipeline.ops.operands import as_weight
 from graphkiln.pipeline.ops.products import IntegerLinear, Part
-from graphkiln.pipeline.ops.quantisation import centred, dynamic_quantize_linear, to_codes
+from graphkiln.pipeline.ops.quantization import centred, dynamic_quantize_linear, to_codes
 from graphkiln.pipeline.ops.registry import lowering
 from graphkiln.pipeline.ops.softmax import over_trailing_axes, softmax
 
@@ -60,7 +60,7 @@ def leaky_relu(*inputs: Tensor, alpha: float = 0.01) -> Tensor:
 
 
 @lowering("QLinearSoftmax", domain=DOMAIN)
-def quantised_softmax(*inputs: Tensor, opset: int, axis: int = -1) -> Tensor:
+def quantized_softmax(*inputs: Tensor, opset: int, axis: int = -1) -> Tensor:
     x = _real(*inputs[:3])
     y = softmax(x, axis=axis) if opset >= 13 else over_trailing_axes(softmax, x, axis=axis)
     return _codes(y, inputs[0].dtype, *inputs[3:])
