@@ -21,11 +21,11 @@ import psutil
 import redis
 from onnx import helper, numpy_helper
 
+from graphkiln.atc.resolve import resolve_options
 from graphkiln.farm.private_redis import find_server
 from graphkiln.pipeline.engines.cpu import toolchain
 from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.formats.sources import capture
-from graphkiln.pipeline.options.parse import resolve_options
 from graphkiln.pipeline.request.request import Request
 from graphkiln.pipeline.stages import run_request
 from graphkiln.store import Store

@@ -18,11 +18,11 @@ import numpy as np
 
 import graphkiln
 from graphkiln import api
+from graphkiln.atc.resolve import resolve_options
 from graphkiln.pipeline.formats.sources import capture, load_source
 from graphkiln.pipeline.formats.table import find_format
 from graphkiln.pipeline.measure.bench import choose_inputs
 from graphkiln.pipeline.measure.timing import race
-from graphkiln.pipeline.options.parse import resolve_options
 from graphkiln.store import open_store
 
 VISION = ("ResNet50", "MobileNetV2", "EfficientNetB0", "DenseNet121", "InceptionV3")

@@ -12,13 +12,14 @@ from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from graphkiln.atc.resolve import resolve_options
 from graphkiln.files import check_destination, writing
 from graphkiln.pipeline import stages
 from graphkiln.pipeline.captures import Captured, Inputs, capture_inputs
 from graphkiln.pipeline.delivery import FUSION_REPORT, deliver, original_files
 from graphkiln.pipeline.formats.sources import capture, load_source
 from graphkiln.pipeline.formats.table import read_signature
-from graphkiln.pipeline.options.parse import Resolved, resolve_options
+from graphkiln.pipeline.options.parse import Resolved
 from graphkiln.pipeline.options.stage import find_faults
 from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.request.faults import options_error

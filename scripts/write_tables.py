@@ -12,9 +12,9 @@ import onnx
 from onnx.defs import OpSchema
 
 from graphkiln.atc.keys.catalogue import KEYS, SCOPES
+from graphkiln.atc.listing import ge_rows, plain_rows
 from graphkiln.pipeline.graph.model import OWN_DOMAIN
 from graphkiln.pipeline.ops.registry import all_lowerings
-from graphkiln.pipeline.options.listing import ge_rows, plain_rows
 
 DOCS = Path(__file__).parents[1] / "docs"
 

@@ -55,7 +55,8 @@ def compile_model(
     as_json: Json = False,
 ) -> None:
     """Compile one model into a verified .kiln file."""
-    from graphkiln.pipeline.options.parse import LOCAL_OPTIONS, resolve_options
+    from graphkiln.atc.resolve import resolve_options
+    from graphkiln.pipeline.options.parse import LOCAL_OPTIONS
 
     resolved = resolve_options(
         shapes=_assignments("--shape", shapes, "x=1,3,224,224", split_last=True),

@@ -17,7 +17,7 @@ def options(
     as_json: Json = False,
 ) -> None:
     """List and search the options, GraphEngine's keys and ATC's flags among them."""
-    from graphkiln.pipeline.options.listing import ge_rows, plain_rows
+    from graphkiln.atc.listing import ge_rows, plain_rows
 
     def wanted(row: object) -> bool:
         text = " ".join(map(str, vars(row).values())).lower()

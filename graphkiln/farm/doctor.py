@@ -13,6 +13,7 @@ import onnx
 import redis
 
 import graphkiln
+from graphkiln.atc.resolve import resolve_options
 from graphkiln.farm.base import INSTALL_REDIS
 from graphkiln.farm.client import SharedFarm, open_farm
 from graphkiln.pipeline import stages
@@ -20,7 +21,6 @@ from graphkiln.pipeline.engines.cpu import toolchain
 from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
 from graphkiln.pipeline.formats.sources import capture
-from graphkiln.pipeline.options.parse import resolve_options
 from graphkiln.pipeline.request.request import Request
 from graphkiln.runtime import load
 from graphkiln.runtime.errors import GraphKilnError

@@ -1,4 +1,4 @@
-"""From what the user wrote to `Options`: everything that can be checked without the model."""
+"""From plain options as typed to `Options`: everything that can be checked without the model."""
 
 import hashlib
 from collections.abc import Collection, Iterator, Mapping
@@ -10,8 +10,7 @@ from typing import Any, get_origin
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from graphkiln.atc.keys.catalogue import KEYS
-from graphkiln.pipeline.engines.cpu.targets import TARGETS, find_target
+from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.request.faults import Fault, problem_of, refuse, suggest
 from graphkiln.pipeline.request.options import Options
@@ -39,50 +38,6 @@ class Resolved:
     calibration: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
-def resolve_options(
-    *,
-    shapes: Mapping[str, Any] | None = None,
-    dims: Mapping[str, Any] | None = None,
-    target: str | None = None,
-    precision: str | None = None,
-    fallback: bool | None = None,
-    options: Mapping[str, Any] | None = None,
-    ge: Mapping[str, Any] | None = None,
-    folder: Path = Path(),
-    strict: bool = True,
-    honoured: Collection[str] = (),
-) -> Resolved:
-    """Turn `compile`'s keywords, or a manifest's, into a request's options.
-
-    A keyword that is not None counts as given, even with its default value.
-    Relative paths start from `folder`. Unless `strict` is off, any fault raises `OptionsError`.
-    `honoured` names those of `LOCAL_OPTIONS` that the caller acts on.
-    """
-    reading = _Reading(folder)
-    keywords = {
-        "shapes": shapes,
-        "dims": dims,
-        "target": target,
-        "precision": precision,
-        "fallback": fallback,
-    }
-    for name, value in keywords.items():
-        if value is not None:
-            reading.add(name, value)
-    if not isinstance(options, Mapping | None):
-        reading.faults.append(Fault("options", "options is not a mapping of keys to values."))
-        options = None
-    for key, value in (options or {}).items():
-        reading.add(str(key), value)
-    resolved = reading.resolve(ge)
-    for name in sorted(LOCAL_OPTIONS.keys() & resolved.keys() - set(honoured)):
-        value = locations.shown(str(resolved.pop(name)))
-        reading.notes.append(f"{name}={value} has no effect: {LOCAL_OPTIONS[name]}.")
-    if strict:
-        refuse(reading.faults)
-    return Resolved(resolved, tuple(reading.notes), tuple(reading.faults), reading.calibration)
-
-
 def parse_options(mapping: Mapping[str, Any]) -> Options:
     """Validate options under their plain names, reporting every fault at once."""
     faults: list[Fault] = []
@@ -91,17 +46,24 @@ def parse_options(mapping: Mapping[str, Any]) -> Options:
     return options
 
 
-class _Reading:
-    """Options in all their spellings, on their way to one form."""
+def is_option(key: str) -> bool:
+    return key in _FIELDS or key.partition(".")[0] in _MAPPINGS
+
+
+def no_such_option(key: str, other_names: Collection[str] = ()) -> Fault:
+    hint = suggest(key, [*_FIELDS, *other_names], "`graphkiln options` lists them.")
+    return Fault(key, f"There is no option {key!r}.", hint)
+
+
+class GivenOptions:
+    """Options as they were typed, on their way to one form."""
 
     def __init__(self, folder: Path) -> None:
+        self.values: dict[str, Any] = {}
         self.faults: list[Fault] = []
         self.notes: list[str] = []
-        self.calibration: dict[str, str] = {}
+        self._calibration: dict[str, str] = {}
         self._folder = folder
-        self._plain: dict[str, Any] = {}
-        self._ge_keys: dict[str, Any] = {}
-        self._unknown: list[str] = []
 
     def add(self, key: str, value: Any) -> None:
         """Add an option. `pin.NAME` is one entry of the mapping `pin`, and mappings merge."""
@@ -112,34 +74,15 @@ class _Reading:
             except ValueError as error:
                 self.faults.append(Fault(name, f"Option {name}: {error}."))
             else:
-                self._plain = overlay(self._plain, {name: entries})
-        elif key not in _FIELDS and key in KEYS:
-            self._ge_keys[key] = value
-        elif key not in _FIELDS:
-            self._unknown.append(key)
-        elif self._plain.setdefault(key, value) is not value and self._plain[key] != value:
-            message = f"{key} is given as both {self._plain[key]!r} and {value!r}."
+                self.values = overlay(self.values, {name: entries})
+        elif self.values.setdefault(key, value) is not value and self.values[key] != value:
+            message = f"{key} is given as both {self.values[key]!r} and {value!r}."
             self.faults.append(Fault(key, message, "Give it once."))
 
-    def resolve(self, scopes: Mapping[str, Any] | None) -> dict[str, Any]:
-        plain = self._plain
-        if plain.pop("file_digests", None):
-            self.notes.append("file_digests has no effect: GraphKiln sets it from the files.")
-        warn = plain.get("unknown_options") == "warn"
-        if warn:
-            self.notes += [f"{_no_such_option(key)} It is ignored." for key in self._unknown]
-        else:
-            self.faults += map(_no_such_option, self._unknown)
-        if scopes or self._ge_keys:
-            # Imported here because its schemas take longer to build than most requests to check.
-            from graphkiln.atc.keys.translate import translate
-
-            translation = translate(scopes, self._ge_keys, self._folder, warn)
-            self.faults += translation.faults
-            self.notes += translation.notes
-            self.faults += _contradictions(plain, translation.options)
-            plain = overlay(translation.options, plain)
-        options = _parse(plain, self.faults)
+    def resolve(self, honoured: Collection[str]) -> Resolved:
+        if self.values.pop("file_digests", None):
+            self.notes.insert(0, "file_digests has no effect: GraphKiln sets it from the files.")
+        options = _parse(self.values, self.faults)
         resolved = options.model_dump(
             mode="json", exclude_defaults=True, exclude={"unknown_options"}
         )
@@ -148,7 +91,11 @@ class _Reading:
         except RequestError as error:
             self.faults.append(Fault("target", error.message, error.hint))
         self.notes += _idle_options(options)
-        return resolved | self._files(options)
+        resolved |= self._files(options)
+        for name in sorted(LOCAL_OPTIONS.keys() & resolved.keys() - set(honoured)):
+            value = locations.shown(str(resolved.pop(name)))
+            self.notes.append(f"{name}={value} has no effect: {LOCAL_OPTIONS[name]}.")
+        return Resolved(resolved, tuple(self.notes), tuple(self.faults), self._calibration)
 
     def _files(self, options: Options) -> dict[str, Any]:
         """Make paths absolute, and record what the libraries hold."""
@@ -183,7 +130,7 @@ class _Reading:
             name = locations.shown(location)
             with self._checking("calibration", path):
                 path.stat()
-        self.calibration[name] = location
+        self._calibration[name] = location
         return name
 
     def _absolute(self, path: str) -> Path:
@@ -211,29 +158,10 @@ def _parse(mapping: Mapping[str, Any], faults: list[Fault]) -> Options:
     return options
 
 
-def _contradictions(plain: Mapping[str, Any], by_keys: Mapping[str, Any]) -> Iterator[Fault]:
-    """The precision and the target name a result, so GraphEngine's keys must agree with them."""
-    for name in sorted({"precision", "target"} & plain.keys() & by_keys.keys()):
-        given, implied = plain[name], by_keys[name]
-        if given != implied and (name == "precision" or _platform(given) != _platform(implied)):
-            message = f"The {name} is {given!r}, but GraphEngine's keys set it to {implied!r}."
-            yield Fault(name, message, f"Give {implied} as the {name}, or drop the key.")
-
-
-def _platform(target: Any) -> tuple[str, ...]:
-    """The system and the architecture, which are all that the keys say of a target."""
-    return find_target(target).cpu_features[:2] if target in ("host", *TARGETS) else ()
-
-
-def _no_such_option(key: str) -> Fault:
-    hint = suggest(key, [*_FIELDS, *KEYS], "`graphkiln options` lists them.")
-    return Fault(key, f"There is no option {key!r}.", hint)
-
-
 def _explain(details: ErrorDetails) -> Fault:
     key, *path = map(str, details["loc"])
     if key not in _FIELDS:
-        return _no_such_option(key)
+        return no_such_option(key)
     place = ".".join([key, *path])
     return Fault(key, f"Option {place}: {problem_of(details)}.", _FIELDS[key].description or "")
 

@@ -17,7 +17,7 @@ PerChannel = Annotated[list[FiniteFloat], Names, Field(min_length=1, max_length=
 
 
 class Image(BaseModel):
-    """How an input is made from uint8 images. The steps run in the order of the fields."""
+    """How an input is made from uint8 images. The fields apply in their order."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 

@@ -15,9 +15,10 @@ from urllib.parse import unquote
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from graphkiln.atc.resolve import resolve_options
 from graphkiln.pipeline.captures import Inputs
 from graphkiln.pipeline.engines.cpu.targets import find_target
-from graphkiln.pipeline.options.parse import Resolved, resolve_options
+from graphkiln.pipeline.options.parse import Resolved
 from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.request.faults import quoted, suggest
 from graphkiln.pipeline.request.request import Request

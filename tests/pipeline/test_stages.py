@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from benchmarks.farm_rig import write_model
+from graphkiln.atc.resolve import resolve_options
 from graphkiln.pipeline import fingerprint, stages
 from graphkiln.pipeline.formats.sources import capture
-from graphkiln.pipeline.options.parse import resolve_options
 from graphkiln.pipeline.request.options import FIRST_READERS
 from graphkiln.pipeline.request.request import Request
 from graphkiln.pipeline.verify.data import capture_data

@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import pairwise
 
 from benchmarks.farm_rig import write_model
+from graphkiln.atc.resolve import resolve_options
 from graphkiln.pipeline.formats.sources import capture
-from graphkiln.pipeline.options.parse import resolve_options
 from graphkiln.store import open_store
 from graphkiln.tasks import execution
 from graphkiln.tasks.records.files import BatchRecord

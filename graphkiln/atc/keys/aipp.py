@@ -119,7 +119,7 @@ def images(ge: Settings) -> Plain:
     ge.exclude(_KEY, "ge.dynamicDims", "E10047")
     if ge["input_format"] not in ("", "NCHW", "NHWC"):
         raise ge.bad("input_format", "image preprocessing needs NCHW or NHWC")
-    file = Config(ge.path(ge[_KEY]), ge.name(_KEY), "E10052")
+    file = Config.named_by(ge, _KEY, "E10052")
     blocks = file.prototext(_File, repeated={"aipp_op", "input_edge_idx"}).aipp_op
     by_input = {}
     for index, block in enumerate(blocks):

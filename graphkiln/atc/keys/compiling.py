@@ -100,7 +100,7 @@ def _read_inline_switches(ge: Settings) -> dict[str, bool]:
 
 
 def _read_switch_file(ge: Settings) -> dict[str, bool]:
-    file = Config(ge.path(ge["ge.fusionSwitchFile"]), ge.name("ge.fusionSwitchFile"))
+    file = Config.named_by(ge, "ge.fusionSwitchFile")
     lines = list(file.lines())
     if lines and lines[0][1].startswith(("{", "/*")):
         return _read_json_switches(ge, file)
@@ -218,7 +218,8 @@ def determinism(ge: Settings) -> Plain:
 @effect(
     {
         "ge.opSelectImplmode": "high_precision sets `plain_arithmetic`.",
-        "ge.optypelistForImplmode": "Limits that to lists that hold a convolution or product.",
+        "ge.optypelistForImplmode": "ge.opSelectImplmode then applies only if this list has a "
+        "convolution or product.",
         "ge.exec.op_precision_mode": "An .ini file: high_precision for a node, a convolution or "
         "a product sets `plain_arithmetic`.",
     }
@@ -237,7 +238,7 @@ def kernel_variants(ge: Settings) -> Plain:
 
 
 def _asks_for_exact_kernels(ge: Settings, key: str) -> bool:
-    file = Config(ge.path(ge[key]), ge.name(key))
+    file = Config.named_by(ge, key)
     by_node = exact = False
     for number, line in file.lines():
         name, _, mode = (part.strip() for part in line.rpartition("="))

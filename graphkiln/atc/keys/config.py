@@ -4,11 +4,11 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from graphkiln.atc.keys.settings import Refusal
+from graphkiln.atc.keys.settings import Refusal, Settings
 from graphkiln.pipeline.readers.text import decode_text
 from graphkiln.pipeline.request.faults import Fault, problem_of
 
@@ -37,6 +37,10 @@ class Config:
         self._code = code
         self._lines: dict[Place, int] = {}
         self.text = self._read()
+
+    @classmethod
+    def named_by(cls, ge: Settings, key: str, code: str = "E13006") -> Self:
+        return cls(ge.path(ge[key]), ge.name(key), code)
 
     def bad(self, where: int | Place, problem: str, hint: str = "") -> Refusal:
         """Describe a fault at a line, or in a field."""
@@ -160,5 +164,5 @@ def _end_of(pattern: re.Pattern[str], text: str, position: int) -> int:
 
 
 def _spell(place: Place) -> str:
-    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in place)
-    return "".join(steps).removeprefix(".")
+    parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in place)
+    return "".join(parts).removeprefix(".")

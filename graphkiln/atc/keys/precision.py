@@ -91,10 +91,6 @@ class _Compression(BaseModel):
     calibration: _Calibration | None = None
 
 
-def _file(ge: Settings, key: str) -> Config:
-    return Config(ge.path(ge[key]), ge.name(key))
-
-
 def _onnx_ops(names: list[str]) -> list[str]:
     return [op for name in names for op in _ONNX_OPS.get(name.strip(), (name.strip(),))]
 
@@ -127,7 +123,7 @@ def mode(ge: Settings) -> Plain:
 
 def _read_mixlist(ge: Settings, narrow: str) -> dict[str, str]:
     """A gray operator follows the one before it, as does one that leaves another list."""
-    file = _file(ge, _MIXLIST)
+    file = Config.named_by(ge, _MIXLIST)
     lists = file.json(_Mixlist)
     if idle := sorted({*lists.gray.remove} - {*lists.black.add, *lists.white.add}):
         ge.notes.append(
@@ -146,15 +142,14 @@ def _read_mixlist(ge: Settings, narrow: str) -> dict[str, str]:
 def compressed_nodes(ge: Settings) -> Plain:
     if ge.on(_COMPRESS):
         raise ge.conflict(_COMPRESS, _COMPRESS_SOME, "E10047")
-    names = [
-        name.strip() for _, line in _file(ge, _COMPRESS_SOME).lines() for name in line.split(";")
-    ]
+    lines = Config.named_by(ge, _COMPRESS_SOME).lines()
+    names = [name.strip() for _, line in lines for name in line.split(";")]
     return {"node_precisions": dict.fromkeys(filter(None, names), "int8")}
 
 
 @effect({_KEEP: "Keeps in fp32 the nodes, and the `OpType::Name`s, that a file lists."})
 def kept_types(ge: Settings) -> Plain:
-    file = _file(ge, _KEEP)
+    file = Config.named_by(ge, _KEEP)
     nodes, ops = [], []
     for number, line in file.lines():
         if not re.match(r"OpType\s*:", line):
@@ -171,7 +166,7 @@ def kept_types(ge: Settings) -> Plain:
 
 @effect({_CUSTOM: "Sets `node_precisions` and `op_precisions` to the narrowest input type given."})
 def custom_types(ge: Settings) -> Plain:
-    file = _file(ge, _CUSTOM)
+    file = Config.named_by(ge, _CUSTOM)
     nodes: dict[str, str] = {}
     ops: dict[str, str] = {}
     for number, line in file.lines():
@@ -197,7 +192,7 @@ def custom_types(ge: Settings) -> Plain:
 
 @effect({_CALIBRATE: "Its `calibration` block sets `precision` to int8, and `calibration`."})
 def calibration(ge: Settings) -> Plain:
-    file = _file(ge, _CALIBRATE)
+    file = Config.named_by(ge, _CALIBRATE)
     settings = file.prototext(_Compression, repeated=set(), whole_lines=True)
     if settings.enable_first_layer_quantization:
         ge.notes.append(f"{file.path}: enable_first_layer_quantization has no effect on a CPU.")

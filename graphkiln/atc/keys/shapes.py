@@ -22,7 +22,7 @@ Axes = list[tuple[str, int]]
     {
         _SHAPES: "Input shapes, as `a:1,3,-1;b:1~8`: sets `shapes` and `override_shapes`.",
         _RANGES: "Input shapes with ranges, as `a:[1~8,3,-1]`.",
-        _RANGES_BY_POSITION: "The same by the inputs' order, as `[1~8,3],[5,-1]`.",
+        _RANGES_BY_POSITION: "Input shapes with ranges, in order, as `[1~8,3],[5,-1]`.",
         _BATCH: "Gears for the -1 on axis 0, as `1,2,4`.",
         _IMAGE: "Gears for the -1 height and width, as `416,416;832,832`.",
         _DIMS: "Gears with one size for each -1, in the order written, as `20,20;40,40`.",

@@ -2,22 +2,14 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graphkiln.atc.keys import (
-    aipp,  # noqa: F401
-    compiling,  # noqa: F401
-    debugging,  # noqa: F401
-    delivering,  # noqa: F401
-    precision,  # noqa: F401
-    shapes,  # noqa: F401
-)
+# Importing these registers their effects.
+from graphkiln.atc.keys import aipp, compiling, debugging, delivering, precision, shapes  # noqa: F401
 from graphkiln.atc.keys.catalogue import KEYS
 from graphkiln.atc.keys.registry import EFFECTS, Plain
 from graphkiln.atc.keys.settings import Refusal, Settings
-from graphkiln.pipeline.request.faults import Fault
 from graphkiln.pipeline.request.values import overlay
 
 MEANINGS = {
@@ -27,17 +19,13 @@ MEANINGS = {
 """What each canonical key with an effect does."""
 
 
-@dataclass(frozen=True)
-class Translation:
-    options: Plain
-    notes: list[str]
-    faults: list[Fault]
-
-
 def translate(
-    scopes: Any, loose: Mapping[str, Any], folder: Path, warn_of_unknown: bool = False
-) -> Translation:
-    """Translate keys given by scope, and `loose` ones, which override them."""
+    scopes: Any, loose: Mapping[str, Any], folder: Path, warn_of_unknown: bool
+) -> tuple[Plain, Settings]:
+    """Translate keys given by scope, and `loose` ones, which override them.
+
+    Return the plain options, and the settings with their notes and faults.
+    """
     ge = Settings(folder, warn_of_unknown)
     ge.add_scopes(scopes or {})
     for name, value in loose.items():
@@ -52,7 +40,7 @@ def translate(
     for function, keys in EFFECTS.items():
         if any(key in ge for key in keys):
             options = overlay(options, _attempt(function, ge))
-    return Translation(options, ge.notes, ge.faults)
+    return options, ge
 
 
 def _attempt(function: Callable[[Settings], Plain | None], ge: Settings) -> Plain:

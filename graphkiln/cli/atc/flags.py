@@ -11,8 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from graphkiln.atc.keys.catalogue import KEYS
 from graphkiln.atc.keys.config import Config
 from graphkiln.atc.keys.settings import Refusal
+from graphkiln.atc.resolve import resolve_options
 from graphkiln.pipeline.engines.cpu.targets import TARGETS
-from graphkiln.pipeline.options.parse import LOCAL_OPTIONS, Resolved, resolve_options
+from graphkiln.pipeline.options.parse import LOCAL_OPTIONS, Resolved
 from graphkiln.pipeline.request.faults import Fault, suggest
 
 KEYS_BY_FLAG = {key.flag.removeprefix("--"): key.name for key in KEYS.values() if key.flag}

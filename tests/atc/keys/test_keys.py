@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from graphkiln.atc.keys.catalogue import KEYS, SCOPES
 from graphkiln.atc.keys.translate import MEANINGS
-from graphkiln.pipeline.options.parse import resolve_options
+from graphkiln.atc.resolve import resolve_options
 from graphkiln.pipeline.request.faults import OptionsError
 
 SCOPED = [name for name, key in KEYS.items() if set(key.scopes) <= set(SCOPES)]

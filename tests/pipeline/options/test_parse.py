@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graphkiln.pipeline.options.parse import parse_options, resolve_options
+from graphkiln.atc.resolve import resolve_options
+from graphkiln.pipeline.options.parse import parse_options
 from graphkiln.pipeline.request.faults import OptionsError
 from graphkiln.pipeline.request.options import Options
 from graphkiln.runtime.errors import ModelError

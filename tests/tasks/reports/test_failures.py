@@ -3,7 +3,7 @@ import re
 import pytest
 import yaml
 
-from graphkiln.pipeline.options.parse import resolve_options
+from graphkiln.atc.resolve import resolve_options
 from graphkiln.tasks.manifest.schema import Profile
 from graphkiln.tasks.records.jobs import Failure, Job, Spec
 from graphkiln.tasks.reports.failures import group_failures, in_manifest_words

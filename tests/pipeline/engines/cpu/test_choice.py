@@ -4,11 +4,12 @@ import onnx
 import pytest
 
 import graphkiln
+from graphkiln.atc.resolve import resolve_options
 from graphkiln.pipeline import stages
 from graphkiln.pipeline.build.stage import build
 from graphkiln.pipeline.engines.cpu.choice import cheapest
 from graphkiln.pipeline.formats.sources import capture
-from graphkiln.pipeline.options.parse import parse_options, resolve_options
+from graphkiln.pipeline.options.parse import parse_options
 from graphkiln.pipeline.request.request import Request
 from graphkiln.store import open_store
 from tests import support
