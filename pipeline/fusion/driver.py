@@ -41,7 +41,7 @@ class _Editor:
         replaced = list(dict.fromkeys(value.producer for value in outputs if value.producer))
         if reason := self._objection(node, plan.covers, replaced):
             return Refuse(reason)
-        node.name, node.engine = f"{replaced[-1].name}~{node.op}", "native"
+        node.name, node.engine = f"{replaced[-1].name}~{node.op}", NATIVE
         node.sources = tuple(dict.fromkeys(name for old in plan.covers for name in old.sources))
         if reason := _mismatch(node):
             return Refuse(reason)

@@ -57,7 +57,7 @@ class Value:
 
     @property
     def is_weight(self) -> bool:
-        """Whether it may be packed at compile time: dequantising may make it 4x, and no more."""
+        """Whether it may be packed at compile time: dequantizing may make it 4x, and no more."""
         if self.derived_from is None or self.dtype is None:
             return self.constant is not None
         return typical_size(self.shape) * self.dtype.size <= 4 * self.derived_from

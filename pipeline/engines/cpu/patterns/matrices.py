@@ -1,7 +1,7 @@
 """Finds how a constant matrix is stored, behind the nodes that transpose and widen it."""
 
 from graphkiln.pipeline.engines.cpu.fused.linear import Matrix
-from graphkiln.pipeline.engines.cpu.patterns.quantised import BYTES, scaled_axis
+from graphkiln.pipeline.engines.cpu.patterns.quantized import BYTES, scaled_axis
 from graphkiln.pipeline.engines.rule import producer
 from graphkiln.pipeline.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8
 from graphkiln.pipeline.graph.model import Node, Value

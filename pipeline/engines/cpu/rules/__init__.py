@@ -7,7 +7,7 @@ from graphkiln.pipeline.engines.cpu.rules import (
     convolution_chains,
     linear,
     normalisation,
-    quantised_convolution,
+    quantized_convolution,
     softmax,
 )
 
@@ -17,7 +17,7 @@ RULES = (
     softmax.log_softmax,
     attention.attention,
     # The rules for floats would take these products too, and leave their inputs dequantized.
-    quantised_convolution.quantized_convolution,
+    quantized_convolution.quantized_convolution,
     linear.quantized_linear,
     linear.rescaled_integer_linear,
     linear.linear,

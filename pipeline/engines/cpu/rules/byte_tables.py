@@ -5,7 +5,7 @@ import numpy as np
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir.trace import tracing
 from graphkiln.pipeline.engines.cpu.fused.plain import ByteTable
-from graphkiln.pipeline.engines.cpu.patterns.quantised import BYTES
+from graphkiln.pipeline.engines.cpu.patterns.quantized import BYTES
 from graphkiln.pipeline.engines.rule import Fuse, fusion, is_op, needed_elsewhere
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.ops.lower import lower_graph
@@ -24,7 +24,7 @@ _MOST_NODES = 32  # GELU, with a pair of conversions after each of its operators
 
 @fusion(*_FROM_BYTES)
 def byte_table(first: Node) -> Fuse | None:
-    """Replace a quantised activation function, however it is spelled, by a table."""
+    """Replace a quantized activation function, however it is spelled, by a table."""
     source = first.input(0)
     covers = _longest_function(source) if source.dtype in BYTES else []
     if not any(is_op(node, *_COSTLY) for node in covers):

@@ -11,7 +11,7 @@ from graphkiln.pipeline.engines.cpu.patterns.exactness import (
     is_power_of_two,
     may_sum_exactly,
 )
-from graphkiln.pipeline.engines.cpu.patterns.quantised import scaled_axis
+from graphkiln.pipeline.engines.cpu.patterns.quantized import scaled_axis
 from graphkiln.pipeline.engines.rule import (
     Fuse,
     Refuse,

@@ -6,9 +6,9 @@ from graphkiln.pipeline.engines.cpu.fused.linear import GatherPacked, Linear, Ma
 from graphkiln.pipeline.engines.cpu.patterns.epilogues import RESHAPES, is_per_channel, match_tail
 from graphkiln.pipeline.engines.cpu.patterns.exactness import is_power_of_two, may_sum_exactly
 from graphkiln.pipeline.engines.cpu.patterns.matrices import stored_matrix
-from graphkiln.pipeline.engines.cpu.patterns.quantised import (
+from graphkiln.pipeline.engines.cpu.patterns.quantized import (
     is_scalar,
-    match_requantisation,
+    match_requantization,
     refuse_integer_product,
 )
 from graphkiln.pipeline.engines.rule import (
@@ -37,7 +37,7 @@ def linear(node: Node) -> Fuse | Refuse | None:
 
 @fusion("MatMul", "Gemm")
 def quantized_linear(node: Node) -> Fuse | Refuse | None:
-    """Multiply two dequantised operands as integers."""
+    """Multiply two dequantized operands as integers."""
     dequantize = producer(node.inputs[0], "DequantizeLinear")
     found = _plain_product(node, zero_points=True) if dequantize else None
     if not (dequantize and isinstance(found, tuple)):
@@ -53,7 +53,7 @@ def quantized_linear(node: Node) -> Fuse | Refuse | None:
 
 @fusion("MatMulInteger")
 def rescaled_integer_linear(node: Node) -> Fuse | Refuse | None:
-    """Rescale an integer product in its kernel, and quantise there too if that is dynamic."""
+    """Rescale an integer product in its kernel, and quantize there too if that is dynamic."""
     cast = only_reader(node.output, "Cast")
     rescale = cast and only_reader(cast.output, "Mul")
     if not (cast and rescale and cast.output.dtype is FLOAT32):
@@ -112,7 +112,7 @@ def _with_tail(bare: Linear[Value], covers: list[Node]) -> Fuse:
     if not residual and _is_movable_factor(epilogue, product.matrix):  # Siblings can then merge.
         product, epilogue = _scaled(product, epilogue.scale), Epilogue()
     x, covers, codes = bare.x, [*covers, *tail.covers], None
-    if bare.integer and not residual and (rounding := match_requantisation(tail)):
+    if bare.integer and not residual and (rounding := match_requantization(tail)):
         product, epilogue = _scaled(product, rounding.factor), Epilogue()
         covers, codes = [*covers, rounding.node], rounding.codes
     # Before its rows were flattened, their shape says where the batch items lie.

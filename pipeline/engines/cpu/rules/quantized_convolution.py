@@ -1,13 +1,13 @@
-"""Runs the convolutions of a statically quantised model on its bytes."""
+"""Runs the convolutions of a statically quantized model on its bytes."""
 
 from dataclasses import replace
 
 from graphkiln.pipeline.engines.cpu.fused.convolution import Geometry, Layer
 from graphkiln.pipeline.engines.cpu.fused.quantized_convolution import QuantizedConv
 from graphkiln.pipeline.engines.cpu.patterns.epilogues import match_tail
-from graphkiln.pipeline.engines.cpu.patterns.quantised import (
+from graphkiln.pipeline.engines.cpu.patterns.quantized import (
     BYTES,
-    match_requantisation,
+    match_requantization,
     refuse_integer_product,
     scaled_axis,
 )
@@ -19,7 +19,7 @@ from graphkiln.pipeline.graph.model import Node
 
 @fusion("Conv")
 def quantized_convolution(conv: Node) -> Fuse | Refuse | None:
-    """Convolve a dequantised image with dequantised filters as integers."""
+    """Convolve a dequantized image with dequantized filters as integers."""
     images, filters = (producer(value, "DequantizeLinear") for value in conv.inputs[:2])
     if not (images and filters and all(value.is_weight for value in filters.reads)):
         return None
@@ -33,7 +33,7 @@ def quantized_convolution(conv: Node) -> Fuse | Refuse | None:
     tail = match_tail(conv.output, 1 - conv.output.rank, bias=bias is None)
     covers = [images, filters, conv, *tail.covers]
     layer = Layer(Geometry(**conv.attributes), weights, bias or tail.bias, tail.residual, scales)
-    rounding = match_requantisation(tail)
+    rounding = match_requantization(tail)
     operator = QuantizedConv(
         x=images.input(0),
         x_scale=images.input(1),

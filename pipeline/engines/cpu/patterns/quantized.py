@@ -30,7 +30,7 @@ def scaled_axis(dequantize: Node) -> int | None:
 
 
 def refuse_integer_product(dequantize: Node, depth: Dim) -> Refuse | None:
-    """Say why a product cannot take the codes behind its dequantised input, if it cannot."""
+    """Say why a product cannot take the codes behind its dequantized input, if it cannot."""
     codes, scale = dequantize.input(0), dequantize.input(1)
     if codes.dtype not in BYTES or scale.dtype is not FLOAT32 or not is_scalar(scale):
         return Refuse("its input is not 8 bits with one float32 scale")
@@ -40,7 +40,7 @@ def refuse_integer_product(dequantize: Node, depth: Dim) -> Refuse | None:
 
 
 @dataclass(frozen=True)
-class Requantisation:
+class Requantization:
     """A QuantizeLinear that a kernel does in place of an epilogue, once its result is scaled."""
 
     node: Node
@@ -48,7 +48,7 @@ class Requantisation:
     codes: Codes
 
 
-def match_requantisation(tail: Tail) -> Requantisation | None:
+def match_requantization(tail: Tail) -> Requantization | None:
     """Find the QuantizeLinear after an epilogue that is no more than a clamp."""
     node, bounds = only_reader(tail.output, "QuantizeLinear"), _as_clamp(tail.epilogue)
     if node is None or bounds is None or tail.residual or node.output.dtype not in BYTES:
@@ -68,7 +68,7 @@ def match_requantisation(tail: Tail) -> Requantisation | None:
     with np.errstate(over="ignore"):
         rounded = np.rint(np.array(bounds, np.float32) / np.float32(scale))
     least, most = map(int, rounded.clip(codes.least, codes.most))
-    return Requantisation(node, 1 / scale, replace(codes, least=least, most=most))
+    return Requantization(node, 1 / scale, replace(codes, least=least, most=most))
 
 
 def _as_clamp(epilogue: Epilogue) -> tuple[float, float] | None:
