@@ -20,7 +20,7 @@ MEANINGS = {
 
 
 def translate(
-    scopes: Any, loose: Mapping[str, Any], folder: Path, warn_of_unknown: bool
+    scopes: Any, loose: Mapping[str, Any], folder: Path, warn_of_unknown: bool = False
 ) -> tuple[Plain, Settings]:
     """Translate keys given by scope, and `loose` ones, which override them.
 

@@ -371,6 +371,6 @@ def test_another_spelling_has_the_same_effect(tmp_path):
             (tmp_path / name).write_text(content)
         spellings = [key.name for key in KEYS.values() if key.canonical == case.key]
         first, *others = [
-            translate({}, {**case.others, key: case.value}, tmp_path).options for key in spellings
+            translate({}, {**case.others, key: case.value}, tmp_path)[0] for key in spellings
         ]
         assert all(options == first for options in others), spellings

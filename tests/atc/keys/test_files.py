@@ -12,6 +12,7 @@ from graphkiln.atc.keys.settings import Refusal
 from graphkiln.atc.keys.translate import translate
 from graphkiln.atc.single_op.file import read_single_ops
 from graphkiln.cli.atc.flags import Flags
+from graphkiln.pipeline.options.parse import Resolved
 from graphkiln.pipeline.request.faults import OptionsError, refuse
 
 
@@ -32,7 +33,8 @@ class Format:
         if self.key == "--raw_ge_options":
             resolved = Flags([self.key, str(path)]).resolve()
         else:
-            resolved = translate({}, {self.key: str(path), **self.keys}, path.parent)
+            options, ge = translate({}, {self.key: str(path), **self.keys}, path.parent)
+            resolved = Resolved(options, faults=ge.faults)
         refuse(resolved.faults)
         return resolved.options
 
