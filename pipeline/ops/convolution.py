@@ -14,6 +14,27 @@ from graphkiln.pipeline.ops.windows import Axis, Ints, Window, positions, read, 
 
 
 @dataclass(frozen=True)
+class Geometry:
+    """The attributes that every kind of convolution has."""
+
+    auto_pad: str = "NOTSET"
+    dilations: Ints = ()
+    group: int = 1
+    kernel_shape: Ints = ()
+    pads: Ints = ()
+    strides: Ints = ()
+
+    def window(self, x: Tensor, weights: Tensor) -> Window:
+        """The weights give its taps, and `kernel_shape` may repeat them."""
+        taps = weights.shape[2:]
+        if stated := self.kernel_shape:
+            ir.require_equal(len(stated), len(taps), "the ranks of kernel_shape and its window")
+            what = "kernel_shape and its weights' sizes"
+            taps = tuple(ir.require_equal(a, b, what) for a, b in zip(stated, taps, strict=True))
+        return Window.over(x, taps, self.strides, self.dilations, self.pads, self.auto_pad)
+
+
+@dataclass(frozen=True)
 class Filters:
     weights: Tensor  # [group, filter, channel, *taps], perhaps of a narrow type.
     bias: Tensor | None = None
@@ -99,23 +120,10 @@ class Convolution(ir.Problem):
 
 
 @lowering("Conv", widen=False)
-def convolve(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Tensor:
-    window = Window.of_filters(x, w, kernel_shape, strides, dilations, pads, auto_pad)
-    filters = checked_filters(x, w, bias, group)
-    return (
-        Convolution(x.cast(x.dtype.wide), filters, window.slide(x.shape[2:])).lower().cast(x.dtype)
-    )
+def convolve(x: Tensor, w: Tensor, bias: Tensor | None = None, *, geometry: Geometry) -> Tensor:
+    window, filters = geometry.window(x, w), checked_filters(x, w, bias, geometry.group)
+    y = Convolution(x.cast(x.dtype.wide), filters, window.slide(x.shape[2:])).lower()
+    return y.cast(x.dtype)
 
 
 def checked_filters(

@@ -5,20 +5,20 @@ from enum import IntEnum
 
 
 class Activation(IntEnum):
-    """Numbered like `kiln_activation`, whose comments say what alpha and beta mean to each."""
+    """C's `kiln_activation` is made from this. Those up to CLIP are only clamps."""
 
     IDENTITY = 0
     RELU = 1
-    CLIP = 2
-    LEAKY_RELU = 3
-    HARD_SIGMOID = 4
-    HARD_SWISH = 5
+    CLIP = 2  # Between alpha and beta.
+    LEAKY_RELU = 3  # The slope is alpha.
+    HARD_SIGMOID = 4  # alpha * x + beta, between 0 and 1.
+    HARD_SWISH = 5  # x times its hard sigmoid.
     SIGMOID = 6
-    SILU = 7
+    SILU = 7  # x * sigmoid(alpha * x).
     TANH = 8
     GELU = 9
     GELU_TANH = 10
-    PRECISE_GELU = 11
+    PRECISE_GELU = 11  # Slower, for results that will be rounded to integers.
 
 
 @dataclass(frozen=True)

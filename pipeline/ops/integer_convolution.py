@@ -10,14 +10,14 @@ from graphkiln.pipeline.codegen.ir import Scalar, Tensor
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import FLOAT32, INT8, INT32
-from graphkiln.pipeline.ops.convolution import Convolution, checked_filters
+from graphkiln.pipeline.ops.convolution import Convolution, Geometry, checked_filters
 from graphkiln.pipeline.ops.epilogues import Codes
 from graphkiln.pipeline.ops.matmul import EXACT_TERMS
 from graphkiln.pipeline.ops.operands import as_weight, with_shape
 from graphkiln.pipeline.ops.products import IntegerLinear, Part
 from graphkiln.pipeline.ops.quantization import centred, spread, to_codes
 from graphkiln.pipeline.ops.registry import lowering
-from graphkiln.pipeline.ops.windows import Ints, Window, positions, read, unless_padding
+from graphkiln.pipeline.ops.windows import Window, positions, read, unless_padding
 
 
 @lowering("ConvInteger")
@@ -27,15 +27,19 @@ def convolve_integers(
     x_zero_point: Tensor | None = None,
     w_zero_point: Tensor | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    geometry: Geometry,
 ) -> Tensor:
-    window = Window.of_filters(x, w, kernel_shape, strides, dilations, pads, auto_pad)
-    return _sums(x, w, x_zero_point, w_zero_point, window, group)
+    window, group = geometry.window(x, w), geometry.group
+    if is_product(group, w, w_zero_point):
+        rows, part = as_product(x, x_zero_point, w, w_zero_point, window)
+        return ir.move_axis(ir.solve(IntegerLinear(rows, [part], zero_point=x_zero_point)), -1, 1)
+    # Grouped filters are small, and never go through Winograd's inexact transforms.
+    exact = group > 1 and dims.proves(EXACT_TERMS - dims.product(w.shape[1:]))
+    dtype = FLOAT32 if exact else INT32
+    filters = centred(w, w_zero_point and spread(w_zero_point, w.shape, 0)).cast(dtype)
+    images = centred(x, x_zero_point and ir.reshape(x_zero_point, [])).cast(dtype)
+    checked = checked_filters(images, as_weight(filters, w, w_zero_point), None, group)
+    return Convolution(images, checked, window.slide(x.shape[2:])).lower().cast(INT32)
 
 
 @lowering("QLinearConv")
@@ -51,52 +55,28 @@ def qlinear_convolution(
     y_zero_point: Tensor,
     bias: Tensor | None = None,
     *,
-    auto_pad: str = "NOTSET",
+    geometry: Geometry,
     channels_last: int = 0,
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
 ) -> Tensor:
     x, filters = ir.move_axis(x, -1, 1) if channels_last else x, w.shape[:1]
     scales = ir.reshape(x_scale, []) * spread(w_scale, filters, 0) / ir.reshape(y_scale, [])
     scales = as_weight(scales, x_scale, w_scale, y_scale) if scales.rank else scales
     bias = bias and with_shape(bias, filters, "bias")
-    window = Window.of_filters(x, w, kernel_shape, strides, dilations, pads, auto_pad)
+    window = geometry.window(x, w)
+    parameters = w_zero_point, x_scale, w_scale, y_scale
     zero = ir.known(ir.reshape(y_zero_point, []))
-    if zero is not None and is_product(group, w, w_zero_point, x_scale, w_scale, y_scale):
+    if zero is not None and is_product(geometry.group, w, *parameters):
         rows, part = as_product(x, x_zero_point, w, w_zero_point, window)
         part, codes = replace(part, scales=scales), Codes.of(y_zero_point.dtype is INT8, int(zero))
         y = ir.solve(
             IntegerLinear(rows, [part], zero_point=x_zero_point, offsets=bias, codes=codes)
         )
     else:
-        sums = _sums(x, w, x_zero_point, w_zero_point, window, group)
+        sums = convolve_integers(x, w, x_zero_point, w_zero_point, geometry=geometry)
         sums = ir.move_axis(sums, 1, -1)
         steps = (sums + bias if bias else sums).cast(FLOAT32) * scales
         y = to_codes(steps, ir.reshape(y_zero_point, []), y_zero_point.dtype)
     return y if channels_last else ir.move_axis(y, -1, 1)
-
-
-def _sums(
-    x: Tensor,
-    w: Tensor,
-    x_zero_point: Tensor | None,
-    w_zero_point: Tensor | None,
-    window: Window,
-    group: int,
-) -> Tensor:
-    if is_product(group, w, w_zero_point):
-        rows, part = as_product(x, x_zero_point, w, w_zero_point, window)
-        return ir.move_axis(ir.solve(IntegerLinear(rows, [part], zero_point=x_zero_point)), -1, 1)
-    # Grouped filters are small, and never go through Winograd's inexact transforms.
-    exact = group > 1 and dims.proves(EXACT_TERMS - dims.product(w.shape[1:]))
-    dtype = FLOAT32 if exact else INT32
-    filters = centred(w, w_zero_point and spread(w_zero_point, w.shape, 0)).cast(dtype)
-    images = centred(x, x_zero_point and ir.reshape(x_zero_point, [])).cast(dtype)
-    checked = checked_filters(images, as_weight(filters, w, w_zero_point), None, group)
-    return Convolution(images, checked, window.slide(x.shape[2:])).lower().cast(INT32)
 
 
 def is_product(group: int, w: Tensor, *parameters: Tensor | None) -> bool:

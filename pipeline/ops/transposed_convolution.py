@@ -13,7 +13,7 @@ from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Scalar, Tensor
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
-from graphkiln.pipeline.ops.convolution import Convolution, Filters, checked_filters
+from graphkiln.pipeline.ops.convolution import Convolution, Filters, Geometry, checked_filters
 from graphkiln.pipeline.ops.operands import as_weight
 from graphkiln.pipeline.ops.registry import lowering
 from graphkiln.pipeline.ops.windows import Axis, Ints, Window, per_axis
@@ -27,18 +27,12 @@ def transposed_convolution(
     w: Tensor,
     bias: Tensor | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
+    geometry: Geometry,
     output_padding: Ints = (),
     output_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
 ) -> Tensor:
-    window = Window.of_filters(x, w, kernel_shape, strides, dilations, pads, auto_pad)
-    axes = transposed_axes(window, x.shape[2:], output_padding, output_shape)
-    filters = checked_filters(x, w, bias, group, transposed=True)
+    axes = transposed_axes(geometry.window(x, w), x.shape[2:], output_padding, output_shape)
+    filters = checked_filters(x, w, bias, geometry.group, transposed=True)
     return TransposedConvolution(x.cast(x.dtype.wide), filters, axes).lower().cast(x.dtype)
 
 

@@ -66,28 +66,6 @@ class Window:
             auto_pad,
         )
 
-    @classmethod
-    def of_filters(
-        cls,
-        x: Tensor,
-        w: Tensor,
-        kernel_shape: Ints,
-        strides: Ints,
-        dilations: Ints,
-        pads: Ints,
-        auto_pad: str,
-    ) -> "Window":
-        """A convolution's window, whose taps its weights give, and `kernel_shape` may repeat."""
-        taps = w.shape[2:]
-        if kernel_shape:
-            ir.require_equal(
-                len(kernel_shape), len(taps), "the ranks of kernel_shape and its window"
-            )
-            pairs = zip(kernel_shape, taps, strict=True)
-            what = "kernel_shape and its weights' sizes"
-            taps = tuple(ir.require_equal(a, b, what) for a, b in pairs)
-        return cls.over(x, taps, strides, dilations, pads, auto_pad)
-
     @property
     def keeps_size(self) -> bool:
         return self.auto_pad.startswith("SAME")

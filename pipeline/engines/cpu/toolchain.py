@@ -15,6 +15,7 @@ from graphkiln.pipeline.engines.cpu.features import feature_flags
 from graphkiln.pipeline.engines.cpu.kernel_files import KERNEL_FILES
 from graphkiln.pipeline.engines.cpu.targets import Target
 from graphkiln.pipeline.graph.limits import MAX_RANK
+from graphkiln.pipeline.ops.epilogues import Activation
 from graphkiln.runtime.errors import BuildError, UnreachableError
 from graphkiln.runtime.native import MAX_THREADS
 
@@ -72,14 +73,16 @@ def link_program(code: bytes, loader: str, libraries: Sequence[Path]) -> bytes:
 
 
 def _clang_flags(target: Target) -> tuple[str, ...]:
-    numbers = {
+    """C is told the facts of the layers below. Python reads the kernels' own: kernel_files.py."""
+    facts = {
         "LANES": target.lanes,
         "TILE_ROWS": target.tile_rows,
         "TILE_VECTORS": target.tile_vectors,
         "KILN_MAX_RANK": MAX_RANK + 1,  # Stacking a loop's outputs adds an axis.
+        "KILN_ACTIVATIONS": ",".join(f"KILN_{each.name}={each.value}" for each in Activation),
         "POOL_MAX_THREADS": MAX_THREADS,
     }
-    defines = (f"-D{name}={number}" for name, number in numbers.items())
+    defines = (f"-D{name}={value}" for name, value in facts.items())
     return (*_FLAGS, *defines, *feature_flags(target), *target.flags)
 
 

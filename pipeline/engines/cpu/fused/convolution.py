@@ -9,30 +9,20 @@ from graphkiln.pipeline.codegen.ir import Tensor
 from graphkiln.pipeline.engines.cpu.kernels.convolution.call import has_few_filters
 from graphkiln.pipeline.engines.fused import Fused, T
 from graphkiln.pipeline.graph.dtypes import FLOAT32
+from graphkiln.pipeline.ops import convolution
 from graphkiln.pipeline.ops.convolution import Convolution, Filters, checked_filters
 from graphkiln.pipeline.ops.epilogues import Epilogue
 from graphkiln.pipeline.ops.operands import as_weight
 from graphkiln.pipeline.ops.transposed_convolution import TransposedConvolution, transposed_axes
-from graphkiln.pipeline.ops.windows import Ints, Window
+from graphkiln.pipeline.ops.windows import Ints
 
 
 @dataclass(frozen=True)
-class Geometry:
+class Geometry(convolution.Geometry):
     """The attributes of Conv and of ConvTranspose."""
 
-    auto_pad: str = "NOTSET"
-    dilations: Ints = ()
-    group: int = 1
-    kernel_shape: Ints = ()
     output_padding: Ints = ()
     output_shape: Ints = ()
-    pads: Ints = ()
-    strides: Ints = ()
-
-    def window(self, x: Tensor, weights: Tensor) -> Window:
-        return Window.of_filters(
-            x, weights, self.kernel_shape, self.strides, self.dilations, self.pads, self.auto_pad
-        )
 
 
 @dataclass(frozen=True)

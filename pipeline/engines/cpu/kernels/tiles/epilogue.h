@@ -2,27 +2,15 @@
  *
  *     activation(sum + bias + residual) * scale + shift + late_residual
  *
- * A zeroed structure does nothing. pipeline/engines/cpu/kernels/tiles/epilogue.py is its Python side.
+ * A zeroed structure does nothing. epilogue.py is its Python side.
  */
 #ifndef KILN_EPILOGUE_H
 #define KILN_EPILOGUE_H
 
 #include "vector.h"
 
-typedef enum {
-    KILN_IDENTITY,
-    KILN_RELU,
-    KILN_CLIP,         /* Between alpha and beta. */
-    KILN_LEAKY_RELU,   /* The slope is alpha. */
-    KILN_HARD_SIGMOID, /* alpha * x + beta, between 0 and 1. */
-    KILN_HARD_SWISH,   /* x times its hard sigmoid. */
-    KILN_SIGMOID,
-    KILN_SILU, /* x * sigmoid(alpha * x). */
-    KILN_TANH,
-    KILN_GELU,
-    KILN_GELU_TANH,
-    KILN_PRECISE_GELU, /* Slower, for results that will be rounded to integers. */
-} kiln_activation;
+/* The toolchain defines the list from `Activation` in ops/epilogues.py: KILN_RELU and so on. */
+typedef enum { KILN_ACTIVATIONS } kiln_activation;
 
 typedef struct {
     const float *bias;       /* One for each column. */
