@@ -1,27 +1,26 @@
 """Lowers a whole graph to the loop IR."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Tensor
 from graphkiln.pipeline.codegen.ir.calls import Input, Output
-from graphkiln.pipeline.codegen.ir.control import RunFramework, receive
 from graphkiln.pipeline.codegen.ir.tensor import Given, Stored
-from graphkiln.pipeline.codegen.ir.trace import Guard, Step, tracing
-from graphkiln.pipeline.engines.cpu import rules  # noqa: F401  # Registers the fused operators.
-from graphkiln.pipeline.engines.cpu.choice import Solver
-from graphkiln.pipeline.engines.cpu.equalities import feeding_equalities
+from graphkiln.pipeline.codegen.ir.trace import Step, tracing
+from graphkiln.pipeline.engines.cpu.choice import Choose, Solver
+from graphkiln.pipeline.engines.cpu.engine import NativeEngine
+from graphkiln.pipeline.engines.table import Engines
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.bugs import working_on
 from graphkiln.pipeline.graph.model import Graph, Node, Value
-from graphkiln.pipeline.ops.lower import lower_node
 
 
-def lower_graph(graph: Graph, solver: Solver, functions: list[Node]) -> list[Step]:
-    """Return a graph's steps in order. Its framework functions are added to `functions`."""
-    lowerer = _Lowerer(solver, feeding_equalities(graph), functions)
-    boundary = Node("Boundary", [], [], name="(inputs and outputs)", engine="native")
+def lower_graph(graph: Graph, engines: Engines, choose: Choose) -> list[Step]:
+    """Return a graph's steps in order."""
+    native = engines[NativeEngine]
+    lowerer = _Lowerer(engines, native.solvers(graph, choose))
+    boundary = Node("Boundary", [], [], name="(inputs and outputs)", engine=native.name)
     with tracing(boundary) as trace:
         for number, value in enumerate(graph.inputs):
             if value.dtype is not None:
@@ -33,20 +32,17 @@ def lower_graph(graph: Graph, solver: Solver, functions: list[Node]) -> list[Ste
     return sorted([*lowerer.steps, *trace.steps], key=lambda step: step.serial)
 
 
+@dataclass
 class _Lowerer:
-    def __init__(self, solver: Solver, plain: set[Node], functions: list[Node]) -> None:
-        self.tensors: dict[Value, Tensor] = {}
-        self.steps: list[Step] = []
-        self._solver = solver
-        self._plain = plain  # The nodes that keep to plain arithmetic.
-        self._functions = functions
+    engines: Engines
+    solver_of: Callable[[Node], Solver]
+    tensors: dict[Value, Tensor] = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
 
     def lower(self, graph: Graph) -> None:
         for node in graph.nodes:
-            lower = self._framework if node.engine == "framework" else self._native
-            solver = self._solver.with_plain_arithmetic() if node in self._plain else self._solver
-            with working_on(node), tracing(node, solver) as trace:
-                results = lower(node)
+            with working_on(node), tracing(node, self.solver_of(node)) as trace:
+                results = self.engines.of(node).lower(node, self)
             self.steps += trace.steps
             for value, tensor in zip(node.outputs, results, strict=True):
                 if value is not None and tensor is not None:
@@ -64,22 +60,8 @@ class _Lowerer:
             return Given(value, ir.reshape(ir.from_dims(known, value.dtype), value.shape))
         return Given(value, self.tensors[value])
 
-    def _native(self, node: Node) -> Sequence[Tensor | None]:
-        for check in node.checks:  # A fused node also has those of the nodes that it replaced.
-            Guard(check)
-        inputs = [self.present(value) if value else None for value in node.inputs]
-        return lower_node(node, inputs, lambda graph: _Subgraph(self, graph, set(node.varying)))
-
-    def _framework(self, node: Node) -> Sequence[Tensor | None]:
-        inputs = [self.present(value) if value.dtype else None for value in node.reads]
-        ranks = [value.rank if value.dtype else None for value in node.results]
-        step = RunFramework(len(self._functions), inputs, ranks)
-        self._functions.append(node)
-        unbound = set(node.binds)
-        return [
-            receive(cell, value.dtype, value.shape, unbound) if cell and value.dtype else None
-            for value, cell in zip(node.results, step.cells, strict=True)
-        ]
+    def subgraph(self, graph: Graph, owner: Node) -> "_Subgraph":
+        return _Subgraph(self, graph, set(owner.varying))
 
 
 @dataclass

@@ -11,8 +11,9 @@ from graphkiln.pipeline.build.phases import hoist_guards
 from graphkiln.pipeline.build.streams import Fork, assign_streams
 from graphkiln.pipeline.codegen.schedule.scheduler import schedule
 from graphkiln.pipeline.codegen.schedule.tasks import Task
-from graphkiln.pipeline.engines.cpu.choice import Solver
-from graphkiln.pipeline.graph.model import GearGraph, Node
+from graphkiln.pipeline.engines.cpu.choice import Choose
+from graphkiln.pipeline.engines.table import Engines
+from graphkiln.pipeline.graph.model import GearGraph
 from graphkiln.pipeline.request.options import Options
 from graphkiln.runtime.errors import BuildError
 
@@ -24,18 +25,22 @@ class Plan:
     forks: list[Fork]
     arenas: list[Arena]
 
-    @property
-    def memory(self) -> int:
-        return sum(arena.size for arena in self.arenas)
 
+def plan_gear(gear: GearGraph, engines: Engines, options: Options, choose: Choose) -> Plan:
+    scheduled = hoist_guards(schedule(lower_graph(gear.graph, engines, choose), gear.dimensions))
+    most_streams = 1 if options.memory_priority else options.max_streams
 
-def plan_gear(gear: GearGraph, solver: Solver, functions: list[Node]) -> Plan:
-    options = solver.settings.options
-    tasks = hoist_guards(schedule(lower_graph(gear.graph, solver, functions), gear.dimensions))
+    def in_order(order: str) -> Plan:
+        tasks, forks = assign_streams(reorder(scheduled, order), most_streams, engines)
+        lifetimes = find_lifetimes(tasks, [fork.span for fork in forks])
+        if options.reuse_memory:
+            overwrite_in_place(tasks, lifetimes)
+        return Plan(gear, tasks, forks, plan_memory(tasks, lifetimes, options.reuse_memory))
+
     order: str = "stable" if options.sort_order == "auto" else options.sort_order
     if options.memory_priority and options.sort_order == "auto":
-        order = min(ORDERS, key=lambda name: _plan(gear, reorder(tasks, name), options).memory)
-    plan = _plan(gear, reorder(tasks, order), options)
+        order = min(ORDERS, key=lambda name: sum(arena.size for arena in in_order(name).arenas))
+    plan = in_order(order)
     if options.max_memory is not None:
         _check_memory(plan, options.max_memory)
     return plan
@@ -50,14 +55,6 @@ def stream_notes(plans: Sequence[Plan], options: Options) -> list[str]:
     if free := ", ".join(symbol.name for symbol in plans[0].gear.dimensions):
         note += f" Try fixed sizes or narrow ranges for {free}, with --dim."
     return [note]
-
-
-def _plan(gear: GearGraph, tasks: list[Task], options: Options) -> Plan:
-    tasks, forks = assign_streams(tasks, 1 if options.memory_priority else options.max_streams)
-    lifetimes = find_lifetimes(tasks, [fork.span for fork in forks])
-    if options.reuse_memory:
-        overwrite_in_place(tasks, lifetimes)
-    return Plan(gear, tasks, forks, plan_memory(tasks, lifetimes, options.reuse_memory))
 
 
 def _check_memory(plan: Plan, limit: int) -> None:

@@ -13,6 +13,7 @@ from graphkiln.pipeline.build.ordering import Stretch, stretches
 from graphkiln.pipeline.codegen.ir.calls import Call
 from graphkiln.pipeline.codegen.render.loops import work_of
 from graphkiln.pipeline.codegen.schedule.tasks import LoopTask, Task
+from graphkiln.pipeline.engines.table import Engines
 from graphkiln.pipeline.graph import dims
 
 # Work is counted in floating-point operations of a library kernel: about 80,000 a microsecond.
@@ -35,14 +36,17 @@ class Fork:
         return range(self.start, self.start + sum(self.lengths))
 
 
-def assign_streams(tasks: Sequence[Task], most: int) -> tuple[list[Task], list[Fork]]:
+def assign_streams(
+    tasks: Sequence[Task], most: int, engines: Engines
+) -> tuple[list[Task], list[Fork]]:
     """Return the tasks in a new order, with each one's stream set, and the forks among them."""
     if most == 1:
         return list(tasks), []
     ordered: list[Task] = []
     forks = []
     for stretch in stretches(tasks):
-        for streams in _groups(stretch, most):
+        works = [_small_work(t) if engines.of_task(t).uses_streams else 0 for t in stretch.tasks]
+        for streams in _groups(stretch, works, most):
             if len(streams) > 1:
                 forks.append(Fork(len(ordered), [len(stream) for stream in streams]))
             for number, stream in enumerate(streams):
@@ -52,9 +56,8 @@ def assign_streams(tasks: Sequence[Task], most: int) -> tuple[list[Task], list[F
     return ordered, forks
 
 
-def _groups(stretch: Stretch, most: int) -> Iterator[list[list[int]]]:
+def _groups(stretch: Stretch, works: Sequence[int], most: int) -> Iterator[list[list[int]]]:
     """Yield forks, and between them single tasks in the order that they had."""
-    works = [_small_work(task) for task in stretch.tasks]
     waiting = [len(needs) for needs in stretch.needs]
     ready = {position for position, count in enumerate(waiting) if count == 0}
     patience = 0

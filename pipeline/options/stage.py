@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
-from pkgutil import resolve_name
 
 from graphkiln.pipeline.formats.sources import load_source
 from graphkiln.pipeline.formats.table import find_format, read_signature
@@ -38,7 +37,9 @@ def find_faults(signature: Signature, options: Options) -> list[Fault]:
     for key in ("node_precisions", "activation_ranges", "dump_nodes"):
         faults += _unknown(key, getattr(options, key), nodes, "The model has no node")
     if options.fusions:
-        rules = ["all", *resolve_name("graphkiln.pipeline.fusion.stage:FUSION_NAMES")]
+        from graphkiln.pipeline.engines.table import FUSION_NAMES  # It loads the whole compiler.
+
+        rules = ["all", *FUSION_NAMES]
         faults += _unknown("fusions", options.fusions, rules, "There is no fusion rule")
     if options.deterministic:  # Preprocessing judges a Dropout, once its mode is known.
         faults += random_faults(n for n, op in signature.ops.items() if op in ALWAYS_RANDOM_OPS)

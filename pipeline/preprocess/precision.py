@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphkiln.pipeline.engines.pins import left_to_framework
 from graphkiln.pipeline.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, Array
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.graph.weights import Weight
 from graphkiln.pipeline.request.options import Options
+from graphkiln.runtime.description import NATIVE
 
 STORAGE = {"fp16": FLOAT16, "bf16": BFLOAT16, "int8": INT8}
 _LEAST_ELEMENTS = 64
@@ -93,8 +95,8 @@ def plan_precisions(graph: Graph, options: Options) -> dict[Node, str]:
 def _left_to_the_framework(graph: Graph, options: Options) -> Iterator[Node]:
     """The framework gets the source's own nodes and weights, and with a node, its subgraphs."""
     for node in graph.all_nodes():
-        pinned = any(options.pin.get(source) == "framework" for source in node.sources)
-        if barred := pinned or "native" in options.exclude_engines:
+        # No pin covers the Casts that narrowing adds, so an exclusion spares every node.
+        if barred := left_to_framework(node, options) or NATIVE in options.exclude_engines:
             yield node
         if barred or node.unsupported:
             yield from (inner for subgraph in node.subgraphs for inner in subgraph.all_nodes())

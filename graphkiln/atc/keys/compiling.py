@@ -3,8 +3,6 @@
 import platform
 import re
 import sys
-from collections.abc import Collection
-from pkgutil import resolve_name
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -75,12 +73,13 @@ def passes(ge: Settings) -> Plain:
 
 
 def _known_switches(ge: Settings, key: str, named: dict[str, bool]) -> dict[str, bool]:
-    rules: Collection[str] = resolve_name("graphkiln.pipeline.fusion.stage:FUSION_NAMES")
+    from graphkiln.pipeline.engines.table import FUSION_NAMES  # It loads the whole compiler.
+
     named = {"all" if name == "ALL" else name: state for name, state in named.items()}
-    if unknown := [name for name in named if name not in ("all", _FOLDING_PASS, *rules)]:
+    if unknown := [name for name in named if name not in ("all", _FOLDING_PASS, *FUSION_NAMES)]:
         ge.notes.append(
             f"In {ge.name(key)}, these passes have no effect, as GraphKiln has none of that name: "
-            f"{', '.join(unknown)}. Its rules are: {', '.join(rules)}."
+            f"{', '.join(unknown)}. Its rules are: {', '.join(FUSION_NAMES)}."
         )
     return {name: state for name, state in named.items() if name not in unknown}
 

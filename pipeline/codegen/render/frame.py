@@ -1,10 +1,14 @@
 """The driver's statements and its registers: sizes in `f->d`, addresses in `f->p`."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from graphkiln.pipeline.codegen.ir.calls import Input
+from graphkiln.pipeline.codegen.ir.control import Borrowed, Cell
+from graphkiln.pipeline.codegen.ir.tensor import Constant
 from graphkiln.pipeline.codegen.render.expressions import c_integer, c_term
+from graphkiln.pipeline.codegen.schedule.tasks import Buffer, Place
 from graphkiln.pipeline.graph.dims import Dim, Symbol
 from graphkiln.pipeline.graph.terms import walk
 
@@ -18,9 +22,13 @@ class _Region:
     computed: list[Hashable] = field(default_factory=list)
 
 
-class Code:
-    def __init__(self, name: str) -> None:
-        self.name = name
+class Frame:
+    """One entry point as it is written. `weights` numbers the constants."""
+
+    def __init__(self, name: str, weights: Mapping[Hashable, int]) -> None:
+        self.name, self._weights = name, weights
+        self.addresses: dict[Buffer, str] = {}
+        self.cells: dict[Cell | Borrowed, int] = {}
         self.functions: list[str] = []
         self.size_count = self.pointer_count = 0
         self._regions = [_Region("")]
@@ -70,7 +78,7 @@ class Code:
         return self._sizes[key]
 
     def size(self, dim: Any) -> str:
-        """Return C for a Dim, first emitting the host arithmetic that it needs."""
+        """Return C for a Dim, first emitting the arithmetic that it needs."""
         if isinstance(dim, int):
             return c_integer(dim)
         for term in walk([dim], stop=self._sizes.__contains__):
@@ -81,3 +89,21 @@ class Code:
 
     def sizes(self, shape: Sequence[Dim]) -> str:
         return f"(int64_t[]){{{', '.join(map(self.size, shape))}}}" if shape else "0"
+
+    def addresses_of(self, buffers: Sequence[Buffer]) -> str:
+        return f"(void *[]){{{', '.join(map(self.address, buffers))}}}"
+
+    def address(self, buffer: Buffer) -> str:
+        tensor = buffer.tensor
+        if isinstance(tensor, Constant):
+            return f"(char *)(f->weights + weight_offsets[{self._weights[tensor]}])"
+        if isinstance(tensor, Input):
+            return f"(char *)f->inputs[{tensor.number}]"
+        return self.addresses[buffer.home]
+
+    def pointer(self, place: Place) -> str:
+        offset = place.offset * place.buffer.tensor.dtype.size
+        return f"({self.address(place.buffer)} + {self.size(offset)})"
+
+    def cell(self, cell: Cell | Borrowed) -> str:
+        return f"f->cells[{self.cells.setdefault(cell, len(self.cells))}]"

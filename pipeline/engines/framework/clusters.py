@@ -12,14 +12,16 @@ import numpy as np
 from graphkiln.pipeline.engines.framework.fallback import Framework
 from graphkiln.pipeline.graph.model import OWN_DOMAIN, Graph, Node
 from graphkiln.pipeline.graph.weights import Weight
-from graphkiln.runtime.description import Fusion
+from graphkiln.runtime.description import FRAMEWORK, Fusion
 from graphkiln.store import Store
+
+FRAMEWORK_CLUSTERS = "framework_clusters"
 
 _Unit = list[Node]
 """One node, or all those of one tie. No rule ever parts it."""
 
 
-def cluster_framework_nodes(
+def cluster_nodes(
     graph: Graph,
     framework: Framework,
     min_size: int | None,
@@ -33,7 +35,7 @@ def cluster_framework_nodes(
     nodes, log = [], []
     for units in _runs(graph.nodes, framework):
         run = [node for unit in units for node in unit]
-        if run[0].engine != "framework":
+        if run[0].engine != FRAMEWORK:
             nodes += run
             continue
         sources = tuple(name for node in run for name in node.sources)
@@ -41,14 +43,14 @@ def cluster_framework_nodes(
         refusal = _refusal(run, least) if units[1:] else ""
         nodes += [_function(part, framework, store) for part in (units if refusal else [run])]
         if len(run) > 1 and (least is not None or not refusal):
-            log.append(Fusion("framework_clusters", sources, refusal))
+            log.append(Fusion(FRAMEWORK_CLUSTERS, sources, refusal))
     graph.nodes = nodes
     return log
 
 
 def _runs(nodes: Sequence[Node], framework: Framework) -> Iterator[list[_Unit]]:
     def kind(unit: _Unit) -> object:
-        if unit[0].engine != "framework":
+        if unit[0].engine != FRAMEWORK:
             return False
         return unit[0] if any(map(framework.stands_alone, unit)) else True
 
@@ -107,5 +109,5 @@ def _function(members: Sequence[Node], framework: Framework, store: Store) -> No
     node = Node("Function", [*function.inputs], [*function.outputs], attributes, name, OWN_DOMAIN)
     node.sources = tuple(name for member in members for name in member.sources)
     node.binds = tuple(symbol for member in members for symbol in member.binds)
-    node.engine = "framework"
+    node.engine = FRAMEWORK
     return node

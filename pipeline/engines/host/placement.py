@@ -1,10 +1,12 @@
 """The host pass: moves arithmetic on shapes from the native engine to the driver."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from graphkiln.pipeline.graph import dims
+from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.graph.randomness import RANDOM_OPS
+from graphkiln.runtime.description import HOST, NATIVE
 
 MAX_ELEMENTS = 8
 BLACK_LIST = RANDOM_OPS
@@ -26,17 +28,17 @@ def host_refusal(node: Node, kernels: KernelTable | None) -> str | None:
     if opaque := next((v for v in (*node.reads, *node.results) if v.dtype is None), None):
         return f"{opaque.name!r} is not a numeric tensor"
     sized = node.results if node.op in WHITE_LIST else [*node.reads, *node.results]
-    if large := next((value for value in sized if not _is_small(value)), None):
+    if large := next((value for value in sized if not is_small(value.shape)), None):
         return f"{large.name!r} may have more than {MAX_ELEMENTS} elements"
     return kernels(node) if kernels else None
 
 
 def move_to_host(graph: Graph, kernels: KernelTable | None, pinned: Collection[Node] = ()) -> None:
     """Spread outwards from Shape, Size and small integer inputs. The graph must be linked."""
-    small = {v for v in graph.inputs if v.dtype and v.dtype.is_integer and _is_small(v)}
+    small = {v for v in graph.inputs if v.dtype and v.dtype.is_integer and is_small(v.shape)}
     _spread(graph, set(small), kernels, pinned)
     for value in small:
-        value.host_only = bool(value.readers) and all(r.engine == "host" for r in value.readers)
+        value.host_only = bool(value.readers) and all(r.engine == HOST for r in value.readers)
 
 
 def _spread(
@@ -46,10 +48,10 @@ def _spread(
         fed = [value in on_host for value in node.reads if not value.constant]
         near = node.op in _ANCHORS or (bool(fed) and all(fed))
         if near and node not in pinned and host_refusal(node, kernels) is None:
-            node.engine = "host"
-        if node.engine == "host":
+            node.engine = HOST
+        if node.engine == HOST:
             on_host.update(node.results)
-        for inner in node.subgraphs if node.engine == "native" else ():
+        for inner in node.subgraphs if node.engine == NATIVE else ():
             # A loop's inputs line up with its body's; the first of those is the counter.
             pairs = zip(reversed(node.inputs), reversed(inner.inputs), strict=False)
             on_host.update(formal for actual, formal in pairs if actual in on_host)
@@ -57,5 +59,5 @@ def _spread(
             _spread(inner, on_host, kernels, pinned)
 
 
-def _is_small(value: Value) -> bool:
-    return dims.high(dims.product(value.shape)) <= MAX_ELEMENTS
+def is_small(shape: Sequence[Dim]) -> bool:
+    return dims.high(dims.product(shape)) <= MAX_ELEMENTS

@@ -6,6 +6,7 @@ from typing import Any
 import onnx
 
 from graphkiln.pipeline.engines.framework.fallback import check_size
+from graphkiln.pipeline.engines.pins import left_to_framework
 from graphkiln.pipeline.formats.tensorflow import export
 from graphkiln.pipeline.formats.tensorflow.checks import CHECKS
 from graphkiln.pipeline.formats.tensorflow.nodes import DOMAIN, data, definition_of, is_token
@@ -63,8 +64,7 @@ class TensorFlow:
     ) -> list[Node] | None:
         if node.domain != DOMAIN or node.unsupported:
             return None
-        pin = self._options.pin.get(node.sources[0])
-        if pin == "framework" or (not pin and "native" in self._options.exclude_engines):
+        if left_to_framework(node, self._options):
             node.unsupported = "the options leave it to TensorFlow"
             return None
         try:

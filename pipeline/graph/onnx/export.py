@@ -8,7 +8,9 @@ from onnx import AttributeProto, helper, numpy_helper
 from graphkiln.pipeline.graph import dims, limits
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.model import Graph, Node, RawAttribute, Value
+from graphkiln.pipeline.graph.onnx.names import type_name
 from graphkiln.pipeline.graph.weights import Weight
+from graphkiln.runtime.description import Default, Port
 
 _OLDEST_IR_VERSION = 8
 
@@ -52,6 +54,19 @@ def type_of(value: Value) -> onnx.TypeProto:
 def value_info(value: Value) -> onnx.ValueInfoProto:
     kind = type_of(value)
     return onnx.ValueInfoProto(name=value.name, type=kind if kind.WhichOneof("value") else None)
+
+
+def describe_port(value: Value, name: str, default: Default | None = None) -> Port:
+    if value.dtype is not None:
+        shape = tuple(n if isinstance(n, int) else dims.describe(n) for n in value.shape)
+        return Port(name, value.dtype.name, shape, default=default, host_only=value.host_only)
+    declared = onnx.TypeProto.FromString(value.declared)
+    sizes = tuple(
+        size.dim_value if size.HasField("dim_value") else size.dim_param or "?"
+        for size in declared.tensor_type.shape.dim
+    )
+    ranked = declared.tensor_type.HasField("shape")
+    return Port(name, type_name(declared), sizes if ranked else None, opaque=True)
 
 
 def _tag(size: Dim) -> str:

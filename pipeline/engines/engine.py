@@ -1,0 +1,94 @@
+"""What the placement, fusion and build stages ask of an engine, in that order."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, Protocol
+
+from graphkiln.pipeline.codegen.ir import Tensor
+from graphkiln.pipeline.codegen.ir.trace import Guard
+from graphkiln.pipeline.codegen.render.frame import Frame
+from graphkiln.pipeline.codegen.schedule.tasks import LoopTask, Task
+from graphkiln.pipeline.engines.framework.fallback import Framework
+from graphkiln.pipeline.engines.pins import barred
+from graphkiln.pipeline.engines.rule import Rule
+from graphkiln.pipeline.graph.model import Graph, Node, Value
+from graphkiln.pipeline.ops.lower import lower_node
+from graphkiln.pipeline.ops.registry import Subgraph
+from graphkiln.pipeline.request.options import Options
+from graphkiln.runtime.description import Fusion
+from graphkiln.store import Store
+
+
+class Lowerer(Protocol):
+    def present(self, value: Value) -> Tensor: ...
+
+    def subgraph(self, graph: Graph, owner: Node) -> Subgraph: ...
+
+
+class Work(NamedTuple):
+    """A task as a C statement, with the kernel and the flops that the file lists for it."""
+
+    statement: str
+    kernel: str
+    flops: int = 0
+
+
+@dataclass(eq=False)
+class Engine(ABC):
+    """Each stage makes its own, which serves all the gears of one model."""
+
+    name: ClassVar[str]
+    rules: ClassVar[Sequence[Rule]] = ()  # In the order in which they are applied.
+    grouping: ClassVar[str]  # The name by which the option `fusions` switches `group`.
+    is_general: ClassVar[bool] = True  # If not, its refusals explain only a pin's failure.
+    compiles_subgraphs: ClassVar[bool] = False  # Their nodes are then placed one by one.
+    uses_streams: ClassVar[bool] = False
+
+    framework: Framework  # That of the model's source.
+    options: Options
+    store: Store
+
+    def refuse(self, node: Node) -> str | None:
+        """Return the reason why the options, or else its own limits, keep a node from it."""
+        return barred(self.name, node, self.options) or self.limitation(node)
+
+    @abstractmethod
+    def limitation(self, node: Node) -> str | None: ...
+
+    def attract(self, graph: Graph, pinned: Collection[Node]) -> None:  # noqa: B027
+        """Once every node has an engine, take over those that this one serves better."""
+
+    def is_on(self, fusion: str) -> bool:
+        return self.options.fusions.get(fusion, self.options.fusions.get("all", True))
+
+    @abstractmethod
+    def group(self, graph: Graph) -> list[Fusion]:
+        """After its rules, join those of its nodes in one linked graph that run as one."""
+
+    def lower(self, node: Node, lowerer: Lowerer) -> Sequence[Tensor | None]:
+        """Add a node's steps to the current trace, and return its results."""
+        for check in node.checks:  # A fused node also has those of the nodes that it replaced.
+            Guard(check)
+        inputs = [lowerer.present(value) if value else None for value in node.inputs]
+        return lower_node(node, inputs, lambda graph: lowerer.subgraph(graph, node))
+
+    def keeps(self, task: Task) -> bool:
+        """Tell whether it runs a task that starts with its node, and may hold other engines'."""
+        return True
+
+    @abstractmethod
+    def write(self, task: Task, frame: Frame) -> Work: ...
+
+    def prelude(self) -> list[str]:
+        """Return the C that the statements written so far need ahead of them."""
+        return []
+
+    def units(self) -> list[list[str]]:
+        """Return the rest of their C, in units that are optimised and compile side by side."""
+        return []
+
+
+def loop_label(task: LoopTask) -> str:
+    ops = dict.fromkeys(node.op for node in task.nodes if node.sources)
+    return f"loop({', '.join(ops) or 'copy'})"
