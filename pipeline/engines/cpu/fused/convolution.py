@@ -1,18 +1,21 @@
-"""A convolution with what comes before and after it."""
+"""Convolutions with what comes before and after them: alone, on bytes, or in a chain."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Generic
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Tensor
+from graphkiln.pipeline.engines.cpu.kernels.chain.call import Chain
 from graphkiln.pipeline.engines.cpu.kernels.convolution.call import has_few_filters
 from graphkiln.pipeline.engines.fused import Fused, T
 from graphkiln.pipeline.graph.dtypes import FLOAT32
 from graphkiln.pipeline.ops import convolution
 from graphkiln.pipeline.ops.convolution import Convolution, Filters, checked_filters
-from graphkiln.pipeline.ops.epilogues import Epilogue
+from graphkiln.pipeline.ops.epilogues import NO_EPILOGUE, Codes, Epilogue
+from graphkiln.pipeline.ops.integer_convolution import as_product, is_product
 from graphkiln.pipeline.ops.operands import as_weight
+from graphkiln.pipeline.ops.products import IntegerLinear
 from graphkiln.pipeline.ops.transposed_convolution import TransposedConvolution, transposed_axes
 from graphkiln.pipeline.ops.windows import Ints
 
@@ -47,7 +50,7 @@ class Layer(Generic[T]):
     residual: T | None = None
     scales: T | None = None
     folds: Sequence[Fold[T]] = ()
-    epilogue: Epilogue = field(default_factory=Epilogue)
+    epilogue: Epilogue = NO_EPILOGUE
     transposed: bool = False
 
     def on(self: "Layer[Tensor]", x: Tensor) -> Convolution | TransposedConvolution:
@@ -78,6 +81,61 @@ class FusedConv(Fused[T], widen=False):
 
         c = self.layer.on(self.x)
         return finish(c) if isinstance(c, Convolution) else c.lower(finish)
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizedConv(Fused[T]):
+    """Its result goes through the layer's epilogue, or times `factor` is rounded to `codes`."""
+
+    x: T
+    x_scale: T
+    x_zero_point: T | None
+    layer: Layer[T]  # Neither transposed nor with folds.
+    w_zero_point: T | None
+    factor: float = 1.0
+    codes: Codes | None = None
+
+    def lower(self: "QuantizedConv[Tensor]") -> Tensor:
+        layer, factor = self.layer, self.factor
+        w, residual = layer.weights, layer.residual
+        if not is_product(layer.geometry.group, w, self.w_zero_point, layer.scales):
+            raise ir.Unsupported("it has groups, or its filters are not constant")
+        window = layer.geometry.window(self.x, w)
+        rows, part = as_product(self.x, self.x_zero_point, w, self.w_zero_point, window)
+        shape = (rows.shape[0], w.shape[0], *rows.shape[1:-1])
+        product = IntegerLinear(
+            rows,
+            [replace(part, scales=layer.scales, bias=layer.bias, alpha=factor, beta=factor)],
+            scale=self.x_scale,
+            zero_point=self.x_zero_point,
+            residual=residual and ir.move_axis(ir.broadcast_to(residual, shape), 1, -1),
+            epilogue=layer.epilogue,
+            codes=self.codes,
+        )
+        return ir.move_axis(ir.solve(product), -1, 1)
+
+
+@dataclass(frozen=True)
+class Link(Generic[T]):
+    layer: Layer[T]
+    residual_distance: int = 0  # If not 0, it adds the result of the layer so many before it.
+
+
+@dataclass(frozen=True)
+class ConvChain(Fused[T], widen=False):
+    """Convolutions in a row that run as one call, a line of the image at a time."""
+
+    x: T
+    links: Sequence[Link[T]]
+
+    def lower(self: "ConvChain[Tensor]") -> Tensor:
+        x, layers = self.x, []
+        for link in self.links:
+            layer = link.layer.on(x)
+            assert isinstance(layer, Convolution)
+            layers.append(layer)
+            x = ir.full(layer.shape, 0, FLOAT32)  # The next layer takes only its shape.
+        return ir.solve(Chain(layers, [link.residual_distance for link in self.links]))
 
 
 def _per_filter(term: Tensor, filters: Filters) -> Tensor:

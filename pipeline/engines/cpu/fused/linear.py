@@ -1,19 +1,17 @@
 """Products with constant matrices, and look-ups in their packed weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Generic
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Tensor
-from graphkiln.pipeline.engines.cpu.kernels.gemm.call import (
-    PackedColumns,
-)
+from graphkiln.pipeline.engines.cpu.kernels.gemm.call import PackedColumns
 from graphkiln.pipeline.engines.fused import Fused, T
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Shape
 from graphkiln.pipeline.graph.dtypes import DType
-from graphkiln.pipeline.ops.epilogues import Codes, Epilogue
+from graphkiln.pipeline.ops.epilogues import NO_EPILOGUE, Codes, Epilogue
 from graphkiln.pipeline.ops.indexing import checked_indices
 from graphkiln.pipeline.ops.products import FloatLinear, IntegerLinear, Part
 
@@ -55,7 +53,7 @@ class Linear(Fused[T], widen=False):
     x_zero_point: T | None = None
     residual: T | None = None
     products: Sequence[Product[T]]
-    epilogue: Epilogue = field(default_factory=Epilogue)
+    epilogue: Epilogue = NO_EPILOGUE
     integer: bool = False  # In 8 bits. A float32 `x` is then quantized as it is read.
     codes: Codes | None = None  # Rounds an integer product to bytes.
     batch: Dim = 0  # The model's batch size, or 0.

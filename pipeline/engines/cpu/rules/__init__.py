@@ -1,4 +1,4 @@
-"""The CPU's fusion rules. Each sees the whole graph in turn, and takes its nodes from the rest."""
+"""The CPU's fusion rules. Each sees the whole graph in turn, as the earlier ones have left it."""
 
 from graphkiln.pipeline.engines.cpu.rules import (
     attention,
@@ -7,7 +7,6 @@ from graphkiln.pipeline.engines.cpu.rules import (
     convolution_chains,
     linear,
     normalisation,
-    quantized_convolution,
     softmax,
 )
 
@@ -17,13 +16,13 @@ RULES = (
     softmax.log_softmax,
     attention.attention,
     # The rules for floats would take these products too, and leave their inputs dequantized.
-    quantized_convolution.quantized_convolution,
+    convolution.quantized_convolution,
     linear.quantized_linear,
     linear.rescaled_integer_linear,
     linear.linear,
-    # A product that runs on bytes has had first pick of the conversions around it.
+    # After those, so that a table takes no conversion that a product could do in its kernel.
     byte_tables.byte_table,
-    # A convolution grows in the order in which its parts run, and each rule keeps the last's work.
+    # A convolution grows in the order in which its parts run: no fold can follow an epilogue.
     convolution.pad_into_convolution,
     convolution.narrow_weights_into_convolution,
     convolution.affine_into_convolution,

@@ -3,8 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from graphkiln.pipeline.engines.cpu.fused.convolution import FusedConv, Layer
-from graphkiln.pipeline.engines.cpu.fused.convolution_chain import ConvChain, Link
+from graphkiln.pipeline.engines.cpu.fused.convolution import ConvChain, FusedConv, Layer, Link
 from graphkiln.pipeline.engines.cpu.kernel_files import c_constant
 from graphkiln.pipeline.engines.cpu.kernels.convolution.arguments import FEW_CHANNELS, likely_side
 from graphkiln.pipeline.engines.cpu.rules.convolution import layer_of
