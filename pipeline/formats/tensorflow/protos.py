@@ -1,15 +1,12 @@
-"""The message classes of graph.proto, built without protoc and without TensorFlow."""
+"""The message classes of graph.proto, compiled on import, so that no TensorFlow is needed."""
 
-import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from google.protobuf import descriptor_pool, message_factory
-from google.protobuf.descriptor_pb2 import (
-    DescriptorProto,
-    FieldDescriptorProto,
-    FileDescriptorProto,
-)
+from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
+from grpc_tools import protoc
 
 Message = Any
 """An instance of one of these classes, which exist only at run time."""
@@ -17,46 +14,20 @@ Message = Any
 REFERENCE = 100
 """Added to a data type, it makes the type of a reference to such a tensor."""
 
-_BLOCK = re.compile(r"^(enum|message) (\w+) \{(.*?)^\}", re.DOTALL | re.MULTILINE)
-_FIELD = re.compile(r"^ +(repeated |map<string, )?(\w+)>? (\w+) = (\d+);", re.MULTILINE)
+
+def _compile(schema: Path) -> FileDescriptorProto:
+    with tempfile.NamedTemporaryFile(prefix="graphkiln-") as compiled:
+        if protoc.main(["protoc", f"-I{schema.parent}", f"-o{compiled.name}", schema.name]):
+            raise OSError(f"protoc cannot compile {schema} into {compiled.name}")
+        return FileDescriptorSet.FromString(compiled.read()).file[0]
 
 
-def _read_schema(text: str) -> FileDescriptorProto:
-    file = FileDescriptorProto(name="graph.proto", package="graphkiln.tensorflow", syntax="proto3")
-    for kind, name, body in _BLOCK.findall(text):
-        if kind == "enum":
-            values = [(key, int(number)) for key, number in re.findall(r"(\w+) = (\d+);", body)]
-            values += [(f"{key}_REF", number + REFERENCE) for key, number in values[1:]]
-            file.enum_type.add(name=name, value=[{"name": k, "number": n} for k, n in values])
-            continue
-        oneofs = [{"name": oneof} for oneof in re.findall(r"oneof (\w+)", body)]
-        message = file.message_type.add(name=name, oneof_decl=oneofs)
-        for label, field_type, field, number in _FIELD.findall(body):
-            if label.startswith("map"):
-                entry = message.nested_type.add(name=f"{field.title().replace('_', '')}Entry")
-                entry.options.map_entry = True
-                _add_field(entry, "string", "key", 1)
-                _add_field(entry, field_type, "value", 2)
-                field_type = entry.name
-            _add_field(message, field_type, field, int(number), repeated=bool(label))
-    return file
-
-
-def _add_field(
-    message: DescriptorProto, kind: str, name: str, number: int, repeated: bool = False
-) -> None:
-    field = message.field.add(name=name, number=number)
-    field.label = field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL
-    if kind.islower():
-        field.type = FieldDescriptorProto.Type.Value(f"TYPE_{kind.upper()}")
-    else:
-        field.type_name = kind
-    if message.oneof_decl:
-        field.oneof_index = 0
-
-
+_schema = _compile(Path(__file__).with_name("graph.proto"))
+_types = _schema.enum_type[0].value  # A graph as text may name a reference to any of them.
+for _type in _types[1:]:
+    _types.add(name=f"{_type.name}_REF", number=_type.number + REFERENCE)
 _pool = descriptor_pool.DescriptorPool()
-_pool.Add(_read_schema(Path(__file__).with_name("graph.proto").read_text()))
+_pool.Add(_schema)
 
 
 def _message(name: str) -> Any:
