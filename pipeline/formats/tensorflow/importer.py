@@ -3,8 +3,6 @@
 Only what the outputs need is imported, so the rest of a training graph is never looked at.
 """
 
-from collections import ChainMap
-from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -13,17 +11,15 @@ import numpy as np
 from graphkiln.pipeline.formats.format import Source
 from graphkiln.pipeline.formats.tensorflow import checks, dataflow, protos, structures
 from graphkiln.pipeline.formats.tensorflow.assets import read_asset
-from graphkiln.pipeline.formats.tensorflow.dataflow import Dataflow, in_order, node_of
 from graphkiln.pipeline.formats.tensorflow.files import assets, with_content
-from graphkiln.pipeline.formats.tensorflow.nodes import data, make_node, make_token, tokens
+from graphkiln.pipeline.formats.tensorflow.nodes import make_node
 from graphkiln.pipeline.formats.tensorflow.operators import Operator
 from graphkiln.pipeline.formats.tensorflow.protos import Message, attribute, type_attributes
-from graphkiln.pipeline.formats.tensorflow.scopes import Bound, Scope, Tokens, joined
+from graphkiln.pipeline.formats.tensorflow.scopes import Bound, Scope, Tokens
 from graphkiln.pipeline.formats.tensorflow.tensors import AGAIN, declare, read_weight
 from graphkiln.pipeline.formats.tensorflow.translate import TRANSLATIONS
-from graphkiln.pipeline.formats.tensorflow.validation import check_form
-from graphkiln.pipeline.graph import edit, limits
-from graphkiln.pipeline.graph.bugs import working_on
+from graphkiln.pipeline.formats.tensorflow.walker import Walker, changed_variable
+from graphkiln.pipeline.graph import edit
 from graphkiln.pipeline.graph.dtypes import BY_NAME
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.graph.weights import Weight
@@ -64,57 +60,16 @@ class State(Protocol):
         """Attach what fills a table, or any other resource, to the node that makes it."""
 
 
-class Importer:
+class Importer(Walker):
     def __init__(self, meta: Message, source: Source, store: Store, state: State) -> None:
-        graph = meta.graph_def
-        self.top = Scope(Dataflow(graph.node))
+        super().__init__(meta.graph_def)
         self.inputs: list[Value] = []
-        self.variables: dict[Value, str] = {}  # Handles, which no node may keep.
-        self.changes: set[Value] = set()  # The tokens of nodes that change state.
         self.literals: dict[Value, Literal] = {}
-        self._functions = {f.signature.name: f for f in graph.library.function}
         self._source, self._store, self._state = source, store, state
         self._assets = assets(meta)
         self._contents: dict[Value, str] = {}  # Of variables.
         self._constant_contents: dict[str, Value] = {}
         self._variable_types: dict[str, int] = {}
-        self._names = set[str]()
-
-    def walk(self, scope: Scope, edges: Iterable[str]) -> None:
-        """Import the nodes behind these edges."""
-        order = in_order(map(node_of, edges), lambda name: self._needs(scope, name), scope.bound)
-        for name in order:
-            node = _with_arguments(scope.flow.nodes[name], scope)
-            with working_on(f"{node.op} node {scope.prefix + name!r}"):
-                scope.bound[name] = self.import_node(scope, node)
-
-    def call(
-        self, outer: Scope, function: Message, name: str, given: Sequence[Value], after: Tokens = ()
-    ) -> Bound:
-        """Import a function's body into `outer`'s nodes."""
-        if function is None or function.name not in self._functions:
-            raise ModelError(f"Node {name!r} calls a function that the model lacks.", AGAIN)
-        body = self._functions[function.name]
-        formals = [argument.name for argument in body.signature.input_arg]
-        results = [body.ret.get(argument.name, "") for argument in body.signature.output_arg]
-        if len(formals) != len(given) or not all(results):
-            raise ModelError(f"Node {name!r} does not fit its function {function.name!r}.", AGAIN)
-        depth = limits.check_depth(outer.depth + 1)
-        bound = ChainMap({key: Bound([value]) for key, value in zip(formals, given, strict=True)})
-        scope = Scope(
-            Dataflow(body.node_def), outer.nodes, bound, f"{name}/", depth, function.attr, after
-        )
-        edges = [*results, *(f"^{node}" for node in sorted(body.control_ret.values()))]
-        self.walk(scope, edges)
-        return Bound(scope.values(edges), scope.after(edges))
-
-    def name(self, wanted: str) -> str:
-        name, number = wanted, 0
-        while name in self._names:
-            name = f"{wanted}~{(number := number + 1)}"
-        self._names.add(name)
-        limits.check_nodes(len(self._names))
-        return name
 
     def literal(self, scope: Scope, name: str, literal: Literal) -> Value:
         if isinstance(literal, Weight):
@@ -129,42 +84,6 @@ class Importer:
             scope.nodes[-1].unsupported = f"it is a {kind} tensor"
         self.literals[value] = literal
         return value
-
-    def add(self, scope: Scope, node: Node, after: Tokens, changes: bool | None) -> Tokens:
-        """Append a node. One with state `changes` it or not, and takes its turn through tokens."""
-        if handle := next((value for value in node.reads if value in self.variables), None):
-            raise _changed_variable(node.label, self.variables[handle])
-        if changes and (flags := data(after)):  # A run that fails a check changes nothing after it.
-            wait = checks.flag_to_token(self.join(scope, flags), self.name(f"{node.name}/checked"))
-            scope.nodes.append(wait)
-            after = (*tokens(after), *tokens(wait.outputs))
-        scope.nodes.append(node)
-        if changes is None:
-            return after
-        # Reads need no order among themselves.
-        node.inputs += [token for token in tokens(after) if changes or token in self.changes]
-        node.outputs.append(token := make_token(node.name))
-        self.changes.update([token] if changes else [])
-        return joined([[t for t in after if t not in node.inputs or not changes], [token]])
-
-    def join(self, scope: Scope, flags: Sequence[Value]) -> Value:
-        return checks.join_flags(flags, scope.nodes, self.name)
-
-    def delay(self, scope: Scope, value: Value, flags: Sequence[Value]) -> Value:
-        """Return a value that is there once these checks have passed."""
-        if not flags:
-            return value
-        name = self.name(f"{node_of(flags[-1].name)}/wait")
-        scope.nodes.append(checks.delay(value, self.join(scope, flags), name))
-        return scope.nodes[-1].output
-
-    def _needs(self, scope: Scope, name: str) -> Iterable[str]:
-        node = scope.flow.find(name)
-        if node.op in dataflow.EXITS:
-            return scope.flow.loop(node).needs
-        if node.op in dataflow.MERGES and node.input[1:]:
-            return scope.flow.choice(node).needs
-        return map(node_of, checks.needed_edges(node))
 
     def import_node(self, scope: Scope, node: Message) -> Bound:
         if node.op in dataflow.EXITS:
@@ -256,7 +175,7 @@ class Importer:
         if node.op == "VarIsInitializedOp":
             return Bound([self.literal(scope, name, Weight.of(np.array(True)))], after)
         if node.op not in _VARIABLE_READERS:
-            raise _changed_variable(f"{node.op} node {name!r}", variable)
+            raise changed_variable(f"{node.op} node {name!r}", variable)
         if node.op == "ReadVariableOp":
             return Bound(inputs, after)
         kept = {k: node.attr[k] for k in ("Tindices", "batch_dims", "out_type") if k in node.attr}
@@ -297,7 +216,7 @@ class Importer:
         node = make_node(name, definition, inputs, outputs)
         for value, slot in zip(inputs, operator.inputs, strict=False):
             if slot.by_reference and value in self._contents:
-                raise _changed_variable(node.label, self._contents[value])
+                raise changed_variable(node.label, self._contents[value])
             if slot.by_reference and value in self.literals:
                 raise ModelError(
                     f"{node.label} changes its input {slot.argument!r}, but that is the constant "
@@ -332,28 +251,3 @@ class Importer:
                 nodes += function.node_def
         serialised: bytes = library.SerializeToString(deterministic=True)
         return serialised
-
-
-def _with_arguments(node: Message, scope: Scope) -> Message:
-    """Fill in the attributes that a function leaves to its caller."""
-    open_ones = (
-        {k: a.placeholder for k, a in node.attr.items() if a.placeholder}
-        if scope.attributes
-        else {}
-    )
-    if not open_ones:
-        return node
-    filled = protos.NodeDef.FromString(node.SerializeToString())
-    for key, argument in open_ones.items():
-        if argument in scope.attributes:
-            filled.attr[key].CopyFrom(scope.attributes[argument])
-    check_form(filled)
-    return filled
-
-
-def _changed_variable(label: str, variable: str) -> ModelError:
-    return ModelError(
-        f"{label} may change the variable {variable!r}, and a compiled model keeps no variables.",
-        hint="Export the model for inference (training=False), and pass any state that it needs "
-        "as inputs and outputs.",
-    )

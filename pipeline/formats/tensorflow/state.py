@@ -48,10 +48,10 @@ class LoadedState:
 
     def prepare(self, resource: Node) -> None:
         nodes = self._loader.top.nodes
-        twin = next((node for node in nodes if node.name == resource.name), None)
-        users = [node for node in nodes if twin and twin.output in node.reads]
+        loaded = next((node for node in nodes if node.name == resource.name), None)
+        users = [node for node in nodes if loaded and loaded.output in node.reads]
         setup = Graph([], [token for node in users for token in tokens(node.outputs)], [*nodes])
-        if twin is None or not setup.outputs:
+        if loaded is None or not setup.outputs:
             if resource.op in ("HashTable", "HashTableV2"):
                 raise ModelError(
                     f"Nothing in the model fills the table {resource.name!r}.",
@@ -71,7 +71,7 @@ class LoadedState:
         definition.attr["shared_name"].s = attribute(definition, "shared_name", "").encode() or (
             files.valid_name(resource.name, set()).encode()
         )
-        for node in twin, resource:
+        for node in loaded, resource:
             node.attributes["definition"] = definition.SerializeToString(deterministic=True)
         data = np.frombuffer(write_function(setup), np.uint8)
         resource.attributes["setup"] = Weight.of(data, self._store)

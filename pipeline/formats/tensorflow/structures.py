@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,41 +12,39 @@ from graphkiln.pipeline.formats.tensorflow.nodes import constant_way, data, make
 from graphkiln.pipeline.formats.tensorflow.protos import REFERENCE, TYPE_NAMES, Message, attribute
 from graphkiln.pipeline.formats.tensorflow.scopes import Bound, Scope, Tokens, joined
 from graphkiln.pipeline.formats.tensorflow.tensors import AGAIN, declare
+from graphkiln.pipeline.formats.tensorflow.walker import Walker
 from graphkiln.pipeline.graph import edit
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.graph.weights import Weight
 from graphkiln.runtime.errors import ModelError
-
-if TYPE_CHECKING:
-    from graphkiln.pipeline.formats.tensorflow.importer import Importer
 
 Part = Callable[[Scope, Sequence[Value]], Bound]
 """Imports a branch, a condition or a body into a scope, given the loop's variables."""
 
 
 def functional_choice(
-    importer: "Importer", scope: Scope, name: str, node: Message, inputs: list[Value], after: Tokens
+    walker: Walker, scope: Scope, name: str, node: Message, inputs: list[Value], after: Tokens
 ) -> Bound:
     is_case = node.op.endswith("Case")
     two_ways = [attribute(node, "else_branch"), attribute(node, "then_branch")]
 
     def branch(function: Message, inner: Scope, _: Sequence[Value]) -> Bound:
-        return importer.call(inner, function, name, inputs[1:], after)
+        return walker.call(inner, function, name, inputs[1:], after)
 
     branches = [
         partial(branch, f) for f in (attribute(node, "branches", []) if is_case else two_ways)
     ]
-    choice = _Structure(importer, scope, name, attribute(node, "Tout", []), after)
+    choice = _Structure(walker, scope, name, attribute(node, "Tout", []), after)
     return choice.choose(inputs[0], branches, is_case, shapes=attribute(node, "output_shapes", []))
 
 
 def functional_loop(
-    importer: "Importer", scope: Scope, name: str, node: Message, inputs: list[Value], after: Tokens
+    walker: Walker, scope: Scope, name: str, node: Message, inputs: list[Value], after: Tokens
 ) -> Bound:
     def part(key: str, inner: Scope, state: Sequence[Value]) -> Bound:
-        return importer.call(inner, attribute(node, key), f"{name}/{key}", state)
+        return walker.call(inner, attribute(node, key), f"{name}/{key}", state)
 
-    loop = _Structure(importer, scope, name, attribute(node, "T", []), after)
+    loop = _Structure(walker, scope, name, attribute(node, "T", []), after)
     return loop.repeat(inputs, partial(part, "cond"), partial(part, "body"))
 
 
@@ -68,24 +65,24 @@ def switch(scope: Scope, node: Message, inputs: list[Value], after: Tokens) -> B
     return Bound([inputs[0] if way == taken else None for way in range(count)], after, arguments)
 
 
-def raise_choice(importer: "Importer", scope: Scope, merge: Message) -> Bound:
+def raise_choice(walker: Walker, scope: Scope, merge: Message) -> Bound:
     """Import all the Merge nodes of one tf.cond, and return this one's outputs."""
     choice = scope.flow.choice(merge)
 
     def branch(way: int, inner: Scope, _: Sequence[Value]) -> Bound:
         inner = replace(inner.inner(choice.predicate), nodes=inner.nodes)
         edges = choice.branches[way]
-        importer.walk(inner, edges)
+        walker.walk(inner, edges)
         places = [list(node.input).index(e) for node, e in zip(choice.merges, edges, strict=True)]
         indices = [Value.holding("value_index", Weight.of(np.array(n, np.int32))) for n in places]
         return Bound([*inner.values(edges), *indices], inner.after(edges))
 
-    importer.walk(scope, [choice.predicate])
+    walker.walk(scope, [choice.predicate])
     count = len(choice.merges)
     types = [attribute(node, "T", 0) for node in choice.merges]
     types += [protos.TYPE_CODES["int32"]] * count
-    name = importer.name(scope.prefix + choice.merges[-1].name)
-    structure = _Structure(importer, scope, name, types, scope.after(choice.needs))
+    name = walker.name(scope.prefix + choice.merges[-1].name)
+    structure = _Structure(walker, scope, name, types, scope.after(choice.needs))
     branches = [partial(branch, way) for way in range(len(choice.branches))]
     result = structure.choose(scope.value(choice.predicate), branches, choice.is_case)
     for n, node in enumerate(choice.merges):
@@ -95,7 +92,7 @@ def raise_choice(importer: "Importer", scope: Scope, merge: Message) -> Bound:
     return scope.bound[merge.name]
 
 
-def raise_loop(importer: "Importer", scope: Scope, leaving: Message) -> Bound:
+def raise_loop(walker: Walker, scope: Scope, leaving: Message) -> Bound:
     """Import the loop that an Exit node belongs to, and return that node's output."""
     loop = scope.flow.loop(leaving)
 
@@ -103,13 +100,13 @@ def raise_loop(importer: "Importer", scope: Scope, leaving: Message) -> Bound:
         for variable, value in zip(loop.variables, state, strict=True):
             for name in (variable.merge.name, *variable.switches):
                 inner.bound[name] = Bound([value, value])
-        importer.walk(inner, edges)
+        walker.walk(inner, edges)
         return Bound(inner.values(edges), inner.after(edges))
 
     initial = [scope.value(variable.enter.input[0]) for variable in loop.variables]
     types = [attribute(variable.merge, "T", 0) for variable in loop.variables]
-    name = importer.name(scope.prefix + (loop.name or leaving.name))
-    result = _Structure(importer, scope, name, types, scope.after(loop.needs)).repeat(
+    name = walker.name(scope.prefix + (loop.name or leaving.name))
+    result = _Structure(walker, scope, name, types, scope.after(loop.needs)).repeat(
         initial,
         partial(part, [loop.condition]),
         partial(part, [variable.following for variable in loop.variables]),
@@ -137,9 +134,9 @@ class _Subgraph:
 
 class _Structure:
     def __init__(
-        self, importer: "Importer", scope: Scope, name: str, types: Sequence[int], after: Tokens
+        self, walker: Walker, scope: Scope, name: str, types: Sequence[int], after: Tokens
     ) -> None:
-        self._importer, self._scope, self._name, self._after = importer, scope, name, after
+        self._walker, self._scope, self._name, self._after = walker, scope, name, after
         self._kinds = [TYPE_NAMES.get(code % REFERENCE, "unknown") for code in types]
 
     def choose(
@@ -163,7 +160,7 @@ class _Structure:
                 declared.add(unknown_rank=True)
             declared.add()
             for part in parts:
-                part.outputs.append(self._importer.join(part.scope, part.flags))
+                part.outputs.append(self._walker.join(part.scope, part.flags))
         graphs = {f"branch{n}": part.finish() for n, part in enumerate(parts)}
         node = make_node(self._name, definition, [selector], outputs + flags, **graphs)
         return Bound(outputs, (*self._add(node), *flags))
@@ -175,7 +172,7 @@ class _Structure:
         parts = {}
         for key, part, count in ("cond", condition, 1), ("body", body, len(initial)):
             pairs = zip(initial, self._values(f"{self._name}/{key}/input"), strict=True)
-            state = [value if value in self._importer.variables else own for value, own in pairs]
+            state = [value if value in self._walker.variables else own for value, own in pairs]
             parts[key] = self._import(part, state, count)
         if flags := self._flags([*parts.values()]):
             self._carry_flag(parts["cond"], parts["body"])
@@ -199,13 +196,11 @@ class _Structure:
 
     def _carry_flag(self, condition: _Subgraph, body: _Subgraph) -> None:
         """Give a loop one more variable, which says that the checks so far have passed."""
-        importer = self._importer
+        walker = self._walker
         condition.inputs.append(make_flag(f"{self._name}/cond"))
-        condition.outputs[0] = importer.delay(
-            condition.scope, condition.outputs[0], condition.flags
-        )
+        condition.outputs[0] = walker.delay(condition.scope, condition.outputs[0], condition.flags)
         body.inputs.append(make_flag(f"{self._name}/body"))
-        body.outputs.append(importer.join(body.scope, [body.inputs[-1], *body.flags]))
+        body.outputs.append(walker.join(body.scope, [body.inputs[-1], *body.flags]))
 
     def _values(self, name: str) -> list[Value]:
         return [Value(f"{name}:{n}", declared=declare(kind)) for n, kind in enumerate(self._kinds)]
@@ -218,14 +213,14 @@ class _Structure:
             raise self._misfit()
         made = {value for node in inner.nodes for value in node.results}
         own = [value for value in result.after if value in made]
-        changes = [token for token in own if token in self._importer.changes]
+        changes = [token for token in own if token in self._walker.changes]
         return _Subgraph(inner, inputs, outputs, data(own), changes)
 
     def _add(self, node: Node) -> Tokens:
         inside = [t for inner in Graph([], [], [node]).all_nodes() for t in tokens(inner.outputs)]
-        changes = not self._importer.changes.isdisjoint(inside) if inside else None
+        changes = not self._walker.changes.isdisjoint(inside) if inside else None
         node.unsupported = "it holds operators with state" if inside else ""
-        return self._importer.add(self._scope, node, self._after, changes)
+        return self._walker.add(self._scope, node, self._after, changes)
 
     def _misfit(self) -> ModelError:
         return ModelError(f"Node {self._name!r} does not fit its functions.", AGAIN)

@@ -118,14 +118,14 @@ def reciprocal_root(b: Builder, x: Value) -> Value:
     return b.op("Reciprocal", b.op("Sqrt", x))
 
 
-@translation("DivNoNan", pointwise=True)
-def divide_no_nan(b: Builder, x: Value, y: Value) -> Value:
-    return b.op("Where", b.op("Equal", y, 0), b.constant(0, x.dtype), b.op("Div", x, y))
-
-
-@translation("MulNoNan", pointwise=True)
-def multiply_no_nan(b: Builder, x: Value, y: Value) -> Value:
-    return b.op("Where", b.op("Equal", y, 0), b.constant(0, x.dtype), b.op("Mul", x, y))
+@translation("DivNoNan", "MulNoNan", pointwise=True)
+def zero_where_zero(b: Builder, x: Value, y: Value) -> Value:
+    return b.op(
+        "Where",
+        b.op("Equal", y, 0),
+        b.constant(0, x.dtype),
+        b.op(b.node.op.removesuffix("NoNan"), x, y),
+    )
 
 
 @translation("AddN", pointwise=True)

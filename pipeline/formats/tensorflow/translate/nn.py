@@ -91,20 +91,22 @@ def convolve_transposed(
     data_format: str = "NHWC",
 ) -> Value:
     layout = _Layout(b, data_format, x.rank)
-    steps, gaps = layout.spatial(strides, "stride"), layout.spatial(dilations, "dilation")
+    strides, gaps = layout.spatial(strides, "stride"), layout.spatial(dilations, "dilation")
     sizes = known_sizes(shape, "output shape")
     if padding == "EXPLICIT" or len(sizes) != x.rank or sizes[layout.order[1]] != filters.shape[-2]:
         raise Unsupported("it has explicit padding or groups")
     before, after, extra = [], [], []
-    for axis, window, step, gap in zip(layout.order[2:], filters.shape, steps, gaps, strict=False):
-        excess = (x.shape[axis] - 1) * step + (window - 1) * gap + 1 - sizes[axis]
-        if not isinstance(excess, int) or excess <= -step or (excess > 0 and padding == "VALID"):
+    for axis, window, stride, gap in zip(
+        layout.order[2:], filters.shape, strides, gaps, strict=False
+    ):
+        excess = (x.shape[axis] - 1) * stride + (window - 1) * gap + 1 - sizes[axis]
+        if not isinstance(excess, int) or excess <= -stride or (excess > 0 and padding == "VALID"):
             raise Unsupported("its output's size does not follow from its input's")
         before.append(max(excess, 0) // 2)
         after.append(max(excess, 0) - before[-1])
         extra.append(max(-excess, 0))
     attributes = {
-        "strides": steps,
+        "strides": strides,
         "dilations": gaps,
         "pads": before + after,
         "output_padding": extra,
@@ -215,8 +217,8 @@ def regroup_depth(b: Builder, x: Value, *, block_size: int, data_format: str = "
     return layout.apply(x, lambda image: b.op(b.node.op, image, blocksize=block_size))
 
 
-@translation("ResizeBilinear")
-def resize_bilinear(
+@translation("ResizeBilinear", "ResizeNearestNeighbor")
+def resize(
     b: Builder,
     x: Value,
     size: Value,
@@ -225,18 +227,6 @@ def resize_bilinear(
     half_pixel_centers: bool = False,
 ) -> Value:
     flags = {"align_corners": int(align_corners), "half_pixel_centers": int(half_pixel_centers)}
-    image = b.cast(b.channels_first(x), FLOAT32)
-    return b.channels_last(b.own("ResizeBilinear", image, size, **flags))
-
-
-@translation("ResizeNearestNeighbor")
-def resize_nearest(
-    b: Builder,
-    x: Value,
-    size: Value,
-    *,
-    align_corners: bool = False,
-    half_pixel_centers: bool = False,
-) -> Value:
-    flags = {"align_corners": int(align_corners), "half_pixel_centers": int(half_pixel_centers)}
-    return b.channels_last(b.own("ResizeNearest", b.channels_first(x), size, **flags))
+    op = b.node.op.removesuffix("Neighbor")
+    image = b.cast(b.channels_first(x), FLOAT32 if op == "ResizeBilinear" else x.dtype)
+    return b.channels_last(b.own(op, image, size, **flags))
