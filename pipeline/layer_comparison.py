@@ -1,5 +1,6 @@
 """Verification node by node, to find where a model first departs from its source."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -85,7 +86,7 @@ def blame(mismatch: Mismatch, layers: list[Layer]) -> VerificationError:
 
 def _run_both(
     path: Path, source: Source, options: Options, store: Store, data: Arrays
-) -> tuple[Arrays, Arrays, dict[str, str]]:
+) -> tuple[Arrays, Arrays, Mapping[str, str]]:
     with load(path, threads=2, mapped=True) as model:
         gears = model.description.gears
         taken = {
@@ -106,5 +107,5 @@ def _run_both(
             except ReferenceFailure as error:
                 failure = failure or error
             else:
-                return model.run(feeds), expected, reference.arithmetic
+                return model.run(feeds), expected, reference.survey.arithmetic
     raise VerificationError(f"The layers cannot be compared. {failure}.", "Give --data.")

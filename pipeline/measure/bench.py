@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from graphkiln.pipeline.formats.format import Source
-from graphkiln.pipeline.formats.reference import Arrays, ReferenceFailure
+from graphkiln.pipeline.formats.reference import Arrays, ReferenceFailure, Survey
 from graphkiln.pipeline.formats.table import read_signature
 from graphkiln.pipeline.measure.contestants import (
     Contestant,
@@ -42,7 +42,8 @@ def compare(entries: Sequence[tuple[Contestant, Arrays]], seconds: float) -> lis
 def source_feeds(feeds: Arrays, source: Source, options: Options, store: Store) -> Arrays:
     """Convert a compiled model's inputs as the options `images` and `input_types` make it do."""
     try:
-        return Boundary(read_signature(source, store, options), options).source_feeds(feeds)
+        boundary = Boundary(read_signature(source, store, options), options, Survey())
+        return boundary.source_feeds(feeds)
     except ReferenceFailure as failure:
         raise RequestError(
             f"The inputs cannot be converted as `images` or `input_types` asks: {failure}.",
@@ -69,7 +70,7 @@ def inputs_for_gear(model: Model, gear: Gear, data: Arrays, known: Mapping[str, 
     refusals = []
     for guess in inputs.guess_sizes(gear):
         for style in inputs.STYLES:
-            feeds = inputs.make_feeds(gear.inputs, {**guess, **known}, style, {}, data)
+            feeds = inputs.make_feeds(gear.inputs, {**guess, **known}, style, Survey(), data)
             try:
                 model.run(feeds)
             except InputError as refusal:

@@ -8,17 +8,10 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import ClassVar
 
-from graphkiln.pipeline.formats.rival import Feeds, Run
+from graphkiln.pipeline.formats.rival import Feeds, Rival, Run
 from graphkiln.runtime.errors import GraphKilnError
-
-
-class Contestant(Protocol):
-    name: ClassVar[str]
-
-    def load(self) -> Run:
-        """Import the runtime, and load the model."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +24,9 @@ class Compiled:
         from graphkiln.runtime import load
 
         return load(self.path, threads=self.threads).run
+
+
+Contestant = Compiled | Rival
 
 
 @dataclass(frozen=True)

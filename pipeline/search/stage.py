@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from graphkiln.pipeline.build.stage import build
-from graphkiln.pipeline.formats.reference import Arrays, ReferenceFailure
+from graphkiln.pipeline.formats.reference import Arrays, ReferenceFailure, Survey
 from graphkiln.pipeline.formats.sources import load_source
 from graphkiln.pipeline.formats.table import find_format, read_signature
 from graphkiln.pipeline.fusion.stage import fuse
@@ -133,12 +133,11 @@ class _Probe:
             for gear in self._model.description.gears
         ]
         source = load_source(request.source, store)
-        self._boundary = Boundary(read_signature(source, store, options), options)
         try:
-            reference = find_format(source.format).open_reference(source, store, options)
-            self._limits, self._categories = reference.index_limits, reference.survey.categories
+            survey = find_format(source.format).open_reference(source, store, options).survey
         except ReferenceFailure:
-            self._limits, self._categories = {}, {}
+            survey = Survey()
+        self._boundary = Boundary(read_signature(source, store, options), options, survey)
 
     def run(self, feeds: Arrays, narrow: Collection[str]) -> Arrays:
         outputs = self._run(feeds, narrow)
@@ -238,7 +237,7 @@ class _Probe:
     def _completed(self, gear: Gear, data: Arrays, shapes: int) -> list[Arrays]:
         """Generate what the data lacks, at the first few shapes that the model takes."""
         candidates = (
-            self._boundary.make_feeds(gear, sizes, "noise", self._limits, data, 0, self._categories)
+            self._boundary.make_feeds(gear, sizes, "noise", data)
             for sizes in inputs.sizes_for(gear, data)
         )
         found, refusals = [], []

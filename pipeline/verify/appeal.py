@@ -20,7 +20,7 @@ from graphkiln.pipeline.verify.compare import Gauge, Tensors, is_float, tensors_
 # A model is shaken by this share of the tolerance: 1e-5 for fp32, which rounding can reach.
 _NOISE_SHARE = 1 / 20
 _NOISE_SEEDS = 3
-# About this share of quantised numbers lies within float32's rounding of a tie.
+# About this share of quantized numbers lies within float32's rounding of a tie.
 _CODES_ON_TIES = 1e-4
 
 
@@ -77,8 +77,8 @@ class Appeal:
     def hear(self, checks: Sequence[Check]) -> None:
         """Clear the rows that can be excused. Raise `OutsideDomain` if hard inputs are."""
         for check in filter(self._is_codes, checks):
-            steps = _steps(check.got, check.gauge)
-            if steps.max(initial=0) <= 1 and steps.sum() <= _CODES_ON_TIES * steps.size:
+            distances = _code_distances(check.got, check.gauge)
+            if distances.max(initial=0) <= 1 and distances.sum() <= _CODES_ON_TIES * distances.size:
                 check.acquit()
         # Hard inputs are often ill-conditioned, and other inputs seldom: the likelier goes first.
         grounds = [self._by_exact_result, self._by_second_opinions]
@@ -144,20 +144,23 @@ class Appeal:
         if not (differing & ~wavering).any():
             return True
         if self._is_codes(check):  # One code that falls the other way moves others after it.
-            ours, theirs = _steps(check.got, check.gauge), _steps(other, check.gauge)
+            ours, theirs = (
+                _code_distances(check.got, check.gauge),
+                _code_distances(other, check.gauge),
+            )
             return bool(ours.max() <= 2 * theirs.max() and ours.sum() <= 2 * theirs.sum())
         return self.is_hard and bool(differing.sum() <= 2 * wavering.sum())
 
     def _second_opinions(self, checks: Sequence[Check]) -> Iterator[Arrays]:
         """Run the reference in ways that should not matter: node by node, if it can."""
-        # Quantised activations are rounded from float32 sums.
-        usual = TOLERANCES["fp32" if self.arithmetic == "quantised" else self.arithmetic]
+        # Quantized activations are rounded from float32 sums.
+        usual = TOLERANCES["fp32" if self.arithmetic == "quantized" else self.arithmetic]
         if all(check.is_discrete and not self._is_codes(check) for check in checks):
             usual = max(check.tolerance for check in checks)
         size = _NOISE_SHARE * max(usual, TOLERANCES["fp32"])
         # Past a loose tolerance it takes no fine judgement, and each run of a large model is slow.
         is_loose = all(check.tolerance > 10 * usual for check in checks) and not self.is_hard
-        seeds = range(1 if is_loose and self.arithmetic != "quantised" else _NOISE_SEEDS)
+        seeds = range(1 if is_loose and self.arithmetic != "quantized" else _NOISE_SEEDS)
         noises = [Noise(sign * size, seed) for seed in seeds for sign in (1, -1)]
         try:
             for noise in noises:
@@ -183,5 +186,5 @@ class Appeal:
         return comparable_tensors(outputs, self.reference.survey.scores)
 
 
-def _steps(codes: Any, gauge: Gauge) -> NDArray[np.int64]:
+def _code_distances(codes: Any, gauge: Gauge) -> NDArray[np.int64]:
     return gauge.table(np.abs(codes.astype(np.int64) - gauge.expected.astype(np.int64)))

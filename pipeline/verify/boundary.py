@@ -1,16 +1,15 @@
 """A reference with the same inputs and outputs as the built model: NumPy does the conversions."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from graphkiln.pipeline.formats.format import Source
 from graphkiln.pipeline.formats.reference import (
+    NARROW_ARITHMETIC,
     Arrays,
-    Column,
     Noise,
+    Reference,
     ReferenceFailure,
     Survey,
     coarsest,
@@ -36,7 +35,7 @@ from graphkiln.store import Store
 class Boundary:
     """The conversions that options put around a model: of images, and of types."""
 
-    def __init__(self, signature: Signature, options: Options) -> None:
+    def __init__(self, signature: Signature, options: Options, survey: Survey) -> None:
         gears, faults = try_gears(signature, options) if options.images else ([], [])
         if faults := [*faults, *boundary_faults(signature, options, gears)]:
             cause = faults[0].message.rstrip(".")  # The model was built from another source.
@@ -48,16 +47,11 @@ class Boundary:
         self._geometry = {
             name: fit_image(image, gears[0].inputs[name]) for name, image in self._images.items()
         }
-
-    def arithmetic(self, output: str) -> str:
-        """Return the arithmetic that an output's conversion adds."""
-        kinds = {"bfloat16": "bf16", "float16": "fp16"}
-        return kinds.get(self._output_types.get(output, ""), "fp32")
-
-    def adapt(self, survey: Survey) -> Survey:
-        """An image's pixels are not the source's values, and its settings decide sizes."""
-        return replace(
+        added = {name: NARROW_ARITHMETIC.get(t, "fp32") for name, t in self._output_types.items()}
+        # An image's pixels are not the source's values, and its settings decide sizes.
+        self.survey = replace(
             survey,
+            arithmetic={n: coarsest([a, added.get(n, a)]) for n, a in survey.arithmetic.items()},
             steering={*survey.steering, *map(settings_name, self._images)},
             thresholds={c: t for c, t in survey.thresholds.items() if c.input not in self._images},
         )
@@ -72,23 +66,11 @@ class Boundary:
             converted[name] = feeds[name].astype(find_dtype(self._declared[name]))
         return converted
 
-    def built_outputs(self, outputs: Arrays) -> Arrays:
-        with np.errstate(all="ignore"):
-            types = self._output_types.items()
-            return outputs | {name: outputs[name].astype(find_dtype(kind)) for name, kind in types}
-
     def make_feeds(
-        self,
-        gear: Gear,
-        sizes: inputs.Sizes,
-        style: str,
-        limits: Mapping[str, int],
-        data: Arrays,
-        seed: int = 0,
-        categories: Mapping[Column, Sequence[Any]] | None = None,
+        self, gear: Gear, sizes: inputs.Sizes, style: str, data: Arrays, seed: int = 0
     ) -> Arrays:
         """Generate inputs. Dynamic image settings cannot be noise, so they are made here."""
-        feeds = inputs.make_feeds(gear.inputs, sizes, style, limits, data, seed, categories)
+        feeds = inputs.make_feeds(gear.inputs, sizes, style, self.survey, data, seed)
         given = {name for name in feeds if feeds[name] is data.get(name)}
         for name, image in self._images.items():
             if image.dynamic_bytes and name in feeds and not {name, settings_name(name)} <= given:
@@ -98,36 +80,27 @@ class Boundary:
         return feeds
 
 
-class Counterpart:
+class Counterpart(Boundary, Reference):
     """A `Reference` that takes and gives what the built model does."""
 
     def __init__(self, source: Source, options: Options, store: Store) -> None:
         self._inner = find_format(source.format).open_reference(source, store, options)
-        self._boundary = Boundary(read_signature(source, store, options), options)
-        self.arithmetic = {
-            name: coarsest([kind, self._boundary.arithmetic(name)])
-            for name, kind in self._inner.arithmetic.items()
-        }
-        self.index_limits = self._inner.index_limits
-        self.survey = self._boundary.adapt(self._inner.survey)
-
-    def make_feeds(
-        self, gear: Gear, sizes: inputs.Sizes, style: str, data: Arrays, seed: int = 0
-    ) -> Arrays:
-        limits, categories = self.index_limits, self.survey.categories
-        return self._boundary.make_feeds(gear, sizes, style, limits, data, seed, categories)
+        super().__init__(read_signature(source, store, options), options, self._inner.survey)
 
     def run(self, feeds: Arrays) -> Arrays:
-        return self._boundary.built_outputs(self._inner.run(self._boundary.source_feeds(feeds)))
+        return self._built_outputs(self._inner.run(self.source_feeds(feeds)))
 
     def run_differently(self, feeds: Arrays, weights: Noise | None) -> Arrays:
-        outputs = self._inner.run_differently(self._boundary.source_feeds(feeds), weights)
-        return self._boundary.built_outputs(outputs)
+        return self._built_outputs(self._inner.run_differently(self.source_feeds(feeds), weights))
 
     def run_exactly(self, feeds: Arrays) -> Arrays:
-        outputs = self._inner.run_exactly(self._boundary.source_feeds(feeds))
-        return self._boundary.built_outputs(outputs)
+        return self._built_outputs(self._inner.run_exactly(self.source_feeds(feeds)))
 
     def run_rounded(self, feeds: Arrays, noise: Noise, checked: bool) -> Arrays:
-        outputs = self._inner.run_rounded(self._boundary.source_feeds(feeds), noise, checked)
-        return self._boundary.built_outputs(outputs)
+        outputs = self._inner.run_rounded(self.source_feeds(feeds), noise, checked)
+        return self._built_outputs(outputs)
+
+    def _built_outputs(self, outputs: Arrays) -> Arrays:
+        with np.errstate(all="ignore"):
+            types = self._output_types.items()
+            return outputs | {name: outputs[name].astype(find_dtype(kind)) for name, kind in types}

@@ -4,7 +4,7 @@ Each kind is made from an ordinary set of inputs, on which the model has already
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -38,10 +38,10 @@ class HardCase:
 class HardInputs:
     """An `effort` under 1 makes fewer cases, for a model that runs slowly."""
 
-    def __init__(self, survey: Survey, limits: Mapping[str, int], effort: float = 1) -> None:
+    def __init__(self, survey: Survey, effort: float = 1) -> None:
         self._budget = int(effort * _ELEMENTS_IN_ALL)
         self._survey = survey
-        self._limits = limits
+        self._limits = survey.index_limits
         self._rng = np.random.default_rng(0)
 
     def cases(self, ordinary: Arrays, fixed: Collection[str]) -> Iterator[HardCase]:
@@ -202,5 +202,5 @@ def _neighbours(thresholds: Sequence[float], x: Array) -> list[Any]:
         near = [exact, *(np.nextafter(exact, x.dtype.type(end)) for end in (ends.min, ends.max))]
         # Next to zero lie the subnormals, which a CPU may be set to flush.
         return [value for value in np.concatenate(near) if not 0 < abs(value) < ends.tiny]
-    whole = {math.floor(value) + step for value in values for step in range(-2, 3)}
+    whole = {math.floor(value) + shift for value in values for shift in range(-2, 3)}
     return sorted(value for value in whole if ends.min <= value <= ends.max)

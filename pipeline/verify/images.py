@@ -47,9 +47,9 @@ def make_dynamic_images(
 
 def _one_image(data: NDArray[np.uint8], row: NDArray[np.float32], normalise: bool) -> NDArray[Any]:
     kind, height, width, top, left, tall, wide, *pads = map(int, row[: at.FILL])
-    name, step = list(FORMATS.items())[kind]
+    name, stride = list(FORMATS.items())[kind]
     pixels = np.zeros((height, width, 4))
-    pixels[..., : 4 if step == 1 else step] = data[: height * width * step].reshape(
+    pixels[..., : 4 if stride == 1 else stride] = data[: height * width * stride].reshape(
         height, width, -1
     )
     if name == "yuv420sp":

@@ -10,7 +10,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the names of the narrow types)
 import numpy as np
 from numpy.typing import NDArray
 
-from graphkiln.pipeline.formats.reference import Arrays, Column
+from graphkiln.pipeline.formats.reference import Arrays, Column, Survey
 from graphkiln.runtime.description import Gear, Port
 from graphkiln.runtime.signature import source_name
 
@@ -27,7 +27,7 @@ _WORDS = ("the", "kiln", "Fires", "clay at", "1200", "degrés")
 class _Guess(NamedTuple):
     batch: int
     size: int
-    step: int = 0  # Between one free dimension and the next.
+    spread: int = 0  # Between one free dimension and the next.
     channels: int | None = None
     cache: bool = True  # Whether a decoder's past is as long as the rest, or empty.
 
@@ -35,9 +35,9 @@ class _Guess(NamedTuple):
 # Round sizes suit networks that halve and join; odd ones reach the kernels' edge tiles.
 _GUESSES = (
     _Guess(1, 64),
-    _Guess(2, 37, step=6),
+    _Guess(2, 37, spread=6),
     _Guess(2, 37),
-    _Guess(2, 96, step=32),
+    _Guess(2, 96, spread=32),
     _Guess(1, 64, channels=3),
     _Guess(2, 96, channels=3),
     _Guess(1, 16, cache=False),
@@ -105,7 +105,7 @@ def _apply(guess: _Guess, gear: Gear, known: Sizes) -> Sizes:
         elif name in channels and not is_past:
             size = guess.channels or 1
         else:
-            size = 0 if is_past and not guess.cache else guess.size + guess.step * len(lengths)
+            size = 0 if is_past and not guess.cache else guess.size + guess.spread * len(lengths)
         highest = size if dimension.high is None else dimension.high
         sizes[name] = max(dimension.low, min(size, highest))
         if name not in batches:
@@ -148,13 +148,7 @@ def sizes_from(gear: Gear, data: Arrays) -> Sizes | None:
 
 
 def make_feeds(
-    ports: Sequence[Port],
-    sizes: Sizes,
-    style: str,
-    limits: Mapping[str, int],
-    data: Arrays,
-    seed: int = 0,
-    categories: Mapping[Column, Sequence[Any]] | None = None,
+    ports: Sequence[Port], sizes: Sizes, style: str, survey: Survey, data: Arrays, seed: int = 0
 ) -> Arrays:
     """Take each input from `data` where its shape fits, and generate the others."""
     rng = np.random.default_rng([seed, STYLES.index(style), *sizes.values()])
@@ -174,16 +168,16 @@ def make_feeds(
         elif port.default is not None:
             continue
         elif "(" in port.dtype:
-            feeds[name] = _container(port.dtype, rng, (categories or {}).get(Column(name), ()))
+            feeds[name] = _container(port.dtype, rng, survey.categories.get(Column(name), ()))
         else:
             if port.dtype == "string":
                 values = np.array(rng.choice(_WORDS, shape), object)
             elif is_mask(name) and any(len(shapes[other]) > 1 for other in given):
                 values = np.ones(shape, port.dtype)  # It must hide none of the user's tokens.
             else:
-                values = _values(port, shape, style, rng, limits.get(name), length)
+                values = _values(port, shape, style, rng, survey.index_limits.get(name), length)
                 values = np.asarray(values).astype(port.dtype)
-            feeds[name] = with_choices(name, values, categories or {}, rng)
+            feeds[name] = with_choices(name, values, survey.categories, rng)
     return feeds
 
 

@@ -17,7 +17,7 @@ from graphkiln.runtime.errors import InputError
 
 Flags = NDArray[np.bool_]
 
-_LEAK = 1 / 4  # Padding does move real tokens a little, where it shares a quantisation range.
+_LEAK = 1 / 4  # Padding does move real tokens a little, where it shares a quantization range.
 
 
 class _TokenAxis(NamedTuple):

@@ -44,7 +44,7 @@ class Session:
         self._reference = reference
         self._samples = samples
         self._is_narrow = is_narrow
-        self._hard = HardInputs(reference.survey, reference.index_limits, effort)
+        self._hard = HardInputs(reference.survey, effort)
         # Of the present gear:
         self._failures: list[ReferenceFailure] = []
         self._unsteady: list[Unsteady] = []

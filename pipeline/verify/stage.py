@@ -52,7 +52,7 @@ def verify_file(
         reference = Counterpart(source, options, store)
         tolerances = {
             name: TOLERANCES[coarsest([kind, *options.narrow_storages])]
-            for name, kind in reference.arithmetic.items()
+            for name, kind in reference.survey.arithmetic.items()
         }
         if tolerance is None:
             tolerance = max(tolerances.values(), default=TOLERANCES["fp32"])

@@ -14,7 +14,7 @@ from graphkiln.pipeline.verify.inputs import describe_briefly
 from graphkiln.pipeline.verify.padding import Padding
 from graphkiln.runtime.errors import GraphKilnError, VerificationError
 
-# With quantised activations, one rounding that falls the other way moves all that follows. On
+# With quantized activations, one rounding that falls the other way moves all that follows. On
 # minilm-int8, ONNX Runtime differs from itself by up to 8e-2, and by over 3e-2 on 6 inputs of 16.
 _LARGEST_CHANCE_ERROR = 0.15
 _AFTER_A_REFUSAL = (
@@ -125,8 +125,8 @@ class Judge:
             name, tolerance = key[0], self._tolerances[key[0]]
             gauges = [gauge_rows(tensor, len(case.rows), real.get(name))]
             if case.is_hard:  # The user's tolerance is for inputs such as the user's.
-                kind = self._reference.arithmetic[name]
-                chance = _LARGEST_CHANCE_ERROR if kind == "quantised" else 0
+                kind = self._reference.survey.arithmetic[name]
+                chance = _LARGEST_CHANCE_ERROR if kind == "quantized" else 0
                 tolerance = max(tolerance, TOLERANCES[kind], chance)
             if key in ordinary:
                 gauges = _hard_gauges(gauges[0], ordinary[key], case.is_local)
@@ -141,10 +141,10 @@ class Judge:
     def _expect_excuses(self, wrong: Sequence[Check], feeds: Arrays, case: Case) -> None:
         groups: dict[str, list[Check]] = {}
         for check in wrong:
-            groups.setdefault(self._reference.arithmetic[check.output], []).append(check)
+            groups.setdefault(self._reference.survey.arithmetic[check.output], []).append(check)
         doubts = []
         for kind, group in groups.items():
-            is_chance = kind == "quantised" and all(
+            is_chance = kind == "quantized" and all(
                 check.tolerance >= TOLERANCES[kind] and check.errors.max() <= _LARGEST_CHANCE_ERROR
                 for check in group
             )
@@ -169,7 +169,7 @@ class Judge:
         detail = f"Output {check.output!r}{check.key[1]} {found.detail}.{limit}"
         mismatch = self._mismatch(detail, feeds, origin)
         mismatch.tolerance = check.tolerance
-        mismatch.usual = TOLERANCES[self._reference.arithmetic[check.output]]
+        mismatch.usual = TOLERANCES[self._reference.survey.arithmetic[check.output]]
         return mismatch
 
     def _mismatch(self, detail: str, feeds: Arrays, origin: str, hint: str = "") -> Mismatch:

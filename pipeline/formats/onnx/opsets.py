@@ -15,7 +15,7 @@ from onnx.shape_inference import InferenceError, infer_shapes
 
 from graphkiln.pipeline.formats.onnx.files import all_nodes, with_subgraphs
 from graphkiln.pipeline.graph.limits import OLDEST_OPSET
-from graphkiln.pipeline.graph.onnx.names import node_name
+from graphkiln.pipeline.graph.onnx.names import domain_name, node_name
 from graphkiln.runtime.errors import ModelError
 
 _STANDARD = ("", "ai.onnx")
@@ -57,14 +57,10 @@ def _import_missing_domains(model: ModelProto) -> None:
     """Take the newest opset of each, as ONNX Runtime does."""
     if not model.opset_import:  # Before IR version 3 there was only one.
         model.opset_import.add(version=1)
-    imported = {_domain(opset.domain) for opset in model.opset_import}
+    imported = {domain_name(opset.domain) for opset in model.opset_import}
     known = onnx.defs.C.schema_version_map()
-    for domain in sorted({_domain(node.domain) for node in all_nodes(model)} - imported):
+    for domain in sorted({domain_name(node.domain) for node in all_nodes(model)} - imported):
         model.opset_import.add(domain=domain, version=known.get(domain, (1, 1))[1])
-
-
-def _domain(name: str) -> str:
-    return "" if name in _STANDARD else name
 
 
 def _graphs(main: GraphProto) -> list[GraphProto]:

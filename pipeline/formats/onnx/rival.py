@@ -2,15 +2,15 @@
 
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from graphkiln.pipeline.formats.format import Source
 from graphkiln.pipeline.formats.onnx.files import read_model
-from graphkiln.pipeline.formats.onnx.sessions import load_session, point_at_files, restated
+from graphkiln.pipeline.formats.onnx.sessions import point_at_files, restated
 from graphkiln.pipeline.formats.rival import Rival, Run
 from graphkiln.pipeline.readers import locations
 from graphkiln.runtime.description import Description
@@ -24,11 +24,13 @@ class OnnxRival(Rival):
 
     model: Path | bytes
     threads: int
-    libraries: tuple[str, ...] = ()
-    data_folder: str | None = None
+    libraries: tuple[str, ...]
+    entries: Mapping[str, str] = field(default_factory=dict)
 
     def _load(self) -> Run:
-        session = load_session(self.model, self.libraries, self.threads, True, self.data_folder)
+        from graphkiln.runtime.frameworks.onnx_runtime import load_session  # Which is timed too.
+
+        session = load_session(self.model, self.libraries, self.threads, self.entries, True)
         return partial(session.run, None)
 
 
@@ -40,8 +42,8 @@ def open_rival(
     libraries = tuple(json.loads(built.options).get("custom_op_libraries", ()))
     written = read_model(source, store)
     if (readable := restated(written)).opset_import != written.opset_import:
-        data_folder = point_at_files(readable, store)
-        yield OnnxRival(readable.SerializeToString(), threads, libraries, data_folder)
+        entries = point_at_files(readable, store)
+        yield OnnxRival(readable.SerializeToString(), threads, libraries, entries)
     elif not locations.is_url(location):
         yield OnnxRival(Path(location).expanduser(), threads, libraries)
     else:

@@ -1,11 +1,13 @@
-"""Loading ONNX models in ONNX Runtime."""
+"""Loading and running ONNX models in ONNX Runtime.
+
+Each function imports it itself: that is slow, and a model without fallback may not need it.
+"""
 
 import copy
 import os
 import re
 from collections.abc import Mapping, Sequence
-from functools import cache
-from pathlib import Path
+from functools import cache, partial
 from typing import Any
 
 import onnx
@@ -16,6 +18,7 @@ from graphkiln.pipeline.graph.dtypes import Array
 from graphkiln.store import Store
 
 _LONGEST_MESSAGE = 300
+_FOREIGN_TYPES = ("tensor(bfloat16", "tensor(float8")  # NumPy lacks them.
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
@@ -36,42 +39,26 @@ def open_session(
     The locations of its external data are keys in `store`. `replaced` has other values for external
     initializers of the main graph. The session raises ONNX Runtime's errors, which share no base.
     """
+    from graphkiln.runtime.frameworks.onnx_runtime import load_session
+
     readable = restated(model)
-    folder = point_at_files(readable, store) if store else None
+    entries = point_at_files(readable, store) if store else {}
     data = readable.SerializeToString()
     try:
-        return load_session(data, libraries, 1, optimise, folder, replaced)
+        return load_session(data, libraries, 1, entries, optimise, replaced)
     except MemoryError:
         raise
     except Exception as error:  # Its errors share no base class.
         raise Refusal(gist(error)) from None
 
 
-def load_session(
-    model: Path | bytes,
-    libraries: Sequence[str],
-    threads: int,
-    optimise: bool,
-    data_folder: str | None,
-    replaced: Mapping[str, Array] | None = None,
-) -> Any:
-    """Load a model as it is, or raise one of ONNX Runtime's own errors."""
-    onnxruntime = _import_onnxruntime()
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = threads
-    settings.log_severity_level = 4  # Errors come back as exceptions.
-    if not optimise:
-        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if data_folder:
-        settings.add_session_config_entry(_DATA_FOLDER, data_folder)
-    if replaced:
-        values = [onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in replaced.values()]
-        settings.add_external_initializers(list(replaced), values)
-    for library in libraries:
-        settings.register_custom_ops_library(library)
-    return onnxruntime.InferenceSession(
-        model, settings, ["CPUExecutionProvider"], enable_fallback=False
-    )
+def run_session(session: Any, feeds: Mapping[str, Any]) -> Sequence[Any]:
+    from graphkiln.runtime.frameworks.onnx_runtime import run_on_bytes, stoppably
+
+    ports = [*session.get_inputs(), *session.get_outputs()]
+    if any(port.type.startswith(_FOREIGN_TYPES) for port in ports):
+        return stoppably(partial(run_on_bytes, session, feeds))
+    return stoppably(partial(session.run, None, feeds))
 
 
 def restated(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -89,27 +76,22 @@ def gist(error: Exception) -> str:
     return text[:_LONGEST_MESSAGE].rstrip(". ")
 
 
-def _import_onnxruntime() -> Any:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime  # Slow to import, and a model without fallback may not need it.
-
-    return onnxruntime
-
-
 @cache
 def newest_opset() -> int:
-    schemas = _import_onnxruntime().capi.onnxruntime_pybind11_state.get_all_operator_schema()
+    from graphkiln.runtime.frameworks.onnx_runtime import ort
+
+    schemas = ort.capi.onnxruntime_pybind11_state.get_all_operator_schema()
     return int(max(schema.since_version for schema in schemas if not schema.domain))
 
 
-def point_at_files(model: onnx.ModelProto, store: Store) -> str | None:
-    """Turn the keys of external data into paths, and return the folder that they start from."""
+def point_at_files(model: onnx.ModelProto, store: Store) -> dict[str, str]:
+    """Turn the keys of external data into paths, and return a session's entry for their folder."""
     entries = (entry for tensor in external_tensors(model) for entry in tensor.external_data)
     locations = [entry for entry in entries if entry.key == "location"]
     paths = {key: store.path(key).resolve() for key in {entry.value for entry in locations}}
     if not paths:
-        return None
+        return {}
     folder = os.path.commonpath([path.parent for path in paths.values()])
     for entry in locations:
         entry.value = str(paths[entry.value].relative_to(folder))
-    return folder
+    return {_DATA_FOLDER: folder}

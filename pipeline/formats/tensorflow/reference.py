@@ -3,7 +3,15 @@
 from collections import defaultdict
 
 from graphkiln.pipeline.formats.format import Source
-from graphkiln.pipeline.formats.reference import Arrays, Noise, ReferenceFailure, Survey, coarsest
+from graphkiln.pipeline.formats.reference import (
+    NARROW_ARITHMETIC,
+    Arrays,
+    Noise,
+    Reference,
+    ReferenceFailure,
+    Survey,
+    coarsest,
+)
 from graphkiln.pipeline.formats.tensorflow.interface import read_model
 from graphkiln.pipeline.formats.tensorflow.nodes import definition_of
 from graphkiln.pipeline.formats.tensorflow.operators import load_tensorflow
@@ -16,7 +24,6 @@ from graphkiln.runtime.errors import ModelError
 from graphkiln.runtime.interrupts import interruptibly
 from graphkiln.store import Store
 
-_NARROW = {"bfloat16": "bf16", "float16": "fp16"}
 _LOOPING = ("LoopCond", "StatelessWhile", "While")
 _MEASURING = ("Rank", "Shape", "ShapeN", "Size")  # Rounding does not reach their results.
 
@@ -26,7 +33,7 @@ _REARRANGING = frozenset(
 ) | {"Slice", "Split", "SplitV", "Tile", "Transpose", "Unpack"}
 
 
-class TensorFlowReference:
+class TensorFlowReference(Reference):
     def __init__(self, source: Source, store: Store, options: Options) -> None:
         try:
             self._gist = load_tensorflow("Verification").gist
@@ -35,9 +42,8 @@ class TensorFlowReference:
                 "TensorFlow cannot be imported; pip install 'graphkiln[tensorflow]'"
             ) from None
         model = read_model(source, store, options)
-        self.arithmetic = dict(zip(model.fetches, _arithmetic_of(model.graph), strict=True))
-        self.index_limits = _index_limits(model.graph)
-        self.survey = Survey(steering=_steering_inputs(model.graph))
+        arithmetic = dict(zip(model.fetches, _arithmetic_of(model.graph), strict=True))
+        self.survey = Survey(arithmetic, _index_limits(model.graph), _steering_inputs(model.graph))
         self._original = Original.of(model, source, options, store)
         self._plain = self._load(optimise=False)
 
@@ -46,12 +52,6 @@ class TensorFlowReference:
 
     def run_differently(self, feeds: Arrays, weights: Noise | None) -> Arrays:
         return self._run(self._load(optimise=weights is None, noise=weights), feeds)
-
-    def run_exactly(self, feeds: Arrays) -> Arrays:
-        raise ReferenceFailure("TensorFlow runs a graph in its own types only")
-
-    def run_rounded(self, feeds: Arrays, noise: Noise, checked: bool) -> Arrays:
-        raise ReferenceFailure("TensorFlow runs a graph as a whole only")
 
     def _load(self, optimise: bool, noise: Noise | None = None) -> Loaded:
         try:
@@ -71,13 +71,15 @@ def _arithmetic_of(graph: Graph) -> list[str]:
     kinds: dict[Value, str] = {}
 
     def arithmetic(value: Value) -> str:
-        return kinds.get(value) or _NARROW.get(value.dtype.name if value.dtype else "", "fp32")
+        return kinds.get(value) or NARROW_ARITHMETIC.get(
+            value.dtype.name if value.dtype else "", "fp32"
+        )
 
     for node in graph.nodes:
         if node.op not in _MEASURING:
             nodes = [node, *(inner for body in node.subgraphs for inner in body.all_nodes())]
             types = {name for inner in nodes for name in type_attributes(definition_of(inner))}
-            own = [_NARROW[name] for name in types & _NARROW.keys()]
+            own = [NARROW_ARITHMETIC[name] for name in types & NARROW_ARITHMETIC.keys()]
             kinds |= dict.fromkeys(node.results, coarsest([*own, *map(arithmetic, node.reads)]))
     return [arithmetic(value) for value in graph.outputs]
 

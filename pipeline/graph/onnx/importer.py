@@ -11,7 +11,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from graphkiln.pipeline.graph import edit, limits
 from graphkiln.pipeline.graph.limits import OLDEST_OPSET
 from graphkiln.pipeline.graph.model import Graph, Node, RawAttribute, Value
-from graphkiln.pipeline.graph.onnx.names import node_name
+from graphkiln.pipeline.graph.onnx.names import domain_name, node_name
 from graphkiln.pipeline.graph.onnx.tensors import (
     NOT_VALID,
     constant_of,
@@ -153,7 +153,7 @@ class _Importer:
         return [node for proto in protos for node in self._convert(proto, scope)]
 
     def _convert(self, proto: NodeProto, scope: _Scope) -> list[Node]:
-        name, domain = scope.prefix + node_name(proto), _domain(proto.domain)
+        name, domain = scope.prefix + node_name(proto), domain_name(proto.domain)
         if function := self._functions.get((proto.domain, proto.op_type, proto.overload)):
             return self.inline(function, proto, scope, name)
         attributes = _resolve_references(proto.attribute, scope)
@@ -235,9 +235,5 @@ def _resolve_references(
     return {name: attribute for name, attribute in found if attribute is not None}
 
 
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
-
-
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {_domain(opset.domain): opset.version for opset in imports}
+    return {domain_name(opset.domain): opset.version for opset in imports}

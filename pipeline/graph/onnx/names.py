@@ -13,6 +13,10 @@ def node_name(node: onnx.NodeProto) -> str:
     return node.name or next(filter(None, node.output), "")
 
 
+def domain_name(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
 def numpy_dtype(element: int) -> np.dtype[Any]:
     if element not in onnx.helper.get_all_tensor_dtypes():
         raise ModelError(

@@ -46,9 +46,13 @@ def read_tensor(tensor: TensorProto, store: Store | None) -> TensorProto:
     """Return a tensor with its data inside it."""
     if tensor.data_location != TensorProto.EXTERNAL or store is None:
         return tensor
+    data = bytes(external_bytes(tensor, store))
+    return TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+
+
+def external_bytes(tensor: TensorProto, store: Store) -> memoryview:
     place = {entry.key: entry.value for entry in tensor.external_data}
-    data = store.map(place["location"])[int(place["offset"]) :][: int(place["length"])]
-    return TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(data))
+    return store.map(place["location"])[int(place["offset"]) :][: int(place["length"])]
 
 
 def constant_of(attributes: Iterable[AttributeProto], node: str) -> TensorProto | SparseTensorProto:

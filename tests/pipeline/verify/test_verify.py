@@ -133,7 +133,7 @@ def test_generated_ids_lie_in_their_table_and_masks_are_padded(reference):
         table=np.zeros((5, 1), np.float32),
     )
     ports = gear(ids=("int32", ("b", "n")), attention_mask=("int64", ("b", "n"))).inputs
-    feeds = inputs.make_feeds(ports, {"b": 9, "n": 20}, "noise", source.index_limits, {})
+    feeds = inputs.make_feeds(ports, {"b": 9, "n": 20}, "noise", source.survey, {})
     assert set(feeds["ids"].flat) == {0, 1, 2, 3, 4}
     assert set(feeds["attention_mask"].flat) == {0, 1}
     assert feeds["attention_mask"][:, 0].all()
@@ -197,8 +197,8 @@ def test_a_product_that_the_reference_may_quantise_counts_as_quantised(reference
         y = com.microsoft.MatMulNBits<K=32, N=1, bits=4, block_size=32, accuracy_level={}>(a, b, s)
     }}"""
     weights = {"b": np.zeros((1, 1, 16), np.uint8), "s": f32(1)}
-    kinds = [reference(text.format(level), **weights).arithmetic["y"] for level in (0, 4)]
-    assert kinds == ["fp32", "quantised"]
+    kinds = [reference(text.format(level), **weights).survey.arithmetic["y"] for level in (0, 4)]
+    assert kinds == ["fp32", "quantized"]
 
 
 def test_inputs_that_are_joined_before_a_lookup_all_get_its_limit(reference):
@@ -209,7 +209,7 @@ def test_inputs_that_are_joined_before_a_lookup_all_get_its_limit(reference):
         }""",
         table=f32(1, 2, 3),
     )
-    assert source.index_limits == {"a": 3, "b": 3}
+    assert source.survey.index_limits == {"a": 3, "b": 3}
 
 
 def test_images_that_do_not_fit_their_settings_leave_a_model_unverified(tmp_path):

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from graphkiln.pipeline.formats.reference import Column
+from graphkiln.pipeline.formats.reference import Column, Survey
 
 Columns = list[Column]
 """What each position of a tensor's last axis holds, or one entry for the whole tensor."""
@@ -33,16 +33,12 @@ _LARGEST_CONSTANT = 1 << 22
 
 
 class Landmarks:
-    """Fields of `Survey`, found by one pass over the main graph."""
+    """The part of a survey that is `found` by one pass over the main graph."""
 
     def __init__(
         self, graph: onnx.GraphProto, read: Callable[[onnx.TensorProto], NDArray[Any]]
     ) -> None:
-        self.categories: dict[Column, list[Any]] = defaultdict(list)
-        self.thresholds: dict[Column, list[float]] = defaultdict(list)
-        self.ignored: list[Column] = []
-        self.divisors: list[float] = []
-        self.resized_to: list[int] = []
+        self.found = Survey(categories=defaultdict(list), thresholds=defaultdict(list))
         self._read = read
         self._constants: dict[str, Any] = {tensor.name: tensor for tensor in graph.initializer}
         ports = [port for port in graph.input if port.name not in self._constants]
@@ -60,13 +56,14 @@ class Landmarks:
     def _visit(self, node: onnx.NodeProto, attributes: dict[str, Any]) -> None:
         columns = self._columns.get(node.input[0], [])
         if node.op_type in _CATEGORIES:
-            lists = [attributes[name] for name in _CATEGORIES[node.op_type] if name in attributes]
+            listed = [attributes[name] for name in _CATEGORIES[node.op_type] if name in attributes]
             for column in columns:
-                self.categories[column] += [value for values in lists for value in values]
+                self.found.categories[column] += [value for values in listed for value in values]
         elif node.op_type.startswith("TreeEnsemble"):
             for feature, is_category, values in _splits(attributes):
+                lists = self.found.categories if is_category else self.found.thresholds
                 for column in _pick(columns, [feature]):
-                    (self.categories if is_category else self.thresholds)[column] += values
+                    lists[column] += values
         elif node.op_type == "Binarizer":
             self._note_comparison(columns, np.array(attributes.get("threshold", 0.0)))
         elif node.op_type in _COMPARING:
@@ -101,7 +98,7 @@ class Landmarks:
         if constant is None or not 0 < constant.size <= _MOST_COLUMNS:
             return
         values = constant.ravel().tolist()
-        found = self.categories if constant.dtype == object else self.thresholds
+        found = self.found.categories if constant.dtype == object else self.found.thresholds
         for position, column in enumerate(columns):
             found[column] += [values[position]] if len(values) == len(columns) else values
 
@@ -109,16 +106,18 @@ class Landmarks:
         if weights is not None and weights.ndim == 2:
             zeros = np.count_nonzero(weights == 0, axis=0 if flip else 1)
             if len(zeros) == len(columns) and zeros.any():
-                self.ignored.append(columns[zeros.argmax()])
+                self.found.ignored.append(columns[zeros.argmax()])
 
     def _note_sizes_and_divisors(self, node: onnx.NodeProto) -> None:
         if node.op_type == "Mod" or (node.op_type == "Div" and node.output[0] in self._discrete):
             if (divisors := self._constant(node.input[-1])) is not None:
-                self.divisors += [float(x) for x in divisors.ravel()[:8] if 0 < abs(x) < np.inf]
+                self.found.divisors += [
+                    float(x) for x in divisors.ravel()[:8] if 0 < abs(x) < np.inf
+                ]
         elif node.op_type == "Resize" and len(node.input) == 4:
             sizes = self._constant(node.input[3])
             if sizes is not None and self._attributes(node).get("mode", "nearest") == "nearest":
-                self.resized_to += sizes[-2:].tolist()
+                self.found.resized_to += sizes[-2:].tolist()
 
     def _constant(self, name: str) -> NDArray[Any] | None:
         value = self._constants.get(name)

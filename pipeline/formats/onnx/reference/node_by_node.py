@@ -17,14 +17,13 @@ from onnx import NodeProto, TensorProto, helper
 from graphkiln.pipeline.formats.onnx.opsets import upgrade
 from graphkiln.pipeline.formats.onnx.reference.float64 import in_numpy
 from graphkiln.pipeline.formats.onnx.reference.rounding import Rounding, check_domain
-from graphkiln.pipeline.formats.onnx.reference.run import run_session
 from graphkiln.pipeline.formats.onnx.reference.survey import reads_of
-from graphkiln.pipeline.formats.onnx.sessions import Refusal, gist, open_session
+from graphkiln.pipeline.formats.onnx.sessions import Refusal, gist, open_session, run_session
 from graphkiln.pipeline.formats.reference import Arrays, Noise, ReferenceFailure
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 
-_Runner = Callable[[Arrays], list[Any]]
+_Runner = Callable[[Arrays], Sequence[Any]]
 
 
 class NodeByNode:
@@ -65,7 +64,7 @@ class NodeByNode:
         """Run with noise for each rounding. If `checked`, undefined results are refused."""
         rounding = Rounding(self._model.graph, noise)
 
-        def step(index: int, node: NodeProto, operands: Arrays) -> Arrays:
+        def run_shaken(index: int, node: NodeProto, operands: Arrays) -> Arrays:
             shaken = rounding.shake_operands(node, operands)
             results = self._run_node(index, rounding.shake_node(node), shaken)
             if checked:
@@ -73,10 +72,10 @@ class NodeByNode:
             return rounding.shake_results(node, results)
 
         # ONNX Runtime keeps float32 between the nodes of a model in half precision.
-        return self._run(feeds, np.float32, step)
+        return self._run(feeds, np.float32, run_shaken)
 
     def _run(
-        self, feeds: Arrays, least: type, step: Callable[[int, NodeProto, Arrays], Arrays]
+        self, feeds: Arrays, least: type, run_node: Callable[[int, NodeProto, Arrays], Arrays]
     ) -> Arrays:
         values = dict(feeds)
 
@@ -87,7 +86,7 @@ class NodeByNode:
         with np.errstate(all="ignore"):
             for index, node in enumerate(self._nodes):
                 names = [n for n in self._reads[index] if n in values or n in self._weights]
-                values |= step(index, node, {name: fetch(name) for name in names})
+                values |= run_node(index, node, {name: fetch(name) for name in names})
                 for name in names:
                     if self._last_use[name] == index:
                         values.pop(name, None)

@@ -31,8 +31,8 @@ def make_weights_unsigned(graph: GraphProto, outer_types: Mapping[str, int] | No
         **{tensor.name: tensor.data_type for tensor in graph.initializer},
     }
     types |= {value.name: value.type.tensor_type.elem_type for value in graph.input}
-    quantisers = (node for node in graph.node if node.op_type == "DynamicQuantizeLinear")
-    types |= {node.output[2]: TensorProto.UINT8 for node in quantisers}
+    quantizers = (node for node in graph.node if node.op_type == "DynamicQuantizeLinear")
+    types |= {node.output[2]: TensorProto.UINT8 for node in quantizers}
     for position in reversed(range(len(graph.node))):
         node = graph.node[position]
         for attribute in node.attribute:
@@ -61,7 +61,7 @@ def _convert_weights(node: NodeProto, types: Mapping[str, int]) -> Iterator[Node
 
 def _plus_128(signed: str, unsigned: str) -> Iterator[NodeProto]:
     """An input that is left out stands for 0."""
-    shift, wide, total = (f"{unsigned}~{step}" for step in ("shift", "wide", "total"))
+    shift, wide, total = (f"{unsigned}~{part}" for part in ("shift", "wide", "total"))
     value = helper.make_tensor("", TensorProto.INT32, [], [128])
     yield helper.make_node("Constant", [], [shift], value=value)
     if signed:

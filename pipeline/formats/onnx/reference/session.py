@@ -18,23 +18,18 @@ from graphkiln.pipeline.formats.onnx.files import (
     external_tensors,
 )
 from graphkiln.pipeline.formats.onnx.reference.node_by_node import NodeByNode
-from graphkiln.pipeline.formats.onnx.reference.run import run_session
 from graphkiln.pipeline.formats.onnx.reference.saturation import make_weights_unsigned
-from graphkiln.pipeline.formats.onnx.reference.survey import (
-    arithmetic_of,
-    index_limits,
-    reads_of,
-    survey_of,
-)
-from graphkiln.pipeline.formats.onnx.sessions import Refusal, gist, open_session
+from graphkiln.pipeline.formats.onnx.reference.survey import reads_of, survey_of
+from graphkiln.pipeline.formats.onnx.sessions import Refusal, gist, open_session, run_session
 from graphkiln.pipeline.formats.onnx.signature import signature_of
-from graphkiln.pipeline.formats.reference import Arrays, Noise, ReferenceFailure
+from graphkiln.pipeline.formats.reference import Arrays, Noise, Reference, ReferenceFailure
+from graphkiln.pipeline.graph.onnx.tensors import external_bytes, read_tensor
 from graphkiln.pipeline.request.names import chosen_outputs
 from graphkiln.pipeline.request.options import Options
 from graphkiln.store import Store
 
 
-class OnnxReference:
+class OnnxReference(Reference):
     def __init__(self, model: onnx.ModelProto, store: Store, options: Options) -> None:
         self._store = store
         self._libraries = options.custom_op_libraries
@@ -46,8 +41,6 @@ class OnnxReference:
         if options.override_shapes:
             _forget_shapes(graph)
         self._inline_what_shapes_may_depend_on()
-        self.arithmetic = arithmetic_of(self._model)
-        self.index_limits = index_limits(graph)
         self.survey = survey_of(self._model, self._read)
         make_weights_unsigned(graph)
         # A node that falls back leaves unsorted results in ONNX Runtime's order, as this does.
@@ -56,7 +49,7 @@ class OnnxReference:
         try:
             self._session = self._open()
         except ReferenceFailure:
-            if "bf16" not in self.arithmetic.values():
+            if "bf16" not in self.survey.arithmetic.values():
                 raise
             self._session = None  # ONNX Runtime has hardly any arithmetic in bfloat16.
 
@@ -81,14 +74,7 @@ class OnnxReference:
         return NodeByNode(self._model, self._read, self._libraries)
 
     def _read(self, tensor: TensorProto) -> NDArray[Any]:
-        if tensor.data_location == TensorProto.EXTERNAL:
-            content = bytes(self._bytes_of(tensor))
-            tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=content)
-        return onnx.numpy_helper.to_array(tensor)
-
-    def _bytes_of(self, tensor: TensorProto) -> memoryview:
-        key, offset, length = (entry.value for entry in tensor.external_data)
-        return self._store.map(key)[int(offset) : int(offset) + int(length)]
+        return onnx.numpy_helper.to_array(read_tensor(tensor, self._store))
 
     def _inline_what_shapes_may_depend_on(self) -> None:
         """ONNX Runtime's shape inference does not read external data."""
@@ -101,7 +87,7 @@ class OnnxReference:
         }
         for tensor in external_tensors(self._model):
             if (tensor.name, str(tensor.external_data)) not in weights:
-                tensor.raw_data = bytes(self._bytes_of(tensor))
+                tensor.raw_data = bytes(external_bytes(tensor, self._store))
                 tensor.data_location = TensorProto.DEFAULT
                 del tensor.external_data[:]
 
@@ -113,7 +99,7 @@ class OnnxReference:
             if not noise or tensor.data_type != TensorProto.FLOAT:
                 continue
             if tensor.data_location == TensorProto.EXTERNAL:
-                weight = np.frombuffer(self._bytes_of(tensor), np.float32)
+                weight = np.frombuffer(external_bytes(tensor, self._store), np.float32)
                 replaced[tensor.name] = noise(weight).reshape(tensor.dims)
             elif len(tensor.dims) > 1:
                 shaken = noise(onnx.numpy_helper.to_array(tensor))

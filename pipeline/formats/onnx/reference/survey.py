@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -19,7 +20,7 @@ REARRANGING = {
     *("Squeeze", "Tile", "Transpose", "Unsqueeze"),
 }
 
-_QUANTISING = re.compile("(Dynamic)?Quantize|QLinear|QGemm|QAttention")
+_QUANTIZING = re.compile("(Dynamic)?Quantize|QLinear|QGemm|QAttention")
 _INTEGERS = {code for name, code in TensorProto.DataType.items() if "INT" in name}
 # No integer operand of theirs sets a size, and they check indices.
 _ON_ANY_INTEGERS = re.compile(
@@ -33,16 +34,13 @@ _NARROW: dict[int, str] = {TensorProto.FLOAT16: "fp16", TensorProto.BFLOAT16: "b
 
 
 def survey_of(model: onnx.ModelProto, read: Callable[[TensorProto], NDArray[Any]]) -> Survey:
-    found = Landmarks(model.graph, read)
     origins = dict(_origins(model.graph))
-    return Survey(
+    return replace(
+        Landmarks(model.graph, read).found,
+        arithmetic=arithmetic_of(model),
+        index_limits=index_limits(model.graph),
         steering=_steering_inputs(model),
-        categories=dict(found.categories),
-        thresholds=dict(found.thresholds),
-        ignored=found.ignored,
-        divisors=found.divisors,
-        resized_to=found.resized_to,
-        codes={name for name, (op, slot) in origins.items() if _QUANTISING.match(op) and not slot},
+        codes={name for name, (op, slot) in origins.items() if _QUANTIZING.match(op) and not slot},
         scores={name for name, (op, slot) in origins.items() if "Attention" in op and slot == 3},
     )
 
@@ -159,12 +157,12 @@ def _declared_arithmetic(graph: onnx.GraphProto) -> Iterator[tuple[str, str]]:
 
 def _own_arithmetic(node: onnx.NodeProto) -> Iterator[str]:
     """Yield the kinds that a node brings in, whatever its inputs are."""
-    if _QUANTISING.match(node.op_type):
-        yield "quantised"
+    if _QUANTIZING.match(node.op_type):
+        yield "quantized"
     for item in node.attribute:
-        # At this level ONNX Runtime quantises the activations of a MatMulNBits.
+        # At this level ONNX Runtime quantizes the activations of a MatMulNBits.
         if item.name == "accuracy_level" and item.i == 4:
-            yield "quantised"
+            yield "quantized"
         element = item.i if item.name in ("to", "dtype", "output_dtype") else item.t.data_type
         yield _NARROW.get(element, "fp32")
         if item.HasField("g"):

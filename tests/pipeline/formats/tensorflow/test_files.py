@@ -430,4 +430,4 @@ def test_each_output_has_the_arithmetic_upstream_of_it(tmp_path):
     reference = find_format(source.format).open_reference(
         source, store, Options(outputs=["out_fine", "out_coarse"])
     )
-    assert reference.arithmetic == {"out_fine:0": "fp32", "out_coarse:0": "fp16"}
+    assert reference.survey.arithmetic == {"out_fine:0": "fp32", "out_coarse:0": "fp16"}
