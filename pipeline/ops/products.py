@@ -43,6 +43,11 @@ class Part:
         assert isinstance(columns, int)
         return columns
 
+    def biases(self) -> Tensor:
+        """Return what is added to each column."""
+        bias = ir.reshape(self.bias, [self.bias.size]) if self.bias else ir.full([], 0, FLOAT32)
+        return ir.broadcast_to(bias if self.beta == 1 else bias * self.beta, [self.columns])
+
 
 @dataclass(frozen=True)
 class ConstantProduct(ir.Problem):
@@ -56,6 +61,10 @@ class ConstantProduct(ir.Problem):
     def __post_init__(self) -> None:
         depth = self.parts[0].weights.shape[0]
         ir.require_equal(self.x.shape[-1], depth, "its matrices' inner sizes")
+        if self.x.dtype not in (FLOAT32, INT8, UINT8):
+            raise TypeError(f"Cannot multiply {self.x}")
+        for part in self.parts:
+            part.biases()  # Requires them to fit, while the user can still be told which node.
 
     @property
     def shape(self) -> Shape:

@@ -169,11 +169,11 @@ def scan(op: str | Callable[[Scalar, Scalar], Scalar], x: Tensor, axis: int) -> 
     result = Assembly(x.dtype, x.shape)
     result.place(x)
 
-    def step(*index: Dim) -> tuple[Index, Scalar]:
+    def advance(*index: Dim) -> tuple[Index, Scalar]:
         after = replaced(index, axis, index[axis] + 1)
         return after, combine(result[index], result[after])
 
-    result.write(replaced(x.shape, axis, dims.maximum(x.shape[axis] - 1, 0)), step, ordered=True)
+    result.write(replaced(x.shape, axis, dims.maximum(x.shape[axis] - 1, 0)), advance, ordered=True)
     return result
 
 

@@ -2,6 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from graphkiln.runtime.errors import ModelError
 from tests.contrib_harness import assert_nearly_same_codes, codes, contrib_model
 from tests.support import build, check, kernels, normal
 
@@ -160,3 +161,13 @@ def test_gather_of_blocks():
         scales=normal(9, 3),
     )
     check(model, {"ids": np.array([[0, 8], [-1, 3], [5, 100]])})
+
+
+@pytest.mark.parametrize(
+    ("kind", "biases", "reason"), [("uint8", 5, "does not broadcast"), ("int32", 8, "Type Error")]
+)
+def test_an_invalid_packed_product_is_refused_before_the_build(kind, biases, reason):
+    body = "y = ms.MatMulIntegerToFloat(a, w, s, t, , , b)"
+    constants = {"w": np.ones((16, 8), np.int8), "b": normal(biases), **SCALES}
+    with pytest.raises(ModelError, match=f"cannot run: .*{reason}"):
+        build(contrib_model(f"{kind}[3,16] a", body, **constants))

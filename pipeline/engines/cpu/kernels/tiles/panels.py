@@ -1,4 +1,4 @@
-"""The layout in which the micro-kernel (kernels/tile.h) reads its right operand."""
+"""The layout in which the micro-kernel (tile.h) reads its right operand."""
 
 from typing import Any
 

@@ -58,10 +58,7 @@ def _per_column(values: Array | None, matrix: Array, default: int) -> Array:
 
 
 def _joined_bias(parts: Sequence[Part]) -> Tensor:
-    biases = []
-    for part in parts:
-        bias = ir.reshape(part.bias, [part.bias.size]) if part.bias else ir.full([], 0, FLOAT32)
-        biases.append(ir.broadcast_to(bias if part.beta == 1 else bias * part.beta, [part.columns]))
+    biases = [part.biases() for part in parts]
     if all(part.bias is None or ir.is_weight(part.bias) for part in parts):
         shape = [sum(part.columns for part in parts)]
         return ir.packed(FLOAT32, shape, np.concatenate, biases)
