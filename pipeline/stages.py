@@ -147,12 +147,7 @@ def follows_build(name: str) -> bool:
 
 
 def run_stage(name: str, previous: Key, request: Request, store: Store) -> Outcome:
-    stage, settled = STAGES[name], request
-    if isinstance(stage, Transform):
-        # A job carries only a key from worker to worker, so findings come from the cache.
-        for earlier in _until(name):
-            if isinstance(earlier, Experiment) and earlier.needed(request):
-                settled = _applied(run_stage(earlier.name, request.source, request, store), settled)
+    stage, settled = STAGES[name], _settle(name, request, store)
     outcome = stage.find(previous, settled, store) or stage.run(previous, settled, store)
     if stage is BUILD:
         remember(request.cache_key, Entry(outcome.key), store)
@@ -194,12 +189,12 @@ def find_result(request: Request, store: Store) -> Result | None:
 
 def first_uncached(request: Request, store: Store) -> str | None:
     """Return the first stage whose outcome is not in the cache."""
-    key, settled = request.source, request
-    for stage in map(STAGES.__getitem__, route(request)):
-        outcome = stage.find(key, settled if isinstance(stage, Transform) else request, store)
+    key = request.source
+    for name in route(request):
+        outcome = STAGES[name].find(key, _settle(name, request, store), store)
         if outcome is None:
-            return stage.name
-        key, settled = outcome.key, _applied(outcome, settled)
+            return name
+        key = outcome.key
     return None
 
 
@@ -220,8 +215,17 @@ def _until(last: str) -> tuple[Stage, ...]:
     return _TABLE[: list(STAGES).index(last) + 1]
 
 
-def _applied(outcome: Outcome, request: Request) -> Request:
-    return replace(request, options={**request.options, **outcome.findings})
+def _settle(name: str, request: Request, store: Store) -> Request:
+    """Return the request as a stage sees it: a transform's options have what was found before.
+
+    A job carries only a key from worker to worker, so findings are read from the cache. A stage
+    whose findings the store has lost runs again.
+    """
+    options = dict(request.options)
+    for earlier in _until(name) if isinstance(STAGES[name], Transform) else ():
+        if isinstance(earlier, Experiment) and earlier.needed(request):
+            options |= run_stage(earlier.name, request.source, request, store).findings
+    return replace(request, options=options)
 
 
 def _parse(request: Request) -> "Options":

@@ -13,7 +13,6 @@ from graphkiln.runtime.errors import RequestError
 from graphkiln.tasks.units import show_bytes
 
 if TYPE_CHECKING:
-    from graphkiln.api import Built
     from graphkiln.pipeline.options.parse import Resolved
 
 _WHY_SLOW = "Still compiling. The first model for a target also builds the kernels that it uses."
@@ -68,41 +67,37 @@ def compile_model(
         strict=False,
         honoured=LOCAL_OPTIONS,
     )
-    built, summary = build_with_progress(
-        model, output, resolved, data=data, tolerance=tolerance, verify=verify
+    build_and_report(
+        model, output, resolved, as_json, data=data, tolerance=tolerance, verify=verify
     )
-    if as_json:
-        print_json(summary)
-    else:
-        print_summary(built, summary, resolved)
 
 
-def build_with_progress(
-    model: str, output: Path | None, resolved: "Resolved", **keywords: Any
-) -> tuple["Built", dict[str, Any]]:
-    """Build, show the notes, and return the result with its JSON summary."""
+def build_and_report(
+    model: str, output: Path | None, resolved: "Resolved", as_json: bool = False, **keywords: Any
+) -> None:
+    """Build with a progress bar, and print the notes and a summary."""
     from graphkiln import api
     from graphkiln.cli.model_document import count_engines
-    from graphkiln.pipeline.stages import STAGES
+    from graphkiln.pipeline import stages
     from graphkiln.runtime import read_description
 
     started = time.perf_counter()
     for note in resolved.notes:
         print_note(note)
-    with progress(["capture", *STAGES]) as show, noting_if_slow(_WHY_SLOW) as slow:
+    with progress(["capture", *stages.STAGES]) as show, noting_if_slow(_WHY_SLOW) as slow:
 
         def announce(name: str) -> None:
             show(name)
-            if name == "build" and slow.ident is None:
+            if name == stages.BUILD.name and slow.ident is None:
                 slow.start()
-            elif name == "verify":
+            elif slow.ident is not None:
                 slow.cancel()
 
         built = api.build(model, output, resolved, announce=announce, **keywords)
     description = read_description(built.path)
     for note in (*built.notes, *description.notes):
         print_note(note)
-    return built, {
+    summary = {
         "output": str(built.path),
         "sha256": built.sha256,
         "bytes": built.path.stat().st_size,
@@ -113,24 +108,21 @@ def build_with_progress(
         "notes": [*resolved.notes, *built.notes, *description.notes],
         **built.verdict.findings(),
     }
+    if as_json:
+        print_json(summary)
+    elif (detail := resolved.options.get("summary")) != "none":
+        if detail == "full":
+            from graphkiln.cli.model_tables import print_description
+
+            print_description(built.path, description)
+        _print_summary(summary, str(built.verdict))
 
 
-def print_summary(built: "Built", summary: dict[str, Any], resolved: "Resolved") -> None:
-    from graphkiln.cli.model_tables import print_description
-    from graphkiln.runtime import read_description
-
-    if resolved.options.get("summary") == "none":
-        return
-    if resolved.options.get("summary") == "full":
-        print_description(built.path, read_description(built.path))
-    how = "from the cache" if built.cached else f"in {summary['seconds']:.1f} s"
+def _print_summary(summary: dict[str, Any], verdict: str) -> None:
+    how = "from the cache" if summary["cached"] else f"in {summary['seconds']:.1f} s"
     engines = ", ".join(f"{count} {name}" for name, count in summary["engines"].items())
-    lines = [
-        f"Wrote {built.path} ({show_bytes(summary['bytes'])}, {summary['target']}) {how}",
-        f"  nodes: {engines}",
-        f"  {built.verdict}",
-    ]
-    out.print("\n".join(lines), soft_wrap=True)
+    wrote = f"Wrote {summary['output']} ({show_bytes(summary['bytes'])}, {summary['target']}) {how}"
+    out.print(f"{wrote}\n  nodes: {engines}\n  {verdict}", soft_wrap=True)
 
 
 def _assignments(

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from flask import Flask, Response, request, url_for
@@ -45,50 +46,40 @@ _PAGES: dict[str, tuple[str, Callable[..., Document]]] = {
 
 
 def create_app(farm: Farm, token: str | None) -> Flask:
-    app, views = Flask(__package__), _Views(farm, token)
-    app.add_url_rule("/", "home", views.page("batches"))
+    app, ledger = Flask(__package__), documents.redis_ledger(farm)
+    reporting = ledger.broker.reporting if ledger else nullcontext
+
+    def page(template: str, **place: Any) -> Response:
+        with reporting():
+            return _respond(template, _PAGES[template][1](farm, **place))
+
+    @app.get("/metrics")
+    def metrics() -> Response:
+        with reporting():
+            return Response(generate_latest(FarmCollector(farm)), content_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/healthz")
+    def health() -> Response:
+        try:
+            with reporting():
+                farm.ledger.batches(1)
+        except GraphKilnError:
+            return Response("unreachable\n", 503, mimetype="text/plain")
+        return Response("ok\n", mimetype="text/plain")
+
+    @app.before_request
+    def admit() -> None:
+        if request.endpoint not in ("health", "static"):  # These say nothing about the farm.
+            check_access(request, token)
+
+    app.add_url_rule("/", "home", partial(page, "batches"))
     for name, (path, _) in _PAGES.items():
-        app.add_url_rule(path, name, views.page(name))
-        app.add_url_rule(f"/api{path}", f"api_{name}", views.page(name))
-    app.add_url_rule("/metrics", "metrics", views.metrics)
-    app.add_url_rule("/healthz", "health", views.health)
-    app.before_request(views.admit)
+        app.add_url_rule(path, name, partial(page, name))
+        app.add_url_rule(f"/api{path}", f"api_{name}", partial(page, name))
     app.after_request(_add_headers)
     app.register_error_handler(GraphKilnError, _explain)
     app.register_error_handler(HTTPException, _explain)
     return app
-
-
-class _Views:
-    def __init__(self, farm: Farm, token: str | None) -> None:
-        self._farm, self._token = farm, token
-        ledger = documents.redis_ledger(farm)
-        self._reporting = ledger.broker.reporting if ledger else nullcontext
-
-    def admit(self) -> None:
-        if request.endpoint not in ("health", "static"):  # These say nothing about the farm.
-            check_access(request, self._token)
-
-    def page(self, name: str) -> Callable[..., Response]:
-        def view(**place: Any) -> Response:
-            with self._reporting():
-                return _respond(name, _PAGES[name][1](self._farm, **place))
-
-        return view
-
-    def metrics(self) -> Response:
-        with self._reporting():
-            return Response(
-                generate_latest(FarmCollector(self._farm)), content_type=CONTENT_TYPE_LATEST
-            )
-
-    def health(self) -> Response:
-        try:
-            with self._reporting():
-                self._farm.ledger.batches(1)
-        except GraphKilnError:
-            return Response("unreachable\n", 503, mimetype="text/plain")
-        return Response("ok\n", mimetype="text/plain")
 
 
 def _respond(template: str, document: Document, status: int = 200) -> Response:

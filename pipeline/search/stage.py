@@ -56,13 +56,14 @@ def search(source: Key, request: Request, store: Store, run_until: RunUntil) -> 
     data = decode_arrays(store.get(request.data)) if request.data else {}
     found: Findings = {}
     if options.calibrate or options.calibration:
-        if not (samples := probe.fit(probe.read_raw(options, store) or data, calibrated=True)):
+        samples = Samples(probe.read_raw(options, store) or data, probe.gears, calibrated=True)
+        if not samples:
             raise RequestError("There is no data to calibrate with.", "Give it with --data.")
         probe.calibrate(samples)
         found["activation_ranges"] = dict(sorted(probe.ranges.items()))
     if request.tolerance is not None:
         padding = Padding(lambda feeds: probe.run(feeds, ()))
-        cases = probe.cases(probe.fit(data, calibrated=options.calibrate))
+        cases = probe.cases(Samples(data, probe.gears, calibrated=options.calibrate))
         trials = [_Trial(probe, feeds, rows, padding) for feeds, rows in cases]
         kept = _most_harmful(list(probe.uses), trials, _MARGIN * request.tolerance)
         found["node_precisions"] = {**options.node_precisions, **dict.fromkeys(kept, "fp32")}
@@ -128,7 +129,7 @@ class _Probe:
         for stage in (place, fuse, build):
             key = stage(key, settings, store).key
         self._model = load(store.path(key), threads=2, mapped=True)
-        self._gears = [
+        self.gears = [
             replace(gear, inputs=gear.inputs[: self._own_inputs])
             for gear in self._model.description.gears
         ]
@@ -143,12 +144,9 @@ class _Probe:
         outputs = self._run(feeds, narrow)
         return {name: outputs[name] for name in self._outputs}
 
-    def fit(self, data: Arrays, calibrated: bool) -> Samples:
-        return Samples(data, self._gears, calibrated)
-
     def cases(self, samples: Samples) -> Iterator[tuple[Arrays, int]]:
         """Yield the inputs that decide the verdict, and how many rows of the data each holds."""
-        for gear in self._gears:
+        for gear in self.gears:
             for batch in samples.batches(gear):
                 yield self._completed(gear, batch.arrays, 1)[0], len(batch.rows)
             if not (samples or is_loose(gear)):
@@ -175,7 +173,7 @@ class _Probe:
         """Read ATC's calibration files, each of which holds whole samples with no header."""
         data = {}
         for name, raw in options.calibration.items():
-            dtype = find_dtype(find_port(name, self._gears).dtype)
+            dtype = find_dtype(find_port(name, self.gears).dtype)
             content = read_samples(raw.path, options, store)
             try:
                 samples = np.frombuffer(content, dtype).reshape(-1, *raw.shape)

@@ -119,6 +119,17 @@ def test_a_job_that_no_worker_can_take_says_why(rig, cli, tmp_path):
     assert (job["verified"], job["worker"]) == (True, rig.entry(builder).name)
 
 
+def test_only_a_job_that_needs_it_is_searched_and_by_a_worker_that_preprocesses(rig, cli):
+    rig.start_worker("-c", "1", "--stages", "check,preprocess,placement,fusion,build,verify")
+    manifest = rig.manifest([0, {"path": 1, "precisions": ["fp16"], "tolerance": 1e-4}])
+    planned = cli("plan", manifest, "--json").json["jobs"]
+    assert [job["from_stage"] for job in planned] == ["preprocess", "search"]
+    status = graphkiln.submit(manifest).wait()
+    assert [job["verified"] for job in status["jobs"]] == [True, True]
+    plain, searched = ([event.stage for event in events] for events in rig.events(status["batch"]))
+    assert searched == ["check", "search", *plain[1:]]
+
+
 @pytest.mark.skipif(not TARGETS["x86-64-v3"].runs_here, reason="needs AVX2")
 def test_a_verification_waits_for_the_worker_whose_cpu_runs_the_model(rig, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(OLD_CPU)

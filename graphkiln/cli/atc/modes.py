@@ -11,7 +11,7 @@ from graphkiln import api
 from graphkiln.atc import precheck
 from graphkiln.atc.keys.settings import Refusal
 from graphkiln.cli.atc.flags import Flags
-from graphkiln.cli.compile import build_with_progress, print_summary
+from graphkiln.cli.compile import build_and_report
 from graphkiln.cli.model_document import model_document
 from graphkiln.cli.model_tables import print_description
 from graphkiln.cli.output import out, print_note
@@ -128,10 +128,7 @@ def _display(flags: Flags) -> None:
 def _compile(model: str, output: Path, resolved: Resolved, keywords: dict[str, Any]) -> None:
     # ATC leaves its fusion report in the current folder, not beside the model.
     options = {name: value for name, value in resolved.options.items() if name != "fusion_report"}
-    built, summary = build_with_progress(
-        model, output, replace(resolved, options=options), **keywords
-    )
-    print_summary(built, summary, resolved)
+    build_and_report(model, output, replace(resolved, options=options), **keywords)
 
 
 def _verification(flags: Flags) -> dict[str, Any]:
