@@ -11,7 +11,7 @@ from graphkiln.pipeline.codegen.ir import Invalid, Tensor, Unsupported
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dtypes import BY_NAME, FLOAT16, FLOAT32, INT8, INT32, UINT16, UINT32
 from graphkiln.pipeline.ops.casts import dtype_of
-from graphkiln.pipeline.ops.operands import with_shape
+from graphkiln.pipeline.ops.operands import take, with_shape
 from graphkiln.pipeline.ops.registry import lowering
 
 _NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -48,8 +48,7 @@ def _scaled(codes: Tensor, scales: Tensor, offsets: Tensor | None = None) -> Ten
 
 
 def _through(table: Sequence[float], codes: Tensor) -> Tensor:
-    values = ir.constant(table, FLOAT32)
-    return ir.pointwise(lambda code: values[ir.lookup(code, len(table))], codes)
+    return take(ir.constant(table, FLOAT32), 0, codes)
 
 
 def _plain(b: Tensor, bits: int, affine: bool) -> Tensor:

@@ -8,6 +8,7 @@ from graphkiln.pipeline.codegen.ir.sizes import is_computed_size
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Shape
 from graphkiln.pipeline.graph.dtypes import BOOL, INT64
+from graphkiln.pipeline.ops.operands import take
 from graphkiln.pipeline.ops.registry import lowering
 
 _ENDLESS = 2**62  # No axis is this long, so a slice that ends here or beyond runs to the end.
@@ -30,21 +31,19 @@ def checked_indices(indices: Tensor, size: Dim) -> Tensor:
 @lowering("Gather", widen=False)
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = ir.normal_axis(axis, x.rank)
-    size, end = x.shape[axis], axis + indices.rank
+    if indices.size != 1:
+        return take(x, axis, checked_indices(indices, x.shape[axis]))
+    place, end = checked_index(ir.read_ints(indices)[0], x.shape[axis]), axis + indices.rank
     shape = ir.replaced(x.shape, axis, *indices.shape)
-    if indices.size == 1:  # One index makes a view.
-        place = checked_index(ir.read_ints(indices)[0], size)
-        return ir.Map(shape, lambda *i: x[(*i[:axis], place, *i[end:])])
-    places = checked_indices(indices, size)
-    return ir.Map(shape, lambda *i: x[(*i[:axis], ir.lookup(places[i[axis:end]], size), *i[end:])])
+    return ir.Map(shape, lambda *i: x[(*i[:axis], place, *i[end:])])  # One index makes a view.
 
 
 def rows_of(table: Tensor, rows: Tensor) -> Tensor:
     """Look up rows of a matrix. Unlike Gather's, their numbers may not be negative."""
     ir.require_equal(table.rank, 2, "the rank of its table and 2")
-    count, width = table.shape
+    count = table.shape[0]
     ir.require_all((rows >= 0) & (rows < count), f"an index is outside a table of {count} rows")
-    return ir.Map((*rows.shape, width), lambda *i: table[ir.lookup(rows[i[:-1]], count), i[-1]])
+    return take(table, 0, rows)
 
 
 @lowering("GatherElements", widen=False)
@@ -109,12 +108,8 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
     x = ir.reshape(x, [x.size]) if axis is None else x
     n = ir.normal_axis(axis or 0, x.rank)
     ir.require_equal(condition.rank, 1, "the rank of its condition and 1")
-    size = x.shape[n]
-    found = ir.true_positions(ir.narrow(condition, 0, 0, dims.minimum(condition.size, size)))
-    return ir.Map(
-        ir.replaced(x.shape, n, found.size),
-        lambda *i: x[ir.replaced(i, n, ir.lookup(found[i[n]], size))],
-    )
+    flags = ir.narrow(condition, 0, 0, dims.minimum(condition.size, x.shape[n]))
+    return take(x, n, ir.true_positions(flags))
 
 
 @lowering("Slice", widen=False)

@@ -24,6 +24,13 @@ def slice_at(x: Tensor, axis: int, place: Dim) -> Tensor:
     return ir.Map(ir.replaced(x.shape, axis), lambda *i: x[(*i[:axis], place, *i[axis:])])
 
 
+def take(x: Tensor, axis: int, places: Tensor) -> Tensor:
+    """Replace an axis by those of `places`, which are clamped to it."""
+    size, end = x.shape[axis], axis + places.rank
+    shape = ir.replaced(x.shape, axis, *places.shape)
+    return ir.Map(shape, lambda *i: x[(*i[:axis], ir.lookup(places[i[axis:end]], size), *i[end:])])
+
+
 def as_weight(x: Tensor, *sources: Tensor | None) -> Tensor:
     """Return a tensor as one that kernels can pack, if all that it is computed from are weights."""
     shape = dims.static(x.shape)

@@ -66,7 +66,9 @@ def lowering(*names: str, since: int = 1, domain: str = "", widen: bool = True) 
         variadic = any(p.kind == p.VAR_POSITIONAL for p in parameters)
         most_inputs = math.inf if variadic else len(parameters) - len(keywords)
         any_keyword = any(p.kind == p.VAR_KEYWORD for p in parameters)
-        groups = {p.name: p.annotation for p in keywords if is_dataclass(p.annotation)}
+        groups: dict[str, Any] = {
+            p.name: p.annotation for p in keywords if is_dataclass(p.annotation)
+        }
         keywords += [p for each in groups.values() for p in signature(each).parameters.values()]
         known = frozenset(p.name for p in keywords) - {*groups, *getattr(function, "keywords", ())}
         required = known & {p.name for p in keywords if p.default is p.empty}

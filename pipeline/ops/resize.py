@@ -13,6 +13,7 @@ from graphkiln.pipeline.codegen.ir import Index, Invalid, Scalar, Tensor, Unsupp
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import FLOAT32, FLOAT64, INT64
+from graphkiln.pipeline.ops.operands import take
 from graphkiln.pipeline.ops.registry import lowering
 
 _EXACT_DENOMINATOR = 64  # A size times a multiple of 1/64 needs no rounding in float32.
@@ -183,17 +184,12 @@ def _read_size(length: Scalar) -> Dim:
 def _nearest(x: Tensor, axis: _Axis, rounding: str) -> Tensor:
     if rounding not in ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil", "simple"):
         raise Invalid(f"there is no nearest mode {rounding!r}")
-    if axis.factor and axis.transform in ("asymmetric", *_CENTRED):
-        place = partial(_nearest_by_division, axis, axis.factor, rounding)
-    else:
-        table = ir.Map([axis.new], lambda i: _rounded(axis, axis.source(i), rounding).cast(INT64))
-        place = partial(_look_up, table, axis.old)
     n = axis.number
+    if not axis.factor or axis.transform not in ("asymmetric", *_CENTRED):
+        table = ir.Map([axis.new], lambda i: _rounded(axis, axis.source(i), rounding).cast(INT64))
+        return take(x, n, table)
+    place = partial(_nearest_by_division, axis, axis.factor, rounding)
     return ir.Map(ir.replaced(x.shape, n, axis.new), lambda *i: x[ir.replaced(i, n, place(i[n]))])
-
-
-def _look_up(table: Tensor, size: Dim, i: Dim) -> Dim:
-    return ir.lookup(table[i], size)
 
 
 def _nearest_by_division(axis: _Axis, factor: int, rounding: str, i: Dim) -> Dim:

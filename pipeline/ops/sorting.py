@@ -7,6 +7,7 @@ from graphkiln.pipeline.codegen.ir import Invalid, Scalar, Tensor
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import FLOAT32, INT32, INT64, UINT64
+from graphkiln.pipeline.ops.operands import take
 from graphkiln.pipeline.ops.registry import lowering
 
 
@@ -73,7 +74,7 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tenso
     length = items.shape[0]
     keys = ir.reshape(sort_keys(items), [length, dims.product(items.shape[1:])])
     order = ir.solve(Sort(keys, length))
-    ranked = _rows_at(keys, order)
+    ranked = take(keys, 0, order)
     changes = ir.Map(
         keys.shape, lambda i, j: ~ir.equal(ranked[i, j], ranked[dims.maximum(i - 1, 0), j])
     )
@@ -85,14 +86,9 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tenso
     inverse = _combined("add", groups, order, length)
     if not sorted:
         arrival = ir.solve(Sort(ir.unsqueeze(firsts, 1), count))
-        firsts, counts = _rows_at(firsts, arrival), _rows_at(counts, arrival)
-        inverse = _rows_at(_combined("add", ir.arange(count), arrival, count), inverse)
-    return [ir.move_axis(_rows_at(items, firsts), 0, axis or 0), firsts, inverse, counts]
-
-
-def _rows_at(x: Tensor, places: Tensor) -> Tensor:
-    shape = (*places.shape, *x.shape[1:])
-    return ir.Map(shape, lambda i, *rest: x[(ir.lookup(places[i], x.shape[0]), *rest)])
+        firsts, counts = take(firsts, 0, arrival), take(counts, 0, arrival)
+        inverse = take(_combined("add", ir.arange(count), arrival, count), 0, inverse)
+    return [ir.move_axis(take(items, 0, firsts), 0, axis or 0), firsts, inverse, counts]
 
 
 def _combined(op: str, values: Tensor, places: Tensor, size: Dim) -> Tensor:

@@ -14,7 +14,7 @@ from graphkiln.pipeline.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from graphkiln.pipeline.graph.model import OWN_DOMAIN
 from graphkiln.pipeline.ops.arithmetic import floor_divide, floor_modulo, require_divisor
 from graphkiln.pipeline.ops.indexing import checked_index, checked_indices
-from graphkiln.pipeline.ops.operands import slice_at
+from graphkiln.pipeline.ops.operands import slice_at, take
 from graphkiln.pipeline.ops.registry import lowering
 
 arithmetic = partial(lowering, domain=OWN_DOMAIN)
@@ -251,7 +251,7 @@ def _nearest(x: Tensor, axis: int, new: Dim, align_corners: int, half_pixel_cent
     if factor:  # The scale is exact, and the result a view.
         return ir.Map(shape, lambda *i: x[ir.replaced(i, axis, i[axis] // factor)])
     sources = _sources(old, new, align_corners, half_pixel_centers)
-    return _pick(x, axis, ir.floor(sources.cast(FLOAT64) + align_corners / 2))
+    return take(x, axis, ir.floor(sources.cast(FLOAT64) + align_corners / 2).cast(INT64))
 
 
 def _between(x: Tensor, axis: int, new: Dim, align_corners: int, half_pixel_centers: int) -> Tensor:
@@ -260,13 +260,6 @@ def _between(x: Tensor, axis: int, new: Dim, align_corners: int, half_pixel_cent
         return x
     sources = _sources(x.shape[axis], new, align_corners, half_pixel_centers)
     sources -= half_pixel_centers / 2
-    below, above = (_pick(x, axis, end(sources)) for end in (ir.floor, ir.ceil))
+    below, above = (take(x, axis, end(sources).cast(INT64)) for end in (ir.floor, ir.ceil))
     parts = sources - ir.floor(sources)
     return ir.Map(below.shape, lambda *i: below[i] + (above[i] - below[i]) * parts[i[axis]])
-
-
-def _pick(x: Tensor, axis: int, positions: Tensor) -> Tensor:
-    """Beyond the ends, the edge repeats."""
-    old, places = x.shape[axis], positions.cast(INT64)
-    shape = ir.replaced(x.shape, axis, places.size)
-    return ir.Map(shape, lambda *i: x[ir.replaced(i, axis, ir.lookup(places[i[axis]], old))])

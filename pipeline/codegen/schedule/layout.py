@@ -38,10 +38,10 @@ class Layouts:
 
     def dense_strides(self, tensor: Tensor) -> Shape:
         strides: list[Dim] = [0] * tensor.rank
-        step: Dim = 1
+        stride: Dim = 1
         for axis in reversed(self.order(tensor)):
-            strides[axis] = step
-            step *= tensor.shape[axis]
+            strides[axis] = stride
+            stride *= tensor.shape[axis]
         return tuple(strides)
 
     def loop_order(self, loops: Sequence[Variable], body: Scalar) -> list[Variable]:
@@ -55,14 +55,14 @@ class Layouts:
         return [next(moved) if loop in followed else loop for loop in loops]
 
     def order_of(self, loops: Sequence[Variable], tensor: Tensor, index: Index) -> list[Variable]:
-        """Return those loops that `index` uses, from the longest step in memory to the shortest."""
-        steps: dict[Variable, tuple[int, int]] = {}
+        """Return those loops that `index` uses, from the longest stride to the shortest."""
+        ranks: dict[Variable, tuple[int, int]] = {}
         for depth, axis in enumerate(self.order(tensor)):
             if isinstance(i := index[axis], Expr):
                 for loop in loops:
                     if loop in i.variables:
-                        steps[loop] = depth, -_usual_step(i, loop)
-        return sorted((loop for loop in loops if loop in steps), key=steps.__getitem__)
+                        ranks[loop] = depth, -_usual_stride(i, loop)
+        return sorted((loop for loop in loops if loop in ranks), key=ranks.__getitem__)
 
     def _choose(self, tensor: Tensor) -> None:
         if isinstance(tensor, Map | Reduction) and not isinstance(tensor, Copy):
@@ -86,12 +86,12 @@ class Layouts:
         self._orders[tensor] = tuple(next(moved) if a in depths else a for a in range(tensor.rank))
 
 
-def _usual_step(index: Expr, loop: Variable) -> int:
+def _usual_stride(index: Expr, loop: Variable) -> int:
     """Return how far an index moves with a loop, leaving out the jumps of a remainder."""
-    step = dims.coefficient(index, loop)
-    if step is None:
-        step = dict(index.terms).get((loop,), 1)
-    return abs(dims.typical(step))
+    stride = dims.coefficient(index, loop)
+    if stride is None:
+        stride = dict(index.terms).get((loop,), 1)
+    return abs(dims.typical(stride))
 
 
 def _importance(read: Read) -> tuple[int, bool, int]:
@@ -99,22 +99,27 @@ def _importance(read: Read) -> tuple[int, bool, int]:
     return len(read.variables), not isinstance(tensor, Constant | Input), dims.typical(tensor.size)
 
 
+def affine_strides(address: Dim, index: Index) -> Shape | None:
+    """Return how far an address moves with each axis of an index, if that is constant."""
+    if isinstance(address, Expr) and address.loads:
+        return None
+    found = [dims.coefficient(address, i) if isinstance(i, Variable) else 0 for i in index]
+    return None if None in found else tuple(each for each in found if each is not None)
+
+
 def strided(view: Map, base: Place, pattern: Strides) -> Place | None:
     """Describe a view by strides, if it is affine in `base` and a kernel's `pattern` allows it."""
     assert isinstance(view.body, Read)
     address = base.address(view.body.index)
-    if isinstance(address, Expr) and address.loads:
-        return None
-    found = [dims.coefficient(address, i) if isinstance(i, Variable) else 0 for i in view.index]
-    steps = [step for step in found if step is not None]
-    strides = conform(view.shape, steps, pattern) if len(steps) == len(found) else None
+    found = affine_strides(address, view.index)
+    strides = None if found is None else conform(view.shape, found, pattern)
     if strides is None:
         return None
     offset = substitute(address, dict.fromkeys(variables_of(view.index), 0))
     return Place(base.buffer, offset, strides)
 
 
-def conform(shape: Shape, steps: Sequence[Dim], pattern: Strides) -> Shape | None:
+def conform(shape: Shape, found: Sequence[Dim], pattern: Strides) -> Shape | None:
     """Return strides that fit `pattern`, choosing those of the axes of size 1 to suit."""
     strides: list[Dim] = []
     dense: Dim = 1
@@ -123,11 +128,11 @@ def conform(shape: Shape, steps: Sequence[Dim], pattern: Strides) -> Shape | Non
             # A named stride on such an axis is free to be what the dense axes outside it need.
             outer = next((a for a in reversed(range(axis)) if shape[a] != 1), None)
             tied = outer is not None and pattern[axis] and not any(pattern[outer:axis])
-            step = steps[outer] if tied and outer is not None else dense
-        elif steps[axis] == dense or (pattern[axis] and dims.proves(steps[axis])):
-            step = steps[axis]
+            stride = found[outer] if tied and outer is not None else dense
+        elif found[axis] == dense or (pattern[axis] and dims.proves(found[axis])):
+            stride = found[axis]
         else:
             return None
-        strides.append(step)
-        dense = step * shape[axis]
+        strides.append(stride)
+        dense = stride * shape[axis]
     return tuple(reversed(strides))

@@ -18,11 +18,11 @@ from graphkiln.pipeline.codegen.ir.tensor import (
     variables_of,
 )
 from graphkiln.pipeline.codegen.ir.trace import Step
-from graphkiln.pipeline.codegen.schedule.layout import Layouts, conform, strided
+from graphkiln.pipeline.codegen.schedule.layout import Layouts, affine_strides, conform, strided
 from graphkiln.pipeline.codegen.schedule.nests import Nest
 from graphkiln.pipeline.codegen.schedule.tasks import Buffer, Place, StepTask, Task
 from graphkiln.pipeline.graph import dims
-from graphkiln.pipeline.graph.dims import Expr, Symbol, Variable
+from graphkiln.pipeline.graph.dims import Symbol, Variable
 from graphkiln.pipeline.graph.terms import Term, substitute, walk
 
 _MAX_INLINED = 64  # Clang's time per operation grows in longer loop bodies.
@@ -221,25 +221,18 @@ class _Scheduler:
         shift = address - dense.address(read.index)
         if isinstance(shift, int) or not (shift.variables or shift.loads):
             return Place(destination.buffer, shift, dense.strides)
-        if set(variables_of(read.index)) != set(nest.loops) or (
-            isinstance(address, Expr) and address.loads
-        ):
+        if set(variables_of(read.index)) != set(nest.loops):
             return None
-        found = [dims.coefficient(address, i) if isinstance(i, Variable) else 0 for i in read.index]
-        steps = [step for step in found if step is not None]
+        strides = affine_strides(address, read.index)
         moving = [axis for axis in self._layouts.order(tensor) if tensor.shape[axis] != 1]
-        if len(steps) < len(found) or not moving or steps[moving[-1]] != 1:
+        if strides is None or not moving or strides[moving[-1]] != 1:
             return None
-        strides = (
-            conform(tensor.shape, steps, tensor.strides)
-            if isinstance(tensor, Result)
-            else tuple(steps)
-        )
+        if isinstance(tensor, Result):
+            strides = conform(tensor.shape, strides, tensor.strides)
         if strides is None:
             return None
-        place = Place(
-            destination.buffer, substitute(address, dict.fromkeys(nest.loops, 0)), strides
-        )
+        offset = substitute(address, dict.fromkeys(nest.loops, 0))
+        place = Place(destination.buffer, offset, strides)
         fits = all(strided(o.view, place, o.strides) for o in self._aliases.get(tensor, ()))
         return place if fits else None
 

@@ -16,6 +16,7 @@ from graphkiln.pipeline.graph.dtypes import FLOAT32, FLOAT64, INT64, Array
 from graphkiln.pipeline.ops.matmul import matmul
 from graphkiln.pipeline.ops.ml import DOMAIN
 from graphkiln.pipeline.ops.ml.forest import MODES, Forest, working_type
+from graphkiln.pipeline.ops.operands import take
 from graphkiln.pipeline.ops.registry import lowering
 from graphkiln.pipeline.ops.softmax import softmax
 
@@ -53,7 +54,7 @@ def _best_label(scores: Tensor, labels: Ints) -> Tensor:
     is_best = ir.equal(scores, ir.reduce_max(scores, 1, keepdims=True))
     first = ir.reduce_min(ir.where(is_best, ir.arange(len(labels)), len(labels)), 1)
     table = ir.constant([*labels, labels[0]], INT64)  # The last is for scores that are NaN.
-    return ir.pointwise(lambda n: table[ir.lookup(n, len(labels) + 1)], first)
+    return take(table, 0, first)
 
 
 def _affine(x: Tensor, coefficients: Floats, intercepts: Floats, targets: int) -> Tensor:
