@@ -1,6 +1,5 @@
 /* output = softmax(where(keep, scale * Q K^T, fill) + bias) V, without storing the scores. */
-#ifndef KILN_ATTENTION_H
-#define KILN_ATTENTION_H
+#pragma once
 
 #include "kiln.h"
 
@@ -29,5 +28,3 @@ typedef struct {
 } kiln_attention_arguments;
 
 kiln_status kiln_attention(const kiln_context *, const kiln_attention_arguments *);
-
-#endif

@@ -1,6 +1,5 @@
 /* The step of attention.c: a panel of queries meets a block of keys. */
-#ifndef KILN_ATTENTION_BLOCK_H
-#define KILN_ATTENTION_BLOCK_H
+#pragma once
 
 #include "attention.h"
 #include "tile.h"
@@ -58,5 +57,3 @@ KILN_INLINE int64_t packed_depth(const kiln_attention_arguments *a) {
 void kiln_attention_pack(const head *, key_block *);
 
 void kiln_attend_block(const head *, query_panel *, key_block *);
-
-#endif

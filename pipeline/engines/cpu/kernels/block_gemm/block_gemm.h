@@ -1,7 +1,6 @@
 /* C = A B + bias, where B is held in 2, 4 or 8 bits and each block of its depth has a scale.
  * The weights are widened as they are used, and the sums are in fp32. */
-#ifndef KILN_BLOCK_GEMM_H
-#define KILN_BLOCK_GEMM_H
+#pragma once
 
 #include "epilogue.h"
 
@@ -19,5 +18,3 @@ typedef struct {
 } kiln_block_gemm_arguments;
 
 kiln_status kiln_block_gemm(const kiln_context *, const kiln_block_gemm_arguments *);
-
-#endif

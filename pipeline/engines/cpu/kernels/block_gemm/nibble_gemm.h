@@ -1,7 +1,6 @@
 /* block_gemm for 4-bit weights, with A rounded to 8 bits block by block: MatMulNBits at accuracy
  * level 4. The depth and the block are multiples of 32. */
-#ifndef KILN_NIBBLE_GEMM_H
-#define KILN_NIBBLE_GEMM_H
+#pragma once
 
 #include "epilogue.h"
 
@@ -17,5 +16,3 @@ typedef struct {
 } kiln_nibble_gemm_arguments;
 
 kiln_status kiln_nibble_gemm(const kiln_context *, const kiln_nibble_gemm_arguments *);
-
-#endif

@@ -1,6 +1,5 @@
 /* Convolutions in a row, each reading the one before, whose results never leave the cache. */
-#ifndef KILN_CHAIN_H
-#define KILN_CHAIN_H
+#pragma once
 
 #include "convolution.h"
 
@@ -22,5 +21,3 @@ typedef struct {
 } kiln_chain_arguments;
 
 kiln_status kiln_chain(const kiln_context *, const kiln_chain_arguments *);
-
-#endif

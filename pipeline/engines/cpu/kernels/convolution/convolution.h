@@ -1,6 +1,5 @@
 /* Direct convolution of channels-last images: any window, any number of groups. */
-#ifndef KILN_CONVOLUTION_H
-#define KILN_CONVOLUTION_H
+#pragma once
 
 #include "window.h"
 
@@ -39,5 +38,3 @@ KILN_INLINE int64_t thread_bytes(const kiln_convolution_arguments *a) {
 
 /* The same on this thread alone, for at least one pixel, with the scratch's first part. */
 void kiln_convolution_alone(const kiln_convolution_arguments *, window_scratch);
-
-#endif

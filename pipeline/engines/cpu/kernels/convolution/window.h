@@ -3,8 +3,7 @@
  * Kernels work on tiles of consecutive output pixels. A table of pointers, one for each tap of
  * each pixel, hides strides, dilation, padding and the number of axes from their inner loops.
  */
-#ifndef KILN_WINDOW_H
-#define KILN_WINDOW_H
+#pragma once
 
 #include "tile.h"
 
@@ -89,5 +88,3 @@ KILN_INLINE void *scratch_part(const window_scratch *scratch, int32_t thread) {
 KILN_INLINE int64_t share_start(int64_t total, int64_t unit, int64_t parts, int64_t part) {
     return kiln_min(total, kiln_divide_up(total, unit) * part / parts * unit);
 }
-
-#endif

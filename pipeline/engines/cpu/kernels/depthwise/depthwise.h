@@ -1,6 +1,5 @@
 /* Convolution of each channel by itself, on channels-last images. */
-#ifndef KILN_DEPTHWISE_H
-#define KILN_DEPTHWISE_H
+#pragma once
 
 #include "convolution.h"
 
@@ -9,5 +8,3 @@ typedef kiln_convolution_arguments kiln_depthwise_arguments;
 
 kiln_status kiln_depthwise(const kiln_context *, const kiln_depthwise_arguments *);
 void kiln_depthwise_alone(const kiln_depthwise_arguments *, window_scratch);
-
-#endif

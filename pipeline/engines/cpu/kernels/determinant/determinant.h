@@ -1,6 +1,5 @@
 /* Determinants, by Gaussian elimination with partial pivoting. */
-#ifndef KILN_DETERMINANT_H
-#define KILN_DETERMINANT_H
+#pragma once
 
 #include "kiln.h"
 
@@ -11,5 +10,3 @@ typedef struct {
 } kiln_determinant_arguments;
 
 kiln_status kiln_determinant(const kiln_context *, const kiln_determinant_arguments *);
-
-#endif

@@ -1,6 +1,5 @@
 /* Takes each row down every decision tree, and combines the votes of the leaves that it reaches. */
-#ifndef KILN_FOREST_H
-#define KILN_FOREST_H
+#pragma once
 
 #include "kiln.h"
 
@@ -25,5 +24,3 @@ typedef struct {
 } kiln_forest_arguments;
 
 kiln_status kiln_forest(const kiln_context *, const kiln_forest_arguments *);
-
-#endif

@@ -1,6 +1,5 @@
 /* The discrete Fourier transform of each row, for any length, in O(length log length). */
-#ifndef KILN_FOURIER_H
-#define KILN_FOURIER_H
+#pragma once
 
 #include "kiln.h"
 
@@ -13,5 +12,3 @@ typedef struct {
 } kiln_fourier_arguments;
 
 kiln_status kiln_fourier(const kiln_context *, const kiln_fourier_arguments *);
-
-#endif

@@ -1,6 +1,5 @@
 /* C = epilogue(A B), where B is constant and was packed by pipeline/engines/cpu/kernels/gemm/packing.py. */
-#ifndef KILN_GEMM_H
-#define KILN_GEMM_H
+#pragma once
 
 #include "epilogue.h"
 
@@ -49,5 +48,3 @@ const float *kiln_gemm_weights(const kiln_gemm_arguments *, int64_t start, int64
 KILN_INLINE int64_t storage_bytes(kiln_storage storage) {
     return storage == KILN_FP32 ? 4 : storage == KILN_INT8 ? 1 : 2;
 }
-
-#endif

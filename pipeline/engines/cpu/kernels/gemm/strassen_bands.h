@@ -1,6 +1,5 @@
 /* The rows' side of strassen.c: A is scaled, combined and packed, and C is put together. */
-#ifndef KILN_STRASSEN_BANDS_H
-#define KILN_STRASSEN_BANDS_H
+#pragma once
 
 #include "gemm.h"
 #include "strip.h"
@@ -65,5 +64,3 @@ void kiln_strassen_pack(const strassen_plan *, int64_t band, line *, float *pack
 /* Stores WIDTH columns of a band's results, given the products' sums as [line][product][PANEL].
  * One more line holds the columns' excess. */
 void kiln_strassen_finish(const strassen_plan *, const line *, const float *sums, int64_t column);
-
-#endif

@@ -5,8 +5,7 @@
  * its terms are sure to add up to a fair share of that product. A row that another equals takes no
  * part either, since each would be rounded in its own way.
  */
-#ifndef KILN_STRASSEN_GUARD_H
-#define KILN_STRASSEN_GUARD_H
+#pragma once
 
 #include "gemm.h"
 
@@ -20,5 +19,3 @@ float kiln_strassen_scale(const kiln_gemm_arguments *, int64_t row);
 int kiln_strassen_exclude(const kiln_context *, const kiln_gemm_arguments *, char *excluded,
                           void *scratch);
 int64_t kiln_strassen_exclude_bytes(const kiln_gemm_arguments *);
-
-#endif

@@ -1,6 +1,5 @@
 /* The inner loops of strassen.c: a band's tiles times one block of weights. */
-#ifndef KILN_STRASSEN_TILES_H
-#define KILN_STRASSEN_TILES_H
+#pragma once
 
 #include "strassen_bands.h"
 
@@ -27,5 +26,3 @@ typedef struct {
 
 /* Adds the next product to its sums. */
 void kiln_strassen_multiply(band_state *, operand, float *sums);
-
-#endif

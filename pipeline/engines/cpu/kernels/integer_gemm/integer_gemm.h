@@ -1,6 +1,5 @@
 /* GEMM of 8-bit operands, exact in 32 bits. B is constant: see packing/integer_gemm.py. */
-#ifndef KILN_INTEGER_GEMM_H
-#define KILN_INTEGER_GEMM_H
+#pragma once
 
 #include "epilogue.h"
 
@@ -48,5 +47,3 @@ typedef struct {
 } kiln_integer_gemm_arguments;
 
 kiln_status kiln_integer_gemm(const kiln_context *, const kiln_integer_gemm_arguments *);
-
-#endif

@@ -5,8 +5,7 @@
  * exact. Where the weights are small enough, two steps are added in 16 bits before they are
  * widened. Where too many would be split, both operands are widened first.
  */
-#ifndef KILN_INTEGER_STEPS_H
-#define KILN_INTEGER_STEPS_H
+#pragma once
 
 #include "integer_gemm.h"
 #include "integers.h"
@@ -79,5 +78,3 @@ KILN_INLINE void run_two_steps(int kind, int rows, tile_sums sums, const step *a
         run_step(kind, rows, sums, a + 1, stride, weights + step_bytes(kind == KILN_WORD_STEPS));
     }
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Batches of C = A B, where both operands are known only at run time. */
-#ifndef KILN_MATMUL_H
-#define KILN_MATMUL_H
+#pragma once
 
 #include "kiln.h"
 
@@ -19,5 +18,3 @@ typedef struct {
 } kiln_matmul_arguments;
 
 kiln_status kiln_matmul(const kiln_context *, const kiln_matmul_arguments *);
-
-#endif

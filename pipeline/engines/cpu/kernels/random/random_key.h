@@ -1,6 +1,5 @@
 /* The key of a stream of random numbers. The numbers themselves are hashes of it: ops/random.py. */
-#ifndef KILN_RANDOM_KEY_H
-#define KILN_RANDOM_KEY_H
+#pragma once
 
 #include "kiln.h"
 
@@ -11,5 +10,3 @@ typedef struct {
 } kiln_random_key_arguments;
 
 kiln_status kiln_random_key(const kiln_context *, const kiln_random_key_arguments *);
-
-#endif

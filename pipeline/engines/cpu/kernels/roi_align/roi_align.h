@@ -1,6 +1,5 @@
 /* Pools bilinear samples from a grid of bins laid over each region of an image. */
-#ifndef KILN_ROI_ALIGN_H
-#define KILN_ROI_ALIGN_H
+#pragma once
 
 #include "kiln.h"
 
@@ -16,5 +15,3 @@ typedef struct {
 } kiln_roi_align_arguments;
 
 kiln_status kiln_roi_align(const kiln_context *, const kiln_roi_align_arguments *);
-
-#endif

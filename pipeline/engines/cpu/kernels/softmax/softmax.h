@@ -1,6 +1,5 @@
 /* Softmax, or its logarithm, of each row. */
-#ifndef KILN_SOFTMAX_H
-#define KILN_SOFTMAX_H
+#pragma once
 
 #include "kiln.h"
 
@@ -12,5 +11,3 @@ typedef struct {
 } kiln_softmax_arguments;
 
 kiln_status kiln_softmax(const kiln_context *, const kiln_softmax_arguments *);
-
-#endif

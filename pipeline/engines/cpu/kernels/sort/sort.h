@@ -1,6 +1,5 @@
 /* Finds the least `count` items of each row, in order. Of equal items, the earlier comes first. */
-#ifndef KILN_SORT_H
-#define KILN_SORT_H
+#pragma once
 
 #include "kiln.h"
 
@@ -20,5 +19,3 @@ typedef struct {
 /* Sorts stably. `spare` has room for as many items. `keys` is read only if `width` is above 1. */
 void kiln_sort_items(kiln_sort_item *items, kiln_sort_item *spare, int64_t count,
                      const int64_t *keys, int64_t width);
-
-#endif

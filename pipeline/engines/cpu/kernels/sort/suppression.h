@@ -1,6 +1,5 @@
 /* Non-maximum suppression: for each image and class, the best boxes that overlap no better one. */
-#ifndef KILN_SUPPRESSION_H
-#define KILN_SUPPRESSION_H
+#pragma once
 
 #include "kiln.h"
 
@@ -24,5 +23,3 @@ typedef struct {
 } kiln_suppression_arguments;
 
 kiln_status kiln_suppression(const kiln_context *, const kiln_suppression_arguments *);
-
-#endif

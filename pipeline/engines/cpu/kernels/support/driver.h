@@ -1,6 +1,5 @@
 /* What the generated driver calls: its registers, memory plans, cells and parallel loops. */
-#ifndef KILN_DRIVER_H
-#define KILN_DRIVER_H
+#pragma once
 
 #include "kiln.h"
 
@@ -76,5 +75,3 @@ kiln_status kiln_put(const kiln_frame *, kiln_cell *, int32_t slot, int64_t elem
 /* Returns `mismatch` if the row's shape differs from that of the rows before it. */
 kiln_status kiln_append(const kiln_frame *, kiln_cell *, int32_t slot, int64_t element,
                         int64_t rank, const int64_t *shape, int64_t pointer, kiln_status mismatch);
-
-#endif

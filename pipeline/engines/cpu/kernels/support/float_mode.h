@@ -1,6 +1,5 @@
 /* A thread's floating-point mode: its rounding, its handling of subnormals, and its traps. */
-#ifndef KILN_FLOAT_MODE_H
-#define KILN_FLOAT_MODE_H
+#pragma once
 
 #include "kiln.h"
 
@@ -27,7 +26,5 @@ static inline uint64_t get_float_mode(void) {
 static inline void set_float_mode(uint64_t mode) {
     if (mode != get_float_mode()) __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory");
 }
-
-#endif
 
 #endif

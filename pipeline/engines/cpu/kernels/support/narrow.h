@@ -1,7 +1,6 @@
 /* Conversions between the narrow types, held as their bits, and the types that arithmetic is done
  * in. Floats round to the nearest even value; saturation is the caller's to add. */
-#ifndef KILN_NARROW_H
-#define KILN_NARROW_H
+#pragma once
 
 #include "kiln.h"
 
@@ -99,5 +98,3 @@ NARROW_INTEGER(int4, int8_t, 4)
 NARROW_INTEGER(uint4, uint8_t, 4)
 NARROW_INTEGER(int2, int8_t, 2)
 NARROW_INTEGER(uint2, uint8_t, 2)
-
-#endif

@@ -1,6 +1,5 @@
 /* The thread pool, which all loaded models share. */
-#ifndef POOL_H
-#define POOL_H
+#pragma once
 
 #include "kiln.h"
 
@@ -11,5 +10,3 @@ void pool_leave(void);
 /* Runs a loop on the calling thread and up to `threads - 1` workers. While other callers keep the
  * workers busy, the pool grows, but only until there is a thread for each of `cores`. */
 void pool_run(kiln_work *, const void *arguments, int64_t count, int32_t threads, int32_t cores);
-
-#endif

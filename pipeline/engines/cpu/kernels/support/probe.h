@@ -1,6 +1,5 @@
 /* Asks the CPU about features, as runtime/cpu.py does. The probes come from runtime/features.py. */
-#ifndef KILN_PROBE_H
-#define KILN_PROBE_H
+#pragma once
 
 #include "kiln.h"
 
@@ -41,5 +40,4 @@ static inline int cpu_has(kiln_probe p) { return (getauxval(p.leaf) & p.mask) ==
 
 static inline int cpu_has(kiln_probe p) { return 0; }
 
-#endif
 #endif

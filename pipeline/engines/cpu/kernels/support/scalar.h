@@ -1,7 +1,6 @@
 /* What generated loops call. The functions have no branches, so that clang can vectorise the loops
  * around them. Like those of vector.h they pass NaN on and give the limit at infinity. */
-#ifndef KILN_SCALAR_H
-#define KILN_SCALAR_H
+#pragma once
 
 #include "kiln.h"
 #include "narrow.h"
@@ -61,5 +60,3 @@ SCALAR_INLINE float kiln_logf(float x) {
     result = x < __builtin_inff() ? result : x;
     return x <= 0 ? (x == 0 ? -__builtin_inff() : __builtin_nanf("")) : result;
 }
-
-#endif

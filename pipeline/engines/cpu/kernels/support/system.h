@@ -3,8 +3,7 @@
  * No system headers are at hand when cross-compiling, so the opaque types are plain storage,
  * larger than on any supported system, and always set up by their `init` functions.
  */
-#ifndef SYSTEM_H
-#define SYSTEM_H
+#pragma once
 
 #include "kiln.h"
 
@@ -78,5 +77,3 @@ static inline void spin_lock(int32_t *lock) {
 }
 
 static inline void spin_unlock(int32_t *lock) { __atomic_store_n(lock, 0, __ATOMIC_RELEASE); }
-
-#endif

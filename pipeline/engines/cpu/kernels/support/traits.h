@@ -5,12 +5,9 @@
  *
  * These choose among methods. Clang's own macros, such as __AVX2__, say which builtins exist.
  */
-#ifndef KILN_TRAITS_H
-#define KILN_TRAITS_H
+#pragma once
 
 #include "kiln.h"
 
 /* Set as the library is loaded, since asking the CPU is slow in a virtual machine. */
 extern int32_t kiln_traits[];
-
-#endif

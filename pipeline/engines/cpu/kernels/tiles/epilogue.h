@@ -4,8 +4,7 @@
  *
  * A zeroed structure does nothing. epilogue.py is its Python side.
  */
-#ifndef KILN_EPILOGUE_H
-#define KILN_EPILOGUE_H
+#pragma once
 
 #include "vector.h"
 
@@ -55,5 +54,3 @@ void kiln_epilogue_finish(const kiln_epilogue *, float *block, int64_t stride, i
 /* The same, but first adds the bias and the early residual: the whole epilogue. */
 void kiln_epilogue_apply(const kiln_epilogue *, float *block, int64_t stride, int64_t row,
                          int64_t column, int64_t rows, int64_t columns);
-
-#endif

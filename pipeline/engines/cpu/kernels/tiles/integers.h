@@ -1,6 +1,5 @@
 /* Products of bytes and of 16-bit words, summed into the lanes of a vector. */
-#ifndef KILN_INTEGERS_H
-#define KILN_INTEGERS_H
+#pragma once
 
 #include "vector.h"
 
@@ -63,5 +62,3 @@ KILN_INLINE int_vector add_byte_dots(int_vector sums, int_vector a, int_vector b
     return sums + multiply_widened_bytes(a, b);
 #endif
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Packing of an operand that is known only at run time. */
-#ifndef KILN_PANEL_H
-#define KILN_PANEL_H
+#pragma once
 
 #include "tile.h"
 
@@ -28,5 +27,3 @@ KILN_INLINE float dot_product(const float *x, const float *y, int64_t depth) {
 /* to[c] = the sum of x[k] * matrix[k * stride + c], likewise. */
 void kiln_row_times_matrix(float *to, const float *x, const float *matrix, int64_t stride,
                            int64_t depth, int64_t columns);
-
-#endif

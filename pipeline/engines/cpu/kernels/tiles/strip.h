@@ -1,7 +1,6 @@
 /* A strip is a column of tiles that share one block of the right operand, which therefore stays
  * in the first-level cache. gemm.c and matmul.c cut their products into strips. */
-#ifndef KILN_STRIP_H
-#define KILN_STRIP_H
+#pragma once
 
 #include "tile.h"
 
@@ -24,5 +23,3 @@ typedef struct {
 } kiln_strip;
 
 void kiln_strip_multiply(const kiln_strip *);
-
-#endif

@@ -3,8 +3,7 @@
  * Its right operand is a panel, `[depth][PANEL]` floats. Everything here is inlined, and `rows`
  * must be a constant by then: TILE_FOR_ROWS turns a variable into one.
  */
-#ifndef KILN_TILE_H
-#define KILN_TILE_H
+#pragma once
 
 #include "epilogue.h"
 
@@ -228,5 +227,3 @@ KILN_INLINE void tile_finish(tile *t, int rows, const kiln_epilogue *epilogue, f
     if (!epilogue_is_light(epilogue))
         kiln_epilogue_finish(epilogue, to, stride, row, column, rows, kiln_min(columns, PANEL));
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* Vectors of LANES floats, and the elementary functions on them.
  * Every function passes NaN on and gives the limit at infinity. */
-#ifndef KILN_VECTOR_H
-#define KILN_VECTOR_H
+#pragma once
 
 #include "kiln.h"
 
@@ -122,5 +121,3 @@ KILN_INLINE float vector_largest(vector x) { return __builtin_reduce_max(x); }
 #define CLAMP vector_clamp
 #define ELEMENTARY(name) KILN_INLINE vector vector_##name
 #include "elementary.h"
-
-#endif

@@ -4,8 +4,7 @@
  * 14 cycles a vector in pairs of vectors, and half of that in fours. Like those of vector.h, the
  * functions pass NaN on and give the limit at infinity.
  */
-#ifndef KILN_WIDE_H
-#define KILN_WIDE_H
+#pragma once
 
 #include "vector.h"
 
@@ -83,5 +82,3 @@ KILN_INLINE wide wide_quick_exp(wide x) {
                              0.693146978f, 1.0f);
     return p * (wide)((int_wide)shifted << 23);
 }
-
-#endif

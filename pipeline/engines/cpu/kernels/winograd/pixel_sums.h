@@ -3,8 +3,7 @@
  * Pixels are gathered into tiles. One whose window equals the last one's takes its sums, so a flat
  * region costs little more than a comparison for each pixel.
  */
-#ifndef KILN_PIXEL_SUMS_H
-#define KILN_PIXEL_SUMS_H
+#pragma once
 
 #include "convolution.h"
 
@@ -18,5 +17,3 @@ int64_t kiln_pixel_batch_bytes(const kiln_convolution_arguments *);
 /* The pixel's results are stored, with the epilogue, by the next flush at the latest. */
 void kiln_pixel_add(pixel_batch *, int64_t pixel, window_position);
 void kiln_pixel_flush(pixel_batch *);
-
-#endif

@@ -7,8 +7,7 @@
  * fetching four times as many from memory, and it leaves plain sums at hand for the results that
  * winograd_guard.h doubts.
  */
-#ifndef KILN_WINOGRAD_H
-#define KILN_WINOGRAD_H
+#pragma once
 
 #include "convolution.h"
 
@@ -19,5 +18,3 @@ KILN_INLINE int form_taps(const kiln_winograd_form *form) {
 }
 
 kiln_status kiln_winograd(const kiln_context *, const kiln_winograd_arguments *);
-
-#endif

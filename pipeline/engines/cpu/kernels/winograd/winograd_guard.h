@@ -8,11 +8,8 @@
  * and each pixel's largest channel, since a filter may give those no weight. The packer sees to it
  * that no filter ignores more than that.
  */
-#ifndef KILN_WINOGRAD_GUARD_H
-#define KILN_WINOGRAD_GUARD_H
+#pragma once
 
 #include "winograd.h"
 
 kiln_status kiln_winograd_guard(const kiln_context *, const kiln_winograd_arguments *);
-
-#endif

@@ -3,8 +3,7 @@
  * The points are 0, then pairs +p and -p, then infinity; a single point leaves its axis as it is.
  * `points` must be a constant, so that every coefficient here folds to a number.
  */
-#ifndef KILN_WINOGRAD_POINTS_H
-#define KILN_WINOGRAD_POINTS_H
+#pragma once
 
 #include "vector.h"
 
@@ -102,5 +101,3 @@ KILN_INLINE vector winograd_backward(int points, const vector *products, int out
     }
     return sum;
 }
-
-#endif

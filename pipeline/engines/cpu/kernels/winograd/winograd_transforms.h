@@ -1,6 +1,5 @@
 /* The three transforms of winograd.c, and the layout of what they read and write. */
-#ifndef KILN_WINOGRAD_TRANSFORMS_H
-#define KILN_WINOGRAD_TRANSFORMS_H
+#pragma once
 
 #include "winograd.h"
 
@@ -30,5 +29,3 @@ void kiln_winograd_weights(const winograd_layout *, const float *panel, int64_t 
 /* Stores up to STRIP filters of a patch, with the epilogue. */
 void kiln_winograd_outputs(const winograd_layout *, int64_t patch, const float *products,
                            int64_t filter, int64_t filters);
-
-#endif
