@@ -57,7 +57,7 @@ class Transform(Stage):
 
     def find(self, previous: Key, request: Request, store: Store) -> Outcome | None:
         entry = store.lookup(self._cache_key(previous, request))
-        return entry and Outcome(entry.key, cached=True)
+        return Outcome(entry.key, cached=True) if entry else None
 
     def run(self, previous: Key, request: Request, store: Store) -> Outcome:
         with collecting_seldom(), _reproducibly(request):
@@ -90,7 +90,7 @@ class Experiment(Stage):
 
     def find(self, previous: Key, request: Request, store: Store) -> Outcome | None:
         entry = store.lookup(self._cache_key(previous, request))
-        return entry and Outcome(previous, True, json.loads(store.get(entry.key)))
+        return Outcome(previous, True, json.loads(store.get(entry.key))) if entry else None
 
     def run(self, previous: Key, request: Request, store: Store) -> Outcome:
         with _reproducibly(request):
