@@ -98,11 +98,8 @@ def recovery(folder: Path) -> None:
         workers = [rig.start_worker() for _ in range(3)]
         manifest = rig.manifest([{"path": 0, "options": blocking_options(folder / "gate")}])
         batch = rig.run("submit", manifest)["batch"]
-        until(
-            lambda: (
-                (job := rig.ledger.jobs(batch)[0]).state == "running" and job.stage_name == "verify"
-            )
-        )
+        verifying = "running", "verify"
+        until(lambda: ((job := rig.ledger.jobs(batch)[0]).state, job.stage_name) == verifying)
         victim = next(worker for worker in workers if (me := rig.entry(worker)) and me.jobs)
         (before,) = rig.ledger.jobs(batch)
         victim.kill()

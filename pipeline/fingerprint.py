@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Iterable
 from functools import cache
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +56,8 @@ def _any_changed(paths: Iterable[str]) -> bool:
 
 @cache
 def _survey() -> tuple[str, _Stamps]:
+    from importlib import metadata  # It is slow to import, and `--help` needs no fingerprint.
+
     package = Path(__file__).parents[1]
     digest = hashlib.sha256(__version__.encode())  # Which every .kiln records.
     stamps: _Stamps = {}

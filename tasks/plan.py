@@ -8,19 +8,21 @@ from graphkiln.pipeline.fingerprint import compiler_fingerprint
 from graphkiln.store import Store
 from graphkiln.tasks.execution import request_of, run_job_stage
 from graphkiln.tasks.manifest.expansion import Expansion
-from graphkiln.tasks.records.jobs import Failure, Job, Ledger, Summary
+from graphkiln.tasks.records.files import FileRecords
+from graphkiln.tasks.records.jobs import Failure, Job, Summary
+from graphkiln.tasks.records.ledger import RedisLedger
 from graphkiln.tasks.reports.comparison import changed_inputs
 
 _BATCHES_SEARCHED = 1000
 
 
 def plan_document(
-    expansion: Expansion, jobs: Sequence[Job], store: Store, ledger: Ledger
+    expansion: Expansion, jobs: Sequence[Job], store: Store, records: RedisLedger | FileRecords
 ) -> dict[str, Any]:
     """Compare prepared jobs with the cache, and with the manifest's last batch."""
-    manifest, batches = str(expansion.path), ledger.batches(_BATCHES_SEARCHED)
+    manifest, batches = str(expansion.path), records.batches(_BATCHES_SEARCHED)
     last = next((summary for summary in batches if summary.manifest == manifest), None)
-    earlier = {job.spec.label: job for job in ledger.jobs(last.id)} if last else {}
+    earlier = {job.spec.label: job for job in records.jobs(last.id)} if last else {}
     rows = [
         {**_plan(job, earlier.get(job.spec.label), last, store), "line": wanted.line}
         for job, wanted in zip(jobs, expansion.jobs, strict=True)

@@ -1,28 +1,23 @@
 """Turning a manifest's jobs into records: sources captured, and the cache asked."""
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 from graphkiln.pipeline.captures import Captured, capture_all
 from graphkiln.pipeline.readers.reading import Progress
 from graphkiln.pipeline.stages import route
 from graphkiln.runtime.errors import GraphKilnError
 from graphkiln.store import Store
+from graphkiln.store.streaming import map_in_threads
 from graphkiln.store.urls import redact
 from graphkiln.tasks.execution import find_cached, request_of
 from graphkiln.tasks.manifest.expansion import Expansion
 from graphkiln.tasks.records.jobs import Failure, Job, Spec
 
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
-
 # The corpus peaks at 140 to 750 MB (`python -m benchmarks.farm corpus`); shapes matter too.
 _MEMORY_PER_JOB = 300 * 10**6
 _MEMORY_PER_SOURCE_BYTE = 3
-_TRANSFERS_AT_ONCE = 8
+_TRANSFERS_AT_ONCE = 8  # Where the work waits for a network.
 
 
 def prepare_jobs(
@@ -31,7 +26,8 @@ def prepare_jobs(
     """Return the jobs. Those that are cached or whose files cannot be read have ended already."""
     inputs = dict.fromkeys(wanted.inputs for wanted in expansion.jobs)
     waits = store.remote is not None or any(files.are_remote for files in inputs)
-    captures = capture_all(inputs, store, partial(_map, waits=waits), progress)
+    each = partial(map_in_threads, threads=_TRANSFERS_AT_ONCE if waits else 1)
+    captures = capture_all(inputs, store, each, progress)
 
     def prepare(index: int) -> Job:
         wanted = expansion.jobs[index]
@@ -40,7 +36,8 @@ def prepare_jobs(
             return Job(index, wanted.spec, "failed", error=_failure(captured))
         return _prepare(index, wanted.spec, captured, store)
 
-    return list(_map(prepare, range(len(expansion.jobs)), store.remote is not None))
+    threads = _TRANSFERS_AT_ONCE if store.remote else 1
+    return list(map_in_threads(prepare, range(len(expansion.jobs)), threads))
 
 
 def _prepare(index: int, spec: Spec, captured: Captured, store: Store) -> Job:
@@ -59,9 +56,7 @@ def _prepare(index: int, spec: Spec, captured: Captured, store: Store) -> Job:
     job = Job(index, spec, stages=route(request), identity=request.cache_key)
     job.memory = _MEMORY_PER_JOB + _MEMORY_PER_SOURCE_BYTE * sum(map(store.size, source.needs))
     if found := find_cached(request, store):
-        job = replace(
-            job, **found.changes, stage=job.stages.index(found.skips_to or job.stages[-1])
-        )
+        vars(job).update(found.changes, stage=job.stages.index(found.skips_to or job.stages[-1]))
         job.state = "succeeded" if found.last else "queued"
     return job
 
@@ -71,17 +66,3 @@ def _failure(error: Exception) -> Failure:
         return Failure("source", error.message, error.hint)
     hint = "This is a fault in GraphKiln. Please report it, with the file if you can."
     return Failure("source", redact(f"{type(error).__name__}: {error}"), hint, "bug")
-
-
-def _map(
-    function: Callable[[_Item], _Result], items: Iterable[_Item], waits: bool
-) -> Iterable[_Result]:
-    """Map in threads if the work waits for a network, and in this thread if it does not."""
-    if not waits:
-        yield from map(function, items)
-        return
-    pool = ThreadPoolExecutor(_TRANSFERS_AT_ONCE)
-    try:
-        yield from pool.map(function, items)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)

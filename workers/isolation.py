@@ -54,11 +54,6 @@ def preload_compiler() -> None:
     gc.freeze()  # Or the collector would touch, and so copy, every page in every child.
 
 
-def default_memory() -> int:
-    """Return what a worker's stages may use together, leaving a fifth for everything else."""
-    return processes.usable_memory() * 4 // 5
-
-
 class Sandbox:
     def __init__(self, store: Store, worker: str, limits: Limits) -> None:
         self._store, self._worker, self._defaults = store, worker, limits
@@ -126,7 +121,7 @@ class Sandbox:
         with suppress(EOFError, OSError):
             outcome: StageResult | Failure = child.pipe.recv()
             return outcome
-        status = child.wait()
+        status = child.kill()  # It has closed its pipe, and most likely died.
         cause = f"exit status {status}" if status >= 0 else signal.strsignal(-status)
         hint = (
             "`graphkiln logs` shows where. If no custom-op library is to blame, please report it."
@@ -169,21 +164,18 @@ class _Child:
             -_LOG_BYTES:
         ]
 
-    def wait(self) -> int:
-        self._kill()
+    def kill(self) -> int:
+        os.kill(self.pid, signal.SIGKILL)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)  # A compiler that it started.
         self._reaped = True
         return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
 
     def end(self) -> None:
         if not self._reaped:
-            self.wait()
+            self.kill()
         self.pipe.close()
         self._log.close()
-
-    def _kill(self) -> None:
-        os.kill(self.pid, signal.SIGKILL)
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)  # A compiler that it started.
 
     def _serve(self, pipe: Connection, store: Store) -> None:
         self.pipe.close()

@@ -75,6 +75,6 @@ def private_memory(pid: int, with_descendants: bool = False) -> int:
     return total
 
 
-def usable_memory() -> int:
-    """Return the machine's memory, or the limit of this process's control group if lower."""
-    return min([psutil.virtual_memory().total, *cgroups.memory_limits()])
+def default_memory() -> int:
+    """Return what a worker's stages may use together, leaving a fifth for everything else."""
+    return min([psutil.virtual_memory().total, *cgroups.memory_limits()]) * 4 // 5

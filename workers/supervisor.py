@@ -130,9 +130,8 @@ class Supervisor:
     def _start_slow_chore(self, chore: Callable[[], None]) -> None:
         """The store may be slow, and this worker must not seem dead meanwhile."""
         if not self._slow_chore or not self._slow_chore.is_alive():
-            self._slow_chore = threading.Thread(
-                target=self._service.surviving_outages("store")(chore)
-            )
+            chore = self._service.surviving_outages("store")(chore)
+            self._slow_chore = threading.Thread(target=chore)
             self._slow_chore.start()
 
     def _close_batches(self) -> None:
@@ -142,7 +141,8 @@ class Supervisor:
 
     def _trim_copies(self) -> None:
         self._trimmed = time.monotonic()
-        upkeep.trim_copies(self._farm.store, self._copies, min_age=_TRIM_SECONDS)
+        if self._farm.store.remote:
+            upkeep.collect(self._farm.store.local, self._copies, min_age=_TRIM_SECONDS)
 
     def _announce(self) -> None:
         if self._gauges.ready:

@@ -1,12 +1,22 @@
-"""Parameters that several commands take."""
+"""What several commands take: parameters, and the farm."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
 from graphkiln.runtime.errors import RequestError
+
+if TYPE_CHECKING:
+    from graphkiln.farm.base import Farm
+
+
+def open_farm() -> AbstractContextManager["Farm"]:
+    from graphkiln.farm import client  # `--help` imports every command, and needs no Redis client.
+
+    return client.open_farm()
 
 
 def _choose_file(path: Path) -> Path:

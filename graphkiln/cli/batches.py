@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from graphkiln.cli.arguments import BatchId, Json, Manifest, Wait
+from graphkiln.cli.arguments import BatchId, Json, Manifest, Wait, open_farm
 from graphkiln.cli.batch_output import MOST_ROWS, bar, print_status, tally, watching
 from graphkiln.cli.output import err, out, print_note
+from graphkiln.files import check_destination, publish
 from graphkiln.runtime.errors import GraphKilnError, RequestError
+from graphkiln.store import open_store
 from graphkiln.tasks.records.jobs import Priority, new_batch_id
 
 if TYPE_CHECKING:
@@ -37,14 +39,12 @@ class _Outputs:
         if self.folder:
             make_folder(self.folder)
         if self.junit:
-            from graphkiln.files import check_destination
-
             check_destination(self.junit)
 
     def read(self, farm: "Farm", batch: str) -> dict[str, Any]:
         """Return as much of the status as will be shown, and deliver the models if asked to."""
         whole = self.as_json or self.folder or self.junit or self.every_job
-        if whole or farm.ledger.summary(batch).total <= MOST_ROWS:
+        if whole or farm.records.summary(batch).total <= MOST_ROWS:
             return farm.status(batch, self.folder)
         return farm.overview(batch)
 
@@ -53,7 +53,6 @@ class _Outputs:
         from graphkiln.tasks.reports.documents import to_json
 
         if self.junit:
-            from graphkiln.files import publish
             from graphkiln.tasks.reports.junit import junit_report
 
             publish(self.junit, junit_report(status))
@@ -76,10 +75,9 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Compile the models of a manifest, on the farm at GRAPHKILN_BROKER or on this machine."""
-    from graphkiln.farm.client import open_farm
     from graphkiln.tasks.manifest.expansion import expand_manifest
 
-    expansion = expand_manifest(manifest)
+    expansion = expand_manifest(manifest, priority)
     outputs, batch = _Outputs(as_json, folder, junit), new_batch_id()
     with open_farm() as farm:
         for note in filter(None, [*expansion.notes, farm.note]):
@@ -89,7 +87,7 @@ def submit(
         with bar("files read") as show:
             jobs = farm.prepare(batch, expansion, show)
         with farm.owning(batch):
-            farm.start(batch, expansion, jobs, priority)
+            farm.start(batch, expansion, jobs)
             if wait or folder or junit or not farm.is_shared:
                 err.print(f"Submitted batch {batch}.")
                 follow(farm, batch)
@@ -104,8 +102,6 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show a batch's jobs, and its failures by cause."""
-    from graphkiln.farm.client import open_farm
-
     outputs = _Outputs(as_json, None, junit, every_job)
     with open_farm() as farm:
         batch = farm.find(batch)
@@ -122,8 +118,6 @@ def wait(
     as_json: Json = False,
 ) -> None:
     """Wait until every job of a batch has ended."""
-    from graphkiln.farm.client import open_farm
-
     outputs = _Outputs(as_json, folder, junit)
     with open_farm() as farm:
         batch = farm.find(batch)
@@ -155,12 +149,9 @@ def fetch(
     selection = Selection(_split(targets), models or ())
     if channel is not None:
         from graphkiln.farm.channel_sync import sync_channel
-        from graphkiln.store import open_store
 
         status = sync_channel(channel, folder, open_store(), selection)
     else:
-        from graphkiln.farm.client import open_farm
-
         with open_farm() as farm:
             status = farm.status(farm.find(batch or ""), folder, selection)
     if status["finished"] is None:
@@ -177,8 +168,6 @@ def retry(batch: BatchId, wait: Wait = False, folder: Folder = None, as_json: Js
 
     If no worker has the batch's compiler any more, all its unfinished jobs move to this one.
     """
-    from graphkiln.farm.client import open_farm
-
     outputs = _Outputs(as_json, folder)
     with open_farm() as farm:
         batch = farm.find(batch)
@@ -194,7 +183,6 @@ def retry(batch: BatchId, wait: Wait = False, folder: Folder = None, as_json: Js
 
 def cancel(batch: BatchId, as_json: Json = False) -> None:
     """Stop a batch. What it has built is kept."""
-    from graphkiln.farm.client import open_farm
     from graphkiln.tasks.reports.documents import to_json
 
     with open_farm() as farm:
@@ -203,7 +191,7 @@ def cancel(batch: BatchId, as_json: Json = False) -> None:
         if as_json:
             print(to_json(farm.status(batch)), end="")
         else:
-            counts = tally(farm.ledger.summary(batch).counts)
+            counts = tally(farm.records.summary(batch).counts)
             done = f"Jobs cancelled: {count}." if count else "It had already ended."
             out.print(f"{done} Batch {batch}: {counts}.", soft_wrap=True)
 

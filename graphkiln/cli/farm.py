@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from graphkiln.cli.arguments import Json, amount
+from graphkiln.cli.arguments import Json, amount, open_farm
 from graphkiln.cli.batch_output import styled
 from graphkiln.cli.output import out, print_json, print_note, table
 from graphkiln.pipeline.stages import STAGES, taken_with
@@ -44,14 +44,14 @@ def worker(
 ) -> None:
     """Take jobs from the farm until stopped. SIGTERM lets the running stages finish."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Each slot is one core.
-    from graphkiln.farm.client import open_farm
     from graphkiln.tasks.records.roster import list_workers, worker_name
 
     if check:
         with open_farm() as farm:
             names = [one.name.partition("@")[2] for one in list_workers(farm.redis_records)]
         return _check_here("worker", names)
-    from graphkiln.workers.isolation import Limits, default_memory
+    from graphkiln.workers.isolation import Limits
+    from graphkiln.workers.processes import default_memory
     from graphkiln.workers.serverless import run_batch
 
     limits = Limits(
@@ -74,7 +74,6 @@ def worker(
 
 def scheduler(check: Check = False) -> None:
     """Run the schedules until stopped. Several may run at once: each time fires only once."""
-    from graphkiln.farm.client import open_farm
     from graphkiln.tasks.records.roster import scheduler_hosts
 
     with open_farm() as farm:
@@ -89,7 +88,6 @@ def scheduler(check: Check = False) -> None:
 
 def workers(as_json: Json = False) -> None:
     """List the running workers."""
-    from graphkiln.farm.client import open_farm
     from graphkiln.tasks.records.roster import list_workers
     from graphkiln.tasks.reports.documents import worker_document
 
@@ -109,7 +107,7 @@ def workers(as_json: Json = False) -> None:
 
 def doctor(as_json: Json = False) -> None:
     """Build and run a small model, and check the store, the broker and its settings."""
-    from graphkiln.farm.doctor import examine
+    from graphkiln.tools.doctor import examine
 
     findings = examine()
     if as_json:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from rich.text import Text
 
-from graphkiln.cli.arguments import BatchId, Json
+from graphkiln.cli.arguments import BatchId, Json, open_farm
 from graphkiln.cli.batch_output import local_time, styled, tally
 from graphkiln.cli.output import out, print_json, table
 from graphkiln.runtime.errors import RequestError
@@ -26,11 +26,10 @@ def batches(
     limit: Annotated[int, typer.Option(min=1, help="How many to list.")] = 20, as_json: Json = False
 ) -> None:
     """List the latest batches."""
-    from graphkiln.farm.client import open_farm
     from graphkiln.tasks.reports.documents import summary_document
 
     with open_farm() as farm:
-        found = [summary_document(summary) for summary in farm.ledger.batches(limit)]
+        found = [summary_document(summary) for summary in farm.records.batches(limit)]
     if as_json:
         return print_json({"batches": found})
     rows = table("Batch", "State", "Submitted", "Jobs", "From")
@@ -51,11 +50,9 @@ def logs(
     as_json: Json = False,
 ) -> None:
     """Show what happened to a batch's jobs, stage by stage, and what the stages printed."""
-    from graphkiln.farm.client import open_farm
-
     with open_farm() as farm:
         batch = farm.find(batch)
-        jobs = [one for one in farm.ledger.jobs(batch) if job is None or _is_named(one, job)]
+        jobs = [one for one in farm.records.jobs(batch) if job is None or _is_named(one, job)]
         if not jobs:
             raise RequestError(
                 f"Batch {batch} has no job {job!r}.",
@@ -65,7 +62,7 @@ def logs(
         shown = jobs
         if job is None and not as_json:
             shown = sorted(jobs, key=lambda one: one.error is None)[:_MOST_LOGS]
-        timelines = [(one, farm.ledger.events(batch, one.index)) for one in shown]
+        timelines = [(one, farm.records.events(batch, one.index)) for one in shown]
     if as_json:
         return print_json({"batch": batch, "jobs": [_log_document(*one) for one in timelines]})
     for one, events in timelines:
@@ -79,12 +76,10 @@ def logs(
 
 def diff(before: BatchId, after: BatchId, as_json: Json = False) -> None:
     """Compare two batches: which jobs came, went or changed, and which of their inputs did."""
-    from graphkiln.farm.client import open_farm
-
     with open_farm() as farm:
-        old, new = (farm.ledger.summary(farm.find(batch)) for batch in (before, after))
+        old, new = (farm.records.summary(farm.find(batch)) for batch in (before, after))
         jobs = compare_jobs(
-            farm.ledger.jobs(old.id), farm.ledger.jobs(new.id), old.compiler != new.compiler
+            farm.records.jobs(old.id), farm.records.jobs(new.id), old.compiler != new.compiler
         )
     counts = Counter(job["change"] for job in jobs)
     if as_json:

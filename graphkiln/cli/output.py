@@ -71,17 +71,17 @@ def table(*columns: str, title: str | None = None) -> Table:
 
 
 @contextmanager
-def progress(steps: Sequence[str]) -> Iterator[Callable[[str], None]]:
-    """Show a bar on a terminal. The caller announces each step as it starts."""
+def progress(names: Sequence[str]) -> Iterator[Callable[[str], None]]:
+    """Show a bar on a terminal. The caller announces each of `names` as it starts."""
     if not err.is_terminal:
-        yield lambda step: None
+        yield lambda name: None
         return
     from rich.progress import BarColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
     columns = SpinnerColumn(), "{task.description:10}", BarColumn(), TimeElapsedColumn()
     with Progress(*columns, console=err, transient=True) as bar:
-        task = bar.add_task("", total=len(steps))
-        yield lambda step: bar.update(task, description=step, completed=steps.index(step))
+        task = bar.add_task("", total=len(names))
+        yield lambda name: bar.update(task, description=name, completed=names.index(name))
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 
 import typer
 
-from graphkiln.cli.arguments import Json, Manifest
+from graphkiln.cli.arguments import Json, Manifest, open_farm
 from graphkiln.cli.batch_output import bar, print_failure, styled, variant
 from graphkiln.cli.output import out, print_error, print_json, print_note, table
 
@@ -14,7 +14,6 @@ _MOST_ROWS = 200
 
 def plan(manifest: Manifest, as_json: Json = False) -> None:
     """Say what a manifest would build and why, and list its faults. Nothing is built."""
-    from graphkiln.farm.client import open_farm
     from graphkiln.tasks.manifest.expansion import expand_manifest
     from graphkiln.tasks.manifest.file import ManifestError
     from graphkiln.tasks.plan import plan_document
@@ -33,7 +32,7 @@ def plan(manifest: Manifest, as_json: Json = False) -> None:
         print_note(note)
     with open_farm() as farm, bar("files read") as show:
         jobs = prepare_jobs(expansion, farm.store, show)
-        document = plan_document(expansion, jobs, farm.store, farm.ledger)
+        document = plan_document(expansion, jobs, farm.store, farm.records)
     if as_json:
         print(to_json(document), end="")
     else:

@@ -9,6 +9,7 @@ import typer
 
 from graphkiln.cli.arguments import DataFile, Json, KilnFile
 from graphkiln.cli.output import out, print_json, print_note, table
+from graphkiln.files import check_destination, publish
 from graphkiln.runtime.errors import RequestError
 
 if TYPE_CHECKING:
@@ -25,7 +26,6 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a compiled model on the arrays of an .npz file."""
-    from graphkiln.files import check_destination, publish
     from graphkiln.pipeline.verify.data import encode_arrays, read_data
     from graphkiln.runtime import load
 
@@ -65,7 +65,6 @@ def _no_feeds(model: "Model") -> dict[str, Any]:
 
 
 def _write_profile(model: "Model", feeds: dict[str, Any], path: Path) -> None:
-    from graphkiln.files import publish
     from graphkiln.pipeline.measure.profile import profile_model
 
     trace = profile_model(model, feeds, seconds=0).trace()

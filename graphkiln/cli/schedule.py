@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from graphkiln.cli.arguments import Json, Manifest, Wait
+from graphkiln.cli.arguments import Json, Manifest, Wait, open_farm
 from graphkiln.cli.batch_output import local_time, styled
 from graphkiln.cli.batches import follow
 from graphkiln.cli.output import out, print_json, print_note, table
@@ -156,7 +156,6 @@ def rollback(name: Name, as_json: Json = False) -> None:
 
 @contextmanager
 def _runs() -> Iterator["Runs"]:
-    from graphkiln.farm.client import open_farm
     from graphkiln.farm.runs import Runs
 
     with open_farm() as farm:

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from graphkiln.cli.arguments import open_farm
 from graphkiln.cli.output import out, print_note
 from graphkiln.runtime.errors import RequestError
 
@@ -27,7 +28,6 @@ def serve(
 
     from graphkiln.dashboard.access import is_loopback
     from graphkiln.dashboard.app import create_app
-    from graphkiln.farm.client import open_farm
 
     how = "Make one: export GRAPHKILN_TOKEN=$(openssl rand -hex 24)"
     if token is None and not is_loopback(host):

@@ -62,7 +62,7 @@ def create_app(farm: Farm, token: str | None) -> Flask:
     def health() -> Response:
         try:
             with reporting():
-                farm.ledger.batches(1)
+                farm.records.batches(1)
         except GraphKilnError:
             return Response("unreachable\n", 503, mimetype="text/plain")
         return Response("ok\n", mimetype="text/plain")

@@ -34,7 +34,7 @@ def redis_ledger(farm: Farm) -> RedisLedger | None:
 
 
 def batches(farm: Farm, limit: int) -> Document:
-    found = farm.ledger.batches(limit + 1)
+    found = farm.records.batches(limit + 1)
     return {"batches": [*map(summary_document, found[:limit])], "more": len(found) > limit}
 
 
@@ -48,13 +48,13 @@ def job(farm: Farm, batch: str, index: int) -> Document:
         options = released[1][index].spec.options
         return {**released[0]["jobs"][index], "batch": batch, "options": options, "events": []}
     batch = farm.find(batch)
-    if not (found := farm.ledger.job(batch, index)):
+    if not (found := farm.records.job(batch, index)):
         raise RequestError(f"Batch {batch} has no job {index}.", "Choose one from its page.")
     return {
-        **status_document(farm.ledger.summary(batch), [found], farm.workers())["jobs"][0],
+        **status_document(farm.records.summary(batch), [found], farm.workers())["jobs"][0],
         "batch": batch,
         "options": found.spec.options,
-        "events": [*map(event_document, farm.ledger.events(batch, index))],
+        "events": [*map(event_document, farm.records.events(batch, index))],
     }
 
 
@@ -81,7 +81,7 @@ def _labels(farm: Farm, workers: Sequence[roster.Worker]) -> Iterator[tuple[str,
     for job_id in islice((job for worker in workers for job in worker.jobs), _JOBS_NAMED):
         batch, _, index = job_id.partition("/")
         with suppress(RequestError):  # Its batch has just expired.
-            if found := farm.ledger.job(batch, int(index)):
+            if found := farm.records.job(batch, int(index)):
                 yield job_id, found.spec.label
 
 

@@ -20,7 +20,7 @@ class FarmCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         ledger = documents.redis_ledger(self._farm)
-        batches = ledger.open_batches() if ledger else self._farm.ledger.batches(_LATEST_BATCHES)
+        batches = ledger.open_batches() if ledger else self._farm.records.batches(_LATEST_BATCHES)
         batches = [batch for batch in batches if batch.finished is None]
         jobs = {state: sum(b.counts[state] for b in batches) for state in ("queued", "running")}
         yield GaugeMetricFamily("graphkiln_open_batches", "Unfinished batches.", len(batches))

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from graphkiln.tasks.records import retention, roster
 from graphkiln.tasks.records.broker import Broker, retrying
 from graphkiln.tasks.records.durability import await_durable
 from graphkiln.tasks.records.files import FileRecords
-from graphkiln.tasks.records.jobs import Job, Ledger, Priority, Summary
+from graphkiln.tasks.records.jobs import Job, Summary
 from graphkiln.tasks.records.writer import Records, Send
 from graphkiln.tasks.reports.delivery import Selection, deliver
 from graphkiln.tasks.reports.documents import Document, overview_document, status_document
@@ -43,10 +43,6 @@ class Farm:
         self.owned: str | None = None  # The batch that runs only while this process waits for it.
 
     @property
-    def ledger(self) -> Ledger:
-        return self.records
-
-    @property
     def redis_records(self) -> Records:
         """The records, for what cannot be done without Redis."""
         if not isinstance(self.records, Records):
@@ -65,8 +61,8 @@ class Farm:
     def find(self, batch: str) -> str:
         """Return a batch's id. `latest` stands for the newest."""
         if batch != "latest":
-            return self.ledger.summary(batch).id
-        if newest := self.ledger.batches(1):
+            return self.records.summary(batch).id
+        if newest := self.records.batches(1):
             return newest[0].id
         raise RequestError(
             "No batch has been submitted here, or its records have expired.",
@@ -77,7 +73,7 @@ class Farm:
         self, batch: str, folder: Path | None = None, selection: Selection | None = None
     ) -> Document:
         """Return the status document. A `folder` receives it too, with the models built so far."""
-        summary, jobs = self.ledger.summary(batch), self.ledger.jobs(batch)
+        summary, jobs = self.records.summary(batch), self.records.jobs(batch)
         status = status_document(summary, jobs, self.workers())
         status, chosen = (selection or Selection()).apply(status, jobs)
         if folder is not None:
@@ -86,9 +82,9 @@ class Farm:
 
     def overview(self, batch: str) -> Document:
         """Return the status document with only some jobs, which is quick on a large batch."""
-        summary = self.ledger.summary(batch)
+        summary = self.records.summary(batch)
         waiting = self._why_waiting(summary) if summary.counts["queued"] else []
-        return overview_document(summary, self.ledger.highlights(batch), waiting)
+        return overview_document(summary, self.records.highlights(batch), waiting)
 
     def prepare(
         self,
@@ -102,22 +98,17 @@ class Farm:
         def capture_and_pin() -> list[Job]:
             jobs = prepare_jobs(expansion, self.store, progress)
             retention.pin_running(batch, jobs, self.store)
-            retention.check_stored(jobs, self.store)
+            retention.require([*retention.objects_of(jobs)], self.store)
             return jobs
 
         return pins.run_held(self.store, capture_and_pin)
 
     def start(
-        self,
-        batch: str,
-        expansion: "Expansion",
-        jobs: Sequence[Job],
-        priority: Priority | None = None,
-        schedule: str = "",
+        self, batch: str, expansion: "Expansion", jobs: list[Job], schedule: str = ""
     ) -> None:
         """Record a batch whose jobs `prepare` has returned."""
-        path, priority = str(expansion.path), priority or expansion.priority
-        summary = Summary(batch, path, compiler_fingerprint(), time.time(), priority, schedule)
+        path, compiler = str(expansion.path), compiler_fingerprint()
+        summary = Summary(batch, path, compiler, time.time(), expansion.priority, schedule)
         try:
             self.records.open_batch(summary, jobs)
             self._await_durable()
@@ -130,7 +121,7 @@ class Farm:
 
     def retry(self, batch: str) -> int:
         """Run the failed and cancelled jobs again, and any that wait for a compiler now gone."""
-        moved = self.adopt(batch) if self._is_stranded(self.ledger.summary(batch)) else 0
+        moved = self.adopt(batch) if self._is_stranded(self.records.summary(batch)) else 0
         if count := self.records.retry(batch):
             self._repin(batch)
         self._await_durable()
@@ -138,13 +129,14 @@ class Farm:
 
     def adopt(self, batch: str) -> int:
         """Move a batch to our compiler. Return how many unfinished jobs start over."""
-        left = [job for job in self.ledger.jobs(batch) if job.state != "succeeded" and job.identity]
-        if not left:
+        changes = {}
+        for job in self.records.jobs(batch):
+            if job.state != "succeeded" and job.identity:
+                request = request_of(job.spec)
+                changes[job.index] = {"identity": request.cache_key, "stages": route(request)}
+        if not changes:
             return 0
-        for job in left:
-            request = request_of(job.spec)
-            job.identity, job.stages, job.stage = request.cache_key, route(request), 0
-        moved = self.records.adopt(batch, compiler_fingerprint(), left)
+        moved = self.records.adopt(batch, compiler_fingerprint(), changes)
         self._repin(batch)
         return moved
 
@@ -161,7 +153,7 @@ class Farm:
         started = due = time.monotonic()
         end = math.inf if timeout is None else started + timeout
         patiently = retrying(_PATIENCE_SECONDS)
-        summary, why = patiently(self.ledger.summary, batch), None
+        summary, why = patiently(self.records.summary, batch), None
         patiently.before_sleep = lambda _: watcher(summary, _NO_ANSWER)
         while summary.finished is None:
             for attempt in patiently:
@@ -171,7 +163,7 @@ class Farm:
                     if time.monotonic() >= due:
                         why, due = self._check_workers(summary), time.monotonic() + 1
                     time.sleep(min(0.2, 0.02 + (time.monotonic() - started) / 20))
-                    summary = self.ledger.summary(batch)
+                    summary = self.records.summary(batch)
             watcher(summary, why)
         if not self.is_shared:  # Or its workers see to it.
             self.pin_closed()
@@ -207,7 +199,7 @@ class Farm:
     def _check_recorded(self, batch: str) -> None:
         """Redis may have been replaced while we waited for its disk and its replicas."""
         try:
-            self.ledger.summary(batch)
+            self.records.summary(batch)
         except RequestError:
             message = "The broker restarted or failed over, and lost the batch before it was safe."
             raise UnreachableError(message, hint="Submit again.") from None

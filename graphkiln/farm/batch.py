@@ -55,12 +55,12 @@ def submit(manifest: str | os.PathLike[str], *, priority: Priority | None = None
     if not isinstance(manifest, str | os.PathLike):
         hint = "Save it as YAML or JSON, and give the file's path."
         raise RequestError(f"The manifest is a {type(manifest).__name__}.", hint)
-    expansion = expand_manifest(manifest)
+    expansion = expand_manifest(manifest, priority)
     batch = new_batch_id()
     with open_farm() as farm, farm.owning(batch):
         for note in filter(None, [*expansion.notes, farm.note]):
             warnings.warn(note, stacklevel=2)
-        farm.start(batch, expansion, farm.prepare(batch, expansion), priority)
+        farm.start(batch, expansion, farm.prepare(batch, expansion))
         if not farm.is_shared:
             farm.wait(batch)
     return Batch(batch)

@@ -21,6 +21,7 @@ from graphkiln.runtime.errors import GraphKilnError
 from graphkiln.tasks.records import roster
 from graphkiln.tasks.records.broker import PREFIX
 from graphkiln.tasks.schedules.changes import is_due
+from graphkiln.tasks.schedules.copies import pinned_releases
 from graphkiln.tasks.schedules.records import Schedule, not_confirmed
 
 _TICK_SECONDS = 0.5
@@ -70,7 +71,7 @@ class Scheduler:
             names |= self._schedules.names()
             self._recovery_due = time.monotonic() + _RECOVERY_SECONDS
         self._seen = present
-        pinned = self._schedules.pinned() if names else set()
+        pinned = pinned_releases(self._runs.farm.store) if names else set()
         for name in sorted(names):
             with self._isolating(name, "copying"):
                 self._schedules.repair(name, pinned)

@@ -12,17 +12,18 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 from graphkiln.runtime.errors import UnreachableError
 from graphkiln.store.files import Listing
 from graphkiln.store.objects import DamagedError, Entry, Key, Store
+from graphkiln.store.remote import REQUESTS_AT_ONCE
+from graphkiln.store.streaming import map_in_threads
 
-_Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 _VERSION = 1
@@ -31,7 +32,6 @@ _TIME_OF_USE_SLACK = 2  # An object's time of use may lag by a second, and S3 ro
 _ABANDONED_HOLD_SECONDS = 86400
 _ABANDONED_MARK_SECONDS = 30
 _TRIES = 3
-_REQUESTS_AT_ONCE = 16
 
 
 @dataclass
@@ -108,6 +108,7 @@ class Reader:
 
     def __init__(self, store: Store, keep_ended: float = math.inf) -> None:
         self._store, self._keep_ended = store, keep_ended
+        self._map = partial(map_in_threads, threads=REQUESTS_AT_ONCE if store.remote else 1)
         self._ended: dict[Listing, dict[str, Any]] = {}
         self._results: dict[Key, Entry] = {}
 
@@ -145,10 +146,6 @@ class Reader:
                 if note.get("ended"):
                     self._ended[file] = note
                 yield note
-
-    def _map(self, read: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-            return [*(pool.map if self._store.remote else map)(read, items)]
 
 
 @contextmanager

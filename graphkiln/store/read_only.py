@@ -7,8 +7,7 @@ from pathlib import Path
 from graphkiln.store.files import Listing
 from graphkiln.store.objects import Store
 from graphkiln.store.remote import Remote
-
-_CHUNK = 4 << 20
+from graphkiln.store.streaming import chunks_of
 
 
 def read_only(store: Store, scratch: Path) -> Store:
@@ -42,8 +41,7 @@ class _Origin(Remote):
         with folder.reporting(), suppress(FileNotFoundError):
             try:
                 with open(folder.locate(name), "rb") as file:
-                    while chunk := file.read(_CHUNK):
-                        yield chunk
+                    yield from chunks_of(file)
             except PermissionError:
                 raise folder.unreadable(name) from None
 

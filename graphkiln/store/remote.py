@@ -2,16 +2,16 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from graphkiln.runtime.errors import GraphKilnError, UnreachableError
 from graphkiln.store.files import LAYOUT, Listing
+from graphkiln.store.streaming import map_in_threads
 from graphkiln.store.urls import Url
 
 _CHUNK = 32 << 20
-_REQUESTS_AT_ONCE = 16
+REQUESTS_AT_ONCE = 16
 
 
 class Remote:
@@ -43,9 +43,8 @@ class Remote:
 
     def lacks(self, names: Sequence[str]) -> Sequence[str]:
         """Return those of these files that are not there."""
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-            sizes = pool.map(self.size, names)
-            return [name for name, size in zip(names, sizes, strict=True) if size is None]
+        sizes = map_in_threads(self.size, names, REQUESTS_AT_ONCE)
+        return [name for name, size in zip(names, sizes, strict=True) if size is None]
 
     def upload(self, file: str, name: str) -> None:
         with self._open(name) as (system, path):

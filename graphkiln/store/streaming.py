@@ -1,16 +1,30 @@
-"""Hashing and writing bytes while the next are made. Each of the three takes about as long."""
+"""Overlapping waits: many requests at once, and hashing and writing while more bytes are made."""
 
 import hashlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 Chunk = bytes | memoryview
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 _CHUNK_BYTES = 1 << 20  # It stays in the cache from the read to the write.
 _WORTH_A_THREAD = 256 << 10
 _MOST_WAITING_BYTES = 16 << 20
+
+
+def map_in_threads(
+    function: Callable[[_Item], _Result], items: Iterable[_Item], threads: int
+) -> Iterator[_Result]:
+    """Map in order. An error or an interrupt waits for no other item."""
+    pool = ThreadPoolExecutor(threads)
+    try:
+        yield from (pool.map if threads > 1 else map)(function, items)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def chunks_of(file: BinaryIO) -> Iterator[bytes]:

@@ -77,12 +77,6 @@ def collect(
     return Collection(len(removed), freed, total - freed, pinned_bytes, recent_bytes)
 
 
-def trim_copies(store: Store, max_bytes: int, min_age: float) -> None:
-    """Shrink this machine's copies of a remote store's objects."""
-    if store.remote:
-        collect(store.local, max_bytes, min_age)
-
-
 def _keyed(store: Store, kind: str) -> list[Listing]:
     """List our files of a kind, without any that a file browser or a server has added."""
     return [file for file in store.files.list(kind) if is_key(key_of(file.name))]

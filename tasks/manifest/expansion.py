@@ -23,8 +23,7 @@ from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.request.faults import quoted, suggest
 from graphkiln.pipeline.request.request import Request
 from graphkiln.store.urls import Url
-from graphkiln.tasks.manifest import limits as limits
-from graphkiln.tasks.manifest import schema as schema
+from graphkiln.tasks.manifest import limits, schema
 from graphkiln.tasks.manifest.file import ManifestError, ManifestFile, Place
 from graphkiln.tasks.records.jobs import Priority, Spec
 from graphkiln.tasks.reports.failures import in_manifest_words
@@ -59,7 +58,7 @@ class _Variant:
     data: str | None = field(repr=False)
 
 
-def expand_manifest(path: str | os.PathLike[str]) -> Expansion:
+def expand_manifest(path: str | os.PathLike[str], priority: Priority | None = None) -> Expansion:
     """Return a manifest's jobs, or raise `ManifestError` with all its faults."""
     file = ManifestFile(Path(path).expanduser())
     limits.check_listed(file)
@@ -73,8 +72,8 @@ def expand_manifest(path: str | os.PathLike[str]) -> Expansion:
         file.fault(("exclude",), "Every job is excluded.", "Exclude less.")
     if file.faults:
         raise ManifestError.of(file.faults)
-    notes = list(matrix.notes)
-    return Expansion(file.path.absolute(), manifest.priority, matrix.jobs, notes, manifest.gates)
+    notes, priority = list(matrix.notes), priority or manifest.priority
+    return Expansion(file.path.absolute(), priority, matrix.jobs, notes, manifest.gates)
 
 
 def _validate(file: ManifestFile) -> schema.Manifest:
@@ -93,17 +92,17 @@ def _validate(file: ManifestFile) -> schema.Manifest:
 
 
 def _drop(content: Any, place: Place) -> None:
-    for step in place[:-1]:
-        inside = isinstance(content, list) and isinstance(step, int)
-        if inside or (isinstance(content, dict) and step in content):
-            content = content[step]
+    for part in place[:-1]:
+        inside = isinstance(content, list) and isinstance(part, int)
+        if inside or (isinstance(content, dict) and part in content):
+            content = content[part]
     if place and isinstance(content, dict):
         content.pop(place[-1], None)
 
 
 def _explain(details: ErrorDetails) -> tuple[str, str]:
     place = details["loc"]
-    key = next((step for step in reversed(place) if isinstance(step, str)), "The manifest")
+    key = next((part for part in reversed(place) if isinstance(part, str)), "The manifest")
     example = "The least that a manifest says is `models: [model.onnx]`."
     match details["type"]:
         case "extra_forbidden":
@@ -132,7 +131,7 @@ def _keys_at(place: Place) -> list[str]:
     if place[-2:-1] == ("profiles",):
         section = schema.Profile
     elif place:
-        key = next(step for step in reversed(place) if isinstance(step, str))
+        key = next(part for part in reversed(place) if isinstance(part, str))
         sections: dict[str, type[schema.Section]] = {
             "models": schema.Model,
             "limits": schema.Limits,

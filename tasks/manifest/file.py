@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 
+from graphkiln.pipeline.readers.text import decode_text
 from graphkiln.runtime.errors import RequestError
 from graphkiln.runtime.paths import refuse_url
 from graphkiln.store.urls import redact
@@ -16,14 +17,38 @@ from graphkiln.store.urls import redact
 Place = tuple[str | int, ...]
 """The keys and indices that lead to a value."""
 
-_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_SCALAR_TYPES = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"(?i:true|false|yes|no|on|off)",
+    "int": r"[-+]?(0|[1-9][0-9_]{0,30})",
+    "float": r"(?![1-9][0-9]{0,2}\.000$)"  # That may be two or two thousand.
+    r"([-+]?[0-9][0-9_]*\.[0-9_]*|\.[0-9][0-9_]*)([eE][-+][0-9]+)?|(?i:[-+]?\.inf|\.nan)",
+    "merge": "<<",
+}
+"""What is not text. YAML's own schemas would take the shape 0x3 for three, and 010 for eight."""
+
 _TAG = "tag:yaml.org,2002:"
-_TEXT_KEYS = {"path", "name", "data", "model", "profile"}
+_TEXT_KEYS = {"path", "name", "data", "model", "profile"}  # A model may be named `no` or 1.50.
 _MOST_BYTES = 64 << 20
 _MOST_VALUES = 5_000_000  # With aliases expanded.
 _CHARACTERS_PER_VALUE = 16  # So a long text counts as many.
 _MOST_DEPTH = 32
 _MOST_FAULTS_SHOWN = 50
+
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    yaml_implicit_resolvers: ClassVar = {
+        None: [(_TAG + name, re.compile(rf"({text})\Z")) for name, text in _SCALAR_TYPES.items()]
+    }
+    _depth = 0
+
+    def descend_resolver(self, parent: Any, index: Any) -> None:
+        self._depth += 1
+        if self._depth > _MOST_DEPTH + 1:  # Far more would overflow libyaml's stack.
+            raise RecursionError
+
+    def ascend_resolver(self) -> None:
+        self._depth -= 1
 
 
 @dataclass(frozen=True, order=True)
@@ -69,14 +94,14 @@ class ManifestFile:
     def line(self, place: Place) -> int:
         """Return the line of the value at this place, or of the nearest one that holds it."""
         node, line = self._root, 0
-        for step in place:
+        for part in place:
             if isinstance(node, yaml.MappingNode):
                 for key, value in reversed(node.value):
-                    if key.value == step:
+                    if key.value == part:
                         node, line = value, key.start_mark.line
                         break
-            elif isinstance(node, yaml.SequenceNode) and isinstance(step, int):
-                node = node.value[step]
+            elif isinstance(node, yaml.SequenceNode) and isinstance(part, int):
+                node = node.value[part]
                 line = node.start_mark.line
         return line + 1
 
@@ -100,7 +125,6 @@ class ManifestFile:
 
     def _parse(self, text: bytes) -> Any:
         try:
-            _limit_depth(text)
             loader = _Loader(text)
             self._root = loader.get_single_node()
             if self._root is not None and self._prepare(self._root) > _MOST_VALUES:
@@ -125,13 +149,9 @@ class ManifestFile:
         raise ManifestError.of([Fault(str(self.path), line, " ".join(message.split()), hint)])
 
     def _prepare(self, node: Any, is_text: bool = False) -> int:
-        """Undo YAML's guesses at types, find repeated keys, and count the values under a node."""
+        """Mark names as text, find repeated keys, and count the values under a node."""
         if isinstance(node, yaml.ScalarNode):
-            kind = node.tag.removeprefix(_TAG)
-            # YAML 1.1 reads 010 as eight, 0x3 as three, 1:30 as ninety and a model `no` as false.
-            odd = kind == "int" and not re.fullmatch(r"[-+]?(0|[1-9][0-9_]{0,30})", node.value)
-            odd |= bool(re.fullmatch(r"[1-9][0-9]{0,2}\.000", node.value))  # One, or a thousand.
-            if odd or kind in ("timestamp", "value") or (is_text and kind not in ("merge", "null")):
+            if is_text and node.tag not in (f"{_TAG}merge", f"{_TAG}null"):
                 node.tag = f"{_TAG}str"
             return 1 + len(node.value) // _CHARACTERS_PER_VALUE
         if id(node) not in self._sizes:
@@ -158,7 +178,7 @@ class ManifestFile:
 
 def _line_of_no_break_space(text: bytes) -> int | None:
     """Find one that stands where YAML needs a space, as in text pasted from a web page."""
-    lines = text.decode(json.detect_encoding(text), errors="replace").split("\n")
+    lines = decode_text(text).split("\n")
     misplaced = re.compile(r"(^ *|[-:,])\xa0")
     return next((number for number, line in enumerate(lines, 1) if misplaced.search(line)), None)
 
@@ -173,13 +193,3 @@ def _without_surrogates(text: bytes) -> bytes:
         return text
     escapes = rb"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F].."
     return re.sub(escapes, lambda found: b"\\U%08x" % ord(json.loads(b'"%b"' % found[0])), text)
-
-
-def _limit_depth(text: bytes) -> None:
-    """Refuse deep nesting, which would overflow the stack of libyaml's composer."""
-    depth = 0
-    for event in yaml.parse(text, _Loader):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > _MOST_DEPTH:
-            raise RecursionError

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
-from graphkiln.tasks.manifest import schema as schema
+from graphkiln.tasks.manifest import schema
 from graphkiln.tasks.manifest.file import ManifestError, ManifestFile, Place
 
 MOST_JOBS = 1_000_000

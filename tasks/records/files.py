@@ -4,7 +4,7 @@ import fcntl
 import json
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,6 @@ from graphkiln.tasks.records.jobs import (
     Job,
     Summary,
     check_format,
-    compiler_fields,
     count_states,
     from_fields,
     job_from_fields,
@@ -88,11 +87,11 @@ class FileRecords:
         with self.editing(batch) as record:
             return record.apply_to_all("retry")
 
-    def adopt(self, batch: str, compiler: str, jobs: Sequence[Job]) -> int:
+    def adopt(self, batch: str, compiler: str, changes: Mapping[int, dict[str, Any]]) -> int:
         with self.editing(batch) as record:
             record.summary.compiler = compiler
-            for job in jobs:
-                vars(record.jobs[job.index]).update(compiler_fields(job))
+            for index, fields in changes.items():
+                vars(record.jobs[index]).update(fields, stage=0)
             return record.apply_to_all("adopt")
 
     def take_closed(self) -> list[str]:

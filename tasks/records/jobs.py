@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from operator import itemgetter
-from typing import Any, Literal, Protocol, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 from graphkiln.runtime.errors import RequestError, UnreachableError
 from graphkiln.store import Key
@@ -156,22 +156,6 @@ class Summary:
         return "cancelled" if self.counts.get("cancelled") else "succeeded"
 
 
-class Ledger(Protocol):
-    """Reading batches, wherever they are recorded."""
-
-    def batches(self, limit: int) -> list[Summary]:
-        """Return the latest batches, newest first."""
-
-    def summary(self, batch: str) -> Summary: ...
-    def jobs(self, batch: str) -> list[Job]: ...
-    def job(self, batch: str, index: int) -> Job | None: ...
-
-    def highlights(self, batch: str) -> list[Job]:
-        """Return at least the failed and running jobs, and one unverified for each reason."""
-
-    def events(self, batch: str, index: int) -> list[Event]: ...
-
-
 def new_batch_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
 
@@ -209,11 +193,6 @@ def count_states(jobs: Sequence[Job]) -> dict[str, int]:
         counts[job.state] += 1
         counts["cached"] += job.cached
     return counts
-
-
-def compiler_fields(job: Job) -> dict[str, Any]:
-    """Return the fields that depend on the compiler, and so change if another adopts the job."""
-    return {"identity": job.identity, "stages": job.stages, "stage": job.stage}
 
 
 def to_fields(record: Any) -> dict[str, Any]:

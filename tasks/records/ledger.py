@@ -48,6 +48,7 @@ class RedisLedger:
         check_format(version, f"The broker at {self.broker.shown}")
 
     def batches(self, limit: int) -> list[Summary]:
+        """Return the latest batches, newest first."""
         return self._summaries(self.redis.zrange(f"{PREFIX}batches", 0, limit - 1, desc=True))
 
     def open_batches(self) -> list[Summary]:
@@ -67,6 +68,7 @@ class RedisLedger:
         return found[0] if found else None
 
     def highlights(self, batch: str) -> list[Job]:
+        """Return at least the failed and running jobs, and one unverified for each reason."""
         return self._read_jobs(batch, range(self.summary(batch).total), "highlights")
 
     def events(self, batch: str, index: int) -> list[Event]:

@@ -17,12 +17,12 @@ def pin_running(batch: str, jobs: Sequence[Job], store: Store) -> None:
     """Keep what the jobs start from, what they are working on, and whatever they will build."""
     results = {job.identity for job in jobs if job.identity}
     seconds = _LONGEST_RUN_SECONDS + retention_seconds()
-    pins.pin(store, _name(batch), _objects(jobs), results, seconds, started=time.time())
+    pins.pin(store, _name(batch), objects_of(jobs), results, seconds, started=time.time())
 
 
 def pin_ended(batch: str, jobs: Sequence[Job], seconds: float, store: Store) -> None:
     """Keep what `fetch` and `retry` need."""
-    pins.pin(store, _name(batch), _objects(jobs), seconds=seconds, ended=time.time())
+    pins.pin(store, _name(batch), objects_of(jobs), seconds=seconds, ended=time.time())
 
 
 def unpin(batch: str, store: Store) -> None:
@@ -35,18 +35,14 @@ def give_up(batch: str, jobs: Sequence[Job], store: Store) -> None:
         pin_ended(batch, jobs, _GIVEN_UP_SECONDS, store)
 
 
-def check_stored(jobs: Sequence[Job], store: Store) -> None:
-    _require([*_objects(jobs)], store)
-
-
 def secure_model(model: Key, store: Store) -> None:
     """Make sure that a job's model stays. A collector may have read the pin before it was built."""
     pins.await_collectors(store)
     store.share([model])
-    _require([model], store)
+    require([model], store)
 
 
-def _require(keys: Sequence[Key], store: Store) -> None:
+def require(keys: Sequence[Key], store: Store) -> None:
     if not store.holds(keys):
         raise DamagedError(
             f"Files vanish from the store at {store.shown} as soon as they are written.",
@@ -54,7 +50,7 @@ def _require(keys: Sequence[Key], store: Store) -> None:
         )
 
 
-def _objects(jobs: Sequence[Job]) -> set[Key]:
+def objects_of(jobs: Sequence[Job]) -> set[Key]:
     built = (job for job in jobs if job.artefact or job.stage_name in ON_TARGET)
     models = {job.output for job in built if job.output}
     return models.union(*(job.spec.inputs for job in jobs))

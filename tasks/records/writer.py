@@ -17,7 +17,6 @@ from graphkiln.tasks.records.jobs import (
     Job,
     Spec,
     Summary,
-    compiler_fields,
     count_states,
     from_fields,
     retention_seconds,
@@ -86,12 +85,12 @@ class Records(RedisLedger):
     def retry(self, batch: str) -> int:
         return self._call_on_jobs("retry", batch, range(self.summary(batch).total))
 
-    def adopt(self, batch: str, compiler: str, jobs: Sequence[Job]) -> int:
-        """Move a batch to another compiler. Return how many unfinished jobs start over."""
+    def adopt(self, batch: str, compiler: str, changes: Mapping[int, dict[str, Any]]) -> int:
+        """Move a batch to another compiler, with `changes` to its jobs. Count the unfinished."""
         moved, given = 0, {"batch": batch, "queues": queue_prefix(compiler)}
-        for chunk in _chunks(jobs):
-            changes = {str(job.index): compiler_fields(job) | _last(job) for job in chunk}
-            moved += self._call("adopt", indices=[*changes], changes=changes, **given)
+        for chunk in _chunks([*changes]):
+            some = {str(index): changes[index] for index in chunk}
+            moved += self._call("adopt", indices=[*some], changes=some, **given)
         self._call("adopted", batch=batch, compiler=compiler)
         return moved
 
@@ -152,8 +151,8 @@ class Records(RedisLedger):
             fields = to_fields(job)
             specs[job.index] = _encode(fields.pop("spec"))
             if job.index in ranks:
-                fields.update(_last(job), place="backlog", epoch=0, rank=ranks[job.index])
-                fields["target"] = job.spec.options.get("target", "")
+                fields.update(place="backlog", epoch=0, rank=ranks[job.index])
+                fields.update(last=len(job.stages) - 1, target=job.spec.options.get("target", ""))
             records[job.index] = _encode(fields)
         with self.redis.pipeline() as pipe:
             pipe.hset(batch_key(batch, ":specs"), mapping=specs)
@@ -163,11 +162,6 @@ class Records(RedisLedger):
             for part in _PARTS:
                 pipe.expire(batch_key(batch, part), _UNOPENED_SECONDS)
             pipe.execute()
-
-
-def _last(job: Job) -> dict[str, int]:
-    """The index at which the job's chain ends, as every release's script reads it."""
-    return {"last": len(job.stages) - 1}
 
 
 def _chunks(items: Sequence[_Item]) -> Iterator[Sequence[_Item]]:

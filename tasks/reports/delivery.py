@@ -81,7 +81,7 @@ def make_folder(folder: Path) -> None:
 
 
 def deliver(status: Document, jobs: Sequence[Job], folder: Path, store: Store) -> None:
-    """Write the models that were built and the report, all in one step or not at all.
+    """Write the models that were built and the report, all at once or not at all.
 
     The jobs' entries in `status` are made to describe the files as written.
     """

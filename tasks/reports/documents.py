@@ -26,12 +26,19 @@ def status_document(
 
     reasons = [reason(queue_of(summary, job)) if job.state == "queued" else None for job in jobs]
     summary = replace(summary, counts=count_states(jobs))
-    return _document(summary, jobs, reasons, sorted(set(filter(None, reasons))))
+    return overview_document(summary, jobs, sorted(set(filter(None, reasons))), reasons)
 
 
-def overview_document(summary: Summary, jobs: Sequence[Job], waiting: list[str]) -> Document:
-    """Describe a batch of which only some jobs have been read."""
-    return _document(summary, jobs, [None] * len(jobs), waiting)
+def overview_document(
+    summary: Summary, jobs: Sequence[Job], waiting: list[str], reasons: Sequence[str | None] = ()
+) -> Document:
+    """Describe a batch, of which only some jobs need have been read. `reasons` are theirs."""
+    return {
+        **summary_document(summary),
+        "waiting": waiting,
+        "failures": group_failures(jobs),
+        "jobs": list(map(_job_document, jobs, reasons or [None] * len(jobs))),
+    }
 
 
 def summary_document(summary: Summary) -> Document:
@@ -68,17 +75,6 @@ def timestamp(seconds: float | None, precision: str = "seconds") -> str | None:
     if seconds is None:
         return None
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec=precision)
-
-
-def _document(
-    summary: Summary, jobs: Sequence[Job], reasons: Sequence[str | None], waiting: list[str]
-) -> Document:
-    return {
-        **summary_document(summary),
-        "waiting": waiting,
-        "failures": group_failures(jobs),
-        "jobs": list(map(_job_document, jobs, reasons)),
-    }
 
 
 def _job_document(job: Job, waiting: str | None) -> Document:

@@ -1,4 +1,4 @@
-"""Changing many files of a folder in one step, while others read them.
+"""Changing many files of a folder at once, while others read them.
 
 At rest the folder holds plain files. For a change, a hidden folder gets the new files in `new/`,
 hard links to the present ones in `old/`, and a symbolic link `current` to `old/`. Each file that is
@@ -93,9 +93,7 @@ class Switch:
         for parent in reversed(Path(name).parents):
             if not (side / parent).exists():
                 (side / parent).mkdir(parents=True)
-                with suppress(
-                    OSError
-                ):  # There is none yet, or it is of a group that we are not in.
+                with suppress(OSError):  # There is none yet, or we are not in its group.
                     shutil.copymode(self.folder / parent, side / parent)
                     os.chown(side / parent, -1, (self.folder / parent).stat().st_gid)
 

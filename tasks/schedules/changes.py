@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from graphkiln.runtime.errors import RequestError
 from graphkiln.tasks.schedules import webhook
+from graphkiln.tasks.schedules.copies import pinned_releases
 from graphkiln.tasks.schedules.ledger import ScheduleLedger
 from graphkiln.tasks.schedules.records import (
     NAME,
@@ -22,7 +23,7 @@ _Result = TypeVar("_Result")
 
 _HISTORY_LENGTH = 500
 _MOST_MISSES_COUNTED = 10_000
-_CLOCK_STEP_SECONDS = 60  # A clock that is set back by less repeats no run.
+_CLOCK_JUMP_SECONDS = 60  # A clock that is set back by less repeats no run.
 
 
 class Schedules(ScheduleLedger):
@@ -68,9 +69,9 @@ class Schedules(ScheduleLedger):
         def remove(snapshot: Snapshot) -> None:
             snapshot.schedule, snapshot.history = None, []
 
-        # In two steps, so that no pin outlives the history that names it, wherever this is cut off.
+        # Emptied first, so no pin outlives the history that names it, wherever this is cut off.
         self._commit(name, empty)
-        self.repair(name, self.pinned())
+        self.repair(name, pinned_releases(self._store))
         self._commit(name, remove)
 
     def set(self, name: str, **fields: Any) -> None:
@@ -129,7 +130,7 @@ def is_due(schedule: Schedule, now: float) -> bool:
     if not schedule.fires:
         return False
     schedule.times.check()
-    is_ahead = schedule.last_due > now + _CLOCK_STEP_SECONDS
+    is_ahead = schedule.last_due > now + _CLOCK_JUMP_SECONDS
     return is_ahead or schedule.times.next_after(schedule.last_due) <= now
 
 

@@ -111,10 +111,9 @@ def find_objections(change: Change, settings: Mapping[str, Any]) -> dict[str, st
         setting = settings.get(name, manifest_schema.Gates.model_fields[name].default)
         if setting not in (None, "allow") and (found := [*dict.fromkeys(gate(change, setting))]):
             more = len(found) - _MOST_FINDINGS_SHOWN
-            reasons[name] = " ".join(found[:_MOST_FINDINGS_SHOWN]) + f" And {more} more." * (
-                more > 0
-            )
-    return {name: one_line(reason) for name, reason in reasons.items()}
+            shown = " ".join(found[:_MOST_FINDINGS_SHOWN])
+            reasons[name] = one_line(f"{shown} And {more} more." if more > 0 else shown)
+    return reasons
 
 
 def _target(job: Job) -> str:

@@ -1,4 +1,4 @@
-"""Where schedules are recorded: in Redis and in the store, which are kept in step.
+"""Where schedules are recorded: in Redis and in the store, which are kept alike.
 
 Every change is one Redis transaction, so two schedulers may race freely. It counts up the
 schedule's revision, and is copied to the store before it is acknowledged. Wherever the two differ,
@@ -23,15 +23,9 @@ from graphkiln.store.urls import redact
 from graphkiln.tasks.records.broker import FORMAT_KEY, PREFIX
 from graphkiln.tasks.records.jobs import FORMAT_VERSION, to_fields
 from graphkiln.tasks.records.ledger import RedisLedger
-from graphkiln.tasks.schedules import copies as copies
-from graphkiln.tasks.schedules import webhook
+from graphkiln.tasks.schedules import copies, webhook
 from graphkiln.tasks.schedules.copies import Copy, Keyring
-from graphkiln.tasks.schedules.records import (
-    Run,
-    Schedule,
-    Snapshot,
-    no_such_schedule,
-)
+from graphkiln.tasks.schedules.records import Run, Schedule, Snapshot, no_such_schedule
 
 _Result = TypeVar("_Result")
 
@@ -93,10 +87,6 @@ class ScheduleLedger:
     def webhook_url(self, schedule: Schedule) -> str | None:
         """Return the URL that a schedule's sealed webhook stands for, unless it has been lost."""
         return webhook.unseal(schedule.webhook, self._read(schedule.name).key, self._store)
-
-    def pinned(self) -> AbstractSet[str]:
-        """Return the batches that are pinned for some channel."""
-        return copies.pinned_releases(self._store)
 
     def repair(self, name: str, pinned: AbstractSet[str]) -> None:
         """Reconcile a schedule, and drop those of the `pinned` that an interrupted change left."""

@@ -90,7 +90,7 @@ def post(webhook: str, document: Mapping[str, Any]) -> str:
 
 
 def _may_pass(trouble: int | str) -> bool:
-    return trouble == 429 or trouble >= 500 if isinstance(trouble, int) else bool(trouble)
+    return bool(trouble) if isinstance(trouble, str) else (trouble == 429 or trouble >= 500)
 
 
 @retry(

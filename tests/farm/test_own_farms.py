@@ -50,8 +50,12 @@ def start_blocked(machine: Rig, models):
     submit = machine.start(*GRAPHKILN, "submit", str(manifest))
     until(lambda: "Submitted" in machine.log() or submit.poll())
     with open_farm() as farm:
-        until(lambda: [job.stage for job in farm.ledger.jobs(farm.find("latest"))] == [5, 5])
-        until(lambda: farm.ledger.summary(farm.find("latest")).counts["succeeded"])
+        until(
+            lambda: (
+                [job.stage_name for job in farm.records.jobs(farm.find("latest"))] == ["verify"] * 2
+            )
+        )
+        until(lambda: farm.records.summary(farm.find("latest")).counts["succeeded"])
         return submit, manifest, farm.find("latest")
 
 

@@ -165,6 +165,7 @@ function commands.adopt()
     leave(job)
     stop_building(job)
     for name, value in pairs(given.changes[tostring(job.index)]) do job[name] = value end
+    job.stage, job.last = 0, #job.stages - 1 -- An ended job's stage too must be on the list.
     if not apply("adopt", job) then return save(job) end
     to_backlog(job, "RPUSH")
     return true

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from graphkiln.runtime.errors import RequestError
 from graphkiln.tasks.manifest.expansion import expand_manifest
-from graphkiln.tasks.manifest.file import ManifestError
+from graphkiln.tasks.manifest.file import ManifestError, ManifestFile
 from graphkiln.tasks.manifest.schema import Manifest
 from graphkiln.tasks.reports.file_names import file_of, path_part
 
@@ -100,6 +100,19 @@ def test_json_and_a_single_model_are_read(expand):
     name = "\N{FIRE} \\ud83d\\ude00"
     assert expand(json.dumps({"models": {"path": "other.onnx", "name": name}}))[0].model == name
     assert expand("models: other.onnx") == expand("models:\n  path: other.onnx\n  dims:")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        *[("on", True), ("Off", False), ("NO", False), ("~", None), ("", None)],
+        *[("-1", -1), ("1_024", 1024), ("2.0", 2.0), (".5", 0.5), ("1.0e-3", 0.001)],
+        *[(text, text) for text in ("010", "0x3", "1:30", "2.000", "1e-3", "2024-01-01", "=")],
+    ],
+)
+def test_only_what_is_plainly_a_number_or_a_switch_is_not_text(tmp_path, typed, meant):
+    (tmp_path / "m.yaml").write_text(f"value:\t{typed}\t# After tabs.\n")
+    assert repr(ManifestFile(tmp_path / "m.yaml").content["value"]) == repr(meant)
 
 
 def test_all_faults_are_listed_with_their_lines(expand):

@@ -10,7 +10,15 @@ import pytest
 from graphkiln.runtime.errors import RequestError, UnreachableError
 from graphkiln.tasks.records import roster, rules
 from graphkiln.tasks.records.broker import PREFIX
-from graphkiln.tasks.records.jobs import Event, Failure, Job, Spec, Summary, count_states
+from graphkiln.tasks.records.jobs import (
+    USUAL_STAGES,
+    Event,
+    Failure,
+    Job,
+    Spec,
+    Summary,
+    count_states,
+)
 from graphkiln.tasks.records.writer import Records
 
 SPEC = Spec("model", "default", "fp32", "host", "model.onnx", {"target": "arm"}, source="source")
@@ -63,8 +71,8 @@ class Desk:
         self.records.recover()
 
     def adopt(self, batch, compiler, identities):
-        jobs = [Job(i, SPEC, identity=str(name)) for i, name in enumerate(identities)]
-        return self.records.adopt(batch, compiler, jobs)
+        changes = [{"identity": str(one), "stages": USUAL_STAGES} for one in identities]
+        return self.records.adopt(batch, compiler, dict(enumerate(changes)))
 
     def states(self, batch):
         return [job.state for job in self.records.jobs(batch)]

@@ -13,18 +13,15 @@ import onnx
 import redis
 
 import graphkiln
-from graphkiln.atc.resolve import resolve_options
+from graphkiln import api
 from graphkiln.farm.base import INSTALL_REDIS
 from graphkiln.farm.client import SharedFarm, open_farm
-from graphkiln.pipeline import stages
 from graphkiln.pipeline.engines.cpu import toolchain
 from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
-from graphkiln.pipeline.formats.sources import capture
-from graphkiln.pipeline.request.request import Request
 from graphkiln.runtime import load
 from graphkiln.runtime.errors import GraphKilnError
-from graphkiln.store import open_store, pins
+from graphkiln.store import open_store
 from graphkiln.tasks.records import roster
 from graphkiln.tasks.records.broker import PREFIX, Broker
 from graphkiln.tasks.records.durability import sync_policy
@@ -99,17 +96,10 @@ def _store() -> Iterator[Finding]:
 
 
 def _model() -> Iterator[Finding]:
-    store = open_store()
     with tempfile.TemporaryDirectory(prefix="graphkiln-") as folder:
         source, built = Path(folder, "small.onnx"), Path(folder, "small.kiln")
         onnx.save(onnx.parser.parse_model(_SMALL_MODEL), source)
-
-        def build() -> None:
-            key = capture(str(source), store).key
-            request = Request(key, resolve_options(fallback=False).options, verify=False)
-            store.export(stages.run_request(request, store).artefact, built)
-
-        pins.run_held(store, build)
+        api.compile(source, built, verify=False, fallback=False)
         with load(built) as model:
             answer = model.run({"x": np.array([1, -1], np.float32)})["y"].tolist()
     if answer == [3, 0]:
