@@ -33,6 +33,7 @@ from graphkiln.tasks.records import roster
 from graphkiln.tasks.records.broker import Broker
 from graphkiln.tasks.records.jobs import Event
 from graphkiln.tasks.records.ledger import RedisLedger
+from graphkiln.tasks.records.queues import Worker
 
 Found = TypeVar("Found")
 Process = subprocess.Popen[bytes]
@@ -233,7 +234,7 @@ class Rig(Generic[Server]):
         until(lambda: worker.poll() is not None or self.entry(worker))
         assert worker.poll() is None, self.log()
 
-    def entry(self, worker: Process) -> roster.Worker | None:
+    def entry(self, worker: Process) -> Worker | None:
         return next((w for w in roster.list_workers(self.ledger) if w.pid == worker.pid), None)
 
     def command(self, *arguments: object, stdout: int = subprocess.PIPE) -> Any:

@@ -17,6 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from typing import NamedTuple
 
 from graphkiln.pipeline import stages
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
@@ -39,8 +40,7 @@ class Limits:
     memory: int
 
 
-@dataclass(frozen=True)
-class Report:
+class Report(NamedTuple):
     outcome: StageResult | Failure
     event: Event
 

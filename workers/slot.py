@@ -3,10 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from typing import TypeVar
 
 import redis
 
@@ -20,7 +17,7 @@ from graphkiln.workers.isolation import Report, Sandbox
 _RENEWAL_SECONDS = 1
 _PATIENCE_SECONDS = 120
 
-_Reply = TypeVar("_Reply")
+retry_until_redis_answers = retrying(_PATIENCE_SECONDS, lambda e: isinstance(e, redis.RedisError))
 _log = logging.getLogger(__name__)
 
 
@@ -40,24 +37,30 @@ class Slot:
 
     def attempt(self, job: str, stage: int, epoch: int) -> bool:
         """Run a job's stage, if it is ours to run. Return whether its chain is to go on."""
-        token = os.urandom(8).hex()
-        claim = partial(self._records.claim, job, stage, epoch, token, **self._taker)
-        lease = _retry_until_redis_answers(claim)
+        try:
+            return self._attempt(job, stage, epoch)
+        except redis.RedisError as error:  # The reaper sees to the job once Redis is back.
+            _log.error("Gave up waiting for the broker: %s", error)
+            return False
+
+    def _attempt(self, job: str, stage: int, epoch: int) -> bool:
+        records, token = self._records, os.urandom(8).hex()
+        lease = retry_until_redis_answers(records.claim, job, stage, epoch, token, **self._taker)
         if lease is None:
             return False
         report = self._run(lease)
         if report is None:
             _log.info("%s: stopped, because it was cancelled or given to another", lease.spec.label)
             return False
-        outcome, event = report.outcome, report.event
+        outcome, event = report
         if isinstance(outcome, Failure):
             _log.warning("%s: %s: %s", lease.spec.label, event.stage, outcome.message)
-            _retry_until_redis_answers(lambda: self._records.fail(lease, outcome, event))
+            retry_until_redis_answers(records.fail, lease, outcome, event)
             return False
         if outcome.last:
             _log.info("%s: done (job %s)", lease.spec.label, job)
-        commit = partial(self._records.commit, lease, outcome.changes, event, outcome.last)
-        return bool(_retry_until_redis_answers(commit))
+        changes, last = outcome.changes, outcome.last
+        return retry_until_redis_answers(records.commit, lease, changes, event, last)
 
     def _run(self, lease: Lease) -> Report | None:
         """Wait for the stage, renewing its lease. Return None if the lease is taken from us."""
@@ -75,12 +78,3 @@ class Slot:
             if report is None:
                 self._sandbox.close()
         return report
-
-
-def _retry_until_redis_answers(call: Callable[[], _Reply]) -> _Reply | None:
-    """Wait out a restart of Redis. If it stays away, the reaper sees to the job afterwards."""
-    try:
-        return retrying(_PATIENCE_SECONDS, lambda error: isinstance(error, redis.RedisError))(call)
-    except redis.RedisError as error:
-        _log.error("Gave up waiting for the broker: %s", error)
-        return None

@@ -16,6 +16,7 @@ from graphkiln.farm.service import Service, restart
 from graphkiln.pipeline.fingerprint import compiler_fingerprint, compiler_has_changed
 from graphkiln.store import upkeep
 from graphkiln.tasks.records import roster
+from graphkiln.tasks.records.queues import Worker
 from graphkiln.workers import processes
 from graphkiln.workers.celery_worker import Gauges, Settings, run_celery
 from graphkiln.workers.slot import runnable_targets
@@ -36,7 +37,7 @@ class Supervisor:
         broker = self._records.broker
         self._service = Service(broker, settings.quiet)
         self._gauges = Gauges.shared()
-        self._me = roster.Worker(
+        self._me = Worker(
             name=settings.name,
             pid=os.getpid(),
             release=graphkiln.__version__,

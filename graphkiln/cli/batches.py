@@ -13,6 +13,7 @@ from graphkiln.files import check_destination, publish
 from graphkiln.runtime.errors import GraphKilnError, RequestError
 from graphkiln.store import open_store
 from graphkiln.tasks.records.jobs import Priority, new_batch_id
+from graphkiln.tasks.reports.documents import to_json
 
 if TYPE_CHECKING:
     from graphkiln.farm.base import Farm
@@ -50,8 +51,6 @@ class _Outputs:
 
     def write(self, status: dict[str, Any]) -> None:
         """Show the status, and exit with 1 if the batch has failed."""
-        from graphkiln.tasks.reports.documents import to_json
-
         if self.junit:
             from graphkiln.tasks.reports.junit import junit_report
 
@@ -183,8 +182,6 @@ def retry(batch: BatchId, wait: Wait = False, folder: Folder = None, as_json: Js
 
 def cancel(batch: BatchId, as_json: Json = False) -> None:
     """Stop a batch. What it has built is kept."""
-    from graphkiln.tasks.reports.documents import to_json
-
     with open_farm() as farm:
         batch = farm.find(batch)
         count = farm.cancel(batch)

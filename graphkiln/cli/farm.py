@@ -13,6 +13,7 @@ from graphkiln.cli.batch_output import styled
 from graphkiln.cli.output import out, print_json, print_note, table
 from graphkiln.pipeline.stages import STAGES, taken_with
 from graphkiln.runtime.errors import GraphKilnError, RequestError
+from graphkiln.tasks.reports.documents import worker_document
 from graphkiln.tasks.units import parse_bytes, parse_seconds, show_bytes
 
 _MOST_SLOTS = 1024
@@ -89,7 +90,6 @@ def scheduler(check: Check = False) -> None:
 def workers(as_json: Json = False) -> None:
     """List the running workers."""
     from graphkiln.tasks.records.roster import list_workers
-    from graphkiln.tasks.reports.documents import worker_document
 
     with open_farm() as farm:
         found = list_workers(farm.redis_records)
@@ -112,9 +112,8 @@ def doctor(as_json: Json = False) -> None:
     findings = examine()
     if as_json:
         fields = ("subject", "level", "message", "hint")
-        print_json(
-            {"findings": [{name: getattr(one, name) for name in fields} for one in findings]}
-        )
+        rows = [{name: getattr(one, name) for name in fields} for one in findings]
+        print_json({"findings": rows})
     for finding in () if as_json else findings:
         words = f" {finding.subject}: {finding.message} {finding.hint}".rstrip()
         line = Text.assemble(styled(finding.level), " " * (7 - len(finding.level)), words)

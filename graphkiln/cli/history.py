@@ -17,6 +17,7 @@ from graphkiln.runtime.errors import RequestError
 from graphkiln.runtime.text import one_line
 from graphkiln.tasks.records.jobs import Event, Job
 from graphkiln.tasks.reports.comparison import compare_jobs
+from graphkiln.tasks.reports.documents import event_document, summary_document
 from graphkiln.tasks.units import show_bytes, show_seconds
 
 _MOST_LOGS = 40
@@ -26,8 +27,6 @@ def batches(
     limit: Annotated[int, typer.Option(min=1, help="How many to list.")] = 20, as_json: Json = False
 ) -> None:
     """List the latest batches."""
-    from graphkiln.tasks.reports.documents import summary_document
-
     with open_farm() as farm:
         found = [summary_document(summary) for summary in farm.records.batches(limit)]
     if as_json:
@@ -100,8 +99,6 @@ def _is_named(job: Job, name: str) -> bool:
 
 
 def _log_document(job: Job, events: list[Event]) -> dict[str, Any]:
-    from graphkiln.tasks.reports.documents import event_document
-
     return {
         "job": job.spec.label,
         "state": job.state,

@@ -8,6 +8,7 @@ import typer
 from graphkiln.cli.arguments import Json, Manifest, open_farm
 from graphkiln.cli.batch_output import bar, print_failure, styled, variant
 from graphkiln.cli.output import out, print_error, print_json, print_note, table
+from graphkiln.tasks.reports.documents import to_json
 
 _MOST_ROWS = 200
 
@@ -17,7 +18,6 @@ def plan(manifest: Manifest, as_json: Json = False) -> None:
     from graphkiln.tasks.manifest.expansion import expand_manifest
     from graphkiln.tasks.manifest.file import ManifestError
     from graphkiln.tasks.plan import plan_document
-    from graphkiln.tasks.reports.documents import to_json
     from graphkiln.tasks.submission import prepare_jobs
 
     try:

@@ -11,7 +11,7 @@ from graphkiln.runtime.errors import RequestError
 from graphkiln.tasks.records import roster
 from graphkiln.tasks.records.jobs import Job
 from graphkiln.tasks.records.ledger import RedisLedger
-from graphkiln.tasks.records.queues import split_queue_name
+from graphkiln.tasks.records.queues import Worker, split_queue_name, why_unserved
 from graphkiln.tasks.reports.documents import (
     Document,
     event_document,
@@ -68,7 +68,7 @@ def workers(farm: Farm) -> Document:
         "labels": dict(_labels(farm, found)),
         "queues": [
             dict(zip(("compiler", "stage", "target"), split_queue_name(name), strict=True))
-            | {"depth": depth, "unserved": roster.why_unserved(name, found)}
+            | {"depth": depth, "unserved": why_unserved(name, found)}
             for name, depth in sorted((ledger.depths() if ledger else {}).items())
         ],
         "stages": [_stage(name, totals) for name in STAGES],
@@ -76,7 +76,7 @@ def workers(farm: Farm) -> Document:
     }
 
 
-def _labels(farm: Farm, workers: Sequence[roster.Worker]) -> Iterator[tuple[str, str]]:
+def _labels(farm: Farm, workers: Sequence[Worker]) -> Iterator[tuple[str, str]]:
     """Name the jobs that are running, whose ids say nothing to a reader."""
     for job_id in islice((job for worker in workers for job in worker.jobs), _JOBS_NAMED):
         batch, _, index = job_id.partition("/")

@@ -13,11 +13,12 @@ from graphkiln.pipeline.stages import route
 from graphkiln.runtime.errors import RequestError, UnreachableError
 from graphkiln.store import Store, pins
 from graphkiln.tasks.execution import request_of
-from graphkiln.tasks.records import retention, roster
+from graphkiln.tasks.records import retention
 from graphkiln.tasks.records.broker import Broker, retrying
 from graphkiln.tasks.records.durability import await_durable
 from graphkiln.tasks.records.files import FileRecords
 from graphkiln.tasks.records.jobs import Job, Summary
+from graphkiln.tasks.records.queues import Worker
 from graphkiln.tasks.records.writer import Records, Send
 from graphkiln.tasks.reports.delivery import Selection, deliver
 from graphkiln.tasks.reports.documents import Document, overview_document, status_document
@@ -25,7 +26,7 @@ from graphkiln.tasks.reports.documents import Document, overview_document, statu
 if TYPE_CHECKING:
     from graphkiln.tasks.manifest.expansion import Expansion
 
-Watcher = Callable[[Summary, str | None], object]
+Watcher = Callable[[Summary, str | None], None]
 """Hears of a batch's progress, and why it is held up if it is."""
 
 INSTALL_REDIS = "Install redis-server (apt, Homebrew or conda-forge), or set GRAPHKILN_BROKER."
@@ -54,7 +55,7 @@ class Farm:
         """Start a batch and wait for it in this block, where a farm may run workers for it."""
         yield
 
-    def workers(self) -> list[roster.Worker] | None:
+    def workers(self) -> list[Worker] | None:
         """Return the workers, or None if the farm starts its own."""
         return None
 

@@ -9,6 +9,7 @@ from graphkiln.store import Store, open_store
 from graphkiln.tasks.records import roster
 from graphkiln.tasks.records.broker import Broker, is_busy, retrying
 from graphkiln.tasks.records.jobs import Summary
+from graphkiln.tasks.records.queues import Worker
 from graphkiln.tasks.records.writer import Records
 
 _BUSY_SECONDS = 30  # For which any command waits for a Redis that is loading or running a script.
@@ -22,7 +23,7 @@ class SharedFarm(Farm):
         super().__init__(store)
         self.records = connect(broker)
 
-    def workers(self) -> list[roster.Worker]:
+    def workers(self) -> list[Worker]:
         return roster.list_workers(self.records)
 
     def _why_waiting(self, summary: Summary) -> list[str]:

@@ -92,7 +92,7 @@ class _OwnFarm(Farm, ABC):
             self._worker = self._start_worker(summary.id, slots)
         elif self._worker.has_gone():
             raise GraphKilnError(
-                f"The workers stopped unexpectedly: {self._worker.last_line()}",
+                f"The workers stopped unexpectedly: {self._worker.output_tail()}",
                 hint="Submit again: what was built is kept. `graphkiln doctor` checks the set-up.",
             )
         return None
@@ -108,7 +108,7 @@ class _OwnFarm(Farm, ABC):
 
     def _abandon(self, batch: str) -> None:
         with suppress(RequestError):  # It never came to be.
-            if self.ledger.summary(batch).finished is None:
+            if self.records.summary(batch).finished is None:
                 self.cancel(batch)
         (self._owners / batch).unlink(missing_ok=True)
 
@@ -151,13 +151,13 @@ class ServerlessFarm(_OwnFarm):
         return _WorkerProcess(slots, "--batch", str(self.records.root / batch))
 
 
-class _WorkerProcess:
+class _WorkerProcess(subprocess.Popen[bytes]):
     """The `graphkiln worker` that an `_OwnFarm` starts for a batch."""
 
     def __init__(self, slots: int, *flags: str, **environment: str) -> None:
         command = ["graphkiln", "worker", f"-c{slots}", f"--parent={os.getpid()}", *flags]
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `stop`)
-        self._process = subprocess.Popen(
+        super().__init__(
             [sys.executable, "-P", "-m", *command],  # -P: no user's file may shadow a module.
             env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **environment},
             stdin=subprocess.DEVNULL,
@@ -168,24 +168,20 @@ class _WorkerProcess:
 
     def has_gone(self) -> bool:
         """Say whether it had ended already when last asked: it may just have finished the batch."""
-        gone = self._process.returncode is not None
-        self._process.poll()
+        gone = self.returncode is not None
+        self.poll()
         return gone
 
-    @property
-    def pid(self) -> int:
-        return self._process.pid
-
-    def last_line(self) -> str:
+    def output_tail(self) -> str:
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").strip().splitlines()
-        return lines[-1] if lines else f"exit status {self._process.returncode}"
+        return lines[-1] if lines else f"exit status {self.returncode}"
 
     def stop(self) -> None:
-        self._process.send_signal(signal.SIGQUIT)
+        self.send_signal(signal.SIGQUIT)
         try:
-            self._process.wait(10)
+            self.wait(10)
         except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
+            self.kill()
+            self.wait()
         self._log.close()

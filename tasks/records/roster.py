@@ -1,41 +1,19 @@
-"""The workers and schedulers that are alive, and which jobs no worker can take."""
+"""The workers and schedulers that are alive."""
 
 import json
 import os
 import socket
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from graphkiln.tasks.records.broker import PREFIX
-from graphkiln.tasks.records.jobs import Job, Summary, from_fields, to_fields
+from graphkiln.tasks.records.jobs import Summary, from_fields, to_fields
 from graphkiln.tasks.records.ledger import RedisLedger
-from graphkiln.tasks.records.queues import queue_name, queue_prefix, queues_served, split_queue_name
+from graphkiln.tasks.records.queues import Worker, queue_prefix, split_queue_name, why_unserved
 from graphkiln.tasks.records.scripts import read_script
 
 _ALIVE_SECONDS = 10
 _SERVED_SECONDS = 60  # Verifications wait this long for the last worker of a target to come back.
 _WRITE = read_script("write")
-
-
-@dataclass
-class Worker:
-    name: str
-    pid: int
-    release: str
-    compiler: str
-    store: str
-    stages: Sequence[str]
-    targets: Sequence[str]  # Those that its CPU runs, and so can verify.
-    slots: int
-    memory: int
-    started: float
-    draining: bool = False
-    trouble: str = ""  # What keeps it from working, if anything does.
-    jobs: list[str] = field(default_factory=list)  # Running now, as BATCH/INDEX.
-
-    @property
-    def queues(self) -> list[str]:
-        return queues_served(self.compiler, self.stages, self.targets)
 
 
 def worker_name() -> str:
@@ -88,40 +66,11 @@ def scheduler_hosts(ledger: RedisLedger) -> list[str]:
     return list(ledger.redis.zrangebyscore(f"{PREFIX}schedulers", ledger.redis.time()[0], "inf"))
 
 
-def queue_of(summary: Summary, job: Job) -> str:
-    return queue_name(summary.compiler, job.stage_name, job.verify_on)
-
-
 def why_held_up(ledger: RedisLedger, summary: Summary) -> list[str]:
     """Say why no worker takes from some of the queues of a batch's compiler."""
     prefix, workers = queue_prefix(summary.compiler), list_workers(ledger)
     queues = (queue for queue in ledger.depths() if queue.startswith(prefix))
     return sorted({why for queue in queues if (why := why_unserved(queue, workers))})
-
-
-def why_unserved(queue: str, workers: Sequence[Worker]) -> str | None:
-    """Say why no worker takes from this queue, or return None if one does."""
-    workers = [worker for worker in workers if not worker.draining]
-    if not workers:
-        return "No worker is running. Start one with `graphkiln worker`."
-    compiler, stage, target = split_queue_name(queue)
-    peers = [worker for worker in workers if queue.startswith(queue_prefix(worker.compiler))]
-    if not peers:
-        others = ", ".join(sorted({f"{w.compiler[:12]} ({w.release})" for w in workers}))
-        return (
-            f"It needs compiler {compiler}, and the workers have {others}. Start a worker with "
-            "the submitter's GraphKiln and libraries, or run `graphkiln retry BATCH` with theirs."
-        )
-    if all(worker.trouble for worker in peers):
-        return peers[0].trouble
-    if not any(stage in worker.stages for worker in peers):
-        return f"No worker takes the {stage} stage. Start one: `graphkiln worker --stages {stage}`."
-    if not any(queue in worker.queues for worker in peers):
-        return (
-            f"The last worker whose CPU runs {target} has gone. Unless one comes within a "
-            "minute, another tries to verify it under qemu-user."
-        )
-    return None
 
 
 def _write_even_if_full(ledger: RedisLedger, commands: Sequence[Sequence[object]]) -> None:

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from graphkiln.tasks.records.jobs import Event, Job, Summary, count_states
-from graphkiln.tasks.records.roster import Worker, queue_of, why_unserved
+from graphkiln.tasks.records.queues import Worker, queue_of, why_unserved
 from graphkiln.tasks.reports.failures import error_document, group_failures, in_manifest_words
 from graphkiln.tasks.reports.file_names import file_of
 

@@ -19,6 +19,7 @@ from graphkiln.tasks.records.jobs import (
     Summary,
     count_states,
 )
+from graphkiln.tasks.records.queues import Worker
 from graphkiln.tasks.records.writer import Records
 
 SPEC = Spec("model", "default", "fp32", "host", "model.onnx", {"target": "arm"}, source="source")
@@ -186,7 +187,7 @@ def test_a_worker_takes_no_more_than_its_memory_holds(desk):
 
 
 def announce_arm_worker(desk):
-    worker = roster.Worker("arm", 1, "0", "v1", "store", ["verify"], ["arm"], 1, 100, 0)
+    worker = Worker("arm", 1, "0", "v1", "store", ["verify"], ["arm"], 1, 100, 0)
     roster.announce(desk.records, worker)
 
 

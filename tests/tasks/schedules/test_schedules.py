@@ -14,6 +14,7 @@ from graphkiln.runtime.errors import RequestError, UnreachableError
 from graphkiln.store import Store, pins
 from graphkiln.tasks.records.broker import PREFIX
 from graphkiln.tasks.schedules.changes import Schedules
+from graphkiln.tasks.schedules.copies import pinned_releases
 from graphkiln.tasks.schedules.cron import Cron
 from graphkiln.tasks.schedules.records import Release, Run, Schedule
 from tests.release.fixtures import dump_redis
@@ -228,8 +229,8 @@ def test_repair_drops_only_the_pins_that_the_channel_has_given_up(schedules, sto
     schedules.change("nightly", release)
     for batch in ("old", "new", "another-farms"):
         pins.pin(store, f"channel-{batch}")
-    schedules.repair("nightly", schedules.pinned())
-    assert schedules.pinned() == {"new", "another-farms"}
+    schedules.repair("nightly", pinned_releases(store))
+    assert pinned_releases(store) == {"new", "another-farms"}
 
 
 def test_a_path_that_is_not_utf8_is_kept(schedules, ledger, store):
