@@ -3,7 +3,6 @@
 import errno
 import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from graphkiln.runtime.errors import UnreachableError
 from graphkiln.store.access import PUBLIC, Access
-from graphkiln.store.streaming import Chunk, write_all
+from graphkiln.store.streaming import Chunk, map_in_threads, write_all
 
 LAYOUT = "v1"
 """The folder that holds everything in a store. Another layout would have another."""
@@ -83,9 +82,9 @@ class Folder:
     def sync(self, names: Iterable[str]) -> None:
         """Write files and their names to the disk. Syncs made at once share a journal commit."""
         names = [*names]
-        with self.reporting(), ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
-            each = pool.map if len(names) > 1 else map
-            list(each(_sync, [*map(self.locate, names), *self._folders_of(names)]))
+        paths = [*map(self.locate, names), *map(str, self._folders_of(names))]
+        with self.reporting():
+            list(map_in_threads(_sync, paths, _SYNCS_AT_ONCE if len(names) > 1 else 1))
 
     def delete(self, name: str) -> None:
         with self.reporting(), suppress(FileNotFoundError):
