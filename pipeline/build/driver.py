@@ -118,10 +118,8 @@ class Driver:
         for block in arena.blocks:
             layout = self._layout(block.buffer.tensor)
             below = [registers[rival] for rival in block.rivals if rival in registers]
-            registers[block] = (
-                frame.new_pointer(),
-                frame.register(layout, f"kiln_bytes({layout})"),
-            )
+            size = frame.register(layout, f"kiln_bytes({layout})")
+            registers[block] = frame.new_pointer(), size
             plan += [*registers[block], len(below), *(n for pair in below for n in pair)]
             frame.addresses[block.buffer] = f"f->p[{registers[block][0]}]"
         table = f"static const int32_t plan[] = {{{','.join(map(str, plan))}}};"

@@ -40,7 +40,7 @@ def build(
         Driver(plan, engines, Frame(f"kiln_run_{number}", weights.numbers))
         for number, plan in enumerate(plans)
     ]
-    units = write_units(drivers, engines, len(weights.numbers))
+    units = write_units(drivers, native, len(weights.numbers))
     # Clang works while the weights are packed.
     with compiling(units, (), target, store) as objects:
 
@@ -62,5 +62,5 @@ def build(
             return description, link([driver, *others], target), bytes(framework.partition)
 
         artefact = store.put_stream(write_model(weights.chunks(), finish))
-    last.replace(artefact, weights.packed_spans())
+    last.replace(artefact, weights.packed)
     return Entry(artefact)

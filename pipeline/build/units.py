@@ -4,22 +4,20 @@ import struct
 from collections.abc import Sequence
 
 from graphkiln.pipeline.build.driver import Driver
+from graphkiln.pipeline.engines.cpu.engine import NativeEngine
 from graphkiln.pipeline.engines.cpu.toolchain import UNOPTIMISED
-from graphkiln.pipeline.engines.table import Engines
 
 _BLANK = int.from_bytes(b"(offset)", "little")
 _SPARE_BLANKS = 4  # So that even an empty table is like no number in the code.
 
 
-def write_units(drivers: Sequence[Driver], engines: Engines, weight_count: int) -> list[str]:
+def write_units(drivers: Sequence[Driver], native: NativeEngine, weight_count: int) -> list[str]:
     """The drivers' unit is first."""
     entry_points = [driver.write() for driver in drivers]
     # The driver does little but make calls, and compiles several times faster unoptimised.
     first = [UNOPTIMISED, '#include "driver.h"', '#include "scalar.h"']
-    first += [line for engine in engines for line in engine.prelude()]
-    first += [_blank_offsets(weight_count), *entry_points]
-    others = (unit for engine in engines for unit in engine.units())
-    return ["\n".join(unit) + "\n" for unit in (first, *others)]
+    first += [*native.declarations(), _blank_offsets(weight_count), *entry_points]
+    return ["\n".join(unit) + "\n" for unit in (first, *native.units())]
 
 
 def with_offsets(driver: bytes, offsets: Sequence[int]) -> bytes:

@@ -1,7 +1,7 @@
 """What the placement, fusion and build stages ask of an engine, in that order."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol
 
@@ -10,6 +10,7 @@ from graphkiln.pipeline.codegen.ir.trace import Guard
 from graphkiln.pipeline.codegen.render.frame import Frame
 from graphkiln.pipeline.codegen.schedule.tasks import LoopTask, Task
 from graphkiln.pipeline.engines.framework.fallback import Framework
+from graphkiln.pipeline.engines.loop_chains import LOOP_CHAINS, group_loop_chains
 from graphkiln.pipeline.engines.pins import barred
 from graphkiln.pipeline.engines.rule import Rule
 from graphkiln.pipeline.graph.model import Graph, Node, Value
@@ -40,7 +41,9 @@ class Engine(ABC):
 
     name: ClassVar[str]
     rules: ClassVar[Sequence[Rule]] = ()  # In the order in which they are applied.
-    grouping: ClassVar[str]  # The name by which the option `fusions` switches `group`.
+    grouping: ClassVar[str] = (
+        LOOP_CHAINS  # The name by which the option `fusions` switches `group`.
+    )
     is_general: ClassVar[bool] = True  # If not, its refusals explain only a pin's failure.
     compiles_subgraphs: ClassVar[bool] = False  # Their nodes are then placed one by one.
     uses_streams: ClassVar[bool] = False
@@ -56,15 +59,20 @@ class Engine(ABC):
     @abstractmethod
     def limitation(self, node: Node) -> str | None: ...
 
-    def attract(self, graph: Graph, pinned: Collection[Node]) -> None:  # noqa: B027
+    def attract(self, graph: Graph) -> None:  # noqa: B027
         """Once every node has an engine, take over those that this one serves better."""
 
     def is_on(self, fusion: str) -> bool:
         return self.options.fusions.get(fusion, self.options.fusions.get("all", True))
 
-    @abstractmethod
     def group(self, graph: Graph) -> list[Fusion]:
-        """After its rules, join those of its nodes in one linked graph that run as one."""
+        """After its rules, join those of its nodes in one linked graph that run as one.
+
+        Return the record of what it joined, but for loop chains, which `Node.group` shows.
+        """
+        if self.is_on(self.grouping):
+            group_loop_chains(graph, self.name)
+        return []
 
     def lower(self, node: Node, lowerer: Lowerer) -> Sequence[Tensor | None]:
         """Add a node's steps to the current trace, and return its results."""
@@ -79,14 +87,6 @@ class Engine(ABC):
 
     @abstractmethod
     def write(self, task: Task, frame: Frame) -> Work: ...
-
-    def prelude(self) -> list[str]:
-        """Return the C that the statements written so far need ahead of them."""
-        return []
-
-    def units(self) -> list[list[str]]:
-        """Return the rest of their C, in units that are optimised and compile side by side."""
-        return []
 
 
 def loop_label(task: LoopTask) -> str:

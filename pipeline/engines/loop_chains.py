@@ -9,15 +9,20 @@ from graphkiln.runtime.description import Fusion
 LOOP_CHAINS = "loop_chains"
 
 
-def group_loop_chains(graph: Graph, engine: str) -> list[Fusion]:
-    nodes = [node for node in graph.nodes if node.only_loops and node.engine == engine]
-    free = set(nodes)
-    members: dict[str | None, list[str]] = {}
-    for node in nodes:
+def group_loop_chains(graph: Graph, engine: str) -> None:
+    free = {node for node in graph.nodes if node.only_loops and node.engine == engine}
+    for node in graph.nodes:
         if node in free:
             free.remove(node)
             _flood(node, free)
-        members.setdefault(node.group, []).extend(node.sources)
+
+
+def list_loop_chains(graph: Graph) -> list[Fusion]:
+    """Those of all engines, in the order in which they start."""
+    members: dict[str, list[str]] = {}
+    for node in graph.nodes:
+        if node.group is not None:
+            members.setdefault(node.group, []).extend(node.sources)
     return [Fusion(LOOP_CHAINS, tuple(sources)) for sources in members.values() if sources[1:]]
 
 

@@ -8,7 +8,7 @@ from graphkiln.pipeline.graph import dims, edit
 from graphkiln.pipeline.graph.bugs import working_on
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.inference.lowering import try_lowering
-from graphkiln.runtime.description import NATIVE, Fusion
+from graphkiln.runtime.description import Fusion
 
 
 def apply_rules(graph: Graph, rules: Sequence[Rule]) -> list[Fusion]:
@@ -19,7 +19,7 @@ def apply_rules(graph: Graph, rules: Sequence[Rule]) -> list[Fusion]:
         for node in [n for n in graph.nodes if is_op(n, *rule.roots)]:
             with working_on(node):
                 decision = rule.decide(node) if node not in editor.removed else None
-                outcome = editor.fuse(decision) if isinstance(decision, Fuse) else decision
+                outcome = editor.fuse(decision, node) if isinstance(decision, Fuse) else decision
             if isinstance(outcome, Refuse):
                 log.append(Fusion(rule.name, node.sources, outcome.reason))
             elif outcome is not None:
@@ -35,13 +35,14 @@ class _Editor:
         self._added: list[Node] = []
         self.removed: set[Node] = set()
 
-    def fuse(self, plan: Fuse) -> Node | Refuse:
+    def fuse(self, plan: Fuse, root: Node) -> Node | Refuse:
         outputs = list(plan.outputs or plan.covers[-1].results)
         node = plan.operator.as_node(outputs)
+        node.engine = root.engine
         replaced = list(dict.fromkeys(value.producer for value in outputs if value.producer))
         if reason := self._objection(node, plan.covers, replaced):
             return Refuse(reason)
-        node.name, node.engine = f"{replaced[-1].name}~{node.op}", NATIVE
+        node.name = f"{replaced[-1].name}~{node.op}"
         node.sources = tuple(dict.fromkeys(name for old in plan.covers for name in old.sources))
         if reason := _mismatch(node):
             return Refuse(reason)
@@ -67,7 +68,7 @@ class _Editor:
         outputs = new.results
         if any(node not in self._positions for node in covers):
             return "its nodes lie on both sides of a branch or a loop"
-        if any(node.engine != NATIVE for node in covers):
+        if any(node.engine != new.engine for node in covers):
             return "its nodes are placed on different engines"
         sizes = [size for value in outputs for size in (*value.shape, *(value.elements or ()))]
         if _uses_binds(sizes, replaced):

@@ -1,5 +1,6 @@
 """The fusion stage: each engine's rules, and then its grouping of the nodes that are left."""
 
+from graphkiln.pipeline.engines.loop_chains import list_loop_chains
 from graphkiln.pipeline.engines.table import Engines
 from graphkiln.pipeline.formats.table import find_format
 from graphkiln.pipeline.fusion.driver import apply_rules
@@ -15,5 +16,7 @@ def fuse(previous: Key, options: Options, store: Store) -> Entry:
         for graph in list(engines.compiled_graphs(gear.graph)):
             for engine in engines:
                 rules = [rule for rule in engine.rules if engine.is_on(rule.name)]
-                gear.fusions += [*apply_rules(graph, rules), *engine.group(graph)]
+                gear.fusions += apply_rules(graph, rules)
+            joined = [fusion for engine in engines for fusion in engine.group(graph)]
+            gear.fusions += [*list_loop_chains(graph), *joined]
     return save_program(program, store)

@@ -100,13 +100,13 @@ def _split(node: Node) -> list[Node] | None:
         return new.ending_in(
             "SequenceConstruct", *new.add("Split", x, sizes, count=count, axis=axis)
         )
-    size, step = x.shape[axis], _integer(split, default=1)
-    if not isinstance(size, int) or step is None or not 0 < size <= step * _MAX_PARTS:
+    size, length = x.shape[axis], _integer(split, default=1)
+    if not isinstance(size, int) or length is None or not 0 < size <= length * _MAX_PARTS:
         return None
     parts = []
-    for start in range(0, size, step):
+    for start in range(0, size, length):
         if split or node.attributes.get("keepdims", 1):
-            bounds = [new.constant([n]) for n in (start, min(start + step, size), axis)]
+            bounds = [new.constant([n]) for n in (start, min(start + length, size), axis)]
             parts += new.add("Slice", x, *bounds)
         else:
             parts += new.add("Gather", x, new.constant(start), axis=axis)

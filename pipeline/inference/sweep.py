@@ -79,7 +79,7 @@ class _Sweep:
         except Invalid as reason:
             raise invalid_node(node, reason) from None
         if isinstance(lowered, str):
-            node.unsupported, node.checks, node.only_loops = lowered, (), False
+            node.unsupported, node.checks, node.binds, node.only_loops = lowered, (), (), False
             self._framework.infer(node)
         else:
             self._simplify(node, lowered)

@@ -54,9 +54,8 @@ def _place_gear(gear: GearGraph, engines: Engines, options: Options) -> None:
     refusals = dict(_place_nodes(gear.graph, engines))
     if homeless := {node: reasons for node, reasons in refusals.items() if not node.engine}:
         raise _no_engine_error(homeless, options)
-    pinned = {node for node in refusals if pin_of(node, options)}
     for engine in engines:
-        engine.attract(gear.graph, pinned)
+        engine.attract(gear.graph)
     gear.placements = [
         Placement(source, node.op, node.engine, tuple(reasons.values()))
         for node, reasons in refusals.items()

@@ -2,10 +2,8 @@
 
 from collections.abc import Mapping
 
-import onnx
-
 from graphkiln.pipeline.graph.dims import Dim, Symbol
-from graphkiln.pipeline.graph.dtypes import BY_NAME, FLOAT32, UINT8, DType
+from graphkiln.pipeline.graph.dtypes import BY_NAME, FLOAT32, UINT8
 from graphkiln.pipeline.graph.model import OWN_DOMAIN, GearGraph, Graph, Node, Value
 from graphkiln.pipeline.request import image_settings
 from graphkiln.pipeline.request.images import Image, fit_image, settings_name
@@ -23,7 +21,7 @@ def convert_inputs(gear: GearGraph, images: Mapping[str, Image], types: Mapping[
         if name in images:
             node = _image_node(gear, inner, images[name])
         elif name in types and types[name] != (inner.dtype and inner.dtype.name):
-            node = cast_node(graph, _port(name, BY_NAME[types[name]], _sizes(inner)), inner)
+            node = _cast(graph, Value(name, BY_NAME[types[name]], _sizes(inner)), inner)
         else:
             continue
         graph.inputs[index], *extra = node.reads
@@ -43,17 +41,13 @@ def convert_outputs(gear: GearGraph, types: Mapping[str, str]) -> None:
         if name in types:
             inner = graph.outputs[index]
             graph.outputs[index] = Value(f"{name}~{types[name]}", BY_NAME[types[name]])
-            graph.nodes.append(cast_node(graph, inner, graph.outputs[index]))
+            graph.nodes.append(_cast(graph, inner, graph.outputs[index]))
 
 
-def standard_opset(graph: Graph) -> int:
-    """Return the opset in which a new node can share a framework function with the graph's own."""
-    return next((node.version for node in graph.nodes if not node.domain), _DEFAULT_OPSET)
-
-
-def cast_node(graph: Graph, source: Value, result: Value) -> Node:
+def _cast(graph: Graph, source: Value, result: Value) -> Node:
     assert result.dtype is not None
-    version = standard_opset(graph)
+    # In the graph's own opset, it can share a framework function with the graph's nodes.
+    version = next((node.version for node in graph.nodes if not node.domain), _DEFAULT_OPSET)
     if "bfloat16" in (result.dtype.name, source.dtype and source.dtype.name):
         version = max(version, _DEFAULT_OPSET)
     attributes = {"to": result.dtype.code}
@@ -67,11 +61,6 @@ def _sizes(value: Value) -> tuple[Dim, ...]:
             hint="If its rank is not declared, give its shape.",
         )
     return value.shape
-
-
-def _port(name: str, dtype: DType, shape: tuple[Dim, ...]) -> Value:
-    declared = onnx.helper.make_tensor_type_proto(dtype.code, list(map(_named, shape)))
-    return Value(name, dtype, shape, declared.SerializeToString())
 
 
 def _named(size: Dim) -> Size:
@@ -95,13 +84,13 @@ def _image_node(gear: GearGraph, result: Value, image: Image) -> Node:
     inputs: list[Value | None]
     if image.dynamic_bytes:
         gear.dimensions.append(length := Symbol(f"{name}_bytes", 1, image.dynamic_bytes))
-        settings = _port(settings_name(name), FLOAT32, (*taken, image_settings.LENGTH))
-        op, inputs = "DynamicImage", [_port(name, UINT8, (*taken, length)), settings]
+        settings = Value(settings_name(name), FLOAT32, (*taken, image_settings.LENGTH))
+        op, inputs = "DynamicImage", [Value(name, UINT8, (*taken, length)), settings]
     else:
         row = image_settings.settings_row(image, image.size or (0, 0), geometry.window)
         op, inputs, attributes = (
             "Image",
-            [_port(name, UINT8, taken)],
+            [Value(name, UINT8, taken)],
             {**attributes, "settings": row},
         )
     return Node(op, inputs, [result], attributes, f"{name}~image", OWN_DOMAIN)

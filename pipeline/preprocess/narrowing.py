@@ -12,8 +12,8 @@ from graphkiln.pipeline.graph.weights import Weight
 from graphkiln.pipeline.preprocess.precision import (
     STORAGE,
     Use,
-    can_quantise_input,
-    input_quantisation,
+    can_quantize_input,
+    input_quantization,
     narrowed,
     plan_precisions,
     weight_uses,
@@ -90,7 +90,7 @@ class Narrower:
         if node.op == "Gather":
             return _narrow_gather(use, narrow)
         bounds = self._options.activation_ranges.get(use.name)
-        if bounds and narrow.scales and can_quantise_input(use):
+        if bounds and narrow.scales and can_quantize_input(use):
             self._calibrated.add(use.name)
             return _integer_product(use, narrow, bounds, self._store)
         wide = Value(f"{node.name}~wide")
@@ -138,7 +138,7 @@ def _transposition(reader: Node, matrix: Value) -> Node:
 def _integer_product(
     use: Use, narrow: _Narrow, bounds: tuple[float, float], store: Store
 ) -> list[Node]:
-    node, (scale, zero) = use.node, input_quantisation(bounds)
+    node, (scale, zero) = use.node, input_quantization(bounds)
     assert narrow.elements.constant and narrow.scales
 
     def value(role: str, array: object = None) -> Value:

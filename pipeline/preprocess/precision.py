@@ -115,20 +115,20 @@ def narrowed(array: Array, precision: str, axis: int) -> tuple[Array, Array | No
         return array.astype(dtype.numpy, order="C"), None
     scales = np.where(largest > 1e-30, largest / np.float32(127), np.float32(1))
     elements, spread = np.empty(array.shape, np.int8), np.broadcast_to(scales, array.shape)
-    step = max(_ROWS_AT_ONCE * len(array) // array.size, 1)
-    for rows in (slice(start, start + step) for start in range(0, len(array), step)):
+    height = max(_ROWS_AT_ONCE * len(array) // array.size, 1)
+    for rows in (slice(start, start + height) for start in range(0, len(array), height)):
         elements[rows] = np.rint(array[rows] / spread[rows])
     return elements, scales
 
 
-def can_quantise_input(use: Use) -> bool:
+def can_quantize_input(use: Use) -> bool:
     """Whether the node is a plain product with a matrix, which integers can compute."""
     usual = {"alpha": 1, "beta": 1, "transA": 0}
     plain = all(use.node.attributes.get(name, value) == value for name, value in usual.items())
     return use.node.op in ("MatMul", "Gemm") and len(use.stored.shape) == 2 and plain
 
 
-def input_quantisation(bounds: tuple[float, float]) -> tuple[np.float32, np.uint8]:
+def input_quantization(bounds: tuple[float, float]) -> tuple[np.float32, np.uint8]:
     """Return the scale and the zero point that spread a range, and 0, over a byte."""
     low, high = min(bounds[0], 0), max(bounds[1], 0)
     scale = np.float32((high - low) / 255 or 1)

@@ -196,7 +196,7 @@ class _Probe:
             )
             self.uses[use.name], self._weights[use.name] = use, (exact, rounded)
             quantizes = options.calibrate or options.calibration or use.name in self.ranges
-            if quantizes and kind == "int8" and precision.can_quantise_input(use):
+            if quantizes and kind == "int8" and precision.can_quantize_input(use):
                 self._watched.add(use.name)
 
     def _open_up(self, gear: GearGraph) -> None:
@@ -226,7 +226,7 @@ class _Probe:
     def _run(self, feeds: Arrays, narrow: Collection[str]) -> Arrays:
         plan = {f"{name}~weights": pair[name in narrow] for name, pair in self._weights.items()}
         for name in self._watched:
-            scale, zero = precision.input_quantisation(self.ranges.get(name, (0, 0)))
+            scale, zero = precision.input_quantization(self.ranges.get(name, (0, 0)))
             rounds = name in narrow and name in self.ranges
             settings = {"scale": scale, "zero": zero, "rounds": rounds}
             plan |= {f"{name}~{role}": np.asarray(value) for role, value in settings.items()}

@@ -32,6 +32,7 @@ class Frame:
         self.functions: list[str] = []
         self.size_count = self.pointer_count = 0
         self._regions = [_Region("")]
+        self._loops: dict[str, str] = {}  # Their names, by text.
         self._sizes: dict[Hashable, int] = {}
 
     def emit(self, statement: str) -> None:
@@ -63,6 +64,12 @@ class Frame:
         body = "".join(f"    {statement}\n" for statement in [*statements, "return KILN_OK;"])
         self.functions.append(f"static kiln_status {name}(const kiln_frame *f) {{\n{body}}}")
         return name
+
+    def define_loop(self, text: str) -> str:
+        if text not in self._loops:
+            self._loops[text] = f"{self.name}_{len(self.functions)}"
+            self.functions.append(text.replace("NAME", self._loops[text]))
+        return self._loops[text]
 
     def new_pointer(self) -> int:
         self.pointer_count += 1

@@ -14,17 +14,16 @@ from graphkiln.pipeline.engines.cpu.kernels.candidates import Settings
 from graphkiln.pipeline.engines.cpu.rules import RULES
 from graphkiln.pipeline.engines.cpu.targets import Target, find_target
 from graphkiln.pipeline.engines.engine import Engine, Work, loop_label
-from graphkiln.pipeline.engines.loop_chains import LOOP_CHAINS, group_loop_chains
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.model import Graph, Node
-from graphkiln.runtime.description import NATIVE, Fusion, KernelChoice
+from graphkiln.runtime.description import NATIVE, KernelChoice
 
 _LOOPS_PER_UNIT = 24  # Starting clang costs about as much as compiling two loops.
 
 
 @dataclass(eq=False)
 class NativeEngine(Engine):
-    name, rules, grouping = NATIVE, RULES, LOOP_CHAINS
+    name, rules = NATIVE, RULES
     compiles_subgraphs = uses_streams = True
 
     choices: list[KernelChoice] = field(default_factory=list)
@@ -37,9 +36,6 @@ class NativeEngine(Engine):
 
     def limitation(self, node: Node) -> str | None:
         return node.unsupported or None
-
-    def group(self, graph: Graph) -> list[Fusion]:
-        return group_loop_chains(graph, self.name) if self.is_on(self.grouping) else []
 
     def solvers(self, graph: Graph, choose: Choose) -> Callable[[Node], Solver]:
         """Return what gives each of a graph's nodes the solver of its problems."""
@@ -69,11 +65,13 @@ class NativeEngine(Engine):
         flops = (dims.static([call.flops]) or [0])[0]
         return Work(f"KILN_TRY(kiln_{call.kernel}(f->context, {struct}));", call.kernel, flops)
 
-    def prelude(self) -> list[str]:
+    def declarations(self) -> list[str]:
+        """Return the C that the statements written so far need ahead of them."""
         headers = [f'#include "{name}.h"' for name in sorted(self._kernels)]
         return [*headers, *(f"kiln_loop {name};" for name in self._loops.values())]
 
     def units(self) -> list[list[str]]:
+        """Return the loops' C, in units that compile side by side."""
         texts = [text.replace("NAME", name) for text, name in self._loops.items()]
         starts = range(0, len(texts), _LOOPS_PER_UNIT)
         return [['#include "scalar.h"', *texts[n : n + _LOOPS_PER_UNIT]] for n in starts]

@@ -13,9 +13,11 @@ from graphkiln.pipeline.engines.framework.fallback import Framework
 from graphkiln.pipeline.graph.model import OWN_DOMAIN, Graph, Node
 from graphkiln.pipeline.graph.weights import Weight
 from graphkiln.runtime.description import FRAMEWORK, Fusion
+from graphkiln.runtime.errors import BuildError
 from graphkiln.store import Store
 
 FRAMEWORK_CLUSTERS = "framework_clusters"
+_MAX_FUNCTION_BYTES = 2**31 - 2**20  # Protobuf's limit.
 
 _Unit = list[Node]
 """One node, or all those of one tie. No rule ever parts it."""
@@ -97,6 +99,11 @@ def _with_boundary(members: Sequence[Node]) -> Graph:
 
 def _function(members: Sequence[Node], framework: Framework, store: Store) -> Node:
     function = _with_boundary(members)
+    if sum(v.constant.nbytes for v in function.outer_values() if v.constant) > _MAX_FUNCTION_BYTES:
+        raise BuildError(
+            f"The function that starts with {members[0].label} holds over 2 GB.",
+            hint="Pin fewer nodes to it, or raise min_cluster_size so that each runs alone.",
+        )
     data = Weight.of(np.frombuffer(framework.serialise(function), np.uint8), store)
     origins = {
         value: f"{(member.sources or [member.name])[0]}:{n}"  # Inserted Casts have no source.

@@ -4,9 +4,6 @@ from typing import Protocol
 
 from graphkiln.pipeline.graph.model import Graph, Node
 from graphkiln.pipeline.inference.framework import Inferrer
-from graphkiln.runtime.errors import BuildError
-
-_MAX_FUNCTION_BYTES = 2**31 - 2**20  # Protobuf's limit.
 
 
 class Framework(Inferrer, Protocol):
@@ -23,13 +20,3 @@ class Framework(Inferrer, Protocol):
 
     def serialise(self, function: Graph) -> bytes:
         """Write a cluster as the runtime will hand it to the framework, alike each time."""
-
-
-def check_size(function: Graph) -> None:
-    """Refuse a function whose constants would not fit in one protobuf message."""
-    constants = [value.constant for value in function.outer_values() if value.constant]
-    if sum(weight.nbytes for weight in constants) > _MAX_FUNCTION_BYTES:
-        raise BuildError(
-            f"The function that starts with {function.nodes[0].label} holds over 2 GB.",
-            hint="Pin fewer nodes to it, or raise min_cluster_size so that each runs alone.",
-        )

@@ -5,14 +5,11 @@ from typing import Any
 import onnx
 from onnx import TensorProto, TypeProto
 
-from graphkiln.pipeline.engines.framework.fallback import check_size
 from graphkiln.pipeline.formats.onnx.opsets import downgrade
 from graphkiln.pipeline.formats.onnx.sessions import Refusal, newest_opset, open_session
-from graphkiln.pipeline.graph import dims
-from graphkiln.pipeline.graph.dims import Dim, Symbol
-from graphkiln.pipeline.graph.dtypes import BY_CODE
 from graphkiln.pipeline.graph.model import Graph, Node, Value
-from graphkiln.pipeline.graph.onnx.export import export_model, size_name
+from graphkiln.pipeline.graph.onnx.export import export_model
+from graphkiln.pipeline.inference.framework import declare_result
 from graphkiln.pipeline.request.options import Options
 
 # Each holds a generator, whose sequence would otherwise change with what is clustered beside it.
@@ -36,11 +33,8 @@ class OnnxRuntime:
         found = [output.type for output in _infer_shapes(model).graph.output]
         if not all(kind.WhichOneof("value") for kind in found):
             found = self._ask_types(model) or found
-        known = {size_name(s): s for v in node.reads for s in v.shape if not isinstance(s, int)}
-        binds: list[Symbol] = []
         for value, kind in zip(node.results, found, strict=True):
-            _adopt(value, _with_declared_type(kind, value), known, binds, node.name)
-        node.binds = tuple(binds)
+            declare_result(node, value, _with_declared_type(kind, value))
 
     def objection(self, node: Node) -> str | None:
         in_onnx = onnx.defs.has(node.op, node.version, node.domain)
@@ -70,7 +64,6 @@ class OnnxRuntime:
         return {"op_types": tuple(sorted({node.op for node in function.all_nodes()}))}
 
     def serialise(self, function: Graph) -> bytes:
-        check_size(function)
         model = export_model(function)
         downgrade(model, newest_opset())
         return model.SerializeToString(deterministic=True)
@@ -110,24 +103,6 @@ def _with_declared_type(kind: TypeProto, value: Value) -> TypeProto:
     if declared.HasField("tensor_type"):
         declared.tensor_type.ClearField("shape")
     return declared
-
-
-def _adopt(
-    value: Value, kind: TypeProto, known: dict[str, Any], binds: list[Symbol], node: str
-) -> None:
-    tensor = kind.tensor_type
-    value.declared, value.elements, value.derived_from = kind.SerializeToString(), None, None
-    value.dtype = BY_CODE.get(tensor.elem_type) if tensor.HasField("shape") else None
-    shape: list[Dim] = []
-    for size in tensor.shape.dim if value.dtype else ():
-        if size.HasField("dim_value") and size.dim_value >= 0:
-            shape.append(size.dim_value)
-        elif size.dim_param in known:
-            shape.append(known[size.dim_param])
-        else:
-            binds.append(Symbol(f"{node}#size{len(binds)}", 0, dims.MAX_SIZE))
-            shape.append(binds[-1])
-    value.shape = tuple(shape)
 
 
 def _parse_type(text: str, shape: list[Any]) -> TypeProto:

@@ -5,7 +5,6 @@ from typing import Any
 
 import onnx
 
-from graphkiln.pipeline.engines.framework.fallback import check_size
 from graphkiln.pipeline.engines.pins import left_to_framework
 from graphkiln.pipeline.formats.tensorflow import export
 from graphkiln.pipeline.formats.tensorflow.checks import CHECKS
@@ -21,11 +20,9 @@ from graphkiln.pipeline.formats.tensorflow.recognition import installed_version
 from graphkiln.pipeline.formats.tensorflow.tensors import declare, kind_of
 from graphkiln.pipeline.formats.tensorflow.translate import translate_node
 from graphkiln.pipeline.formats.tensorflow.translate.builder import LIST_MAKERS
-from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.bugs import MISTAKES, CompilerBug
-from graphkiln.pipeline.graph.dims import Symbol
-from graphkiln.pipeline.graph.dtypes import BY_NAME
 from graphkiln.pipeline.graph.model import Graph, Node, Value
+from graphkiln.pipeline.inference.framework import declare_result
 from graphkiln.pipeline.request.options import Options
 from graphkiln.runtime.errors import BuildError, ModelError
 from graphkiln.runtime.frameworks import CALL_NODE
@@ -86,16 +83,14 @@ class TensorFlow:
         if node.op in LIST_MAKERS:  # Most are pruned, and must not call for TensorFlow.
             node.output.declared, self._lists[node.output] = declare("variant"), node
             return
-        binds: list[Symbol] = []
         if node.op in CHECKS and (flag := node.outputs[-1]):
-            _adopt(flag, "bool", (), binds, node.name)
+            _adopt(node, flag, "bool", ())
         tensors = [] if node.op == "Assert" else self._add(node)
         for value, tensor in zip(node.outputs, tensors, strict=False):
             if value is not None and not is_token(value):
                 kind = TYPE_NAMES[tensor.dtype.base_dtype.as_datatype_enum]
                 sizes = None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
-                _adopt(value, kind, sizes, binds, node.name)
-        node.binds = tuple(binds)
+                _adopt(node, value, kind, sizes)
 
     def objection(self, node: Node) -> None:
         """TensorFlow's own nodes are checked as they are translated."""
@@ -124,7 +119,6 @@ class TensorFlow:
 
     def serialise(self, function: Graph) -> bytes:
         self._runtime(function.nodes[0])
-        check_size(function)
         return export.write_function(function)
 
     def _runtime(self, node: Node) -> Any:
@@ -188,13 +182,7 @@ def _ranks(node: Node) -> list[_Sizes]:
     return [shape and (None,) * len(shape) for shape in shapes]
 
 
-def _adopt(value: Value, kind: str, sizes: _Sizes, binds: list[Symbol], node: str) -> None:
+def _adopt(node: Node, value: Value, kind: str, sizes: _Sizes) -> None:
     if kind == "string":
         sizes = sizes and (None,) * len(sizes)
-    value.declared, value.elements, value.derived_from = declare(kind, sizes), None, None
-    value.dtype = None if sizes is None else BY_NAME.get(kind)
-    value.shape = ()
-    for size in sizes or () if value.dtype else ():
-        if size is None:
-            binds.append(Symbol(f"{node}#size{len(binds)}", 0, dims.MAX_SIZE))
-        value.shape += (binds[-1] if size is None else size,)
+    declare_result(node, value, onnx.TypeProto.FromString(declare(kind, sizes)))

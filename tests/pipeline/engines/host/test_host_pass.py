@@ -1,10 +1,11 @@
 import pytest
 from onnx import TensorProto, helper
 
-from graphkiln.pipeline.engines.host.placement import move_to_host
+from graphkiln.pipeline.engines.host.engine import HostEngine
 from graphkiln.pipeline.graph import edit
 from graphkiln.pipeline.graph.dtypes import INT64
 from graphkiln.pipeline.graph.model import Graph, Node, Value
+from graphkiln.pipeline.request.options import Options
 
 
 def opaque(name):
@@ -21,7 +22,7 @@ BARRED = {
 }
 
 
-def spread(kind, side, with_table):
+def spread(kind, side):
     """Run the host pass on a node that reads a small input and has one port of the given type."""
     small, ports = Value("small", INT64, (2,)), [Value(name, INT64, (2,)) for name in "ab"]
     if kind is not None:
@@ -30,13 +31,14 @@ def spread(kind, side, with_table):
     node = Node("Gather", [*inputs], [*outputs], engine="framework")
     edit.link(graph := Graph(inputs, outputs, [node]))
     asked = []
-    move_to_host(graph, asked.append if with_table else None)
+    host = HostEngine(None, Options(), None)
+    host.lacks_kernel = asked.append
+    host.attract(graph)
     return node.engine, small.host_only, len(asked)
 
 
-@pytest.mark.parametrize("with_table", [True, False])
 @pytest.mark.parametrize("side", [0, 1], ids=["input", "output"])
 @pytest.mark.parametrize("kind", BARRED)
-def test_barred_types_stay_off_the_host_without_its_table_being_asked(kind, side, with_table):
-    assert spread(BARRED[kind], side, with_table) == ("framework", False, 0)
-    assert spread(None, side, with_table) == ("host", True, int(with_table))
+def test_barred_types_stay_off_the_host_without_a_kernel_being_looked_for(kind, side):
+    assert spread(BARRED[kind], side) == ("framework", False, 0)
+    assert spread(None, side) == ("host", True, 1)

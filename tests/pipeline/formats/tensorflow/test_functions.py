@@ -8,7 +8,7 @@ import pytest
 
 import graphkiln
 from graphkiln import GraphKilnError
-from graphkiln.pipeline.engines.host.placement import move_to_host
+from graphkiln.pipeline.engines.host.engine import HostEngine
 from graphkiln.pipeline.formats.sources import capture, load_source
 from graphkiln.pipeline.formats.table import find_format, read_signature
 from graphkiln.pipeline.graph import edit
@@ -277,7 +277,9 @@ def test_a_string_concat_of_small_inputs_stays_off_the_host_without_asking_its_t
     for node in graph.nodes:  # As if all that feeds it were on the host already.
         node.engine = "host" if set(node.results) & set(concat.reads) else "framework"
     asked = []
-    move_to_host(graph, lambda node: asked.append(node.op))
+    host = HostEngine(None, options, store)
+    host.lacks_kernel = lambda node: asked.append(node.op)
+    host.attract(graph)
     assert asked == ["Add"]
     assert concat.engine == "framework"
 
