@@ -13,9 +13,10 @@ from itertools import pairwise
 from graphkiln.pipeline.build.lifetimes import Lifetime
 from graphkiln.pipeline.build.phases import Readiness
 from graphkiln.pipeline.codegen.schedule.tasks import Buffer, Task
+from graphkiln.pipeline.engines.cpu.kernel_files import c_constant
 from graphkiln.pipeline.graph import dims
 
-ALIGNMENT = 64
+ALIGNMENT = c_constant("kiln.h", "KILN_ALIGNMENT")
 
 
 @dataclass(eq=False)
