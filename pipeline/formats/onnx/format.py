@@ -1,11 +1,18 @@
-"""ONNX files, with their external data. A format that converts to ONNX overrides `read_model`."""
+"""ONNX files, with their external data."""
 
-from contextlib import AbstractContextManager
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from graphkiln.pipeline.formats.format import Format, PutBeside, Source
-from graphkiln.pipeline.formats.rival import Rival
+from graphkiln.pipeline.formats.rival import Rival, Run
 from graphkiln.pipeline.graph.signature import Signature
+from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.request.options import Options
 from graphkiln.runtime.description import Description
 from graphkiln.runtime.errors import RequestError
@@ -20,6 +27,8 @@ if TYPE_CHECKING:
 
 
 class Onnx(Format):
+    """A format that converts to ONNX has its own `read_model`, reference and rival."""
+
     name = family = "onnx"
     suffix = ".onnx"
     magic = (b"\x08",)  # A file opens with its IR version, and then may spell anything.
@@ -74,9 +83,40 @@ class Onnx(Format):
 
         return OnnxReference(self.read_model(source, store), store, options)
 
+    @contextmanager
     def open_rival(
         self, source: Source, store: Store, location: str, built: Description, threads: int
-    ) -> AbstractContextManager[Rival]:
-        from graphkiln.pipeline.formats.onnx.rival import open_rival
+    ) -> Iterator[Rival]:
+        """ONNX Runtime gets the source as local files, unless it cannot read their opsets."""
+        from graphkiln.pipeline.formats.onnx.sessions import point_at_files, restated
 
-        return open_rival(source, store, location, built, threads)
+        libraries = tuple(json.loads(built.options).get("custom_op_libraries", ()))
+        written = self.read_model(source, store)
+        if (readable := restated(written)).opset_import != written.opset_import:
+            entries = point_at_files(readable, store)
+            yield OnnxRival(readable.SerializeToString(), threads, libraries, entries)
+        elif not locations.is_url(location):
+            yield OnnxRival(Path(location).expanduser(), threads, libraries, {})
+        else:
+            with tempfile.TemporaryDirectory(prefix="graphkiln-") as folder:
+                for name, key in {source.model: source.model, **source.files}.items():
+                    Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                    store.export(key, Path(folder, name))
+                yield OnnxRival(Path(folder, source.model), threads, libraries, {})
+
+
+@dataclass(frozen=True)
+class OnnxRival(Rival):
+    name = "ONNX Runtime"
+    obeys_outputs = False
+
+    model: Path | bytes
+    threads: int
+    libraries: tuple[str, ...]
+    entries: Mapping[str, str]  # Of the session's configuration.
+
+    def _load(self) -> Run:
+        from graphkiln.runtime.frameworks.onnx_runtime import load_session
+
+        session = load_session(self.model, self.libraries, self.threads, self.entries, True)
+        return partial(session.run, None)

@@ -17,6 +17,7 @@ from graphkiln.store import Key, Store
 
 _AGAIN = "Download or export the model again."
 
+_MESSAGES = {FROZEN: protos.GraphDef, SAVED_MODEL: protos.SavedModel}
 _INLINE_BYTES = 1024
 _VALID_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./>-]*")
 
@@ -51,8 +52,8 @@ def read_meta_graph(form: str, key: Key, store: Store, name: str = "The model") 
 
 def read_whole(form: str, data: bytes) -> Message:
     """Return the file's own message, weights included, for TensorFlow to load."""
-    kind = protos.GraphDef if form == FROZEN else protos.SavedModel
-    whole = kind.FromString(_parse_text(form, data).SerializeToString() if is_text(data) else data)
+    binary = _parse_text(form, data).SerializeToString() if is_text(data) else data
+    whole = _MESSAGES[form].FromString(binary)
     for graph in graphs_of(whole):
         _repair_names(graph)
     return whole
@@ -145,14 +146,12 @@ def _repair_names(graph: Message) -> None:
 
 @lru_cache(maxsize=1)  # Text is slow to parse, and each stage asks several times.
 def _parse_text(form: str, data: bytes) -> Message:
-    message = protos.GraphDef() if form == FROZEN else protos.SavedModel()
-    return text_format.Parse(data.decode(), message, allow_unknown_field=True)
+    return text_format.Parse(data.decode(), _MESSAGES[form](), allow_unknown_field=True)
 
 
 def _parse_binary(form: str, data: memoryview, name: str) -> Message:
-    kind = protos.GraphDef if form == FROZEN else protos.SavedModel
     try:
-        return kind.FromString(_strip(data, 0, len(data), form))
+        return _MESSAGES[form].FromString(_strip(data, 0, len(data), form))
     except (wire.MalformedError, DecodeError) as error:
         fault = "truncated" if isinstance(error, wire.TruncatedError) else "damaged"
         raise ModelError(

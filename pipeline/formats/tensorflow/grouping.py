@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
+from graphkiln.pipeline.formats.reach import reach
 from graphkiln.pipeline.formats.tensorflow.nodes import definition_of, tokens
 from graphkiln.pipeline.formats.tensorflow.protos import type_attributes
 from graphkiln.pipeline.formats.tensorflow.tensors import kind_of
@@ -52,16 +53,8 @@ def _between(
     ends: Collection[Node], before: _Edges, after: _Edges, passable: Callable[[Node], bool]
 ) -> set[Node]:
     """Return the ends, and the nodes on the paths from one of them to another."""
-
-    def reached(edges: _Edges, allowed: Callable[[Node], bool]) -> set[Node]:
-        seen, pending = set(ends), list(ends)
-        for node in pending:
-            fresh = [n for n in dict.fromkeys(edges[node]) if n not in seen and allowed(n)]
-            seen.update(fresh)
-            pending += fresh
-        return seen
-
-    return reached(before, reached(after, passable).__contains__)
+    later = set(reach(ends, lambda node: filter(passable, after[node])))
+    return set(reach(ends, lambda node: filter(later.__contains__, before[node])))
 
 
 def _tie(

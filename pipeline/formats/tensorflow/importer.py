@@ -3,8 +3,8 @@
 Only what the outputs need is imported, so the rest of a training graph is never looked at.
 """
 
+from abc import abstractmethod
 from dataclasses import replace
-from typing import Protocol
 
 import numpy as np
 
@@ -50,26 +50,23 @@ _VARIABLE_READERS = {
 }
 
 
-class State(Protocol):
-    """What a model holds once it has been loaded."""
-
-    def variable(self, name: str) -> Literal | Graph:
-        """Return a variable's content, or the nodes that compute it from constants."""
-
-    def prepare(self, resource: Node) -> None:
-        """Attach what fills a table, or any other resource, to the node that makes it."""
-
-
 class Importer(Walker):
-    def __init__(self, meta: Message, source: Source, store: Store, state: State) -> None:
+    def __init__(self, meta: Message, source: Source, store: Store) -> None:
         super().__init__(meta.graph_def)
         self.inputs: list[Value] = []
         self.literals: dict[Value, Literal] = {}
-        self._source, self._store, self._state = source, store, state
+        self._meta, self._source, self._store = meta, source, store
         self._assets = assets(meta)
         self._contents: dict[Value, str] = {}  # Of variables.
         self._constant_contents: dict[str, Value] = {}
         self._variable_types: dict[str, int] = {}
+
+    @abstractmethod
+    def variable(self, name: str) -> Literal | Graph:
+        """Return a variable's content once loaded, or the nodes that compute it from constants."""
+
+    def prepare(self, resource: Node) -> None:
+        """Attach what fills a table, or any other resource, to the node that makes it."""
 
     def literal(self, scope: Scope, name: str, literal: Literal) -> Value:
         if isinstance(literal, Weight):
@@ -155,7 +152,7 @@ class Importer(Walker):
     def _content(self, scope: Scope, variable: str) -> Value:
         if variable in self._constant_contents:
             return self._constant_contents[variable]
-        content = self._state.variable(variable)
+        content = self.variable(variable)
         if isinstance(content, Graph):
             copy = edit.clone(content)
             for node in copy.all_nodes():
@@ -231,7 +228,7 @@ class Importer(Walker):
         if library := self._library_for(definition):
             node.attributes["library"] = library
         if not inputs and operator.has_attribute("shared_name"):
-            self._state.prepare(node)
+            self.prepare(node)
         has_state = operator.has_state or reads_state
         after = self.add(scope, node, after, not operator.only_reads if has_state else None)
         return Bound(outputs, after, [slot.argument for slot in operator.outputs])

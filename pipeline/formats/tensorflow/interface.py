@@ -16,7 +16,7 @@ from graphkiln.pipeline.formats.tensorflow.operators import load_tensorflow
 from graphkiln.pipeline.formats.tensorflow.protos import TYPE_NAMES, Message, attribute, sizes_of
 from graphkiln.pipeline.formats.tensorflow.ragged import leave_ragged_lists
 from graphkiln.pipeline.formats.tensorflow.scopes import Bound
-from graphkiln.pipeline.formats.tensorflow.state import INIT_SIGNATURE, INITIALISERS, LoadedState
+from graphkiln.pipeline.formats.tensorflow.state import INIT_SIGNATURE, INITIALISERS, LoadedImporter
 from graphkiln.pipeline.formats.tensorflow.tensors import AGAIN, declare, kind_of
 from graphkiln.pipeline.graph import edit
 from graphkiln.pipeline.graph.dtypes import BY_NAME
@@ -58,8 +58,7 @@ def read_model(source: Source, store: Store, options: Options) -> Model:
     if options.custom_op_libraries:  # The importer looks their operators up.
         load_tensorflow("Loading custom_op_libraries", options.custom_op_libraries)
     meta = files.read_meta_graph(source.format, source.model, store)
-    state = LoadedState(meta, source, store)
-    importer = Importer(meta, source, store, state)
+    importer = LoadedImporter(meta, source, store)
     nodes = importer.top.flow.nodes
     served = _choose_signature(meta, options.signature)
     feeds, named = (_tensors_of(served.inputs), _tensors_of(served.outputs)) if served else ({}, {})
@@ -75,7 +74,7 @@ def read_model(source: Source, store: Store, options: Options) -> Model:
         fetches = {name: name for name in _sinks(importer)}
         notes.append(f"The outputs are the graph's sinks: {', '.join(fetches)}.")
     graph = _graph(importer, fetches)
-    notes += state.notes
+    notes += importer.notes
     graph.inputs = _inputs(importer, graph, () if options.outputs else feeds)
     inputs = tuple(_declare(value, meta, nodes, served) for value in graph.inputs)
     leave_ragged_lists(graph)

@@ -6,6 +6,7 @@ Any other list is compiled as one tensor, by translate/lists.py.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from graphkiln.pipeline.formats.reach import reach
 from graphkiln.pipeline.formats.tensorflow.tensors import kind_of
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 
@@ -48,12 +49,7 @@ def _users_of_each_list(graph: Graph) -> Iterator[list[Node]]:
                 neighbours[value] += versions
     seen: set[Value] = set()
     for first in (value for value in users if value not in seen):
-        family = [first]
-        seen.add(first)
-        for value in family:
-            fresh = [other for other in dict.fromkeys(neighbours[value]) if other not in seen]
-            seen.update(fresh)
-            family += fresh
+        seen.update(family := reach([first], neighbours.__getitem__))
         yield [node for value in family for node in users[value]]
 
 

@@ -30,9 +30,11 @@ INITIALISERS = ("InitializeTable", "LookupTableImport", "MakeIterator")
 INIT_SIGNATURE = "__saved_model_init_op"
 
 
-class LoadedState:
+class LoadedImporter(Importer):
+    """Imports a model as it is once it has been loaded."""
+
     def __init__(self, meta: Message, source: Source, store: Store) -> None:
-        self._meta, self._source, self._store = meta, source, store
+        super().__init__(meta, source, store)
         self.notes: dict[str, None] = {}
 
     @cached_property
@@ -81,7 +83,7 @@ class _Loader(Importer):
     """Imports the operators that loading runs, and carries out those on variables."""
 
     def __init__(self, meta: Message, source: Source, store: Store) -> None:
-        super().__init__(meta, source, store, self)
+        super().__init__(meta, source, store)
         self._is_frozen = source.format == FROZEN
         self._assigned: dict[str, Value] = {}
         self._drawn: set[Value] = set()
@@ -126,9 +128,6 @@ class _Loader(Importer):
             "numbers or strings.",
             hint="Export it again with the variable saved, or with its initialiser in main_op.",
         )
-
-    def prepare(self, resource: Node) -> None:
-        """Its own nodes are the preparation."""
 
     @cached_property
     def _checkpoint(self) -> Checkpoint:

@@ -22,6 +22,7 @@ from graphkiln.pipeline.formats.onnx.reference.saturation import make_weights_un
 from graphkiln.pipeline.formats.onnx.reference.survey import reads_of, survey_of
 from graphkiln.pipeline.formats.onnx.sessions import Refusal, gist, open_session, run_session
 from graphkiln.pipeline.formats.onnx.signature import signature_of
+from graphkiln.pipeline.formats.reach import reach
 from graphkiln.pipeline.formats.reference import Arrays, Noise, Reference, ReferenceFailure
 from graphkiln.pipeline.graph.onnx.tensors import external_bytes, read_tensor
 from graphkiln.pipeline.request.names import chosen_outputs
@@ -146,15 +147,9 @@ def _sort_top_k(model: onnx.ModelProto) -> None:
 
 def _cut(graph: onnx.GraphProto, outputs: Sequence[str]) -> None:
     """Keep only what these tensors need."""
-    producers = {name: index for index, node in enumerate(graph.node) for name in node.output}
-    needed, pending, kept = set(outputs), list(outputs), set()
-    for name in pending:
-        if name and name in producers and producers[name] not in kept:
-            kept.add(producers[name])
-            reads = reads_of(graph.node[producers[name]])
-            pending += set(reads) - needed
-            needed.update(reads)
-    nodes = [node for index, node in enumerate(graph.node) if index in kept]
+    reads = {name: reads_of(node) for node in graph.node for name in node.output if name}
+    needed = set(reach(outputs, lambda name: reads.get(name, ())))
+    nodes = [node for node in graph.node if not needed.isdisjoint(node.output)]
     inputs = [value for value in graph.input if value.name in needed]
     for field in ("node", "input", "output"):
         graph.ClearField(field)

@@ -12,7 +12,7 @@ from onnx import TensorProto
 
 from graphkiln.pipeline.formats.onnx.files import with_subgraphs
 from graphkiln.pipeline.formats.onnx.reference.landmarks import Landmarks
-from graphkiln.pipeline.formats.reference import TOLERANCES, Survey, coarsest
+from graphkiln.pipeline.formats.reference import Survey, coarsest
 
 # Their results hold the values of their first input, or for Concat of any.
 REARRANGING = {
@@ -112,21 +112,12 @@ def arithmetic_of(model: onnx.ModelProto) -> dict[str, str]:
     """
     graph = model.graph
     functions = _functions_of(model)
-    pending = list(_declared_arithmetic(graph))
-    followers: dict[str, list[str]] = defaultdict(list)
+    kinds: dict[str, str] = defaultdict(lambda: "fp32", _declared_arithmetic(graph))
     for node in graph.node:
-        if node.op_type in ("Shape", "Size"):  # Rounding does not reach their results.
-            continue
-        results = [name for name in node.output if name]
-        kind = coarsest(k for inner in _within(node, functions) for k in _own_arithmetic(inner))
-        pending += [(name, kind) for name in results]
-        for name in reads_of(node):
-            followers[name] += results
-    kinds: dict[str, str] = defaultdict(lambda: "fp32")
-    for name, kind in pending:
-        if TOLERANCES[kind] > TOLERANCES[kinds[name]]:
-            kinds[name] = kind
-            pending += [(follower, kind) for follower in followers[name]]
+        if node.op_type not in ("Shape", "Size"):  # Rounding does not reach their results.
+            own = [kind for inner in _within(node, functions) for kind in _own_arithmetic(inner)]
+            kind = coarsest([*own, *(kinds[name] for name in reads_of(node))])
+            kinds |= {name: coarsest([kind, kinds[name]]) for name in node.output}
     return {port.name: kinds[port.name] for port in graph.output}
 
 

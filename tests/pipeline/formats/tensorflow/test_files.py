@@ -431,3 +431,17 @@ def test_each_output_has_the_arithmetic_upstream_of_it(tmp_path):
         source, store, Options(outputs=["out_fine", "out_coarse"])
     )
     assert reference.survey.arithmetic == {"out_fine:0": "fp32", "out_coarse:0": "fp16"}
+
+
+def test_capturing_loads_neither_a_framework_nor_the_compiler(frozen, exported):
+    script = f"""
+import sys
+from graphkiln.pipeline.formats.sources import capture
+from graphkiln.store import open_store
+for path in {str(frozen)!r}, {str(exported[0])!r}:
+    capture(path, open_store())
+heavy = "tensorflow", "onnxruntime", "graphkiln.pipeline.ops", "graphkiln.pipeline.engines"
+print([name for name in heavy if name in sys.modules])
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "[]\n", done.stderr

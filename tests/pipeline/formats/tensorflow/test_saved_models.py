@@ -10,6 +10,7 @@ from google.protobuf import text_format
 from graphkiln import GraphKilnError
 from graphkiln.pipeline.formats.tensorflow import tables
 from graphkiln.pipeline.formats.tensorflow.checkpoint import INDEX, Checkpoint, data_files
+from graphkiln.pipeline.formats.tensorflow.recognition import TABLE_MAGIC
 from graphkiln.store import Store
 from tests.support import assert_same, normal
 from tests.tensorflow_harness import build, graph_of, tf, v1
@@ -106,7 +107,7 @@ def test_an_index_may_be_compressed(tmp_path):
     first, meta = block(plain[: plain[-48] - 5]), block(restarts)
     top = block(b"\0\1\2x\0" + bytes([len(first) - 5]) + restarts)
     footer = bytes([len(first), len(meta) - 5, len(first + meta), len(top) - 5]).ljust(40, b"\0")
-    (tmp_path / INDEX).write_bytes(first + meta + top + footer + tables.MAGIC)
+    (tmp_path / INDEX).write_bytes(first + meta + top + footer + TABLE_MAGIC)
     agree(tmp_path)
 
 
