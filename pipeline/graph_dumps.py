@@ -16,17 +16,14 @@ from graphkiln.store import Store
 
 def graph_files(request: Request, store: Store) -> Iterator[tuple[str, bytes]]:
     """The graphs come from the stages' stored results, so a cache hit dumps them too."""
-    for name, graph in _graphs(request, store):
-        yield f"{name}.onnx", _for_viewing(graph)
-
-
-def _graphs(request: Request, store: Store) -> Iterator[tuple[str, Graph]]:
     source, options = load_source(request.source, store), parse_options(request.options)
-    yield "1-imported", find_format(source.format).import_graph(source, store, options)
+    imported = find_format(source.format).import_graph(source, store, options)
+    yield "1-imported.onnx", _for_viewing(imported)
     for number, stage in enumerate(["preprocess", "placement", "fusion"], 2):
         gears = load_program(stages.run_until(stage, request, store), store).gears
         for index, gear in enumerate(gears):
-            yield f"{number}-{stage}" + (f"-gear{index}" if gears[1:] else ""), gear.graph
+            suffix = f"-gear{index}" if gears[1:] else ""
+            yield f"{number}-{stage}{suffix}.onnx", _for_viewing(gear.graph)
 
 
 def _for_viewing(graph: Graph) -> bytes:

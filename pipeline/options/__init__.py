@@ -1,1 +1,1 @@
-"""Stage 1: the options, and their check against the model's signature."""
+"""Parsing the options, and the stage that checks them against the model's signature."""
