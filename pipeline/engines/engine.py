@@ -41,9 +41,7 @@ class Engine(ABC):
 
     name: ClassVar[str]
     rules: ClassVar[Sequence[Rule]] = ()  # In the order in which they are applied.
-    grouping: ClassVar[str] = (
-        LOOP_CHAINS  # The name by which the option `fusions` switches `group`.
-    )
+    grouping: ClassVar[str] = LOOP_CHAINS  # What the option `fusions` calls its `group`.
     is_general: ClassVar[bool] = True  # If not, its refusals explain only a pin's failure.
     compiles_subgraphs: ClassVar[bool] = False  # Their nodes are then placed one by one.
     uses_streams: ClassVar[bool] = False
