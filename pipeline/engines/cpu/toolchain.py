@@ -19,8 +19,11 @@ from graphkiln.pipeline.ops.epilogues import Activation
 from graphkiln.runtime.errors import BuildError, UnreachableError
 from graphkiln.runtime.native import MAX_THREADS
 
-UNOPTIMISED = "#pragma clang optimize off"
-"""As a unit's first line, it also leaves out the optimiser's idle passes: half of clang's time."""
+UNOPTIMISED = "/* -O0 */"
+"""A unit with this first line skips the optimiser, whose idle passes are half of clang's time.
+
+`#pragma clang optimize off` would also turn sqrt and floor into calls of the C library.
+"""
 
 _INCLUDES = sorted({f"-I{path.parent}" for path in KERNEL_FILES.values()})
 _ZIG = Path(ziglang.__file__).parent / "zig"

@@ -1,8 +1,10 @@
 """The host engine's tasks are scalar code that the driver calls itself."""
 
 import numpy as np
+import onnx
 import pytest
 
+import graphkiln
 from graphkiln.pipeline.build import stage
 from graphkiln.pipeline.engines.cpu.toolchain import UNOPTIMISED
 from tests.support import build, check, normal, parse
@@ -47,6 +49,12 @@ def test_the_host_gives_the_native_engines_bits(to):
     with build(model) as host, build(model, options=NO_HOST) as native:
         assert {task.engine for task in host.description.gears[0].tasks} == {"host"}
         np.testing.assert_equal(host.run(feeds), native.run(feeds))
+
+
+def test_the_host_needs_no_c_library_for_what_is_an_instruction(tmp_path):
+    model = parse("g (int64[2] k) => (float[2] y) { x = Cast <to = 1> (k)  y = Sqrt (x) }")
+    onnx.save(model, tmp_path / "m.onnx")
+    assert b"sqrtf" not in graphkiln.compile(tmp_path / "m.onnx", tmp_path / "m.kiln").read_bytes()
 
 
 def test_host_tasks_stay_off_streams():
