@@ -9,7 +9,7 @@ from graphkiln.pipeline.codegen.ir import Tensor
 from graphkiln.pipeline.codegen.ir.trace import Guard
 from graphkiln.pipeline.codegen.render.frame import Frame
 from graphkiln.pipeline.codegen.schedule.tasks import LoopTask, Task
-from graphkiln.pipeline.engines.framework.fallback import Framework
+from graphkiln.pipeline.engines.fallback import Framework
 from graphkiln.pipeline.engines.loop_chains import LOOP_CHAINS, group_loop_chains
 from graphkiln.pipeline.engines.pins import barred
 from graphkiln.pipeline.engines.rule import Rule
