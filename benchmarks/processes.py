@@ -17,7 +17,7 @@ from benchmarks.corpus import Model
 from benchmarks.report import Report, times
 from benchmarks.settings import Settings
 from graphkiln.pipeline.engines.cpu.kernel_files import KERNEL_FILES
-from graphkiln.pipeline.engines.cpu.library import link_model
+from graphkiln.pipeline.engines.cpu.library import compiling
 from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.store import open_store
 
@@ -67,8 +67,10 @@ model(feed)""",
 def compile_time(settings: Settings, report: Report) -> None:
     """Compiling unverified with only the kernel library cached, beside IREE."""
     kernels = settings.scratch()
-    names = [path.stem for path in KERNEL_FILES.values() if path.suffix == ".c"]
-    link_model("", names, find_target("host"), open_store(str(kernels)))
+    headers = {name.replace(".c", ".h") for name in KERNEL_FILES if name.endswith(".c")}
+    units = [f'#include "{name}"' for name in sorted(headers & KERNEL_FILES.keys())]
+    with compiling(units, find_target("host"), open_store(str(kernels))) as objects:
+        objects()
     peer = ["IREE s", "warm speed-up", "fresh speed-up"] if settings.iree else []
     report.table("model", "warm worker s", "fresh process s", "second variant s", *peer)
     for model in settings.models("resnet50", "minilm"):

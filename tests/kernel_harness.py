@@ -41,7 +41,8 @@ NARROW = find_target("x86-64-v3") if TARGET == _V4 else TARGET
 def build(*kernels, source="", target=TARGET):
     """Load these kernels and any extra C, with every function that is not static exported."""
     visible = replace(target, flags=(*target.flags, "-fvisibility=default"))
-    return native.load_library(link_model(source, kernels, visible, open_store()))
+    headers = "".join(f'#include "{name}.h"\n' for name in kernels)
+    return native.load_library(link_model(headers + source, visible, open_store()))
 
 
 @contextmanager

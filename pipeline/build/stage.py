@@ -42,7 +42,7 @@ def build(
     ]
     units = write_units(drivers, native, len(weights.numbers))
     # Clang works while the weights are packed.
-    with compiling(units, (), target, store) as objects:
+    with compiling(units, target, store) as objects:
 
         def finish() -> tuple[Description, bytes, bytes]:
             description = Description(

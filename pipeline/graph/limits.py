@@ -6,6 +6,7 @@ OLDEST_OPSET = 7
 MAX_NODES = 1_000_000  # With functions inlined.
 MAX_DEPTH = 24  # Subgraphs and function calls, one inside another.
 MAX_RANK = 31  # One less than a cell holds, as stacking a loop's outputs adds an axis.
+MAX_STREAMS = 64
 MAX_TENSOR_BYTES = 2**40
 
 

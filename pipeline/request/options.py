@@ -18,6 +18,7 @@ from pydantic import (
     ValidationError,
 )
 
+from graphkiln.pipeline.graph.limits import MAX_STREAMS
 from graphkiln.pipeline.request.images import Image
 from graphkiln.pipeline.request.values import FileName, Names, Pairs, Shape, Size, Sizes, Span
 from graphkiln.runtime.description import EngineName
@@ -134,7 +135,7 @@ class Options(BaseModel):
     """Use a single stream and, unless sort_order says, the order that needs the least memory."""
     max_memory: Annotated[Annotated[ByteSize, Field(gt=0)] | None, _BUILD] = None
     """Fail if the memory planned for intermediate tensors could pass this size, such as 64MB."""
-    max_streams: Annotated[int, Field(ge=1, le=64), _BUILD] = 8
+    max_streams: Annotated[int, Field(ge=1, le=MAX_STREAMS), _BUILD] = 8
     """The most branches to run side by side, or 1. Streams need small, bounded sizes."""
     profile: Annotated[str, _BUILD] = ""
     """A folder in which each `graphkiln run` of the model leaves its tasks' times."""

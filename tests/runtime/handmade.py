@@ -88,7 +88,7 @@ def write(path, *gears, functions=(), graphs=b"", target=HOST, options="{}", wei
     description = Description(
         target.name, target.cpu_features, "test", "0" * 64, options, gears, tuple(functions)
     )
-    code = link_model(CODE, [], target, open_store())
+    code = link_model(CODE, target, open_store())
     chunks = write_model([memoryview(weights)], lambda: (description, code, graphs))
     path.write_bytes(b"".join(chunks))
     return path

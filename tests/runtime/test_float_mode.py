@@ -76,7 +76,7 @@ def prepare(folder, target=HOST, size=SIZE, **options):
     model.graph.node[0].name = "scale"
     onnx.save(model, source := folder / "m.onnx")
     graphkiln.compile(source, folder / "m.kiln", target=target.name, options=options, verify=False)
-    (folder / "modes.so").write_bytes(link_model(CHANGE_MODE, [], target, open_store()))
+    (folder / "modes.so").write_bytes(link_model(CHANGE_MODE, target, open_store()))
     np.save(folder / "x.npy", x := np.resize(np.float32([1e-39, 7, 3e-38, 11, 0.1]), size))
     return x
 

@@ -42,7 +42,7 @@ def export_files(path: Path, name: str, store: Store) -> Iterator[tuple[str, Chu
         library = f"lib{name}.{'dylib' if target.is_macos else 'so'}"
         source = _rename(_library_source(header, tables), name)
         # The library must get as far as refusing a CPU that cannot run the model's code.
-        linked = link_model(source, [], target.baseline(), store, resident_as=library)
+        linked = link_model(source, target.baseline(), store, resident_as=library)
 
         yield f"{name}.weights", weights.as_file(summary)
         yield library, [linked]

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
@@ -19,33 +19,21 @@ _INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
 _ALWAYS = ("builtins", "services")
 
 
-def link_model(
-    source: str | Sequence[str],
-    kernels: Collection[str],
-    target: Target,
-    store: Store,
-    *,
-    resident_as: str = "",
-) -> bytes:
-    """Return a shared library of a model's C, the services and the kernels that they need.
-
-    The kernel `x` is x.c, in its family's folder. Including x.h is another way to ask for it.
-    A source in several parts is compiled in parallel.
-    """
-    units = [source] if isinstance(source, str) else source
-    with compiling(units, kernels, target, store) as objects:
+def link_model(source: str, target: Target, store: Store, *, resident_as: str = "") -> bytes:
+    """Return a shared library of some C, the services and the kernels that they need."""
+    with compiling([source], target, store) as objects:
         return link(objects(), target, resident_as=resident_as)
 
 
 @contextmanager
 def compiling(
-    units: Sequence[str], kernels: Collection[str], target: Target, store: Store
+    units: Sequence[str], target: Target, store: Store
 ) -> Iterator[Callable[[], list[bytes]]]:
     """Start clang on what the store lacks, and give a function that waits for the objects.
 
     They are those of the units, in order, and then those of the kernels.
     """
-    texts = [*units, *_kernel_sources(units, {*kernels, *_ALWAYS})]
+    texts = [*units, *_kernel_sources(units)]
     keys = {text: _cache_key(text, target) for text in texts}
     stored = {text: store.get(entry.key) for text in keys if (entry := store.lookup(keys[text]))}
 
@@ -63,9 +51,9 @@ def compiling(
         threads.shutdown(cancel_futures=True)
 
 
-def _kernel_sources(units: Iterable[str], named: Collection[str]) -> list[str]:
-    """Return the C of the named kernels and of all whose headers are included, in one order."""
-    sources = {name: read_kernel_file(f"{name}.c") for name in named}
+def _kernel_sources(units: Iterable[str]) -> list[str]:
+    """Return the kernels' C, in one order. Including x.h asks for x.c."""
+    sources = {name: read_kernel_file(f"{name}.c") for name in _ALWAYS}
     pending = [*units, *sources.values()]
     while pending:
         for header in _headers(pending.pop()):

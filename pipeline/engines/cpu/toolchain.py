@@ -14,7 +14,7 @@ import ziglang
 from graphkiln.pipeline.engines.cpu.features import feature_flags
 from graphkiln.pipeline.engines.cpu.kernel_files import KERNEL_FILES
 from graphkiln.pipeline.engines.cpu.targets import Target
-from graphkiln.pipeline.graph.limits import MAX_RANK
+from graphkiln.pipeline.graph.limits import MAX_RANK, MAX_STREAMS
 from graphkiln.pipeline.ops.epilogues import Activation
 from graphkiln.runtime.errors import BuildError, UnreachableError
 from graphkiln.runtime.native import MAX_THREADS
@@ -82,6 +82,7 @@ def _clang_flags(target: Target) -> tuple[str, ...]:
         "TILE_ROWS": target.tile_rows,
         "TILE_VECTORS": target.tile_vectors,
         "KILN_MAX_RANK": MAX_RANK + 1,  # Stacking a loop's outputs adds an axis.
+        "KILN_MAX_STREAMS": MAX_STREAMS,
         "KILN_ACTIVATIONS": ",".join(f"KILN_{each.name}={each.value}" for each in Activation),
         "POOL_MAX_THREADS": MAX_THREADS,
     }

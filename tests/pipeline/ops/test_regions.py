@@ -1,5 +1,7 @@
 import numpy as np
+import pytest
 
+from graphkiln.runtime.errors import GraphKilnError
 from tests.ops_harness import assert_fails, lines, model_of
 from tests.support import assert_same, build, check, normal, reference
 
@@ -35,3 +37,13 @@ def test_max_roi_pool():
         for n in (1, 40)
     )
     check(model_of("float[2,c,h,w] x, float[r,5] rois", node), *feeds)
+
+
+def test_the_older_roi_align_has_no_coordinate_mode():
+    inputs = "float[2,3,12,13] x, float[4,4] rois, int64[4] images"
+    node = "y = RoiAlign<output_height=3{}>(x, rois, images)"
+    feeds = {"x": normal(2, 3, 12, 13), "rois": regions(4), "images": np.arange(4) % 2}
+    check(model_of(inputs, node.format(""), opset=10), feeds)
+    shifted = node.format(', coordinate_transformation_mode="half_pixel"')
+    with pytest.raises(GraphKilnError, match="coordinate_transformation_mode"):
+        build(model_of(inputs, shifted, opset=10))

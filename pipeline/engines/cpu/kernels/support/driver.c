@@ -110,7 +110,7 @@ kiln_status kiln_run_streams(const kiln_frame *frame, kiln_stream *const *stream
         for (int64_t n = 0; n < count; n++) KILN_TRY(streams[n](frame));
         return KILN_OK;
     }
-    kiln_status statuses[KILN_FRAME_SLOT];
+    kiln_status statuses[KILN_MAX_STREAMS];
     kiln_parallel_for(frame->context, run_stream, &(stream_fork){frame, streams, statuses}, count);
     for (int64_t n = 0; n < count; n++) KILN_TRY(statuses[n]);
     return KILN_OK;

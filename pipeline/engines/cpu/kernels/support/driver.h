@@ -10,7 +10,7 @@
     } while (0)
 
 /* Slots below the frame's are the streams' scratch memory. */
-enum { KILN_FRAME_SLOT = 64, KILN_FIRST_FREE_SLOT };
+enum { KILN_FRAME_SLOT = KILN_MAX_STREAMS, KILN_FIRST_FREE_SLOT };
 
 /* A tensor that control flow hands on. It takes turns between two slots. */
 typedef struct {
@@ -52,7 +52,7 @@ void kiln_end_task(const kiln_frame *, int64_t task);
 void kiln_run_loop(const kiln_frame *, kiln_loop *, void *const *pointers, const int64_t *sizes,
                    int64_t count, int64_t work);
 
-/* Runs at most KILN_FRAME_SLOT streams side by side, each on one thread. */
+/* Runs at most KILN_MAX_STREAMS streams side by side, each on one thread. */
 kiln_status kiln_run_streams(const kiln_frame *, kiln_stream *const *streams, int64_t count);
 
 /* A tensor's bytes. It saturates at a size that no allocation can meet, and never wraps. */
