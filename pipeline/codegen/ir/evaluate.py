@@ -19,9 +19,7 @@ from graphkiln.pipeline.codegen.ir.scalars import (
     Literal,
     Lookup,
     Position,
-    Read,
     identity,
-    reads_in,
 )
 from graphkiln.pipeline.codegen.ir.tensor import (
     Assembly,
@@ -29,9 +27,11 @@ from graphkiln.pipeline.codegen.ir.tensor import (
     Given,
     Index,
     Map,
+    Read,
     Reduction,
     Tensor,
     Write,
+    reads_in,
     variables_of,
 )
 from graphkiln.pipeline.graph import dims

@@ -1,7 +1,7 @@
 """Expressions for one element of a tensor."""
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 
@@ -9,10 +9,7 @@ from graphkiln.pipeline.codegen.ir.primitives import PRIMITIVES
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Atom, Dim, Expr, Variable
 from graphkiln.pipeline.graph.dtypes import BOOL, INT64, Array, DType
-from graphkiln.pipeline.graph.terms import Term, walk
-
-if TYPE_CHECKING:
-    from graphkiln.pipeline.codegen.ir.tensor import Tensor
+from graphkiln.pipeline.graph.terms import Term
 
 Number = float | Expr
 """Takes the type of the operand beside it."""
@@ -137,17 +134,6 @@ class Position(Scalar):
         return scalar(args[1], INT64)
 
 
-class Read(Scalar):
-    """`Read(dtype, tensor, *index)`. The index is within the tensor's shape by construction."""
-
-    tensor: "Tensor"
-    index: tuple[Dim, ...]
-
-    def derive(self) -> None:
-        self.dtype, self.tensor, self.index = *self.args[:2], self.args[2:]
-        self.loads = True
-
-
 class Apply(Scalar):
     """`Apply(dtype, primitive, *operands)`."""
 
@@ -225,10 +211,6 @@ class Lookup(Atom):
             index = int(value.array) if isinstance(value, Literal) else value.dim
             return dims.clamp(index, 0, size - 1)
         return cls(*args)
-
-
-def reads_in(terms: Iterable[object]) -> list[Read]:
-    return [t for t in walk(terms, stop=lambda term: not term.loads) if isinstance(t, Read)]
 
 
 def literal(value: Any, dtype: DType) -> Literal:

@@ -7,20 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.pipeline.codegen.ir.scalars import (
-    Arithmetic,
-    Literal,
-    Position,
-    Read,
-    Scalar,
-    literal,
-)
+from graphkiln.pipeline.codegen.ir.scalars import Arithmetic, Literal, Position, Scalar, literal
 from graphkiln.pipeline.codegen.ir.trace import Invalid, Step, require
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Broadcast, Dim, Shape, Variable
 from graphkiln.pipeline.graph.dtypes import Array, DType
 from graphkiln.pipeline.graph.model import Value
-from graphkiln.pipeline.graph.terms import substitute
+from graphkiln.pipeline.graph.terms import substitute, walk
 from graphkiln.pipeline.graph.weights import Weight
 
 Index = tuple[Dim, ...]
@@ -92,6 +85,21 @@ class Tensor(Step, Arithmetic):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.dtype}, {list(self.shape)})"
+
+
+class Read(Scalar):
+    """`Read(dtype, tensor, *index)`. The index is within the tensor's shape by construction."""
+
+    tensor: Tensor
+    index: Index
+
+    def derive(self) -> None:
+        self.dtype, self.tensor, self.index = *self.args[:2], self.args[2:]
+        self.loads = True
+
+
+def reads_in(terms: Iterable[object]) -> list[Read]:
+    return [t for t in walk(terms, stop=lambda term: not term.loads) if isinstance(t, Read)]
 
 
 class Constant(Tensor):

@@ -7,14 +7,16 @@ kernels return channels last, so that layout spreads through the graph with no p
 from collections.abc import Iterable, Sequence
 
 from graphkiln.pipeline.codegen.ir.calls import Copy, Input, Strides
-from graphkiln.pipeline.codegen.ir.scalars import Read, Scalar, reads_in
+from graphkiln.pipeline.codegen.ir.scalars import Scalar
 from graphkiln.pipeline.codegen.ir.tensor import (
     Assembly,
     Constant,
     Index,
     Map,
+    Read,
     Reduction,
     Tensor,
+    reads_in,
     variables_of,
 )
 from graphkiln.pipeline.codegen.schedule.tasks import Place

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from graphkiln.pipeline.codegen.ir.scalars import Position, Read, Reduce, Scalar
-from graphkiln.pipeline.codegen.ir.tensor import Index, Map, Reduction, Tensor, bind
+from graphkiln.pipeline.codegen.ir.scalars import Position, Reduce, Scalar
+from graphkiln.pipeline.codegen.ir.tensor import Index, Map, Read, Reduction, Tensor, bind
 from graphkiln.pipeline.codegen.schedule.tasks import Load, LoopTask, Place
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, FloorDiv, Variable

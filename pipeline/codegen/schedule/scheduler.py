@@ -8,13 +8,15 @@ from typing import Any
 from graphkiln.pipeline.codegen.ir.calls import Call, Copy, Input, Opaque, Operand, Output, Result
 from graphkiln.pipeline.codegen.ir.control import Append, Begin, End, Fetch, Put
 from graphkiln.pipeline.codegen.ir.primitives import PRIMITIVES
-from graphkiln.pipeline.codegen.ir.scalars import Apply, Read, Reduce, reads_in
+from graphkiln.pipeline.codegen.ir.scalars import Apply, Reduce
 from graphkiln.pipeline.codegen.ir.tensor import (
     Assembly,
     Constant,
     Map,
+    Read,
     Reduction,
     Tensor,
+    reads_in,
     variables_of,
 )
 from graphkiln.pipeline.codegen.ir.trace import Step
