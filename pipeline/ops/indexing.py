@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Index, Invalid, Tensor
-from graphkiln.pipeline.codegen.ir.sizes import is_computed_size
+from graphkiln.pipeline.codegen.ir.knowledge import is_computed_size
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Shape
 from graphkiln.pipeline.graph.dtypes import BOOL, INT64

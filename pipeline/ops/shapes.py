@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor, Unsupported
-from graphkiln.pipeline.codegen.ir.sizes import is_computed_size
+from graphkiln.pipeline.codegen.ir.knowledge import is_computed_size
 from graphkiln.pipeline.codegen.ir.trace import current_trace
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim

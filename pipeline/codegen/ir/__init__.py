@@ -35,15 +35,17 @@ from graphkiln.pipeline.codegen.ir.functions import (
     within,
 )
 from graphkiln.pipeline.codegen.ir.knowledge import (
+    as_size,
     constant_ints,
     known,
     read_ints,
+    read_size,
     require_all,
+    true_positions,
 )
 from graphkiln.pipeline.codegen.ir.packed import is_weight, packed, packed_together
 from graphkiln.pipeline.codegen.ir.problems import Problem, TensorType, solve, solve_all
 from graphkiln.pipeline.codegen.ir.scalars import Number, Scalar, identity, scalar
-from graphkiln.pipeline.codegen.ir.sizes import as_size, read_size, true_positions
 from graphkiln.pipeline.codegen.ir.tensor import (
     Assembly,
     Index,

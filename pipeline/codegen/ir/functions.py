@@ -32,36 +32,18 @@ def apply(op: str, x: T, *others: T | Number) -> T:
     return result
 
 
-def exp(x: T) -> T:
-    return apply("exp", x)
+def _unary(op: str) -> Callable[[T], T]:
+    return lambda x: apply(op, x)
 
 
-def log(x: T) -> T:
-    return apply("log", x)
-
-
-def tanh(x: T) -> T:
-    return apply("tanh", x)
-
-
-def erf(x: T) -> T:
-    return apply("erf", x)
-
-
-def sqrt(x: T) -> T:
-    return apply("sqrt", x)
-
-
-def floor(x: T) -> T:
-    return apply("floor", x)
-
-
-def ceil(x: T) -> T:
-    return apply("ceil", x)
-
-
-def round_even(x: T) -> T:
-    return apply("round_even", x)
+exp = _unary("exp")
+log = _unary("log")
+tanh = _unary("tanh")
+erf = _unary("erf")
+sqrt = _unary("sqrt")
+floor = _unary("floor")
+ceil = _unary("ceil")
+round_even = _unary("round_even")
 
 
 def sigmoid(x: T) -> T:
@@ -139,16 +121,9 @@ def reduce(op: str, x: Tensor, axes: Axes = None, keepdims: bool = False) -> Ten
     return reduction(op, shape, [x.shape[axis] for axis in reduced], element)
 
 
-def reduce_sum(x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
-    return reduce("add", x, axes, keepdims)
-
-
-def reduce_max(x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
-    return reduce("maximum", x, axes, keepdims)
-
-
-def reduce_min(x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
-    return reduce("minimum", x, axes, keepdims)
+reduce_sum = partial(reduce, "add")
+reduce_max = partial(reduce, "maximum")
+reduce_min = partial(reduce, "minimum")
 
 
 def reduce_mean(x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:

@@ -40,12 +40,8 @@ def _libm(name: str, function: Callable[..., Any]) -> Primitive:
     return Primitive(_in_double(function), f"__builtin_{name}{{f}}({{0}})", cost=100)
 
 
-def _remainder(a: Array, b: Array) -> Array:
-    return np.asarray(np.fmod(a, b))
-
-
 def _quotient(a: Array, b: Array) -> Array:
-    return np.asarray(a / b if a.dtype.kind == "f" else (a - _remainder(a, b)) // b)
+    return np.asarray(a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)
 
 
 def _power(a: Array, b: Array) -> Array:
@@ -78,7 +74,7 @@ PRIMITIVES = {
         _quotient, "KILN_DIVIDE({0}, {1})", "{0} / {1}", _if_positive(lambda a, b: a // b), cost=4
     ),
     "remainder": Primitive(
-        _remainder,
+        np.fmod,
         "KILN_REMAINDER({0}, {1})",
         "__builtin_fmod{f}({0}, {1})",
         _if_positive(lambda a, b: a % b),
