@@ -17,12 +17,10 @@ def link(graph: Graph) -> None:
     """
     graphs = list(graph.all_graphs())
     reads = [(node, node.reads) for inner in graphs for node in inner.nodes]
-    for inner in graphs:
-        for value in (*inner.inputs, *inner.outputs):
-            value.producer, value.readers, value.is_output = None, [], False
-    for node, values in reads:
-        for value in (*values, *node.results):
-            value.producer, value.readers, value.is_output = None, [], False
+    ports = (value for inner in graphs for value in (*inner.inputs, *inner.outputs))
+    touched = (value for node, values in reads for value in (*values, *node.results))
+    for value in (*ports, *touched):
+        value.producer, value.readers, value.is_output = None, [], False
     for node, values in reads:
         for value in values:
             value.readers.append(node)

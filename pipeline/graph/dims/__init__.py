@@ -43,42 +43,5 @@ from graphkiln.pipeline.graph.dims.polynomials import (
 )
 from graphkiln.pipeline.graph.dims.proofs import proves
 
-__all__ = [
-    "MAX_SIZE",
-    "Atom",
-    "Broadcast",
-    "Dim",
-    "Expr",
-    "FloorDiv",
-    "Holds",
-    "Max",
-    "Min",
-    "Shape",
-    "Sum",
-    "Symbol",
-    "Variable",
-    "ceil_div",
-    "choose",
-    "clamp",
-    "coefficient",
-    "describe",
-    "equals",
-    "floor_divide",
-    "high",
-    "holds",
-    "low",
-    "maximum",
-    "minimum",
-    "product",
-    "proves",
-    "static",
-    "symbols_in",
-    "terms_of",
-    "total",
-    "typical",
-    "typical_size",
-    "typical_within",
-]
-
 MAX_SIZE = 2**31 - 1
 """The most that a free dimension may be."""

@@ -141,10 +141,7 @@ def total(dims: Iterable[Dim]) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for dim in dims:
-        result *= dim
-    return result
+    return math.prod(dims)
 
 
 def low(dim: Dim) -> int:

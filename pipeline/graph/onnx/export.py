@@ -6,7 +6,6 @@ import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
 from graphkiln.pipeline.graph import dims, limits
-from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.model import Graph, Node, RawAttribute, Value
 from graphkiln.pipeline.graph.onnx.names import type_name
 from graphkiln.pipeline.graph.weights import Weight
@@ -40,8 +39,9 @@ def export_node(node: Node) -> onnx.NodeProto:
     return proto
 
 
-def size_name(size: Dim) -> str:
-    return size.name if isinstance(size, dims.Symbol) else f"{dims.describe(size)}#{_tag(size)}"
+def size_name(size: dims.Expr) -> str:
+    name = dims.describe(size)
+    return name if isinstance(size, dims.Symbol) else f"{name}#{size.digest % 2**32:x}"
 
 
 def type_of(value: Value) -> onnx.TypeProto:
@@ -67,10 +67,6 @@ def describe_port(value: Value, name: str, default: Default | None = None) -> Po
     )
     ranked = declared.tensor_type.HasField("shape")
     return Port(name, type_name(declared), sizes if ranked else None, opaque=True)
-
-
-def _tag(size: Dim) -> str:
-    return "" if isinstance(size, int) else f"{size.digest % 2**32:x}"
 
 
 def _graph(graph: Graph) -> onnx.GraphProto:

@@ -1,7 +1,7 @@
 """Turns an ONNX model into a graph: sorted, with constants as values and functions inlined."""
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,7 +9,6 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from graphkiln.pipeline.graph import edit, limits
-from graphkiln.pipeline.graph.limits import OLDEST_OPSET
 from graphkiln.pipeline.graph.model import Graph, Node, RawAttribute, Value
 from graphkiln.pipeline.graph.onnx.names import domain_name, node_name
 from graphkiln.pipeline.graph.onnx.tensors import (
@@ -35,20 +34,17 @@ def import_model(model: onnx.ModelProto, store: Store) -> Graph:
         )
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     _count_nodes(model.graph.node, functions, {}, 0)
-    importer = _Importer(functions, store)
-    # The main graph's names are the interface, so nothing nested may take one.
-    importer.value_names.reserve(name for node in model.graph.node for name in node.output)
-    importer.node_names.reserve(map(node_name, model.graph.node))
+    importer = _Importer(functions, store, model.graph.node)
     scope = _Scope(ChainMap(), opsets)
     return importer.graph(model.graph, scope, defaults=model.ir_version >= 4)
 
 
 def import_function(function: FunctionProto, caller: NodeProto, opsets: Mapping[str, int]) -> Graph:
     """Return a function's body as a graph with one input for each that the caller gives."""
-    importer = _Importer({}, None)
+    importer = _Importer({}, None, [])
     inputs = {name: Value(name) for name in caller.input if name}
     outputs = {name: Value(name) for name in caller.output if name}
-    nodes = importer.inline(function, caller, _Scope({**inputs, **outputs}, opsets), "")
+    nodes = importer.inline(function, caller, _Scope(ChainMap({**inputs, **outputs}), opsets), "")
     return Graph(list(inputs.values()), list(outputs.values()), nodes)
 
 
@@ -71,20 +67,25 @@ def _count_nodes(
 
 @dataclass(frozen=True)
 class _Scope:
-    values: MutableMapping[str, Value | None]  # None is an optional input left out.
+    values: ChainMap[str, Value | None]  # None is an optional input left out.
     opsets: Mapping[str, int]
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # The caller's.
     prefix: str = ""
     depth: int = 0
 
+    def find(self, name: str, user: str) -> Value | None:
+        if name not in self.values:
+            raise ModelError(f"{user} {name!r}, which nothing defines.", NOT_VALID)
+        return self.values[name]
+
+    def inputs_of(self, node: NodeProto, name: str) -> list[Value | None]:
+        return [self.find(n, f"Node {name!r} reads") if n else None for n in node.input]
+
 
 class _Names:
-    def __init__(self) -> None:
-        self._reserved: set[str] = set()
+    def __init__(self, reserved: Iterable[str]) -> None:
+        self._reserved = set(reserved)
         self._uses: dict[str, int] = {}
-
-    def reserve(self, names: Iterable[str]) -> None:
-        self._reserved.update(names)
 
     def unique(self, wanted: str, outermost: bool) -> str:
         name = wanted
@@ -96,33 +97,34 @@ class _Names:
 
 
 class _Importer:
-    def __init__(self, functions: _Functions, store: Store | None) -> None:
-        self.value_names, self.node_names = _Names(), _Names()
+    def __init__(
+        self, functions: _Functions, store: Store | None, main: Sequence[NodeProto]
+    ) -> None:
+        # The main graph's names are the interface, so nothing nested may take one.
+        self._value_names = _Names(name for node in main for name in node.output)
+        self._node_names = _Names(map(node_name, main))
         self._functions = functions
         self._store = store
 
     def graph(self, proto: GraphProto, outer: _Scope, defaults: bool = False) -> Graph:
-        own: dict[str, Value | None] = {}
-        scope = replace(outer, values=ChainMap(own, outer.values))
+        scope = replace(outer, values=outer.values.new_child())
         tensors: list[Any] = [*proto.initializer, *proto.sparse_initializer]
         stored = {
             (t.values if isinstance(t, onnx.SparseTensorProto) else t).name: t for t in tensors
         }
         given = [info.name for info in proto.input if defaults or info.name not in stored]
-        inputs = {name: self._define(name, own, scope) for name in given}
+        inputs = {name: self._define(name, scope) for name in given}
         makers = []
         for name, tensor in stored.items():
             if name in inputs:
                 inputs[name].default = self._default(name, tensor)
             else:
-                makers += self._constant(self._define(name, own, scope), tensor, scope)
-        nodes = self._nodes(proto.node, own, scope)
+                makers += self._constant(self._define(name, scope), tensor, scope)
+        nodes = self._nodes(proto.node, scope)
         for info in (*proto.input, *proto.value_info, *proto.output):
-            if (value := own.get(info.name)) is not None and info.HasField("type"):
+            if (value := scope.values.maps[0].get(info.name)) is not None and info.HasField("type"):
                 value.declared = info.type.SerializeToString()
-        outputs = [
-            self._find(info.name, scope, "The graph's outputs name") for info in proto.output
-        ]
+        outputs = [scope.find(info.name, "The graph's outputs name") for info in proto.output]
         graph = Graph([*inputs.values()], [value for value in outputs if value], makers + nodes)
         edit.sort(graph)
         return graph
@@ -130,26 +132,23 @@ class _Importer:
     def inline(
         self, function: FunctionProto, call: NodeProto, outer: _Scope, name: str
     ) -> list[Node]:
-        actual = [self._find(n, outer, f"Node {name!r} reads") if n else None for n in call.input]
-        own: dict[str, Value | None] = dict.fromkeys(function.input)
-        own.update(zip(function.input, actual, strict=False))
+        own: ChainMap[str, Value | None] = ChainMap(dict.fromkeys(function.input))
+        own.update(zip(function.input, outer.inputs_of(call, name), strict=False))
         attributes = {attribute.name: attribute for attribute in function.attribute_proto}
         attributes |= _resolve_references(call.attribute, outer)
         opsets = {**outer.opsets, **_opsets(function.opset_import)}
         scope = _Scope(own, opsets, attributes, f"{name}/", limits.check_depth(outer.depth + 1))
-        nodes = self._nodes(function.node, own, scope)
+        nodes = self._nodes(function.node, scope)
         for formal, result in zip(function.output, call.output, strict=False):
             if result:
-                source = self._find(formal, scope, f"Function {function.name!r} returns")
+                source = scope.find(formal, f"Function {function.name!r} returns")
                 nodes.append(self._node("Identity", name, [source], [outer.values[result]], scope))
         return nodes
 
-    def _nodes(
-        self, protos: Sequence[NodeProto], own: dict[str, Value | None], scope: _Scope
-    ) -> list[Node]:
+    def _nodes(self, protos: Sequence[NodeProto], scope: _Scope) -> list[Node]:
         for proto in protos:  # All first, as the nodes may be out of order.
             for name in filter(None, proto.output):
-                self._define(name, own, scope)
+                self._define(name, scope)
         return [node for proto in protos for node in self._convert(proto, scope)]
 
     def _convert(self, proto: NodeProto, scope: _Scope) -> list[Node]:
@@ -160,8 +159,7 @@ class _Importer:
         outputs = [scope.values[output] if output else None for output in proto.output]
         if proto.op_type == "Constant" and not domain and outputs and outputs[0] is not None:
             return self._constant(outputs[0], constant_of(attributes.values(), name), scope)
-        inputs = [self._find(n, scope, f"Node {name!r} reads") if n else None for n in proto.input]
-        node = self._node(proto.op_type, name, inputs, outputs, scope, domain)
+        node = self._node(proto.op_type, name, scope.inputs_of(proto, name), outputs, scope, domain)
         node.attributes = {key: self._attribute(a, scope) for key, a in attributes.items()}
         return [node]
 
@@ -174,8 +172,8 @@ class _Importer:
         scope: _Scope,
         domain: str = "",
     ) -> Node:
-        unique = self.node_names.unique(name or op, scope.depth == 0)
-        version = scope.opsets.get(domain, OLDEST_OPSET)
+        unique = self._node_names.unique(name or op, scope.depth == 0)
+        version = scope.opsets.get(domain, limits.OLDEST_OPSET)
         return Node(op, inputs, outputs, {}, unique, domain, version, sources=(unique,))
 
     def _default(self, name: str, tensor: Any) -> Weight:
@@ -213,16 +211,12 @@ class _Importer:
             return value.decode()
         return RawAttribute(attribute.SerializeToString())
 
-    def _define(self, name: str, own: dict[str, Value | None], scope: _Scope) -> Value:
-        if name in own:
+    def _define(self, name: str, scope: _Scope) -> Value:
+        if name in scope.values.maps[0]:
             raise ModelError(f"The tensor {name!r} is defined twice.", NOT_VALID)
-        own[name] = value = Value(self.value_names.unique(scope.prefix + name, scope.depth == 0))
+        value = Value(self._value_names.unique(scope.prefix + name, scope.depth == 0))
+        scope.values[name] = value
         return value
-
-    def _find(self, name: str, scope: _Scope, user: str) -> Value | None:
-        if name not in scope.values:
-            raise ModelError(f"{user} {name!r}, which nothing defines.", NOT_VALID)
-        return scope.values[name]
 
 
 def _resolve_references(
