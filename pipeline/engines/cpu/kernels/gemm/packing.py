@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Tensor
 from graphkiln.pipeline.engines.cpu.kernel_files import c_enum
 from graphkiln.pipeline.engines.cpu.kernels.gemm import strassen
+from graphkiln.pipeline.engines.cpu.kernels.gemm.strassen import CHUNK, Floats
 from graphkiln.pipeline.engines.cpu.kernels.tiles.panels import pack_panels
 from graphkiln.pipeline.engines.cpu.kernels.tiles.parts import (
     Unpacked,
@@ -20,10 +20,6 @@ from graphkiln.pipeline.engines.cpu.targets import Target
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dtypes import FLOAT32, Array, DType
 from graphkiln.pipeline.ops.products import Part
-
-_CHUNK = 128  # Columns, so that NumPy's passes over them stay in the cache.
-
-Floats = NDArray[np.float32]
 
 Storage = c_enum("gemm.h", "kiln_storage")
 STORAGES = {
@@ -75,8 +71,8 @@ def pack_for_strassen(matrix: Array, scales: Floats | None, target: Target) -> d
     width = 2 * target.panel  # It takes panels two at a time.
     factors = _padded(1 / survey.divisors, width)
     weights = np.zeros((len(factors) // target.panel, depth, target.panel), matrix.dtype)
-    for start in range(0, columns, _CHUNK):
-        chunk = matrix[:, start : start + _CHUNK]
+    for start in range(0, columns, CHUNK):
+        chunk = matrix[:, start : start + CHUNK]
         if is_wide:
             chunk = chunk * factors[start : start + chunk.shape[1]]
         panels = pack_panels(chunk, target.panel)

@@ -1,6 +1,6 @@
 """What strassen_guard.h needs to know of a matrix, and which may not take part at all."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,13 +8,14 @@ from numpy.typing import NDArray
 from graphkiln.pipeline.engines.cpu.kernel_files import c_constant
 from graphkiln.pipeline.engines.cpu.kernels.tiles.round_weights import has_round_column
 from graphkiln.pipeline.engines.cpu.targets import Target
+from graphkiln.pipeline.graph.dtypes import Array
 
 DEPTH_UNIT = 2 * c_constant("strassen_bands.h", "STEP")  # Paired steps lie one STEP apart.
 WEIGHTS_PER_BOUND = c_constant("gemm.h", "KILN_WEIGHTS_PER_BOUND")
 _LEAST_SIDE = 128  # Below it, packing the other operand costs more than the method saves.
 _MOST_EXCESS = 128  # Of paired steps, over a typical result.
 _LEADING = 32  # Entries that, with its norm, tell a column from any other.
-_CHUNK = 128  # Columns, so that NumPy's passes over them stay in the cache.
+CHUNK = 128  # Columns, so that NumPy's passes over them stay in the cache.
 
 Floats = NDArray[np.float32]
 
@@ -22,10 +23,6 @@ Floats = NDArray[np.float32]
 class Survey(NamedTuple):
     norms: Floats  # A power of two near each column's norm, or 0.
     least_weights: Floats  # As in `kiln_gemm_arguments`.
-
-    @classmethod
-    def plain(cls, depth: int, columns: int) -> "Survey":
-        return cls(np.ones(columns, np.float32), np.full(bounds(depth), -1, np.float32))
 
     @property
     def divisors(self) -> Floats:
@@ -45,20 +42,20 @@ def bounds(depth: int) -> int:
     return depth // WEIGHTS_PER_BOUND + 1
 
 
-def survey(matrix: NDArray[Any], scales: Floats | None, target: Target) -> Survey:
+def survey(matrix: Array, scales: Floats | None, target: Target) -> Survey:
     """Measure a `[depth, columns]` matrix.
 
     It keeps plain arithmetic if it is not finite, if its sums could be exact, or if two of its
     columns are equal, which the method would round differently.
     """
     depth, columns = matrix.shape
-    plain = Survey.plain(depth, columns)
+    plain = Survey(np.ones(columns, np.float32), np.full(bounds(depth), -1, np.float32))
     norms, squares = np.zeros((2, columns), np.float32)
     means = np.ones(columns, np.float32)  # Of the magnitudes, over the norm.
     least = np.full(bounds(depth) - 1, np.inf, np.float32)
     peaks = np.zeros((columns, DEPTH_UNIT), np.float32)  # By the entry's place in its unit.
-    for start in range(0, columns, _CHUNK):
-        part = slice(start, start + _CHUNK)
+    for start in range(0, columns, CHUNK):
+        part = slice(start, start + CHUNK)
         sizes = np.abs(matrix[:, part].T.astype(np.float32, order="C"))
         if target.may_have("spare_adders"):
             peaks[part] = sizes.reshape(len(sizes), -1, DEPTH_UNIT).max(axis=1)
@@ -85,7 +82,7 @@ def _norms(sizes: Floats) -> tuple[Floats, Floats]:
     return np.ldexp((squares > 0).astype(np.float32), np.maximum(exponents + roots, -126)), squares
 
 
-def _has_equal_columns(matrix: NDArray[Any], squares: Floats) -> bool:
+def _has_equal_columns(matrix: Array, squares: Floats) -> bool:
     marks = np.column_stack([matrix[:_LEADING].T.astype(np.float32), squares])[squares > 0]
     return len({mark.tobytes() for mark in marks + np.float32(0)}) < len(marks)  # -0 + 0 is 0.
 

@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Tensor
@@ -26,16 +24,16 @@ _MOST_CROWDED = 0.1  # Adding steps in twos saves a sixth, less the share of ste
 _MOST_REPEATED = 0.4  # Steps of words take so many more instructions than steps of bytes.
 _MOST_REPEATED_FOR_DOTS = 0.03  # Adding steps in twos helps only the few CPUs that lack VNNI.
 _ANY_SIZE = (2,)  # Stands for the shape of an array that only a kernel reads.
+_NO_STEPS = np.empty(0, np.int64)
 
-Integers = NDArray[Any]
 Steps = c_enum("integer_gemm.h", "kiln_integer_steps", "_STEPS")
 
 
 @dataclass(frozen=True)
 class _Panel:
     kind: int  # One of `Steps`.
-    weights: Integers  # [step, element, column], with the repeats last.
-    repeats: Integers
+    weights: Array  # [step, element, column], with the repeats last.
+    repeats: Array
 
 
 def packed_weights(parts: Sequence[Part], target: Target) -> dict[str, Tensor]:
@@ -53,8 +51,8 @@ def _pack_parts(parts: Unpacked, scaled: bool, target: Target) -> dict[str, Arra
 
 
 def pack_integer_weights(
-    matrix: NDArray[Any], zero_points: NDArray[Any], scales: NDArray[Any] | None, target: Target
-) -> dict[str, NDArray[Any]]:
+    matrix: Array, zero_points: Array, scales: Array | None, target: Target
+) -> dict[str, Array]:
     """Return the arrays that describe a `[depth, columns]` matrix of int8 or uint8.
 
     There is one zero point and one scale for the whole matrix, or one for each column.
@@ -78,39 +76,32 @@ def pack_integer_weights(
     return fields
 
 
-def _for_saturation(strips: Sequence[Integers]) -> list[_Panel]:
+def _for_saturation(strips: Sequence[Array]) -> list[_Panel]:
     panels = [_in_bytes(strip) for strip in strips]
     repeats, steps = sum(len(panel.repeats) for panel in panels), sum(map(len, strips)) / 4
     return panels if repeats <= _MOST_REPEATED * steps else [_in_words(strip) for strip in strips]
 
 
-def _for_dots(strip: Integers) -> _Panel:
+def _for_dots(strip: Array) -> _Panel:
     main = strip.reshape(-1, 4, strip.shape[1])
     if len(_crowded_steps(main)) <= _MOST_REPEATED_FOR_DOTS * len(main):
         return _in_bytes(strip)
-    parts, numbers = _split_steps(main, np.arange(len(main)), saturates=False)
-    return _Panel(Steps.FULL, parts, numbers[len(main) :])
+    return _panel(Steps.FULL, main)
 
 
-def _in_bytes(strip: Integers) -> _Panel:
-    main = strip.reshape(-1, 4, strip.shape[1]).copy()
+def _in_bytes(strip: Array) -> _Panel:
+    main = strip.reshape(-1, 4, strip.shape[1])
     crowded = _crowded_steps(main)
-    kind = Steps.DOUBLE if len(crowded) <= _MOST_CROWDED * len(main) else Steps.BYTE
-    moved = crowded if kind == Steps.DOUBLE else crowded[:0]
-    steps = np.concatenate([main, main[moved]])
-    steps[moved] = 0
-    numbers = np.concatenate([np.arange(len(main)), moved])
-    parts, numbers = _split_steps(steps, numbers, saturates=True)
-    return _Panel(kind, parts, numbers[len(main) :])
+    if len(crowded) <= _MOST_CROWDED * len(main):
+        return _panel(Steps.DOUBLE, main, crowded)
+    return _panel(Steps.BYTE, main)
 
 
-def _in_words(strip: Integers) -> _Panel:
-    main = strip.reshape(-1, 2, strip.shape[1])
-    parts, numbers = _split_steps(main, np.arange(len(main)), saturates=False)
-    return _Panel(Steps.WORD, parts, numbers[len(main) :])
+def _in_words(strip: Array) -> _Panel:
+    return _panel(Steps.WORD, strip.reshape(-1, 2, strip.shape[1]))
 
 
-def _crowded_steps(steps: Integers) -> Integers:
+def _crowded_steps(steps: Array) -> Array:
     """Number the odd steps whose sums would not fit 16 bits beside those of the step before."""
     words = steps.reshape(len(steps) // 2, 2, 2, 2, steps.shape[2])
     sizes, sums = (
@@ -120,10 +111,12 @@ def _crowded_steps(steps: Integers) -> Integers:
     return 2 * np.flatnonzero((sizes + abs(sums) > 2 * _WORD_LIMIT).any(axis=(1, 2))) + 1
 
 
-def _split_steps(
-    steps: Integers, numbers: Integers, *, saturates: bool
-) -> tuple[Integers, Integers]:
-    """Split steps into parts that fit int8 and cannot saturate, and number all the parts."""
+def _panel(kind: int, main: Array, moved: Array = _NO_STEPS) -> _Panel:
+    """Split steps into parts that fit int8 and cannot saturate. The `moved` go to the repeats."""
+    numbers = np.concatenate([np.arange(len(main)), moved])
+    steps = main[numbers]
+    steps[moved] = 0
+    saturates = kind in (Steps.BYTE, Steps.DOUBLE)
     parts, part_numbers = [], []
     limit = _WORD_LIMIT // 2 if saturates else 127
     while True:
@@ -135,14 +128,14 @@ def _split_steps(
         parts.append(part)
         part_numbers.append(numbers)
         if not large.any():
-            return np.concatenate(parts), np.concatenate(part_numbers)
+            return _Panel(kind, np.concatenate(parts), np.concatenate(part_numbers)[len(main) :])
         steps, numbers = steps[large] - part[large], numbers[large]
 
 
-def _interleaved(steps: Integers) -> Integers:
+def _interleaved(steps: Array) -> Array:
     """Put each step's columns outside its elements, faster than NumPy's transposing copy."""
     return np.stack([steps[:, n] for n in range(steps.shape[1])], axis=-1).ravel()
 
 
-def _joined(arrays: Sequence[Integers], dtype: type[np.generic]) -> Integers:
+def _joined(arrays: Sequence[Array], dtype: type[np.generic]) -> Array:
     return np.concatenate([np.empty(0, dtype), *arrays], dtype=dtype)

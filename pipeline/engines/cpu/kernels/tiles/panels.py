@@ -1,12 +1,11 @@
 """The layout in which the micro-kernel (tile.h) reads its right operand."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
+
+from graphkiln.pipeline.graph.dtypes import Array
 
 
-def pack_panels(matrices: NDArray[Any], panel: int) -> NDArray[Any]:
+def pack_panels(matrices: Array, panel: int) -> Array:
     """Turn `[..., depth, columns]` into `[..., panels, depth, panel]`, padded with zeros.
 
     Any strides will do: the data is copied once.

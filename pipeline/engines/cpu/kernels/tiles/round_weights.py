@@ -1,9 +1,9 @@
 """Round weights, as in counts and hand-made filters. Their plain sums are often exact."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+from graphkiln.pipeline.graph.dtypes import Array
 
 _STEP = 2.0**-12  # Enough for a 7x7 binomial filter. Trained weights are finer, even narrow.
 _FIRST_LOOK = 8  # Entries, which rule out nearly every trained column.
@@ -14,7 +14,7 @@ def are_round(numbers: ArrayLike) -> NDArray[np.bool_]:
         return np.equal(np.fmod(np.asarray(numbers, np.float32), _STEP), 0)
 
 
-def has_round_column(matrix: NDArray[Any], scales: NDArray[Any] | None) -> bool:
+def has_round_column(matrix: Array, scales: Array | None) -> bool:
     """Tell whether a column of `[depth, columns]` is round, and not all zeros.
 
     Bytes stand for themselves times their column's scale. Floats are judged without it, since it

@@ -1,13 +1,13 @@
 """What winograd_guard.h needs to know of the filters and of the forms."""
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from graphkiln.pipeline.engines.cpu.kernels.tiles.round_weights import has_round_column
 from graphkiln.pipeline.engines.cpu.kernels.winograd.forms import Form
+from graphkiln.pipeline.graph.dtypes import Array
 
 # How much an axis with so many points magnifies rounding errors, and the support that keeps them
 # below 2e-5 of a result's terms without it. Both are from hostile data against float64.
@@ -26,9 +26,7 @@ def least_support(forms: tuple[Form, Form]) -> float:
     return _LEAST_SUPPORT * math.prod(_MAGNIFICATIONS[form.points] for form in forms)
 
 
-def channel_sizes(
-    weights: NDArray[Any], scales: NDArray[Any] | None, lanes: int
-) -> NDArray[np.float32]:
+def channel_sizes(weights: Array, scales: Array | None, lanes: int) -> NDArray[np.float32]:
     """Return `channel_sizes` for `[filter, channel, *taps]`, with each filter's scale if any.
 
     They are negative where the filters' sums could be exact, or a filter ignores so much of its
