@@ -18,6 +18,7 @@ from graphkiln.pipeline.engines.cpu.patterns.exactness import is_power_of_two
 from graphkiln.pipeline.engines.rule import needed_elsewhere, scalar_constant
 from graphkiln.pipeline.graph.model import Node, Value
 from graphkiln.pipeline.ops.epilogues import Activation, Epilogue
+from graphkiln.runtime.description import NATIVE
 
 _MOST_NODES = 12  # The tanh form of GELU takes nine.
 _TOLERANCE = 1e-5  # Exporters round constants such as the square root of 2 differently.
@@ -99,7 +100,7 @@ def _next_node(
     x: Value, known: dict[Value, _Polynomial], covers: list[Node]
 ) -> tuple[Node, _Polynomial] | None:
     for node in (reader for value in known for reader in value.readers):
-        if node in covers or node.engine != "native" or node.domain or len(node.results) != 1:
+        if node in covers or node.engine != NATIVE or node.domain or len(node.results) != 1:
             continue
         operands = [known.get(value) or _constant(value) for value in node.inputs if value]
         alike = (node.output.shape, node.output.dtype) == (x.shape, x.dtype)

@@ -53,14 +53,11 @@ def match_requantization(tail: Tail) -> Requantization | None:
     node, bounds = only_reader(tail.output, "QuantizeLinear"), _as_clamp(tail.epilogue)
     if node is None or bounds is None or tail.residual or node.output.dtype not in BYTES:
         return None
+    if node.attributes.get("precision"):
+        return None
     given = node.optional_input(2)
     scale, zero = scalar_constant(node.input(1)), scalar_constant(given) if given else 0
-    if (
-        scale is None
-        or zero is None
-        or not 1e-20 < scale < 1e20
-        or node.attributes.get("precision")
-    ):
+    if scale is None or zero is None or not 1e-20 < scale < 1e20:
         return None
     if is_round(scale) and not is_power_of_two(scale):
         return None  # Results fall on ties, which the rounded reciprocal would break at random.

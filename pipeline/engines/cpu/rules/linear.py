@@ -5,11 +5,12 @@ from dataclasses import replace
 from graphkiln.pipeline.engines.cpu.fused.linear import GatherPacked, Linear, Matrix, Product
 from graphkiln.pipeline.engines.cpu.patterns.epilogues import RESHAPES, is_per_channel, match_tail
 from graphkiln.pipeline.engines.cpu.patterns.exactness import is_power_of_two, may_sum_exactly
-from graphkiln.pipeline.engines.cpu.patterns.matrices import stored_matrix
 from graphkiln.pipeline.engines.cpu.patterns.quantized import (
+    BYTES,
     is_scalar,
     match_requantization,
     refuse_integer_product,
+    scaled_axis,
 )
 from graphkiln.pipeline.engines.rule import (
     Fuse,
@@ -22,7 +23,7 @@ from graphkiln.pipeline.engines.rule import (
 )
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
-from graphkiln.pipeline.graph.dtypes import FLOAT32, DType
+from graphkiln.pipeline.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, DType
 from graphkiln.pipeline.graph.model import Node, Value
 from graphkiln.pipeline.ops.epilogues import Activation, Epilogue
 from graphkiln.pipeline.ops.matmul import is_tiny
@@ -90,7 +91,7 @@ def _plain_product(
     if attributes.get("transA"):
         return Refuse("its left operand is transposed")
     transposed = bool(attributes.get("transB"))
-    matrix, covers = stored_matrix(weights, transposed=transposed, zero_points=zero_points)
+    matrix, covers = _stored_matrix(weights, transposed=transposed, zero_points=zero_points)
     product = Product(matrix, node.output.shape, alpha=attributes.get("alpha", 1.0))
     beta, residual = attributes.get("beta", 1.0), None
     if beta and (term := node.optional_input(2)):
@@ -101,6 +102,38 @@ def _plain_product(
         else:
             return Refuse("what it adds is neither a bias nor a residual")
     return Linear(x=x, residual=residual, products=[product]), [*covers, node]
+
+
+def _stored_matrix(
+    value: Value, *, transposed: bool, zero_points: bool = False
+) -> tuple[Matrix[Value], list[Node]]:
+    """Look behind a weight. Zero points other than 0 are taken only if `zero_points` allows."""
+    covers: list[Node] = []
+    while node := producer(value, "Transpose", "Cast", "DequantizeLinear"):
+        source = node.input(0)
+        if not source.is_weight:
+            break
+        if node.op == "Transpose":
+            transposed ^= list(node.attributes.get("perm", [1, 0])) == [1, 0]
+        elif node.op == "DequantizeLinear":
+            zeros = node.optional_input(2)
+            centred = source.dtype is INT8 and (zeros is None or zeros.is_zero)
+            if not (_is_by_column(node, transposed) and (zero_points or centred)):
+                break
+            return Matrix(source, transposed, node.input(1), zeros), [node, *covers]
+        elif value.dtype is not FLOAT32 or source.dtype not in (FLOAT16, BFLOAT16):
+            break
+        value, covers = source, [node, *covers]
+    return Matrix(value, transposed), covers
+
+
+def _is_by_column(dequantize: Node, transposed: bool) -> bool:
+    if dequantize.input(0).dtype not in BYTES or dequantize.attributes.get("block_size"):
+        return False
+    if {dequantize.input(1).dtype, dequantize.output.dtype} != {FLOAT32}:
+        return False
+    constant = all(value.is_weight for value in dequantize.reads)
+    return constant and scaled_axis(dequantize) in (None, 0 if transposed else 1)
 
 
 def _with_tail(bare: Linear[Value], covers: list[Node]) -> Fuse:
@@ -174,7 +207,7 @@ def tied_embedding(gather: Node) -> Fuse | None:
     table, to = gather.input(0), gather.output.dtype
     if not table.is_weight or table.rank != 2 or gather.attributes.get("axis", 0) % 2 or not to:
         return None
-    matrix, covers = stored_matrix(table, transposed=True)
+    matrix, covers = _stored_matrix(table, transposed=True)
     for other in (Linear[Value].of(n) for n in matrix.weights.readers if is_op(n, Linear.op)):
         packed = [(p.matrix.weights, p.matrix.transposed) for p in other.products]
         if not other.integer and packed == [(matrix.weights, matrix.transposed)]:
