@@ -3,9 +3,9 @@
 import graphlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor
@@ -31,6 +31,12 @@ Vote = tuple[int, float]  # A target and a weight.
 def working_type(features: Tensor) -> DType:
     """Training rounds integer features to float32, and so chose the thresholds for those."""
     return FLOAT64 if features.dtype is FLOAT64 else FLOAT32
+
+
+def records(*columns: Collection[Any]) -> list[Any]:
+    if len(set(map(len, columns))) > 1:
+        raise Invalid("the attributes that describe its trees differ in length")
+    return list(zip(*columns, strict=True))
 
 
 class _Branch(NamedTuple):
@@ -81,35 +87,6 @@ class Forest:
                     branches[number] = branches[number]._replace(no=len(branches) - 1)
         return cls(roots, branches, thresholds, leaves)
 
-    @classmethod
-    def by_names(
-        cls,
-        nodes: Sequence[tuple[int, int, int, int]],
-        tests: Sequence[Test],
-        missing_is_true: Sequence[int],
-        votes: Sequence[tuple[int, int, int, float]],
-    ) -> "Forest":
-        """A node is its tree, its id and its children's; a vote starts with its leaf's two."""
-        if unknown := {mode for mode, _, _ in tests} - {*MODES, "LEAF"}:
-            raise Invalid(f"there is no mode {min(unknown)!r}")
-        inner = [n for n, (mode, _, _) in enumerate(tests) if mode != "LEAF"]
-        ends = [n for n, (mode, _, _) in enumerate(tests) if mode == "LEAF"]
-        links = {nodes[n][:2]: link for link, n in enumerate(inner)}
-        links |= {nodes[n][:2]: ~link for link, n in enumerate(ends)}
-        roots: dict[int, int] = {}
-        for tree, node, _, _ in nodes:
-            roots.setdefault(tree, links[tree, node])
-        leaves: list[list[Vote]] = [[] for _ in ends]
-        for tree, node, target, weight in votes:
-            if links.get((tree, node), 0) < 0:
-                leaves[~links[tree, node]].append((target, weight))
-        children = [
-            (links.get((tree, yes), len(nodes)), links.get((tree, no), len(nodes)))
-            for tree, _, yes, no in (nodes[n] for n in inner)
-        ]
-        flags = [missing_is_true[n] for n in inner] if missing_is_true else ()
-        return cls.by_numbers([*roots.values()], children, [tests[n] for n in inner], flags, leaves)
-
     def run(self, x: Tensor, targets: int, aggregate: str) -> list[Tensor]:
         """Return each row's float64 scores, and whether any leaf voted for each."""
         if aggregate not in ("SUM", "AVERAGE", "MIN", "MAX"):
@@ -122,6 +99,48 @@ class Forest:
         rows, averages = x.cast(working_type(x)).cast(FLOAT64), aggregate == "AVERAGE"
         scores, voted = ir.solve_all(Voting(self, rows, targets, "SUM" if averages else aggregate))
         return [scores / len(self.roots) if averages else scores, voted]
+
+
+@dataclass(frozen=True)
+class NamedTrees:
+    """The attributes of the older ensembles, which name a node by its tree and its id."""
+
+    nodes_falsenodeids: Sequence[int]
+    nodes_featureids: Sequence[int]
+    nodes_modes: Sequence[str]
+    nodes_nodeids: Sequence[int]
+    nodes_treeids: Sequence[int]
+    nodes_truenodeids: Sequence[int]
+    nodes_hitrates: Sequence[float] = ()  # A hint about speed.
+    nodes_missing_value_tracks_true: Sequence[int] = ()
+    nodes_values: Sequence[float] = ()
+
+    def forest(self, *votes: Collection[Any]) -> Forest:
+        """The columns of `votes` are a leaf's tree and its id, a target and a weight."""
+        sides = self.nodes_truenodeids, self.nodes_falsenodeids
+        nodes = records(self.nodes_treeids, self.nodes_nodeids, *sides)
+        tests = records(self.nodes_modes, self.nodes_featureids, self.nodes_values)
+        if unknown := {mode for mode, _, _ in tests} - {*MODES, "LEAF"}:
+            raise Invalid(f"there is no mode {min(unknown)!r}")
+        inner = [n for n, (mode, _, _) in enumerate(tests) if mode != "LEAF"]
+        ends = [n for n, (mode, _, _) in enumerate(tests) if mode == "LEAF"]
+        links = {nodes[n][:2]: link for link, n in enumerate(inner)}
+        links |= {nodes[n][:2]: ~link for link, n in enumerate(ends)}
+        roots: dict[int, int] = {}
+        for tree, node, _, _ in nodes:
+            roots.setdefault(tree, links[tree, node])
+        leaves: list[list[Vote]] = [[] for _ in ends]
+        for tree, node, target, weight in records(*votes):
+            if links.get((tree, node), 0) < 0:
+                leaves[~links[tree, node]].append((target, weight))
+        children = [
+            (links.get((tree, yes), len(nodes)), links.get((tree, no), len(nodes)))
+            for tree, _, yes, no in (nodes[n] for n in inner)
+        ]
+        missing = self.nodes_missing_value_tracks_true
+        flags = [missing[n] for n in inner] if missing else ()
+        branches = [tests[n] for n in inner]
+        return Forest.by_numbers([*roots.values()], children, branches, flags, leaves)
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,7 @@ The specification leaves much of a two-class model's output open, so only the fo
 write are compiled, with the meaning that ONNX Runtime gives them.
 """
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -15,7 +13,7 @@ from graphkiln.pipeline.codegen.ir import Invalid, Tensor, Unsupported
 from graphkiln.pipeline.graph.dtypes import FLOAT32, FLOAT64, INT64, Array
 from graphkiln.pipeline.ops.matmul import matmul
 from graphkiln.pipeline.ops.ml import DOMAIN
-from graphkiln.pipeline.ops.ml.forest import MODES, Forest, working_type
+from graphkiln.pipeline.ops.ml.forest import MODES, Forest, NamedTrees, records, working_type
 from graphkiln.pipeline.ops.operands import take
 from graphkiln.pipeline.ops.registry import lowering
 from graphkiln.pipeline.ops.softmax import softmax
@@ -36,12 +34,6 @@ def _rows(x: Tensor) -> Tensor:
     if x.rank not in (1, 2):
         raise Invalid("its input is neither a vector of features nor a matrix of them")
     return ir.unsqueeze(x, 0) if x.rank == 1 else x
-
-
-def _records(*columns: Collection[Any]) -> list[Any]:
-    if len(set(map(len, columns))) > 1:
-        raise Invalid("the attributes that describe its trees differ in length")
-    return list(zip(*columns, strict=True))
 
 
 def _named(code: int, names: Sequence[str]) -> str:
@@ -94,31 +86,12 @@ def linear_classifier(
     return [_best_label(scores, classlabels_ints), _transformed(scores, post_transform)]
 
 
-@dataclass(frozen=True)
-class _Trees:
-    nodes_falsenodeids: Ints
-    nodes_featureids: Ints
-    nodes_modes: Sequence[str]
-    nodes_nodeids: Ints
-    nodes_treeids: Ints
-    nodes_truenodeids: Ints
-    nodes_hitrates: Floats = ()  # A hint about speed.
-    nodes_missing_value_tracks_true: Ints = ()
-    nodes_values: Floats = ()
-
-    def forest(self, *votes: Collection[Any]) -> Forest:
-        children = self.nodes_truenodeids, self.nodes_falsenodeids
-        nodes = _records(self.nodes_treeids, self.nodes_nodeids, *children)
-        tests = _records(self.nodes_modes, self.nodes_featureids, self.nodes_values)
-        return Forest.by_names(nodes, tests, self.nodes_missing_value_tracks_true, _records(*votes))
-
-
 @lowering("TreeEnsembleRegressor", domain=DOMAIN)
 def tree_ensemble_regressor(
     x: Tensor,
     *,
     n_targets: int,
-    trees: _Trees,
+    trees: NamedTrees,
     target_ids: Ints,
     target_nodeids: Ints,
     target_treeids: Ints,
@@ -139,7 +112,7 @@ def tree_ensemble_classifier(
     class_ids: Ints,
     class_nodeids: Ints,
     class_treeids: Ints,
-    trees: _Trees,
+    trees: NamedTrees,
     base_values: Floats = (),
     class_weights: Floats = (),
     classlabels_int64s: Ints = (),
@@ -192,13 +165,13 @@ def tree_ensemble(
 ) -> Tensor:
     modes = [_named(mode, list(MODES)) for mode in _array(nodes_modes)]
     branches = (nodes_truenodeids, nodes_trueleafs), (nodes_falsenodeids, nodes_falseleafs)
-    yes, no = ([~n if is_leaf else n for n, is_leaf in _records(*side)] for side in branches)
+    yes, no = ([~n if is_leaf else n for n, is_leaf in records(*side)] for side in branches)
     forest = Forest.by_numbers(
         tree_roots,
-        _records(yes, no),
-        _records(modes, nodes_featureids, _array(nodes_splits)),
+        records(yes, no),
+        records(modes, nodes_featureids, _array(nodes_splits)),
         nodes_missing_value_tracks_true,
-        [[vote] for vote in _records(leaf_targetids, _array(leaf_weights))],
+        [[vote] for vote in records(leaf_targetids, _array(leaf_weights))],
         _array(membership_values).tolist() if membership_values else [],
     )
     scores, _ = forest.run(
