@@ -17,6 +17,8 @@ from graphkiln.store import Store
 
 _UNSUPPORTED_TYPE, _BAD_PARAMETER = 1, 2
 
+_Causes = list[dict[str, Any]]
+
 
 def report(location: str, request: Request, store: Store) -> dict[str, Any]:
     """Run the stages up to placement, and lay a failure on the nodes that it names."""
@@ -26,7 +28,7 @@ def report(location: str, request: Request, store: Store) -> dict[str, Any]:
         stages.run_until("placement", request, store)
     except (ModelError, BuildError) as error:
         return failed_report(location, error, ops)
-    return _layout(location, [_entry(name, op, []) for name, op in ops.items()], [])
+    return _layout(location, ops, {}, [])
 
 
 def failed_report(
@@ -37,27 +39,23 @@ def failed_report(
     for line in error.message.splitlines():  # Each is about the first node that it quotes.
         if quoted := re.search("'([^']*)'", line):
             causes[quoted[1]].append({"code": code, "message": line.strip()})
-    entries = [_entry(name, op, causes[name]) for name, op in (ops or {}).items()]
-    return _layout(location, entries, [{"code": code, "message": error.message}])
-
-
-def _entry(name: str, op: str, causes: list[dict[str, Any]]) -> dict[str, Any]:
-    return {"name": name, "type": op, **_outcome(causes)}
+    return _layout(location, ops or {}, causes, [{"code": code, "message": error.message}])
 
 
 def _layout(
-    location: str, ops: list[dict[str, Any]], causes: list[dict[str, Any]]
+    location: str, ops: Mapping[str, str], by_node: Mapping[str, _Causes], causes: _Causes
 ) -> dict[str, Any]:
-    failed = sum("cause" in op for op in ops)
+    nodes = [{"name": name, "type": op, **_outcome(by_node.get(name))} for name, op in ops.items()]
+    failed = len(ops.keys() & by_node.keys())
     return {
         "name": PurePosixPath(locations.shown(location)).stem,
         **_outcome(causes),
         "total": len(ops),
         "pass": len(ops) - failed,
         "fail": failed,
-        "op": ops,
+        "op": nodes,
     }
 
 
-def _outcome(causes: list[dict[str, Any]]) -> dict[str, Any]:
+def _outcome(causes: _Causes | None) -> dict[str, Any]:
     return {"result": "failed", "cause": causes} if causes else {"result": "success"}

@@ -2,11 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from graphkiln.atc.keys.config import Config, Place
-from graphkiln.atc.keys.registry import Plain, effect
-from graphkiln.atc.keys.settings import Settings
+from graphkiln.atc.keys.settings import Plain, Settings, effect
 
 _KEY = "ge.insertOpFile"
 _FORMATS = {
@@ -38,9 +37,7 @@ _Half = Annotated[float, Field(ge=-65504, le=65504)]
 _Format = Literal["YUV420SP_U8", "XRGB8888_U8", "RGB888_U8", "YUV400_U8"]
 
 
-class _Block(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class _Block(BaseModel, extra="forbid"):
     aipp_mode: Annotated[Literal["static", "dynamic"], _numbered("static", "dynamic")]
     related_input_rank: Annotated[int, Field(ge=0)] = 0
     related_input_name: str = ""
@@ -109,8 +106,7 @@ class _Block(BaseModel):
         return [getattr(self, f"{prefix}{index}") for index in range(count)]
 
 
-class _File(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class _File(BaseModel, extra="forbid"):
     aipp_op: list[_Block]
 
 

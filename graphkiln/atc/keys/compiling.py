@@ -3,13 +3,14 @@
 import platform
 import re
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from graphkiln.atc.keys.config import Config
-from graphkiln.atc.keys.registry import Plain, effect
-from graphkiln.atc.keys.settings import Refusal, Settings
+from graphkiln.atc.keys.settings import Plain, Refusal, Settings, effect
 from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.request.faults import Fault
 from graphkiln.runtime.description import FRAMEWORK, HOST, NATIVE
@@ -23,14 +24,12 @@ _HAS_FAST_FORM = re.compile("Conv|Gemm|MatMul|FullyConnection|Einsum|Attention",
 _Switches = dict[str, Literal["on", "off"]]
 
 
-class _Families(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class _Families(BaseModel, extra="forbid"):
     GraphFusion: _Switches = {}
     UBFusion: _Switches = {}
 
 
-class _SwitchFile(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class _SwitchFile(BaseModel, extra="forbid"):
     Switch: _Families = _Families()
     Priority: dict[str, Any] = {}
     ExceptionalPassOfO1Level: list[str] | dict[str, Any] = []  # On, even where others are off.
@@ -84,18 +83,16 @@ def _known_switches(ge: Settings, key: str, named: dict[str, bool]) -> dict[str,
     return {name: state for name, state in named.items() if name not in unknown}
 
 
-def _read_switch(text: str) -> tuple[str, bool] | None:
+def _read_switch(text: str, bad: Callable[[str], Refusal]) -> tuple[str, bool]:
     name, _, state = (part.strip() for part in text.rpartition(":"))
-    return (name, state == "on") if name and state in ("on", "off") else None
+    if not name or state not in ("on", "off"):
+        raise bad(f"{text!r} is not NAME:on or NAME:off")
+    return name, state == "on"
 
 
 def _read_inline_switches(ge: Settings) -> dict[str, bool]:
-    switches = {}
-    for item in ge.items("ge.optimizationSwitch"):
-        if (switch := _read_switch(item)) is None:
-            raise ge.bad("ge.optimizationSwitch", f"{item!r} is not NAME:on or NAME:off")
-        switches[switch[0]] = switch[1]
-    return switches
+    key = "ge.optimizationSwitch"
+    return dict(_read_switch(item, partial(ge.bad, key)) for item in ge.items(key))
 
 
 def _read_switch_file(ge: Settings) -> dict[str, bool]:
@@ -103,12 +100,7 @@ def _read_switch_file(ge: Settings) -> dict[str, bool]:
     lines = list(file.lines())
     if lines and lines[0][1].startswith(("{", "/*")):
         return _read_json_switches(ge, file)
-    switches = {}
-    for number, line in lines:
-        if (switch := _read_switch(line)) is None:
-            raise file.bad(number, f"{line!r} is not NAME:on or NAME:off")
-        switches[switch[0]] = switch[1]
-    return switches
+    return dict(_read_switch(line, partial(file.bad, number)) for number, line in lines)
 
 
 def _read_json_switches(ge: Settings, file: Config) -> dict[str, bool]:

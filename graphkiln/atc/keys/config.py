@@ -85,9 +85,7 @@ class Config:
             if field is None or len(stack) > _MAX_DEPTH:
                 raise self.bad(line, f"a field's name is expected, not {text[start]!r}")
             name, is_block = field[1], bool(field[3])
-            place = (
-                (*place, name, len(message.get(name, ()))) if name in repeated else (*place, name)
-            )
+            place += (name, len(message.get(name, ()))) if name in repeated else (name,)
             self._lines[place] = line
             if name in message and name not in repeated:
                 raise self.bad(place, "it is given twice", "Give it once.")

@@ -2,8 +2,7 @@
 
 import re
 
-from graphkiln.atc.keys.registry import Plain, effect
-from graphkiln.atc.keys.settings import Settings
+from graphkiln.atc.keys.settings import Plain, Settings, effect
 
 _DUMP, _OVERFLOW = "ge.exec.enableDump", "ge.exec.enableDumpDebug"
 _PATH, _LAYERS, _SIDE = "ge.exec.dumpPath", "ge.exec.dumpLayer", "ge.exec.dumpMode"
@@ -22,7 +21,7 @@ _RUNS, _DATA = "ge.exec.dumpStep", "ge.exec.dumpData"
 )
 def dumps(ge: Settings) -> Plain:
     if not ge.on(_DUMP):
-        for key in filter(ge.__contains__, (_PATH, _LAYERS, _SIDE, _RUNS, _DATA)):
+        for key in (_PATH, _LAYERS, _SIDE, _RUNS, _DATA):
             ge.no_effect(key, f"{ge.name(_DUMP)} is not 1")
         return {}
     if ge.on(_OVERFLOW):

@@ -2,8 +2,7 @@
 
 import json
 
-from graphkiln.atc.keys.registry import Plain, effect
-from graphkiln.atc.keys.settings import Settings
+from graphkiln.atc.keys.settings import Plain, Settings, effect
 
 
 @effect({"ge.externalWeight": "Sets `external_weights`: 0 off, 1 shared, 2 own."})
@@ -20,8 +19,7 @@ def external_weights(ge: Settings) -> Plain:
 def original_model(ge: Settings) -> Plain:
     if ge.on("ge.saveOriginalModel"):
         return {"save_original": True, "original_name": ge["ge.originalModelFile"]}
-    if "ge.originalModelFile" in ge:
-        ge.no_effect("ge.originalModelFile", f"{ge.name('ge.saveOriginalModel')} is not true")
+    ge.no_effect("ge.originalModelFile", f"{ge.name('ge.saveOriginalModel')} is not true")
     return {}
 
 
@@ -39,7 +37,7 @@ def statistics(ge: Settings) -> Plain:
 )
 def caches(ge: Settings) -> Plain:
     models, kernels = "ge.graph_compiler_cache_dir", "ge.op_compiler_cache_dir"
-    if models in ge and kernels in ge:
+    if models in ge:
         ge.no_effect(kernels, f"kernels are cached with the models, in {ge.name(models)}")
     folder = ge[models] or ge[kernels]
     store = {"store": str(ge.path(folder))} if folder else {}
@@ -71,8 +69,7 @@ def profiling(ge: Settings) -> Plain:
     except (ValueError, TypeError, RecursionError):
         raise ge.bad(key, "that is not a JSON object", 'Write {"output": "FOLDER"}.') from None
     if not ge.on("ge.exec.profilingMode"):
-        if key in ge:
-            ge.no_effect(key, f"{ge.name('ge.exec.profilingMode')} is not 1")
+        ge.no_effect(key, f"{ge.name('ge.exec.profilingMode')} is not 1")
         return {}
     if others := sorted(fields.keys() - {"output"}):
         ge.notes.append(

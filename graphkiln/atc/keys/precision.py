@@ -3,11 +3,10 @@
 import re
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from graphkiln.atc.keys.config import Config
-from graphkiln.atc.keys.registry import Plain, effect
-from graphkiln.atc.keys.settings import Settings
+from graphkiln.atc.keys.settings import Plain, Settings, effect
 from graphkiln.pipeline.readers.locations import is_url
 
 _MODE, _MODE_V2 = "ge.exec.precision_mode", "ge.exec.precision_mode_v2"
@@ -33,6 +32,7 @@ _PRECISIONS = {
     "bfloat16": "bf16",
     "int8": "int8",
 }
+_CUSTOM_TYPES = (*_PRECISIONS, "int32", "int64", "bool")
 _OUTPUT_TYPES = {
     "FP32": "float32",
     "FP16": "float16",
@@ -58,21 +58,18 @@ _CUSTOM_ENTRY = re.compile(
 )
 
 
-class _Edit(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class _Edit(BaseModel, extra="forbid"):
     add: Annotated[list[str], Field(alias="to-add")] = []
     remove: Annotated[list[str], Field(alias="to-remove")] = []
 
 
-class _Mixlist(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class _Mixlist(BaseModel, extra="forbid"):
     black: Annotated[_Edit, Field(alias="black-list")] = _Edit()
     white: Annotated[_Edit, Field(alias="white-list")] = _Edit()
     gray: Annotated[_Edit, Field(alias="gray-list")] = _Edit()
 
 
-class _Calibration(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class _Calibration(BaseModel, extra="forbid"):
     input_data_dir: str
     input_shape: str
     # These say where Ascend's calibration runs.
@@ -85,8 +82,7 @@ class _Calibration(BaseModel):
     log: str = ""
 
 
-class _Compression(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class _Compression(BaseModel, extra="forbid"):
     enable_first_layer_quantization: bool = False
     calibration: _Calibration | None = None
 
@@ -115,8 +111,7 @@ def mode(ge: Settings) -> Plain:
             raise ge.bad(_MIXLIST, "it needs a mixed precision mode", "Give one, or drop the list.")
         options["op_precisions"] = _read_mixlist(ge, _MODES[name].removeprefix("mixed_"))
     if ge.on(_COMPRESS) or ge.on("ge.compressFlag"):
-        if name:
-            ge.no_effect(_MODE if _MODE in ge else _MODE_V2, "compressed weights are int8")
+        ge.no_effect(_MODE if _MODE in ge else _MODE_V2, "compressed weights are int8")
         options["precision"] = "int8"
     return options
 
@@ -177,11 +172,9 @@ def custom_types(ge: Settings) -> Plain:
             raise file.bad(number, "InputDtype and OutputDtype are expected", hint)
         inputs, outputs = (re.findall(r"\w+", entry[side]) for side in ("inputs", "outputs"))
         for field, types in (("InputDtype", inputs), ("OutputDtype", outputs)):
-            known = [*_PRECISIONS, "int32", "int64", "bool"]
-            if not types or set(types) - set(known):
-                raise file.bad(
-                    number, f"{field} is {','.join(types)!r}", f"Use {', '.join(known)}."
-                )
+            if not types or set(types) - set(_CUSTOM_TYPES):
+                hint = f"Use {', '.join(_CUSTOM_TYPES)}."
+                raise file.bad(number, f"{field} is {','.join(types)!r}", hint)
         precision = next((_PRECISIONS[t] for t in reversed(_PRECISIONS) if t in inputs), "fp32")
         if entry["op"]:
             ops |= dict.fromkeys(_onnx_ops([entry["op"]]), precision)

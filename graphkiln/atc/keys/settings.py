@@ -1,8 +1,8 @@
-"""GraphEngine's options as given: checked key by key, and merged across their scopes."""
+"""GraphEngine's options, checked and merged across their scopes, and the table of their effects."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -128,13 +128,32 @@ class Settings:
             raise self.bad(key, f"it needs {self.name(needed)}", "Give that too.", code)
 
     def no_effect(self, key: str, reason: str) -> None:
-        self.notes.append(f"{self.name(key)}={_short(self[key])} has no effect: {reason}.")
+        if key in self:
+            self.notes.append(f"{self.name(key)}={_short(self[key])} has no effect: {reason}.")
 
     def _fault(self, setting: _Setting, problem: str, hint: str, code: str) -> Fault:
         name = self.display_names.get(setting.spelt, setting.spelt)
         place = f" in the {setting.scope} scope" if setting.scope else ""
         message = f"{name}={_short(setting.value)}{place}: {problem}."
         return Fault(setting.spelt, message, hint, code)
+
+
+Plain = dict[str, Any]
+"""Options under their plain names."""
+Effect = Callable[[Settings], Plain]
+
+EFFECTS: dict[Effect, Mapping[str, str]] = {}
+"""Each function with the keys that it reads, and what each of them does."""
+
+
+def effect(keys: Mapping[str, str]) -> Callable[[Effect], Effect]:
+    """Register a function. It is called once if any of its keys is set."""
+
+    def register(function: Effect) -> Effect:
+        EFFECTS[function] = keys
+        return function
+
+    return register
 
 
 def _misplaced(name: str, scope: str | None) -> Fault:

@@ -3,8 +3,7 @@
 import re
 from itertools import combinations
 
-from graphkiln.atc.keys.registry import Plain, effect
-from graphkiln.atc.keys.settings import Settings
+from graphkiln.atc.keys.settings import Plain, Settings, effect
 from graphkiln.pipeline.request.shapes import MAX_GEARS
 from graphkiln.pipeline.request.values import MAX_SIZE
 
@@ -36,7 +35,7 @@ def shapes_and_gears(ge: Settings) -> Plain:
     for name in sorted(plain.keys() & ranges.keys()):
         ge.notes.append(f"{ge.name(_SHAPES)} has no effect on {name!r}, which has a range.")
     shapes = {**plain, **ranges, **_read_ranges_by_position(ge)}
-    if _FORMAT in ge and _IMAGE not in ge and "ge.insertOpFile" not in ge:
+    if _IMAGE not in ge and "ge.insertOpFile" not in ge:
         ge.no_effect(_FORMAT, "only image gears and AIPP need it; inputs keep the model's layout")
     gears = []
     for key, name_axes in {_BATCH: _batch_axes, _IMAGE: _image_axes, _DIMS: _all_axes}.items():

@@ -8,8 +8,7 @@ from typing import Any
 # Importing these registers their effects.
 from graphkiln.atc.keys import aipp, compiling, debugging, delivering, precision, shapes  # noqa: F401
 from graphkiln.atc.keys.catalogue import KEYS
-from graphkiln.atc.keys.registry import EFFECTS, Plain
-from graphkiln.atc.keys.settings import Refusal, Settings
+from graphkiln.atc.keys.settings import EFFECTS, Plain, Refusal, Settings
 from graphkiln.pipeline.request.values import overlay
 
 MEANINGS = {

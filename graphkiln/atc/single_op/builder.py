@@ -1,7 +1,7 @@
 """The ONNX graph of one operator: its tensors, its attributes and its nodes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,7 @@ class Builder:
         self._file = file
         self._place = place
 
-    def bad(self, *place: str | int, problem: str, hint: str = "") -> Refusal:
+    def bad(self, place: Place, problem: str, hint: str = "") -> Refusal:
         return self._file.bad((*self._place, *place), problem, hint)
 
     def declare(self, side: str) -> list[str]:
@@ -77,16 +77,16 @@ class Builder:
                 result = self.add("Reshape", result, self.integers([1]))
             self.graph.node.append(helper.make_node("Identity", [result], [output]))
 
+    def _expect_known(self, place: Place, given: str, known: Collection[str]) -> None:
+        if given not in known:
+            hint = f"Choose from: {', '.join(known)}."
+            raise self.bad(place, f"there is no {place[-1]} {given!r}", hint)
+
     def _declare(self, side: str, index: int, tensor: Tensor) -> str:
-        for field, known in ("format", FORMATS), ("type", TYPES):
-            if (given := getattr(tensor, field)) not in known:
-                problem, hint = (
-                    f"there is no {field} {given!r}",
-                    f"Choose from: {', '.join(known)}.",
-                )
-                raise self.bad(side, index, field, problem=problem, hint=hint)
+        self._expect_known((side, index, "format"), tensor.format, FORMATS)
+        self._expect_known((side, index, "type"), tensor.type, TYPES)
         if -2 in tensor.shape and tensor.shape != ANY_RANK:
-            raise self.bad(side, index, "shape", problem="-2 means any rank, and must stand alone")
+            raise self.bad((side, index, "shape"), "-2 means any rank, and must stand alone")
         name = tensor.name or f"{side.removesuffix('_desc')}{index}"
         element, is_input = TYPES[tensor.type].onnx, side == "input_desc"
         if is_input and tensor.is_const:
@@ -106,34 +106,31 @@ class Builder:
     def _constant(self, index: int, tensor: Tensor, name: str) -> onnx.TensorProto:
         place = "input_desc", index, "const_value"
         if min(tensor.shape, default=0) < 0 or len(tensor.const_value) != math.prod(tensor.shape):
-            raise self.bad(*place, problem="it does not fill the shape")
+            raise self.bad(place, "it does not fill the shape")
         dtype = helper.tensor_dtype_to_np_dtype(TYPES[tensor.type].onnx)
         try:
             values = np.array(tensor.const_value, dtype)
         except (OverflowError, ValueError, TypeError):
-            raise self.bad(*place, problem="it does not fit the type") from None
+            raise self.bad(place, "it does not fit the type") from None
         return numpy_helper.from_array(values.reshape(tensor.shape), name)
 
     def _bound(self, index: int, tensor: Tensor, free: list[str]) -> None:
         """A bound of -1 is none."""
         place = "input_desc", index, "shape_range"
         if tensor.shape_range and len(tensor.shape_range) != len(free):
-            raise self.bad(*place, problem="it needs one range for each -1")
+            raise self.bad(place, "it needs one range for each -1")
         for name, (low, high) in zip(free, tensor.shape_range, strict=False):
             if 0 <= high < low:
-                raise self.bad(*place, problem=f"[{low}, {high}] is no range")
+                raise self.bad(place, f"[{low}, {high}] is no range")
             self.dims[name] = f"{max(low, 0)}..{'' if high < 0 else high}"
 
     def _attribute(self, index: int) -> tuple[str, Any]:
         attribute = self.operator.attr[index]
-        if attribute.type not in _ATTRIBUTE_TYPES:
-            hint = f"Choose from: {', '.join(_ATTRIBUTE_TYPES)}."
-            problem = f"there is no type {attribute.type!r}"
-            raise self.bad("attr", index, "type", problem=problem, hint=hint)
+        self._expect_known(("attr", index, "type"), attribute.type, _ATTRIBUTE_TYPES)
         try:
             value = TypeAdapter(_ATTRIBUTE_TYPES[attribute.type]).validate_python(attribute.value)
             if attribute.type == "data_type":
                 value = (TYPES | _BY_CODE)[str(value).lower().removeprefix("dt_")].onnx
             return attribute.name, value
         except (ValueError, KeyError):
-            raise self.bad("attr", index, "value", problem=f"it is no {attribute.type}") from None
+            raise self.bad(("attr", index, "value"), f"it is no {attribute.type}") from None

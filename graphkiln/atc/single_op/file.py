@@ -53,7 +53,7 @@ def read_single_ops(path: Path) -> SingleOps:
         model = _model(builder)
         name = quote(operator.name, safe="") or _default_name(len(found.models), operator)
         if name in found.models:
-            raise builder.bad("name", problem="another operator has this name")
+            raise builder.bad(("name",), "another operator has this name")
         found.models[name] = model, builder.dims
     if not found.models:
         raise file.bad(1, "it lists no operator")
@@ -99,30 +99,27 @@ def _model(builder: Builder) -> onnx.ModelProto:
         onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
     except _MISFITS as error:
         reason = " ".join(str(error).split()).rpartition("() ")[2][:300].rstrip(".")
-        raise builder.bad(problem=f"its tensors or attributes do not fit {op}: {reason}") from None
+        raise builder.bad((), f"its tensors or attributes do not fit {op}: {reason}") from None
     return model
 
 
 def _known_op(builder: Builder) -> str:
     for field in ("op", "output_desc"):
         if not getattr(builder.operator, field):
-            raise builder.bad(field, problem="it is missing or empty")
+            raise builder.bad((field,), "it is missing or empty")
     op = RENAMED.get(builder.operator.op, builder.operator.op)
     if op not in TRANSLATIONS and not (op.isascii() and onnx.defs.has(op, _OPSET)):
         known = [*TRANSLATIONS, *(schema.name for schema in onnx.defs.get_all_schemas())]
         hint = f"{suggest(op, known)} Any ONNX operator may be named.".lstrip()
-        raise builder.bad("op", problem=f"there is no operator {op!r}", hint=hint)
+        raise builder.bad(("op",), f"there is no operator {op!r}", hint)
     return op
 
 
 def _check_layouts(builder: Builder, op: str) -> None:
     """A blocked layout is only an order of elements, which elementwise work does not mind."""
-    layouts = {(tensor.format, *tensor.shape) for tensor in builder.operator.tensors}
-    blocked = sorted(
-        {tensor.format for tensor in builder.operator.tensors} & BLOCKED_FORMATS.keys()
-    )
+    layouts = {(tensor.format, tuple(tensor.shape)) for tensor in builder.operator.tensors}
+    blocked = sorted(name for name, _ in layouts if name in BLOCKED_FORMATS)
     if blocked and (op not in ELEMENTWISE or len(layouts) > 1):
-        raise builder.bad(
-            problem=f"{op} cannot work in {blocked[0]}, which is a layout of Ascend's",
-            hint="Give each tensor's origin_format and origin_shape as its format and shape.",
-        )
+        problem = f"{op} cannot work in {blocked[0]}, which is a layout of Ascend's"
+        hint = "Give each tensor's origin_format and origin_shape as its format and shape."
+        raise builder.bad((), problem, hint)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from graphkiln.atc.keys.catalogue import KEYS
 from graphkiln.atc.keys.config import Config
@@ -38,8 +38,7 @@ _OWN_FLAGS = {"data", "tolerance", "verify"}  # ATC has none of these.
 _CODES: dict[tuple[str, ...], str] = {("true", "false"): "E10005", ("0", "1"): "E10006"}
 
 
-class _RawOptions(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class _RawOptions(BaseModel, extra="forbid"):
     scopes: Annotated[dict[str, dict[str, Any]], Field(alias="compile options")]
 
 

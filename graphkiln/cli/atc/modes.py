@@ -92,10 +92,10 @@ def _to_json(flags: Flags) -> None:
     path = Path(flags["json"])
     check_destination(path, Path(flags["om"]))
     if flags["framework"]:
-        described = _describe_source(flags["om"], resolved, with_shapes=flags["dump_mode"] == "1")
+        _write_json(path, _describe_source(flags, resolved), Path(flags["om"]))
     else:
-        described = model_document(_kiln(flags), read_description(_kiln(flags)))
-    _write_json(path, described, Path(flags["om"]) if flags["framework"] else _kiln(flags))
+        model = _kiln(flags)
+        _write_json(path, model_document(model, read_description(model)), model)
     out.print(f"Wrote {path}", soft_wrap=True)
 
 
@@ -141,12 +141,12 @@ def _verification(flags: Flags) -> dict[str, Any]:
     return keywords
 
 
-def _describe_source(location: str, resolved: Resolved, with_shapes: bool) -> dict[str, Any]:
+def _describe_source(flags: Flags, resolved: Resolved) -> dict[str, Any]:
     """Describe a source model without its weights."""
     store = open_store()
-    request, _ = api.capture_request(location, resolved, store)
+    request, _ = api.capture_request(flags["om"], resolved, store)
     source = load_source(request.source, store)
-    return find_format(source.format).describe(source, store, with_shapes)
+    return find_format(source.format).describe(source, store, flags["dump_mode"] == "1")
 
 
 def _kiln(flags: Flags) -> Path:
