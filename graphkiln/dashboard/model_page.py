@@ -1,12 +1,9 @@
 """One self-contained page about a compiled model."""
 
-from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from graphkiln.dashboard.memory_plan import MemoryPlan, draw_plan
+from graphkiln.dashboard.gears import Groups, MemoryPlan, draw_plan, fusion_groups, placement_groups
 from graphkiln.dashboard.rendering import render
 from graphkiln.pipeline.measure.bench import inputs_for_gear
 from graphkiln.pipeline.measure.profile import Profile, profile_model
@@ -16,8 +13,6 @@ from graphkiln.runtime.errors import GraphKilnError
 from graphkiln.runtime.signature import show_gear, show_shapes
 
 _PROFILE_SECONDS = 1.0  # For all gears together.
-
-_Groups = list[tuple[Any, list[str]]]
 
 
 @dataclass(frozen=True)
@@ -30,8 +25,8 @@ class Measurement:
 class GearSection:
     gear: Gear
     shapes: str
-    placements: _Groups
-    fusions: _Groups
+    placements: Groups
+    fusions: Groups
     plan: MemoryPlan
     measurement: Measurement
 
@@ -53,18 +48,11 @@ def _section(gear: Gear, measurement: Measurement) -> GearSection:
     return GearSection(
         gear,
         show_gear(gear),
-        placements=_group(((p.engine, p.op, p.refusals), p.node) for p in gear.placements),
-        fusions=_group(((f.rule, f.refusal), "".join(f.sources[:1])) for f in gear.fusions),
+        placements=placement_groups(gear),
+        fusions=fusion_groups(gear),
         plan=draw_plan(gear),
         measurement=measurement,
     )
-
-
-def _group(pairs: Iterable[tuple[Any, str]]) -> _Groups:
-    groups = defaultdict(list)
-    for key, name in pairs:
-        groups[key].append(name)
-    return sorted(groups.items())
 
 
 def _measure_all(path: Path, gears: int) -> list[Measurement]:
