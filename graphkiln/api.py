@@ -32,6 +32,7 @@ from graphkiln.store import Key, Store, open_store, pins
 
 Location = str | os.PathLike[str]
 
+_IDLE_DATA = "The data has no effect on a model that is neither verified nor tuned."
 _log = logging.getLogger("graphkiln")
 
 
@@ -144,7 +145,8 @@ def build(
     if options.external_weights != "off":  # Which rewrites the file.
         with path.open("rb") as file:
             sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-    return Built(path, sha256, result.cached, verdict, tuple(_idle_arguments(request)))
+    idle_data = request.data is not None and not (verify or request.needs_search)
+    return Built(path, sha256, result.cached, verdict, (_IDLE_DATA,) if idle_data else ())
 
 
 def capture_request(
@@ -179,11 +181,6 @@ def _default_output(location: str) -> Path:
             f"{name.name} is already compiled.", "Give its ONNX or TensorFlow source."
         )
     return Path(f"{name.stem}.kiln")
-
-
-def _idle_arguments(request: Request) -> Iterator[str]:
-    if request.data is not None and not (request.verify or request.needs_search):
-        yield "The data has no effect on a model that is neither verified nor tuned."
 
 
 def _check_side_files(

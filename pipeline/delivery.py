@@ -4,6 +4,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -35,15 +36,13 @@ def deliver(
     `replaces` is the model's final place, if it is to be moved on from `path`.
     """
     options = Options.model_validate(request.options)
+    side_files = _side_files(artefact, request, store, path, "" if alone else f"{path.stem}_")
+    model_files = _model_files(artefact, store, path, options.external_weights)
     written, home = [], (replaces or path).parent
     with Drafts(request.mode) as drafts:
-        for files in (
-            _side_files(artefact, request, store, path, "" if alone else f"{path.stem}_"),
-            _model_files(artefact, store, path, options.external_weights),
-        ):
-            for file, chunks in files:
-                drafts.write(file, chunks, replaces=home / os.path.relpath(file, path.parent))
-                written.append(file)
+        for file, chunks in chain(side_files, model_files):
+            drafts.write(file, chunks, replaces=home / os.path.relpath(file, path.parent))
+            written.append(file)
     return [written[-1], *written[:-1]]
 
 

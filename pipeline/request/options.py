@@ -42,10 +42,9 @@ _PREPROCESS, _PLACEMENT = ReadFrom("preprocess"), ReadFrom("placement")
 _FUSION, _BUILD = ReadFrom("fusion"), ReadFrom("build")
 
 
-class RawSamples(BaseModel):
+class RawSamples(BaseModel, extra="forbid", frozen=True):
     """Arrays with no header, in a file, at a URL or in the files of a folder."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
     path: str
     shape: Annotated[list[PositiveInt], Names, Field(min_length=1)]
 

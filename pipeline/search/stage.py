@@ -234,12 +234,9 @@ class _Probe:
 
     def _completed(self, gear: Gear, data: Arrays, shapes: int) -> list[Arrays]:
         """Generate what the data lacks, at the first few shapes that the model takes."""
-        candidates = (
-            self._boundary.make_feeds(gear, sizes, "noise", data)
-            for sizes in inputs.sizes_for(gear, data)
-        )
         found, refusals = [], []
-        for feeds in candidates:
+        for sizes in inputs.sizes_for(gear, data):
+            feeds = self._boundary.make_feeds(gear, sizes, "noise", data)
             try:
                 self._run(feeds, ())
             except InputError as refusal:
