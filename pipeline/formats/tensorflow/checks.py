@@ -5,13 +5,13 @@ edges as tokens do, and leave a branch or a loop as one more result. In the end,
 model waits for them all. Being plain booleans, they are compiled like any other value.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from graphkiln.pipeline.formats.tensorflow import protos
 from graphkiln.pipeline.formats.tensorflow.dataflow import SWITCHES, node_of
-from graphkiln.pipeline.formats.tensorflow.nodes import make_node, make_token
+from graphkiln.pipeline.formats.tensorflow.nodes import make_node
 from graphkiln.pipeline.formats.tensorflow.protos import TYPE_NAMES, Message, attribute
 from graphkiln.pipeline.formats.tensorflow.scopes import Scope
 from graphkiln.pipeline.formats.tensorflow.tensors import declare
@@ -48,30 +48,6 @@ def make_flag(node: str) -> Value:
 
 def passed() -> Value:
     return Value.holding("passed", Weight.of(np.array(True)))
-
-
-def join_flags(flags: Sequence[Value], nodes: list[Node], name: Callable[[str], str]) -> Value:
-    """Return one flag for these, appending to `nodes` what computes it."""
-    joint, *others = flags or [passed()]
-    both = protos.NodeDef(op="LogicalAnd")
-    for flag in others:
-        own = name(f"{node_of(flag.name)}/and")
-        nodes.append(make_node(own, both, [joint, flag], [joint := make_flag(own)]))
-    return joint
-
-
-def delay(value: Value, flag: Value, name: str) -> Node:
-    """Return a node that passes a value on once a flag is there."""
-    same = Value(f"{name}:0", declared=value.declared)
-    return make_node(name, protos.NodeDef(op="IdentityN"), [value, flag], [same])
-
-
-def flag_to_token(flag: Value, name: str) -> Node:
-    """Return a node whose token makes an operator with state wait for a flag."""
-    node = make_node(name, protos.NodeDef(op="Identity"), [flag], [Value(f"{name}:0")])
-    node.outputs.append(make_token(name))
-    node.unsupported = "an operator with state waits for it"
-    return node
 
 
 def _constant_texts(scope: Scope, edges: Sequence[str]) -> Iterator[str]:

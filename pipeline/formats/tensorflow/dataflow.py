@@ -199,12 +199,12 @@ class Dataflow:
         if edge.startswith("^") or node.op not in SWITCHES:
             return guards
         predicate = self.predicate(node)
-        looping = (
-            node_of(predicate) in self.nodes and self.nodes[node_of(predicate)].op == "LoopCond"
-        )
+        chooser = self.nodes.get(node_of(predicate))
+        if chooser and chooser.op == "LoopCond":
+            return guards
         *_, last = ["0", *edge.split(":")[1:]]
         way = 1 if ":output_true:" in edge else int(last)
-        return guards if looping else guards | {(predicate, way)}
+        return guards | {(predicate, way)}
 
     def _ways(self, merge: Message) -> tuple[str, list[str]] | None:
         """Return the predicate that chooses among a Merge's inputs, and those in its order."""

@@ -13,7 +13,6 @@ from graphkiln.pipeline.formats.tensorflow.nodes import data, definition_of, is_
 from graphkiln.pipeline.formats.tensorflow.operators import Operator
 from graphkiln.pipeline.formats.tensorflow.protos import TYPE_CODES, TYPE_NAMES, Message
 from graphkiln.pipeline.formats.tensorflow.tensors import kind_of, write_tensor
-from graphkiln.pipeline.graph.dtypes import Array
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.runtime.frameworks import CALL_NODE, SETUP_NODE
 
@@ -101,7 +100,7 @@ class _Body:
 
     def edge(self, value: Value) -> _Edge:
         if value not in self.edges and value.constant:
-            self.edges[value] = self._constant(value.constant.array())
+            self.edges[value] = self._literal(write_tensor(value.constant.array()))
         return self.edges[value]
 
     def helper(self, op: str, result: str, inputs: Sequence[_Edge], **types: str) -> _Edge:
@@ -139,18 +138,16 @@ class _Body:
         _merge(self.library, [self.function])
         return str(signature.name)
 
-    def _constant(self, array: Array) -> _Edge:
-        return self._literal(write_tensor(array))
-
     def _literal(self, tensor: Message) -> _Edge:
         name = valid_name(f"constant_{len(self.names)}", self.names)
         attributes = {"dtype": {"type": tensor.dtype}, "value": {"tensor": tensor}}
         self.function.node_def.add(name=name, op="Const", attr=attributes)
         return _Edge(f"{name}:output:0", TYPE_NAMES[tensor.dtype])
 
-    def _flag(self, token: _Edge) -> _Edge:
-        flag = self._constant(np.array(True))
-        self.function.node_def[-1].input.append(token.control)
+    def _flag(self, *after: _Edge) -> _Edge:
+        """Add a constant that is true once these nodes have run."""
+        flag = self._literal(write_tensor(np.array(True)))
+        self.function.node_def[-1].input.extend(edge.control for edge in after)
         return flag
 
     def add(self, node: Node) -> _Edge:
@@ -196,7 +193,7 @@ class _Body:
             arguments = [body.argument(edge.kind) for edge in passed]
             body.edges.update(zip([*graph.inputs, *captured], arguments, strict=True))
             # The node itself has waited for these.
-            body.edges.update({v: body._constant(np.array(True)) for v in outer if is_token(v)})
+            body.edges.update({v: body._flag() for v in outer if is_token(v)})
             body.add_all(graph.nodes)
             results = [body.edge(value) for value in data(graph.outputs)]
             results += arguments[len(own) :] if graph is node.attributes.get("body") else []

@@ -10,9 +10,8 @@ import numpy as np
 
 from graphkiln.pipeline.formats.format import Source
 from graphkiln.pipeline.formats.tensorflow import checks, dataflow, protos, structures
-from graphkiln.pipeline.formats.tensorflow.assets import read_asset
 from graphkiln.pipeline.formats.tensorflow.files import assets, with_content
-from graphkiln.pipeline.formats.tensorflow.nodes import make_node
+from graphkiln.pipeline.formats.tensorflow.nodes import definition_of, make_node
 from graphkiln.pipeline.formats.tensorflow.operators import Operator
 from graphkiln.pipeline.formats.tensorflow.protos import Message, attribute, type_attributes
 from graphkiln.pipeline.formats.tensorflow.scopes import Bound, Scope, Tokens
@@ -24,6 +23,7 @@ from graphkiln.pipeline.graph.dtypes import BY_NAME
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.graph.weights import Weight
 from graphkiln.runtime.errors import ModelError
+from graphkiln.runtime.frameworks import FILE_CONTENT
 from graphkiln.store import Store
 
 Literal = Weight | Message
@@ -48,6 +48,7 @@ _VARIABLE_READERS = {
     "ResourceGatherNd": "GatherNd",
     "VariableShape": "Shape",
 }
+_ABSENT_FILE = FILE_CONTENT - 1
 
 
 class Importer(Walker):
@@ -132,8 +133,7 @@ class Importer(Walker):
     def _origin(self, scope: Scope, name: str, node: Message) -> Value | None:
         """Return the value of a constant, an asset, an input or a variable."""
         if not scope.prefix and node.name in self._assets:
-            asset = read_asset(self._assets[node.name], self._source, self._store)
-            return self.literal(scope, name, asset)
+            return self.literal(scope, name, self._asset(self._assets[node.name]))
         if node.op in ("Const", "HostConst"):
             tensor = attribute(node, "value", protos.Tensor())
             if not isinstance(tensor, protos.Tensor) or not tensor.dtype:
@@ -148,6 +148,16 @@ class Importer(Walker):
             self._variable_types[node.name] = attribute(node, "dtype", 0)
             return handle
         return self._content(scope, node.name) if node.op in _VARIABLES else None
+
+    def _asset(self, file: str) -> Message:
+        """Return a string constant that holds a file's content in place of its name.
+
+        An absent file is only marked: many SavedModels name one that no output needs.
+        """
+        key, string = self._source.files.get(file), protos.TYPE_CODES["string"]
+        content = self._store.get(key) if key else file.encode()
+        mark = FILE_CONTENT if key else _ABSENT_FILE
+        return protos.Tensor(dtype=string, string_val=[content], version_number=mark)
 
     def _content(self, scope: Scope, variable: str) -> Value:
         if variable in self._constant_contents:
@@ -227,7 +237,7 @@ class Importer(Walker):
             node.unsupported = f"the operator {node.op} has no translation"
         if library := self._library_for(definition):
             node.attributes["library"] = library
-        if not inputs and operator.has_attribute("shared_name"):
+        if not inputs and "shared_name" in operator.defaults:
             self.prepare(node)
         has_state = operator.has_state or reads_state
         after = self.add(scope, node, after, not operator.only_reads if has_state else None)
@@ -248,3 +258,15 @@ class Importer(Walker):
                 nodes += function.node_def
         serialised: bytes = library.SerializeToString(deterministic=True)
         return serialised
+
+
+def require_assets(graph: Graph) -> None:
+    """Refuse a pruned graph that still reads an absent file."""
+    for node in (node for node in graph.all_nodes() if node.op == "Const"):
+        tensor = attribute(definition_of(node), "value")
+        if tensor.version_number == _ABSENT_FILE:
+            raise ModelError(
+                f"The SavedModel's file {tensor.string_val[0].decode()} does not exist, and the "
+                "outputs need it.",
+                hint="Copy the SavedModel's whole folder again, or export the model again.",
+            )

@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 
 from graphkiln.pipeline.formats.format import Source
 from graphkiln.pipeline.formats.tensorflow import files, protos
-from graphkiln.pipeline.formats.tensorflow.assets import require_assets
 from graphkiln.pipeline.formats.tensorflow.dataflow import node_of
 from graphkiln.pipeline.formats.tensorflow.grouping import group_leftovers
-from graphkiln.pipeline.formats.tensorflow.importer import PLACEHOLDERS, Importer
+from graphkiln.pipeline.formats.tensorflow.importer import PLACEHOLDERS, Importer, require_assets
 from graphkiln.pipeline.formats.tensorflow.nodes import data, make_node
 from graphkiln.pipeline.formats.tensorflow.operators import load_tensorflow
 from graphkiln.pipeline.formats.tensorflow.protos import TYPE_NAMES, Message, attribute, sizes_of

@@ -47,7 +47,7 @@ class Operator:
                 hint="For custom operators, name their library: --option custom_op_libraries=PATH. "
                 "Otherwise, install the release of TensorFlow that the model was made with.",
             )
-        self._defaults = {a.name: a.default_value for a in self._definition.attr}
+        self.defaults = {a.name: a.default_value for a in self._definition.attr}
         self.inputs = list(self._slots(self._definition.input_arg))
         self.outputs = list(self._slots(self._definition.output_arg))
 
@@ -60,9 +60,6 @@ class Operator:
     @property
     def only_reads(self) -> bool:
         return not self.has_state or bool(_READS_STATE.match(self._node.op))
-
-    def has_attribute(self, name: str) -> bool:
-        return name in self._defaults
 
     def _slots(self, arguments: Sequence[Message]) -> Iterator[Slot]:
         for argument in arguments:
@@ -82,6 +79,6 @@ class Operator:
     def _value(self, name: str) -> Message:
         if attribute(self._node, name) is not None:
             return self._node.attr[name]
-        if self._defaults[name].WhichOneof("value") is None:
+        if self.defaults[name].WhichOneof("value") is None:
             raise ModelError(f"{self._label} lacks its attribute {name!r}.", AGAIN)
-        return self._defaults[name]
+        return self.defaults[name]

@@ -1,5 +1,6 @@
 """What TensorFlow would do on loading a model: restore its variables and fill its tables."""
 
+import zlib
 from functools import cached_property
 from itertools import zip_longest
 
@@ -7,17 +8,17 @@ import numpy as np
 
 from graphkiln.pipeline.formats.format import Source
 from graphkiln.pipeline.formats.tensorflow import files, protos
-from graphkiln.pipeline.formats.tensorflow.assets import require_assets
 from graphkiln.pipeline.formats.tensorflow.checkpoint import Checkpoint
 from graphkiln.pipeline.formats.tensorflow.dataflow import node_of
-from graphkiln.pipeline.formats.tensorflow.draws import DRAWS, draw
 from graphkiln.pipeline.formats.tensorflow.export import write_function
-from graphkiln.pipeline.formats.tensorflow.importer import Importer, Literal
+from graphkiln.pipeline.formats.tensorflow.importer import Importer, Literal, require_assets
 from graphkiln.pipeline.formats.tensorflow.nodes import definition_of, tokens
 from graphkiln.pipeline.formats.tensorflow.protos import Message, attribute
 from graphkiln.pipeline.formats.tensorflow.recognition import FREEZE, FROZEN
 from graphkiln.pipeline.formats.tensorflow.scopes import Bound, Scope
-from graphkiln.pipeline.graph import edit
+from graphkiln.pipeline.formats.tensorflow.tensors import dtype_of
+from graphkiln.pipeline.graph import edit, limits
+from graphkiln.pipeline.graph.dtypes import Array
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.graph.randomness import draws
 from graphkiln.pipeline.graph.weights import Weight
@@ -28,6 +29,9 @@ INITIALISERS = ("InitializeTable", "LookupTableImport", "MakeIterator")
 """How the names of the operators that prepare a frozen graph's resources begin."""
 
 INIT_SIGNATURE = "__saved_model_init_op"
+
+_DRAWS = ("RandomUniform", "RandomStandardNormal", "TruncatedNormal")
+_TRUNCATED_AT = 2
 
 
 class LoadedImporter(Importer):
@@ -152,8 +156,8 @@ class _Loader(Importer):
             answer = Weight.of(np.array(self._variable_of(scope, node) in self._assigned))
             return Bound([self.literal(scope, self.name(node.name), answer)])
         if (
-            node.op in DRAWS
-            and (drawn := draw(node, scope.value(node.input[0]).constant)) is not None
+            node.op in _DRAWS
+            and (drawn := _draw(node, scope.value(node.input[0]).constant)) is not None
         ):
             value = self.literal(scope, self.name(node.name), Weight.of(drawn, self._store))
             self._drawn.add(value)
@@ -169,6 +173,22 @@ class _Loader(Importer):
     def _restored(self, scope: Scope, key: str, part: str) -> Value:
         literal = self._checkpoint.read(key, part)
         return Value(key) if literal is None else self.literal(scope, self.name(key), literal)
+
+
+def _draw(node: Message, sizes: Weight | None) -> Array | None:
+    """Draw, once and for all, what TensorFlow might. With a seed only its own would do."""
+    dtype = dtype_of(attribute(node, "dtype", 0))
+    if sizes is None or dtype is None or attribute(node, "seed") or attribute(node, "seed2"):
+        return None
+    shape = [int(size) for size in sizes.array().flat]
+    limits.check_tensor(node.name, len(shape), int(np.prod(shape, dtype=object)) * dtype.size)
+    random = np.random.default_rng(zlib.crc32(node.name.encode()))
+    if node.op == "RandomUniform":
+        return random.random(shape).astype(dtype.numpy)
+    numbers = random.standard_normal(shape)
+    while node.op == "TruncatedNormal" and (far := abs(numbers) > _TRUNCATED_AT).any():
+        numbers[far] = random.standard_normal(far.sum())
+    return numbers.astype(dtype.numpy)
 
 
 def _init_operators(meta: Message) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from graphkiln.pipeline.formats.tensorflow import checks, dataflow, protos
 from graphkiln.pipeline.formats.tensorflow.dataflow import Dataflow, in_order, node_of
-from graphkiln.pipeline.formats.tensorflow.nodes import data, make_token, tokens
+from graphkiln.pipeline.formats.tensorflow.nodes import data, make_node, make_token, tokens
 from graphkiln.pipeline.formats.tensorflow.protos import Message
 from graphkiln.pipeline.formats.tensorflow.scopes import Bound, Scope, Tokens, joined
 from graphkiln.pipeline.formats.tensorflow.tensors import AGAIN
@@ -69,9 +69,7 @@ class Walker(ABC):
         if handle := next((value for value in node.reads if value in self.variables), None):
             raise changed_variable(node.label, self.variables[handle])
         if changes and (flags := data(after)):  # A run that fails a check changes nothing after it.
-            wait = checks.flag_to_token(self.join(scope, flags), self.name(f"{node.name}/checked"))
-            scope.nodes.append(wait)
-            after = (*tokens(after), *tokens(wait.outputs))
+            after = (*tokens(after), self._token_for(scope, flags, f"{node.name}/checked"))
         scope.nodes.append(node)
         if changes is None:
             return after
@@ -82,15 +80,31 @@ class Walker(ABC):
         return joined([[t for t in after if t not in node.inputs or not changes], [token]])
 
     def join(self, scope: Scope, flags: Sequence[Value]) -> Value:
-        return checks.join_flags(flags, scope.nodes, self.name)
+        """Return one flag for these."""
+        joint, *others = flags or [checks.passed()]
+        both = protos.NodeDef(op="LogicalAnd")
+        for flag in others:
+            name = self.name(f"{node_of(flag.name)}/and")
+            scope.nodes.append(make_node(name, both, [joint, flag], [checks.make_flag(name)]))
+            joint = scope.nodes[-1].output
+        return joint
 
     def delay(self, scope: Scope, value: Value, flags: Sequence[Value]) -> Value:
         """Return a value that is there once these checks have passed."""
         if not flags:
             return value
         name = self.name(f"{node_of(flags[-1].name)}/wait")
-        scope.nodes.append(checks.delay(value, self.join(scope, flags), name))
-        return scope.nodes[-1].output
+        flag, same = self.join(scope, flags), Value(f"{name}:0", declared=value.declared)
+        scope.nodes.append(make_node(name, protos.NodeDef(op="IdentityN"), [value, flag], [same]))
+        return same
+
+    def _token_for(self, scope: Scope, flags: Sequence[Value], wanted: str) -> Value:
+        """Return a token that makes an operator with state wait for these checks."""
+        flag, name = self.join(scope, flags), self.name(wanted)
+        outputs = [Value(f"{name}:0"), make_token(name)]
+        scope.nodes.append(make_node(name, protos.NodeDef(op="Identity"), [flag], outputs))
+        scope.nodes[-1].unsupported = "an operator with state waits for it"
+        return outputs[-1]
 
     def _needs(self, scope: Scope, name: str) -> Iterable[str]:
         node = scope.flow.find(name)
@@ -103,17 +117,12 @@ class Walker(ABC):
 
 def _with_arguments(node: Message, scope: Scope) -> Message:
     """Fill in the attributes that a function leaves to its caller."""
-    open_ones = (
-        {k: a.placeholder for k, a in node.attr.items() if a.placeholder}
-        if scope.attributes
-        else {}
-    )
-    if not open_ones:
+    if not scope.attributes or not any(given.placeholder for given in node.attr.values()):
         return node
     filled = protos.NodeDef.FromString(node.SerializeToString())
-    for key, argument in open_ones.items():
-        if argument in scope.attributes:
-            filled.attr[key].CopyFrom(scope.attributes[argument])
+    for given in filled.attr.values():
+        if given.placeholder and given.placeholder in scope.attributes:
+            given.CopyFrom(scope.attributes[given.placeholder])
     check_form(filled)
     return filled
 

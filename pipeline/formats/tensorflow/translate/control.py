@@ -1,7 +1,7 @@
 """If and Case as ONNX's If, and While as its Loop."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import chain
 
 from graphkiln.pipeline.codegen.ir import Unsupported
 from graphkiln.pipeline.formats.tensorflow.nodes import constant_way, definition_of
@@ -39,14 +39,6 @@ def choose(b: Builder, selector: Value) -> Sequence[Value]:
     return b.several("If", count, flags[0], then_branch=others[0], else_branch=rest)
 
 
-@dataclass(frozen=True)
-class _Writes:
-    """A list that the body sets one element of, and never reads. Its writes are scan outputs."""
-
-    index: Value
-    item: Value
-
-
 @translation("While")
 def repeat(b: Builder, *initial: Value) -> list[Value]:
     condition, body = (_own_copy(b, graph) for graph in b.node.subgraphs)
@@ -68,25 +60,24 @@ def repeat(b: Builder, *initial: Value) -> list[Value]:
         formals.append(formal)
         results.append(result)
     tail.inputs = [Value(b.name()), Value(b.name()), *formals]
-    tail.outputs = [
-        *again.outputs,
-        *results,
-        *(v for w in writes.values() for v in (w.index, w.item)),
-    ]
+    tail.outputs = [*again.outputs, *results, *chain.from_iterable(writes.values())]
     edit.prune(tail)
     made = b.several("Loop", len(tail.outputs) - 1, None, going, *state, body=tail)
     finals, scans = iter(made), iter(made[len(state) :])
     outputs = []
     for n, value in enumerate(initial):
-        final = lists.with_rows(b, value, next(scans), next(scans)) if n in writes else next(finals)
-        if value.dtype is None and n not in writes:
-            b.add(node := lists.as_list(b, final, final.dtype))
-            final = node.output
-        outputs.append(final)
+        if n in writes:
+            outputs.append(lists.with_rows(b, value, next(scans), next(scans)))
+        else:
+            outputs.append(next(finals) if value.dtype else lists.add_list(b, next(finals)))
     return outputs
 
 
-def _only_written(body: Graph, formal: Value, result: Value) -> _Writes | None:
+def _only_written(body: Graph, formal: Value, result: Value) -> list[Value] | None:
+    """Return the index and the item, if the body sets one element of a list and never reads it.
+
+    They become scan outputs.
+    """
     readers = [node for node in body.nodes if not {formal, result}.isdisjoint(node.reads)]
     returned = [value for value in body.outputs if value in (formal, result)]
     if len(readers) != 1 or returned != [result] or readers[0].op != "TensorListSetItem":
@@ -94,7 +85,7 @@ def _only_written(body: Graph, formal: Value, result: Value) -> _Writes | None:
     grows = attribute(definition_of(readers[0]), "resize_if_index_out_of_bounds")
     if grows or readers[0].outputs != [result] or readers[0].inputs[0] is not formal:
         return None
-    return _Writes(readers[0].input(1), readers[0].input(2))
+    return [readers[0].input(1), readers[0].input(2)]
 
 
 def _carry_as_tensor(

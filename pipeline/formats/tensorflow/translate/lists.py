@@ -30,6 +30,11 @@ def as_list(b: Builder, tensor: Value, dtype: DType | None, result: Value | None
     return b.untranslated(LIST_MAKERS[0], inputs, result, element_dtype=dtype, shape_type=INT32)
 
 
+def add_list(b: Builder, tensor: Value) -> Value:
+    b.add(node := as_list(b, tensor, tensor.dtype))
+    return node.output
+
+
 def element_type(b: Builder, items: Value) -> DType | None:
     return dtype_of(attribute(definition_of(_maker(b, items)), "element_dtype", 0))
 
@@ -59,9 +64,7 @@ def as_tensor(
 def with_rows(b: Builder, items: Value, places: Value, rows: Value) -> Value:
     """Return a list with some elements set. Of two for one place, the later wins."""
     indices = b.op("Unsqueeze", b.own("NotNegative", b.cast(places), what="an index"), [1])
-    tensor = b.op("ScatterND", as_tensor(b, items, like=rows), indices, rows)
-    b.add(node := as_list(b, tensor, tensor.dtype))
-    return node.output
+    return add_list(b, b.op("ScatterND", as_tensor(b, items, like=rows), indices, rows))
 
 
 @translation("TensorListStack")

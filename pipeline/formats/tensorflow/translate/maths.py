@@ -1,7 +1,7 @@
 """Pointwise arithmetic, reductions and matrix products."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 
 from graphkiln.pipeline.codegen.ir import Unsupported
@@ -48,14 +48,14 @@ _REDUCTIONS = {
 }
 
 
-def _one_node(op: str, domain: str = "") -> Callable[..., Value]:
-    return lambda b, *inputs: b.several(op, 1, *inputs, domain=domain)[0]
+@translation(*_ONE_NODE, pointwise=True)
+def onnx_operator(b: Builder, *inputs: Value) -> Value:
+    return b.op(_ONE_NODE[b.node.op], *inputs)
 
 
-for _name, _op in _ONE_NODE.items():
-    translation(_name, pointwise=True)(_one_node(_op))
-for _name in ("FloorDiv", "FloorMod", "Erfc"):
-    translation(_name, pointwise=True)(_one_node(_name, OWN_DOMAIN))
+@translation("FloorDiv", "FloorMod", "Erfc", pointwise=True)
+def own_operator(b: Builder, *inputs: Value) -> Value:
+    return b.own(b.node.op, *inputs)
 
 
 @translation("Mul", pointwise=True)
@@ -188,24 +188,19 @@ def bucketize(b: Builder, x: Value, *, boundaries: Sequence[float]) -> Value:
     return b.op("ReduceSum", b.cast(b.op("Not", below), INT32), [-1], keepdims=0)
 
 
-def _reduction(op: str) -> Callable[..., Value]:
-    def translate(b: Builder, x: Value, axes: Value, *, keep_dims: bool = False) -> Value:
-        listed = sorted({axis_of(axis, x.rank) for axis in ints(axes, "axes")})
-        if op in ("ReduceMean", "ReduceL2") and not (is_float(x) and listed):
-            raise Unsupported("it needs floats, and an axis to reduce")
-        if not listed:
-            return x
-        if not b.is_planar(x):
-            return b.op(op, x, listed, keepdims=int(keep_dims))
-        moved = [to_last(x.rank)[axis] for axis in listed]
-        result = b.channels_last(b.op(op, b.channels_first(x), moved, keepdims=1))
-        return result if keep_dims else b.op("Squeeze", result, listed)
-
-    return translate
-
-
-for _name, _op in _REDUCTIONS.items():
-    translation(_name)(_reduction(_op))
+@translation(*_REDUCTIONS)
+def reduction(b: Builder, x: Value, axes: Value, *, keep_dims: bool = False) -> Value:
+    op = _REDUCTIONS[b.node.op]
+    listed = sorted({axis_of(axis, x.rank) for axis in ints(axes, "axes")})
+    if op in ("ReduceMean", "ReduceL2") and not (is_float(x) and listed):
+        raise Unsupported("it needs floats, and an axis to reduce")
+    if not listed:
+        return x
+    if not b.is_planar(x):
+        return b.op(op, x, listed, keepdims=int(keep_dims))
+    moved = [to_last(x.rank)[axis] for axis in listed]
+    result = b.channels_last(b.op(op, b.channels_first(x), moved, keepdims=1))
+    return result if keep_dims else b.op("Squeeze", result, listed)
 
 
 @translation("ArgMax", "ArgMin")
