@@ -3,7 +3,8 @@
 import heapq
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from graphlib import TopologicalSorter
 
 from graphkiln.pipeline.formats.reach import reach
 from graphkiln.pipeline.formats.tensorflow.nodes import definition_of, tokens
@@ -16,7 +17,7 @@ _DATASET = re.compile(r".*Dataset(V\d+)?")
 _HEAVY = re.compile(r"While|Einsum|.*MatMul.*|.*Conv[23][Dd].*")
 _DATA = re.compile("float|int8|int16")  # Activations, pixels and samples of sound.
 
-_Edges = Mapping[Node, Sequence[Node]]
+_Edges = Mapping[Node, list[Node]]
 
 
 def group_leftovers(graph: Graph) -> None:
@@ -60,28 +61,21 @@ def _between(
 def _tie(
     nodes: Sequence[Node], makers: Mapping[Value, Node], before: _Edges, after: _Edges
 ) -> None:
-    """Tie together the nodes that share what cannot leave a function, and those between them."""
-    groups: dict[Node, set[Node]] = {}
+    """Tie together the nodes that share what cannot leave a function, and those between them.
 
-    def join(members: Iterable[Node]) -> set[Node]:
-        group = set().union(*(groups.get(node, {node}) for node in members))
-        groups.update(dict.fromkeys(group, group))
-        return group
-
+    With an edge back from each of them to the maker, those are the nodes on a cycle through it.
+    """
+    shared = set()
     for node in nodes:
         for value in node.reads:
             if (maker := makers.get(value)) and _binds(maker, value, node):
-                join([maker, node])
-    for node in nodes:
-        if node in groups and not node.tie:
-            group = groups[node]
-            while (wider := _between(group, before, after, lambda _: True)) != group:
-                group = join(wider)
-            for member in group:
-                member.tie = node.name
-                member.unsupported = (
-                    member.unsupported or "it lies between the uses of one resource"
-                )
+                shared.add(maker)
+                before[maker].append(node)
+                after[node].append(maker)
+    for maker in (node for node in nodes if node in shared and not node.tie):
+        for member in _between([maker], before, after, lambda _: True):
+            member.tie = maker.name
+            member.unsupported = member.unsupported or "it lies between the uses of one resource"
 
 
 def _binds(maker: Node, value: Value, reader: Node) -> bool:
@@ -97,22 +91,16 @@ def _ordered(nodes: Sequence[Node], before: _Edges) -> list[Node]:
         units[node.tie or node].append(node)
     members = list(units.values())
     place = {node: n for n, unit in enumerate(members) for node in unit}
-    needs = [
-        {place[m] for node in unit for m in before[node]} - {n} for n, unit in enumerate(members)
-    ]
-    followers: dict[int, list[int]] = defaultdict(list)
+    sorter = TopologicalSorter[int]()
+    for n, unit in enumerate(members):
+        sorter.add(n, *{place[earlier] for node in unit for earlier in before[node]} - {n})
+    sorter.prepare()
     ready: tuple[list[int], list[int]] = [], []
-    for n, needed in enumerate(needs):
-        for earlier in needed:
-            followers[earlier].append(n)
-        if not needed:
-            ready[bool(members[n][0].unsupported)].append(n)
     order, turn = [], False
-    while any(ready):
+    while sorter.is_active():
+        for n in sorter.get_ready():
+            heapq.heappush(ready[bool(members[n][0].unsupported)], n)
         turn ^= not ready[turn]
         order += members[n := heapq.heappop(ready[turn])]
-        for follower in followers[n]:
-            needs[follower].remove(n)
-            if not needs[follower]:
-                heapq.heappush(ready[bool(members[follower][0].unsupported)], follower)
+        sorter.done(n)
     return order

@@ -78,6 +78,23 @@ def test_a_frozen_table_is_filled_once_and_stays_with_its_lookups():
         assert any(table <= ops for ops in functions(model.description))
 
 
+@pytest.mark.parametrize("count", [2, 3])
+def test_tables_that_feed_each_other_in_a_ring_share_a_function(count):
+    def make():
+        keys = tf.constant([0, 1, 2], tf.int64)
+        pairs = (tf.lookup.KeyValueTensorInitializer(keys, keys + n) for n in range(count))
+        tables = [tf.lookup.StaticHashTable(each, -1) for each in pairs]
+        ids = v1.placeholder(tf.int64, [None], "ids")
+        for n, table in enumerate(tables):
+            tf.identity(tables[n - 1].lookup(table.lookup(ids)), f"y{n}")
+        v1.tables_initializer()
+
+    with build(graph_of(make), fallback=True, verify=True) as model:
+        results = model.run({"ids": [0]})
+        assert len(model.description.functions) == 1
+    assert [y.item() for y in results.values()] == [n + (n - 1) % count for n in range(count)]
+
+
 def test_assets_and_saved_tables_travel_in_the_model(tmp_path):
     (tmp_path / "words.txt").write_text("clay\nkiln\n")
     module = tf.Module()
