@@ -144,10 +144,7 @@ class Appeal:
         if not (differing & ~wavering).any():
             return True
         if self._is_codes(check):  # One code that falls the other way moves others after it.
-            ours, theirs = (
-                _code_distances(check.got, check.gauge),
-                _code_distances(other, check.gauge),
-            )
+            ours, theirs = (_code_distances(codes, check.gauge) for codes in (check.got, other))
             return bool(ours.max() <= 2 * theirs.max() and ours.sum() <= 2 * theirs.sum())
         return self.is_hard and bool(differing.sum() <= 2 * wavering.sum())
 

@@ -5,7 +5,6 @@ Each kind is made from an ordinary set of inputs, on which the model has already
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -17,22 +16,17 @@ from numpy.typing import NDArray
 from graphkiln.pipeline.formats.reference import Arrays, Column, Survey
 from graphkiln.pipeline.verify.compare import is_float
 from graphkiln.pipeline.verify.inputs import Sizes, is_mask, with_choices
+from graphkiln.pipeline.verify.trial import Case
 from graphkiln.runtime.description import Gear
 
 Array = NDArray[Any]
+HardCase = tuple[Arrays, Case]
 
 _NO_DATA = -9999
 _OUTLIER = 1e6 / 3
 _ELEMENTS_IN_ALL = 1 << 23  # Large inputs get only the first few kinds,
 _ELEMENTS_FOR_LANDMARKS = 1 << 12  # and small ones several draws of what the model lists.
 _MOST_DRAWS = 32
-
-
-@dataclass(frozen=True)
-class HardCase:
-    kind: str  # Completes "generated inputs with ...".
-    feeds: Arrays
-    is_local: bool  # Most elements are as they were, and so must be what only they reach.
 
 
 class HardInputs:
@@ -71,7 +65,7 @@ class HardInputs:
             if all(np.array_equal(changed[name], inputs[name]) for name in inputs):
                 return []
             is_local = change in (self._no_data, self._outliers)
-            return [HardCase(kind, ordinary | changed, is_local)]
+            return [(ordinary | changed, Case(f"generated inputs with {kind}", is_local=is_local))]
 
         yield from case("a region of -9999", floats, self._no_data)
         yield from case("a region of zeros", numbers | pictures, lambda _, x: _with_region(x, 0))

@@ -6,8 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from graphkiln.pipeline.formats.reference import Arrays, OutsideDomain, ReferenceFailure
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.boundary import Counterpart
@@ -152,8 +150,8 @@ class Session:
             self.tally.add_rows(batch.rows, match.unsteady_rows, completed=not is_whole)
         else:
             self.tally.generated += 1
-        last = self._ordinary
-        if not is_whole and (last is None or sum(map(_size, last.feeds.values())) < _FEW_ELEMENTS):
+        last = self._ordinary.feeds if self._ordinary else {}
+        if not is_whole and sum(getattr(x, "size", 1) for x in last.values()) < _FEW_ELEMENTS:
             self._ordinary = case
 
     def _runs(self, gear: Gear) -> bool:
@@ -171,15 +169,14 @@ class Session:
         return False
 
     def _check_hard_inputs(self, gear: Gear, ordinary: _Ordinary) -> None:
-        case = Case(is_hard=True, ordinary=ordinary.expected)
-        for hard in self._hard.cases(ordinary.feeds, ordinary.given):
-            origin = f"generated inputs with {hard.kind}"
-            self._try(hard.feeds, replace(case, origin=origin, is_local=hard.is_local))
+        harden = partial(replace, is_hard=True, ordinary=ordinary.expected)
+        for feeds, case in self._hard.cases(ordinary.feeds, ordinary.given):
+            self._try(feeds, harden(case))
         data = {name: ordinary.feeds[name] for name in ordinary.given}
         for sizes in sizes_with_ties(gear, ordinary.sizes, self._reference.survey):
             feeds = self._reference.make_feeds(gear, sizes, "noise", data)
             origin = "generated inputs of a size that puts a resized pixel between two"
-            self._try(feeds, replace(case, origin=origin))
+            self._try(feeds, harden(Case(origin)))
 
     def _check_loose_gear(self, gear: Gear) -> None:
         """Its source may well take no sizes that differ under one name."""
@@ -201,7 +198,3 @@ def _case_of(batch: Batch | None, is_whole: bool) -> Case:
         return Case()
     origin = "the data" if is_whole else "the data, with generated values for its other inputs"
     return Case(origin, is_data=True, rows=batch.rows)
-
-
-def _size(value: object) -> int:
-    return value.size if isinstance(value, np.ndarray) else 1

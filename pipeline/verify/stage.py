@@ -9,11 +9,10 @@ from graphkiln.pipeline.formats.sources import load_source
 from graphkiln.pipeline.formats.table import read_signature
 from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.request.request import Findings, Request, RunUntil
-from graphkiln.pipeline.verify.boundary import Counterpart
+from graphkiln.pipeline.verify.boundary import Counterpart, input_differences
 from graphkiln.pipeline.verify.data import decode_arrays
 from graphkiln.pipeline.verify.emulation.guest import CannotEmulate, find_emulator
 from graphkiln.pipeline.verify.emulation.model import emulate
-from graphkiln.pipeline.verify.ports import input_differences
 from graphkiln.pipeline.verify.samples import Samples
 from graphkiln.pipeline.verify.session import Session
 from graphkiln.pipeline.verify.trial import Judge, Nondeterministic, Runnable, Unsteady

@@ -58,7 +58,7 @@ class Case:
     rows: Sequence[int] = ()  # The rows of the data along axis 0.
     is_hard: bool = False  # They can show a fault, but the model need not make sense of them.
     ordinary: Arrays = field(default_factory=dict)  # The outputs before they were made hard.
-    is_local: bool = False  # As in `HardCase`.
+    is_local: bool = False  # Most elements are unchanged, and so must be what only they reach.
 
 
 _GENERATED = Case()
@@ -198,9 +198,8 @@ def _match(checks: Sequence[Check], expected: Arrays, case: Case) -> Match:
     unsteady_rows: set[int] = set()
     for check in checks:
         if check.unsteady.all():
-            output = check.output
             raise Unsteady(
-                f"the source's output {output!r} is too sensitive to rounding to compare"
+                f"the source's output {check.output!r} is too sensitive to rounding to compare"
             )
         unsteady_rows.update(case.rows[int(row)] for row in np.flatnonzero(check.unsteady))
     error = max((float(check.errors[~check.unsteady].max()) for check in checks), default=0.0)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import onnx
-from onnx import TensorProto, TypeProto
+from onnx import TensorProto, TypeProto, helper
 
 from graphkiln.pipeline.formats.onnx.opsets import downgrade
 from graphkiln.pipeline.formats.onnx.sessions import Refusal, newest_opset, open_session
@@ -109,15 +109,11 @@ def _parse_type(text: str, shape: list[Any]) -> TypeProto:
     kind, _, inner = text.removesuffix(")").partition("(")
     if kind == "tensor":
         # ONNX Runtime reports a scalar and an unknown rank alike, as no dimensions.
-        return onnx.helper.make_tensor_type_proto(_element(inner), shape or None)
+        return helper.make_tensor_type_proto(_element(inner), shape or None)
     if kind == "map":
         key, _, item = inner.partition(",")
-        return onnx.helper.make_map_type_proto(_element(key), _parse_type(item, []))
-    wrap = (
-        onnx.helper.make_sequence_type_proto
-        if kind == "seq"
-        else onnx.helper.make_optional_type_proto
-    )
+        return helper.make_map_type_proto(_element(key), _parse_type(item, []))
+    wrap = helper.make_sequence_type_proto if kind == "seq" else helper.make_optional_type_proto
     return wrap(_parse_type(inner, []))
 
 

@@ -88,8 +88,8 @@ class Rounding:
         if slack:
             shaken += np.copysign(slack * shares, x)
         is_kept = ~np.isfinite(shaken)  # Masks hold the lowest float, which must not overflow.
-        if spare_short:
-            is_kept |= _is_short(x)
+        if spare_short:  # With 16 significant bits at most, as counts and halves have.
+            is_kept |= _bits(x) & 0xFF == 0
         return np.where(is_kept, x, shaken).astype(x.dtype, copy=False)
 
 
@@ -132,12 +132,6 @@ def _are_finite(values: Arrays) -> bool:
 
 def _bits(x: NDArray[Any]) -> NDArray[np.uint32]:
     return x.astype(np.float32, copy=False).view(np.uint32)
-
-
-def _is_short(x: NDArray[Any]) -> NDArray[np.bool_]:
-    """Whether a number has 16 significant bits at most, as counts and halves do."""
-    is_short: NDArray[np.bool_] = _bits(x) & 0xFF == 0
-    return is_short
 
 
 def _scrambled(x: NDArray[Any], salt: int) -> NDArray[np.float32]:

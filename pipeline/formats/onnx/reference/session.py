@@ -93,8 +93,7 @@ class OnnxReference(Reference):
                 del tensor.external_data[:]
 
     def _open(self, optimise: bool = False, noise: Noise | None = None) -> Any:
-        model = onnx.ModelProto()
-        model.CopyFrom(self._model)
+        model = copy.deepcopy(self._model)
         replaced = {}
         for tensor in model.graph.initializer:
             if not noise or tensor.data_type != TensorProto.FLOAT:

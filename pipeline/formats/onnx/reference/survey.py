@@ -34,7 +34,7 @@ _NARROW: dict[int, str] = {TensorProto.FLOAT16: "fp16", TensorProto.BFLOAT16: "b
 
 
 def survey_of(model: onnx.ModelProto, read: Callable[[TensorProto], NDArray[Any]]) -> Survey:
-    origins = dict(_origins(model.graph))
+    origins = _origins(model.graph)
     return replace(
         Landmarks(model.graph, read).found,
         arithmetic=arithmetic_of(model),
@@ -53,15 +53,15 @@ def reads_of(node: onnx.NodeProto) -> list[str]:
     return list(dict.fromkeys(filter(None, names)))
 
 
-def _origins(graph: onnx.GraphProto) -> Iterator[tuple[str, tuple[str, int]]]:
-    """Yield, for each output, the operator that computed its values and as which result."""
+def _origins(graph: onnx.GraphProto) -> dict[str, tuple[str, int]]:
+    """Return, for each output, the operator that computed its values and as which result."""
     origins: dict[str, tuple[str, int]] = {}
     for node in graph.node:
         moves = node.op_type in REARRANGING or node.op_type == "MaxPool"
         for slot, name in enumerate(node.output):
             own = node.op_type, slot
             origins[name] = origins.get(node.input[0], own) if moves else own
-    return ((port.name, origins[port.name]) for port in graph.output if port.name in origins)
+    return {port.name: origins[port.name] for port in graph.output if port.name in origins}
 
 
 def _steering_inputs(model: onnx.ModelProto) -> set[str]:
