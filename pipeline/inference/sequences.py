@@ -4,6 +4,7 @@ Exporters use them for `unbind`, `chunk` and `stack`. Only readers are rewritten
 makes a sequence stays, and is pruned unless something else still needs it.
 """
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -126,19 +127,24 @@ class _Replacement:
     def __init__(self, node: Node) -> None:
         self._old = node
         self._nodes: list[Node] = []
-        self._named = 0
-
-    def _name(self) -> str:
-        self._named += 1
-        return f"{self._old.name}~{self._named}"
+        self._names = (f"{node.name}~{number}" for number in itertools.count(1))
 
     def constant(self, elements: int | list[int]) -> Value:
-        return Value.holding(self._name(), Weight.of(np.array(elements)))
+        return Value.holding(next(self._names), Weight.of(np.array(elements)))
 
     def add(self, op: str, *inputs: Value, count: int = 1, **attributes: Any) -> list[Value]:
-        old, results = self._old, [Value(self._name()) for _ in range(count)]
+        old, results = self._old, [Value(next(self._names)) for _ in range(count)]
         self._nodes.append(
-            Node(op, [*inputs], [*results], attributes, self._name(), "", old.version, old.sources)
+            Node(
+                op,
+                [*inputs],
+                [*results],
+                attributes,
+                next(self._names),
+                "",
+                old.version,
+                old.sources,
+            )
         )
         return results
 

@@ -76,7 +76,7 @@ def _image_node(gear: GearGraph, result: Value, image: Image) -> Node:
         for sizes in (geometry.result, geometry.images)
     )
     assert result.dtype is not None
-    attributes = {
+    attributes: dict[str, object] = {
         "shape": list(shape),
         "channels_last": int(geometry.channels_last),
         "to": result.dtype.code,
@@ -87,10 +87,7 @@ def _image_node(gear: GearGraph, result: Value, image: Image) -> Node:
         settings = Value(settings_name(name), FLOAT32, (*taken, image_settings.LENGTH))
         op, inputs = "DynamicImage", [Value(name, UINT8, (*taken, length)), settings]
     else:
-        row = image_settings.settings_row(image, image.size or (0, 0), geometry.window)
-        op, inputs, attributes = (
-            "Image",
-            [Value(name, UINT8, taken)],
-            {**attributes, "settings": row},
-        )
+        size = image.size or (0, 0)
+        attributes["settings"] = image_settings.settings_row(image, size, geometry.window)
+        op, inputs = "Image", [Value(name, UINT8, taken)]
     return Node(op, inputs, [result], attributes, f"{name}~image", OWN_DOMAIN)

@@ -96,11 +96,10 @@ class Narrower:
         wide = Value(f"{node.name}~wide")
         if narrow.scales:
             scales = replace(narrow.scales, shape=(narrow.scales.size,))
-            operands: list[Value | None] = [
-                narrow.elements,
-                Value.holding(f"{node.name}~scales", scales),
+            factors = Value.holding(f"{node.name}~scales", scales)
+            nodes = [
+                standard_node("DequantizeLinear", [narrow.elements, factors], wide, axis=use.axis)
             ]
-            nodes = [standard_node("DequantizeLinear", operands, wide, axis=use.axis)]
         else:
             nodes = [standard_node("Cast", [narrow.elements], wide, to=FLOAT32.code)]
         if use.transposed:
@@ -143,23 +142,20 @@ def _integer_product(
 
     def value(role: str, array: object = None) -> Value:
         name = f"{node.name}~{role}"
-        return (
-            Value(name)
-            if array is None
-            else Value.holding(name, Weight.of(np.asarray(array), store))
-        )
+        if array is None:
+            return Value(name)
+        return Value.holding(name, Weight.of(np.asarray(array), store))
 
     matrix = narrow.elements if use.axis else value("matrix", narrow.elements.constant.array().T)
     bias = node.optional_input(2)
     point, small, sums, floats = value("zero", zero), value("bytes"), value("sums"), value("floats")
     scaled = value("scaled") if bias else node.output
+    factors = value("factors", narrow.scales.array().ravel() * scale)
     nodes = [
         standard_node("QuantizeLinear", [node.input(0), value("step", scale), point], small),
         standard_node("MatMulInteger", [small, matrix, point], sums),
         standard_node("Cast", [sums], floats, to=FLOAT32.code),
-        standard_node(
-            "Mul", [floats, value("factors", narrow.scales.array().ravel() * scale)], scaled
-        ),
+        standard_node("Mul", [floats, factors], scaled),
         *([standard_node("Add", [scaled, bias], node.output)] if bias else []),
     ]
     nodes[1].sources = node.sources

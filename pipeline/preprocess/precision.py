@@ -59,18 +59,12 @@ def _before_transposing(matrix: Value) -> Weight | None:
 
 
 def _weight_place(node: Node) -> tuple[int, int] | None:
-    match node.op:
-        case "Conv":
-            return 1, 0
-        case "ConvTranspose":
-            return 1, 1
-        case "MatMul":
-            return 1, -1
-        case "Gemm":
-            return 1, 0 if node.attributes.get("transB") else 1
-        case "Gather" if node.attributes.get("axis", 0) == 0:
-            return 0, 0
-    return None
+    """Return which input is the weight, and the axis that its scales would go along."""
+    if node.op == "Gemm":
+        return 1, 0 if node.attributes.get("transB") else 1
+    if node.op == "Gather" and node.attributes.get("axis", 0) == 0:
+        return 0, 0
+    return {"Conv": (1, 0), "ConvTranspose": (1, 1), "MatMul": (1, -1)}.get(node.op)
 
 
 def plan_precisions(graph: Graph, options: Options) -> dict[Node, str]:

@@ -1,17 +1,18 @@
 """The preprocess stage, from a captured source to a typed and simplified graph for each gear."""
 
+import re
+
 from graphkiln.pipeline.formats.sources import load_source
 from graphkiln.pipeline.formats.table import find_format, read_signature
 from graphkiln.pipeline.graph import edit
 from graphkiln.pipeline.graph.codec import save_program
-from graphkiln.pipeline.graph.model import GearGraph, Graph, Program
+from graphkiln.pipeline.graph.model import GearGraph, Graph, Program, Value
 from graphkiln.pipeline.graph.randomness import draws
 from graphkiln.pipeline.inference.sweep import sweep
 from graphkiln.pipeline.options.stage import random_faults
 from graphkiln.pipeline.preprocess.boundary import convert_inputs, convert_outputs
 from graphkiln.pipeline.preprocess.debugging import check_overflow, expose_dumps
 from graphkiln.pipeline.preprocess.interface import apply_interface
-from graphkiln.pipeline.preprocess.kernel_inputs import mark_kernel_inputs
 from graphkiln.pipeline.preprocess.loose_gears import is_worth_keeping, loosen
 from graphkiln.pipeline.preprocess.narrowing import Narrower
 from graphkiln.pipeline.request.boundary import images_of, input_types_of, output_types_of
@@ -20,6 +21,8 @@ from graphkiln.pipeline.request.names import chosen_outputs
 from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.request.shapes import GearShapes, resolve_gears
 from graphkiln.store import Entry, Key, Store
+
+_HEAVY_OPS = re.compile("MatMul|Gemm|Conv|Einsum|Attention")
 
 
 def preprocess(previous: Key, options: Options, store: Store) -> Entry:
@@ -37,7 +40,7 @@ def preprocess(previous: Key, options: Options, store: Store) -> Entry:
         gear = apply_interface(graph, shapes, outputs)
         convert_inputs(gear, images_of(signature, options), input_types_of(signature, options))
         convert_outputs(gear, output_types_of(signature, options))
-        mark_kernel_inputs(gear.graph)
+        _mark_kernel_inputs(gear.graph)
         sweep(gear.graph, framework, options, store)
         ops.update(node.op for node in gear.graph.all_nodes())
         if options.deterministic:
@@ -64,6 +67,15 @@ def preprocess(previous: Key, options: Options, store: Store) -> Entry:
     program.notes += [_idle_precision(op, ops) for op in options.op_precisions if op not in ops]
     program.notes = list(dict.fromkeys(program.notes))
     return save_program(program, store)
+
+
+def _mark_kernel_inputs(graph: Graph) -> None:
+    """Set `feeds_kernel` in the main graph. Shapes that no kernel depends on need not be simple."""
+    feeding: set[Value] = set()
+    for node in reversed(graph.nodes):
+        node.feeds_kernel = not feeding.isdisjoint(node.results)
+        if node.feeds_kernel or node.subgraphs or _HEAVY_OPS.search(node.op):
+            feeding.update(node.reads)
 
 
 def _idle_precision(op: str, present: set[str]) -> str:
