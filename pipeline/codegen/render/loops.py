@@ -96,7 +96,7 @@ class _Renderer:
         value, place = self._value(task.value), f"p0[{self._value(task.address)}]"
         if task.combine:
             value = c_primitive(task.combine, task.value.dtype, [place, value])
-        self._scopes[-1].lines.append(f"{place} = {value};")
+        self._write(f"{place} = {value};")
         return dims.product(loop.extent for loop in shared)
 
     def _columnwise(self) -> Dim:
@@ -110,24 +110,20 @@ class _Renderer:
         dtype = _accumulator(task.combine, task.value.dtype, task.reduced)
         start = c_literal(identity(task.combine, dtype))
         across = f"for (int64_t c = 0; c < {width}; c++)"
-        self._scopes[-1].lines += [
-            f"{c_type(dtype)} sums[{_COLUMNS}];",
-            f"{across} sums[c] = {start};",
-        ]
+        self._write(f"{c_type(dtype)} sums[{_COLUMNS}];", f"{across} sums[c] = {start};")
         self._names[column] = f"({self._names[block]} * {_COLUMNS} + c)"
         for loop in task.reduced:
             self._open(loop)
         self._scopes.append(_Scope(across, (column,)))
         value = c_primitive(task.combine, dtype, ["sums[c]", self._value(task.value)])
-        self._scopes[-1].lines.append(f"sums[c] = {value};")
+        self._write(f"sums[c] = {value};")
         for _ in range(len(task.reduced) + 1):
             self._close()
         self._scopes.append(_Scope(across, (column,)))
         self._names = {
             t: n for t, n in self._names.items() if t is column or column not in t.variables
         }
-        address = self._value(task.address)
-        self._scopes[-1].lines.append(f"p0[{address}] = sums[c];")
+        self._write(f"p0[{self._value(task.address)}] = sums[c];")
         return dims.product(loop.extent for loop in (*outer, block))
 
     def _open_shared(self, loops: tuple[Variable, ...]) -> None:
@@ -153,7 +149,10 @@ class _Renderer:
 
     def _close(self) -> None:
         scope = self._scopes.pop()
-        self._scopes[-1].lines += [f"{scope.header} {{", *(f"    {x}" for x in scope.lines), "}"]
+        self._write(f"{scope.header} {{", *(f"    {line}" for line in scope.lines), "}")
+
+    def _write(self, *lines: str) -> None:
+        self._scopes[-1].lines += lines
 
     def _new_name(self, prefix: str) -> str:
         self._temporaries += 1
@@ -197,17 +196,14 @@ class _Renderer:
         depth, op = self._depth(term), term.op
         suspended, self._scopes = self._scopes[depth + 1 :], self._scopes[: depth + 1]
         dtype, total = _accumulator(op, term.dtype, term.loops), self._new_name("total")
-        self._scopes[-1].lines.append(
-            f"{c_type(dtype)} {total} = {c_literal(identity(op, dtype))};"
-        )
+        self._write(f"{c_type(dtype)} {total} = {c_literal(identity(op, dtype))};")
         for loop in term.loops:
             self._open(loop)
-        update = _accumulation(op, dtype, total, self._value(term.body))
-        self._scopes[-1].lines.append(update)
+        self._write(_accumulation(op, dtype, total, self._value(term.body)))
         for _ in term.loops:
             self._close()
         name = self._new_name("t")
-        self._scopes[-1].lines.append(f"{c_type(term.dtype)} {name} = {total};")
+        self._write(f"{c_type(term.dtype)} {name} = {total};")
         self._scopes += suspended
         return name
 

@@ -72,18 +72,12 @@ def _cache_key(unit: str, target: Target) -> Key:
 
 def _headers(text: str) -> set[str]:
     """Return the files that `text` includes, directly or not."""
-    found: set[str] = set()
-    pending = _INCLUDE.findall(text)
-    while pending:
-        if (name := pending.pop()) not in found:
-            found.add(name)
-            pending += _includes(name)
-    return found
+    return {file for name in _INCLUDE.findall(text) for file in (name, *_headers_of(name))}
 
 
 @cache
-def _includes(name: str) -> list[str]:
-    return _INCLUDE.findall(read_kernel_file(name))
+def _headers_of(name: str) -> set[str]:
+    return _headers(read_kernel_file(name))
 
 
 @cache
