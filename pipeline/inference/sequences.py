@@ -134,18 +134,9 @@ class _Replacement:
 
     def add(self, op: str, *inputs: Value, count: int = 1, **attributes: Any) -> list[Value]:
         old, results = self._old, [Value(next(self._names)) for _ in range(count)]
-        self._nodes.append(
-            Node(
-                op,
-                [*inputs],
-                [*results],
-                attributes,
-                next(self._names),
-                "",
-                old.version,
-                old.sources,
-            )
-        )
+        name, version = next(self._names), old.version
+        node = Node(op, [*inputs], [*results], attributes, name, "", version, old.sources)
+        self._nodes.append(node)
         return results
 
     def unsqueeze(self, x: Value, axis: int) -> Value:
