@@ -50,13 +50,10 @@ def start_blocked(machine: Rig, models):
     submit = machine.start(*GRAPHKILN, "submit", str(manifest))
     until(lambda: "Submitted" in machine.log() or submit.poll())
     with open_farm() as farm:
-        until(
-            lambda: (
-                [job.stage_name for job in farm.records.jobs(farm.find("latest"))] == ["verify"] * 2
-            )
-        )
-        until(lambda: farm.records.summary(farm.find("latest")).counts["succeeded"])
-        return submit, manifest, farm.find("latest")
+        batch = farm.find("latest")
+        until(lambda: [job.stage_name for job in farm.records.jobs(batch)] == ["verify"] * 2)
+        until(lambda: farm.records.summary(batch).counts["succeeded"])
+        return submit, manifest, batch
 
 
 def survivors(processes):
