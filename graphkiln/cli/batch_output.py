@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 
 from rich.text import Text
 
-from graphkiln.cli.output import err, out, print_note, table
+from graphkiln.cli.output import err, out, print_note, some, table
 from graphkiln.runtime.text import one_line, printable
 from graphkiln.tasks.records.jobs import Summary
 from graphkiln.tasks.units import show_bytes, show_seconds
@@ -114,15 +114,13 @@ def print_status(status: Mapping[str, Any], every_job: bool = False) -> None:
 
 
 def print_failure(error: Mapping[str, Any], labels: list[str]) -> None:
-    names = ", ".join(map(one_line, labels[:_MOST_NAMES]))
-    names += f" and {len(labels) - _MOST_NAMES} more" if len(labels) > _MOST_NAMES else ""
     head = f"{len(labels)} failed at {error['stage']}: "
     out.print(Text.assemble((head, "bold red"), printable(error["message"])), soft_wrap=True)
     if example := error.get("example"):
         out.print(f"  for example: {one_line(example)}", soft_wrap=True)
     if error["hint"]:
         out.print(Text.assemble(("  hint: ", "cyan"), printable(error["hint"])), soft_wrap=True)
-    out.print(f"  jobs: {names}\n", soft_wrap=True)
+    out.print(f"  jobs: {one_line(some(labels, _MOST_NAMES))}\n", soft_wrap=True)
 
 
 def _row(job: Mapping[str, Any]) -> list[str | Text]:

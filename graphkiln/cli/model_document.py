@@ -1,13 +1,14 @@
 """A compiled model's description as JSON."""
 
 import json
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from graphkiln.runtime.description import ENGINE_NAMES, Description, Gear, Port
+from graphkiln.dashboard.gears import arena_sizes
+from graphkiln.runtime.description import ENGINE_NAMES, Description, Port
 from graphkiln.runtime.dumps import is_dump
 
 
@@ -39,7 +40,7 @@ def model_document(path: Path, description: Description) -> dict[str, Any]:
             {
                 "inputs": _merged([gear.inputs]),
                 "outputs": _merged([gear.outputs]),
-                "working_bytes": working_bytes(gear),
+                "working_bytes": arena_sizes(gear).total(),
                 **{
                     part: [asdict(item) for item in getattr(gear, part)]
                     for part in ("dimensions", "placements", "fusions", "tasks")
@@ -64,10 +65,3 @@ def _merged(gears: Sequence[Sequence[Port]]) -> list[dict[str, Any]]:
             | {mark: True for mark, is_set in marks.items() if is_set}
         )
     return merged
-
-
-def working_bytes(gear: Gear) -> int:
-    ends: dict[int, int] = defaultdict(int)
-    for block in gear.blocks:
-        ends[block.arena] = max(ends[block.arena], block.offset + block.size)
-    return sum(ends.values())

@@ -1,13 +1,13 @@
 """A compiled model's description as tables."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from rich.table import Table
 
-from graphkiln.cli.model_document import count_engines, working_bytes
-from graphkiln.cli.output import lines, out, table
+from graphkiln.cli.model_document import count_engines
+from graphkiln.cli.output import lines, out, some, table
+from graphkiln.dashboard.gears import arena_sizes, fusion_groups, placement_groups
 from graphkiln.pipeline.graph.dims import typical_within
 from graphkiln.runtime.description import FRAMEWORK, Description, FreeDimension, Gear
 from graphkiln.runtime.dumps import is_dump
@@ -22,7 +22,7 @@ def print_description(path: Path, description: Description, every_node: bool = F
     gear = description.gears[0]
     engines = ", ".join(f"{count} {name}" for name, count in count_engines(description).items())
     streams = len({task.stream for task in gear.tasks})
-    memory = show_bytes(max(map(working_bytes, description.gears)))
+    memory = show_bytes(max(arena_sizes(each).total() for each in description.gears))
     sizes = ", ".join(f"{d.name}={typical_within(d.low, d.high)}" for d in gear.dimensions)
     facts = {
         "file": f"{path}, {show_bytes(path.stat().st_size)}",
@@ -62,25 +62,19 @@ def _ports(gears: Sequence[Gear]) -> Table:
 
 
 def _placements(gear: Gear, every_node: bool) -> Table:
-    groups: dict[tuple[str, str, tuple[str, ...]], list[str]] = defaultdict(list)
-    for placed in gear.placements:
-        if every_node or placed.engine == FRAMEWORK:
-            groups[placed.engine, placed.op, placed.refusals].append(placed.node)
     listing = table("engine", "op", "nodes", "refused by cheaper engines because")
-    for (engine, op, refusals), names in sorted(groups.items()):
-        shown = lines(names) if every_node else _some(names)
-        listing.add_row(engine, op, shown, lines(refusals))
+    for (engine, op, refusals), names in placement_groups(gear):
+        if every_node or engine == FRAMEWORK:
+            shown = lines(names) if every_node else some(names, _NAMES_SHOWN)
+            listing.add_row(engine, op, shown, lines(refusals))
     return listing
 
 
 def _fusions(gear: Gear) -> Table:
-    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for fusion in gear.fusions:
-        groups[fusion.rule, fusion.refusal].append(next(iter(fusion.sources), ""))
     listing = table("fusion", "times", "outcome", "at")
-    for (rule, refusal), names in sorted(groups.items()):
+    for (rule, refusal), names in fusion_groups(gear):
         outcome = f"refused: {refusal}" if refusal else "fired"
-        listing.add_row(rule, str(len(names)), outcome, _some(names, 1))
+        listing.add_row(rule, str(len(names)), outcome, some(names, 1))
     return listing
 
 
@@ -90,8 +84,3 @@ def _tasks(gear: Gear) -> Table:
         row = [str(index), str(task.stream), task.engine, task.kernel, ", ".join(task.sources)]
         listing.add_row(*row)
     return listing
-
-
-def _some(names: Iterable[str], most: int = _NAMES_SHOWN) -> str:
-    listed = list(names)
-    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if listed[most:] else "")

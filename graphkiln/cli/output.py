@@ -62,6 +62,10 @@ def lines(items: Iterable[str]) -> Text:
     return Text("\n".join(map(one_line, items)))
 
 
+def some(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
 def table(*columns: str, title: str | None = None) -> Table:
     """Return an empty table in the house style. Long cells wrap; they are never cut."""
     result = _Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD)
