@@ -6,7 +6,6 @@ import os
 import stat
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -138,7 +137,7 @@ class _Draft:
 
     def back_up(self, undo: ExitStack[Any]) -> None:
         if not os.path.lexists(self.path):
-            undo.callback(partial(self.path.unlink, missing_ok=True))
+            undo.callback(self.path.unlink, missing_ok=True)
             return
         with suppress(OSError):  # Not every file system has hard links.
             self._backup.hardlink_to(self.path)

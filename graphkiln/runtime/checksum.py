@@ -12,10 +12,6 @@ from xxhash import xxh64
 BLOCK_BYTES = 2 << 20  # A huge page, which stays in the cache from its reading to its hashing.
 
 
-def hash_block(block: bytes | memoryview) -> int:
-    return xxh64(block).intdigest()
-
-
 def combine(hashes: Iterable[int]) -> bytes:
     return hashlib.sha256(b"".join(each.to_bytes(8, "little") for each in hashes)).digest()
 

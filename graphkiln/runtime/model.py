@@ -1,6 +1,5 @@
 """Loading and running a .kiln file."""
 
-import operator
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -157,4 +156,4 @@ def _count_threads(threads: int | None) -> int:
             f"The number of threads cannot be {threads!r}.",
             hint=f"Give a whole number from 1 to {native.MAX_THREADS}, or none to use every core.",
         )
-    return operator.index(threads)
+    return int(threads)

@@ -6,6 +6,7 @@ import itertools
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,8 +58,6 @@ class Program:
         self._dtypes = [(p.name, None if p.opaque else find_dtype(p.dtype)) for p in self._ports]
         self._calls: dict[tuple[signature.Shape, ...], Call] = {}
         self._runs = itertools.count()
-        self._threads = threads
-        self._cores = usable_cores()
 
         code = container.read(Kind.CODE)
         functions = container.read(Kind.FUNCTIONS)
@@ -67,7 +66,9 @@ class Program:
         self._weights_pointer = ctypes.c_void_p(weights.address)
         self._library = native.load_library(code)
         resources.callback(native.unload_library, self._library)
-        self._services = native.shared_services(self._library, code)
+        services = native.shared_services(self._library, code)
+        ports = len(self._ports), len(self._gears[0].outputs)
+        self._open_workspace = partial(Workspace, services, threads, usable_cores(), *ports)
         self._idle: list[Workspace] = []
         resources.callback(_close_all, self._idle)
 
@@ -164,10 +165,6 @@ class Program:
             self._calls.clear()
         call = Call(number, gear, getattr(self._library, gear.entry), dimensions)
         return self._calls.setdefault(shapes, call)
-
-    def _open_workspace(self) -> Workspace:
-        ports = len(self._ports), len(self._gears[0].outputs)
-        return Workspace(self._services, self._threads, self._cores, *ports)
 
 
 def _gather_outputs(

@@ -9,10 +9,11 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
+from xxhash import xxh64_intdigest
 
 from . import native
 from .arrays import view
-from .checksum import BLOCK_BYTES, combine, hash_block
+from .checksum import BLOCK_BYTES, combine
 from .container import Container
 from .cpu import usable_cores
 from .errors import ModelError
@@ -49,7 +50,7 @@ class ResidentWeights:
             block = self._view(start, min(BLOCK_BYTES, weights.size - start))
             if read:
                 weights.read_into(block, start)
-            hashes[number] = hash_block(block)
+            hashes[number] = xxh64_intdigest(block)
 
         _in_parallel(take, len(hashes))
         return hashes

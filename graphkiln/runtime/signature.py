@@ -61,7 +61,7 @@ def _as_numbers(port: Port, value: Any) -> Array:
     dtype = find_dtype(port.dtype)
     try:
         array = np.asarray(value)
-        if _is_plain_python(value) and _holds(dtype, array):
+        if type(value) in (bool, int, float, list, tuple) and _holds(dtype, array):
             return np.asarray(value, dtype)
     except (TypeError, ValueError, OverflowError) as error:
         raise InputError(
@@ -69,12 +69,11 @@ def _as_numbers(port: Port, value: Any) -> Array:
             hint="Give a NumPy array.",
         ) from None
     if array.dtype.newbyteorder("=") != dtype and array.dtype != dtype:
-        raise _wrong_dtype(port, array)
+        raise InputError(
+            f"Input {port.name!r} has dtype {array.dtype}, but the model takes {port.dtype}.",
+            hint=f"Convert it with .astype({port.dtype!r}).",
+        )
     return array.astype(dtype, copy=False)
-
-
-def _is_plain_python(value: Any) -> bool:
-    return type(value) in (bool, int, float, list, tuple)
 
 
 def _holds(dtype: np.dtype[Any], numbers: Array) -> bool:
@@ -100,13 +99,6 @@ def _as_strings(port: Port, value: Any) -> Array:
     return np.array(texts, dtype=object).reshape(array.shape)
 
 
-def _wrong_dtype(port: Port, array: Array) -> InputError:
-    return InputError(
-        f"Input {port.name!r} has dtype {array.dtype}, but the model takes {port.dtype}.",
-        hint=f"Convert it with .astype({port.dtype!r}).",
-    )
-
-
 def repeated_name(name: str, use: int) -> str:
     """Name the dimension of a loose gear that stands for the source's name in a later use."""
     return f"{name}#{use}"
@@ -130,8 +122,7 @@ def choose_gear(gears: Sequence[Gear], shapes: Sequence[Shape]) -> tuple[int, li
         except InputError:
             if len(asked_for) == 1 and gear is gears[-1]:
                 raise
-    ports = gears[0].inputs
-    given = show_shapes(ports, shapes)
+    given = show_shapes(gears[0].inputs, shapes)
     raise InputError(
         f"No gear of the model takes these shapes: {given}.",
         hint="Pad the inputs to one of these, or compile with a range of sizes:\n  "
