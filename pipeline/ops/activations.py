@@ -5,9 +5,9 @@ from functools import reduce
 from typing import TypeVar
 
 from graphkiln.pipeline.codegen import ir
-from graphkiln.pipeline.codegen.ir import Invalid, Scalar, Tensor
+from graphkiln.pipeline.codegen.ir import Scalar, Tensor
 from graphkiln.pipeline.graph.dtypes import FLOAT32, FLOAT64
-from graphkiln.pipeline.ops.registry import lowering
+from graphkiln.pipeline.ops.registry import lowering, require_choice
 
 T = TypeVar("T", Scalar, Tensor)
 
@@ -110,11 +110,10 @@ def hard_swish(x: Tensor) -> Tensor:
 
 @lowering("Gelu")
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    require_choice("approximation", approximate, ("none", "tanh"))
     # Neither form adds 1 to a function near -1, so small results keep their digits.
     if approximate == "tanh":
         return x * ir.sigmoid((x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
-    if approximate != "none":
-        raise Invalid(f"there is no approximation {approximate!r}")
     if x.dtype is FLOAT64:
         return x * 0.5 * (1 + ir.erf(x * math.sqrt(0.5)))
     return ir.pointwise(lambda element: element * _normal_probability(element), x)

@@ -4,9 +4,9 @@ import math
 from functools import partial, reduce
 
 from graphkiln.pipeline.codegen import ir
-from graphkiln.pipeline.codegen.ir import Invalid, Tensor
+from graphkiln.pipeline.codegen.ir import Tensor
 from graphkiln.pipeline.graph.dtypes import FLOAT32, FLOAT64
-from graphkiln.pipeline.ops.registry import lowering
+from graphkiln.pipeline.ops.registry import lowering, require_choice
 
 _PRIMITIVES = {
     "Add": "add",
@@ -72,8 +72,7 @@ def _has_other_sign(rest: Tensor, divisor: Tensor) -> Tensor:
 
 @lowering("BitShift")
 def shift(x: Tensor, counts: Tensor, *, direction: str) -> Tensor:
-    if direction not in ("LEFT", "RIGHT"):
-        raise Invalid(f"there is no direction {direction!r}")
+    require_choice("direction", direction, ("LEFT", "RIGHT"))
     return ir.apply(f"shift_{direction.lower()}", x, counts)
 
 
@@ -116,24 +115,18 @@ def reciprocal(x: Tensor) -> Tensor:
     return 1 / x
 
 
-@lowering("Max")
-def maximum(*inputs: Tensor) -> Tensor:
-    return reduce(ir.maximum, inputs)
+def _fold(primitive: str, *inputs: Tensor) -> Tensor:
+    return reduce(partial(ir.apply, primitive), inputs)
 
 
-@lowering("Min")
-def minimum(*inputs: Tensor) -> Tensor:
-    return reduce(ir.minimum, inputs)
-
-
-@lowering("Sum")
-def total(*inputs: Tensor) -> Tensor:
-    return reduce(Tensor.__add__, inputs)
+lowering("Max")(partial(_fold, "maximum"))
+lowering("Min")(partial(_fold, "minimum"))
+lowering("Sum")(partial(_fold, "add"))
 
 
 @lowering("Mean")
 def mean(*inputs: Tensor) -> Tensor:
-    return total(*inputs) / len(inputs)
+    return _fold("add", *inputs) / len(inputs)
 
 
 @lowering("IsInf")

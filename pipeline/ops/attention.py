@@ -5,6 +5,7 @@ Queries, keys and values are `[batch, head, position, depth]`.
 
 import math
 from dataclasses import dataclass, field
+from functools import reduce
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Scalar, Tensor, Unsupported
@@ -14,7 +15,7 @@ from graphkiln.pipeline.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from graphkiln.pipeline.ops.indexing import gather
 from graphkiln.pipeline.ops.matmul import matmul
 from graphkiln.pipeline.ops.operands import with_shape
-from graphkiln.pipeline.ops.registry import lowering
+from graphkiln.pipeline.ops.registry import lowering, require_choice
 from graphkiln.pipeline.ops.softmax import softmax
 
 _SWAP_HEADS = (0, 2, 1, 3)
@@ -110,10 +111,8 @@ def key_ages(queries: Dim, keys: Dim, offset: Tensor | Dim) -> Tensor:
 
 
 def all_of(*flags: Tensor | None) -> Tensor | None:
-    result = None
-    for flag in filter(None, flags):
-        result = result & flag if result else flag
-    return result
+    given = [flag for flag in flags if flag]
+    return reduce(Tensor.__and__, given) if given else None
 
 
 @lowering("Attention")
@@ -138,8 +137,7 @@ def attention(
 ) -> list[Tensor]:
     if (past_key is None) != (past_value is None) or (past_key and lengths):
         raise Invalid("it needs both pasts or neither, and no nonpad_kv_seqlen beside them")
-    if qk_matmul_output_mode not in range(4):
-        raise Invalid(f"there is no qk_matmul_output_mode {qk_matmul_output_mode}")
+    require_choice("qk_matmul_output_mode", qk_matmul_output_mode, range(4))
     if mask and mask.dtype.is_integer:
         raise Unsupported("its mask is of integers")
     q = split_heads(query, q_num_heads)

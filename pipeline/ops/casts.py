@@ -13,7 +13,7 @@ from graphkiln.pipeline.graph.dtypes import (
     UINT8,
     DType,
 )
-from graphkiln.pipeline.ops.registry import lowering
+from graphkiln.pipeline.ops.registry import lowering, require_choice
 
 _POWERS_OF_TWO = BY_NAME["float8_e8m0fnu"]
 
@@ -59,8 +59,7 @@ def _rounded_to_odd(x: Tensor) -> Tensor:
 
 def _to_power_of_two(x: Tensor, saturate: bool, round_mode: str) -> Tensor:
     carries = {"up": 2**52 - 1, "nearest": 2**51, "down": 0}
-    if round_mode not in carries:
-        raise Invalid(f"there is no rounding mode {round_mode!r}")
+    require_choice("rounding mode", round_mode, carries)
     bits = ir.bitcast(ir.minimum(abs(x), 2.0**128), INT64)
     code = ir.apply("shift_right", bits + carries[round_mode], 52) - (1023 - 127)
     fits = ~ir.is_nan(x) if saturate else (code >= 0) & (code <= 254) & ~ir.is_nan(x)

@@ -7,7 +7,7 @@ from graphkiln.pipeline.codegen.ir import Invalid, Tensor, Unsupported
 from graphkiln.pipeline.codegen.ir.control import Append, Cell, Clear, Put, fetch, repeat, when
 from graphkiln.pipeline.codegen.ir.trace import current_trace
 from graphkiln.pipeline.graph import dims
-from graphkiln.pipeline.graph.dims import Dim, Symbol
+from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import BOOL, INT64
 from graphkiln.pipeline.ops.operands import slice_at
 from graphkiln.pipeline.ops.registry import SizesVary, Subgraph, lowering
@@ -112,7 +112,7 @@ def _iterate(
         if size is not None and size != x.shape[axis]
     }:
         raise SizesVary(changed)
-    inner = {*current_trace().binds[outside:], *_symbols_bound_in(body)}
+    inner = set(current_trace().binds[outside:]).union(*(n.binds for n in body.graph.all_nodes()))
     shapes += [
         [
             None if stops else limit,
@@ -121,10 +121,6 @@ def _iterate(
         for row in rows
     ]
     return [fetch(cell, shape) for cell, shape in zip([*cells, *stacks], shapes, strict=True)]
-
-
-def _symbols_bound_in(body: Subgraph) -> set[Symbol]:
-    return {symbol for node in body.graph.all_nodes() for symbol in node.binds}
 
 
 def _put_all(cells: Sequence[Cell], tensors: Sequence[Tensor]) -> None:

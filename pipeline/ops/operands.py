@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphkiln.pipeline.codegen import ir
-from graphkiln.pipeline.codegen.ir import Tensor
+from graphkiln.pipeline.codegen.ir import Scalar, Tensor
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 
@@ -24,11 +24,15 @@ def slice_at(x: Tensor, axis: int, place: Dim) -> Tensor:
     return ir.Map(ir.replaced(x.shape, axis), lambda *i: x[(*i[:axis], place, *i[axis:])])
 
 
-def take(x: Tensor, axis: int, places: Tensor) -> Tensor:
-    """Replace an axis by those of `places`, which are clamped to it."""
-    size, end = x.shape[axis], axis + places.rank
-    shape = ir.replaced(x.shape, axis, *places.shape)
-    return ir.Map(shape, lambda *i: x[(*i[:axis], ir.lookup(places[i[axis:end]], size), *i[end:])])
+def take(x: Tensor, axis: int, places: Tensor, batch_axes: int = 0) -> Tensor:
+    """Replace an axis by those of `places`, which are clamped to it. Both share the batch axes."""
+    end = axis + places.rank - batch_axes
+
+    def element(*i: Dim) -> Scalar:
+        place = ir.lookup(places[(*i[:batch_axes], *i[axis:end])], x.shape[axis])
+        return x[(*i[:axis], place, *i[end:])]
+
+    return ir.Map(ir.replaced(x.shape, axis, *places.shape[batch_axes:]), element)
 
 
 def as_weight(x: Tensor, *sources: Tensor | None) -> Tensor:

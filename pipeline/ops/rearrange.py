@@ -7,7 +7,7 @@ from graphkiln.pipeline.codegen.ir import Invalid, Scalar, Tensor
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import INT64
-from graphkiln.pipeline.ops.registry import lowering
+from graphkiln.pipeline.ops.registry import lowering, require_choice
 
 
 @lowering("Pad", since=2, widen=False)
@@ -59,14 +59,13 @@ def _pad(x: Tensor, axes: Sequence[int], pads: Sequence[Dim], mode: str, fill: S
 def _extended(x: Tensor, axis: int, before: Dim, after: Dim, mode: str) -> Tensor:
     size, most = x.shape[axis], dims.maximum(before, after)
     ir.require(dims.maximum(size - 1, -most), f"an empty axis cannot be padded in {mode} mode")
+    require_choice("mode", mode, ("edge", "wrap", "reflect"))
 
     def source(i: Dim) -> Dim:
         if mode == "edge":
             return dims.clamp(i, 0, size - 1)
         if mode == "wrap":
             return i % size if size != 0 else 0
-        if mode != "reflect":
-            raise Invalid(f"there is no mode {mode!r}")
         period = dims.maximum(2 * size - 2, 1)
         phase = dims.maximum(i, -i) if dims.proves(size - 1 - most) else i % period
         return dims.minimum(phase, period - phase)
@@ -120,8 +119,7 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 
 def _image_shape(x: Tensor, blocksize: int, mode: str) -> Sequence[Dim]:
-    if mode not in ("DCR", "CRD"):
-        raise Invalid(f"there is no mode {mode!r}")
+    require_choice("mode", mode, ("DCR", "CRD"))
     ir.require(blocksize - 1, "its block size is not positive")
     ir.require_equal(x.rank, 4, "its input's rank and 4")
     return x.shape

@@ -12,7 +12,7 @@ from graphkiln.pipeline.graph.dtypes import INT64
 from graphkiln.pipeline.ops import activations
 from graphkiln.pipeline.ops.matmul import matmul
 from graphkiln.pipeline.ops.operands import as_weight, slice_at, with_shape
-from graphkiln.pipeline.ops.registry import lowering
+from graphkiln.pipeline.ops.registry import lowering, require_choice
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -47,8 +47,7 @@ class Recurrence:
 
     def functions(self, defaults: list[str]) -> list[list[Activation]]:
         """Return the activations of each direction."""
-        if self.direction not in _DIRECTIONS:
-            raise Invalid(f"there is no direction {self.direction!r}")
+        require_choice("direction", self.direction, _DIRECTIONS)
         passes = len(_DIRECTIONS[self.direction])
         names = self.activations or defaults * passes
         if len(names) < len(defaults) * passes:

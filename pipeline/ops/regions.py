@@ -9,7 +9,7 @@ from graphkiln.pipeline.codegen.ir import Index, Invalid, Scalar, Tensor, Unsupp
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import FLOAT32, INT64
-from graphkiln.pipeline.ops.registry import lowering
+from graphkiln.pipeline.ops.registry import lowering, require_choice
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,12 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Tensor:
-    if coordinate_transformation_mode not in ("half_pixel", "output_half_pixel"):
-        raise Invalid(f"there is no coordinate mode {coordinate_transformation_mode!r}")
+    transform = coordinate_transformation_mode
+    require_choice("coordinate mode", transform, ("half_pixel", "output_half_pixel"))
     if x.dtype is not FLOAT32:
         raise Unsupported(f"it is not compiled for {x.dtype}")
-    if mode not in ("avg", "max"):
-        raise Invalid(f"there is no mode {mode!r}")
-    bins, shifted = (output_height, output_width), coordinate_transformation_mode == "half_pixel"
+    require_choice("mode", mode, ("avg", "max"))
+    bins, shifted = (output_height, output_width), transform == "half_pixel"
     regions = regions * spatial_scale
     _check(x, regions, 4, images, bins)
     starts, ends = (ir.narrow(regions - 0.5 if shifted else regions, 1, n, 2) for n in (0, 2))

@@ -3,7 +3,7 @@
 import math
 import pkgutil
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, is_dataclass
 from functools import cache
 from importlib import import_module
@@ -11,7 +11,7 @@ from inspect import signature
 from typing import Any, Protocol, TypeVar
 
 from graphkiln.pipeline import ops
-from graphkiln.pipeline.codegen.ir import Tensor
+from graphkiln.pipeline.codegen.ir import Invalid, Tensor
 from graphkiln.pipeline.graph.model import Graph
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -78,6 +78,11 @@ def lowering(*names: str, since: int = 1, domain: str = "", widen: bool = True) 
         return function
 
     return register
+
+
+def require_choice(what: str, value: object, choices: Container[object]) -> None:
+    if value not in choices:
+        raise Invalid(f"there is no {what} {value!r}")
 
 
 def find_lowering(domain: str, op: str, version: int) -> Lowering | None:

@@ -14,11 +14,12 @@ from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import FLOAT32, FLOAT64, INT64
 from graphkiln.pipeline.ops.operands import take
-from graphkiln.pipeline.ops.registry import lowering
+from graphkiln.pipeline.ops.registry import lowering, require_choice
 
 _EXACT_DENOMINATOR = 64  # A size times a multiple of 1/64 needs no rounding in float32.
 _TIE = 1e-6  # A coordinate so near the middle between two pixels is on it, as in ONNX Runtime.
 _CENTRED = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
+_ROUNDINGS = ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil", "simple")
 
 
 @dataclass(frozen=True)
@@ -93,8 +94,7 @@ def resize(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
 ) -> Tensor:
-    if mode not in ("nearest", "linear", "cubic"):
-        raise Invalid(f"there is no mode {mode!r}")
+    require_choice("mode", mode, ("nearest", "linear", "cubic"))
     if mode != "nearest" and not x.dtype.is_float:
         raise Unsupported("runtimes disagree on how to round interpolated integers")
     numbers = ir.distinct_axes(axes or range(x.rank), x.rank)
@@ -142,8 +142,7 @@ def _targets(
     ratios = [_real(b) / _real(a) for a, b in zip(old, new, strict=True)]
     if policy == "stretch":
         return [(b, ratio, _factor(a, b)) for a, b, ratio in zip(old, new, ratios, strict=True)]
-    if policy not in ("not_larger", "not_smaller"):
-        raise Invalid(f"there is no aspect ratio policy {policy!r}")
+    require_choice("aspect ratio policy", policy, ("not_larger", "not_smaller"))
     scale = reduce(ir.minimum if policy == "not_larger" else ir.maximum, ratios)
     return [(_read_size(scale * _real(size) + 0.5), scale, None) for size in old]
 
@@ -182,8 +181,7 @@ def _read_size(length: Scalar) -> Dim:
 
 
 def _nearest(x: Tensor, axis: _Axis, rounding: str) -> Tensor:
-    if rounding not in ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil", "simple"):
-        raise Invalid(f"there is no nearest mode {rounding!r}")
+    require_choice("nearest mode", rounding, _ROUNDINGS)
     n = axis.number
     if not axis.factor or axis.transform not in ("asymmetric", *_CENTRED):
         table = ir.Map([axis.new], lambda i: _rounded(axis, axis.source(i), rounding).cast(INT64))

@@ -173,10 +173,8 @@ def col_to_im(
     counts = [axis.outputs for axis in axes]
     wanted = (leading[0], leading[1] * dims.product(taps), dims.product(counts))
     columns = with_shape(columns, wanted, "columns")
-    ends = [size + pad for size, pad in zip(sizes, window.pads[len(axes) :], strict=True)]
-    padded = ir.Assembly(
-        columns.dtype, (*leading, *(a.before + n for a, n in zip(axes, ends, strict=True)))
-    )
+    spans = [size + dims.total(window.padding(axis, size)) for axis, size in enumerate(sizes)]
+    padded = ir.Assembly(columns.dtype, (*leading, *spans))
     padded.place(ir.full(padded.shape, 0, columns.dtype))
 
     def store(item: Dim, channel: Dim, *index: Dim) -> tuple[Index, Scalar]:

@@ -8,7 +8,7 @@ from graphkiln.pipeline.graph.dtypes import BOOL, INT64
 from graphkiln.pipeline.ops.arithmetic import floor_divide
 from graphkiln.pipeline.ops.indexing import element_locator, tuple_locator
 from graphkiln.pipeline.ops.operands import with_shape
-from graphkiln.pipeline.ops.registry import lowering
+from graphkiln.pipeline.ops.registry import lowering, require_choice
 
 _COMBINERS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 _ON_BOOLEANS = {"add": "or", "mul": "and", "max": "or", "min": "and"}
@@ -42,8 +42,7 @@ def tensor_scatter(
     axis = ir.normal_axis(axis, cache.rank)
     if axis == 0:
         raise Invalid("its axis is that of the batch")
-    if mode not in ("linear", "circular"):
-        raise Invalid(f"there is no mode {mode!r}")
+    require_choice("mode", mode, ("linear", "circular"))
     room, length = cache.shape[axis], update.shape[axis]
     with_shape(update, ir.replaced(cache.shape, axis, length), "update")
     ir.require(room - length, "its update is longer than its cache")

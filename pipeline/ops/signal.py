@@ -63,9 +63,8 @@ def stft(
     signal = ir.reshape(x, [batch, samples, parts])
     hop = _positive(_read(step), "its frame step")
     size = _read(length) if length else window.size if window else samples
-    size = (
-        ir.require_equal(size, window.size, "its frame's and window's lengths") if window else size
-    )
+    if window:
+        size = ir.require_equal(size, window.size, "its frame's and window's lengths")
     size = _positive(size, "its frame length")
     ir.require(samples - size, "its signal is shorter than a frame")
     shape = (batch, dims.maximum(samples - size, 0) // hop + 1, size, parts)

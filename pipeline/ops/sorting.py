@@ -64,7 +64,7 @@ def top_k(
     ir.require(dims.minimum(asked, length - asked), f"k is not between 0 and {length}")
     keys = ~sort_keys(rows) if largest else sort_keys(rows)
     order = ir.solve(Sort(ir.unsqueeze(keys, -1), dims.maximum(asked, 0)))
-    values = ir.Map(order.shape, lambda *i: rows[(*i[:-1], ir.lookup(order[i], length))])
+    values = take(rows, x.rank - 1, order, batch_axes=x.rank - 1)
     return [ir.move_axis(values, -1, axis), ir.move_axis(order, -1, axis)]
 
 

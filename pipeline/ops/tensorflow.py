@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from graphkiln.pipeline.codegen import ir
-from graphkiln.pipeline.codegen.ir import Invalid, Scalar, Tensor, Unsupported
+from graphkiln.pipeline.codegen.ir import Invalid, Tensor, Unsupported
 from graphkiln.pipeline.codegen.ir.calls import Bind
 from graphkiln.pipeline.codegen.ir.trace import current_trace
 from graphkiln.pipeline.graph import dims
@@ -159,13 +159,7 @@ def batch_gather(x: Tensor, indices: Tensor, *, axis: int, batch_dims: int) -> T
         raise Invalid(f"it cannot have {batch_dims} batch axes")
     for n in range(batch_dims):
         ir.require_equal(x.shape[n], indices.shape[n], "its inputs' batch sizes")
-    places, end = checked_indices(indices, x.shape[axis]), axis + indices.rank - batch_dims
-
-    def element(*i: Dim) -> Scalar:
-        place = ir.lookup(places[(*i[:batch_dims], *i[axis:end])], x.shape[axis])
-        return x[(*i[:axis], place, *i[end:])]
-
-    return ir.Map(ir.replaced(x.shape, axis, *indices.shape[batch_dims:]), element)
+    return take(x, axis, checked_indices(indices, x.shape[axis]), batch_dims)
 
 
 @movement("MirrorPad")

@@ -96,11 +96,8 @@ class TransposedConvolution:
         parts = [_convolve(x, filters, phases, convolve) for phases in mixes]
         whole = parts[0]
         if len(parts) > 1:
-            outer, inner = (
-                whole.shape[: len(axes) + 2],
-                (*(a.stride for a in axes), whole.shape[-1]),
-            )
-            whole = ir.Assembly(x.dtype, (*outer, *inner))
+            outer = whole.shape[: len(axes) + 2]
+            whole = ir.Assembly(x.dtype, (*outer, *(a.stride for a in axes), whole.shape[-1]))
             for part, phases in zip(parts, mixes, strict=True):
                 whole.place(part, [*[0] * len(outer), *(p.first for p in phases), 0])
         share = filters.weights.shape[1]

@@ -119,8 +119,7 @@ def gather_block_quantized(
         byte = x[(*index[:-1], index[-1] // per_byte)]
         if in_bytes:
             byte = ir.apply("shift_right", byte, index[-1] % per_byte * bits) & (2**bits - 1)
-        number: Scalar = byte.cast(FLOAT32)
-        return number
+        return byte.cast(FLOAT32)
 
     def element(*i: Dim) -> Scalar:
         place = places[i[axis:end]]

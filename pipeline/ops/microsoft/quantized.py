@@ -140,10 +140,8 @@ def matmul_integer_to_float(
     sums = matmul_integer(a, b, a_zero_point, b_zero_point).cast(FLOAT32)
     scales = a_scale.cast(FLOAT32) * b_scale.cast(FLOAT32)
     y = sums * ir.broadcast_to(ir.reshape(scales, []) if scales.size == 1 else scales, sums.shape)
-    result: Tensor = (y + ir.broadcast_to(bias.cast(FLOAT32), y.shape) if bias else y).cast(
-        a_scale.dtype
-    )
-    return result
+    y = y + ir.broadcast_to(bias.cast(FLOAT32), y.shape) if bias else y
+    return y.cast(a_scale.dtype)
 
 
 @lowering("DynamicQuantizeMatMul", domain=DOMAIN)

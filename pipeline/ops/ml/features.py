@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 
 from graphkiln.pipeline.codegen import ir
-from graphkiln.pipeline.codegen.ir import Invalid, Tensor, Unsupported
+from graphkiln.pipeline.codegen.ir import Tensor, Unsupported
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dtypes import FLOAT32, INT64
 from graphkiln.pipeline.ops.indexing import gather
 from graphkiln.pipeline.ops.ml import DOMAIN
-from graphkiln.pipeline.ops.registry import lowering
+from graphkiln.pipeline.ops.registry import lowering, require_choice
 
 
 def _per_feature(values: Sequence[float], x: Tensor) -> Tensor:
@@ -30,8 +30,7 @@ def normalizer(x: Tensor, *, norm: str = "MAX") -> Tensor:
         "L1": ir.reduce_sum(abs(x), -1, keepdims=True),
         "L2": ir.sqrt(ir.reduce_sum(x * x, -1, keepdims=True)),
     }
-    if norm not in norms:
-        raise Invalid(f"there is no norm {norm!r}")
+    require_choice("norm", norm, norms)
     return ir.where(ir.equal(norms[norm], 0), x, x / norms[norm])
 
 

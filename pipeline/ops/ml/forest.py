@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor
 from graphkiln.pipeline.graph.dtypes import BOOL, FLOAT32, FLOAT64, DType
+from graphkiln.pipeline.ops.registry import require_choice
 
 _LESS, _EQUAL, _GREATER, _MISSING = 1, 2, 4, 8
 
@@ -89,8 +90,7 @@ class Forest:
 
     def run(self, x: Tensor, targets: int, aggregate: str) -> list[Tensor]:
         """Return each row's float64 scores, and whether any leaf voted for each."""
-        if aggregate not in ("SUM", "AVERAGE", "MIN", "MAX"):
-            raise Invalid(f"there is no aggregate function {aggregate!r}")
+        require_choice("aggregate function", aggregate, ("SUM", "AVERAGE", "MIN", "MAX"))
         if not all(0 <= target < targets for leaf in self.leaves for target, _ in leaf):
             raise Invalid(f"a leaf votes for a target that is not among the {targets}")
         features = [branch.feature for branch in self.branches]
