@@ -61,7 +61,7 @@ def main() -> None:
     arguments = parser.parse_intermixed_args()
     checkouts = [arguments.checkout.resolve(), Path(__file__).parent.parent]
     report, ratios = Report(), defaultdict[tuple[str, int], list[float]](list)
-    report.say(describe_machine([]))
+    report.say(describe_machine(["numpy"]))
     report.table("model", "inputs", "threads", "other ms", "this ms", "extra time")
     for model in (MODELS[name] for name in arguments.names or MODELS):
         with tempfile.TemporaryDirectory(prefix="graphkiln-") as folder:
