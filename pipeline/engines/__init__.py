@@ -1,1 +1,1 @@
-"""What runs a node. Each engine owns its refusals, its fusion rules and its build steps."""
+"""What runs a node. Each engine owns its refusals, its fusion rules and the code of its tasks."""

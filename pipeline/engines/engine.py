@@ -9,16 +9,34 @@ from graphkiln.pipeline.codegen.ir import Tensor
 from graphkiln.pipeline.codegen.ir.trace import Guard
 from graphkiln.pipeline.codegen.render.frame import Frame
 from graphkiln.pipeline.codegen.schedule.tasks import LoopTask, Task
-from graphkiln.pipeline.engines.fallback import Framework
 from graphkiln.pipeline.engines.loop_chains import LOOP_CHAINS, group_loop_chains
 from graphkiln.pipeline.engines.pins import barred
 from graphkiln.pipeline.engines.rule import Rule
 from graphkiln.pipeline.graph.model import Graph, Node, Value
+from graphkiln.pipeline.inference.framework import Inferrer
 from graphkiln.pipeline.ops.lower import lower_node
 from graphkiln.pipeline.ops.registry import Subgraph
 from graphkiln.pipeline.request.options import Options
 from graphkiln.runtime.description import Fusion
 from graphkiln.store import Store
+
+
+class Framework(Inferrer, Protocol):
+    """What runs the nodes that are not compiled, as the compiler sees it."""
+
+    name: str  # As a .kiln file gives it to the runtime.
+
+    def refuse(self, node: Node) -> str | None:
+        """Return the reason why the framework cannot run a node."""
+
+    def stands_alone(self, node: Node) -> bool:
+        """Tell whether a node must be a function of its own."""
+
+    def marks(self, function: Graph) -> dict[str, bool | tuple[str, ...]]:
+        """Return the fields of a cluster's `FrameworkFunction` that only the framework knows."""
+
+    def serialise(self, function: Graph) -> bytes:
+        """Write a cluster as the runtime will hand it to the framework, alike each time."""
 
 
 class Lowerer(Protocol):

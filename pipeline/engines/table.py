@@ -5,8 +5,7 @@ from typing import TypeVar, cast
 
 from graphkiln.pipeline.codegen.schedule.tasks import Task
 from graphkiln.pipeline.engines.cpu.engine import NativeEngine
-from graphkiln.pipeline.engines.engine import Engine
-from graphkiln.pipeline.engines.fallback import Framework
+from graphkiln.pipeline.engines.engine import Engine, Framework
 from graphkiln.pipeline.engines.framework.engine import FrameworkEngine
 from graphkiln.pipeline.engines.host.engine import HostEngine
 from graphkiln.pipeline.graph.model import Graph, Node

@@ -16,7 +16,7 @@ from graphkiln.runtime.description import Description
 from graphkiln.store import Key, Store
 
 if TYPE_CHECKING:
-    from graphkiln.pipeline.engines.fallback import Framework
+    from graphkiln.pipeline.engines.engine import Framework
     from graphkiln.pipeline.formats.reference import Reference
     from graphkiln.pipeline.graph.model import Graph
 

@@ -3,8 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from graphkiln.pipeline.engines.engine import Engine
-from graphkiln.pipeline.engines.fallback import Framework
+from graphkiln.pipeline.engines.engine import Engine, Framework
 from graphkiln.pipeline.engines.pins import left_to_framework, pin_of
 from graphkiln.pipeline.engines.table import Engines
 from graphkiln.pipeline.formats.table import find_format

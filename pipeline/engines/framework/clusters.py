@@ -9,7 +9,7 @@ from itertools import groupby
 
 import numpy as np
 
-from graphkiln.pipeline.engines.fallback import Framework
+from graphkiln.pipeline.engines.engine import Framework
 from graphkiln.pipeline.graph.model import OWN_DOMAIN, Graph, Node
 from graphkiln.pipeline.graph.weights import Weight
 from graphkiln.runtime.description import FRAMEWORK, Fusion

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 from graphkiln.pipeline.codegen.ir import Tensor
@@ -54,6 +54,7 @@ def favour(pays: bool) -> float:
 Family = Callable[[Any, Settings], Iterable[Candidate]]
 
 
-def always(name: str, lower: Callable[[Any, Settings], Tensor | Sequence[Tensor]]) -> Family:
+def always(lower: Callable[[Any, Settings], Tensor | Sequence[Tensor]]) -> Family:
     """Make a family of a kernel that takes every problem of its kind, in one way."""
-    return lambda problem, settings: [Candidate(Choice(name), partial(lower, problem, settings))]
+    choice = Choice(lower.__name__)
+    return wraps(lower)(lambda *given: [Candidate(choice, partial(lower, *given))])

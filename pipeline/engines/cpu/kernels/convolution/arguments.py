@@ -86,8 +86,8 @@ def _window_fields(images: Dim, axes: Sequence[Axis]) -> dict[str, Field]:
     fields: dict[str, Field] = {"window.images": images}
     for name, a in zip(_AXES, axes, strict=True):
         sizes = {"inputs": a.inputs, "outputs": a.outputs, "taps": a.taps}
-        steps = {"stride": a.stride, "dilation": a.dilation, "pad": a.before}
-        fields |= {f"window.{name}.{key}": value for key, value in (sizes | steps).items()}
+        spacing = {"stride": a.stride, "dilation": a.dilation, "pad": a.before}
+        fields |= {f"window.{name}.{key}": value for key, value in (sizes | spacing).items()}
     return fields
 
 

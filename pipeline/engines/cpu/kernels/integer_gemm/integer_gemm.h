@@ -1,4 +1,4 @@
-/* GEMM of 8-bit operands, exact in 32 bits. B is constant: see packing/integer_gemm.py. */
+/* GEMM of 8-bit operands, exact in 32 bits. B is constant: see packing.py. */
 #pragma once
 
 #include "epilogue.h"
