@@ -1,4 +1,4 @@
-"""Models of ONNX Runtime's own operators, and quantised data."""
+"""Models of ONNX Runtime's own operators, and quantized data."""
 
 import ml_dtypes
 import numpy as np

@@ -1,5 +1,7 @@
-"""Writes a gear's task list as C: one entry point that runs the whole model."""
+"""Writes each gear's task list as one C entry point, and all the C as units for clang."""
 
+import struct
+from collections.abc import Sequence
 from itertools import islice
 
 from graphkiln.pipeline.build.memory import Arena, Block
@@ -10,9 +12,14 @@ from graphkiln.pipeline.codegen.ir.tensor import Tensor
 from graphkiln.pipeline.codegen.ir.trace import Guard
 from graphkiln.pipeline.codegen.render.frame import Frame
 from graphkiln.pipeline.codegen.schedule.tasks import Buffer, LoopTask, StepTask, Task, step_of
+from graphkiln.pipeline.engines.cpu.engine import NativeEngine
+from graphkiln.pipeline.engines.cpu.toolchain import UNOPTIMISED
 from graphkiln.pipeline.engines.table import Engines
 from graphkiln.pipeline.graph import dims
 from graphkiln.runtime import description
+
+_BLANK = int.from_bytes(b"(offset)", "little")
+_SPARE_BLANKS = 4  # So that even an empty table is like no number in the code.
 
 
 def is_listed(task: Task) -> bool:
@@ -158,3 +165,32 @@ class Driver:
 
     def _fault(self, message: str) -> int:
         return self.faults.setdefault(message, len(self.faults) + 1)
+
+
+def write_units(drivers: Sequence[Driver], native: NativeEngine, weight_count: int) -> list[str]:
+    """Return units that compile side by side. The drivers' is first."""
+    entry_points = [driver.write() for driver in drivers]
+    # The driver does little but make calls, and compiles several times faster unoptimised.
+    first = [UNOPTIMISED, '#include "driver.h"', '#include "scalar.h"']
+    first += [*native.declarations(), _blank_offsets(weight_count), *entry_points]
+    return ["\n".join(unit) + "\n" for unit in (first, *native.units())]
+
+
+def with_offsets(driver: bytes, offsets: Sequence[int]) -> bytes:
+    """Fill in the table of the weights' offsets in the driver's object.
+
+    The code is compiled without them, so that clang can work while the weights are merged, and
+    its objects serve again when only the weights change.
+    """
+    blanks = [_BLANK] * _SPARE_BLANKS
+    empty, filled = (
+        struct.pack(f"<{len(table)}q", *table)
+        for table in ([*[_BLANK] * len(offsets), *blanks], [*offsets, *blanks])
+    )
+    assert driver.count(empty) == 1
+    return driver.replace(empty, filled)
+
+
+def _blank_offsets(count: int) -> str:
+    blanks = f"[0 ... {count + _SPARE_BLANKS - 1}] = {_BLANK}"
+    return f"__attribute__((used)) static const volatile int64_t weight_offsets[] = {{{blanks}}};"

@@ -1,10 +1,11 @@
 """The model build, from a fused program to the bytes of a .kiln file."""
 
+from collections.abc import Hashable, Iterable, Mapping
+from itertools import accumulate
+
 from graphkiln import __version__
-from graphkiln.pipeline.build.describe import describe_gear
-from graphkiln.pipeline.build.driver import Driver
-from graphkiln.pipeline.build.plan import plan_gear, stream_notes
-from graphkiln.pipeline.build.units import with_offsets, write_units
+from graphkiln.pipeline.build.driver import Driver, is_listed, with_offsets, write_units
+from graphkiln.pipeline.build.plan import Plan, plan_gear, stream_notes
 from graphkiln.pipeline.build.variants import LastVariant
 from graphkiln.pipeline.build.weights import WeightTable
 from graphkiln.pipeline.codegen.render.frame import Frame
@@ -16,9 +17,10 @@ from graphkiln.pipeline.engines.framework.engine import FrameworkEngine
 from graphkiln.pipeline.engines.table import Engines
 from graphkiln.pipeline.formats.table import find_format
 from graphkiln.pipeline.graph.codec import load_program
+from graphkiln.pipeline.graph.onnx.export import describe_port
 from graphkiln.pipeline.request.options import Options
+from graphkiln.runtime import description as d
 from graphkiln.runtime.container import write_model
-from graphkiln.runtime.description import Description
 from graphkiln.store import Entry, Key, Store
 
 
@@ -44,14 +46,14 @@ def build(
     # Clang works while the weights are packed.
     with compiling(units, target, store) as objects:
 
-        def finish() -> tuple[Description, bytes, bytes]:
-            description = Description(
+        def finish() -> tuple[d.Description, bytes, bytes]:
+            description = d.Description(
                 target=target.name,
                 cpu_features=target.cpu_features,
                 compiler=__version__,
                 source_sha256=program.source_sha256,
                 options=options.recorded(),
-                gears=tuple(describe_gear(driver, weights.offsets) for driver in drivers),
+                gears=tuple(_describe_gear(driver, weights.offsets) for driver in drivers),
                 functions=tuple(framework.functions),
                 notes=(*program.notes, *stream_notes(plans, options)),
                 tolerance=tolerance,
@@ -64,3 +66,29 @@ def build(
         artefact = store.put_stream(write_model(weights.chunks(), finish))
     last.replace(artefact, weights.packed)
     return Entry(artefact)
+
+
+def _describe_gear(driver: Driver, weights: Mapping[Hashable, int]) -> d.Gear:
+    gear, graph = driver.plan.gear, driver.plan.gear.graph
+    defaults = {v: d.Default(weights[v], v.default.shape) for v in graph.inputs if v.default}
+    return d.Gear(
+        entry=driver.name,
+        inputs=tuple(describe_port(v, v.name, defaults.get(v)) for v in graph.inputs),
+        outputs=tuple(map(describe_port, graph.outputs, gear.output_names)),
+        dimensions=tuple(d.FreeDimension(s.name, s.low, s.high) for s in gear.dimensions),
+        faults=tuple(driver.faults),
+        tasks=tuple(driver.tasks),
+        blocks=tuple(_describe_blocks(driver.plan)),
+        placements=tuple(gear.placements),
+        fusions=tuple(gear.fusions),
+    )
+
+
+def _describe_blocks(plan: Plan) -> Iterable[d.Block]:
+    listed = list(accumulate(map(is_listed, plan.tasks), initial=0))
+    for number, arena in enumerate(plan.arenas):
+        for block in arena.blocks:
+            node = block.buffer.tensor.node
+            first, last = listed[block.life.first], listed[block.life.last + 1] - 1
+            name = (node.sources or [node.name])[-1]
+            yield d.Block(name, number, block.offset, block.size, first, max(first, last))

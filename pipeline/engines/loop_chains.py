@@ -4,6 +4,7 @@ Within a group, the scheduler decides which intermediate tensors are worth their
 """
 
 from graphkiln.pipeline.graph.model import Graph, Node
+from graphkiln.pipeline.graph.reach import reach
 from graphkiln.runtime.description import Fusion
 
 LOOP_CHAINS = "loop_chains"
@@ -11,10 +12,15 @@ LOOP_CHAINS = "loop_chains"
 
 def group_loop_chains(graph: Graph, engine: str) -> None:
     free = {node for node in graph.nodes if node.only_loops and node.engine == engine}
+
+    def neighbours(node: Node) -> set[Node]:
+        readers = (reader for value in node.results for reader in value.readers)
+        return free.intersection([*(value.producer for value in node.reads), *readers])
+
     for node in graph.nodes:
-        if node in free:
-            free.remove(node)
-            _flood(node, free)
+        if node in free and node.group is None:
+            for member in reach([node], neighbours):
+                member.group = node.name
 
 
 def list_loop_chains(graph: Graph) -> list[Fusion]:
@@ -24,15 +30,3 @@ def list_loop_chains(graph: Graph) -> list[Fusion]:
         if node.group is not None:
             members.setdefault(node.group, []).extend(node.sources)
     return [Fusion(LOOP_CHAINS, tuple(sources)) for sources in members.values() if sources[1:]]
-
-
-def _flood(start: Node, free: set[Node]) -> None:
-    stack = [start]
-    while stack:
-        node = stack.pop()
-        node.group = start.name
-        makers = (value.producer for value in node.reads)
-        for other in (*makers, *(reader for value in node.results for reader in value.readers)):
-            if other in free:
-                free.remove(other)
-                stack.append(other)

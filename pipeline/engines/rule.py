@@ -1,4 +1,4 @@
-"""How a fusion rule is written. A rule decides and explains; only the driver edits the graph."""
+"""How a fusion rule is written. A rule decides and explains; only the stage edits the graph."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass

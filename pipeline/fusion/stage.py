@@ -1,11 +1,20 @@
 """The fusion stage: each engine's rules, and then its grouping of the nodes that are left."""
 
+from collections.abc import Sequence
+
+from graphkiln.pipeline.codegen.ir import Invalid
 from graphkiln.pipeline.engines.loop_chains import list_loop_chains
+from graphkiln.pipeline.engines.rule import Fuse, Refuse, Rule, is_op
 from graphkiln.pipeline.engines.table import Engines
 from graphkiln.pipeline.formats.table import find_format
-from graphkiln.pipeline.fusion.driver import apply_rules
+from graphkiln.pipeline.graph import dims, edit
+from graphkiln.pipeline.graph.bugs import working_on
 from graphkiln.pipeline.graph.codec import load_program, save_program
+from graphkiln.pipeline.graph.model import Graph, Node
+from graphkiln.pipeline.graph.reach import reach
+from graphkiln.pipeline.inference.lowering import try_lowering
 from graphkiln.pipeline.request.options import Options
+from graphkiln.runtime.description import Fusion
 from graphkiln.store import Entry, Key, Store
 
 
@@ -16,7 +25,124 @@ def fuse(previous: Key, options: Options, store: Store) -> Entry:
         for graph in list(engines.compiled_graphs(gear.graph)):
             for engine in engines:
                 rules = [rule for rule in engine.rules if engine.is_on(rule.name)]
-                gear.fusions += apply_rules(graph, rules)
+                gear.fusions += _apply_rules(graph, rules)
             joined = [fusion for engine in engines for fusion in engine.group(graph)]
             gear.fusions += [*list_loop_chains(graph), *joined]
     return save_program(program, store)
+
+
+def _apply_rules(graph: Graph, rules: Sequence[Rule]) -> list[Fusion]:
+    """Apply each rule in turn to a whole linked graph. Return what fired and what did not."""
+    log: list[Fusion] = []
+    for rule in rules:
+        editor = _Editor(graph)
+        for node in [n for n in graph.nodes if is_op(n, *rule.roots)]:
+            with working_on(node):
+                decision = rule.decide(node) if node not in editor.removed else None
+                outcome = editor.fuse(decision, node) if isinstance(decision, Fuse) else decision
+            if isinstance(outcome, Refuse):
+                log.append(Fusion(rule.name, node.sources, outcome.reason))
+            elif outcome is not None:
+                log.append(Fusion(rule.name, outcome.sources))
+        editor.commit()
+    return log
+
+
+class _Editor:
+    """Checks each proposal, edits the graph, and carries provenance over."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._positions = {node: position for position, node in enumerate(graph.nodes)}
+        self._added: list[Node] = []
+        self.removed: set[Node] = set()
+
+    def fuse(self, plan: Fuse, root: Node) -> Node | Refuse:
+        outputs = list(plan.outputs or plan.covers[-1].results)
+        node = plan.operator.as_node(outputs)
+        node.engine = root.engine
+        replaced = list(dict.fromkeys(value.producer for value in outputs if value.producer))
+        if reason := self._objection(node, plan.covers, replaced):
+            return Refuse(reason)
+        node.name = f"{replaced[-1].name}~{node.op}"
+        node.sources = tuple(dict.fromkeys(name for old in plan.covers for name in old.sources))
+        if reason := _mismatch(node):
+            return Refuse(reason)
+        self._positions[node] = max(self._positions[old] for old in replaced)
+        self._added.append(node)
+        for value in node.reads:
+            value.readers.append(node)
+        gone = self._remove(replaced)
+        # The new node's lowering checks what it reads at run time itself.
+        checks = (check for old in gone for check in old.checks)
+        node.checks = tuple(dict.fromkeys(c for c in checks if not _uses_binds(c[:1], replaced)))
+        for value in outputs:
+            value.producer = node
+        return node
+
+    def commit(self) -> None:
+        if self._added:
+            kept = (n for n in (*self._graph.nodes, *self._added) if n not in self.removed)
+            self._graph.nodes = sorted(kept, key=self._positions.__getitem__)
+            edit.sort(self._graph)
+
+    def _objection(self, new: Node, covers: Sequence[Node], replaced: list[Node]) -> str | None:
+        outputs = new.results
+        if any(node not in self._positions for node in covers):
+            return "its nodes lie on both sides of a branch or a loop"
+        if any(node.engine != new.engine for node in covers):
+            return "its nodes are placed on different engines"
+        sizes = [size for value in outputs for size in (*value.shape, *(value.elements or ()))]
+        if _uses_binds(sizes, replaced):
+            return "its result's shape is found at run time"
+        others = (value for node in replaced for value in node.results if value not in outputs)
+        if any(value.readers or value.is_output for value in others):
+            return "another output of its nodes is needed"
+        if len(replaced) > 1 and self._depends(new, replaced):
+            return "one of its inputs depends on one of its outputs"
+        return None
+
+    def _depends(self, new: Node, nodes: list[Node]) -> bool:
+        earliest = min(self._positions[node] for node in nodes)
+
+        def makers(node: Node) -> list[Node]:
+            producers = filter(None, (value.producer for value in node.reads))
+            return [maker for maker in producers if self._positions.get(maker, -1) >= earliest]
+
+        return not set(nodes).isdisjoint(reach([new], makers))
+
+    def _remove(self, nodes: list[Node]) -> list[Node]:
+        """Remove nodes, and those that only they needed. One that finds sizes must stay."""
+        gone = list(nodes)
+        self.removed.update(nodes)
+        for node in gone:
+            for value in node.reads:
+                value.readers.remove(node)
+                maker = value.producer
+                if maker in self._positions and maker not in self.removed and _is_idle(maker):
+                    self.removed.add(maker)
+                    gone.append(maker)
+        return gone
+
+
+def _uses_binds(sizes: Sequence[object], nodes: Sequence[Node]) -> bool:
+    bound = {symbol for node in nodes for symbol in node.binds}
+    return bool(bound) and not bound.isdisjoint(dims.symbols_in(sizes))
+
+
+def _is_idle(node: Node) -> bool:
+    return not (node.binds or any(value.readers or value.is_output for value in node.results))
+
+
+def _mismatch(node: Node) -> str | None:
+    """Lower the new node, which may decline, and see that it makes what it replaces."""
+    try:
+        lowered = try_lowering(node, lambda graph: None)
+    except Invalid as reason:
+        return str(reason)
+    if isinstance(lowered, str):
+        return lowered
+    for value, tensor in zip(node.results, lowered.outputs, strict=True):
+        if tensor is None or (tensor.dtype, tensor.shape) != (value.dtype, value.shape):
+            return f"it would make {tensor}, not {value.dtype}{list(value.shape)}"
+    return None

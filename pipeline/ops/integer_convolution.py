@@ -74,8 +74,8 @@ def qlinear_convolution(
     else:
         sums = convolve_integers(x, w, x_zero_point, w_zero_point, geometry=geometry)
         sums = ir.move_axis(sums, 1, -1)
-        steps = (sums + bias if bias else sums).cast(FLOAT32) * scales
-        y = to_codes(steps, ir.reshape(y_zero_point, []), y_zero_point.dtype)
+        levels = (sums + bias if bias else sums).cast(FLOAT32) * scales
+        y = to_codes(levels, ir.reshape(y_zero_point, []), y_zero_point.dtype)
     return y if channels_last else ir.move_axis(y, -1, 1)
 
 

@@ -132,9 +132,9 @@ def qlinear_matmul(
         raise ir.Unsupported("its operands are not integers")
     sums = matmul_integer(a, b, a_zero_point, b_zero_point)
     scales = _per_row(a_scale, a).cast(FLOAT32) * b_scale.cast(FLOAT32)
-    steps = sums.cast(FLOAT32) * (scales / _per_row(y_scale, a).cast(FLOAT32))
+    levels = sums.cast(FLOAT32) * (scales / _per_row(y_scale, a).cast(FLOAT32))
     return ir.broadcast_to(
-        to_codes(steps, _per_row(y_zero_point, a), y_zero_point.dtype), sums.shape
+        to_codes(levels, _per_row(y_zero_point, a), y_zero_point.dtype), sums.shape
     )
 
 

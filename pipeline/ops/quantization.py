@@ -1,4 +1,4 @@
-"""Conversions between real numbers and their quantised codes."""
+"""Conversions between real numbers and their quantized codes."""
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Invalid, Tensor
@@ -28,11 +28,11 @@ def quantize_linear(
     # Like ONNX Runtime, divide in float32 unless the node asks for something else.
     working = dtype_of(precision) if precision else FLOAT32
     x, scale = (t.cast(working).cast(working.wide) for t in (x, scale))
-    steps = (x / spread(scale, x.shape, axis, block_size)).cast(working).cast(working.wide)
+    ratio = (x / spread(scale, x.shape, axis, block_size)).cast(working).cast(working.wide)
     zero = zero_point and spread(zero_point, x.shape, axis, block_size)
     if dtype.is_integer:
-        return to_codes(steps, zero, dtype)
-    return cast(steps + zero.cast(steps.dtype) if zero else steps, to=dtype.code, saturate=saturate)
+        return to_codes(ratio, zero, dtype)
+    return cast(ratio + zero.cast(ratio.dtype) if zero else ratio, to=dtype.code, saturate=saturate)
 
 
 @lowering("DequantizeLinear", widen=False)
@@ -59,10 +59,10 @@ def dynamic_quantize_linear(x: Tensor) -> list[Tensor]:
     return [to_codes(x / scale, zero_point, UINT8), scale, zero_point]
 
 
-def to_codes(steps: Tensor, zero_point: Tensor | None, dtype: DType) -> Tensor:
-    """Round a number of quantisation steps, and saturate it. NaN becomes the least code."""
+def to_codes(levels: Tensor, zero_point: Tensor | None, dtype: DType) -> Tensor:
+    """Round a number of quantization levels, and saturate it. NaN becomes the least code."""
     least, most = dtype.limits
-    codes = ir.round_even(steps)
+    codes = ir.round_even(levels)
     codes = codes + zero_point.cast(codes.dtype) if zero_point else codes
     codes = ir.where(codes > least, codes, least)
     return ir.where(codes < most, codes, most).cast(dtype)

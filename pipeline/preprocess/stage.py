@@ -10,9 +10,8 @@ from graphkiln.pipeline.graph.model import GearGraph, Graph, Program, Value
 from graphkiln.pipeline.graph.randomness import draws
 from graphkiln.pipeline.inference.sweep import sweep
 from graphkiln.pipeline.options.stage import random_faults
-from graphkiln.pipeline.preprocess.boundary import convert_inputs, convert_outputs
+from graphkiln.pipeline.preprocess.boundary import apply_interface, convert_inputs, convert_outputs
 from graphkiln.pipeline.preprocess.debugging import check_overflow, expose_dumps
-from graphkiln.pipeline.preprocess.interface import apply_interface
 from graphkiln.pipeline.preprocess.loose_gears import is_worth_keeping, loosen
 from graphkiln.pipeline.preprocess.narrowing import Narrower
 from graphkiln.pipeline.request.boundary import images_of, input_types_of, output_types_of

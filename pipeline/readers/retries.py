@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 from urllib.error import HTTPError
 
+import tenacity
+
 _Result = TypeVar("_Result")
 
 _BUSY = (408, 429, 500, 502, 503, 504)
@@ -13,8 +15,6 @@ _LONGEST_PAUSE_SECONDS = 60
 
 
 def patiently(request: Callable[[], _Result]) -> _Result:
-    import tenacity  # Files on a disk need none of it.
-
     back_off = tenacity.wait_exponential(_FIRST_PAUSE_SECONDS)
 
     def pause(state: Any) -> float:

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from graphlib import TopologicalSorter
 
-from graphkiln.pipeline.formats.reach import reach
 from graphkiln.pipeline.formats.tensorflow.nodes import definition_of, tokens
 from graphkiln.pipeline.formats.tensorflow.protos import type_attributes
 from graphkiln.pipeline.formats.tensorflow.tensors import kind_of
 from graphkiln.pipeline.graph.dtypes import BY_NAME
 from graphkiln.pipeline.graph.model import Graph, Node, Value
+from graphkiln.pipeline.graph.reach import reach
 
 _DATASET = re.compile(r".*Dataset(V\d+)?")
 _HEAVY = re.compile(r"While|Einsum|.*MatMul.*|.*Conv[23][Dd].*")

@@ -6,9 +6,9 @@ Any other list is compiled as one tensor, by translate/lists.py.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from graphkiln.pipeline.formats.reach import reach
 from graphkiln.pipeline.formats.tensorflow.tensors import kind_of
 from graphkiln.pipeline.graph.model import Graph, Node, Value
+from graphkiln.pipeline.graph.reach import reach
 
 _WRITERS = ("TensorListSetItem", "While")
 _INDIFFERENT = ("TensorListReserve", "TensorListFromTensor", "TensorListLength")

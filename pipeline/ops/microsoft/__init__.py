@@ -1,3 +1,3 @@
-"""ONNX Runtime's own operators, which its optimiser and its quantiser write into models."""
+"""ONNX Runtime's own operators, which its optimiser and its quantizer write into models."""
 
 DOMAIN = "com.microsoft"

@@ -74,9 +74,9 @@ def matmul_n_bits(
     zeros = zero_points and ir.reshape(zero_points, [N, blocks]).cast(FLOAT32)
     bias = bias and with_shape(bias, [N], "bias").cast(FLOAT32)
     if not constant:
-        steps = ir.reshape(_unpacked(codes, bits), [N, blocks, block_size]).cast(FLOAT32)
-        steps -= ir.unsqueeze(zeros, 2) if zeros else 2 ** (bits - 1)
-        weights = ir.reshape(steps * ir.unsqueeze(scales, 2), [N, blocks * block_size])
+        levels = ir.reshape(_unpacked(codes, bits), [N, blocks, block_size]).cast(FLOAT32)
+        levels -= ir.unsqueeze(zeros, 2) if zeros else 2 ** (bits - 1)
+        weights = ir.reshape(levels * ir.unsqueeze(scales, 2), [N, blocks * block_size])
         y = matmul(a.cast(FLOAT32), ir.transpose(ir.narrow(weights, 1, 0, K), [1, 0]))
         return (y + bias if bias else y).cast(a.dtype)
     rows = ir.reshape(a.cast(FLOAT32), [dims.product(a.shape[:-1]), K])

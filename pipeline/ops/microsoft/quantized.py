@@ -1,4 +1,4 @@
-"""Operators on bytes. A quantised operand is three inputs: its codes, a scale and a zero point."""
+"""Operators on bytes. A quantized operand is three inputs: its codes, a scale and a zero point."""
 
 from typing import Any
 
@@ -16,8 +16,8 @@ from graphkiln.pipeline.ops.softmax import over_trailing_axes, softmax
 
 
 def _real(codes: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
-    steps: Tensor = centred(codes, zero_point and ir.reshape(zero_point, [])).cast(FLOAT32)
-    return steps * ir.reshape(scale, [])
+    levels: Tensor = centred(codes, zero_point and ir.reshape(zero_point, [])).cast(FLOAT32)
+    return levels * ir.reshape(scale, [])
 
 
 def _codes(x: Tensor, dtype: DType, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
@@ -114,14 +114,14 @@ def gemm(
     left = ir.transpose(a, [1, 0] if transA else [0, 1])
     right = as_weight(ir.transpose(b, [1, 0] if transB else [0, 1]), b)
     sums = matmul_integer(left, right, a_zero_point, b_zero_point)
-    steps: Tensor = (sums + ir.broadcast_to(c, sums.shape) if c else sums).cast(FLOAT32)
+    levels: Tensor = (sums + ir.broadcast_to(c, sums.shape) if c else sums).cast(FLOAT32)
     scales = ir.reshape(a_scale, []) * b_scale * alpha
     if y_scale is None and y_zero_point is None:
-        return steps * scales
+        return levels * scales
     if y_scale is None or y_zero_point is None:
         raise Invalid("its result needs both a scale and a zero point, or neither")
-    steps *= scales / ir.reshape(y_scale, [])
-    return to_codes(steps, ir.reshape(y_zero_point, []), y_zero_point.dtype)
+    levels *= scales / ir.reshape(y_scale, [])
+    return to_codes(levels, ir.reshape(y_zero_point, []), y_zero_point.dtype)
 
 
 @lowering("MatMulIntegerToFloat", domain=DOMAIN, widen=False)

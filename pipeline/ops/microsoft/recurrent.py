@@ -1,4 +1,4 @@
-"""The LSTM that dynamic quantisation makes."""
+"""The LSTM that dynamic quantization makes."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,7 @@ from graphkiln.pipeline.ops.registry import lowering
 
 @dataclass(frozen=True)
 class _QuantizedWeights(Weights):
-    """What they multiply is quantised as DynamicQuantizeLinear would do it."""
+    """What they multiply is quantized as DynamicQuantizeLinear would do it."""
 
     scales: Tensor
     zero_points: Tensor

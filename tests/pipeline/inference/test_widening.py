@@ -101,7 +101,7 @@ def test_a_loop_rounds_its_state_and_nothing_within_an_iteration():
     check(parse(text, trips=np.array(5)), {"x": HALF([400, 0.3, 7, 900])}, tolerance=0)
 
 
-def test_dequantised_weights_are_rounded_as_in_onnx_runtime():
+def test_dequantized_weights_are_rounded_as_in_onnx_runtime():
     text = """g (float16[64,64] x) => (float16[64,64] y) {
         w = DequantizeLinear(codes, step)  p = MatMul(x, w)  y = Sin(p) }"""
     model = parse(text, codes=(40 * normal(64, 64)).astype(np.int8), step=HALF(1.37))

@@ -60,7 +60,7 @@ def test_integer_products_take_constant_or_run_time_weights():
         "uint8[2,5,12] a, uint8[12,9] b, uint8 zero",
         """constant = MatMulInteger(a, w, zero, w_zeros)
         run_time = MatMulInteger(a, b, zero)
-        requantised = QLinearMatMul(a, scale, zero, w, scales, w_zeros, scale, zero)""",
+        requantized = QLinearMatMul(a, scale, zero, w, scales, w_zeros, scale, zero)""",
         w=np.arange(108, dtype=np.uint8).reshape(12, 9),
         w_zeros=np.arange(40, 49, dtype=np.uint8),
         scale=np.float32(0.1),

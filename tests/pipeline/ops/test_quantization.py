@@ -50,7 +50,7 @@ def test_scales_that_do_not_fit_the_axis_are_an_error():
         compiled.run({"x": codes(np.int8, 2, 5), "s": normal(4)})
 
 
-def test_dynamic_quantisation_of_mixed_one_sided_and_flat_data():
+def test_dynamic_quantization_of_mixed_one_sided_and_flat_data():
     model = parse("""g (float[n,m] x) => (uint8[n,m] y, float s, uint8 z) {
         y, s, z = DynamicQuantizeLinear(x)
     }""")
@@ -59,7 +59,7 @@ def test_dynamic_quantisation_of_mixed_one_sided_and_flat_data():
 
 
 @pytest.mark.parametrize("shape", ["1,8", "batch,length"])
-def test_gather_dequantises_only_the_rows_that_it_picks(shape):
+def test_gather_dequantizes_only_the_rows_that_it_picks(shape):
     model = parse(
         f"""g (int64[{shape}] ids) => (float[{shape},16] y) {{
             table = DequantizeLinear(codes, s, z)

@@ -246,7 +246,7 @@ def test_a_result_further_from_float64_than_the_references_does_not():
 
 
 @pytest.mark.parametrize(("dtype", "side"), [("int8", 56), ("uint8", 12)])
-def test_quantised_outputs_may_differ_by_a_code_on_a_near_tie_but_not_all_over(dtype, side):
+def test_quantized_outputs_may_differ_by_a_code_on_a_near_tie_but_not_all_over(dtype, side):
     def convolution(step):
         return parse(
             f"""g ({dtype}[1,64,{side},{side}] x) => ({dtype}[1,64,{side},{side}] y) {{

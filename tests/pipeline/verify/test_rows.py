@@ -71,7 +71,7 @@ TEXT = """g (int64[batch,12] input_ids, int64[batch,12] attention_mask) => (floa
 
 
 def save_text_model():
-    """Token 0, which pads, is so faint that it vanishes when activations are quantised."""
+    """Token 0, which pads, is so faint that it vanishes when activations are quantized."""
     table = normal(50, 32)
     table[0] /= 1000
     numbers = {"one": np.float32(1), "lowest": np.finfo(np.float32).min, "last": np.array([2])}

@@ -179,7 +179,7 @@ def test_data_that_is_no_plain_npz_is_refused(tmp_path):
             read_data(tmp_path / name)
 
 
-def test_a_quantised_model_fails_only_if_it_differs_on_every_input(tmp_path):
+def test_a_quantized_model_fails_only_if_it_differs_on_every_input(tmp_path):
     text = """g (float[64] x) => (float[64] y) {
         q, s, z = DynamicQuantizeLinear(x)  d = DequantizeLinear(q, s, z)  y = Mul(d, k)
     }"""
@@ -192,7 +192,7 @@ def test_a_quantised_model_fails_only_if_it_differs_on_every_input(tmp_path):
     command("verify", tmp_path / "m.kiln", "--against", tmp_path / "always.onnx", status=1)
 
 
-def test_a_product_that_the_reference_may_quantise_counts_as_quantised(reference):
+def test_a_product_that_the_reference_may_quantize_counts_as_quantized(reference):
     text = """g (float[1,32] a) => (float[1,1] y) {{
         y = com.microsoft.MatMulNBits<K=32, N=1, bits=4, block_size=32, accuracy_level={}>(a, b, s)
     }}"""

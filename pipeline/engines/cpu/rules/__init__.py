@@ -6,14 +6,13 @@ from graphkiln.pipeline.engines.cpu.rules import (
     convolution,
     convolution_chains,
     linear,
-    normalisation,
-    softmax,
+    written_out,
 )
 
 RULES = (
     # Operators that are written out come first, before a product takes one of their nodes.
-    normalisation.group_normalization,
-    softmax.log_softmax,
+    written_out.group_normalization,
+    written_out.log_softmax,
     attention.attention,
     # The rules for floats would take these products too, and leave their inputs dequantized.
     convolution.quantized_convolution,

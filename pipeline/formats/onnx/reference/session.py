@@ -22,9 +22,9 @@ from graphkiln.pipeline.formats.onnx.reference.saturation import make_weights_un
 from graphkiln.pipeline.formats.onnx.reference.survey import reads_of, survey_of
 from graphkiln.pipeline.formats.onnx.sessions import Refusal, gist, open_session, run_session
 from graphkiln.pipeline.formats.onnx.signature import signature_of
-from graphkiln.pipeline.formats.reach import reach
 from graphkiln.pipeline.formats.reference import Arrays, Noise, Reference, ReferenceFailure
 from graphkiln.pipeline.graph.onnx.tensors import external_bytes, read_tensor
+from graphkiln.pipeline.graph.reach import reach
 from graphkiln.pipeline.request.names import chosen_outputs
 from graphkiln.pipeline.request.options import Options
 from graphkiln.store import Store

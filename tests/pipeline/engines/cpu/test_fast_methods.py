@@ -98,7 +98,7 @@ def test_a_huge_feature_moves_only_the_columns_that_weigh_it(port, body, arrange
 
 
 @pytest.mark.parametrize(("dtype", "taps"), [("int8", 3), ("uint8", 3), ("int8", 5)])
-def test_a_quantised_convolution_rounds_ties_to_even(dtype, taps):
+def test_a_quantized_convolution_rounds_ties_to_even(dtype, taps):
     random, zero = np.random.default_rng(0), np.array(128 * (dtype == "uint8"), dtype)
     model = parse(
         f"""g ({dtype}[1,32,26,26] x) => ({dtype}[?,?,?,?] y) {{

@@ -13,7 +13,7 @@ from graphkiln.pipeline.formats.sources import capture, load_source
 from graphkiln.pipeline.formats.table import find_format, read_signature
 from graphkiln.pipeline.graph import edit
 from graphkiln.pipeline.inference.sweep import sweep
-from graphkiln.pipeline.preprocess.interface import apply_interface
+from graphkiln.pipeline.preprocess.boundary import apply_interface
 from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.request.shapes import resolve_gears
 from graphkiln.runtime.container import Container, Kind

@@ -100,7 +100,7 @@ def test_activations_are_rounded_to_bytes_where_the_node_allows_it(block, depth)
 
 
 @pytest.mark.parametrize("per_column", [False, True])
-def test_a_dynamically_quantised_lstm(per_column):
+def test_a_dynamically_quantized_lstm(per_column):
     shape = (2, 80) if per_column else (2,)
     model = contrib_model(
         "float[t,n,12] x",
@@ -116,7 +116,7 @@ def test_a_dynamically_quantised_lstm(per_column):
     assert kernels(gear).count("integer_gemm") == 4
 
 
-def test_quantised_attention():
+def test_quantized_attention():
     model = contrib_model(
         "uint8[n,t,16] x, int32[n] ends",
         "y = ms.QAttention<num_heads=2>(x, w, bias, 0.01, scales, ends, z, zeros)",
@@ -130,7 +130,7 @@ def test_quantised_attention():
     assert {"integer_gemm", "attention"} <= set(kernels(gear))
 
 
-def test_quantised_embeddings():
+def test_quantized_embeddings():
     model = contrib_model(
         "int32[n,t] ids, int32[n,t] segments, int32[n,t] mask",
         "y, ends = ms.QEmbedLayerNormalization<epsilon=0.01>(ids, segments, words, places, kinds,"

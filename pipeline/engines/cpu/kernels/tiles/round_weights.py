@@ -5,13 +5,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from graphkiln.pipeline.graph.dtypes import Array
 
-_STEP = 2.0**-12  # Enough for a 7x7 binomial filter. Trained weights are finer, even narrow.
+_UNIT = 2.0**-12  # Enough for a 7x7 binomial filter. Trained weights are finer, even narrow.
 _FIRST_LOOK = 8  # Entries, which rule out nearly every trained column.
 
 
 def are_round(numbers: ArrayLike) -> NDArray[np.bool_]:
     with np.errstate(invalid="ignore"):
-        return np.equal(np.fmod(np.asarray(numbers, np.float32), _STEP), 0)
+        return np.equal(np.fmod(np.asarray(numbers, np.float32), _UNIT), 0)
 
 
 def has_round_column(matrix: Array, scales: Array | None) -> bool:

@@ -71,8 +71,8 @@ def rate_forms(
     few = channels < FEW_CHANNELS
     pairs = itertools.product(height.forms(), width.forms())
     most = _MOST_POINTS_OF_FEW if few else _MOST_POINTS
-    steps = _TAP_COST * height.taps * (1 if few else width.taps)
+    walk = _TAP_COST * height.taps * (1 if few else width.taps)
     depth = height.taps * width.taps * channels
-    direct = images * height.outputs * width.outputs * (depth + steps + _STORE_COST) * filters
+    direct = images * height.outputs * width.outputs * (depth + walk + _STORE_COST) * filters
     limit = _MARGIN * max(direct, 1)
     return {(a, b): cost((a, b)) / limit for a, b in pairs if a.points * b.points <= most}

@@ -86,12 +86,12 @@ def test_codes_round_ties_to_even_and_saturate(dtype, target):
 
 
 @pytest.mark.parametrize(("offset", "spread"), [(0, 30), (10, 30), (-10, 60)])
-def test_dynamic_quantisation_follows_the_onnx_definition(offset, spread):
+def test_dynamic_quantization_follows_the_onnx_definition(offset, spread):
     a, scales, bias = normal(70, 301) + offset, normal(37), guarded(normal(37))
     b = (normal(301, 37) * spread).astype(np.int8)
     least, greatest = a.min(initial=0), a.max(initial=0)
     scale = (greatest - least) / np.float32(255)
     zero = np.rint(-least / scale)
-    quantised = np.clip(np.rint(a / scale) + zero, 0, 255).astype(float)
+    quantized = np.clip(np.rint(a / scale) + zero, 0, 255).astype(float)
     c = multiply(a, b, np.int8([0]), scales, epilogue={"bias": bias})
-    assert_close(c, (quantised - zero) @ b * scale * scales + bias, 1e-6)
+    assert_close(c, (quantized - zero) @ b * scale * scales + bias, 1e-6)

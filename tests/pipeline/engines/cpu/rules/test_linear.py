@@ -188,13 +188,13 @@ QUANTISED = {
 }
 
 
-def quantised_layer(body):
+def quantized_layer(body):
     text = f"g (float[5,64] x) => (float[5,20] y) {{ {body} s = Add(p, b) y = Relu(s) }}"
     return parse(text, **QUANTISED)
 
 
-def test_dynamic_quantisation_is_one_kernel():
-    model = quantised_layer("""q, x_scale, x_zero = DynamicQuantizeLinear(x)
+def test_dynamic_quantization_is_one_kernel():
+    model = quantized_layer("""q, x_scale, x_zero = DynamicQuantizeLinear(x)
         sums = MatMulInteger(q, w, x_zero, w_zero)
         floats = Cast<to = 1>(sums)
         both = Mul(x_scale, w_scale)
@@ -202,8 +202,8 @@ def test_dynamic_quantisation_is_one_kernel():
     assert kernels(check(model)) == ["integer_gemm"]
 
 
-def test_quantisation_stays_apart_when_its_zero_point_is_not_used():
-    model = quantised_layer("""q, x_scale, x_zero = DynamicQuantizeLinear(x)
+def test_quantization_stays_apart_when_its_zero_point_is_not_used():
+    model = quantized_layer("""q, x_scale, x_zero = DynamicQuantizeLinear(x)
         sums = MatMulInteger(q, w)
         floats = Cast<to = 1>(sums)
         both = Mul(w_scale, x_scale)
@@ -213,8 +213,8 @@ def test_quantisation_stays_apart_when_its_zero_point_is_not_used():
     assert last == "integer_gemm"
 
 
-def test_dequantised_operands_multiply_as_integers():
-    model = quantised_layer("""q = QuantizeLinear(x, scale, zero)
+def test_dequantized_operands_multiply_as_integers():
+    model = quantized_layer("""q = QuantizeLinear(x, scale, zero)
         a = DequantizeLinear(q, scale, zero)
         weights = DequantizeLinear(w, w_scale, w_zero)
         p = MatMul(a, weights)""")
@@ -222,7 +222,7 @@ def test_dequantised_operands_multiply_as_integers():
 
 
 def test_an_operand_with_a_scale_for_each_row_multiplies_as_floats():
-    model = quantised_layer("""q = QuantizeLinear<axis = 0>(x, row_scale)
+    model = quantized_layer("""q = QuantizeLinear<axis = 0>(x, row_scale)
         a = DequantizeLinear<axis = 0>(q, row_scale)
         weights = DequantizeLinear(w, w_scale, w_zero)
         p = MatMul(a, weights)""")

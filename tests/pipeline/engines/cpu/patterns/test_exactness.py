@@ -64,7 +64,7 @@ def test_a_bias_is_divided_even_beside_trained_weights():
 
 
 @pytest.mark.parametrize("product", ["MatMul(a, b)", "Conv(a, b)"])
-def test_quantising_by_a_round_step_breaks_ties_to_even(product):
+def test_quantizing_by_a_round_step_breaks_ties_to_even(product):
     body = f"""a = DequantizeLinear(x, 1.0)
         b = DequantizeLinear(w, 1.0)
         s = {product}

@@ -37,7 +37,7 @@ def checked(*body, shape=(2, 32, 9, 7), declared="n,32,h,7"):
         ("f = DequantizeLinear<axis=0>(unsigned, by_filter, zeros)", "y = QuantizeLinear(c, 0.5)"),
     ],
 )
-def test_a_dequantised_convolution_and_what_follows_are_one_integer_product(filters, ending):
+def test_a_dequantized_convolution_and_what_follows_are_one_integer_product(filters, ending):
     convolution = "c = Conv<pads=[1,0,2,1], strides=[2,1]>(a, f, bias)"
     gear = checked(IMAGE, filters, convolution, ending)
     assert fired(gear) == ["quantized_convolution"]
@@ -45,7 +45,7 @@ def test_a_dequantised_convolution_and_what_follows_are_one_integer_product(filt
     assert not any("QuantizeLinear" in kernel for kernel in kernels(gear))
 
 
-def test_a_residual_is_added_before_the_result_is_quantised():
+def test_a_residual_is_added_before_the_result_is_quantized():
     gear = checked(
         IMAGE,
         "f = DequantizeLinear(square, 0.001953125)",
@@ -68,7 +68,7 @@ def test_convolutions_that_stay_in_float32(image, filters, reason):
     assert reason in refusals(gear, "quantized_convolution")[0]
 
 
-def test_a_product_quantises_its_own_result():
+def test_a_product_quantizes_its_own_result():
     gear = checked(
         IMAGE,
         "m = DequantizeLinear(matrix, 0.0078125)\n p = MatMul(a, m)",
@@ -84,7 +84,7 @@ SILU = """s = Sigmoid(a)
     y = QuantizeLinear(m, 0.07, signed_z)"""
 
 
-def test_a_quantised_activation_is_a_table():
+def test_a_quantized_activation_is_a_table():
     gear = checked(IMAGE, SILU)
     assert (fired(gear), len(gear.tasks)) == (["byte_table"], 1)
 
