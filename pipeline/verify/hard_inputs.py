@@ -11,15 +11,14 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
 from graphkiln.pipeline.formats.reference import Arrays, Column, Survey
+from graphkiln.pipeline.graph.dtypes import Array
 from graphkiln.pipeline.verify.compare import is_float
 from graphkiln.pipeline.verify.inputs import Sizes, is_mask, with_choices
 from graphkiln.pipeline.verify.trial import Case
 from graphkiln.runtime.description import Gear
 
-Array = NDArray[Any]
 HardCase = tuple[Arrays, Case]
 
 _NO_DATA = -9999

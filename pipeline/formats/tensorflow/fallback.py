@@ -17,7 +17,7 @@ from graphkiln.pipeline.formats.tensorflow.protos import (
     sizes_of,
 )
 from graphkiln.pipeline.formats.tensorflow.recognition import installed_version
-from graphkiln.pipeline.formats.tensorflow.tensors import declare, kind_of
+from graphkiln.pipeline.formats.tensorflow.tensors import Sizes, declare, kind_of
 from graphkiln.pipeline.formats.tensorflow.translate import translate_node
 from graphkiln.pipeline.formats.tensorflow.translate.builder import LIST_MAKERS
 from graphkiln.pipeline.graph.bugs import MISTAKES, CompilerBug
@@ -42,8 +42,6 @@ ASYNCHRONOUS = (
 _ABORTING = ("IteratorGetNext", "DynamicGetNext")
 _CALLBACKS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 _MAX_SHAPE_BYTES = 4096  # No shape depends on the elements of a larger constant.
-
-_Sizes = tuple[int | None, ...] | None
 
 
 class TensorFlow:
@@ -165,7 +163,7 @@ class TensorFlow:
         return tf.compat.v1.placeholder(tf.as_dtype(code), _sizes(value))
 
 
-def _sizes(value: Value) -> _Sizes:
+def _sizes(value: Value) -> Sizes:
     if value.dtype is not None:
         return tuple(size if isinstance(size, int) else None for size in value.shape)
     tensor = onnx.TypeProto.FromString(value.declared).tensor_type
@@ -173,7 +171,7 @@ def _sizes(value: Value) -> _Sizes:
     return tuple(sizes) if tensor.HasField("shape") else None
 
 
-def _ranks(node: Node) -> list[_Sizes]:
+def _ranks(node: Node) -> list[Sizes]:
     """Return the outputs' shapes as the model gives them, less the sizes: options change those."""
     if node.op == "While":
         shapes = [_sizes(value) for value in data(node.inputs)]
@@ -182,7 +180,7 @@ def _ranks(node: Node) -> list[_Sizes]:
     return [shape and (None,) * len(shape) for shape in shapes]
 
 
-def _adopt(node: Node, value: Value, kind: str, sizes: _Sizes) -> None:
+def _adopt(node: Node, value: Value, kind: str, sizes: Sizes) -> None:
     if kind == "string":
         sizes = sizes and (None,) * len(sizes)
     declare_result(node, value, onnx.TypeProto.FromString(declare(kind, sizes)))

@@ -16,7 +16,7 @@ from graphkiln.pipeline.formats.tensorflow.protos import TYPE_NAMES, Message, at
 from graphkiln.pipeline.formats.tensorflow.ragged import leave_ragged_lists
 from graphkiln.pipeline.formats.tensorflow.scopes import Bound
 from graphkiln.pipeline.formats.tensorflow.state import INIT_SIGNATURE, INITIALISERS, LoadedImporter
-from graphkiln.pipeline.formats.tensorflow.tensors import AGAIN, declare, kind_of
+from graphkiln.pipeline.formats.tensorflow.tensors import AGAIN, Sizes, declare, kind_of
 from graphkiln.pipeline.graph import edit
 from graphkiln.pipeline.graph.dtypes import BY_NAME
 from graphkiln.pipeline.graph.model import Graph, Value
@@ -40,8 +40,6 @@ _NO_RESULT = re.compile(
     r"|TensorList(Reserve|FromTensor|SetItem)"
     rf"|({'|'.join(INITIALISERS)}).*"
 )
-
-_Sizes = tuple[int | None, ...] | None
 
 
 @dataclass(frozen=True)
@@ -245,7 +243,7 @@ def _declare(
     return Declared(value.name, kind, shape)
 
 
-def _fed_type(info: Message, node: Message | None, meta: Message) -> tuple[int, _Sizes]:
+def _fed_type(info: Message, node: Message | None, meta: Message) -> tuple[int, Sizes]:
     """Return a signature's type and sizes. TensorFlow ignores its sizes, so they may be absent."""
     sizes = sizes_of(info.tensor_shape) if info.HasField("tensor_shape") else None
     if node is None:
@@ -259,7 +257,7 @@ def _fed_type(info: Message, node: Message | None, meta: Message) -> tuple[int, 
     return info.dtype, own if misfits else sizes
 
 
-def _placeholder_sizes(node: Message, meta: Message) -> _Sizes:
+def _placeholder_sizes(node: Message, meta: Message) -> Sizes:
     shape = attribute(node, "shape")
     old = meta.graph_def.versions.producer <= _LAST_WITHOUT_SCALAR_INPUTS
     if shape is None or (old and not shape.dim):

@@ -16,6 +16,7 @@ from graphkiln.pipeline.graph.weights import Weight
 from graphkiln.runtime.errors import ModelError
 from graphkiln.store import Key, Store
 
+Sizes = tuple[int | None, ...] | None
 AGAIN = "The file is not a valid TensorFlow graph: export the model again."
 
 _NUMBER_FIELDS = {

@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 from onnx.reference import ReferenceEvaluator
 
 from graphkiln.pipeline.formats.reference import Arrays
-
-Array = NDArray[Any]
+from graphkiln.pipeline.graph.dtypes import Array
 
 # The onnx package has these. Its others round to float32, or loop over elements in Python.
 _IN_ONNX = {
