@@ -93,11 +93,21 @@ class Drafts:
 def sync_folder(folder: Path) -> None:
     """Make the renames in a folder outlast a power cut, where its file system can."""
     with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync_path(folder)
+
+
+def sync_path(path: str | Path) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except (FileNotFoundError, PermissionError):  # Then it is not we who wrote it.
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some network file systems cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
 
 
 class _Draft:

@@ -8,44 +8,35 @@ whatever the umask of the user who wrote it. Anybody else may read only what the
 import os
 import stat
 from contextlib import suppress
-from dataclasses import dataclass
 
 PRIVATE, PUBLIC = 0o600, 0o666
 _GROUP, _OTHERS = 0o060, 0o006
 
 
-@dataclass(frozen=True)
 class Access:
     """What a store's top folder hands down."""
 
-    permissions: int
-    group: int
-
-    @classmethod
-    def of(cls, top: os.PathLike[str]) -> "Access":
+    def __init__(self, top: os.PathLike[str]) -> None:
         status = os.stat(top)
-        return cls(status.st_mode & 0o777, status.st_gid)
-
-    @property
-    def _sharers(self) -> int:
-        if self.permissions & stat.S_IWOTH:
-            return _GROUP | _OTHERS
-        return _GROUP if self.permissions & stat.S_IWGRP else 0
+        self._permissions, self._group = status.st_mode & 0o777, status.st_gid
+        self._sharers = _GROUP if status.st_mode & stat.S_IWGRP else 0
+        if status.st_mode & stat.S_IWOTH:
+            self._sharers = _GROUP | _OTHERS
 
     def create_file(self, path: str, flags: int, mode: int) -> int:
         descriptor = os.open(path, flags, mode)
         if self._sharers:
             with suppress(OSError):  # Some file systems keep no modes.
-                os.fchmod(descriptor, self.permissions & (mode | self._sharers))
+                os.fchmod(descriptor, self._permissions & (mode | self._sharers))
         return descriptor
 
     def create_folder(self, path: str) -> None:
         os.mkdir(path)
         if self._sharers:
             with suppress(OSError):  # Only a member may give a folder to the group.
-                os.chown(path, -1, self.group)
+                os.chown(path, -1, self._group)
             with suppress(OSError):
-                os.chmod(path, self.permissions | stat.S_ISGID)
+                os.chmod(path, self._permissions | stat.S_ISGID)
 
 
 def widen(path: str, mode: int) -> None:

@@ -8,9 +8,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
+from graphkiln.runtime.atomic import sync_path
 from graphkiln.runtime.errors import UnreachableError
 from graphkiln.store.access import PUBLIC, Access
-from graphkiln.store.streaming import Chunk, map_in_threads, write_all
+from graphkiln.store.streaming import Chunk, chunks_of, map_in_threads, write_all
 
 LAYOUT = "v1"
 """The folder that holds everything in a store. Another layout would have another."""
@@ -33,6 +34,8 @@ class Files(Protocol):
     """
 
     def read(self, name: str) -> bytes | None: ...
+    def download(self, name: str) -> Iterator[bytes]: ...
+    def size(self, name: str) -> int | None: ...
     def write(self, name: str, data: bytes, sync: bool = True) -> None: ...
     def delete(self, name: str) -> None: ...
     def list(self, prefix: str) -> Iterator[Listing]: ...
@@ -60,31 +63,34 @@ class Folder:
         return self._prefix + name
 
     def read(self, name: str) -> bytes | None:
-        try:
-            with open(self.locate(name), "rb", buffering=0) as file:
-                return file.readall()
-        except FileNotFoundError:
-            return None
-        except PermissionError:
-            raise self.unreadable(name) from None
-        except OSError as error:
-            raise self.explain(error) from None
+        with self._reading(name) as path, suppress(FileNotFoundError), open(path, "rb", 0) as file:
+            return file.readall()
+        return None
 
-    def write(self, name: str, data: bytes, sync: bool = True, mode: int = PUBLIC) -> None:
-        with self.draft([data], mode) as draft:
+    def download(self, name: str) -> Iterator[bytes]:
+        with self._reading(name) as path, suppress(FileNotFoundError), open(path, "rb") as file:
+            yield from chunks_of(file)
+
+    def size(self, name: str) -> int | None:
+        with self.reporting(), suppress(FileNotFoundError):
+            return os.stat(self.locate(name)).st_size
+        return None
+
+    def write(self, name: str, data: bytes, sync: bool = True) -> None:
+        with self.draft([data]) as draft:
             if sync:  # Before the rename, or a power cut could leave neither version.
-                _sync(draft)
+                sync_path(draft)
             self.publish(draft, name)
             if sync:
                 for folder in self._folders_of([name]):
-                    _sync(folder)
+                    sync_path(folder)
 
     def sync(self, names: Iterable[str]) -> None:
         """Write files and their names to the disk. Syncs made at once share a journal commit."""
         names = [*names]
         paths = [*map(self.locate, names), *map(str, self._folders_of(names))]
         with self.reporting():
-            list(map_in_threads(_sync, paths, _SYNCS_AT_ONCE if len(names) > 1 else 1))
+            list(map_in_threads(sync_path, paths, _SYNCS_AT_ONCE if len(names) > 1 else 1))
 
     def delete(self, name: str) -> None:
         with self.reporting(), suppress(FileNotFoundError):
@@ -146,17 +152,23 @@ class Folder:
             hint="Set GRAPHKILN_STORE to a folder that this user can write.",
         )
 
-    def unreadable(self, name: str) -> UnreachableError:
-        return UnreachableError(
-            f"This user may not read {self.locate(name)}.",
-            hint="Check the store's permissions, and its writers' umask. A model is also no more "
-            "readable than its source's files: chmod those, and build it again.",
-        )
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[str]:
+        try:
+            yield self.locate(name)
+        except PermissionError:
+            raise UnreachableError(
+                f"This user may not read {self.locate(name)}.",
+                hint="Check the store's permissions, and its writers' umask. A model is also no "
+                "more readable than its source's files: chmod those, and build it again.",
+            ) from None
+        except OSError as error:
+            raise self.explain(error) from None
 
     @cached_property
     def _access(self) -> Access:
         os.makedirs(self.root.parent, exist_ok=True)
-        return Access.of(self.root.parent)
+        return Access(self.root.parent)
 
     def _in_its_folder(self, path: str, create: Callable[[], _Result]) -> _Result:
         """Create a file, making its folder only if that turns out to be missing."""
@@ -171,17 +183,3 @@ class Folder:
         nearest = {Path(name) for name in set(map(os.path.dirname, names))}
         inner = {self.root / folder for path in nearest for folder in (path, *path.parents)}
         return inner | {self.root.parent}
-
-
-def _sync(path: str | Path) -> None:
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except (FileNotFoundError, PermissionError):  # Then it is not we who wrote it.
-        return
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # Some network file systems cannot sync a folder.
-            raise
-    finally:
-        os.close(descriptor)
