@@ -3,26 +3,21 @@
 import math
 import re
 
-_BYTES = {
+_PREFIXES = {
     "": 1,
     **{unit: 1000**power for power, unit in enumerate("kmgt", 1)},
     **{f"{unit}i": 1024**power for power, unit in enumerate("kmgt", 1)},
 }
+_BYTES = _PREFIXES | {f"{prefix}b": size for prefix, size in _PREFIXES.items()}
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
 def parse_bytes(value: object) -> int:
-    amount = _amount(str(value).strip().lower().removesuffix("b"), _BYTES)
-    if amount is None:
-        raise ValueError(f"{value!r} is not a size such as 500MB or 8GiB")
-    return round(amount)
+    return round(_amount(value, _BYTES, "a size such as 500MB or 8GiB"))
 
 
 def parse_seconds(value: object) -> float:
-    amount = _amount(str(value).strip().lower(), _SECONDS)
-    if amount is None:
-        raise ValueError(f"{value!r} is not a duration such as 90s, 30m, 2h or 7d")
-    return amount
+    return _amount(value, _SECONDS, "a duration such as 90s, 30m, 2h or 7d")
 
 
 def show_bytes(count: float) -> str:
@@ -45,6 +40,8 @@ def show_figure(value: float, decimals: int) -> str:
     return f"{value:.{max(decimals, needed)}f}"
 
 
-def _amount(text: str, units: dict[str, int]) -> float | None:
-    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?)\s*([a-z]*)", text)
-    return float(match[1]) * units[match[2]] if match and match[2] in units else None
+def _amount(value: object, units: dict[str, int], expected: str) -> float:
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?)\s*([a-z]*)", str(value).strip().lower())
+    if not match or match[2] not in units:
+        raise ValueError(f"{value!r} is not {expected}")
+    return float(match[1]) * units[match[2]]
