@@ -1,6 +1,5 @@
 """Compiling one model in this process, with no server."""
 
-import hashlib
 import logging
 import math
 import os
@@ -27,6 +26,7 @@ from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.request.request import Request
 from graphkiln.pipeline.verify.data import Data, capture_data
 from graphkiln.pipeline.verify.verdict import Verdict
+from graphkiln.runtime.checksum import file_sha256
 from graphkiln.runtime.errors import GraphKilnError, RequestError
 from graphkiln.store import Key, Store, open_store, pins
 
@@ -143,8 +143,7 @@ def build(
     verdict = Verdict.of(result.findings) if verify else Verdict(False, "not asked for")
     sha256 = result.artefact
     if options.external_weights != "off":  # Which rewrites the file.
-        with path.open("rb") as file:
-            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+        sha256 = file_sha256(path)
     idle_data = request.data is not None and not (verify or request.needs_search)
     return Built(path, sha256, result.cached, verdict, (_IDLE_DATA,) if idle_data else ())
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from graphkiln.runtime.atomic import ANY_MODE, mode_from, replace_file
+from graphkiln.runtime.atomic import PUBLIC, mode_from, replace_file
 from graphkiln.runtime.errors import RequestError
 from graphkiln.runtime.paths import refuse_url_as_output
 
@@ -48,7 +48,7 @@ def publish(path: Path, content: bytes, *sources: Path) -> None:
 
 def mode_of(*sources: Path) -> int:
     """Return the most that a file made from these may allow."""
-    mode = ANY_MODE
+    mode = PUBLIC
     for source in sources:
         with suppress(OSError):  # It may be a URL.
             mode &= mode_from(source.stat())

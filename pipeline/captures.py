@@ -14,8 +14,8 @@ from graphkiln.pipeline.options.parse import Resolved
 from graphkiln.pipeline.readers import Reading, locations, read_together
 from graphkiln.pipeline.readers.reading import Map, Progress
 from graphkiln.pipeline.verify.data import capture_data, read_arrays
+from graphkiln.runtime.atomic import PUBLIC
 from graphkiln.store import Entry, Key, Store
-from graphkiln.store.access import PUBLIC
 
 _Name = tuple[str, ...]
 

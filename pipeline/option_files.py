@@ -4,7 +4,6 @@ Calibration files are copied into the store. A custom-op library has to be loade
 so it is only checked. `Options.file_digests` has the digests of both.
 """
 
-import hashlib
 import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from graphkiln.pipeline.readers import Reading, locations
 from graphkiln.pipeline.request.options import Options
+from graphkiln.runtime.checksum import file_sha256
 from graphkiln.runtime.errors import RequestError
 from graphkiln.store import Key, Store
 
@@ -51,8 +51,8 @@ def libraries_unchanged(options: Options) -> Iterator[None]:
 
 def _check_libraries(options: Options) -> None:
     for library in options.file_digests.keys() & options.custom_op_libraries:
-        with suppress(OSError), Path(library).open("rb") as file:  # Loading it will explain.
-            _check(library, hashlib.file_digest(file, "sha256").hexdigest(), options)
+        with suppress(OSError):  # Loading it will explain.
+            _check(library, file_sha256(Path(library)), options)
 
 
 def _check(file: str, digest: str, options: Options) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Self
 from .interrupts import cleaning_up_on_termination
 from .native import libc
 
-ANY_MODE = 0o666
+PRIVATE, PUBLIC = 0o600, 0o666
 
 _MOST_UNNAMED = 32  # Each holds a descriptor open.
 _WRITEBACK_BYTES = 16 << 20
@@ -24,13 +24,13 @@ Chunks = Iterable[bytes | memoryview]
 def mode_from(status: os.stat_result) -> int:
     """Return the most that a file made from this one may allow, so that nobody new can read it."""
     if not status.st_mode & stat.S_IRGRP:
-        return 0o600
+        return PRIVATE
     if status.st_mode & stat.S_IROTH:
-        return ANY_MODE
-    return 0o660 if status.st_gid == os.getegid() else 0o600
+        return PUBLIC
+    return 0o660 if status.st_gid == os.getegid() else PRIVATE
 
 
-def replace_file(path: Path, chunks: Chunks, mode: int = ANY_MODE) -> None:
+def replace_file(path: Path, chunks: Chunks, mode: int = PUBLIC) -> None:
     with Drafts(mode) as drafts:
         drafts.write(path, chunks)
 
@@ -42,7 +42,7 @@ class Drafts:
     and the file that it replaces all do.
     """
 
-    def __init__(self, mode: int = ANY_MODE) -> None:
+    def __init__(self, mode: int = PUBLIC) -> None:
         self._mode = mode
         self._drafts: list[_Draft] = []
         self._new_folders: list[Path] = []
@@ -125,7 +125,7 @@ class _Draft:
             old = replaces.stat()
         except FileNotFoundError:
             old = None
-        allowed = mode & (old.st_mode if old else ANY_MODE) & ANY_MODE | stat.S_IRUSR | stat.S_IWUSR
+        allowed = mode & (old.st_mode if old else PUBLIC) & PUBLIC | stat.S_IRUSR | stat.S_IWUSR
         self._descriptor = descriptor = self._create(allowed)
         if old:
             _keep_owners(descriptor, old)

@@ -1,4 +1,4 @@
-"""The weights' checksum: the SHA-256 of the XXH64 hashes of their blocks.
+"""Hashing files, and the weights' checksum: the SHA-256 of the XXH64 hashes of their blocks.
 
 XXH64 runs at 12 GB/s on one core of Zen 3, where SHA-256 and zlib's CRC-32 run at 2. Blocks let
 several threads check at once.
@@ -6,10 +6,16 @@ several threads check at once.
 
 import hashlib
 from collections.abc import Iterable
+from pathlib import Path
 
 from xxhash import xxh64
 
 BLOCK_BYTES = 2 << 20  # A huge page, which stays in the cache from its reading to its hashing.
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def combine(hashes: Iterable[int]) -> bytes:

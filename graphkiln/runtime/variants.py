@@ -1,12 +1,12 @@
 """Which compiled files this machine can run, and which of them is best."""
 
-import hashlib
 import json
 import os
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TypeVar
 
+from .checksum import file_sha256
 from .container import PROVENANCE, Container, FilePath
 from .cpu import missing_features
 from .description import Description
@@ -85,8 +85,7 @@ def _digest(path: Path) -> str | None:
     if not path.is_file():
         return None
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_sha256(path)
     except OSError as error:
         raise ModelError(
             f"Cannot read {path}: {error.strerror}.", "Check its permissions."

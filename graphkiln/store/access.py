@@ -9,7 +9,6 @@ import os
 import stat
 from contextlib import suppress
 
-PRIVATE, PUBLIC = 0o600, 0o666
 _GROUP, _OTHERS = 0o060, 0o006
 
 

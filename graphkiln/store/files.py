@@ -8,9 +8,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
-from graphkiln.runtime.atomic import sync_path
+from graphkiln.runtime.atomic import PUBLIC, sync_path
 from graphkiln.runtime.errors import UnreachableError
-from graphkiln.store.access import PUBLIC, Access
+from graphkiln.store.access import Access
 from graphkiln.store.streaming import Chunk, chunks_of, map_in_threads, write_all
 
 LAYOUT = "v1"

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graphkiln.runtime.atomic import replace_file
+from graphkiln.runtime.atomic import PRIVATE, PUBLIC, replace_file
 from graphkiln.runtime.errors import GraphKilnError, UnreachableError
 from graphkiln.store import access, seals
 from graphkiln.store.files import LAYOUT, Files, Folder
@@ -51,7 +51,7 @@ class Store:
         self.remote = remote
         self.files: Files = remote or self.folder
         self.shown = remote.shown if remote else str(root)
-        self._mode = access.PRIVATE if remote else access.PUBLIC  # Copies are for this user only.
+        self._mode = PRIVATE if remote else PUBLIC  # Copies are for this user only.
 
     @property
     def local(self) -> "Store":

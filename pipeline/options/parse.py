@@ -1,6 +1,5 @@
 """From plain options as typed to `Options`: everything that can be checked without the model."""
 
-import hashlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.request.faults import Fault, problem_of, refuse, suggest
 from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.request.values import overlay, read_pairs
+from graphkiln.runtime.checksum import file_sha256
 from graphkiln.runtime.description import FRAMEWORK, NATIVE
 from graphkiln.runtime.errors import RequestError
 
@@ -117,8 +117,8 @@ class GivenOptions:
             self.faults.append(Fault("custom_op_libraries", message, hint))
             return locations.shown(location), ""
         path = self._absolute(location)
-        with self._checking("custom_op_libraries", path), path.open("rb") as file:
-            return str(path), hashlib.file_digest(file, "sha256").hexdigest()
+        with self._checking("custom_op_libraries", path):
+            return str(path), file_sha256(path)
         return str(path), ""
 
     def _samples(self, input_name: str, location: str) -> str:

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
+from graphkiln.runtime.atomic import PUBLIC
 from graphkiln.runtime.errors import GraphKilnError, ModelError
 from graphkiln.store import Key, Store
-from graphkiln.store.access import PUBLIC
 from graphkiln.store.urls import Url
 
 CHUNK_BYTES = 4 << 20

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from graphkiln.pipeline.fingerprint import cache_key
+from graphkiln.runtime.atomic import PUBLIC
 from graphkiln.store import Key, Store
-from graphkiln.store.access import PUBLIC
 
 
 @dataclass(frozen=True)

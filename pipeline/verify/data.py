@@ -10,9 +10,9 @@ import numpy as np
 
 from graphkiln.pipeline.formats.reference import Arrays
 from graphkiln.pipeline.readers import File, read_alone
+from graphkiln.runtime.atomic import PRIVATE
 from graphkiln.runtime.errors import RequestError
 from graphkiln.store import Key, Store
-from graphkiln.store.access import PRIVATE
 
 Data = str | os.PathLike[str] | Mapping[str, Any]
 

@@ -9,9 +9,9 @@ from functools import cache
 from operator import itemgetter
 from typing import Any, Literal, TypeVar, get_args
 
+from graphkiln.runtime.atomic import PUBLIC
 from graphkiln.runtime.errors import RequestError, UnreachableError
 from graphkiln.store import Key
-from graphkiln.store.access import PUBLIC
 from graphkiln.tasks.units import parse_seconds
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]

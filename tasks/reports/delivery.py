@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from graphkiln.runtime.atomic import Drafts
+from graphkiln.runtime.atomic import PUBLIC, Drafts
+from graphkiln.runtime.checksum import file_sha256
 from graphkiln.runtime.errors import GraphKilnError, RequestError
 from graphkiln.runtime.paths import refuse_url_as_output
 from graphkiln.store import DamagedError, Store
@@ -178,9 +179,9 @@ def _stage_model(
         artefact, request, store, switch.prepare(name), replaces=switch.folder / name
     )
     if has_others:  # Its weights may have been moved out.
-        facts |= {"sha256": _digest(path), "bytes": path.stat().st_size}
+        facts |= {"sha256": file_sha256(path), "bytes": path.stat().st_size}
         facts["other_files"] = [other.relative_to(switch.new).as_posix() for other in others]
-        facts["other_sha256"] = [*map(_digest, others)]
+        facts["other_sha256"] = [*map(file_sha256, others)]
     return facts
 
 
@@ -214,21 +215,16 @@ def _differs(name: str, switch: Switch) -> bool:
     return new.exists() and not (
         old.is_file()
         and old.stat().st_size == new.stat().st_size
-        and _is_intact(old, _digest(new), new.stat().st_mode)
+        and _is_intact(old, file_sha256(new), new.stat().st_mode)
     )
 
 
-def _is_intact(path: Path, digest: str | None, mode: int = 0o666) -> bool:
+def _is_intact(path: Path, digest: str | None, mode: int = PUBLIC) -> bool:
     """Say whether a file has these bytes, and lets no more be done than `mode` does."""
     with suppress(OSError):
         if path.is_file() and not path.stat().st_mode & 0o066 & ~mode:
-            return digest in (None, _digest(path))
+            return digest in (None, file_sha256(path))
     return False
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _target_names(job: Job) -> set[str]:

@@ -17,7 +17,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from graphkiln.runtime.atomic import replace_file
+from graphkiln.runtime.atomic import PRIVATE, replace_file
 from graphkiln.store import Store
 from graphkiln.tasks.records.jobs import FORMAT_VERSION, check_format
 from graphkiln.tasks.schedules.records import NAME, Snapshot
@@ -93,7 +93,7 @@ class Keyring:
             self._known[name] = key
             if not self.folder.is_absolute():
                 raise OSError("this user has no home folder")
-            replace_file(self._path(name), [key.encode()], mode=0o600)
+            replace_file(self._path(name), [key.encode()], PRIVATE)
 
     def forget(self, name: str) -> None:
         self._known.pop(name, None)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from graphkiln.runtime.atomic import PRIVATE
 from graphkiln.runtime.errors import UnreachableError
-from graphkiln.store import Entry, Store, access
+from graphkiln.store import Entry, Store
 from graphkiln.store.read_only import read_only
 
 CACHE_KEY = "c" * 64
@@ -36,7 +37,7 @@ def test_only_those_who_share_a_store_read_a_private_object(
     tmp_path.chmod(top)
     umask(mask)
     store = Store(tmp_path)
-    keys = store.restricted(access.PRIVATE).put(b"private"), store.put_stream([b"public"])
+    keys = store.restricted(PRIVATE).put(b"private"), store.put_stream([b"public"])
     assert [store.path(key).stat().st_mode & 0o777 for key in keys] == [private, public]
 
 
@@ -47,7 +48,7 @@ def test_two_users_of_one_group_share_a_store_whatever_their_umasks():
         os.setgid(user)
         os.setuid(user)
         os.umask(0o077)
-        store = Store(top).restricted(access.PRIVATE)
+        store = Store(top).restricted(PRIVATE)
         earlier = store.lookup(CACHE_KEY)
         content = (store.get(earlier.key) if earlier else b"") + b"%d " % user
         store.remember(CACHE_KEY, Entry(store.put(content)))
@@ -77,7 +78,7 @@ def test_a_reader_is_told_why_a_private_model_is_closed(umask):
     with tempfile.TemporaryDirectory() as name:
         (top := Path(name)).chmod(0o777)
         store = Store(top / "store")
-        public, private = store.put(b"public"), store.restricted(access.PRIVATE).put(b"private")
+        public, private = store.put(b"public"), store.restricted(PRIVATE).put(b"private")
         process = multiprocessing.get_context("fork").Process(target=read)
         process.start()
         process.join()
