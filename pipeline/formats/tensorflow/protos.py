@@ -1,12 +1,13 @@
 """The message classes of graph.proto, compiled on import, so that no TensorFlow is needed."""
 
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
-from grpc_tools import protoc
 
 Message = Any
 """An instance of one of these classes, which exist only at run time."""
@@ -16,9 +17,10 @@ REFERENCE = 100
 
 
 def _compile(schema: Path) -> FileDescriptorProto:
+    """In this process, protoc would crash other libraries that link protobuf's C++."""
     with tempfile.NamedTemporaryFile(prefix="graphkiln-") as compiled:
-        if protoc.main(["protoc", f"-I{schema.parent}", f"-o{compiled.name}", schema.name]):
-            raise OSError(f"protoc cannot compile {schema} into {compiled.name}")
+        arguments = [f"-I{schema.parent}", f"-o{compiled.name}", schema.name]
+        subprocess.run([sys.executable, "-P", "-m", "grpc_tools.protoc", *arguments], check=True)
         return FileDescriptorSet.FromString(compiled.read()).file[0]
 
 
