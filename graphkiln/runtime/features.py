@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 EAX, EBX, ECX, EDX = range(4)
 EXTENDED = 0x8000_0000  # The first of CPUID's second range of leaves.
-_AVX, _AVX512 = 0x06, 0xE6
-_AT_HWCAP = 16
+_AVX, _AVX512, _AMX = 0x06, 0xE6, 0x6_0000
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
 
 
 class Probe(NamedTuple):
@@ -58,11 +58,17 @@ FEATURES = {
     "avx512_vnni": _x86("avx512vnni", 7, 0, ECX, 11, _AVX512),
     "avx_vnni": _x86("avxvnni", 7, 1, EAX, 4, _AVX),
     "avx512_bf16": _x86("avx512bf16", 7, 1, EAX, 5, _AVX512),
+    "amx_bf16": _x86("amx-bf16", 7, 0, EDX, 22, _AMX),
+    "amx_tile": _x86("amx-tile", 7, 0, EDX, 24, _AMX),
+    "amx_int8": _x86("amx-int8", 7, 0, EDX, 25, _AMX),
     "abm": _x86("lzcnt", EXTENDED + 1, 0, ECX, 5),
     # Additions have their own units, beside those that multiply: the vendor is "AuthenticAMD".
     "spare_adders": Feature("x86_64", "", Probe(0, 0, ECX, 2**32 - 1, int.from_bytes(b"DMAc"))),
     "atomics": _arm("lse", _AT_HWCAP, 8),
     "asimdhp": _arm("fullfp16", _AT_HWCAP, 10),
     "asimddp": _arm("dotprod", _AT_HWCAP, 20),
+    "i8mm": _arm("i8mm", _AT_HWCAP2, 13),
+    "bf16": _arm("bf16", _AT_HWCAP2, 14),
+    "sve2": _arm("", _AT_HWCAP2, 1),  # No kernel uses it. It tells Graviton 4 from Graviton 3.
 }
 """By Linux's names, where it has one. Compiled files record them, so none may be renamed."""

@@ -40,6 +40,17 @@ class Target:
         """Whether kernels carry a method for this feature. In C it is `MAY_HAVE_<FEATURE>`."""
         return feature in self.cpu_features or feature in self.traits
 
+    def extend(self, name: str, *features: str, tune: str = "", qemu_cpu: str = "") -> "Target":
+        """Return a target with the same vectors that also requires these features."""
+        return replace(
+            self,
+            name=name,
+            cpu_features=(*self.cpu_features, *features),
+            flags=(*self.flags, f"-mtune={tune}") if tune else self.flags,
+            traits=tuple(trait for trait in self.traits if trait not in features),
+            qemu_cpu=qemu_cpu,
+        )
+
     def baseline(self) -> "Target":
         """Return the same platform without any feature, for code that all its CPUs must run."""
         oldest = ("-march=x86-64",) if self.architecture == "x86_64" else ()
@@ -55,25 +66,40 @@ _NO_GATHERS = ("-mno-gather", "-mno-scatter")
 _V2 = ("linux", "x86_64", "cx16", "popcnt", "ssse3", "sse4_1", "sse4_2")
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi1", "bmi2", "abm", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_AMX = ("amx_tile", "amx_bf16", "amx_int8")
 _ARMV8 = ("linux", "aarch64")
+_ARMV8_2 = ("atomics", "asimdhp", "asimddp")
 
 # Three quarters of the registers accumulate: 12 of 16, or 24 of 32. With AVX-512 it is half, since
 # paired steps need the rest, and twelve rows' addresses would not fit the integer registers.
+_AVX2 = Target("x86-64-v3", _V3, (*_X86_LINUX, "-march=x86-64-v3"), lanes=8, qemu_cpu="Haswell")
+_AVX512 = Target(
+    "x86-64-v4",
+    _V4,
+    (*_X86_LINUX, "-march=x86-64-v4", "-mprefer-vector-width=512", *_NO_GATHERS),
+    lanes=16,
+    tile_rows=8,
+    # With narrower vectors, a CPU cannot decode fast enough to gain by its spare adders.
+    traits=("spare_adders", "avx512_vnni", *_AMX),
+)
+_AVX512_BF16 = _AVX512.extend("x86-64-v4-bf16", "avx512_vnni", "avx512_bf16")
+_NEON = Target("aarch64", _ARMV8, _ARM_LINUX, lanes=4, tile_vectors=4, qemu_cpu="cortex-a53")
+_GRAVITON2 = _NEON.extend("graviton2", *_ARMV8_2, tune="neoverse-n1", qemu_cpu="neoverse-n1")
+_GRAVITON3 = _GRAVITON2.extend("graviton3", "i8mm", "bf16", tune="neoverse-v1", qemu_cpu="max")
+
 TARGETS = {
     target.name: target
     for target in [
         Target("x86-64-v2", _V2, (*_X86_LINUX, "-march=x86-64-v2"), lanes=4, qemu_cpu="Nehalem"),
-        Target("x86-64-v3", _V3, (*_X86_LINUX, "-march=x86-64-v3"), lanes=8, qemu_cpu="Haswell"),
-        Target(
-            "x86-64-v4",
-            _V4,
-            (*_X86_LINUX, "-march=x86-64-v4", "-mprefer-vector-width=512", *_NO_GATHERS),
-            lanes=16,
-            tile_rows=8,
-            # With narrower vectors, a CPU cannot decode fast enough to gain by its spare adders.
-            traits=("spare_adders", "avx512_vnni"),
-        ),
-        Target("aarch64", _ARMV8, _ARM_LINUX, lanes=4, tile_vectors=4, qemu_cpu="cortex-a53"),
+        _AVX2,
+        _AVX2.extend("x86-64-v3-vnni", "avx_vnni"),
+        _AVX512,
+        _AVX512_BF16,
+        _AVX512_BF16.extend("x86-64-v4-amx", *_AMX),
+        _NEON,
+        _GRAVITON2,
+        _GRAVITON3,
+        _GRAVITON3.extend("graviton4", "sve2", tune="neoverse-v2", qemu_cpu="max"),
         Target("macos-arm64", ("darwin", "aarch64"), _ARM_MACOS, lanes=4, tile_vectors=4),
     ]
 }

@@ -26,7 +26,8 @@ def permitted(target):
 
 @pytest.mark.parametrize("target", ON_LINUX.values(), ids=ON_LINUX)
 def test_clang_may_use_just_what_the_loader_checks(target):
-    assert permitted(target) == FEATURES.keys() & target.cpu_features
+    with_instructions = {name for name, row in FEATURES.items() if row.llvm_name}
+    assert permitted(target) == with_instructions & {*target.cpu_features}
     assert not permitted(target.baseline())
 
 
