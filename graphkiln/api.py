@@ -69,8 +69,8 @@ def compile(
         dims: Free dimensions by name: a size, a list of gears, or a range such as "1..512".
             Any that is not given stays dynamic.
         target: The CPU to compile for; by default host.
-        precision: How weights are stored: fp32 (the default), fp16, bf16, int8, mixed_fp16
-            or mixed_bf16.
+        precision: How weights are stored and multiplied: fp32 (the default), bf16x3, fp16, bf16,
+            int8, mixed_fp16 or mixed_bf16.
         options: Any that `graphkiln options` lists.
         ge: GraphEngine's options by scope: build, global, session and graph.
         data: Inputs to verify with, every row on its own: an .npz file, or arrays by name.

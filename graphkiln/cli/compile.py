@@ -39,7 +39,9 @@ def compile_model(
     ] = None,
     precision: Annotated[
         str | None,
-        typer.Option(help="fp32 (the default), fp16, bf16, int8, mixed_fp16 or mixed_bf16."),
+        typer.Option(
+            help="fp32 (the default), bf16x3, fp16, bf16, int8, mixed_fp16 or mixed_bf16."
+        ),
     ] = None,
     options: Annotated[
         list[str] | None, _repeatable("--option", "KEY=VALUE", "See `graphkiln options`.")

@@ -10,7 +10,14 @@ from numpy.typing import NDArray
 
 Arrays = dict[str, Any]
 
-TOLERANCES = {"fp32": 2e-4, "fp16": 1e-2, "quantized": 3e-2, "bf16": 6e-2, "int8": 1.5e-1}
+TOLERANCES = {
+    "fp32": 2e-4,
+    "bf16x3": 2e-3,
+    "fp16": 1e-2,
+    "quantized": 3e-2,
+    "bf16": 6e-2,
+    "int8": 1.5e-1,
+}
 """By the source's arithmetic and by the precision asked for; the larger one holds."""
 
 

@@ -66,6 +66,8 @@ class _Editor:
             return Refuse(reason)
         node.name = f"{replaced[-1].name}~{node.op}"
         node.sources = tuple(dict.fromkeys(name for old in plan.covers for name in old.sources))
+        marks = (old.arithmetic for old in plan.covers if old.arithmetic is not None)
+        node.arithmetic = min(marks, default=None)
         if reason := _mismatch(node):
             return Refuse(reason)
         self._positions[node] = max(self._positions[old] for old in replaced)

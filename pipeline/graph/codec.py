@@ -13,6 +13,7 @@ from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dtypes import BY_CODE, DType
 from graphkiln.pipeline.graph.edit import link
 from graphkiln.pipeline.graph.model import (
+    Arithmetic,
     Check,
     GearGraph,
     Graph,
@@ -37,7 +38,7 @@ _DEFAULTS = {
 # What msgpack has no type for is a map whose key _TAG, which no name can be, says what it is.
 # The tag of a record is its place in _RECORDS.
 _TAG, _BODY = 0, 1
-_TUPLE, _CHECK, _DTYPE, _TERM, _NEW_TERM, _LAST, _VALUE, _LONG = range(-8, 0)
+_TUPLE, _CHECK, _DTYPE, _TERM, _NEW_TERM, _LAST, _VALUE, _LONG, _ARITHMETIC = range(-9, 0)
 
 
 def save_program(program: Program, store: Store) -> Entry:
@@ -71,6 +72,8 @@ class _Writer:
             self._values[item] = len(self._values)
         elif kind is DType:
             return {_TAG: _DTYPE, _BODY: item.code}
+        elif kind is Arithmetic:
+            return {_TAG: _ARITHMETIC, _BODY: item.value}
         elif kind is int:
             return {_TAG: _LONG, _BODY: str(item)}
         elif isinstance(item, Term):
@@ -117,6 +120,8 @@ class _Reader:
             return self._values[body]
         if tag == _DTYPE:
             return BY_CODE[body]
+        if tag == _ARITHMETIC:
+            return Arithmetic(body)
         if tag == _TERM:
             return self._terms[body]
         if tag == _NEW_TERM:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from graphkiln.pipeline.graph.dims import Dim, Shape, Symbol, typical_size
@@ -11,6 +12,17 @@ from graphkiln.runtime.description import Fusion, Placement
 
 OWN_DOMAIN = "graphkiln"
 """The domain of the operators that the compiler itself makes."""
+
+
+class Arithmetic(IntEnum):
+    """How coarsely a node may multiply floats, from the finest. Sums are always in fp32.
+
+    It is a permission: a finer method is used where it is faster, or where the target has no other.
+    """
+
+    FP32 = 0
+    BF16X3 = 1  # Each operand is two bfloat16 parts, and the product of the small ones is dropped.
+    BF16 = 2  # Both operands are rounded to bfloat16.
 
 
 class Check(NamedTuple):
@@ -82,6 +94,7 @@ class Node:
     version: int = 1  # Of the domain's operator set.
     sources: tuple[str, ...] = ()  # The source model's nodes that this one stands for.
     feeds_kernel: bool = True  # Whether a product or a convolution may depend on it.
+    arithmetic: Arithmetic | None = None  # Of a product or a convolution, in a narrow build.
 
     # Found by shape inference.
     checks: tuple[Check, ...] = ()

@@ -22,7 +22,7 @@ _SWAP_HEADS = (0, 2, 1, 3)
 
 
 @dataclass(frozen=True)
-class Attention(ir.Problem):
+class Attention(ir.FloatProducts):
     """`softmax(where(keep, scale * queries @ keys.T, fill) + bias) @ values`, in float32.
 
     The heads of `keys` and `values` may each serve several consecutive heads of `queries`.

@@ -60,7 +60,7 @@ class Filters:
 
 
 @dataclass(frozen=True)
-class Convolution(ir.Problem):
+class Convolution(ir.FloatProducts):
     """The images, the residual and the result have their channels on axis 1."""
 
     x: Tensor

@@ -11,7 +11,7 @@ from graphkiln.pipeline.ops.epilogues import NO_EPILOGUE, Codes, Epilogue
 
 
 @dataclass(frozen=True)
-class MatrixProduct(ir.Problem):
+class MatrixProduct(ir.FloatProducts):
     """`a @ b` in float32, for operands of two or more axes. `b` may be of a narrow type."""
 
     a: Tensor
@@ -72,7 +72,7 @@ class ConstantProduct(ir.Problem):
 
 
 @dataclass(frozen=True)
-class FloatLinear(ConstantProduct):
+class FloatLinear(ConstantProduct, ir.FloatProducts):
     """In float32."""
 
     item_rows: Dim = 0  # Runs of so many rows belong to one batch item; 0 keeps every row apart.

@@ -7,13 +7,14 @@ import numpy as np
 
 from graphkiln.pipeline.graph import edit
 from graphkiln.pipeline.graph.dtypes import FLOAT32
-from graphkiln.pipeline.graph.model import Graph, Node, Value
+from graphkiln.pipeline.graph.model import Arithmetic, Graph, Node, Value
 from graphkiln.pipeline.graph.weights import Weight
 from graphkiln.pipeline.preprocess.precision import (
     STORAGE,
     Use,
     can_quantize_input,
     input_quantization,
+    mark_arithmetic,
     narrowed,
     plan_precisions,
     weight_uses,
@@ -38,26 +39,31 @@ class Narrower:
         self._made: dict[tuple[Weight, int | None, str], _Narrow | None] = {}
         self._outcomes: dict[str, str] = {}  # By node name.
         self._calibrated: set[str] = set()
+        self._marked: set[str] = set()
 
     def narrow(self, root: Graph) -> None:
         """Rewrite a swept graph. The new nodes have yet to be inferred, and must not be folded."""
         edit.link(root)
         plan = plan_precisions(root, self._options)
+        mark_arithmetic(plan)
+        self._marked.update(name for node in plan if node.arithmetic for name in node.sources)
         for graph in root.all_graphs():
             replaced: dict[Node, list[Node]] = {}
             for use in list(weight_uses(graph)):
                 self._outcomes[use.name] = precision = plan[use.node]
-                if precision == "fp32":
+                if precision not in STORAGE:
                     continue
                 if narrow := self._narrow_weight(use, precision):
                     replaced[use.node] = self._rewrite(use, narrow)
                 else:
                     self._outcomes[use.name] = "unfit"
+                    use.node.arithmetic = use.node.arithmetic and Arithmetic.FP32
             graph.nodes = [new for node in graph.nodes for new in replaced.get(node, [node])]
 
     def notes(self) -> list[str]:
         counts = Counter(self._outcomes.values())
-        done = ", ".join(f"{counts[kind]} in {kind}" for kind in (*STORAGE, "fp32") if counts[kind])
+        kinds = (*STORAGE, "bf16x3", "fp32")
+        done = ", ".join(f"{counts[kind]} in {kind}" for kind in kinds if counts[kind])
         notes = [f"Nodes with weights: {done}." if done else "No node has weights to narrow."]
         if self._calibrated:
             notes.append(f"Calibrated matrix products: {len(self._calibrated)}.")
@@ -68,8 +74,8 @@ class Narrower:
         for outcome, why in {"fp32": "Kept in fp32", "unfit": "Too large to narrow"}.items():
             if names := [name for name, found in self._outcomes.items() if found == outcome]:
                 notes.append(f"{why}: {', '.join(names)}.")
-        asked = self._options.node_precisions.items()
-        if idle := [name for name, kind in asked if kind != "fp32" and name not in self._outcomes]:
+        asked, served = self._options.node_precisions.items(), {*self._outcomes, *self._marked}
+        if idle := [name for name, kind in asked if kind != "fp32" and name not in served]:
             notes.append(f"node_precisions has no effect without weights: {', '.join(idle)}.")
         return notes
 

@@ -7,17 +7,23 @@ import numpy as np
 
 from graphkiln.pipeline.engines.pins import left_to_framework
 from graphkiln.pipeline.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, Array
-from graphkiln.pipeline.graph.model import Graph, Node, Value
+from graphkiln.pipeline.graph.model import Arithmetic, Graph, Node, Value
 from graphkiln.pipeline.graph.weights import Weight
 from graphkiln.pipeline.request.options import Options
 from graphkiln.runtime.description import NATIVE
 
 STORAGE = {"fp16": FLOAT16, "bf16": BFLOAT16, "int8": INT8}
+ARITHMETIC = {"bf16x3": Arithmetic.BF16X3, "bf16": Arithmetic.BF16}  # The others multiply in fp32.
 _LEAST_ELEMENTS = 64
 _ROWS_AT_ONCE = 1 << 22  # Elements, which bounds the temporaries.
 
-# The mixed modes narrow the white list and spare the black one. Others follow their predecessor.
-_WHITE_LIST = frozenset(["Conv", "ConvTranspose", "Gemm", "MatMul"])
+# The mixed modes narrow the products and spare the black one. Others follow their predecessor.
+_PRODUCTS = frozenset(
+    [
+        *("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "FusedMatMul", "TransposeMatMul"),
+        *("Attention", "MultiHeadAttention", "GroupQueryAttention"),
+    ]
+)
 _BLACK_LIST = frozenset(
     ["Exp", "LayerNormalization", "Log", "LogSoftmax", "Pow", "ReduceMean", "ReduceSum", "Softmax"]
 )
@@ -74,7 +80,7 @@ def plan_precisions(graph: Graph, options: Options) -> dict[Node, str]:
     plan: dict[Node, str] = {}
     for node in graph.all_nodes():
         usual = narrow
-        if options.precision != narrow and node.op not in _WHITE_LIST:
+        if options.precision != narrow and node.op not in _PRODUCTS:
             usual = "fp32" if node.op in _BLACK_LIST else "follow"
         named = (options.node_precisions[s] for s in node.sources if s in options.node_precisions)
         plan[node] = next(named, options.op_precisions.get(node.op, usual))
@@ -84,6 +90,13 @@ def plan_precisions(graph: Graph, options: Options) -> dict[Node, str]:
         if node in spared:
             plan[node] = "fp32"
     return plan
+
+
+def mark_arithmetic(plan: dict[Node, str]) -> None:
+    """Give each product, with weights or without, the arithmetic that its precision permits."""
+    for node, precision in plan.items():
+        if node.op in _PRODUCTS:
+            node.arithmetic = ARITHMETIC.get(precision, Arithmetic.FP32)
 
 
 def _left_to_the_framework(graph: Graph, options: Options) -> Iterator[Node]:

@@ -24,7 +24,7 @@ from graphkiln.pipeline.request.values import FileName, Names, Pairs, Shape, Siz
 from graphkiln.runtime.description import EngineName
 from graphkiln.runtime.errors import ModelError
 
-Storage = Literal["fp32", "fp16", "bf16", "int8"]
+Storage = Literal["fp32", "bf16x3", "fp16", "bf16", "int8"]
 ElementType = Literal[
     "float16", "bfloat16", "float32", "float64",
     "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
@@ -72,7 +72,7 @@ class Options(BaseModel):
     """Other types for outputs, by name; "all" stands for the numeric ones."""
 
     precision: Annotated[Literal[Storage, "mixed_fp16", "mixed_bf16"], _PREPROCESS] = "fp32"
-    """How weights are stored. Sums are always in fp32 or int32."""
+    """How weights are stored and multiplied. Sums are always in fp32 or int32."""
     node_precisions: Annotated[dict[str, Storage], Pairs, _PREPROCESS] = {}
     """Precisions by source node name, over all others."""
     op_precisions: Annotated[dict[str, Literal[Storage, "follow"]], Pairs, _PREPROCESS] = {}

@@ -186,7 +186,7 @@ class _Probe:
         return data
 
     def _adopt(self, use: Use, kind: str, options: Options) -> None:
-        if kind == "fp32" or use.name in self.uses:
+        if kind not in precision.STORAGE or use.name in self.uses:
             return
         if parts := precision.narrowed(use.stored.array(), kind, use.axis):
             rounded = parts[0].astype(np.float32) * (1 if parts[1] is None else parts[1])

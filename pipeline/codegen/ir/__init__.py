@@ -44,7 +44,13 @@ from graphkiln.pipeline.codegen.ir.knowledge import (
     true_positions,
 )
 from graphkiln.pipeline.codegen.ir.packed import is_weight, packed, packed_together
-from graphkiln.pipeline.codegen.ir.problems import Problem, TensorType, solve, solve_all
+from graphkiln.pipeline.codegen.ir.problems import (
+    FloatProducts,
+    Problem,
+    TensorType,
+    solve,
+    solve_all,
+)
 from graphkiln.pipeline.codegen.ir.scalars import Number, Scalar, identity, scalar
 from graphkiln.pipeline.codegen.ir.tensor import (
     Assembly,

@@ -1,7 +1,7 @@
 """Work that a lowering states, and leaves to the engine: a product, a convolution, a sort."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from enum import Enum
 from typing import ClassVar
 
@@ -12,6 +12,7 @@ from graphkiln.pipeline.codegen.ir.trace import current_trace
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Expr, Shape
 from graphkiln.pipeline.graph.dtypes import DType
+from graphkiln.pipeline.graph.model import Arithmetic
 
 TensorType = tuple[DType, Shape]
 
@@ -36,6 +37,13 @@ class Problem:
     def key(self) -> str:
         """The operator, the types and the sizes. Fields with `repr=False` are left out."""
         return _spell(self)
+
+
+@dataclass(frozen=True)
+class FloatProducts(Problem):
+    """Sums of products of floats. `solve` gives such a problem its node's arithmetic."""
+
+    arithmetic: Arithmetic = field(default=Arithmetic.FP32, kw_only=True)
 
 
 class Solution(Tensor):
@@ -65,6 +73,8 @@ def solve(problem: Problem) -> Tensor:
 
 
 def solve_all(problem: Problem) -> list[Tensor]:
+    if isinstance(problem, FloatProducts) and (permitted := current_trace().node.arithmetic):
+        problem = replace(problem, arithmetic=permitted)
     kinds, loops = problem.results(), problem.loops()
     sources: Sequence[Tensor | None] = [None] * len(kinds)
     if solver := current_trace().solver:

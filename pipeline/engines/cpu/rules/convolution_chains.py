@@ -66,7 +66,7 @@ def _follow(conv: Node) -> list[_LightLayer]:
     """Return the light layers that follow one another from here, as far as the cache holds them."""
     layers: list[_LightLayer] = []
     layer, held = _light_layer(conv, first=True), 0
-    while layer:
+    while layer and layer.node.arithmetic is conv.arithmetic:
         held += math.prod(layer.weights) + (layer.ring_floats if layers else 0)
         if held > _MOST_HELD_FLOATS or len(layers) == _MOST_LAYERS:
             # An image is best stored where it is narrow.

@@ -24,7 +24,7 @@ from graphkiln.pipeline.engines.rule import (
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, DType
-from graphkiln.pipeline.graph.model import Node, Value
+from graphkiln.pipeline.graph.model import Arithmetic, Node, Value
 from graphkiln.pipeline.ops.epilogues import Activation, Epilogue
 from graphkiln.pipeline.ops.matmul import is_tiny
 
@@ -192,13 +192,13 @@ def merged_linears(node: Node) -> Fuse | None:
     return Fuse(merged, siblings, [value for n in siblings for value in n.results])
 
 
-def _kind(node: Node) -> tuple[Linear[Value], DType | None] | None:
+def _kind(node: Node) -> tuple[Linear[Value], DType | None, Arithmetic | None] | None:
     """Return what products must share to merge, or None for one that is better left alone."""
     own = Linear[Value].of(node)
     constant = all(product.bias.is_weight for product in own.products if product.bias)
     if own.residual or not constant or any(value.is_output for value in node.results):
         return None
-    return replace(own, products=(), batch=0), own.products[0].matrix.weights.dtype
+    return replace(own, products=(), batch=0), own.products[0].matrix.weights.dtype, node.arithmetic
 
 
 @fusion("Gather")

@@ -11,7 +11,7 @@ from graphkiln.pipeline.ops.convolution import Convolution
 
 
 @dataclass(frozen=True)
-class Chain(ir.Problem):
+class Chain(ir.FloatProducts):
     """Each layer reads the one before, so only the shape of its own input counts."""
 
     layers: Sequence[Convolution]
