@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from functools import cache
 
 from . import cgroups, native
-from .features import EAX, ECX, EXTENDED, FEATURES, Probe
+from .features import AMX, EAX, ECX, EXTENDED, FEATURES, NO_AMX_VARIABLE, Probe
 
 _HAS_XGETBV = Probe(1, 0, ECX, 1 << 27, 1 << 27)
 
@@ -32,6 +32,8 @@ def cpu_features() -> frozenset[str]:
     """Return the system, the architecture and its extensions, spelled as Linux does."""
     machine = os.uname().machine.replace("arm64", "aarch64")
     probes = {name: f.probe for name, f in FEATURES.items() if f.architecture == machine}
+    if os.environ.get(NO_AMX_VARIABLE, "") not in ("", "0"):
+        probes = {name: probe for name, probe in probes.items() if name not in AMX}
     find = _x86_features if machine == "x86_64" else _arm_features
     return frozenset([sys.platform, machine, *(find(probes) if sys.platform == "linux" else ())])
 

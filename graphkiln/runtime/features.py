@@ -8,8 +8,12 @@ from typing import NamedTuple
 
 EAX, EBX, ECX, EDX = range(4)
 EXTENDED = 0x8000_0000  # The first of CPUID's second range of leaves.
-_AVX, _AVX512, _AMX = 0x06, 0xE6, 0x6_0000
+_AVX, _AVX512, _TILES = 0x06, 0xE6, 0x6_0000
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
+
+AMX = ("amx_tile", "amx_bf16", "amx_int8")
+NO_AMX_VARIABLE = "GRAPHKILN_NO_AMX"
+"""Set to anything but 0, it makes the loader and the kernels take the CPU for one without AMX."""
 
 
 class Probe(NamedTuple):
@@ -58,9 +62,9 @@ FEATURES = {
     "avx512_vnni": _x86("avx512vnni", 7, 0, ECX, 11, _AVX512),
     "avx_vnni": _x86("avxvnni", 7, 1, EAX, 4, _AVX),
     "avx512_bf16": _x86("avx512bf16", 7, 1, EAX, 5, _AVX512),
-    "amx_bf16": _x86("amx-bf16", 7, 0, EDX, 22, _AMX),
-    "amx_tile": _x86("amx-tile", 7, 0, EDX, 24, _AMX),
-    "amx_int8": _x86("amx-int8", 7, 0, EDX, 25, _AMX),
+    "amx_bf16": _x86("amx-bf16", 7, 0, EDX, 22, _TILES),
+    "amx_tile": _x86("amx-tile", 7, 0, EDX, 24, _TILES),
+    "amx_int8": _x86("amx-int8", 7, 0, EDX, 25, _TILES),
     "abm": _x86("lzcnt", EXTENDED + 1, 0, ECX, 5),
     # Additions have their own units, beside those that multiply: the vendor is "AuthenticAMD".
     "spare_adders": Feature("x86_64", "", Probe(0, 0, ECX, 2**32 - 1, int.from_bytes(b"DMAc"))),

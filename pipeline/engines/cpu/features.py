@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from graphkiln.pipeline.engines.cpu.targets import Target
-from graphkiln.runtime.features import FEATURES
+from graphkiln.runtime.features import FEATURES, NO_AMX_VARIABLE
 
 
 def feature_flags(target: Target) -> Iterator[str]:
@@ -15,6 +15,7 @@ def feature_flags(target: Target) -> Iterator[str]:
         answer = f"!!kiln_traits[{target.traits.index(name)}]" if is_trait else int(is_required)
         yield f"-DHAS_{name.upper()}={answer}"
         yield f"-DMAY_HAVE_{name.upper()}={int(is_required or is_trait)}"
+    yield f'-DNO_AMX_VARIABLE="{NO_AMX_VARIABLE}"'
     yield f"-DTRAIT_COUNT={len(target.traits)}"
     yield f"-DTRAIT_PROBES={render_probes(target.traits)}"
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from graphkiln.runtime.cpu import missing_features
 from graphkiln.runtime.errors import RequestError
+from graphkiln.runtime.features import AMX
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,6 @@ _NO_GATHERS = ("-mno-gather", "-mno-scatter")
 _V2 = ("linux", "x86_64", "cx16", "popcnt", "ssse3", "sse4_1", "sse4_2")
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi1", "bmi2", "abm", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
-_AMX = ("amx_tile", "amx_bf16", "amx_int8")
 _ARMV8 = ("linux", "aarch64")
 _ARMV8_2 = ("atomics", "asimdhp", "asimddp")
 
@@ -80,7 +80,7 @@ _AVX512 = Target(
     lanes=16,
     tile_rows=8,
     # With narrower vectors, a CPU cannot decode fast enough to gain by its spare adders.
-    traits=("spare_adders", "avx512_vnni", *_AMX),
+    traits=("spare_adders", "avx512_vnni", *AMX),
 )
 _AVX512_BF16 = _AVX512.extend("x86-64-v4-bf16", "avx512_vnni", "avx512_bf16")
 _NEON = Target("aarch64", _ARMV8, _ARM_LINUX, lanes=4, tile_vectors=4, qemu_cpu="cortex-a53")
@@ -95,7 +95,7 @@ TARGETS = {
         _AVX2.extend("x86-64-v3-vnni", "avx_vnni"),
         _AVX512,
         _AVX512_BF16,
-        _AVX512_BF16.extend("x86-64-v4-amx", *_AMX),
+        _AVX512_BF16.extend("x86-64-v4-amx", *AMX),
         _NEON,
         _GRAVITON2,
         _GRAVITON3,
