@@ -8,6 +8,7 @@ from graphkiln.pipeline.codegen.ir import Tensor
 from graphkiln.pipeline.graph.dims import Dim, Shape
 from graphkiln.pipeline.graph.dtypes import FLOAT32, INT8, INT32, UINT8
 from graphkiln.pipeline.ops.epilogues import NO_EPILOGUE, Codes, Epilogue
+from graphkiln.pipeline.ops.rounded_rows import Smoothing
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class FloatLinear(ConstantProduct, ir.FloatProducts):
 
 @dataclass(frozen=True)
 class IntegerLinear(ConstantProduct):
-    """In 8 bits. A float32 `x` is quantized as DynamicQuantizeLinear would do it.
+    """In 8 bits. A float32 `x` gets DynamicQuantizeLinear, or with `smoothing`, RoundRows.
 
     The result is the int32 sums, which start from `offsets`. If the parts have scales it is
     float32, or with `codes`, which take the place of a residual and an epilogue, bytes.
@@ -93,6 +94,7 @@ class IntegerLinear(ConstantProduct):
     zero_point: Tensor | None = None
     offsets: Tensor | None = None
     codes: Codes | None = None
+    smoothing: Smoothing[Tensor] | None = None
     sums: Tensor | None = field(default=None, repr=False)  # The result, as loops.
 
     def results(self) -> list[ir.TensorType]:

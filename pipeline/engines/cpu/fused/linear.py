@@ -1,7 +1,7 @@
 """Products with constant matrices, and look-ups in their packed weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic
 
 from graphkiln.pipeline.codegen import ir
@@ -14,6 +14,7 @@ from graphkiln.pipeline.graph.dtypes import DType
 from graphkiln.pipeline.ops.epilogues import NO_EPILOGUE, Codes, Epilogue
 from graphkiln.pipeline.ops.indexing import checked_indices
 from graphkiln.pipeline.ops.products import FloatLinear, IntegerLinear, Part
+from graphkiln.pipeline.ops.rounded_rows import Smoothing
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Linear(Fused[T], widen=False):
     x: T
     x_scale: T | None = None
     x_zero_point: T | None = None
+    smoothing: Smoothing[T] | None = None  # Gives each row of an integer product its own scale.
     residual: T | None = None
     products: Sequence[Product[T]]
     epilogue: Epilogue = NO_EPILOGUE
@@ -62,7 +64,8 @@ class Linear(Fused[T], widen=False):
         x, parts = self.x, [product.part() for product in self.products]
         shared = x, parts, self.residual, self.epilogue
         if self.integer:
-            y = ir.solve(IntegerLinear(*shared, self.x_scale, self.x_zero_point, codes=self.codes))
+            bare = IntegerLinear(*shared, self.x_scale, self.x_zero_point)
+            y = ir.solve(replace(bare, codes=self.codes, smoothing=self.smoothing))
         else:
             y = ir.solve(FloatLinear(*shared, _item_rows(x, self.batch)))
         outputs, start = [], 0

@@ -34,9 +34,11 @@ def refuse_integer_product(dequantize: Node, depth: Dim) -> Refuse | None:
     codes, scale = dequantize.input(0), dequantize.input(1)
     if codes.dtype not in BYTES or scale.dtype is not FLOAT32 or not is_scalar(scale):
         return Refuse("its input is not 8 bits with one float32 scale")
-    if not dims.proves(_MOST_DEPTH - depth):
-        return Refuse("its sums could overflow 32 bits")
-    return None
+    return refuse_overflow(depth)
+
+
+def refuse_overflow(depth: Dim) -> Refuse | None:
+    return None if dims.proves(_MOST_DEPTH - depth) else Refuse("its sums could overflow 32 bits")
 
 
 @dataclass(frozen=True)

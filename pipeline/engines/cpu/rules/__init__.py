@@ -17,6 +17,7 @@ RULES = (
     # The rules for floats would take these products too, and leave their inputs dequantized.
     convolution.quantized_convolution,
     linear.quantized_linear,
+    linear.row_quantized_linear,
     linear.rescaled_integer_linear,
     linear.linear,
     # After those, so that a table takes no conversion that a product could do in its kernel.

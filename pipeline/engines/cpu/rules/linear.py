@@ -10,6 +10,7 @@ from graphkiln.pipeline.engines.cpu.patterns.quantized import (
     is_scalar,
     match_requantization,
     refuse_integer_product,
+    refuse_overflow,
     scaled_axis,
 )
 from graphkiln.pipeline.engines.rule import (
@@ -24,9 +25,10 @@ from graphkiln.pipeline.engines.rule import (
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, DType
-from graphkiln.pipeline.graph.model import Arithmetic, Node, Value
+from graphkiln.pipeline.graph.model import OWN_DOMAIN, Arithmetic, Node, Value
 from graphkiln.pipeline.ops.epilogues import Activation, Epilogue
 from graphkiln.pipeline.ops.matmul import is_tiny
+from graphkiln.pipeline.ops.rounded_rows import Smoothing
 
 
 @fusion("MatMul", "Gemm")
@@ -50,6 +52,19 @@ def quantized_linear(node: Node) -> Fuse | Refuse | None:
     integer = replace(plain, x=x, integer=True, x_scale=scale, x_zero_point=zero_point)
     refusal = refuse_integer_product(dequantize, x.shape[-1])
     return refusal or _with_tail(integer, [dequantize, *covers])
+
+
+@fusion("MatMul", "Gemm")
+def row_quantized_linear(node: Node) -> Fuse | Refuse | None:
+    """Multiply as integers where calibration has given each row of the input its own scale."""
+    rounding = producer(node.inputs[0], f"{OWN_DOMAIN}.RoundRows")
+    found = _plain_product(node, zero_points=False) if rounding else None
+    if not (rounding and isinstance(found, tuple) and found[0].products[0].matrix.scales):
+        return None
+    plain, covers = found
+    x, factors, shifts = rounding.reads
+    integer = replace(plain, x=x, integer=True, smoothing=Smoothing(factors, shifts))
+    return refuse_overflow(x.shape[-1]) or _with_tail(integer, [rounding, *covers])
 
 
 @fusion("MatMulInteger")

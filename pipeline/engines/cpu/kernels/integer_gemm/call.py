@@ -24,11 +24,18 @@ def integer_gemm(p: IntegerLinear, settings: Settings) -> Tensor:
     arrays = packed_weights(p.parts, settings.target)
     given = {"a": p.x, "a_scale": _stored(p.scale), "a_zero_point": _stored(p.zero_point), **arrays}
     given["offsets"] = p.offsets
+    if p.smoothing:
+        given |= {
+            "a_factors": _stored(p.smoothing.factors),
+            "a_shifts": _stored(p.smoothing.shifts),
+        }
     operands = [Operand(name, tensor) for name, tensor in given.items() if tensor]
-    fields: dict[str, Field] = {"input": CName(_INPUTS[p.x.dtype])}
+    kind = "KILN_QUANTIZE_ROWS" if p.smoothing else _INPUTS[p.x.dtype]
+    fields: dict[str, Field] = {"input": CName(kind)}
     if p.codes:
         fields |= {f"codes.{name}": value for name, value in codes_fields(p.codes).items()}
-    if p.epilogue.activation == Activation.GELU:  # Each rounding that differs grows layer by layer.
+    # Where the source says how to quantize, each rounding that differs grows layer by layer.
+    if p.epilogue.activation == Activation.GELU and not p.smoothing:
         p = replace(p, epilogue=replace(p.epilogue, activation=Activation.PRECISE_GELU))
     return call_product("integer_gemm", p, operands, fields)
 

@@ -7,6 +7,7 @@ typedef enum {
     KILN_QUANTIZE_DYNAMICALLY, /* A is fp32, and gets ONNX's DynamicQuantizeLinear. */
     KILN_UNSIGNED_BYTES,
     KILN_SIGNED_BYTES,
+    KILN_QUANTIZE_ROWS, /* A is fp32, and gets RoundRows of ops/rounded_rows.py. */
 } kiln_integer_input;
 
 /* How a panel's products are summed. The last two ways cannot saturate, whatever the weights. */
@@ -28,6 +29,7 @@ typedef struct {
     const void *a; /* Dense. */
     const void *a_zero_point; /* One byte of A's type. */
     const float *a_scale;
+    const float *a_factors, *a_shifts; /* With KILN_QUANTIZE_ROWS: one for each element of a row. */
 
     /* A step's weights are [PANEL][element]. Each panel has the steps of a depth that is padded to
      * a multiple of 8, and then its repeats: what was too large to fit in them. */

@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "integer_gemm.h"
+#include "integer_input.h"
 #include "integers.h"
 #include "tile.h"
 
@@ -16,7 +16,6 @@
 #define DOT_STEPS (KILN_FULL_STEPS + 1)
 
 typedef int8_t narrow_words __attribute__((ext_vector_type(2 * LANES), aligned(1)));
-typedef int32_t step __attribute__((aligned(1))); /* Of A: four bytes or two words, unsigned. */
 typedef int_vector tile_sums[TILE_ROWS][TILE_VECTORS];
 
 /* Products of bytes need registers of their own, which only AVX-512 has to spare. */
