@@ -15,7 +15,9 @@ from graphkiln.atc.resolve import resolve_options
 from graphkiln.files import check_destination, writing
 from graphkiln.pipeline import stages
 from graphkiln.pipeline.captures import Captured, Inputs, capture_inputs
+from graphkiln.pipeline.cpu_kind import cpu_kind
 from graphkiln.pipeline.delivery import FUSION_REPORT, deliver, original_files
+from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.formats.sources import capture, load_source
 from graphkiln.pipeline.formats.table import read_signature
 from graphkiln.pipeline.options.parse import Resolved
@@ -24,6 +26,7 @@ from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.request.faults import options_error
 from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.request.request import Request
+from graphkiln.pipeline.trials.local import Progress
 from graphkiln.pipeline.verify.data import Data, capture_data
 from graphkiln.pipeline.verify.verdict import Verdict
 from graphkiln.runtime.checksum import file_sha256
@@ -113,6 +116,7 @@ def build(
     tolerance: float | None = None,
     verify: bool = True,
     announce: Callable[[str], None] = lambda name: None,
+    progress: Progress = lambda done, total: _log.info("%d of %d trials are done.", done, total),
 ) -> Built:
     """Do the work of `compile`, calling `announce` as the capture and then each stage starts."""
     location = _location(model, "model")
@@ -133,7 +137,7 @@ def build(
         check_destination(path, *inputs)
         _check_side_files(path.resolve(), request.source, options, store, inputs)
         store = store.restricted(request.mode)
-        result = stages.run_request(request, store, announce)
+        result = stages.run_request(request, store, announce, progress)
         with writing(path) as place:
             deliver(result.artefact, request, store, place, alone=True)
         return request, result
@@ -163,7 +167,8 @@ def capture_request(
     captured = capture_inputs(Inputs.of(location, data_file, resolved), store)
     data_key = captured.data or (None if data is None else capture_data(data, store))
     completed = captured.complete(resolved.options)
-    return Request(captured.source.key, completed, data_key, mode=captured.mode), captured
+    cpu = cpu_kind() if find_target(completed["target"]).runs_here else ""
+    return Request(captured.source.key, completed, data_key, mode=captured.mode, cpu=cpu), captured
 
 
 def check_tolerance(tolerance: object) -> None:

@@ -5,20 +5,25 @@ Every command of the farm reads the table, so pydantic and the compiler are impo
 
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from operator import attrgetter, itemgetter
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from graphkiln.pipeline.collector import collecting_seldom
 from graphkiln.pipeline.fingerprint import cache_key, remember
 from graphkiln.pipeline.request.request import Findings, Request
+from graphkiln.pipeline.trials.results import Suspended, Trial, Trials, perform
 from graphkiln.runtime.floats import ieee_floats
 from graphkiln.store import DamagedError, Entry, Key, Store
 
 if TYPE_CHECKING:
     from graphkiln.pipeline.request.options import Options
+    from graphkiln.pipeline.trials.local import Progress
+
+_Made = TypeVar("_Made")
 
 
 @dataclass(frozen=True)
@@ -80,27 +85,30 @@ class Transform(Stage):
 
 @dataclass(frozen=True)
 class Experiment(Stage):
-    """Runs the model and leaves it as it is: `function(previous, request, store, run_until)`.
+    """Runs the model and leaves it as it is.
 
-    It returns `Findings`. Before the build they are options, which replace the request's own.
-    After it they are fields of the job's record.
+    `function(previous, request, store, run_until, trials)` returns `Findings`. Before the build
+    they are options, which replace the request's own. After it they are fields of the job's record.
     """
 
     conclusive: Callable[[Findings], bool] = lambda findings: True  # Others are not cached.
+    timed: Callable[[Request], bool] = lambda request: False  # It may ask for timed trials.
 
     def find(self, previous: Key, request: Request, store: Store) -> Outcome | None:
         entry = store.lookup(self._cache_key(previous, request))
         return Outcome(previous, True, json.loads(store.get(entry.key))) if entry else None
 
     def run(self, previous: Key, request: Request, store: Store) -> Outcome:
-        with _reproducibly(request):
-            findings = self.load()(previous, request, store, run_until)
+        key = self._cache_key(previous, request)
+        with _reproducibly(request), Trials(store, request.cpu).pinned(key) as trials:
+            findings = self.load()(previous, request, store, _run_until, trials)
         if self.conclusive(findings):
-            entry = Entry(store.put(json.dumps(findings).encode()))
-            remember(self._cache_key(previous, request), entry, store)
+            remember(key, Entry(store.put(json.dumps(findings).encode())), store)
         return Outcome(previous, False, findings)
 
     def _cache_key(self, previous: Key, request: Request) -> Key:
+        if self.timed(request):
+            return cache_key(self.name, previous, request.cache_key, request.data, request.cpu)
         # The target counts only through an artefact, so one search serves every target.
         anywhere = replace(request, options={**request.options, "target": None})
         return cache_key(self.name, previous, anywhere.cache_key, request.data)
@@ -108,7 +116,13 @@ class Experiment(Stage):
 
 _TABLE = (
     Transform("check", "options.stage:check", reads_all_options=True),
-    Experiment("search", "search.stage:search", attrgetter("needs_search"), goes_with="preprocess"),
+    Experiment(
+        "search",
+        "search.stage:search",
+        attrgetter("needs_search"),
+        goes_with="preprocess",
+        timed=attrgetter("is_timed"),
+    ),
     Transform("preprocess", "preprocess.stage:preprocess"),
     Transform("placement", "placement.stage:place"),
     Transform("fusion", "fusion.stage:fuse"),
@@ -147,6 +161,7 @@ def follows_build(name: str) -> bool:
 
 
 def run_stage(name: str, previous: Key, request: Request, store: Store) -> Outcome:
+    """Find or work out a stage's outcome. It raises `Suspended` if trials must run first."""
     stage, settled = STAGES[name], _settle(name, request, store)
     outcome = stage.find(previous, settled, store) or stage.run(previous, settled, store)
     if stage is BUILD:
@@ -154,23 +169,42 @@ def run_stage(name: str, previous: Key, request: Request, store: Store) -> Outco
     return outcome
 
 
+def run_trial(trial: Trial, key: Key, store: Store) -> bool:
+    """Run a trial in this process. Return False if the store had its result already."""
+    return perform(trial, key, store, _run_until)
+
+
+def with_local_trials(
+    work: Callable[[], _Made], store: Store, progress: "Progress" = lambda done, total: None
+) -> _Made:
+    """Call `work` until it is no longer suspended, running its trials on this machine."""
+    from graphkiln.pipeline.trials.local import LocalRunner
+
+    with closing(LocalRunner(run_trial, store, progress)) as runner:
+        while True:
+            try:
+                return work()
+            except Suspended as raised:
+                suspended = raised.with_traceback(None)  # Whose frames may hold a model.
+            runner.run(suspended)
+
+
 def run_until(last: str, request: Request, store: Store) -> Key:
-    """Run the stages up to and with `last`, and return what it makes."""
-    key = request.source
-    for stage in _until(last):
-        if stage.needed(request):
-            key = run_stage(stage.name, key, request, store).key
-    return key
+    """Run the stages up to and with `last` on this machine, and return what it makes."""
+    return with_local_trials(partial(_run_until, last, request, store), store)
 
 
 def run_request(
-    request: Request, store: Store, announce: Callable[[str], object] = lambda name: None
+    request: Request,
+    store: Store,
+    announce: Callable[[str], object] = lambda name: None,
+    progress: "Progress" = lambda done, total: None,
 ) -> Result:
-    """Run every stage that is not cached, in this process. `announce` hears each one start."""
+    """Run every stage that is not cached, on this machine. `announce` hears each one start."""
     try:
-        return _run_request(request, store, announce)
+        return _run_request(request, store, announce, progress)
     except DamagedError:  # The object has been removed, so this time its stage runs again.
-        return _run_request(request, store, announce)
+        return _run_request(request, store, announce, progress)
 
 
 def find_result(request: Request, store: Store) -> Result | None:
@@ -198,12 +232,22 @@ def first_uncached(request: Request, store: Store) -> str | None:
     return None
 
 
-def _run_request(request: Request, store: Store, announce: Callable[[str], object]) -> Result:
+def _run_until(last: str, request: Request, store: Store) -> Key:
+    key = request.source
+    for stage in _until(last):
+        if stage.needed(request):
+            key = run_stage(stage.name, key, request, store).key
+    return key
+
+
+def _run_request(
+    request: Request, store: Store, announce: Callable[[str], object], progress: "Progress"
+) -> Result:
     built = store.lookup(request.cache_key)
     key, cached, findings = built.key if built else request.source, True, Findings()
     for name in filter(follows_build, route(request)) if built else route(request):
         announce(name)
-        outcome = run_stage(name, key, request, store)
+        outcome = with_local_trials(partial(run_stage, name, key, request, store), store, progress)
         if follows_build(name):
             findings |= outcome.findings
         else:

@@ -87,15 +87,20 @@ def build_and_report(
     for note in resolved.notes:
         print_note(note)
     with progress(["capture", *stages.STAGES]) as show, noting_if_slow(_WHY_SLOW) as slow:
+        begun = []
+
+        def count(done: int, total: int) -> None:
+            show(begun[-1], f"{done}/{total} trials")
 
         def announce(name: str) -> None:
+            begun.append(name)
             show(name)
             if name == stages.BUILD.name and slow.ident is None:
                 slow.start()
             elif slow.ident is not None:
                 slow.cancel()
 
-        built = api.build(model, output, resolved, announce=announce, **keywords)
+        built = api.build(model, output, resolved, announce=announce, progress=count, **keywords)
     description = read_description(built.path)
     for note in (*built.notes, *description.notes):
         print_note(note)

@@ -75,17 +75,19 @@ def table(*columns: str, title: str | None = None) -> Table:
 
 
 @contextmanager
-def progress(names: Sequence[str]) -> Iterator[Callable[[str], None]]:
-    """Show a bar on a terminal. The caller announces each of `names` as it starts."""
+def progress(names: Sequence[str]) -> Iterator[Callable[..., None]]:
+    """Show a bar on a terminal. The caller announces each of `names`, perhaps with a detail."""
     if not err.is_terminal:
-        yield lambda name: None
+        yield lambda name, detail="": None
         return
     from rich.progress import BarColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
     columns = SpinnerColumn(), "{task.description:10}", BarColumn(), TimeElapsedColumn()
     with Progress(*columns, console=err, transient=True) as bar:
         task = bar.add_task("", total=len(names))
-        yield lambda name: bar.update(task, description=name, completed=names.index(name))
+        yield lambda name, detail="": bar.update(
+            task, description=f"{name} {detail}", completed=names.index(name)
+        )
 
 
 @contextmanager

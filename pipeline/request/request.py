@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from graphkiln.pipeline.cpu_kind import cpu_kind
 from graphkiln.pipeline.fingerprint import cache_key
 from graphkiln.runtime.atomic import PUBLIC
 from graphkiln.store import Key, Store
@@ -17,12 +18,27 @@ class Request:
     tolerance: float | None = None
     verify: bool = True
     mode: int = PUBLIC  # The widest permissions that its results may have. It changes no byte.
+    # The kind of CPU that times it. Empty if none at hand runs the target.
+    cpu: str = field(default_factory=cpu_kind)
 
     @property
     def cache_key(self) -> Key:
         """Where its artefact is remembered, so that one look-up stands for all that builds it."""
         searched_on = self.data if self.needs_search else None
-        return cache_key("artefact", self.source, self.options, self.tolerance, searched_on)
+        timed_on = self.cpu if self.is_timed else None
+        parts = self.source, self.options, self.tolerance, searched_on, timed_on
+        return cache_key("artefact", *parts)
+
+    @property
+    def as_argument(self) -> dict[str, Any]:
+        """What a trial is given of it, as JSON. `Request(**argument)` builds the same artefact."""
+        unread = ("verify", "mode", "cpu")
+        return {name: value for name, value in vars(self).items() if name not in unread}
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether its artefact depends on timed trials, and so on the kind of CPU."""
+        return self.options.get("precision") == "auto"
 
     @property
     def needs_search(self) -> bool:

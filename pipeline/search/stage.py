@@ -29,6 +29,7 @@ from graphkiln.pipeline.preprocess.narrowing import standard_node
 from graphkiln.pipeline.preprocess.precision import Use
 from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.request.request import Findings, Request, RunUntil
+from graphkiln.pipeline.trials import Trials
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.boundary import Boundary
 from graphkiln.pipeline.verify.compare import gauge_rows, tensors_of
@@ -49,7 +50,7 @@ _PLAN_OPTIONS = ("precision", "node_precisions", "op_precisions", "activation_ra
 _LEFT_OUT = (*_PLAN_OPTIONS, "calibrate", "calibration", "dump", "check_overflow", "max_memory")
 
 
-def search(source: Key, request: Request, store: Store, run_until: RunUntil) -> Findings:
+def search(source: Key, request: Request, store: Store, run_until: RunUntil, _: Trials) -> Findings:
     """Return the options that replace the request's own."""
     options = parse_options(request.options)
     probe = _Probe(request, options, store, run_until)

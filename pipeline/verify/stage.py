@@ -9,6 +9,7 @@ from graphkiln.pipeline.formats.sources import load_source
 from graphkiln.pipeline.formats.table import read_signature
 from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.request.request import Findings, Request, RunUntil
+from graphkiln.pipeline.trials import Trials
 from graphkiln.pipeline.verify.boundary import Counterpart, input_differences
 from graphkiln.pipeline.verify.data import decode_arrays
 from graphkiln.pipeline.verify.emulation.guest import CannotEmulate, find_emulator
@@ -26,7 +27,9 @@ from graphkiln.store import Key, Store
 _EFFORT_WHEN_EMULATED = 1 / 32
 
 
-def verify(artefact: Key, request: Request, store: Store, run_until: RunUntil) -> Findings:
+def verify(
+    artefact: Key, request: Request, store: Store, run_until: RunUntil, trials: Trials
+) -> Findings:
     data = decode_arrays(store.get(request.data)) if request.data else {}
     source = load_source(request.source, store)
     return verify_file(store.path(artefact), source, store, data, request.tolerance).findings()
