@@ -1,7 +1,6 @@
 """Compiling one model in this process, with no server."""
 
 import logging
-import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,6 +23,7 @@ from graphkiln.pipeline.options.parse import Resolved
 from graphkiln.pipeline.options.stage import find_faults
 from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.request.faults import options_error
+from graphkiln.pipeline.request.metrics import checked_metric
 from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.request.request import Request
 from graphkiln.pipeline.trials.local import Progress
@@ -60,6 +60,7 @@ def compile(
     ge: Mapping[str, Mapping[str, Any]] | None = None,
     data: Data | None = None,
     tolerance: float | None = None,
+    metric: str | None = None,
     verify: bool = True,
     fallback: bool | None = None,
 ) -> Path:
@@ -78,8 +79,9 @@ def compile(
         ge: GraphEngine's options by scope: build, global, session and graph.
         data: Inputs to verify with, every row on its own: an .npz file, or arrays by name.
             Others are generated.
-        tolerance: The largest error allowed, relative to a row's largest magnitude. The file
-            remembers it. With a narrow precision, the nodes that break it are kept in fp32.
+        tolerance: The largest error allowed. The file remembers it. With a narrow precision, the
+            nodes that break it are kept in fp32.
+        metric: How the error is measured: max (the default), cosine or top1.
         verify: Compare the result with the source model before writing it.
         fallback: Let the source framework run the nodes that cannot be compiled; on by default.
 
@@ -97,7 +99,9 @@ def compile(
         strict=False,
         honoured=("store", "cache"),
     )
-    built = build(model, output, resolved, data=data, tolerance=tolerance, verify=verify)
+    built = build(
+        model, output, resolved, data=data, tolerance=tolerance, metric=metric, verify=verify
+    )
     for note in (*resolved.notes, *built.notes):
         warnings.warn(note, stacklevel=2)
     if verify and not built.verdict.verified:
@@ -114,6 +118,7 @@ def build(
     *,
     data: Data | None = None,
     tolerance: float | None = None,
+    metric: str | None = None,
     verify: bool = True,
     announce: Callable[[str], None] = lambda name: None,
     progress: Progress = lambda done, total: _log.info("%d of %d trials are done.", done, total),
@@ -127,12 +132,12 @@ def build(
     )
     options = Options.model_validate(resolved.options)
     check_destination(path, locations.local(location))
-    check_tolerance(tolerance)
+    metric = checked_metric(metric, tolerance)
 
     def work(store: Store) -> tuple[Request, stages.Result]:
         announce("capture")
         request, captured = capture_request(location, resolved, store, data)
-        request = replace(request, tolerance=tolerance, verify=verify)
+        request = replace(request, tolerance=tolerance, metric=metric, verify=verify)
         inputs = [*captured.paths, *map(Path, options.custom_op_libraries)]
         check_destination(path, *inputs)
         _check_side_files(path.resolve(), request.source, options, store, inputs)
@@ -144,7 +149,8 @@ def build(
 
     with _store_for(options) as store:
         request, result = pins.run_held(store, lambda: work(store))
-    verdict = Verdict.of(result.findings) if verify else Verdict(False, "not asked for")
+    unasked = Verdict(False, "not asked for", metric=metric)
+    verdict = Verdict.of(result.findings) if verify else unasked
     sha256 = result.artefact
     if options.external_weights != "off":  # Which rewrites the file.
         sha256 = file_sha256(path)
@@ -169,13 +175,6 @@ def capture_request(
     completed = captured.complete(resolved.options)
     cpu = cpu_kind() if find_target(completed["target"]).runs_here else ""
     return Request(captured.source.key, completed, data_key, mode=captured.mode, cpu=cpu), captured
-
-
-def check_tolerance(tolerance: object) -> None:
-    if tolerance is not None and not (
-        isinstance(tolerance, int | float) and 0 <= tolerance < math.inf
-    ):
-        raise RequestError(f"The tolerance is {tolerance!r}.", "Give a number such as 1e-3.")
 
 
 def _default_output(location: str) -> Path:

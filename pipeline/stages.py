@@ -77,9 +77,9 @@ class Transform(Stage):
         values = options.model_dump(mode="json", include=read)
         return cache_key(self.name, previous, values, self._keywords(request))
 
-    def _keywords(self, request: Request) -> dict[str, float]:
+    def _keywords(self, request: Request) -> dict[str, Any]:
         if self.records_tolerance and request.tolerance is not None:
-            return {"tolerance": float(request.tolerance)}
+            return {"tolerance": float(request.tolerance), "metric": request.metric}
         return {}
 
 

@@ -23,7 +23,9 @@ class StageResult:
 
 
 def request_of(spec: Spec) -> Request:
-    return Request(spec.source, spec.options, spec.data, spec.tolerance, spec.verify, spec.mode)
+    return Request(
+        spec.source, spec.options, spec.data, spec.tolerance, spec.verify, spec.mode, spec.metric
+    )
 
 
 def run_job_stage(name: str, spec: Spec, previous: Key, store: Store) -> StageResult | Failure:

@@ -37,8 +37,15 @@ DataFile = Annotated[
     str | None, typer.Option("--data", metavar="FILE.npz", help="Input arrays, by name.")
 ]
 Tolerance = Annotated[
-    float | None,
-    typer.Option(help="The largest error allowed, relative to a row's largest magnitude."),
+    float | None, typer.Option(help="The largest error allowed, as --metric measures it.")
+]
+MetricName = Annotated[
+    str | None,
+    typer.Option(
+        "--metric",
+        help="max (the default): a row's largest difference over its largest magnitude. "
+        "cosine: one minus the least cosine. top1: the share of changed winners.",
+    ),
 ]
 Manifest = Annotated[Path, typer.Argument(help="A YAML or JSON file that lists the models.")]
 BatchId = Annotated[str, typer.Argument(help="A batch's id, or `latest`.")]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from graphkiln.cli.arguments import DataFile, Json, Tolerance
+from graphkiln.cli.arguments import DataFile, Json, MetricName, Tolerance
 from graphkiln.cli.output import noting_if_slow, out, print_json, print_note, progress
 from graphkiln.runtime.errors import RequestError
 from graphkiln.tasks.units import show_bytes
@@ -48,6 +48,7 @@ def compile_model(
     ] = None,
     data: DataFile = None,
     tolerance: Tolerance = None,
+    metric: MetricName = None,
     verify: Annotated[bool, typer.Option(help="Compare the result with the source.")] = True,
     fallback: Annotated[
         bool | None,
@@ -70,7 +71,14 @@ def compile_model(
         honoured=LOCAL_OPTIONS,
     )
     build_and_report(
-        model, output, resolved, as_json, data=data, tolerance=tolerance, verify=verify
+        model,
+        output,
+        resolved,
+        as_json,
+        data=data,
+        tolerance=tolerance,
+        metric=metric,
+        verify=verify,
     )
 
 

@@ -31,6 +31,7 @@ def model_document(path: Path, description: Description) -> dict[str, Any]:
         "source_sha256": description.source_sha256,
         "options": json.loads(description.options),
         "tolerance": description.tolerance,
+        "metric": description.metric or "max",
         "notes": description.notes,
         "functions": [
             {"framework": function.framework, "sources": function.sources}

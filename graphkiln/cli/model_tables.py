@@ -29,7 +29,7 @@ def print_description(path: Path, description: Description, every_node: bool = F
         "by": f"GraphKiln {description.compiler}",
         "target": description.target,
         "source": f"sha256 {description.source_sha256}",
-        "error": "" if description.tolerance is None else f"tolerance {description.tolerance:g}",
+        "error": _accepted_error(description),
         "nodes": engines,
         "tasks": f"{len(gear.tasks)} on {streams} stream{'' if streams == 1 else 's'}",
         "memory": f"{memory} of working memory{f' at {sizes}' if sizes else ''}",
@@ -42,6 +42,12 @@ def print_description(path: Path, description: Description, every_node: bool = F
     for listing in [*listings, _tasks(gear)] if every_node else listings:
         if listing.row_count:
             out.print(listing)
+
+
+def _accepted_error(description: Description) -> str:
+    if description.tolerance is None:
+        return ""
+    return f"tolerance {description.tolerance:g} in {description.metric or 'max'}"
 
 
 def _range(free: FreeDimension) -> str:

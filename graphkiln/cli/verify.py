@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from graphkiln.cli.arguments import DataFile, Json, KilnFile, Tolerance
+from graphkiln.cli.arguments import DataFile, Json, KilnFile, MetricName, Tolerance
 from graphkiln.cli.output import out, print_json, print_note, progress, table
 
 
@@ -13,16 +13,17 @@ def verify(
     against: Annotated[str, typer.Option(metavar="SOURCE", help="The source model, or its URL.")],
     data: DataFile = None,
     tolerance: Tolerance = None,
+    metric: MetricName = None,
     per_layer: Annotated[
         bool, typer.Option("--per-layer", help="Also find the first source node that differs.")
     ] = False,
     as_json: Json = False,
 ) -> None:
     """Compare a compiled model with its source. Exits with 1 unless they are shown to match."""
-    from graphkiln.api import check_tolerance
     from graphkiln.pipeline.captures import Inputs, capture_inputs
     from graphkiln.pipeline.formats.sources import load_source
     from graphkiln.pipeline.layer_comparison import blame, compare_layers
+    from graphkiln.pipeline.request.metrics import check_tolerance
     from graphkiln.pipeline.verify.data import read_data
     from graphkiln.pipeline.verify.stage import verify_file
     from graphkiln.pipeline.verify.trial import Mismatch
@@ -43,7 +44,7 @@ def verify(
             print_note(f"{model} was compiled from another file than this source.")
         announce("verify")
         try:
-            verdict = verify_file(model, source, store, arrays, tolerance)
+            verdict = verify_file(model, source, store, arrays, tolerance, metric)
         except Mismatch as mismatch:
             if not per_layer:
                 raise

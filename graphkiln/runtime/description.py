@@ -144,3 +144,4 @@ class Description:
     notes: tuple[str, ...] = ()  # What the user should know about this build.
     tolerance: float | None = None  # The error that was accepted, if the user named one.
     choices: tuple[KernelChoice, ...] = ()
+    metric: str | None = None  # What `tolerance` is measured in. None stands for "max".

@@ -29,6 +29,7 @@ def build(
     options: Options,
     store: Store,
     tolerance: float | None = None,
+    metric: str | None = None,
     choose: Choose = cheapest,
 ) -> Entry:
     program = load_program(previous, store)
@@ -57,6 +58,7 @@ def build(
                 functions=tuple(framework.functions),
                 notes=(*program.notes, *stream_notes(plans, options)),
                 tolerance=tolerance,
+                metric=metric,
                 choices=tuple(dict.fromkeys(native.choices)),
             )
             driver, *others = objects()

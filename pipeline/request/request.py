@@ -6,6 +6,7 @@ from typing import Any
 
 from graphkiln.pipeline.cpu_kind import cpu_kind
 from graphkiln.pipeline.fingerprint import cache_key
+from graphkiln.pipeline.request.metrics import Metric
 from graphkiln.runtime.atomic import PUBLIC
 from graphkiln.store import Key, Store
 
@@ -18,6 +19,7 @@ class Request:
     tolerance: float | None = None
     verify: bool = True
     mode: int = PUBLIC  # The widest permissions that its results may have. It changes no byte.
+    metric: Metric = "max"  # What the tolerance is measured in.
     # The kind of CPU that times it. Empty if none at hand runs the target.
     cpu: str = field(default_factory=cpu_kind)
 
@@ -26,7 +28,7 @@ class Request:
         """Where its artefact is remembered, so that one look-up stands for all that builds it."""
         searched_on = self.data if self.needs_search else None
         timed_on = self.cpu if self.is_timed else None
-        parts = self.source, self.options, self.tolerance, searched_on, timed_on
+        parts = self.source, self.options, self.tolerance, self.metric, searched_on, timed_on
         return cache_key("artefact", *parts)
 
     @property

@@ -125,14 +125,19 @@ class Gauge:
         if not (error := float(errors.max(initial=0))):
             return Difference(0)
         index = np.unravel_index(row * errors.size + int(errors.argmax()), got.shape)
-        place = list(map(int, index))
-        if numbers and got.shape[:1] == (len(numbers),):
-            place[0] = numbers[row]
+        place = self.place(index, numbers)
         element = f"at {place} it is {got[index]!s}, and the source's {self.expected[index]!s}"
         if error < math.inf:
             return Difference(error, f"is off by {error:.2g}: {element}")
         count = np.count_nonzero(np.isinf(errors))
         return Difference(error, f"differs in {count} of {errors.size} elements: {element}")
+
+    def place(self, index: Sequence[Any], numbers: Sequence[int]) -> list[int]:
+        """Return an index with the row's number in the user's data, if axis 0 has those rows."""
+        place = list(map(int, index))
+        if place and self.expected.shape[0] == len(numbers):
+            place[0] = numbers[place[0]]
+        return place
 
     @cached_property
     def _scales(self) -> NDArray[np.floating]:

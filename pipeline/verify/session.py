@@ -60,6 +60,7 @@ class Session:
             is_extreme = gear is strict[0] or gear is strict[-1]
             if self._ordinary and is_extreme and not self._is_narrow:
                 self._check_hard_inputs(gear, self._ordinary)
+        self._judge.expect_few_changes(self.tally.shares)
         return list(filter(None, reasons))
 
     def _check_gear(self, gear: Gear) -> str:
@@ -145,6 +146,8 @@ class Session:
 
     def _record(self, match: Match, case: _Ordinary, batch: Batch | None) -> None:
         self.tally.add_error(inputs.describe(case.feeds), match.error, match.by_exact)
+        self.tally.shares.add(match.changes)
+        self.tally.by_max |= match.by_max
         is_whole = case.given == case.feeds.keys()
         if batch:
             self.tally.add_rows(batch.rows, match.unsteady_rows, completed=not is_whole)

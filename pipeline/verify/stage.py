@@ -1,5 +1,6 @@
 """Verifying a built model against its source."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from graphkiln.pipeline.engines.cpu.targets import find_target
@@ -7,6 +8,7 @@ from graphkiln.pipeline.formats.format import Source
 from graphkiln.pipeline.formats.reference import TOLERANCES, Arrays, ReferenceFailure, coarsest
 from graphkiln.pipeline.formats.sources import load_source
 from graphkiln.pipeline.formats.table import read_signature
+from graphkiln.pipeline.request.metrics import Metric, checked_metric
 from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.request.request import Findings, Request, RunUntil
 from graphkiln.pipeline.trials import Trials
@@ -19,6 +21,7 @@ from graphkiln.pipeline.verify.session import Session
 from graphkiln.pipeline.verify.trial import Judge, Nondeterministic, Runnable, Unsteady
 from graphkiln.pipeline.verify.verdict import Verdict
 from graphkiln.runtime import Model, cpu, load, read_description
+from graphkiln.runtime.description import Description
 from graphkiln.runtime.dumps import without_dumps
 from graphkiln.runtime.errors import InputError
 from graphkiln.runtime.model import keep_dumps_as_outputs
@@ -32,20 +35,49 @@ def verify(
 ) -> Findings:
     data = decode_arrays(store.get(request.data)) if request.data else {}
     source = load_source(request.source, store)
-    return verify_file(store.path(artefact), source, store, data, request.tolerance).findings()
+    path = store.path(artefact)
+    return verify_file(path, source, store, data, request.tolerance, request.metric).findings()
 
 
 def verify_file(
-    path: Path, source: Source, store: Store, data: Arrays, tolerance: float | None
+    path: Path,
+    source: Source,
+    store: Store,
+    data: Arrays,
+    tolerance: float | None,
+    metric: str | None = None,
 ) -> Verdict:
     """Compare a .kiln file with its source, and raise `VerificationError` if they differ.
 
-    Without a tolerance, the one that the file was built with holds, or else the usual ones.
+    Without a tolerance or a metric, the file's own holds, or else the default.
     """
     description = read_description(path)
+    tolerance, metric = _accepted_error(description, tolerance, metric)
+    verdict = _verify(path, description, source, store, data, tolerance, metric)
+    return replace(verdict, metric=metric)
+
+
+def _accepted_error(
+    description: Description, tolerance: float | None, metric: str | None
+) -> tuple[float | None, Metric]:
+    own = description.metric or "max"
+    metric = own if metric is None else metric
+    if tolerance is None and metric == own:
+        tolerance = description.tolerance
+    return tolerance, checked_metric(metric, tolerance)
+
+
+def _verify(
+    path: Path,
+    description: Description,
+    source: Source,
+    store: Store,
+    data: Arrays,
+    tolerance: float | None,
+    metric: Metric,
+) -> Verdict:
     options = Options.from_record(description.options)
     samples = Samples(data, description.gears, calibrated=options.calibrate)
-    tolerance = description.tolerance if tolerance is None else tolerance
     hint = _hint(options, has_tolerance=tolerance is not None, has_data=bool(data))
     missing = cpu.missing_features(description.cpu_features)
     try:
@@ -61,7 +93,7 @@ def verify_file(
         else:
             tolerances = dict.fromkeys(tolerances, tolerance)
         with emulate(path) if missing else load(path, threads=2, mapped=True) as model:
-            judge = Judge(_Undebugged(model), reference, tolerances, hint)
+            judge = Judge(_Undebugged(model), reference, tolerances, hint, metric, bool(data))
             effort = _EFFORT_WHEN_EMULATED if missing else 1
             session = Session(judge, reference, samples, bool(options.narrow_storages), effort)
             reason = next(iter(session.check(description.gears)), "")
@@ -74,9 +106,8 @@ def verify_file(
     if reason and not source.made(description.source_sha256):
         signature = read_signature(source, store, options)
         reason = next(input_differences(description.gears, signature, options), reason)
-    errors, measured_on = session.tally.errors, str(session.tally)
-    error = max(errors.values(), default=None)
-    return Verdict(not reason, reason, error, tolerance, tuple(errors), bool(missing), measured_on)
+    tally, cases = session.tally, tuple(session.tally.errors)
+    return Verdict(not reason, reason, tally.error, tolerance, cases, bool(missing), str(tally))
 
 
 def _hint(options: Options, has_tolerance: bool, has_data: bool) -> str:

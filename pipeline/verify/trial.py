@@ -8,9 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphkiln.pipeline.formats.reference import TOLERANCES, Arrays, OutsideDomain, Reference
+from graphkiln.pipeline.request.metrics import Metric
 from graphkiln.pipeline.verify.appeal import Appeal, Check, comparable_tensors
 from graphkiln.pipeline.verify.compare import Gauge, difference, gauge_rows, is_float, magnitudes
 from graphkiln.pipeline.verify.inputs import describe_briefly
+from graphkiln.pipeline.verify.metrics import Counts, Shares, Top1Gauge, count_changes, gauge_by
 from graphkiln.pipeline.verify.padding import Padding
 from graphkiln.runtime.errors import GraphKilnError, VerificationError
 
@@ -70,6 +72,8 @@ class Match:
     expected: Arrays
     unsteady_rows: frozenset[int]  # Of the data. They are not in `error`.
     by_exact: bool  # Some error is from the float64 result, as the reference's was further off.
+    changes: Counts  # For `top1`, which is judged once all rows are in. They are not in `error`.
+    by_max: bool  # Another metric was asked for, but some floats have no vectors for it.
 
     @property
     def telling(self) -> bool:
@@ -79,13 +83,23 @@ class Match:
 
 
 class Judge:
+    """A metric other than `max` is for the data, or for generated inputs if there is no data."""
+
     def __init__(
-        self, model: Runnable, reference: Reference, tolerances: Mapping[str, float], hint: str
+        self,
+        model: Runnable,
+        reference: Reference,
+        tolerances: Mapping[str, float],
+        hint: str,
+        metric: Metric = "max",
+        has_data: bool = False,
     ) -> None:
         self._model = model
         self._reference = reference
         self._tolerances = tolerances  # By output.
         self._hint = hint  # For a mismatch.
+        self._metric = metric
+        self._has_data = has_data
         self._padding = Padding(reference.run)
 
     def compare(self, feeds: Arrays, case: Case = _GENERATED) -> Match:
@@ -98,7 +112,23 @@ class Judge:
         if wrong := [check for check in checks if check.wrong.any()]:
             self._expect_repeatable(feeds, expected)
             self._expect_excuses(wrong, feeds, case)
-        return _match(checks, expected, case)
+        match = _match(checks, expected, case)
+        if self._metric == "max":
+            return match
+        if not self._is_by_metric(case):
+            return replace(match, error=0.0)
+        plain = (check.gauge for check in checks if type(check.gauge) is Gauge)
+        return replace(match, by_max=any(is_float(g.expected) and g.expected.size for g in plain))
+
+    def expect_few_changes(self, shares: Shares) -> None:
+        """Raise `VerificationError` if `top1`, over all that was compared, is too large."""
+        for name, (changed, positions) in shares.totals().items():
+            if (share := shares.by_output()[name]) > self._tolerances[name]:
+                detail = (
+                    f"Output {name!r} has another largest element at {changed} of {positions} "
+                    f"positions, or {share:.2g}. The tolerance is {self._tolerances[name]:g}."
+                )
+                raise self._mismatch(detail, {}, "")
 
     def run(self, feeds: Arrays, case: Case, expected: Arrays) -> Arrays:
         """Run the built model, which must take what its source took and give the same outputs."""
@@ -122,15 +152,27 @@ class Judge:
             for outputs in (got, expected, case.ordinary)
         )
         for key, tensor in theirs.items():
-            name, tolerance = key[0], self._tolerances[key[0]]
-            gauges = [gauge_rows(tensor, len(case.rows), real.get(name))]
-            if case.is_hard:  # The user's tolerance is for inputs such as the user's.
-                kind = self._reference.survey.arithmetic[name]
-                chance = _LARGEST_CHANCE_ERROR if kind == "quantized" else 0
-                tolerance = max(tolerance, TOLERANCES[kind], chance)
+            gauge = gauge_rows(tensor, len(case.rows), real.get(key[0]))
+            if self._is_by_metric(case):
+                gauge = gauge_by(self._metric, gauge, len(case.rows), is_output=not key[1])
+            tolerance, gauges = self._tolerance(key[0], gauge, case), [gauge]
             if key in ordinary:
-                gauges = _hard_gauges(gauges[0], ordinary[key], case.is_local)
+                gauges = _hard_gauges(gauge, ordinary[key], case.is_local)
             yield from (Check(key, gauge, ours.get(key), tolerance) for gauge in gauges)
+
+    def _is_by_metric(self, case: Case) -> bool:
+        return not case.is_hard and (case.is_data or not self._has_data)
+
+    def _tolerance(self, output: str, gauge: Gauge, case: Case) -> float:
+        """The user's tolerance is in the user's metric, and for inputs such as the user's."""
+        asked, kind = self._tolerances[output], self._reference.survey.arithmetic[output]
+        if isinstance(gauge, Top1Gauge):
+            return 1  # One row can break it only with a NaN, or with another shape.
+        if type(gauge) is not Gauge or (self._metric == "max" and not case.is_hard):
+            return asked
+        applies = self._metric == "max" or self._is_by_metric(case)
+        chance = _LARGEST_CHANCE_ERROR if case.is_hard and kind == "quantized" else 0
+        return max(asked if applies else 0, TOLERANCES[kind], chance)
 
     def _expect_repeatable(self, feeds: Arrays, expected: Arrays) -> None:
         for _ in range(3):  # A few random bits may well come out the same once.
@@ -202,8 +244,15 @@ def _match(checks: Sequence[Check], expected: Arrays, case: Case) -> Match:
                 f"the source's output {check.output!r} is too sensitive to rounding to compare"
             )
         unsteady_rows.update(case.rows[int(row)] for row in np.flatnonzero(check.unsteady))
-    error = max((float(check.errors[~check.unsteady].max()) for check in checks), default=0.0)
-    return Match(error, expected, frozenset(unsteady_rows), any(c.by_exact for c in checks))
+    by_row = [check for check in checks if not isinstance(check.gauge, Top1Gauge)]
+    error = max((float(check.errors[~check.unsteady].max()) for check in by_row), default=0.0)
+    changes = {
+        row: count
+        for check in checks
+        for row, count in count_changes(check.key, check.gauge, check.got, case.rows).items()
+    }
+    by_exact = any(check.by_exact for check in checks)
+    return Match(error, expected, frozenset(unsteady_rows), by_exact, changes, by_max=False)
 
 
 def _all_finite(outputs: Arrays) -> bool:

@@ -21,7 +21,9 @@ from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.options.parse import Resolved
 from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.request.faults import quoted, suggest
+from graphkiln.pipeline.request.metrics import Metric, checked_metric
 from graphkiln.pipeline.request.request import Request
+from graphkiln.runtime.errors import RequestError
 from graphkiln.store.urls import Url
 from graphkiln.tasks.manifest import limits, schema
 from graphkiln.tasks.manifest.file import ManifestError, ManifestFile, Place
@@ -206,6 +208,7 @@ class _Matrix:
                     "target": target or _target_name(options),
                     "options": options,
                     "tolerance": settings.get("tolerance"),
+                    "metric": self._metric(layers, settings),
                     "verify": settings.get("verify", True),
                     "time_limit": settings.get("limits", {}).get("time"),
                     "memory_limit": settings.get("limits", {}).get("memory"),
@@ -223,6 +226,16 @@ class _Matrix:
                 message = f"The {one} names the job, so it cannot be given under options."
                 self._file.fault((*place, "options", one), message, f"Write `{one}s:` instead.")
         return settings
+
+    def _metric(self, layers: _Layers, settings: Mapping[str, Any]) -> Metric:
+        try:
+            return checked_metric(settings.get("metric"), settings.get("tolerance"))
+        except RequestError as error:
+            place = next(place for place, layer in reversed(layers) if layer.metric)
+            self._file.fault(
+                (*place, "metric"), error.message, "Add one, as in `tolerance: 0.005`."
+            )
+            return "max"
 
     def _data(self, settings: Mapping[str, Any], fields: Mapping[str, Any]) -> str | None:
         tuned = Request("", fields["options"], tolerance=fields["tolerance"]).needs_search

@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from graphkiln.pipeline.request.metrics import Metric
 from graphkiln.tasks.records.jobs import Priority
 from graphkiln.tasks.units import parse_bytes, parse_seconds
 
@@ -84,6 +85,8 @@ class Profile(Section):
     """An .npz file of inputs to verify with."""
     tolerance: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     """The largest error that verification accepts."""
+    metric: Metric | None = None
+    """How the error is measured. Default: max. The others need a tolerance."""
     limits: Limits | None = None
     """Limits on each stage. Default: the worker's."""
 

@@ -9,6 +9,7 @@ from functools import cache
 from operator import itemgetter
 from typing import Any, Literal, TypeVar, get_args
 
+from graphkiln.pipeline.request.metrics import Metric
 from graphkiln.runtime.atomic import PUBLIC
 from graphkiln.runtime.errors import RequestError, UnreachableError
 from graphkiln.store import Key
@@ -59,6 +60,7 @@ class Spec:
     source_sha256: str = ""  # Of all that was captured.
     revision: str | None = None  # The Hub's commit.
     mode: int = PUBLIC  # The widest permissions that what is made from the source may have.
+    metric: Metric = "max"
 
     @property
     def variant(self) -> str:

@@ -14,6 +14,7 @@ def changed_inputs(before: Spec, after: Spec, compiler_changed: bool) -> list[st
         **{f"option {key}": before.options.get(key) != after.options.get(key) for key in options},
         "the data": before.data != after.data,
         "the tolerance": before.tolerance != after.tolerance,
+        "the metric": before.metric != after.metric,
         "verify": before.verify != after.verify,
         "the compiler": compiler_changed,
     }

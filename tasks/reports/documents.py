@@ -99,6 +99,7 @@ def _job_document(job: Job, waiting: str | None) -> Document:
         "bytes": artefact and job.size,
         "difference": job.difference,
         "tolerance": spec.tolerance if job.tolerance is None else job.tolerance,
+        "metric": spec.metric,
         "measured_on": job.measured_on or None,
         "unverified": in_manifest_words(job.unverified) or None,
         "attempts": job.attempts,

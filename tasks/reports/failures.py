@@ -17,6 +17,7 @@ _VALUES = {
     "--target": "target",
     "--data": "data",
     "--tolerance": "tolerance",
+    "--metric": "metric",
 }
 
 _FLAG = re.compile(

@@ -14,7 +14,8 @@ def atc(context: typer.Context) -> None:
     --singleop=ops.json --output=out             one model for each operator
 
     `graphkiln options WORD` tells what a flag does here, and `graphkiln options ge` lists all.
-    --soc_version may name a CPU target. --data, --tolerance and --verify=false are as in `compile`.
+    --soc_version may name a CPU target. --data, --tolerance, --metric and --verify=false are as
+    in `compile`.
     """
     from graphkiln.cli.atc.modes import run
 

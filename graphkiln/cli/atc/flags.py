@@ -15,6 +15,7 @@ from graphkiln.atc.resolve import resolve_options
 from graphkiln.pipeline.engines.cpu.targets import TARGETS
 from graphkiln.pipeline.options.parse import LOCAL_OPTIONS, Resolved
 from graphkiln.pipeline.request.faults import Fault, suggest
+from graphkiln.pipeline.request.metrics import METRICS
 
 KEYS_BY_FLAG = {key.flag.removeprefix("--"): key.name for key in KEYS.values() if key.flag}
 
@@ -24,6 +25,7 @@ _COMMAND_FLAGS: dict[str, tuple[str, ...]] = {
     "dump_mode": ("0", "1"),
     "raw_ge_options_ignore_unsupported": ("true", "false"),
     "verify": ("true", "false"),
+    "metric": METRICS,
     **dict.fromkeys(["model", "output", "om", "json", "check_report", "singleop"], ()),
     **dict.fromkeys(["raw_ge_options", "data", "tolerance"], ()),
 }
@@ -34,7 +36,7 @@ _INERT_FLAGS = {
     "is_output_adjust_hw_layout": "a CPU has no NC1HWC0 layout",
 }
 _ALL_FLAGS = {*KEYS_BY_FLAG, *_COMMAND_FLAGS, *_INERT_FLAGS}
-_OWN_FLAGS = {"data", "tolerance", "verify"}  # ATC has none of these.
+_OWN_FLAGS = {"data", "tolerance", "metric", "verify"}  # ATC has none of these.
 _CODES: dict[tuple[str, ...], str] = {("true", "false"): "E10005", ("0", "1"): "E10006"}
 
 

@@ -133,6 +133,7 @@ def _compile(model: str, output: Path, resolved: Resolved, keywords: dict[str, A
 
 def _verification(flags: Flags) -> dict[str, Any]:
     keywords: dict[str, Any] = {"verify": flags["verify"] != "false", "data": flags["data"] or None}
+    keywords["metric"] = flags["metric"] or None
     try:
         keywords["tolerance"] = float(flags["tolerance"]) if flags["tolerance"] else None
     except ValueError:
