@@ -7,12 +7,14 @@ from pathlib import Path
 import yaml
 
 from benchmarks import latency, memory, peers, processes, small_models
-from benchmarks.corpus import MODELS
+from benchmarks.corpus import EVERY_MODEL
 from benchmarks.report import DOCS, Report, describe_machine
 from benchmarks.settings import Settings
 
 PUBLISHED = {
     "latency": latency.latency,
+    "bf16": latency.bf16,
+    "int8": latency.int8,
     "shapes": latency.shapes,
     "dynamic": latency.dynamic,
     "streams": small_models.streams,
@@ -21,15 +23,16 @@ PUBLISHED = {
     "startup": processes.startup,
     "memory": memory.memory,
 }
-SUITES = {**PUBLISHED, "profile": latency.profile}
+SUITES = {**PUBLISHED, "bf16x3": latency.bf16x3, "profile": latency.profile}
 
 
 def parse_arguments() -> argparse.Namespace:
     suites = "\n".join(f"  {name:10}{suite.__doc__}" for name, suite in SUITES.items())
+    models = " ".join(EVERY_MODEL)
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,
-        epilog=f"suites:\n{suites}\n  {'all':10}All but profile.\n\nmodels: {' '.join(MODELS)}",
+        epilog=f"suites:\n{suites}\n  {'all':10}All but the last two.\n\nmodels: {models}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
@@ -46,10 +49,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--iree", type=Path, metavar="VENV", help="a virtual environment with IREE, for compile")
     add("--write", action="store_true", help="put the results into docs/benchmarks.md")
     arguments = parser.parse_intermixed_args()
-    if unknown := set(arguments.names) - set(MODELS):
-        parser.error(f"no model {unknown.pop()!r}; choose from {', '.join(MODELS)}")
-    if arguments.write and arguments.suite == "profile":
-        parser.error("the docs have no place for a profile")
+    if unknown := set(arguments.names) - set(EVERY_MODEL):
+        parser.error(f"no model {unknown.pop()!r}; choose from {', '.join(EVERY_MODEL)}")
+    if arguments.write and arguments.suite not in [*PUBLISHED, "all"]:
+        parser.error(f"the docs have no place for {arguments.suite}")
     pairs = (option.partition("=") for option in arguments.options)
     arguments.options = {key: yaml.safe_load(value) for key, _, value in pairs}
     return arguments
@@ -69,7 +72,7 @@ def main() -> None:
             SUITES[name](Settings(**arguments, folder=Path(folder)), report)
         if write:
             report.write(name)
-        if write and report.speedups:
+        if write and name == "latency":
             from benchmarks.plot import plot_speedups  # Only this needs matplotlib.
 
             plot_speedups(report.speedups, DOCS / f"{name}.svg")

@@ -17,8 +17,7 @@ from statistics import geometric_mean
 import numpy as np
 
 import graphkiln
-from benchmarks.corpus import MODELS, Model
-from benchmarks.peers import Feed
+from benchmarks.corpus import MODELS, Feed, Model
 from benchmarks.report import Report, count_threads, describe_machine, milliseconds
 from graphkiln.pipeline.measure.timing import race
 

@@ -1,4 +1,4 @@
-"""The corpus: eleven real pretrained models, and the inputs that they are measured on."""
+"""The corpus: real pretrained models, and the inputs that they are measured on."""
 
 import os
 import sys
@@ -10,6 +10,8 @@ from typing import Any, Self
 import numpy as np
 
 FOLDER = Path(os.environ.get("GRAPHKILN_CORPUS") or Path(__file__).parent / "models")
+
+Feed = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,28 @@ class Model:
     def shapes(self) -> dict[str, list[int]]:
         return {each.name: list(each.shape) for each in self.inputs}
 
-    def feed(self) -> dict[str, Any]:
+    def feed(self) -> Feed:
         random = np.random.default_rng(0)
         return {each.name: each.make(random) for each in self.inputs}
+
+    @property
+    def original(self) -> "Model":
+        """The corpus's fp32 model that this one is, or was quantised or resized from."""
+        return EVERY_MODEL[self.name.rpartition("-")[0] if self.quantised else self.name]
+
+    def data_path(self, unseen: bool = False) -> Path:
+        """Return where its rows of real_data.py are, if it has any."""
+        return FOLDER / "data" / f"{self.original.name}{'-unseen' * unseen}.npz"
+
+    def real_feeds(self, unseen: bool = False) -> list[Feed]:
+        """Return those rows one by one."""
+        data = dict(np.load(self.data_path(unseen)))
+        count = len(data[self.inputs[0].name])
+        return [{name: rows[n : n + 1] for name, rows in data.items()} for n in range(count)]
+
+    def qdq(self) -> Self:
+        """Return the model that ONNX Runtime's quantiser makes of this one."""
+        return replace(self, name=f"{self.name}-qdq", quantised=True)
 
     def resized(self, axis: int, size: int) -> Self:
         inputs = [
@@ -98,3 +119,10 @@ MODELS = {
 
 T5_ENCODER = Model("t5-small-encoder", "google-t5/t5-small", _tokens(32100))
 """Never timed. Its activations outgrow float16, which `benchmarks.half_precision` needs."""
+
+E5 = Model("e5-small", "intfloat/e5-small-v2", _BERT)
+"""For `benchmarks.auto`."""
+
+QDQ = [MODELS[name].qdq() for name in ("resnet18", "resnet50", "ppocr-det", "ppocr-rec")]
+
+EVERY_MODEL = MODELS | {model.name: model for model in [T5_ENCODER, E5, *QDQ]}

@@ -1,27 +1,43 @@
 """How fast the corpus runs."""
 
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Sequence
+from functools import partial
 
 import graphkiln
-from benchmarks import peers
-from benchmarks.corpus import MODELS, Model
-from benchmarks.report import Report, count_threads, milliseconds, summarise, times
-from benchmarks.settings import Settings, framework_nodes
+from benchmarks.comparison import Contest, prepare
+from benchmarks.corpus import MODELS, QDQ, Model
+from benchmarks.report import Report, count_threads, milliseconds
+from benchmarks.settings import Settings
 from graphkiln.cli.output import out
 from graphkiln.cli.profile_tables import kernel_table, task_table
 from graphkiln.pipeline.measure.profile import profile_model
 from graphkiln.pipeline.measure.timing import race
 
+_FP32 = [name for name, model in MODELS.items() if not model.quantised]
+_SPEECH_SYNTHESIS = "piper-ljspeech"  # Rounding changes the length of its output.
+_TRANSFORMERS_AND_CNNS = [name for name in _FP32 if name != _SPEECH_SYNTHESIS]
+_QUANTISED = [*(model.name for model in QDQ), "minilm-int8"]
+
 
 def latency(settings: Settings, report: Report) -> None:
-    """The corpus beside ONNX Runtime and OpenVINO, with errors and file sizes."""
-    models = {model.name: model for model in settings.models()}
-    report.speedups = _beside_peers(models, settings, report)
-    for series, speedups in report.speedups.items():
-        fp32 = [ratio for name, ratio in speedups.items() if not models[name].quantised]
-        if len(fp32) > 1:
-            report.say(f"{len(fp32)} fp32 models on {series}: {summarise(fp32)}.")
+    """The corpus in fp32, beside ONNX Runtime and OpenVINO in fp32."""
+    Contest().run(_by_name(settings, _FP32), settings, report)
+
+
+def bf16(settings: Settings, report: Report) -> None:
+    """Transformers and CNNs in bf16, beside the peers at their default precisions."""
+    models = _by_name(settings, _TRANSFORMERS_AND_CNNS)
+    Contest("bf16", fp32_peers=False).run(models, settings, report)
+
+
+def bf16x3(settings: Settings, report: Report) -> None:
+    """The corpus in bf16x3, beside the peers in fp32. It takes AMX to gain by it."""
+    Contest("bf16x3").run(_by_name(settings, _FP32), settings, report)
+
+
+def int8(settings: Settings, report: Report) -> None:
+    """Files from ONNX Runtime's quantiser, beside the peers at their default precisions."""
+    Contest(fp32_peers=False).run(_by_name(settings, _QUANTISED), settings, report)
 
 
 def shapes(settings: Settings, report: Report) -> None:
@@ -31,9 +47,8 @@ def shapes(settings: Settings, report: Report) -> None:
         "minilm, batch 8": MODELS["minilm"].resized(0, 8),
         "minilm, sequence 16": MODELS["minilm"].resized(1, 16),
     }
-    _beside_peers(
-        {k: m for k, m in models.items() if m.name in (settings.names or MODELS)}, settings, report
-    )
+    wanted = {k: m for k, m in models.items() if m.name in (settings.names or MODELS)}
+    Contest().run(wanted, settings, report)
 
 
 def dynamic(settings: Settings, report: Report) -> None:
@@ -43,7 +58,7 @@ def dynamic(settings: Settings, report: Report) -> None:
         feed = model.feed()
         builds = [settings.compile(model.path, given) for given in (model.shapes, None)]
         for threads in settings.threads:
-            runs = {path: _prepare(path, feed, threads) for path in builds}
+            runs = {path: partial(prepare(path, threads), feed) for path in builds}
             fixed, free = (t.p50 for t in race(runs, settings.seconds, settings.rounds).values())
             extra = f"{free / fixed - 1:+.1%}"
             report.row(model.name, threads, milliseconds(fixed), milliseconds(free), extra)
@@ -62,43 +77,5 @@ def profile(settings: Settings, report: Report) -> None:
             out.print(kernel_table(result), task_table(result, settings.tasks))
 
 
-def _beside_peers(
-    models: Mapping[str, Model], settings: Settings, report: Report
-) -> dict[str, dict[str, float]]:
-    names = [f"{peers.NAMES[peer]} ms" for peer in settings.peers]
-    report.table(
-        "model", "threads", "GraphKiln ms", *names, "speed-up", "error", "source MB", ".kiln MB"
-    )
-    speedups: dict[str, dict[str, float]] = {count_threads(count): {} for count in settings.threads}
-    fallbacks = []
-    for label, model in models.items():
-        path, feed = settings.compile(model.path, model.shapes), model.feed()
-        reference = peers.reference_outputs(model.path, feed)
-        sizes = [f"{file.stat().st_size / 1e6:.0f}" for file in (model.path, path)]
-        for threads in settings.threads:
-            seconds, outputs = _race(path, model, threads, settings)
-            ratio = speedups[count_threads(threads)][label] = min(seconds[1:]) / seconds[0]
-            error = f"{peers.relative_error(outputs, reference):.0e}"
-            report.row(label, threads, *map(milliseconds, seconds), times(ratio), error, *sizes)
-        if count := framework_nodes(path):
-            fallbacks.append(f"{label} ({count})")
-        path.unlink()
-    if fallbacks:
-        report.say(f"With nodes that fall back to ONNX Runtime: {', '.join(fallbacks)}.")
-    return speedups
-
-
-def _race(
-    path: Path, model: Model, threads: int, settings: Settings
-) -> tuple[list[float], list[object]]:
-    """Return the median seconds of GraphKiln and then of each peer, and GraphKiln's outputs."""
-    feed = model.feed()
-    runs = {"graphkiln": _prepare(path, feed, threads)}
-    runs |= {peer: peers.prepare(peer, model.path, feed, threads) for peer in settings.peers}
-    timings = race(runs, settings.seconds, settings.rounds)
-    return [timing.p50 for timing in timings.values()], list(runs["graphkiln"]())
-
-
-def _prepare(path: Path, feed: peers.Feed, threads: int) -> peers.Run:
-    model = graphkiln.load(path, threads=threads)
-    return lambda: list(model.run(feed).values())
+def _by_name(settings: Settings, default: Sequence[str]) -> dict[str, Model]:
+    return {model.name: model for model in settings.models(*default)}

@@ -1,4 +1,4 @@
-"""Build the corpus, one .onnx file for each model. Files that exist are kept.
+"""Build the corpus, an .onnx file and real inputs for each model. Files that exist are kept.
 
     pip install -r benchmarks/requirements-corpus.txt
     python -m benchmarks.make_corpus [MODEL ...]
@@ -14,6 +14,7 @@ import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import onnx
 import torch
 import transformers
@@ -22,9 +23,12 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from benchmarks.corpus import FOLDER, MODELS, T5_ENCODER, Model
+from benchmarks import real_data
+from benchmarks.corpus import EVERY_MODEL, FOLDER, Model
+from benchmarks.quantizer import quantize
 
 OPSET = 20
+CALIBRATION_ROWS = 32
 BATCH = {0: "batch"}
 BATCH_AND_SEQUENCE = {0: "batch", 1: "sequence"}
 
@@ -134,6 +138,11 @@ def resnet18(model: Model, path: Path) -> None:
     export(net, model, path, BATCH, ["logits"])
 
 
+def as_qdq(model: Model, path: Path) -> None:
+    make(model.original)
+    quantize(model.original.path, path, model.real_feeds()[:CALIBRATION_ROWS])
+
+
 BUILDERS = {
     "resnet18": resnet18,
     "resnet50": from_transformers("AutoModelForImageClassification", BATCH, "logits"),
@@ -155,21 +164,36 @@ BUILDERS = {
     "t5-small-encoder": from_transformers(
         "T5EncoderModel", BATCH_AND_SEQUENCE, "last_hidden_state", attn_implementation="eager"
     ),
+    "e5-small": from_transformers("AutoModel", BATCH_AND_SEQUENCE, "last_hidden_state"),
+}
+
+REAL_DATA = {
+    **dict.fromkeys(["minilm", "bert-base", "distilgpt2", "e5-small"], real_data.paragraphs),
+    **dict.fromkeys(["resnet18", "resnet50"], real_data.photographs(imagenet=True)),
+    "vit-base": real_data.photographs(imagenet=False),
+    "ppocr-det": real_data.pages,
+    "ppocr-rec": real_data.lines,
 }
 
 
+def make(model: Model) -> None:
+    for unseen in (False, True) if model.name in REAL_DATA else ():
+        if not model.data_path(unseen).exists():
+            np.savez(model.data_path(unseen), **REAL_DATA[model.name](model, unseen))
+    path = FOLDER / f"{model.name}.onnx"
+    if not path.exists():
+        partial = path.with_suffix(".partial")
+        BUILDERS.get(model.name, as_qdq)(model, partial)
+        partial.rename(path)
+
+
 def main(names: Sequence[str]) -> None:
-    models = MODELS | {T5_ENCODER.name: T5_ENCODER}
-    if not set(names) <= set(models):
-        sys.exit(f"{__doc__}\nThe models: {' '.join(models)}")
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    for name in names or models:
-        path = FOLDER / f"{name}.onnx"
-        if not path.exists():
-            partial = path.with_suffix(".partial")
-            BUILDERS[name](models[name], partial)
-            partial.rename(path)
-        print(f"{path}: {path.stat().st_size / 1e6:.1f} MB", flush=True)
+    if not set(names) <= set(EVERY_MODEL):
+        sys.exit(f"{__doc__}\nThe models: {' '.join(EVERY_MODEL)}")
+    (FOLDER / "data").mkdir(parents=True, exist_ok=True)
+    for name in names or EVERY_MODEL:
+        make(model := EVERY_MODEL[name])
+        print(f"{model.path}: {model.path.stat().st_size / 1e6:.1f} MB", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """The runtimes that GraphKiln is measured against, each with all its optimisations."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-Feed = Mapping[str, Any]
-Run = Callable[[], Sequence[Any]]
+from benchmarks.corpus import Feed
+
+Run = Callable[[Feed], Sequence[Any]]
 
 NAMES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 
@@ -21,12 +22,13 @@ def installed() -> list[str]:
     return [name for name in NAMES if find_spec(name) and name not in unwanted]
 
 
-def prepare(peer: str, source: Path, feed: Feed, threads: int) -> Run:
+def prepare(peer: str, source: Path, feed: Feed, threads: int, *, fp32: bool) -> Run:
+    """Load a model for inputs like `feed`. Without `fp32`, the peer picks its precision."""
     if peer == "onnxruntime":
         session = onnxruntime_session(source, threads)
-        return lambda: session.run(None, feed)
-    request = openvino_model(source, feed, threads).create_infer_request()
-    return lambda: request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()
+        return lambda feed: session.run(None, feed)
+    request = openvino_model(source, feed, threads, fp32=fp32).create_infer_request()
+    return lambda feed: request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()
 
 
 def onnxruntime_session(source: Path, threads: int, **settings: Any) -> Any:
@@ -38,16 +40,16 @@ def onnxruntime_session(source: Path, threads: int, **settings: Any) -> Any:
     return ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
-def openvino_model(source: Path, feed: Feed, threads: int) -> Any:
+def openvino_model(source: Path, feed: Feed, threads: int, *, fp32: bool) -> Any:
     model = _openvino().read_model(source)
     model.reshape({name: list(array.shape) for name, array in feed.items()})
-    return _openvino().compile_model(model, "CPU", openvino_settings(threads))
+    return _openvino().compile_model(model, "CPU", openvino_settings(threads, fp32=fp32))
 
 
-def openvino_settings(threads: int) -> dict[str, Any]:
+def openvino_settings(threads: int, *, fp32: bool) -> dict[str, Any]:
     return {
         "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",
+        **({"INFERENCE_PRECISION_HINT": "f32"} if fp32 else {}),
         "PERFORMANCE_HINT": "LATENCY",
         "ENABLE_HYPER_THREADING": True,  # Or it uses one thread where two CPUs share a core.
         "ENABLE_CPU_PINNING": False,  # It would pin the thread that the others are called on.
@@ -61,9 +63,9 @@ def _openvino() -> Any:
     return openvino.Core()
 
 
-def reference_outputs(source: Path, feed: Feed) -> Sequence[Any]:
+def reference(source: Path) -> Run:
     plain = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return list(onnxruntime_session(source, 0, graph_optimization_level=plain).run(None, feed))
+    return partial(onnxruntime_session(source, 0, graph_optimization_level=plain).run, None)
 
 
 def relative_error(outputs: Sequence[Any], reference: Sequence[Any]) -> float:

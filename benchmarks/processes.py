@@ -172,13 +172,13 @@ def _save_compiled(peer: str, model: Model, threads: int, folder: Path) -> Path:
     if peer == "onnxruntime":
         peers.onnxruntime_session(model.path, threads, optimized_model_filepath=str(path))
     else:
-        compiled = peers.openvino_model(model.path, model.feed(), threads)
+        compiled = peers.openvino_model(model.path, model.feed(), threads, fp32=True)
         path.write_bytes(compiled.export_model().getbuffer())
     return path
 
 
 def _prepare_start(name: str, path: Path, threads: int, feed: Path) -> Callable[[], float]:
-    settings = peers.openvino_settings(threads)
+    settings = peers.openvino_settings(threads, fp32=True)
     program = _PROGRAMS[name].format(path=str(path), threads=threads, settings=settings)
     script = _FIRST_RESULT.format(feed=str(feed), program=program)
 

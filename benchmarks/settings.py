@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import graphkiln
-from benchmarks.corpus import MODELS, Model
+from benchmarks.corpus import EVERY_MODEL, MODELS, Model
 from graphkiln.runtime import read_description
 
 
@@ -27,7 +27,7 @@ class Settings:
 
     def models(self, *default: str) -> list[Model]:
         """Return the models asked for, or else a suite's own, or else the whole corpus."""
-        models = [MODELS[name] for name in self.names or default or MODELS]
+        models = [EVERY_MODEL[name] for name in self.names or default or MODELS]
         for axis, size in enumerate([self.batch, self.sequence]):
             models = [model.resized(axis, size) if size else model for model in models]
         return models
@@ -35,11 +35,17 @@ class Settings:
     def scratch(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.folder))
 
-    def compile(self, source: Path, shapes: Mapping[str, list[int]] | None, **options: Any) -> Path:
-        """Compile unverified: the suites measure the error themselves."""
+    def compile(
+        self,
+        source: Path,
+        shapes: Mapping[str, list[int]] | None,
+        verify: bool = False,
+        **options: Any,
+    ) -> Path:
+        """Compile, by default unverified: the suites measure the error themselves."""
         path = self.scratch() / f"{source.stem}.kiln"
         graphkiln.compile(
-            source, path, shapes=shapes, options={**self.options, **options}, verify=False
+            source, path, shapes=shapes, options={**self.options, **options}, verify=verify
         )
         return path
 

@@ -29,7 +29,7 @@ def overhead(settings: Settings, report: Report) -> None:
         model = graphkiln.load(settings.compile(source, None), threads=1)
         runs = {
             "graphkiln": lambda model=model: model.run(feed),
-            "onnxruntime": peers.prepare("onnxruntime", source, feed, threads=1),
+            "onnxruntime": partial(peers.onnxruntime_session(source, threads=1).run, None, feed),
         }
         ours, theirs = (t.p50 * 1e6 for t in race(runs, settings.seconds / 2).values())
         report.row(label, f"{ours:.1f}", f"{theirs:.1f}", times(theirs / ours))
