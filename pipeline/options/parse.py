@@ -183,7 +183,7 @@ def _conflicts(options: Options) -> Iterator[Fault]:
     for name in ("calibrate", "calibration", "activation_ranges"):
         if getattr(options, name) and "int8" not in options.narrow_storages:
             yield Fault(name, f"{name} is only for int8.", "Add --precision int8.")
-    for node, (low, high) in options.activation_ranges.items():
+    for node, (low, high, *_) in options.activation_ranges.items():
         if low > high:
             message = f"The activation range of {node!r} is empty."
             yield Fault("activation_ranges", message, "Write the least value first.")

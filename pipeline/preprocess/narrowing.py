@@ -3,26 +3,27 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from graphkiln.pipeline.graph import edit
 from graphkiln.pipeline.graph.dtypes import FLOAT32
 from graphkiln.pipeline.graph.model import Arithmetic, Graph, Node, Value
 from graphkiln.pipeline.graph.weights import Weight
+from graphkiln.pipeline.preprocess.building import OPSET, standard_node
+from graphkiln.pipeline.preprocess.integer_convolutions import quantize_convolutions
+from graphkiln.pipeline.preprocess.integer_products import with_one_scale, with_row_scales
 from graphkiln.pipeline.preprocess.precision import (
     STORAGE,
     Use,
     can_quantize_input,
-    input_quantization,
+    fits,
+    framework_nodes,
     mark_arithmetic,
     narrowed,
     plan_precisions,
     weight_uses,
 )
-from graphkiln.pipeline.request.options import Options
+from graphkiln.pipeline.preprocess.ranges import Range
+from graphkiln.pipeline.request.options import ActivationRange, Options
 from graphkiln.store import Store
-
-_OPSET = 13  # The first with bfloat16 and with scales along an axis.
 
 
 @dataclass(frozen=True)
@@ -47,18 +48,32 @@ class Narrower:
         plan = plan_precisions(root, self._options)
         mark_arithmetic(plan)
         self._marked.update(name for node in plan if node.arithmetic for name in node.sources)
+        spared = set(framework_nodes(root, self._options))
         for graph in root.all_graphs():
             replaced: dict[Node, list[Node]] = {}
+            convolutions: dict[Use, Range] = {}
             for use in list(weight_uses(graph)):
                 self._outcomes[use.name] = precision = plan[use.node]
                 if precision not in STORAGE:
                     continue
-                if narrow := self._narrow_weight(use, precision):
+                if entry := self._range_entry(use, precision):
+                    self._calibrated.add(use.name)
+                    known = Range.read(entry, use.channels, use.name)
+                    if use.node.op == "Conv":
+                        convolutions[use] = known
+                    elif entry[2:]:
+                        replaced[use.node] = with_row_scales(use, known, self._store, spared)
+                    else:
+                        replaced[use.node] = with_one_scale(use, known, self._store)
+                elif narrow := self._narrow_weight(use, precision):
                     replaced[use.node] = self._rewrite(use, narrow)
                 else:
                     self._outcomes[use.name] = "unfit"
                     use.node.arithmetic = use.node.arithmetic and Arithmetic.FP32
             graph.nodes = [new for node in graph.nodes for new in replaced.get(node, [node])]
+            if convolutions:
+                edit.link(root)
+                quantize_convolutions(graph, convolutions, self._store, spared)
 
     def notes(self) -> list[str]:
         counts = Counter(self._outcomes.values())
@@ -66,11 +81,11 @@ class Narrower:
         done = ", ".join(f"{counts[kind]} in {kind}" for kind in kinds if counts[kind])
         notes = [f"Nodes with weights: {done}." if done else "No node has weights to narrow."]
         if self._calibrated:
-            notes.append(f"Calibrated matrix products: {len(self._calibrated)}.")
+            notes.append(f"Calibrated convolutions and matrix products: {len(self._calibrated)}.")
         unused = [name for name in self._options.activation_ranges if name not in self._calibrated]
         if unused and not (self._options.calibrate or self._options.calibration):
             listed = ", ".join(unused)
-            notes.append(f"activation_ranges has no effect outside int8 matrix products: {listed}.")
+            notes.append(f"activation_ranges has no effect outside int8 products: {listed}.")
         for outcome, why in {"fp32": "Kept in fp32", "unfit": "Too large to narrow"}.items():
             if names := [name for name, found in self._outcomes.items() if found == outcome]:
                 notes.append(f"{why}: {', '.join(names)}.")
@@ -78,6 +93,12 @@ class Narrower:
         if idle := [name for name, kind in asked if kind != "fp32" and name not in served]:
             notes.append(f"node_precisions has no effect without weights: {', '.join(idle)}.")
         return notes
+
+    def _range_entry(self, use: Use, precision: str) -> ActivationRange | None:
+        """Return the range of a node's input if it is to compute in integers."""
+        entry = self._options.activation_ranges.get(use.name)
+        wanted = entry and precision == "int8" and can_quantize_input(use)
+        return entry if wanted and fits(use.stored.array(), precision) else None
 
     def _narrow_weight(self, use: Use, precision: str) -> _Narrow | None:
         key = use.stored, use.axis if precision == "int8" else None, precision
@@ -95,10 +116,6 @@ class Narrower:
         node = use.node
         if node.op == "Gather":
             return _narrow_gather(use, narrow)
-        bounds = self._options.activation_ranges.get(use.name)
-        if bounds and narrow.scales and can_quantize_input(use):
-            self._calibrated.add(use.name)
-            return _integer_product(use, narrow, bounds, self._store)
         wide = Value(f"{node.name}~wide")
         if narrow.scales:
             scales = replace(narrow.scales, shape=(narrow.scales.size,))
@@ -122,7 +139,7 @@ def _narrow_gather(use: Use, narrow: _Narrow) -> list[Node]:
         nodes.insert(0, _transposition(node, table))
         table = nodes[0].output
     result, rows = node.output, Value(f"{node.name}~rows")
-    node.inputs[0], node.outputs, node.version = table, [rows], max(node.version, _OPSET)
+    node.inputs[0], node.outputs, node.version = table, [rows], max(node.version, OPSET)
     if narrow.scales is None:
         return [*nodes, standard_node("Cast", [rows], result, to=FLOAT32.code)]
     column = (narrow.scales.size, *[1] * (len(narrow.scales.shape) - 1))
@@ -138,35 +155,3 @@ def _narrow_gather(use: Use, narrow: _Narrow) -> list[Node]:
 
 def _transposition(reader: Node, matrix: Value) -> Node:
     return standard_node("Transpose", [matrix], Value(f"{reader.name}~turned"), perm=[1, 0])
-
-
-def _integer_product(
-    use: Use, narrow: _Narrow, bounds: tuple[float, float], store: Store
-) -> list[Node]:
-    node, (scale, zero) = use.node, input_quantization(bounds)
-    assert narrow.elements.constant and narrow.scales
-
-    def value(role: str, array: object = None) -> Value:
-        name = f"{node.name}~{role}"
-        if array is None:
-            return Value(name)
-        return Value.holding(name, Weight.of(np.asarray(array), store))
-
-    matrix = narrow.elements if use.axis else value("matrix", narrow.elements.constant.array().T)
-    bias = node.optional_input(2)
-    point, small, sums, floats = value("zero", zero), value("bytes"), value("sums"), value("floats")
-    scaled = value("scaled") if bias else node.output
-    factors = value("factors", narrow.scales.array().ravel() * scale)
-    nodes = [
-        standard_node("QuantizeLinear", [node.input(0), value("step", scale), point], small),
-        standard_node("MatMulInteger", [small, matrix, point], sums),
-        standard_node("Cast", [sums], floats, to=FLOAT32.code),
-        standard_node("Mul", [floats, factors], scaled),
-        *([standard_node("Add", [scaled, bias], node.output)] if bias else []),
-    ]
-    nodes[1].sources = node.sources
-    return nodes
-
-
-def standard_node(op: str, inputs: list[Value | None], result: Value, **attributes: object) -> Node:
-    return Node(op, inputs, [result], attributes, f"{result.name}~{op}", "", _OPSET)

@@ -43,6 +43,25 @@ class Use:
     def name(self) -> str:
         return (self.node.sources or [self.node.name])[0]
 
+    @property
+    def groups(self) -> int:
+        groups: int = self.node.attributes.get("group", 1)
+        return groups
+
+    @property
+    def channels(self) -> int:
+        """Of the input of a product or a convolution."""
+        return self.groups * self.stored.shape[1 - self.axis]
+
+    def matrix(self) -> Array:
+        """Return a product's weights as `[depth, columns]`."""
+        return self.stored.array() if self.axis else self.stored.array().T
+
+    def by_channel(self) -> Array:
+        """Return a product's or a convolution's weights as `[group, filter, channel, tap]`."""
+        filters = np.moveaxis(self.stored.array(), self.axis, 0)
+        return filters.reshape(self.groups, len(filters) // self.groups, filters.shape[1], -1)
+
 
 def weight_uses(graph: Graph) -> Iterator[Use]:
     """Yield the uses among a linked graph's own nodes."""
@@ -76,7 +95,7 @@ def _weight_place(node: Node) -> tuple[int, int] | None:
 def plan_precisions(graph: Graph, options: Options) -> dict[Node, str]:
     """Choose by node name, then by op, then by the mode."""
     narrow = options.precision.removeprefix("mixed_")
-    spared = set(_left_to_the_framework(graph, options))
+    spared = set(framework_nodes(graph, options))
     plan: dict[Node, str] = {}
     for node in graph.all_nodes():
         usual = narrow
@@ -99,7 +118,7 @@ def mark_arithmetic(plan: dict[Node, str]) -> None:
             node.arithmetic = ARITHMETIC.get(precision, Arithmetic.FP32)
 
 
-def _left_to_the_framework(graph: Graph, options: Options) -> Iterator[Node]:
+def framework_nodes(graph: Graph, options: Options) -> Iterator[Node]:
     """The framework gets the source's own nodes and weights, and with a node, its subgraphs."""
     for node in graph.all_nodes():
         # No pin covers the Casts that narrowing adds, so an exclusion spares every node.
@@ -109,17 +128,27 @@ def _left_to_the_framework(graph: Graph, options: Options) -> Iterator[Node]:
             yield from (inner for subgraph in node.subgraphs for inner in subgraph.all_nodes())
 
 
+def fits(array: Array, precision: str) -> bool:
+    """Whether a precision can hold the weights. With its scales, int8 holds any that are finite."""
+    limit = (FLOAT32 if precision == "int8" else STORAGE[precision]).limits[1]
+    return bool(np.maximum(array.max(), -array.min()) <= limit)
+
+
 def narrowed(array: Array, precision: str, axis: int) -> tuple[Array, Array | None] | None:
     """Return the narrow elements and int8's scales, or None if the type cannot hold them."""
+    if not fits(array, precision):
+        return None
+    if precision == "int8":
+        return quantized(array, axis)
+    return array.astype(STORAGE[precision].numpy, order="C"), None
+
+
+def quantized(array: Array, axis: int) -> tuple[Array, Array]:
+    """Return int8 codes, and scales of the same rank, one for each index on an axis."""
     others = tuple(a for a in range(array.ndim) if a != axis)
     largest = np.maximum(
         array.max(axis=others, keepdims=True), -array.min(axis=others, keepdims=True)
     )
-    dtype = STORAGE[precision]
-    if not largest.max() <= (FLOAT32 if dtype is INT8 else dtype).limits[1]:
-        return None
-    if dtype is not INT8:
-        return array.astype(dtype.numpy, order="C"), None
     scales = np.where(largest > 1e-30, largest / np.float32(127), np.float32(1))
     elements, spread = np.empty(array.shape, np.int8), np.broadcast_to(scales, array.shape)
     height = max(_ROWS_AT_ONCE * len(array) // array.size, 1)
@@ -129,14 +158,10 @@ def narrowed(array: Array, precision: str, axis: int) -> tuple[Array, Array | No
 
 
 def can_quantize_input(use: Use) -> bool:
-    """Whether the node is a plain product with a matrix, which integers can compute."""
+    """Whether the node is a plain product with a matrix, or a convolution with a constant bias."""
+    node = use.node
+    if node.op == "Conv":
+        return all(value.constant for value in node.reads[1:])
     usual = {"alpha": 1, "beta": 1, "transA": 0}
-    plain = all(use.node.attributes.get(name, value) == value for name, value in usual.items())
-    return use.node.op in ("MatMul", "Gemm") and len(use.stored.shape) == 2 and plain
-
-
-def input_quantization(bounds: tuple[float, float]) -> tuple[np.float32, np.uint8]:
-    """Return the scale and the zero point that spread a range, and 0, over a byte."""
-    low, high = min(bounds[0], 0), max(bounds[1], 0)
-    scale = np.float32((high - low) / 255 or 1)
-    return scale, np.uint8(round(-low / float(scale)))
+    plain = all(node.attributes.get(name, value) == value for name, value in usual.items())
+    return node.op in ("MatMul", "Gemm") and len(use.stored.shape) == 2 and plain

@@ -29,6 +29,7 @@ ElementType = Literal[
     "float16", "bfloat16", "float32", "float64",
     "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
 ]  # fmt: skip
+ActivationRange = tuple[FiniteFloat, FiniteFloat] | tuple[FiniteFloat, FiniteFloat, str]
 
 
 @dataclass(frozen=True)
@@ -78,13 +79,11 @@ class Options(BaseModel):
     op_precisions: Annotated[dict[str, Literal[Storage, "follow"]], Pairs, _PREPROCESS] = {}
     """Precisions by ONNX operator; "follow" takes that of the node before."""
     calibrate: Annotated[bool, _PREPROCESS] = False
-    """Measure `activation_ranges` on `data`, so that int8 matrix products run in integers."""
+    """Measure `activation_ranges` on `data`, so that int8 nodes compute in integers."""
     calibration: Annotated[dict[str, RawSamples], Pairs, _PREPROCESS] = {}
     """Calibrate on headerless files instead: a `path` and a `shape` for each input."""
-    activation_ranges: Annotated[
-        dict[str, tuple[FiniteFloat, FiniteFloat]], Pairs, _PREPROCESS
-    ] = {}
-    """The least and the greatest input of int8 matrix products, by node name."""
+    activation_ranges: Annotated[dict[str, ActivationRange], Pairs, _PREPROCESS] = {}
+    """The least and the greatest input of int8 nodes, by name. Calibration adds a third item."""
 
     check_overflow: Annotated[bool, _PREPROCESS] = False
     """Fail a run at the first node that makes infinity or NaN from finite inputs."""

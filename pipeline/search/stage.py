@@ -25,8 +25,9 @@ from graphkiln.pipeline.option_files import read_samples
 from graphkiln.pipeline.options.parse import parse_options
 from graphkiln.pipeline.placement.stage import place
 from graphkiln.pipeline.preprocess import precision
-from graphkiln.pipeline.preprocess.narrowing import standard_node
+from graphkiln.pipeline.preprocess.building import standard_node
 from graphkiln.pipeline.preprocess.precision import Use
+from graphkiln.pipeline.preprocess.ranges import Range
 from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.request.request import Findings, Request, RunUntil
 from graphkiln.pipeline.trials import Trials
@@ -227,7 +228,7 @@ class _Probe:
     def _run(self, feeds: Arrays, narrow: Collection[str]) -> Arrays:
         plan = {f"{name}~weights": pair[name in narrow] for name, pair in self._weights.items()}
         for name in self._watched:
-            scale, zero = precision.input_quantization(self.ranges.get(name, (0, 0)))
+            scale, zero = Range.read(self.ranges.get(name, (0, 0))[:2], 1, name).quantization()
             rounds = name in narrow and name in self.ranges
             settings = {"scale": scale, "zero": zero, "rounds": rounds}
             plan |= {f"{name}~{role}": np.asarray(value) for role, value in settings.items()}

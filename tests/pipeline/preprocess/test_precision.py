@@ -48,7 +48,7 @@ def test_a_convolution_s_weights_are_narrowed_by_output_channel(precision):
         (
             "int8",
             {"activation_ranges": {"embed": [0, 1], "dense": [-4, 4]}},
-            "products: 1. activation_ranges has no effect outside int8 matrix products: embed.",
+            "products: 1. activation_ranges has no effect outside int8 products: embed.",
         ),
         ("fp16", {"pin": "head:framework"}, "Kept in fp32: head."),
         ("fp16", {"op_precisions": "Gemm:fp32,MatMul:follow"}, "Kept in fp32: dense, head."),

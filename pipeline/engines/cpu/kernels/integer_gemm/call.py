@@ -26,8 +26,8 @@ def integer_gemm(p: IntegerLinear, settings: Settings) -> Tensor:
     given["offsets"] = p.offsets
     if p.smoothing:
         given |= {
-            "a_factors": _stored(p.smoothing.factors),
-            "a_shifts": _stored(p.smoothing.shifts),
+            "a_factors": p.smoothing.factors,
+            "a_shifts": p.smoothing.shifts,
         }
     operands = [Operand(name, tensor) for name, tensor in given.items() if tensor]
     kind = "KILN_QUANTIZE_ROWS" if p.smoothing else _INPUTS[p.x.dtype]

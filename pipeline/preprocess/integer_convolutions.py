@@ -1,0 +1,190 @@
+"""Rewrites calibrated convolutions into nodes that fusion runs as integers, with bytes between.
+
+An image is quantized once, as early as gives the same codes, so that the kernel that makes it can
+write bytes. Convolutions read it through one DequantizeLinear, and other nodes through another.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from graphkiln.pipeline.engines.cpu.patterns.epilogues import is_per_channel
+from graphkiln.pipeline.engines.rule import data_readers, has_one_reader
+from graphkiln.pipeline.graph import dims, edit
+from graphkiln.pipeline.graph.dtypes import FLOAT32, Array
+from graphkiln.pipeline.graph.model import Graph, Node, Value
+from graphkiln.pipeline.preprocess.building import Builder
+from graphkiln.pipeline.preprocess.integer_products import column_sums
+from graphkiln.pipeline.preprocess.precision import Use, quantized
+from graphkiln.pipeline.preprocess.ranges import Range
+from graphkiln.store import Store
+
+# These read an image's codes if no other node needs its floats, which then are never stored.
+_FOLLOWERS = frozenset(
+    ["Add", "AveragePool", "Concat", "GlobalAveragePool", "MaxPool", "Mul", "ReduceMean", "Resize"]
+)
+
+
+@dataclass(frozen=True)
+class _Coding:
+    scales: tuple[float, ...]  # One for each channel.
+    zero_point: np.uint8
+
+    @classmethod
+    def of(cls, known: Range) -> "_Coding":
+        scale, zero_point = known.quantization()
+        return cls(tuple((scale / known.factors).tolist()), zero_point)
+
+    def operands(self, b: Builder) -> tuple[Value, Value]:
+        scales = np.array(self.scales if len(set(self.scales)) > 1 else self.scales[0], np.float32)
+        zero_points = np.full(scales.shape, self.zero_point)
+        return b.constant("steps", scales), b.constant("zero_points", zero_points)
+
+
+def quantize_convolutions(
+    graph: Graph, ranges: Mapping[Use, Range], store: Store, spared: set[Node]
+) -> None:
+    """Rewrite these convolutions of a linked graph. `spared` nodes are left as they are."""
+    _Rewriter(graph, ranges, store, spared).run()
+
+
+class _Rewriter:
+    def __init__(
+        self, graph: Graph, ranges: Mapping[Use, Range], store: Store, spared: set[Node]
+    ) -> None:
+        self._graph, self._ranges, self._store = graph, ranges, store
+        self._editable = {n for n in graph.nodes if not (n.domain or n.unsupported)} - spared
+        self._codings = {use.node: _Coding.of(known) for use, known in ranges.items()}
+        self._codes: dict[tuple[Value, _Coding], Value] = {}
+        self._before: dict[Node, list[Node]] = {}
+        self._folded: set[Node] = set()
+        self._after_integers: set[Value] = set()  # What no product in floats has a part in.
+        for node in graph.nodes:
+            follows = node.arithmetic is None and not self._after_integers.isdisjoint(node.reads)
+            if node in self._codings or follows:
+                self._after_integers.update(node.results)
+
+    def run(self) -> None:
+        images = {conv.input(0): coding for conv, coding in self._codings.items()}
+        for use, known in self._ranges.items():
+            self._rewrite(use, known)
+        self._redirect_other_readers({x: c for x, c in images.items() if self._needs_only_codes(x)})
+        nodes = (node for node in self._graph.nodes if node not in self._folded)
+        self._graph.nodes = [new for node in nodes for new in (*self._before.get(node, ()), node)]
+        edit.sort(self._graph)
+
+    def _builder(self, node: Node, role: str) -> Builder:
+        """Return a builder whose nodes go before this one."""
+        b = Builder(f"{node.name}~{role}", self._store)
+        b.nodes = self._before.setdefault(node, [])
+        return b
+
+    def _rewrite(self, use: Use, known: Range) -> None:
+        conv, b = use.node, self._builder(use.node, "int8")
+        gain, bias = self._fold_affine(conv, filters=use.stored.shape[0])
+        filters = use.by_channel() / known.factors.reshape(use.groups, 1, -1, 1)
+        filters = filters.reshape(use.stored.shape[0], -1) * gain[:, None]
+        codes, scales = quantized(filters, axis=0)
+        # Rounded weights shift a result by their errors times the inputs' means.
+        errors = (filters - codes * scales).reshape(use.by_channel().shape).sum(axis=3)
+        bias += column_sums(known.means.reshape(use.groups, -1), errors.swapaxes(1, 2)).ravel()
+        scale, zero_point = known.quantization()
+        image = self._quantize(conv.input(0), self._codings[conv], conv)
+        coding = b.constant("step", scale), b.constant("zero_point", zero_point)
+        stored = b.constant("codes", codes.reshape(use.stored.shape))
+        conv.inputs = [
+            b.add("DequantizeLinear", "image", image, *coding),
+            b.add("DequantizeLinear", "wide", stored, b.constant("scales", scales.ravel()), axis=0),
+            b.constant("bias", bias),
+        ]
+
+    def _fold_affine(self, conv: Node, filters: int) -> tuple[Array, Array]:
+        """Take over what scales and shifts the result. Return each filter's factor and bias."""
+        gain = np.ones(filters, np.float32)
+        own = conv.optional_input(2)
+        bias = gain * (own.constant.array() if own and own.constant else 0)
+        while has_one_reader(conv.output) and len(conv.output.readers) == 1:
+            [node] = conv.output.readers
+            terms = _as_affine(node, conv.output) if node in self._editable else None
+            if terms is None:
+                break
+            gain, bias = gain * terms[0], bias * terms[0] + terms[1]
+            conv.outputs, conv.sources = node.outputs, (*conv.sources, *node.sources)
+            self._folded.add(node)
+        return gain, bias
+
+    def _quantize(self, image: Value, coding: _Coding, reader: Node) -> Value:
+        """Return an image's codes, moving the rounding up through MaxPool and Concat."""
+        if (image, coding) in self._codes:
+            return self._codes[image, coding]
+        b = self._builder(reader, f"codes{len(self._codes)}")
+        codes = self._codes[image, coding] = Value(f"{image.name}~codes{len(self._codes)}")
+        waiting = [(image, coding, codes)]
+        for x, wanted, result in waiting:
+            parts = self._parts(x, wanted)
+            if x.producer and parts:
+                inputs = [Value(f"{result.name}.{n}") for n in range(len(parts))]
+                name = f"{result.name}~{x.producer.op}"
+                b.nodes.append(replace(x.producer, inputs=[*inputs], outputs=[result], name=name))
+                waiting += zip(x.producer.reads, parts, inputs, strict=True)
+            else:
+                b.add("QuantizeLinear", result, x, *wanted.operands(b), axis=1)
+        return codes
+
+    def _parts(self, image: Value, coding: _Coding) -> list[_Coding]:
+        """Return the codings of its producer's inputs, if that can run on bytes instead."""
+        node = image.producer
+        if node is None or node not in self._editable or len(node.results) > 1:
+            return []
+        if not (has_one_reader(image) or self._needs_only_codes(image)):
+            return []
+        if node.op == "MaxPool":
+            return [coding]
+        sizes = dims.static(tuple(x.shape[1] for x in node.reads)) if node.op == "Concat" else None
+        if not sizes or node.attributes["axis"] % image.rank != 1 or 0 in sizes:
+            return []
+        pieces = np.split(np.array(coding.scales), np.cumsum(sizes)[:-1])
+        return [replace(coding, scales=tuple(piece.tolist())) for piece in pieces]
+
+    def _needs_only_codes(self, image: Value) -> bool:
+        others = [node for node in data_readers(image) if node not in self._codings]
+        follow = all(node in self._editable and node.op in _FOLLOWERS for node in others)
+        return follow and not image.is_output and (not others or image in self._after_integers)
+
+    def _redirect_other_readers(self, images: Mapping[Value, _Coding]) -> None:
+        """Let what still reads an image, other than to make its codes, read those instead."""
+        restored = {}
+        for image, coding in images.items():
+            b, codes = self._builder(data_readers(image)[0], image.name), self._codes[image, coding]
+            restored[image] = b.add(
+                "DequantizeLinear", "floats", codes, *coding.operands(b), axis=1
+            )
+        own = {self._codes[pair] for pair in images.items()}
+        for node in (*self._graph.nodes, *(n for nodes in self._before.values() for n in nodes)):
+            if own.isdisjoint(node.results):
+                edit.replace_reads(node, restored)
+
+
+def _as_affine(node: Node, x: Value) -> tuple[Array, Array] | None:
+    """Return the factor and the shift that a node gives each channel of `x`."""
+    others = [value for value in node.reads if value is not x]
+    terms = [v.constant.array().ravel() for v in others if v.constant and v.dtype is FLOAT32]
+    if len(terms) != len(node.reads) - 1 or [v.shape for v in node.results] != [x.shape]:
+        return None
+    found: tuple[Array, Array]
+    if node.op == "BatchNormalization" and not node.attributes.get("training_mode"):
+        if any(value.shape != x.shape[1:2] for value in others):
+            return None
+        scale, shift, mean, variance = terms
+        with np.errstate(all="ignore"):
+            factor = scale / np.sqrt(variance + np.float32(node.attributes.get("epsilon", 1e-5)))
+            found = factor, shift - mean * factor
+    elif node.op in ("Add", "Mul") and (
+        terms[0].size == 1 or is_per_channel(others[0], x, 1 - x.rank)
+    ):
+        one = np.ones(1, np.float32)
+        found = (one, terms[0]) if node.op == "Add" else (terms[0], 0 * one)
+    else:
+        return None
+    return found if all((abs(term) < 1e12).all() for term in found) else None
