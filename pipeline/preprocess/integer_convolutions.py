@@ -125,8 +125,8 @@ class _Rewriter:
             parts = self._parts(x, wanted)
             if x.producer and parts:
                 inputs = [Value(f"{result.name}.{n}") for n in range(len(parts))]
-                name = f"{result.name}~{x.producer.op}"
-                b.nodes.append(replace(x.producer, inputs=[*inputs], outputs=[result], name=name))
+                b.add(x.producer.op, result, *inputs, **x.producer.attributes)
+                b.nodes[-1].sources = x.producer.sources
                 waiting += zip(x.producer.reads, parts, inputs, strict=True)
             else:
                 b.add("QuantizeLinear", result, x, *wanted.operands(b), axis=1)
