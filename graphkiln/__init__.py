@@ -10,16 +10,20 @@ if TYPE_CHECKING:
     from graphkiln.pipeline.request.image_settings import image_settings as image_settings
     from graphkiln.runtime import load as load
     from graphkiln.runtime.errors import GraphKilnError as GraphKilnError
+    from graphkiln.session.inference import InferenceSession as InferenceSession
+    from graphkiln.session.patch import patch_onnxruntime as patch_onnxruntime
 
 __version__ = "0.1.0"
 
 # Imported on first use, so that running a model or asking for a status never loads the compiler.
 _EXPORTS = {
     "GraphKilnError": "graphkiln.runtime.errors:GraphKilnError",
+    "InferenceSession": "graphkiln.session.inference:InferenceSession",
     "backend": "graphkiln.backend",
     "compile": "graphkiln.api:compile",
     "image_settings": "graphkiln.pipeline.request.image_settings:image_settings",
     "load": "graphkiln.runtime:load",
+    "patch_onnxruntime": "graphkiln.session.patch:patch_onnxruntime",
     "submit": "graphkiln.farm.batch:submit",
 }
 

@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from graphkiln import __version__
 from graphkiln.store import Entry, Key, Store
 
 LIBRARIES = ("ml-dtypes", "numpy", "onnx", "onnxruntime", "protobuf", "ziglang")
+_MODULES = ("ml_dtypes", "numpy", "onnx", "onnxruntime", "google.protobuf", "ziglang")  # Theirs.
+_PACKAGE = Path(__file__).parents[1]
 _SUFFIXES = (".py", ".c", ".h", ".csv", ".proto")
 
 _Stamps = dict[str, tuple[int, int] | None]
@@ -20,6 +23,14 @@ _Stamps = dict[str, tuple[int, int] | None]
 
 def compiler_fingerprint() -> str:
     return _survey()[0]
+
+
+def installation_stamp() -> str:
+    """Return what changes whenever the fingerprint may have, and is ten times as quick to find."""
+    libraries = [spec.origin for spec in map(find_spec, _MODULES) if spec and spec.origin]
+    states = [(path, os.stat(path)) for path in (*_own_files(), *libraries)]  # noqa: PTH116
+    stamps = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in states]
+    return hashlib.sha256(repr([__version__, stamps]).encode()).hexdigest()
 
 
 def compiler_has_changed() -> bool:
@@ -58,18 +69,24 @@ def _any_changed(paths: Iterable[str]) -> bool:
 def _survey() -> tuple[str, _Stamps]:
     from importlib import metadata  # It is slow to import, and `--help` needs no fingerprint.
 
-    package = Path(__file__).parents[1]
     digest = hashlib.sha256(__version__.encode())  # Which every .kiln records.
     stamps: _Stamps = {}
-    for folder in ("pipeline", "runtime"):
-        for path in sorted((package / folder).rglob("[!.]*.*")):
-            if path.suffix in _SUFFIXES:
-                stamps[str(path)] = _stamp(str(path))
-                digest.update(path.relative_to(package).as_posix().encode())
-                digest.update(hashlib.sha256(path.read_bytes()).digest())
+    for path in map(Path, _own_files()):
+        stamps[str(path)] = _stamp(str(path))
+        digest.update(path.relative_to(_PACKAGE).as_posix().encode())
+        digest.update(hashlib.sha256(path.read_bytes()).digest())
     for library in LIBRARIES:
         digest.update(f"{library} {metadata.version(library)}".encode())
     return digest.hexdigest(), stamps
+
+
+def _own_files() -> Iterator[str]:
+    for top in ("pipeline", "runtime"):
+        for folder, inner, names in os.walk(_PACKAGE / top):
+            inner[:] = sorted(set(inner) - {"__pycache__"})
+            yield from (
+                f"{folder}/{n}" for n in sorted(names) if n.endswith(_SUFFIXES) and n[0] != "."
+            )
 
 
 def _stamp(path: str) -> tuple[int, int] | None:

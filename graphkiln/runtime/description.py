@@ -133,6 +133,25 @@ class Gear:
 
 
 @dataclass(frozen=True)
+class Property:
+    key: str
+    value: str
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """What the source model says about itself, such as a classifier's labels."""
+
+    producer_name: str = ""
+    domain: str = ""
+    version: int | None = None
+    description: str = ""
+    graph_name: str = ""
+    graph_description: str = ""
+    properties: tuple[Property, ...] = ()
+
+
+@dataclass(frozen=True)
 class Description:
     target: str
     cpu_features: tuple[str, ...]
@@ -145,3 +164,4 @@ class Description:
     tolerance: float | None = None  # The error that was accepted, if the user named one.
     choices: tuple[KernelChoice, ...] = ()
     metric: str | None = None  # What `tolerance` is measured in. None stands for "max".
+    metadata: Metadata | None = None

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -14,7 +14,7 @@ from .arrays import Array
 from .atomic import mode_from
 from .container import PROVENANCE, Container, FilePath, Kind
 from .cpu import usable_cores
-from .description import Description, Gear, Port
+from .description import Description, Gear, Metadata, Port
 from .dumps import Dumper, is_dump
 from .errors import RequestError
 from .program import Program
@@ -37,6 +37,7 @@ class Model:
         check_cpu(self.path, outline)
         weights = ResidentWeights(container, mapped, digests)
         self._first_gear = outline.gears[0]
+        self.metadata = outline.metadata or Metadata()
         mode = mode_from(os.fstat(container.file.fileno()))
         self._dumper = Dumper.asked_for(outline.options, mode)
         self._program: Program | None = Program(container, weights, outline, threads)
@@ -117,7 +118,7 @@ def load(
     return with_chosen_file(path, digests, read)
 
 
-# These two are for GraphKiln's own tools, and so are kept out of the released class.
+# These are for GraphKiln's own tools, and so are kept out of the released class.
 
 
 def time_tasks(model: Model, inputs: Mapping[str, Any]) -> tuple[Gear, Array]:
@@ -131,6 +132,15 @@ def time_tasks(model: Model, inputs: Mapping[str, Any]) -> tuple[Gear, Array]:
     tallies = np.zeros((len(gear.tasks), 3), np.int64)
     program.run(call, values, tallies=tallies)
     return gear, tallies
+
+
+def run_polling(
+    model: Model, inputs: Mapping[str, Any], poll: Callable[[], None]
+) -> dict[str, Any]:
+    """Run, calling `poll` between tasks about ten times a second. It may raise to end the run."""
+    program = model._program or model._refuse_closed()
+    outputs = program.run(*program.prepare(inputs), poll=poll)
+    return model._dumper.take(outputs) if model._dumper else outputs
 
 
 def keep_dumps_as_outputs(model: Model) -> None:

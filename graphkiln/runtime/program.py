@@ -4,7 +4,7 @@ import copy
 import ctypes
 import itertools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -90,6 +90,7 @@ class Program:
         values: Sequence[Any],
         out: Mapping[str, Array] | None = None,
         tallies: Array | None = None,
+        poll: Callable[[], None] | None = None,
     ) -> dict[str, Any]:
         if out is not None:
             out = signature.with_full_names(out, call.gear.outputs)
@@ -99,7 +100,7 @@ class Program:
         except IndexError:
             workspace = self._open_workspace()
         try:
-            workspace.begin_run(next(self._runs))
+            workspace.begin_run(next(self._runs), poll)
             if tallies is None:
                 return self._run_in(workspace, call, values, out)
             with workspace.timing(tallies):

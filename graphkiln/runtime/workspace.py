@@ -1,7 +1,7 @@
 """What one run needs for itself: native memory, and answers to its code's requests."""
 
 import ctypes
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -106,6 +106,7 @@ class Workspace:
         self.outputs = (ctypes.c_void_p * outputs)()
         self.run: Run | None = None
         self.error: BaseException | None = None
+        self._poll: Callable[[], None] | None = None
         self._services = services
         self._server = self._serve()
         next(self._server)
@@ -116,10 +117,11 @@ class Workspace:
         # A context of version 1 ends before the fields that are set through this.
         self._newer_fields = self.context.contents if services.version > 1 else native.Context()
 
-    def begin_run(self, number: int) -> None:
+    def begin_run(self, number: int, poll: Callable[[], None] | None) -> None:
+        self._poll = poll
         self._newer_fields.run = number
         # Signal handlers run in no other thread.
-        self._newer_fields.poll_nanoseconds = _POLL_NANOSECONDS if in_main_thread() else 0
+        self._newer_fields.poll_nanoseconds = _POLL_NANOSECONDS if poll or in_main_thread() else 0
 
     @contextmanager
     def timing(self, tallies: Array) -> Iterator[None]:
@@ -152,6 +154,8 @@ class Workspace:
                     if request.kind != native.REQUEST_POLL:
                         assert self.run is not None
                         self.run.answer(request)
+                    elif self._poll:
+                        self._poll()
                     if self.error is None:
                         request.status = native.OK
             except GeneratorExit:

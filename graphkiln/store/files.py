@@ -1,6 +1,7 @@
 """What a store needs of the place that holds it, and the plainest such place: a folder."""
 
 import errno
+import fcntl
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -122,6 +123,21 @@ class Folder:
         finally:
             with suppress(OSError):
                 os.unlink(path)
+
+    @contextmanager
+    def locked(self, name: str) -> Iterator[None]:
+        """Wait for this machine's other holders. A process that dies lets go."""
+        path, flags = self.locate(f"locks/{name}"), os.O_RDWR | os.O_CREAT
+        with self.reporting():
+            lock = self._in_its_folder(path, lambda: self._access.create_file(path, flags, PUBLIC))
+        try:
+            with self.reporting():
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+        finally:
+            with suppress(OSError):  # Closing would leave it to a child that was forked meanwhile.
+                fcntl.flock(lock, fcntl.LOCK_UN)
+            os.close(lock)
 
     def publish(self, draft: str, name: str) -> None:
         place = self.locate(name)

@@ -58,6 +58,7 @@ def build(
                 functions=tuple(framework.functions),
                 notes=(*program.notes, *stream_notes(plans, options)),
                 tolerance=tolerance,
+                metadata=program.metadata,
                 metric=metric,
                 choices=tuple(dict.fromkeys(native.choices)),
             )

@@ -24,11 +24,14 @@ from graphkiln.pipeline.graph.model import (
 )
 from graphkiln.pipeline.graph.terms import Term, walk
 from graphkiln.pipeline.graph.weights import Weight
-from graphkiln.runtime.description import Fusion, Placement
+from graphkiln.runtime.description import Fusion, Metadata, Placement, Property
 from graphkiln.store import Entry, Key, Store
 
 _TERMS = (dims.Sum, dims.Symbol, dims.FloorDiv, dims.Min, dims.Max, dims.Holds, dims.Broadcast)
-_RECORDS = (Program, GearGraph, Graph, Node, Value, Weight, RawAttribute, Placement, Fusion)
+_RECORDS = (
+    *(Program, GearGraph, Graph, Node, Value, Weight, RawAttribute),
+    *(Placement, Fusion, Metadata, Property),
+)
 _UNSAVED = ("producer", "readers", "is_output", "store")
 _DEFAULTS = {
     kind: {field.name: field.default for field in fields(kind) if field.name not in _UNSAVED}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from graphkiln.pipeline.graph.dims import Dim, Shape, Symbol, typical_size
 from graphkiln.pipeline.graph.dtypes import DType
 from graphkiln.pipeline.graph.weights import Weight
-from graphkiln.runtime.description import Fusion, Placement
+from graphkiln.runtime.description import Fusion, Metadata, Placement
 
 OWN_DOMAIN = "graphkiln"
 """The domain of the operators that the compiler itself makes."""
@@ -188,3 +188,4 @@ class Program:
     format: str  # The source's, whose framework runs the nodes that are not compiled.
     gears: list[GearGraph]
     notes: list[str] = field(default_factory=list)
+    metadata: Metadata | None = None

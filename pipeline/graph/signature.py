@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from graphkiln.runtime.description import Metadata
+
 DeclaredShape = tuple[int | str | None, ...]
 """Each dimension is a size, the name of a free dimension, or None for a free one with no name."""
 
@@ -24,3 +26,4 @@ class Signature:
     results: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # By node.
     ops: Mapping[str, str] = field(default_factory=dict)  # By node, in subgraphs and functions too.
     notes: tuple[str, ...] = ()  # What the user should know of how it was arrived at.
+    metadata: Metadata | None = None

@@ -29,7 +29,7 @@ def preprocess(previous: Key, options: Options, store: Store) -> Entry:
     signature = read_signature(source, store, options)
     outputs = chosen_outputs(signature, options) if options.outputs else []
     imported = find_format(source.format).import_graph(source, store, options)
-    program = Program(source.sha256, source.format, [], [*signature.notes])
+    program = Program(source.sha256, source.format, [], [*signature.notes], signature.metadata)
     framework = find_format(program.format).open_framework(options)
     narrower = Narrower(options, store)
     unfolding = options.model_copy(update={"constant_folding": False})

@@ -16,7 +16,14 @@ from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.readers.file import CHUNK_BYTES, RemoteFile
 from graphkiln.pipeline.readers.retries import answer_of, patiently
 from graphkiln.runtime.atomic import replace_file
+from graphkiln.runtime.errors import RequestError
 from graphkiln.store.urls import Url
+
+if not hasattr(hub.HfApi, "resolve_revision"):  # Some libraries beside ours hold the client back.
+    raise RequestError(
+        f"An hf:// address needs huggingface-hub 2.8 or later, and this is {hub.__version__}.",
+        "Upgrade it, or download the model and give its path.",
+    )
 
 Commits = dict[tuple[str, str, str], str]
 """Commits by the kind of repository, its name, and the branch or tag."""

@@ -17,8 +17,9 @@ from ..interrupts import interruptibly
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime as ort
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
-__all__ = ["Session", "load_session", "ort", "run_on_bytes", "stoppably"]
+__all__ = ["OriginalSession", "Session", "load_session", "ort", "run_on_bytes", "stoppably"]
 
 # The types that ONNX Runtime cannot exchange with NumPy: their ONNX number and their bits.
 _NARROW_TYPES = {
@@ -37,6 +38,12 @@ _NARROW_TYPES = {
 _NARROW_NAMES = {number: name for name, (number, _) in _NARROW_TYPES.items()}
 _LOOPS = frozenset(["Loop", "Scan", "SequenceMap"])
 _BYTE = np.dtype(np.uint8)
+
+
+class OriginalSession(InferenceSession):  # type: ignore[misc]
+    """ONNX Runtime's own session, even after `graphkiln.patch_onnxruntime()`."""
+
+    never_patched = True
 
 
 class Session:
@@ -88,7 +95,7 @@ def load_session(
         options.add_external_initializers(list(replaced), values)
     for library in libraries:
         options.register_custom_ops_library(library)
-    return ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+    return OriginalSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
 
 
 def stoppably(run: Callable[[Any], Sequence[Any]]) -> Sequence[Any]:

@@ -5,6 +5,7 @@ import onnx
 from graphkiln.pipeline.formats.onnx.files import all_nodes
 from graphkiln.pipeline.graph.onnx.names import node_name, type_name
 from graphkiln.pipeline.graph.signature import Declared, DeclaredShape, Signature
+from graphkiln.runtime.description import Metadata, Property
 
 
 def signature_of(model: onnx.ModelProto) -> Signature:
@@ -24,7 +25,25 @@ def signature_of(model: onnx.ModelProto) -> Signature:
         nodes=frozenset(name for name, _ in nodes),
         results=dict(nodes),
         ops={node_name(node): node.op_type for node in all_nodes(model)},
+        metadata=_metadata(model),
     )
+
+
+def _metadata(model: onnx.ModelProto) -> Metadata:
+    return Metadata(
+        producer_name=_text(model.producer_name),
+        domain=_text(model.domain),
+        version=model.model_version if model.HasField("model_version") else None,
+        description=_text(model.doc_string),
+        graph_name=_text(model.graph.name),
+        graph_description=_text(model.graph.doc_string),
+        properties=tuple(Property(_text(p.key), _text(p.value)) for p in model.metadata_props),
+    )
+
+
+def _text(field: str | bytes) -> str:
+    """Protobuf gives bytes for text that is not UTF-8."""
+    return field.decode(errors="replace") if isinstance(field, bytes) else field
 
 
 def _declared(value: onnx.ValueInfoProto, optional: bool = False) -> Declared:
