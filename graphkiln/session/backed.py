@@ -1,5 +1,6 @@
 """A compiled model whose source is at hand, so that ONNX Runtime can step in."""
 
+import re
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,8 +17,7 @@ from graphkiln.session.interface import Interface, as_arrays
 from graphkiln.session.notices import explain, report_refusal, say_once
 from graphkiln.session.record import Record
 
-_NUMBERS = ("tensor(float)", "tensor(float16)", "tensor(double)", "tensor(bool)")
-_NUMBERS += tuple(f"tensor({sign}int{bits})" for sign in ("", "u") for bits in (8, 16, 32, 64))
+_NUMBERS = re.compile(r"tensor\((bool|double|float|float16|u?int(8|16|32|64))\)")
 
 
 class Backed(Compiled):
@@ -56,7 +56,10 @@ class Backed(Compiled):
     def run_with_ort_values(self, feeds: Feeds, names: Sequence[str], options: Any) -> Any:
         """Python cannot make an OrtValue of strings or of a sequence, nor read one."""
         arguments = (*self.inputs_meta, *self.outputs_meta)
-        if all(argument.type in _NUMBERS for argument in arguments) or not self._find_original():
+        if (
+            all(_NUMBERS.fullmatch(argument.type) for argument in arguments)
+            or not self._find_original()
+        ):
             return super().run_with_ort_values(feeds, names, options)
         return self._find_original().run_with_ort_values(feeds, names, options)
 

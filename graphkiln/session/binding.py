@@ -115,9 +115,8 @@ def _at(device: Any, element_type: Any, shape: Sequence[int], pointer: int) -> A
 
 def _dtype(element_type: Any) -> np.dtype[Any]:
     """Take NumPy's type or ONNX's number for it."""
-    if not isinstance(element_type, int):
-        return np.dtype(element_type)
-    return find_dtype(_ELEMENT_TYPES[element_type])
+    is_number = isinstance(element_type, int)
+    return find_dtype(_ELEMENT_TYPES[element_type] if is_number else np.dtype(element_type).name)
 
 
 def _require_cpu(device: Any) -> None:

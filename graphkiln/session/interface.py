@@ -43,7 +43,7 @@ class ModelMetadata:
 
     @classmethod
     def of(cls, metadata: Metadata) -> Self:
-        fields = vars(metadata) | {
+        fields: dict[str, Any] = vars(metadata) | {
             "version": _NO_VERSION if metadata.version is None else metadata.version,
             "custom_metadata_map": {each.key: each.value for each in metadata.properties},
         }

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.runtime.errors import RequestError
-from graphkiln.runtime.frameworks.onnx_runtime import OriginalSession, ort
+from graphkiln.runtime.frameworks.onnx_runtime import ort
 from graphkiln.runtime.native import MAX_THREADS
 from graphkiln.session.notices import say_once
 from graphkiln.session.record import Record
@@ -58,16 +58,19 @@ def probe(options: Any, record: Record) -> dict[str, int]:
     Neither has a getter. So a tiny model is opened with them, which gives a copy to try things on.
     """
     zero = ort.OrtValue.ortvalue_from_numpy(np.zeros(1, np.float32))
-    try:  # It fails for external initializers, which the tiny model lacks.
-        session = OriginalSession(bytes.fromhex(record.probe), options, [CPU], enable_fallback=0)
-        copy = session.get_session_options()
+    session = ort.capi._pybind_state.InferenceSession(
+        options, bytes.fromhex(record.probe), False, False
+    )
+    copy = session.session_options
+    try:  # Each of these fails if its name is taken.
         for name in record.initializers:
-            copy.add_initializer(name, zero)  # It fails if the name is taken.
+            copy.add_initializer(name, zero)
         for name in record.files:
             copy.add_external_initializers_from_files_in_memory([name], [b"0"], [1])
+        session.initialize_session([CPU], [{}], set())  # And this, for any external initializer.
     except Exception:  # Its errors share no base class.
         raise RequestError("its options replace some of its weights") from None
-    sizes = zip(record.dimensions, session.get_inputs()[0].shape, strict=True)
+    sizes = zip(record.dimensions, session.inputs_meta[0].shape, strict=True)
     return {name: size for name, size in sizes if isinstance(size, int)}
 
 
