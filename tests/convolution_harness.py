@@ -37,6 +37,8 @@ _Arguments = structure(
     forms=c_int64 * 3 * 2,
     channel_sizes=c_void_p,
     least_support=c_float,
+    winograd_cost=c_float,
+    split_parts=c_int32,
 )
 _Layer = structure(a=_Arguments, is_depthwise=c_int32, residual_distance=c_int32)
 _Chain = structure(count=c_int64, layers=_Layer * 6)

@@ -48,5 +48,7 @@ int kiln_amx_usable(void);
 #else
 
 static inline int kiln_amx_usable(void) { return 0; }
+static inline void amx_begin(void) {}
+static inline void amx_end(void) {}
 
 #endif

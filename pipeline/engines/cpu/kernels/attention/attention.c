@@ -5,6 +5,7 @@
  */
 #include "attention_block.h"
 #include "panel.h"
+#include "split_attention.h"
 
 #define MOST_PANELS 32 /* Of queries in an item; they share each block of K and V. */
 #define FEW_QUERIES 2  /* So few would waste most of a panel. */
@@ -14,7 +15,7 @@ typedef struct {
     const kiln_attention_arguments *attention;
     int64_t item_queries, parts; /* A head is cut into `parts` items. */
     float *workspaces;
-    int64_t thread_floats;
+    int64_t thread_floats, split_floats; /* The second are the last of the first. */
 } plan;
 
 /* ---- One query at a time: for few queries, and for those that the tiles cannot settle ---- */
@@ -146,6 +147,12 @@ static void run_item(const void *arguments, int64_t item, int32_t thread) {
     key_block b;
     b.keys = spare, b.values = spare + KEY_BLOCK * depth;
     int64_t block_keys = even_part(a->keys, KEY_BLOCK, KEY_UNIT);
+    b.split = 0;
+    if (p->split_floats) {
+        b.split = (char *)(p->workspaces + (thread + 1) * p->thread_floats - p->split_floats);
+        block_keys = even_part(a->keys, SPLIT_KEY_BLOCK, SPLIT_STEP);
+        amx_begin();
+    }
     for (b.first = 0; b.first < a->keys; b.first += block_keys) {
         b.count = kiln_min(block_keys, a->keys - b.first);
         kiln_attention_pack(&h, &b);
@@ -155,6 +162,7 @@ static void run_item(const void *arguments, int64_t item, int32_t thread) {
             kiln_attend_block(&h, &panels[i], &b);
         }
     }
+    if (p->split_floats) amx_end();
     for (int i = 0; i < count; i++) finish_panel(&h, &panels[i], spare);
 }
 
@@ -168,7 +176,8 @@ kiln_status kiln_attention(const kiln_context *context, const kiln_attention_arg
     p.parts = kiln_divide_up(a->queries, p.item_queries);
     int64_t depths = packed_depth(a) + a->value_depth;
     int64_t spare = kiln_max(a->keys, KEY_BLOCK * depths);
-    p.thread_floats = p.item_queries * depths + kiln_round_up(spare, PANEL);
+    p.split_floats = split_attention_floats(a);
+    p.thread_floats = p.item_queries * depths + kiln_round_up(spare, PANEL) + p.split_floats;
     p.workspaces = kiln_scratch(context, context->threads * p.thread_floats * 4);
     if (!p.workspaces) return KILN_OUT_OF_MEMORY;
     kiln_parallel_for(context, run_item, &p, heads * p.parts);

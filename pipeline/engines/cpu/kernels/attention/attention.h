@@ -25,6 +25,7 @@ typedef struct {
     kiln_attention_strides bias_strides;
 
     int32_t nan_weighs_nothing; /* Whether NaN out of the softmax is replaced by 0. */
+    int32_t split_parts;        /* If not 0, it may use the tile unit: see split.h. */
 } kiln_attention_arguments;
 
 kiln_status kiln_attention(const kiln_context *, const kiln_attention_arguments *);

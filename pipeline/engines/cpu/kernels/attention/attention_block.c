@@ -1,5 +1,6 @@
 #include "attention_block.h"
 #include "panel.h"
+#include "split_attention.h"
 #include "wide.h"
 
 /* ---- Keys and values, packed so that the tiles' loops need no address arithmetic ---- */
@@ -22,6 +23,7 @@ KILN_INLINE void pack_values(int columns, const float *from, int64_t stride, int
 
 void kiln_attention_pack(const head *h, key_block *b) {
     const kiln_attention_arguments *a = h->a;
+    if ((b->is_split = MAY_HAVE_AMX_TILE && b->split && kiln_split_keys(h, b))) return;
     int64_t stride = a->key_strides.row;
     for (int64_t key = 0, rows; key < b->count; key += rows) {
         rows = tile_height(b->count - key);
@@ -111,7 +113,8 @@ KILN_INLINE void score_tile(int rows, const head *h, const query_panel *q, key_b
     const float *queries = q->queries, *end = queries + depth * PANEL;
     tile t;
     tile_clear(&t, rows);
-    _Pragma("nounroll") for (; queries != end; queries += STEP * PANEL, keys += rows * STEP)
+    if (is_split(b)) tile_add(&t, rows, b->scores + at, PANEL, PANEL);
+    else _Pragma("nounroll") for (; queries != end; queries += STEP * PANEL, keys += rows * STEP)
         tile_steps(&t, rows, keys, STEP, 1, queries, STEP);
     TILE_EACH(rows, r, v) t.sums[r][v] *= a->scale;
     if (h->keep) {
@@ -179,8 +182,9 @@ void kiln_attend_block(const head *h, query_panel *q, key_block *b) {
     }
     vector largest[TILE_VECTORS], shrink[TILE_VECTORS];
     EACH_VECTOR(v) largest[v] = q->largest[v];
+    if (is_split(b)) kiln_split_scores(h, q, b, keys);
     for (int64_t key = 0, rows; key < keys; key += rows) {
-        rows = tile_height(b->count - key);
+        rows = tile_height((is_split(b) ? keys : b->count) - key);
         for (int i = 0; i < 2 && b->ahead[i].start; i++) {
             KILN_UNROLL for (int r = 0; r < TILE_ROWS; r++)
                 __builtin_prefetch(b->ahead[i].start + (key + r) * b->ahead[i].stride, 0, 2);
@@ -188,7 +192,8 @@ void kiln_attend_block(const head *h, query_panel *q, key_block *b) {
         TILE_FOR_ROWS(rows, score_tile, h, q, b, key, largest)
     }
     weigh(q, b->scores, keys, largest, shrink);
-    for (int64_t row = 0, rows; row < a->value_depth; row += rows) {
+    if (is_split(b)) kiln_split_values(h, q, b, keys, q->started ? shrink : 0);
+    else for (int64_t row = 0, rows; row < a->value_depth; row += rows) {
         rows = tile_height(a->value_depth - row);
         TILE_FOR_ROWS(rows, value_tile, b->values + row * b->count, b->scores, keys,
                       q->started ? shrink : 0, q->sums + row * PANEL)

@@ -46,6 +46,8 @@ typedef struct {
     float *values;        /* [tile of columns][key][column] */
     line_column ahead[2]; /* Prefetched while the scores are computed. */
     enum { UNCHECKED, ALL_MODEST, NOT_MODEST } size;
+    char *split;  /* Room for split_attention.c, or null. */
+    int is_split; /* Whether K and V are there, and not in `keys` and `values`. */
 } key_block;
 
 /* Q and K are padded with zeros to whole rounds. */

@@ -2,6 +2,7 @@
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Field, Operand, Out, Tensor
+from graphkiln.pipeline.engines.cpu.kernels.amx.splitting import split_fields
 from graphkiln.pipeline.engines.cpu.kernels.candidates import Settings
 from graphkiln.pipeline.graph.dtypes import FLOAT32
 from graphkiln.pipeline.ops.attention import Attention
@@ -19,6 +20,7 @@ def attention(problem: Attention, settings: Settings) -> Tensor:
     fields |= {"keys": keys, "depth": depth, "value_depth": value_depth}
     fields |= {"group": 1 if shared == heads else heads // shared}
     fields |= {"scale": float(problem.scale), "fill": float(problem.fill)}
+    fields |= split_fields(problem, settings)
     fields["keep_is_inverted"] = int(problem.keep_is_inverted)
     fields["nan_weighs_nothing"] = int(problem.nan_weighs_nothing)
     # Nearly every model joins the heads next, so that is how they are stored.

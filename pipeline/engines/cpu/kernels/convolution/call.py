@@ -6,6 +6,7 @@ from functools import partial
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Index, Scalar, Tensor
+from graphkiln.pipeline.engines.cpu.kernels.amx.splitting import split_fields
 from graphkiln.pipeline.engines.cpu.kernels.candidates import Candidate, Choice, Settings, favour
 from graphkiln.pipeline.engines.cpu.kernels.convolution import arguments
 from graphkiln.pipeline.graph import dims
@@ -21,6 +22,7 @@ _THIN_MATRIX, _MANY_PIXELS = 128, 1024  # From profiles of ResNet-50 and PP-OCR 
 def direct(c: Convolution, settings: Settings) -> Iterator[Candidate]:
     def lower() -> Tensor:
         given = arguments.layer(c, settings.target) | arguments.image(c)
+        given.fields |= split_fields(c, settings)
         return arguments.call("convolution", c, given)
 
     yield Candidate(Choice("direct"), lower)

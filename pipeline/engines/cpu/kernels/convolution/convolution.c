@@ -1,4 +1,5 @@
 #include "convolution.h"
+#include "split_convolution.h"
 
 /* A work item passes each of its panels over one block of pixels.
  *
@@ -189,6 +190,8 @@ void kiln_convolution_alone(const kiln_convolution_arguments *a, window_scratch 
 
 kiln_status kiln_convolution(const kiln_context *context, const kiln_convolution_arguments *a) {
     if (!window_pixels(&a->window)) return KILN_OK;
+    kiln_split_product split = split_convolution(a);
+    if (split_beats(&split, 1)) return kiln_split_multiply(context, &split);
     window_scratch scratch =
         kiln_window_scratch(context, a->groups * a->channels, thread_bytes(a), 0);
     if (!scratch.padding) return KILN_OUT_OF_MEMORY;

@@ -19,11 +19,14 @@ typedef struct {
     int64_t output_stride;  /* From pixel to pixel. */
     kiln_epilogue epilogue; /* Its rows are the output's pixels. */
 
-    /* Only kiln_winograd reads the rest. */
+    /* Only kiln_winograd reads these. */
     kiln_winograd_form height_form, width_form;
     /* Each channel's typical weight, in whole vectors. A negative one asks for plain sums. */
     const float *channel_sizes;
     float least_support; /* Of a window whose result stands, over the largest pixel near it. */
+    float winograd_cost; /* Its estimated time, over that of the direct kernel. */
+
+    int32_t split_parts; /* If not 0, either may use the tile unit instead: see split.h. */
 } kiln_convolution_arguments;
 
 kiln_status kiln_convolution(const kiln_context *, const kiln_convolution_arguments *);

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import CName, Operand, Scalar, Tensor
+from graphkiln.pipeline.engines.cpu.kernels.amx.splitting import split_fields
 from graphkiln.pipeline.engines.cpu.kernels.candidates import Candidate, Choice, Settings, favour
 from graphkiln.pipeline.engines.cpu.kernels.gemm import strassen
 from graphkiln.pipeline.engines.cpu.kernels.gemm.packing import STORAGES, packed_weights
@@ -24,7 +25,8 @@ def gemm(p: FloatLinear, settings: Settings) -> Iterator[Candidate]:
         operands = [Operand("a", a, ("a_stride", None))]
         operands += [Operand(name, array) for name, array in packed.items()]
         storage = CName(f"KILN_{STORAGES[weights.dtype.name].name}")
-        return call_product("gemm", p, operands, {"storage": storage, "item_rows": p.item_rows})
+        fields = split_fields(p, settings) | {"storage": storage, "item_rows": p.item_rows}
+        return call_product("gemm", p, operands, fields)
 
     return _packings(p.parts, settings, call)
 

@@ -1,5 +1,6 @@
 /* GEMM in plain arithmetic, and the choice between that and strassen.c. */
 #include "gemm.h"
+#include "split_gemm.h"
 #include "strassen.h"
 #include "strip.h"
 
@@ -183,6 +184,8 @@ void kiln_gemm_plainly(const kiln_context *context, const kiln_gemm_arguments *g
 }
 
 kiln_status kiln_gemm(const kiln_context *context, const kiln_gemm_arguments *g) {
+    kiln_split_product split = split_gemm(g);
+    if (split_beats(&split, 1)) return kiln_split_multiply(context, &split);
     if (kiln_strassen_pays(g)) return kiln_strassen(context, g);
     if (g->rows && g->columns) kiln_gemm_plainly(context, g);
     return KILN_OK;

@@ -26,6 +26,7 @@ typedef struct {
     const float *least_weights;
     /* Only rows of one batch item may be mixed. 0 says that none may. */
     int64_t item_rows;
+    int32_t split_parts; /* If not 0, it may use the tile unit: see split.h. */
 
     kiln_epilogue epilogue;
 } kiln_gemm_arguments;

@@ -5,11 +5,11 @@ from functools import partial
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Operand, Tensor
+from graphkiln.pipeline.engines.cpu.kernels.amx.splitting import split_fields
 from graphkiln.pipeline.engines.cpu.kernels.candidates import Candidate, Choice, Settings
 from graphkiln.pipeline.engines.cpu.kernels.convolution import arguments
-from graphkiln.pipeline.engines.cpu.kernels.winograd.forms import Extent, Form, rate_forms
+from graphkiln.pipeline.engines.cpu.kernels.winograd.forms import MARGIN, Extent, Form, rate_forms
 from graphkiln.pipeline.engines.cpu.kernels.winograd.packing import channel_sizes, least_support
-from graphkiln.pipeline.engines.cpu.targets import Target
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dtypes import FLOAT32
 from graphkiln.pipeline.ops.convolution import Convolution
@@ -29,16 +29,18 @@ def winograd(c: Convolution, settings: Settings) -> Iterator[Candidate]:
     channels, filters = dims.typical(c.filters.channels), dims.typical(c.filters.count)
     for forms, cost in rate_forms(images, height, width, channels, filters).items():
         choice = Choice.of("winograd", **_form_fields(forms))
-        yield Candidate(choice, partial(_call, c, forms, settings.target), cost)
+        yield Candidate(choice, partial(_call, c, forms, cost, settings), cost)
 
 
-def _call(c: Convolution, forms: tuple[Form, Form], target: Target) -> Tensor:
+def _call(c: Convolution, forms: tuple[Form, Form], cost: float, settings: Settings) -> Tensor:
+    target = settings.target
     given = arguments.layer(c, target) | arguments.image(c, merge_taps=False)
     weights, channels = c.filters.weights, dims.typical(c.filters.channels)
     sources = ir.reshape(weights, weights.shape[1:]), c.filters.scales, target.lanes
     sizes = ir.packed(FLOAT32, [channels + -channels % target.lanes], channel_sizes, *sources)
     given.operands.append(Operand("channel_sizes", sizes))
     given.fields |= {"least_support": least_support(forms), **_form_fields(forms)}
+    given.fields |= {"winograd_cost": cost * MARGIN, **split_fields(c, settings)}
     return arguments.call("winograd", c, given)
 
 

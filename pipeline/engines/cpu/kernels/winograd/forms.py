@@ -19,7 +19,7 @@ _FEWEST_VALUES = 12  # A narrower strip of channels takes as long.
 _WEIGHT_COST = 5  # To transform one weight along one axis; F(4x4, 3x3) does both at once.
 _STORE_COST = 4  # To start and store one sum.
 _TAP_COST = 2  # For the direct kernel to step to the next tap.
-_MARGIN = 0.85  # A smaller saving is not worth the rounding errors.
+MARGIN = 0.85  # A smaller saving is not worth the rounding errors.
 
 
 @dataclass(frozen=True)
@@ -74,5 +74,5 @@ def rate_forms(
     walk = _TAP_COST * height.taps * (1 if few else width.taps)
     depth = height.taps * width.taps * channels
     direct = images * height.outputs * width.outputs * (depth + walk + _STORE_COST) * filters
-    limit = _MARGIN * max(direct, 1)
+    limit = MARGIN * max(direct, 1)
     return {(a, b): cost((a, b)) / limit for a, b in pairs if a.points * b.points <= most}

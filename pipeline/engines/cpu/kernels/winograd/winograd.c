@@ -1,3 +1,4 @@
+#include "split_convolution.h"
 #include "winograd_guard.h"
 #include "winograd_transforms.h"
 
@@ -263,7 +264,9 @@ static kiln_status allocate(winograd_plan *plan, const kiln_context *context) {
 }
 
 kiln_status kiln_winograd(const kiln_context *context, const kiln_winograd_arguments *a) {
-    if (a->channel_sizes[0] < 0) return kiln_convolution(context, a);
+    kiln_split_product split = split_convolution(a);
+    if (a->channel_sizes[0] < 0 || split_beats(&split, a->winograd_cost))
+        return kiln_convolution(context, a);
     winograd_plan plan = plan_strips(a);
     if (!plan.patches) return KILN_OK;
     plan_blocks(&plan, context->threads);

@@ -6,6 +6,7 @@ import pytest
 from graphkiln.pipeline.engines.cpu.kernels.winograd.forms import Form
 from graphkiln.pipeline.engines.cpu.targets import find_target
 from tests import hostile
+from tests.amx_harness import TILE_MODEL, needs_x86
 from tests.convolution_harness import Axis, Call, Problem
 from tests.kernel_harness import SIXTEEN_LANES, TARGET
 from tests.matmul_harness import METHODS, exact, gemm, normal
@@ -34,6 +35,10 @@ each_product = pytest.mark.parametrize(
         for name, options in METHODS.items()
         for label, target in TARGETS.items()
         if name != "paired" or target.may_have("spare_adders")
+    ]
+    + [
+        pytest.param({"target": target, "split_parts": 3}, id=f"split-{label}", marks=needs_x86)
+        for label, target in {"model": TILE_MODEL, "x86-64-v4": SIXTEEN_LANES}.items()
     ],
 )
 

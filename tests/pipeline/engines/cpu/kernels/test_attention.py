@@ -9,6 +9,7 @@ LOWEST = float(np.finfo(np.float32).min)
 
 def attend(q, k, v, *, keep=None, bias=None, fill=0.0, nan_weighs_nothing=False, **options):
     """Run the kernel and NumPy on `[batch, head, row, column]` arrays, and compare them."""
+    parts = options.pop("split_parts", 0)
     (batches, heads, queries, depth), (_, shared, keys, value_depth) = q.shape, v.shape
     output = np.full((batches, heads, queries, value_depth), np.nan, np.float32)
     arrays = {"query": q, "key": k, "value": v, "output": output}
@@ -19,6 +20,7 @@ def attend(q, k, v, *, keep=None, bias=None, fill=0.0, nan_weighs_nothing=False,
     fields = {"batches": batches, "heads": heads, "queries": queries, "keys": keys, "depth": depth}
     fields |= {"value_depth": value_depth, "group": heads // shared, "scale": 0.25, "fill": fill}
     fields |= {f"{name}_strides": strides(x) for name, x in arrays.items()}
+    fields["split_parts"] = parts
     call("attention", fields | arrays | {"nan_weighs_nothing": nan_weighs_nothing}, **options)
 
     k, v = (x.repeat(heads // shared, axis=1) for x in (k, v))
