@@ -50,9 +50,12 @@ def _c_type(name):
 
 
 def _fill(structure, fields):
-    for name, value in fields.items():
+    for path, value in fields.items():
+        name, _, member = path.partition(".")
         assert hasattr(structure, name), name
-        if isinstance(value, dict):
+        if member:
+            _fill(getattr(structure, name), {member: value})
+        elif isinstance(value, dict):
             _fill(getattr(structure, name), value)
         elif value is not None:
             setattr(structure, name, value.ctypes.data if isinstance(value, np.ndarray) else value)

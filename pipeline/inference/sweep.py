@@ -19,6 +19,8 @@ from graphkiln.pipeline.inference.widening import Widening
 from graphkiln.pipeline.request.options import Options
 from graphkiln.store import Store
 
+_CONVOLUTIONS = ("Conv", "ConvTranspose")
+
 
 def sweep(graph: Graph, framework: Inferrer, options: Options, store: Store) -> None:
     """Type every value of a graph whose inputs have their types, and prune it."""
@@ -34,11 +36,13 @@ class _Sweep:
         self._sequences = Sequences()
         self._widening = Widening()
         self._makers: dict[Value, Node] = {}
+        self._filters: set[Value | None] = set()
 
     def run(self) -> None:
         graph = self._graph
         edit.prune(graph)
         self._readings.update([*(v for node in graph.nodes for v in node.reads), *graph.outputs])
+        self._filters = {n.optional_input(1) for n in graph.nodes if n.op in _CONVOLUTIONS}
         waiting, graph.nodes = graph.nodes[::-1], []
         while waiting:
             node = waiting.pop()
@@ -86,7 +90,9 @@ class _Sweep:
 
     def _simplify(self, node: Node, lowered: Lowered) -> None:
         freed = sum(v.constant.nbytes for v in node.reads if v.constant and self._readings[v] == 1)
-        folding = self._options.constant_folding
+        # However few they are, filters stay quantized, so that their convolution can run on bytes.
+        keeps_codes = node.op == "DequantizeLinear" and not self._filters.isdisjoint(node.results)
+        folding = self._options.constant_folding and not keeps_codes
         for value, result in zip(node.outputs, lowered.outputs, strict=True):
             if value is None or result is None:
                 continue

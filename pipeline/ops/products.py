@@ -86,13 +86,12 @@ class FloatLinear(ConstantProduct, ir.FloatProducts):
 class IntegerLinear(ConstantProduct):
     """In 8 bits. A float32 `x` gets DynamicQuantizeLinear, or with `smoothing`, RoundRows.
 
-    The result is the int32 sums, which start from `offsets`. If the parts have scales it is
+    The result is the int32 sums. If the parts have scales it is
     float32, or with `codes`, which take the place of a residual and an epilogue, bytes.
     """
 
     scale: Tensor | None = None
     zero_point: Tensor | None = None
-    offsets: Tensor | None = None
     codes: Codes | None = None
     smoothing: Smoothing[Tensor] | None = None
     sums: Tensor | None = field(default=None, repr=False)  # The result, as loops.

@@ -86,18 +86,19 @@ class TransposedConvolution:
     filters: Filters
     axes: Sequence[Axis]  # Those of the convolution whose transpose this is.
 
-    def lower(self, convolve: _Convolve = Convolution.lower) -> Tensor:
+    def lower(self, convolve: _Convolve = Convolution.lower, zero: Scalar | int = 0) -> Tensor:
+        """`zero` is the element of `x` that stands for 0."""
         x, filters, axes = self.x, self.filters, list(self.axes)
         for number, axis in enumerate(axes):
             if not _has_phases(axis):
-                x = _insert_zeros(x, number + 2, axis.stride)
+                x = _insert_zeros(x, number + 2, axis.stride, zero)
                 axes[number] = replace(axis, outputs=x.shape[number + 2], stride=1)
         mixes = list(itertools.product(*map(_phases, axes)))
         parts = [_convolve(x, filters, phases, convolve) for phases in mixes]
         whole = parts[0]
         if len(parts) > 1:
             outer = whole.shape[: len(axes) + 2]
-            whole = ir.Assembly(x.dtype, (*outer, *(a.stride for a in axes), whole.shape[-1]))
+            whole = ir.Assembly(whole.dtype, (*outer, *(a.stride for a in axes), whole.shape[-1]))
             for part, phases in zip(parts, mixes, strict=True):
                 whole.place(part, [*[0] * len(outer), *(p.first for p in phases), 0])
         share = filters.weights.shape[1]
@@ -123,10 +124,10 @@ def _phases(axis: Axis) -> list[_Phases]:
     return [phases for phases in both if phases.count]
 
 
-def _insert_zeros(x: Tensor, axis: int, stride: int) -> Tensor:
+def _insert_zeros(x: Tensor, axis: int, stride: int, zero: Scalar | int) -> Tensor:
     def element(*index: Dim) -> Scalar:
         value = x[ir.replaced(index, axis, index[axis] // stride)]
-        return ir.where(ir.within(index[axis] % stride, 1), value, 0)
+        return ir.where(ir.within(index[axis] % stride, 1), value, zero)
 
     return ir.Map(ir.replaced(x.shape, axis, (x.shape[axis] - 1) * stride + 1), element)
 

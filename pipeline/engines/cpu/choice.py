@@ -16,6 +16,10 @@ from graphkiln.pipeline.engines.cpu.kernels.determinant.call import determinant
 from graphkiln.pipeline.engines.cpu.kernels.forest.call import forest
 from graphkiln.pipeline.engines.cpu.kernels.fourier.call import fourier
 from graphkiln.pipeline.engines.cpu.kernels.gemm.call import gemm, packed_columns, product_as_linear
+from graphkiln.pipeline.engines.cpu.kernels.integer_convolution.call import (
+    integer_convolution,
+    integer_depthwise,
+)
 from graphkiln.pipeline.engines.cpu.kernels.integer_gemm.call import integer_gemm
 from graphkiln.pipeline.engines.cpu.kernels.matmul.call import matmul
 from graphkiln.pipeline.engines.cpu.kernels.random.call import random_key
@@ -36,6 +40,8 @@ FAMILIES: list[Family] = [
     gemm,
     packed_columns,
     always(integer_gemm),
+    integer_convolution,
+    integer_depthwise,
     always(attention),
     always(softmax),
     always(sort),

@@ -22,7 +22,7 @@ def test_sums_are_exact_on_every_path():
     rest = {"zero": np.array(3, np.uint8), "given": codes(np.uint8, 3, 64, 3, 3) | 224}
     images = codes(np.uint8, 2, 64, 9, 7), codes(np.uint8, 1, 64, 3, 5) | 224
     used = kernels(check(model, *({"x": x, **rest} for x in images)))
-    assert (used.count("integer_gemm"), used.count("depthwise")) == (2, 1)
+    assert (used.count("integer_convolution"), used.count("integer_depthwise")) == (3, 1)
 
 
 def test_qlinear_convolution_with_a_scale_for_each_filter():
@@ -38,4 +38,4 @@ def test_qlinear_convolution_with_a_scale_for_each_filter():
         bias=codes(np.int8, 10).astype(np.int32) * 9,
     )
     gear = check(model, {"x": codes(np.int8, 2, 6, 50)})
-    assert kernels(gear).count("integer_gemm") == 1
+    assert kernels(gear).count("integer_convolution") == 2

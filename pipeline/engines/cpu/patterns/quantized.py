@@ -12,7 +12,8 @@ from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import FLOAT32, INT8, UINT8
 from graphkiln.pipeline.graph.model import Node, Value
-from graphkiln.pipeline.ops.epilogues import Activation, Codes, Epilogue
+from graphkiln.pipeline.ops.epilogues import NO_EPILOGUE, Activation, Codes, Epilogue
+from graphkiln.pipeline.ops.integer_convolution import Rounding
 
 BYTES = (INT8, UINT8)
 
@@ -41,9 +42,46 @@ def refuse_overflow(depth: Dim) -> Refuse | None:
     return None if dims.proves(_MOST_DEPTH - depth) else Refuse("its sums could overflow 32 bits")
 
 
+def channel_zero_point(conversion: Node) -> int | None:
+    """Return the one constant zero point of bytes that have one scale, or one for each channel."""
+    sides = {conversion.input(0).dtype, conversion.output.dtype}
+    scales, given = conversion.input(1), conversion.optional_input(2)
+    if sides - {*BYTES} != {FLOAT32} or len(sides) != 2 or scales.dtype is not FLOAT32:
+        return None
+    if conversion.attributes.get("precision") or conversion.attributes.get("block_size"):
+        return None
+    if not all(value.constant for value in (scales, given) if value):
+        return None
+    assert scales.constant
+    is_usual = bool(np.all((scales.constant.array() > 1e-20) & (scales.constant.array() < 1e20)))
+    zeros = np.unique(given.constant.array()) if given and given.constant else [0]
+    fits = is_usual and scaled_axis(conversion) in (None, 1) and len(zeros) == 1
+    return int(zeros[0]) if fits else None
+
+
+def match_rounding(tail: Tail) -> tuple[Node, Rounding[Value], Epilogue] | None:
+    """Find the QuantizeLinear after a tail. A clamp moves into it, and the rest is returned."""
+    node = only_reader(tail.output, "QuantizeLinear")
+    if node is None or (zero_point := channel_zero_point(node)) is None:
+        return None
+    scales = node.input(1)
+    assert scales.constant
+    steps = scales.constant.array().reshape(-1, 1)
+    if is_round(steps) and not is_power_of_two(steps):
+        return None  # Results fall on ties, which the rounded reciprocal would break at random.
+    codes = Codes.of(node.output.dtype is INT8, zero_point)
+    if bounds := _as_clamp(tail.epilogue):
+        with np.errstate(over="ignore"):
+            levels = np.rint(np.array(bounds, np.float32) / steps).clip(codes.least, codes.most)
+        if (levels == levels[0]).all() and levels[0, 0] <= levels[0, 1]:
+            codes = replace(codes, least=int(levels[0, 0]), most=int(levels[0, 1]))
+            return node, Rounding(scales, codes), NO_EPILOGUE
+    return node, Rounding(scales, codes), tail.epilogue
+
+
 @dataclass(frozen=True)
 class Requantization:
-    """A QuantizeLinear that a kernel does in place of an epilogue, once its result is scaled."""
+    """A QuantizeLinear that a product does in place of an epilogue, once its result is scaled."""
 
     node: Node
     factor: float
@@ -51,23 +89,14 @@ class Requantization:
 
 
 def match_requantization(tail: Tail) -> Requantization | None:
-    """Find the QuantizeLinear after an epilogue that is no more than a clamp."""
-    node, bounds = only_reader(tail.output, "QuantizeLinear"), _as_clamp(tail.epilogue)
-    if node is None or bounds is None or tail.residual or node.output.dtype not in BYTES:
+    """Find a QuantizeLinear with one scale, after an epilogue that is no more than a clamp."""
+    if tail.residual or not (found := match_rounding(tail)):
         return None
-    if node.attributes.get("precision"):
-        return None
-    given = node.optional_input(2)
-    scale, zero = scalar_constant(node.input(1)), scalar_constant(given) if given else 0
-    if scale is None or zero is None or not 1e-20 < scale < 1e20:
-        return None
-    if is_round(scale) and not is_power_of_two(scale):
-        return None  # Results fall on ties, which the rounded reciprocal would break at random.
-    codes = Codes.of(node.output.dtype is INT8, int(zero))
-    with np.errstate(over="ignore"):
-        rounded = np.rint(np.array(bounds, np.float32) / np.float32(scale))
-    least, most = map(int, rounded.clip(codes.least, codes.most))
-    return Requantization(node, 1 / scale, replace(codes, least=least, most=most))
+    node, rounding, rest = found
+    scale = scalar_constant(rounding.scales)
+    return (
+        Requantization(node, 1 / scale, rounding.codes) if scale and rest == NO_EPILOGUE else None
+    )
 
 
 def _as_clamp(epilogue: Epilogue) -> tuple[float, float] | None:
@@ -76,4 +105,4 @@ def _as_clamp(epilogue: Epilogue) -> tuple[float, float] | None:
         Activation.RELU: (0, math.inf),
         Activation.CLIP: (epilogue.alpha, epilogue.beta),
     }
-    return None if epilogue.scale else bounds.get(epilogue.activation)
+    return None if epilogue.scale or epilogue.residual_is_late else bounds.get(epilogue.activation)

@@ -6,6 +6,7 @@ from graphkiln.pipeline.engines.cpu.rules import (
     convolution,
     convolution_chains,
     linear,
+    quantized_convolution,
     written_out,
 )
 
@@ -15,7 +16,9 @@ RULES = (
     written_out.log_softmax,
     attention.attention,
     # The rules for floats would take these products too, and leave their inputs dequantized.
-    convolution.quantized_convolution,
+    quantized_convolution.quantized_convolution,
+    quantized_convolution.add_into_quantized_convolution,
+    quantized_convolution.table_into_quantized_convolution,
     linear.quantized_linear,
     linear.row_quantized_linear,
     linear.rescaled_integer_linear,

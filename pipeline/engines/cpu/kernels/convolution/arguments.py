@@ -15,7 +15,7 @@ from graphkiln.pipeline.ops.convolution import Convolution
 from graphkiln.pipeline.ops.windows import Axis
 
 _AXES = ("depth", "height", "width")
-_PITCHES = ("window.image_pitch", *(f"window.{name}.pitch" for name in _AXES), None)
+PITCHES = ("window.image_pitch", *(f"window.{name}.pitch" for name in _AXES), None)
 _ABSENT = Axis(inputs=1, outputs=1, taps=1)
 FEW_CHANNELS = 8  # With fewer, the direct kernel takes a whole row of the window as one tap.
 _LIKELY_SIDE = 60  # For a free size. A guess that is too large costs only some partial patches.
@@ -45,7 +45,7 @@ def layer(
     """Return all but the input and the output. Names begin with `prefix`, here and below."""
     groups, filters, channels = c.filters.weights.shape[:3]
     fields: dict[str, Field] = {"groups": groups, "channels": channels, "filters": filters}
-    fields |= _window_fields(c.x.shape[0], three_axes(c)) | epilogue_fields(c.epilogue)
+    fields |= window_fields(c.x.shape[0], three_axes(c)) | epilogue_fields(c.epilogue)
     operands = [Operand(f"{prefix}weights", packed_filters(c.filters, target, depthwise=depthwise))]
     if c.filters.bias:
         operands.append(Operand(f"{prefix}epilogue.bias", c.filters.bias))
@@ -59,14 +59,14 @@ def image(c: Convolution, prefix: str = "", *, merge_taps: bool = True) -> Argum
     """Return the input, and the fields that its form changes."""
     *outer, width = three_axes(c)
     x = ir.move_axis(ir.unsqueeze(c.x, *range(2, 2 + len(_AXES) - len(c.axes))), 1, -1)
-    pitches = [pitch and prefix + pitch for pitch in _PITCHES]
+    pitches = [pitch and prefix + pitch for pitch in PITCHES]
     channels, fields = dims.typical(c.filters.channels), {}
     few = c.filters.groups == 1 and channels < FEW_CHANNELS
     if merge_taps and few and width.taps != 1 and width.dilation == 1:
         # With dense, padded lines, a row of the window is one run of memory: a single long tap.
         x, pitches[-2] = _pad_width(x, width), None
         merged = replace(width, inputs=x.shape[-2], taps=1, before=0)
-        fields = _window_fields(x.shape[0], [*outer, merged])
+        fields = window_fields(x.shape[0], [*outer, merged])
         fields |= {"channels": channels * width.taps, "window.width.pitch": channels}
     operand = Operand(f"{prefix}input", x, tuple(pitches))
     return Arguments([operand], {prefix + name: value for name, value in fields.items()})
@@ -82,7 +82,7 @@ def three_axes(c: Convolution) -> list[Axis]:
     return [*[_ABSENT] * (len(_AXES) - len(c.axes)), *c.axes]
 
 
-def _window_fields(images: Dim, axes: Sequence[Axis]) -> dict[str, Field]:
+def window_fields(images: Dim, axes: Sequence[Axis]) -> dict[str, Field]:
     fields: dict[str, Field] = {"window.images": images}
     for name, a in zip(_AXES, axes, strict=True):
         sizes = {"inputs": a.inputs, "outputs": a.outputs, "taps": a.taps}

@@ -23,7 +23,6 @@ _INPUTS = {
 def integer_gemm(p: IntegerLinear, settings: Settings) -> Tensor:
     arrays = packed_weights(p.parts, settings.target)
     given = {"a": p.x, "a_scale": _stored(p.scale), "a_zero_point": _stored(p.zero_point), **arrays}
-    given["offsets"] = p.offsets
     if p.smoothing:
         given |= {
             "a_factors": p.smoothing.factors,

@@ -1,45 +1,26 @@
-/* Runs tiles of integer_steps.h over the codes of A, and scales or rounds the sums. */
+/* Multiplies bands of the codes of A, and scales or rounds the sums. */
 #include "integer_gemm.h"
-#include "integer_steps.h"
-#include "traits.h"
+#include "integer_input.h"
+#include "integers.h"
 #include "wide.h"
 
-#define MOST_ROWS 160 /* Of an item. */
-#define FETCHES (MAY_DOT ? 4 : 1) /* In every two steps. */
+#define FINISHED_ROWS 4 /* At a time. */
+#define ITEMS_PER_THREAD 4
 
 typedef struct {
     const kiln_integer_gemm_arguments *gemm;
-    int in_words;
     integer_input a;
-    int64_t steps; /* In a row of A. */
-    int64_t height, width, across;
+    integer_band band;
+    int64_t band_bytes;
+    int64_t width, across; /* An item is a band, times so many columns. */
     kiln_epilogue light;
 } plan;
 
 typedef struct {
     int_vector starts[TILE_VECTORS];
     vector scales[TILE_VECTORS], biases[TILE_VECTORS], column_sums[TILE_VECTORS];
-    const int8_t *weights;
-    const int32_t *repeats;
-    int64_t repeat_count, column, columns;
-    const int8_t *ahead; /* The next panel, prefetched `pace` bytes at a time. */
-    int64_t pace;
+    int64_t column, columns;
 } strip;
-
-KILN_INLINE void run_depth(int kind, int rows, tile_sums sums, const plan *p, strip *s,
-                           const step *row) {
-    const int64_t stride = p->a.stride, pace = s->pace, size = step_bytes(kind == KILN_WORD_STEPS);
-    const int8_t *b = s->weights, *ahead = s->ahead;
-    const step *end = row + p->steps;
-    _Pragma("nounroll") for (const step *a = row; a < end; a += 2, b += 2 * size) {
-        KILN_UNROLL for (int i = 0; i < FETCHES; i++, ahead += pace)
-            __builtin_prefetch(ahead, 0, 2);
-        run_two_steps(kind, rows, sums, a, stride, b);
-    }
-    s->ahead = ahead;
-    _Pragma("nounroll") for (int64_t i = 0; i < s->repeat_count; i++, b += size)
-        run_step(kind, rows, sums, row + s->repeats[i], stride, b);
-}
 
 __attribute__((noinline)) static void copy_rows(uint8_t *to, int64_t stride, const uint8_t *part,
                                                 int rows, int64_t columns) {
@@ -69,20 +50,9 @@ KILN_INLINE void store_codes(const tile *t, int rows, const kiln_codes *codes, u
     if (columns < PANEL) copy_rows(to, stride, (uint8_t *)part, rows, columns);
 }
 
-KILN_INLINE void run_tile(int in_words, int rows, const plan *p, strip *s, int64_t row) {
+KILN_INLINE void finish_tile(int rows, const plan *p, const strip *s, int64_t row,
+                             const int_vector sums[][TILE_VECTORS]) {
     const kiln_integer_gemm_arguments *g = p->gemm;
-    tile_sums sums;
-    TILE_EACH(rows, r, v) sums[r][v] = s->starts[v];
-    const step *a = p->a.codes + row * p->a.stride;
-    if (in_words)
-        run_depth(KILN_WORD_STEPS, rows, sums, p, s, a);
-    else if (HAS_AVX512_VNNI)
-        run_depth(DOT_STEPS, rows, sums, p, s, a);
-    else if (g->step_kinds[(uint64_t)s->column / PANEL] == KILN_DOUBLE_STEPS)
-        run_depth(KILN_DOUBLE_STEPS, rows, sums, p, s, a);
-    else
-        run_depth(MAY_DOT ? KILN_FULL_STEPS : KILN_BYTE_STEPS, rows, sums, p, s, a);
-
     tile t;
     const int64_t place = row * g->c_stride + s->column;
     if (!g->column_scales) {
@@ -108,54 +78,43 @@ KILN_INLINE void run_tile(int in_words, int rows, const plan *p, strip *s, int64
                         s->columns);
 }
 
-KILN_INLINE void run_tiles(int in_words, const plan *p, strip *s, int64_t row, int64_t end) {
-    const int rows = tile_rows(in_words);
-    for (; row + rows <= end; row += rows) run_tile(in_words, rows, p, s, row);
-    for (; row + 2 <= end; row += 2) run_tile(in_words, 2, p, s, row);
-    if (row < end) run_tile(in_words, 1, p, s, row);
-}
-
 static void load_columns(const plan *p, strip *s) {
     const kiln_integer_gemm_arguments *g = p->gemm;
     for (int v = 0; v < TILE_VECTORS; v++) {
         const int64_t at = s->column + v * LANES, left = g->columns - at;
-        const int_vector column_sums = *(const unaligned_ints *)(g->column_sums + at);
+        const int_vector column_sums = *(const unaligned_ints *)(g->b.column_sums + at);
         s->starts[v] = -(int32_t)p->a.zero_point * column_sums;
         s->column_sums[v] = __builtin_convertvector(column_sums, vector);
-        if (g->offsets)
-            s->starts[v] += (int_vector)vector_load_first((const float *)g->offsets + at, left);
         if (g->column_scales) s->scales[v] = p->a.scale * vector_load(g->column_scales + at);
         if (g->epilogue.bias) s->biases[v] = vector_load_first(g->epilogue.bias + at, left);
     }
 }
 
-static void run_panel(const plan *p, int64_t first, int64_t end, int64_t column) {
-    const kiln_integer_gemm_arguments *g = p->gemm;
-    const int64_t panel = column / PANEL, start = g->repeat_starts[panel];
-    const int64_t size = step_bytes(p->in_words);
-    const int64_t tiles = kiln_divide_up(end - first, tile_rows(p->in_words));
-    strip s = {.weights = g->weights + (panel * p->steps + start) * size,
-               .repeats = g->repeats + start,
-               .repeat_count = g->repeat_starts[panel + 1] - start,
-               .column = column,
-               .columns = g->columns - column,
-               .pace = kiln_divide_up(2 * size, FETCHES * tiles)};
-    s.ahead = s.weights + (p->steps + s.repeat_count) * size;
+static void run_panel(const plan *p, const integer_band *band, int64_t first, int64_t column) {
+    strip s = {.column = column, .columns = p->gemm->columns - column};
     load_columns(p, &s);
-    if (!MAY_DOT && p->in_words)
-        run_tiles(1, p, &s, first, end);
-    else
-        run_tiles(0, p, &s, first, end);
+    band_sums sums;
+    kiln_band_multiply(band, column / PANEL, TILE_VECTORS, (const int32_t *)s.starts, &sums);
+    const int_vector(*rows)[TILE_VECTORS] = (void *)sums.at;
+    int64_t r = 0;
+    for (; r + FINISHED_ROWS <= band->rows; r += FINISHED_ROWS)
+        finish_tile(FINISHED_ROWS, p, &s, first + r, rows + r);
+    for (; r < band->rows; r++) finish_tile(1, p, &s, first + r, rows + r);
 }
 
 static void run_block(const void *arguments, int64_t item, int32_t thread) {
     const plan *p = arguments;
     const kiln_integer_gemm_arguments *g = p->gemm;
-    const int64_t row = item / p->across * p->height, column = item % p->across * p->width;
-    const int64_t rows = kiln_min(p->height, g->rows - row);
+    const int64_t row = item / p->across * p->band.rows, column = item % p->across * p->width;
+    const int64_t rows = kiln_min(p->band.rows, g->rows - row);
     const int64_t columns = kiln_min(p->width, g->columns - column);
-    for (int64_t done = 0; done < columns; done += PANEL)
-        run_panel(p, row, row + rows, column + done);
+    int64_t places[BAND_ROWS];
+    for (int64_t r = 0; r < rows; r++) places[r] = (row + r) * p->a.stride * sizeof(step);
+    integer_band band = p->band;
+    band.rows = rows, band.places = places, band.scratch += thread * p->band_bytes;
+    kiln_band_open(&band);
+    for (int64_t done = 0; done < columns; done += PANEL) run_panel(p, &band, row, column + done);
+    kiln_band_close(&band);
     if (!epilogue_is_light(&g->epilogue))
         kiln_epilogue_finish(&g->epilogue, (float *)g->c + row * g->c_stride + column, g->c_stride,
                              row, column, rows, columns);
@@ -163,15 +122,21 @@ static void run_block(const void *arguments, int64_t item, int32_t thread) {
 
 kiln_status kiln_integer_gemm(const kiln_context *context, const kiln_integer_gemm_arguments *g) {
     if (g->rows == 0 || g->columns == 0) return KILN_OK;
-    plan p = {g, .in_words = !MAY_DOT && g->step_kinds[0] == KILN_WORD_STEPS};
-    p.steps = kiln_round_up(g->depth, 8) / (p.in_words ? 2 : 4);
-    p.light = epilogue_for_tiles(&g->epilogue);
-    kiln_status status = kiln_prepare_integer_input(context, g, p.in_words, p.steps, &p.a);
+    plan p = {g, .light = epilogue_for_tiles(&g->epilogue)};
+    p.band = (integer_band){&g->b, 1, kiln_divide_up(g->depth, 4), &(int64_t){0}};
+    p.band.rows = kiln_min(BAND_ROWS, even_part(g->rows, BAND_ROWS, TILE_ROWS));
+    p.band_bytes = kiln_band_bytes(&p.band);
+    const int64_t bands = kiln_divide_up(g->rows, p.band.rows);
+    const int64_t spare_bytes = context->threads * p.band_bytes;
+    kiln_status status = kiln_prepare_integer_input(context, g, spare_bytes, &p.a);
     if (status != KILN_OK) return status;
-    p.height = even_part(g->rows, MOST_ROWS, tile_rows(p.in_words));
-    p.width = kiln_divide_up(ITEM_PRODUCTS, p.height * kiln_max(g->depth, 8));
+    p.band.a = (const uint8_t *)p.a.codes, p.band.scratch = p.a.spare;
+    /* Each item may copy its band, so they are few. Their results should stay in the cache. */
+    const int64_t shares = kiln_divide_up(ITEMS_PER_THREAD * context->threads, bands);
+    p.width = kiln_max(kiln_divide_up(ITEM_PRODUCTS, p.band.rows * kiln_max(g->depth, 8)),
+                       kiln_min(kiln_divide_up(g->columns, shares), 8 * PANEL));
     p.width = kiln_round_up(p.width, WIDE_LANES); /* Whole panels, and what activations like. */
     p.across = kiln_divide_up(g->columns, p.width);
-    kiln_parallel_for(context, run_block, &p, kiln_divide_up(g->rows, p.height) * p.across);
+    kiln_parallel_for(context, run_block, &p, bands * p.across);
     return KILN_OK;
 }

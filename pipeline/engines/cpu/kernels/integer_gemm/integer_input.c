@@ -7,11 +7,9 @@
 #define SHORT_ROW 512 /* Up to this depth, rows of codes are prepared as one run. */
 
 typedef uint8_t narrow_vector __attribute__((ext_vector_type(LANES), aligned(1)));
-typedef uint16_t short_vector __attribute__((ext_vector_type(LANES), aligned(2)));
 
 typedef struct {
     const kiln_integer_gemm_arguments *gemm;
-    int in_words;
     int64_t steps, stride, span_rows;
     step *codes;
     float scale, zero_point;
@@ -19,14 +17,9 @@ typedef struct {
     row_range *row_ranges;
 } plan;
 
-/* Stores the low byte of each lane as the codes from `at` on. The byte above it must be zero. */
-KILN_INLINE void store_codes(int in_words, step *row, int64_t at, vector x) {
-    if (in_words)
-        *(short_vector *)((uint16_t *)row + at) =
-            __builtin_convertvector((int_vector)x, short_vector);
-    else
-        *(narrow_vector *)((uint8_t *)row + at) =
-            __builtin_convertvector((int_vector)x, narrow_vector);
+/* Stores the low byte of each lane as the codes from `at` on. */
+KILN_INLINE void store_codes(step *row, int64_t at, vector x) {
+    *(narrow_vector *)((uint8_t *)row + at) = __builtin_convertvector((int_vector)x, narrow_vector);
 }
 
 /* ---- One scale for all of A ---- */
@@ -67,37 +60,27 @@ KILN_INLINE vector quantize(vector x, float scale, float zero_point) {
     return (x + ROUNDING_SHIFT) + zero_point; /* Rounding comes first, for the sake of ties. */
 }
 
-KILN_INLINE void prepare_run(int in_words, const plan *p, int64_t first, int64_t count, step *to) {
+KILN_INLINE void prepare_run(const plan *p, int64_t first, int64_t count, step *to) {
     if (p->gemm->input == KILN_QUANTIZE_DYNAMICALLY) {
         const float *a = (const float *)p->gemm->a + first, scale = p->scale, zero = p->zero_point;
         for (int64_t k = 0; k < count; k += LANES) {
             const vector x = vector_load_first(a + k, count - k);
-            store_codes(in_words, to, k, quantize(x, scale, zero));
+            store_codes(to, k, quantize(x, scale, zero));
         }
         return;
     }
     uint8_t *restrict bytes = (uint8_t *)to;
-    uint16_t *restrict words = (uint16_t *)to;
     const uint8_t *a = (const uint8_t *)p->gemm->a + first, flip = sign_flip(p->gemm);
-    for (int64_t k = 0; k < count; k++) {
-        if (in_words)
-            words[k] = a[k] ^ flip;
-        else
-            bytes[k] = a[k] ^ flip;
-    }
+    for (int64_t k = 0; k < count; k++) bytes[k] = a[k] ^ flip;
 }
 
 static void prepare_span(const void *arguments, int64_t item, int32_t thread) {
     const plan *p = arguments;
     const int64_t depth = p->gemm->depth, first = item * p->span_rows;
     const int64_t end = kiln_min(p->gemm->rows, first + p->span_rows);
-    const int64_t together = p->stride == p->steps && depth % 8 == 0 ? end - first : 1;
-    for (int64_t row = first; row < end; row += together) {
-        if (p->in_words)
-            prepare_run(1, p, row * depth, together * depth, p->codes + row * p->stride);
-        else
-            prepare_run(0, p, row * depth, together * depth, p->codes + row * p->stride);
-    }
+    const int64_t together = p->stride == p->steps && depth % 4 == 0 ? end - first : 1;
+    for (int64_t row = first; row < end; row += together)
+        prepare_run(p, row * depth, together * depth, p->codes + row * p->stride);
 }
 
 /* ---- A scale for each row ---- */
@@ -133,11 +116,11 @@ KILN_INLINE row_range find_row_range(smoothing s, int64_t depth) {
     return (row_range){(high - low) / 255 + vector_sum(zeros[0] + zeros[1]), low};
 }
 
-KILN_INLINE void quantize_row(int in_words, smoothing s, int64_t depth, row_range range, step *to) {
+KILN_INLINE void quantize_row(smoothing s, int64_t depth, row_range range, step *to) {
     const float levels = 1 / __builtin_fmaxf(range.scale, __FLT_MIN__);
     for (int64_t at = 0; at < depth; at += LANES) {
         const vector x = at + LANES <= depth ? smoothed(s, at, LANES) : smoothed(s, at, depth - at);
-        store_codes(in_words, to, at, (x - range.low) * levels + ROUNDING_SHIFT);
+        store_codes(to, at, (x - range.low) * levels + ROUNDING_SHIFT);
     }
 }
 
@@ -148,26 +131,27 @@ static void quantize_rows(const void *arguments, int64_t item, int32_t thread) {
     for (int64_t row = item * p->span_rows; row < end; row++) {
         const smoothing s = {(const float *)g->a + row * g->depth, g->a_factors, g->a_shifts};
         const row_range range = p->row_ranges[row] = find_row_range(s, g->depth);
-        if (p->in_words)
-            quantize_row(1, s, g->depth, range, p->codes + row * p->stride);
-        else
-            quantize_row(0, s, g->depth, range, p->codes + row * p->stride);
+        quantize_row(s, g->depth, range, p->codes + row * p->stride);
     }
 }
 
 kiln_status kiln_prepare_integer_input(const kiln_context *context,
-                                       const kiln_integer_gemm_arguments *g, int in_words,
-                                       int64_t steps, integer_input *input) {
+                                       const kiln_integer_gemm_arguments *g, int64_t spare_bytes,
+                                       integer_input *input) {
     const int floats = g->input == KILN_QUANTIZE_DYNAMICALLY || g->input == KILN_QUANTIZE_ROWS;
-    plan p = {g, in_words, steps, .stride = steps, .codes = (step *)g->a};
+    const int64_t steps = kiln_divide_up(g->depth, 4);
+    plan p = {g, steps, .stride = steps, .codes = (step *)g->a};
     p.scale = g->a_scale ? *g->a_scale : 1;
     p.zero_point = (g->a_zero_point ? *(const uint8_t *)g->a_zero_point : 0) ^ sign_flip(g);
-    if (g->input != KILN_UNSIGNED_BYTES || g->depth != 4 * steps || in_words) {
-        if (floats || g->depth > SHORT_ROW) p.stride = odd_lines(steps);
+    const int copies = g->input != KILN_UNSIGNED_BYTES || g->depth != 4 * steps;
+    if (floats || (copies && g->depth > SHORT_ROW)) p.stride = odd_lines(steps);
+    const int64_t row_bytes = copies ? p.stride * sizeof(step) + sizeof(row_range) : 0;
+    char *spare = kiln_scratch(context, spare_bytes + g->rows * row_bytes);
+    if (!spare) return KILN_OUT_OF_MEMORY;
+    if (copies) {
         p.span_rows = kiln_divide_up(SPAN, kiln_max(g->depth, 1));
         const int64_t spans = kiln_divide_up(g->rows, p.span_rows);
-        p.codes = kiln_scratch(context, g->rows * (p.stride * sizeof(step) + sizeof(row_range)));
-        if (!p.codes) return KILN_OUT_OF_MEMORY;
+        p.codes = (step *)(spare + spare_bytes);
         void *ranges = p.codes + g->rows * p.stride;
         if (g->input == KILN_QUANTIZE_ROWS) p.row_ranges = ranges;
         if (g->input == KILN_QUANTIZE_DYNAMICALLY) {
@@ -177,6 +161,6 @@ kiln_status kiln_prepare_integer_input(const kiln_context *context,
         }
         kiln_parallel_for(context, p.row_ranges ? quantize_rows : prepare_span, &p, spans);
     }
-    *input = (integer_input){p.codes, p.stride, p.scale, p.zero_point, p.row_ranges};
+    *input = (integer_input){p.codes, p.stride, p.scale, p.zero_point, p.row_ranges, spare};
     return KILN_OK;
 }

@@ -1,6 +1,7 @@
 /* Products of bytes and of 16-bit words, summed into the lanes of a vector. */
 #pragma once
 
+#include "traits.h"
 #include "vector.h"
 
 typedef int16_t word_vector __attribute__((ext_vector_type(2 * LANES)));
@@ -53,12 +54,63 @@ KILN_INLINE int_vector multiply_widened_bytes(int_vector a, int_vector b) {
            multiply_words((word_vector)(x >> 8), y >> 8);
 }
 
-/* The same added to `sums`. With AVX-512 it needs HAS_AVX512_VNNI. */
+/* Whether one instruction does that and adds it to a sum, on some of the target's CPUs or on this
+ * one. Python's side is `may_dot` in integers/packing.py. */
+#define MAY_DOT (MAY_HAVE_AVX512_VNNI || MAY_HAVE_AVX_VNNI)
+#define HAS_DOTS (HAS_AVX512_VNNI || HAS_AVX_VNNI)
+
+/* That instruction. It needs HAS_DOTS. */
 KILN_INLINE int_vector add_byte_dots(int_vector sums, int_vector a, int_vector b) {
 #if defined(__AVX512BW__) && LANES == 16
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
     return sums;
+#elif defined(__AVXVNNI__) && LANES == 8
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+    return sums;
 #else
     return sums + multiply_widened_bytes(a, b);
 #endif
+}
+
+/* ---- A register of bytes ---- */
+
+#define BYTE_LANES (4 * LANES)
+
+typedef uint8_t byte_lanes __attribute__((ext_vector_type(BYTE_LANES)));
+typedef byte_lanes unaligned_bytes __attribute__((aligned(1)));
+typedef _Bool byte_set __attribute__((ext_vector_type(BYTE_LANES)));
+
+/* Copies fewer than BYTE_LANES. */
+KILN_INLINE void copy_few(uint8_t *to, const uint8_t *from, int64_t count) {
+    KILN_UNROLL for (int size = BYTE_LANES / 2; size > 0; size /= 2)
+        if (count & size) __builtin_memcpy(to, from, size), to += size, from += size;
+}
+
+/* Touches only the first `count` bytes, from 1 to BYTE_LANES. The other lanes are zero. */
+KILN_INLINE byte_lanes bytes_load_first(const uint8_t *from, int64_t count) {
+    byte_lanes x = 0;
+#if defined(__AVX512BW__) && LANES == 16
+    return __builtin_masked_load(__builtin_bit_cast(byte_set, ~0ull >> (64 - count)), from, x);
+#else
+    if (count == BYTE_LANES) return *(const unaligned_bytes *)from;
+    copy_few((uint8_t *)&x, from, count);
+    return x;
+#endif
+}
+
+KILN_INLINE void bytes_store_first(uint8_t *to, byte_lanes x, int64_t count) {
+#if defined(__AVX512BW__) && LANES == 16
+    __builtin_masked_store(__builtin_bit_cast(byte_set, ~0ull >> (64 - count)), x, to);
+#else
+    if (count == BYTE_LANES)
+        *(unaligned_bytes *)to = x;
+    else
+        copy_few(to, (const uint8_t *)&x, count);
+#endif
+}
+
+/* LANES bytes, each widened to a lane. */
+KILN_INLINE int_vector load_codes(const uint8_t *from) {
+    typedef uint8_t codes __attribute__((ext_vector_type(LANES), aligned(1)));
+    return __builtin_convertvector(*(const codes *)from, int_vector);
 }

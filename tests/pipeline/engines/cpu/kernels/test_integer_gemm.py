@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from graphkiln.pipeline.engines.cpu.kernels.integer_gemm.call import codes_fields
-from graphkiln.pipeline.engines.cpu.kernels.integer_gemm.packing import Steps, pack_integer_weights
+from graphkiln.pipeline.engines.cpu.kernels.integer_gemm.packing import pack_integer_weights
+from graphkiln.pipeline.engines.cpu.kernels.integers.packing import Steps
 from graphkiln.pipeline.ops.epilogues import Codes
 from tests.kernel_harness import NARROW, SIXTEEN_LANES, TARGET, guarded
 from tests.matmul_harness import assert_close, call, normal
@@ -66,7 +67,7 @@ def test_the_largest_products_do_not_saturate():
 def test_each_kind_of_step_is_exact_on_the_worst_input(target, spread, kind, traits):
     b = (normal(1024, 64) * spread).astype(np.int8)
     b[8:16, 3], b[100:102, 40] = 127, -128
-    assert set(pack_integer_weights(b, np.int8([0]), None, target)["step_kinds"]) == {kind}
+    assert set(pack_integer_weights(b, np.int8([0]), None, target)["b.step_kinds"]) == {kind}
     a = np.where(np.concatenate([b.T > 0, b.T < 0]), 255, 0).astype(np.uint8)
     c = multiply(a, b, np.int8([0]), target=target, traits=traits)
     np.testing.assert_array_equal(c, a.astype(float) @ b)
@@ -78,10 +79,11 @@ def test_codes_round_ties_to_even_and_saturate(dtype, target):
     a, limits = (normal(23, 8) * 9).astype(np.int8), np.iinfo(dtype)
     for columns in range(1, 35):
         b = (normal(8, columns) * 9).astype(np.int8)
-        offsets = guarded(np.arange(columns, dtype=np.int32))
+        bias = guarded(np.arange(columns, dtype=np.float32) / 2)
         codes = codes_fields(Codes.of(dtype is np.int8, zero_point=7))
-        c = multiply(a, b, np.int8([0]), np.float32([0.5]), target, offsets=offsets, codes=codes)
-        wanted = np.rint((a.astype(float) @ b + offsets) / 2) + 7
+        ending = {"epilogue": {"bias": bias}, "codes": codes}
+        c = multiply(a, b, np.int8([0]), np.float32([0.5]), target, **ending)
+        wanted = np.rint(a.astype(float) @ b / 2 + bias) + 7
         np.testing.assert_array_equal(c.view(dtype), wanted.clip(limits.min, limits.max))
 
 

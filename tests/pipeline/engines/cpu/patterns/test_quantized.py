@@ -41,7 +41,7 @@ def test_a_dequantized_convolution_and_what_follows_are_one_integer_product(filt
     convolution = "c = Conv<pads=[1,0,2,1], strides=[2,1]>(a, f, bias)"
     gear = checked(IMAGE, filters, convolution, ending)
     assert fired(gear) == ["quantized_convolution"]
-    assert kernels(gear)[:2] == ["loop(QuantizedConv)", "integer_gemm"]
+    assert "integer_convolution" in kernels(gear)
     assert not any("QuantizeLinear" in kernel for kernel in kernels(gear))
 
 
@@ -64,7 +64,7 @@ def test_a_residual_is_added_before_the_result_is_quantized():
 )
 def test_convolutions_that_stay_in_float32(image, filters, reason):
     gear = checked(image, filters, "y = Conv(a, f)", shape=(1, 32, 9, 9), declared="1,32,h,w")
-    assert "integer_gemm" not in kernels(gear)
+    assert "integer_convolution" not in kernels(gear)
     assert reason in refusals(gear, "quantized_convolution")[0]
 
 

@@ -1,0 +1,107 @@
+/* A band on Intel's tile unit. Only integer_band.c includes this.
+ *
+ * The rows are copied once, for all panels, as [block of 32 rows][64 bytes of depth][32][64]. The
+ * weights are read as the vector tiles have them: a step is one row of two tiles.
+ */
+#pragma once
+
+#include "amx.h"
+#include "integer_band.h"
+#include "integers.h"
+
+#define AMX_STEPS 16 /* In a tile. The weights end with as many spare ones, for the last tile. */
+
+#if MAY_HAVE_AMX_TILE
+
+_Static_assert(PANEL == 2 * AMX_ROWS && BAND_ROWS % PANEL == 0, "A band is whole blocks of sums");
+
+/* A tile product takes 16 cycles however empty it is, in which vectors take 16 steps of one row. */
+enum { BLOCK_ROWS = 2 * AMX_ROWS, BLOCK_BYTES = 2 * AMX_TILE_BYTES, FEWEST_ROWS = 8, FEWEST_STEPS = 6 };
+
+static int64_t tiles_deep(const integer_band *band) {
+    return kiln_divide_up(band->runs * band->run_steps, AMX_STEPS);
+}
+
+static int64_t integer_amx_bytes(const integer_band *band) {
+    return kiln_divide_up(band->rows, BLOCK_ROWS) * tiles_deep(band) * BLOCK_BYTES;
+}
+
+/* Copies `count` bytes from `offset` in each row to `place` in its depth, within one tile. The
+ * first piece of a tile clears the rest of it, since the weights there may be another panel's. */
+static void copy_piece(const integer_band *band, char *copy, int64_t offset, int64_t place,
+                       int64_t count) {
+    const int64_t block = tiles_deep(band) * BLOCK_BYTES, within = place % AMX_ROW_BYTES;
+    copy += place / AMX_ROW_BYTES * BLOCK_BYTES + within;
+    for (uint64_t r = 0; r < (uint64_t)band->rows; r++) {
+        const byte_lanes piece = bytes_load_first(band->a + band->places[r] + offset, count);
+        uint8_t *to = (uint8_t *)copy + r / BLOCK_ROWS * block + r % BLOCK_ROWS * AMX_ROW_BYTES;
+        bytes_store_first(to, piece, within ? count : AMX_ROW_BYTES);
+    }
+}
+
+/* Returns whether the band is to run on tiles. */
+static int integer_amx_open(const integer_band *band, char *copy) {
+    if (band->rows < FEWEST_ROWS || band->runs * band->run_steps < FEWEST_STEPS) return 0;
+    if (!kiln_amx_usable()) return 0;
+    const int64_t length = 4 * band->run_steps;
+    for (int64_t run = 0, place = 0; run < band->runs; run++) {
+        for (int64_t done = 0, count; done < length; done += count, place += count) {
+            count = kiln_min(length - done, AMX_ROW_BYTES - place % AMX_ROW_BYTES);
+            copy_piece(band, copy, band->offsets[run] + done, place, count);
+        }
+    }
+    amx_begin();
+    return 1;
+}
+
+static void integer_amx_close(void) { amx_end(); }
+
+/* The block of amx.h, which may lack its right columns or its lower rows. While the tiles work,
+ * the vector unit fetches `lines` cache lines of the next panel in each step. */
+KILN_INLINE void multiply_block(int right, int lower, const char *a, const int8_t *b, int64_t deep,
+                                const int8_t *ahead, int64_t lines, const int32_t *starts,
+                                int32_t *sums) {
+    const int64_t width = right ? PANEL : AMX_ROWS;
+    amx_load(0, starts, 0);
+    if (right) amx_load(1, starts + AMX_ROWS, 0);
+    if (lower) amx_load(2, starts, 0);
+    if (lower && right) amx_load(3, starts + AMX_ROWS, 0);
+    for (int64_t s = 0; s < deep; s++, a += BLOCK_BYTES, b += BLOCK_BYTES) {
+        amx_stream(4, a, AMX_ROW_BYTES);
+        amx_load(6, b, 4 * PANEL);
+        amx_dot_bytes(0, 4, 6);
+        if (right) amx_load(7, b + AMX_ROW_BYTES, 4 * PANEL);
+        if (right) amx_dot_bytes(1, 4, 7);
+        if (lower) amx_stream(5, a + AMX_TILE_BYTES, AMX_ROW_BYTES);
+        if (lower) amx_dot_bytes(2, 5, 6);
+        if (lower && right) amx_dot_bytes(3, 5, 7);
+        KILN_SCALAR for (int64_t i = 0; i < lines; i++, ahead += LINE_BYTES)
+            __builtin_prefetch(ahead, 0, 2);
+    }
+    amx_store(0, sums, 4 * width);
+    if (right) amx_store(1, sums + AMX_ROWS, 4 * width);
+    if (lower) amx_store(2, sums + AMX_ROWS * width, 4 * width);
+    if (lower && right) amx_store(3, sums + AMX_ROWS * width + AMX_ROWS, 4 * width);
+}
+
+/* Takes all the steps of a panel but its repeats. */
+static void integer_amx_multiply(const integer_band *band, const char *copy, const int8_t *weights,
+                                 const int8_t *ahead, int vectors, const int32_t *starts,
+                                 int32_t *sums) {
+    const int64_t deep = tiles_deep(band), blocks = kiln_divide_up(band->rows, BLOCK_ROWS);
+    const int64_t lines = kiln_divide_up(BLOCK_BYTES / LINE_BYTES, blocks);
+    for (int64_t block = 0; block < blocks; block++, ahead += deep * lines * LINE_BYTES) {
+        multiply_block(vectors > 1, band->rows - block * BLOCK_ROWS > AMX_ROWS,
+                       copy + block * deep * BLOCK_BYTES, weights, deep, ahead, lines, starts,
+                       sums + block * BLOCK_ROWS * vectors * LANES);
+    }
+}
+
+#else
+
+#define integer_amx_bytes(band) 0
+#define integer_amx_open(band, copy) 0
+#define integer_amx_close() (void)0
+#define integer_amx_multiply(...) (void)0
+
+#endif

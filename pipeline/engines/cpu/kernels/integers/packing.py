@@ -1,0 +1,133 @@
+"""The constant operand of integer_band.h: `kiln_integer_matrix`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphkiln.pipeline.engines.cpu.kernel_files import c_constant, c_enum
+from graphkiln.pipeline.engines.cpu.targets import Target
+from graphkiln.pipeline.graph.dtypes import INT8, INT32, UINT8, Array
+
+_WORD_LIMIT = 128  # 255 times this much still fits 16 bits.
+_MOST_CROWDED = 0.1  # Adding steps in twos saves a sixth, less the share of steps that it repeats.
+_MOST_REPEATED = 0.4  # Steps of words take so many more instructions than steps of bytes.
+_MOST_REPEATED_FOR_DOTS = 0.03  # Adding steps in twos helps only the few CPUs that lack VNNI.
+_DOTS = ("avx512_vnni", "avx_vnni")
+_NO_STEPS = np.empty(0, np.int64)
+
+Steps = c_enum("integer_band.h", "kiln_integer_steps", "_STEPS")
+
+ANY_SIZE = (2,)  # Stands for the shape of an array that only a kernel reads.
+MATRIX_ARRAYS = {
+    "b.weights": (INT8, ANY_SIZE),
+    "b.repeat_starts": (INT32, ANY_SIZE),
+    "b.repeats": (INT32, ANY_SIZE),
+    "b.step_kinds": (UINT8, ANY_SIZE),
+    "b.column_sums": (INT32, ANY_SIZE),
+}
+"""What `pack_matrix` returns, named as in the arguments of a kernel that calls its matrix `b`."""
+
+
+@dataclass(frozen=True)
+class _Panel:
+    kind: int  # One of `Steps`.
+    weights: Array  # [step, element, column], with the repeats last.
+    repeats: Array
+
+
+def may_dot(target: Target) -> bool:
+    """Tell whether some of a target's CPUs add four products of bytes in one instruction."""
+    return any(map(target.may_have, _DOTS))
+
+
+def pack_matrix(matrix: Array, target: Target) -> dict[str, Array]:
+    """Pack a `[depth, columns]` matrix of integers from -255 to 255."""
+    depth, columns = matrix.shape
+    padded = np.zeros((depth + -depth % 8, columns + -columns % target.panel), np.int16)
+    padded[:depth, :columns] = matrix
+    strips = [padded[:, n : n + target.panel] for n in range(0, columns, target.panel)]
+    if may_dot(target):
+        is_certain = any(feature in target.cpu_features for feature in _DOTS)
+        panels = [_in_full(strip) if is_certain else _for_dots(strip) for strip in strips]
+    else:
+        panels = _for_saturation(strips)
+    spare_steps = c_constant("integer_amx.h", "AMX_STEPS") * target.may_have("amx_tile")
+    weights = [_interleaved(panel.weights) for panel in panels]
+    arrays = (
+        _joined([*weights, np.zeros(spare_steps * 4 * target.panel, np.int8)], np.int8),
+        np.cumsum([0, *(len(panel.repeats) for panel in panels)], dtype=np.int32),
+        _joined([panel.repeats for panel in panels], np.int32),
+        np.array([panel.kind for panel in panels], np.uint8),
+        padded.sum(axis=0, dtype=np.int32),
+    )
+    return dict(zip(MATRIX_ARRAYS, arrays, strict=True))
+
+
+def _for_saturation(strips: Sequence[Array]) -> list[_Panel]:
+    panels = [_in_bytes(strip) for strip in strips]
+    repeats, steps = sum(len(panel.repeats) for panel in panels), sum(map(len, strips)) / 4
+    return panels if repeats <= _MOST_REPEATED * steps else [_in_words(strip) for strip in strips]
+
+
+def _for_dots(strip: Array) -> _Panel:
+    main = strip.reshape(-1, 4, strip.shape[1])
+    if len(_crowded_steps(main)) <= _MOST_REPEATED_FOR_DOTS * len(main):
+        return _in_bytes(strip)
+    return _in_full(strip)
+
+
+def _in_full(strip: Array) -> _Panel:
+    return _panel(Steps.FULL, strip.reshape(-1, 4, strip.shape[1]))
+
+
+def _in_bytes(strip: Array) -> _Panel:
+    main = strip.reshape(-1, 4, strip.shape[1])
+    crowded = _crowded_steps(main)
+    if len(crowded) <= _MOST_CROWDED * len(main):
+        return _panel(Steps.DOUBLE, main, crowded)
+    return _panel(Steps.BYTE, main)
+
+
+def _in_words(strip: Array) -> _Panel:
+    return _panel(Steps.WORD, strip.reshape(-1, 2, strip.shape[1]))
+
+
+def _crowded_steps(steps: Array) -> Array:
+    """Number the odd steps whose sums would not fit 16 bits beside those of the step before."""
+    words = steps.reshape(len(steps) // 2, 2, 2, 2, steps.shape[2])
+    sizes, sums = (
+        x[:, 0, :, 0] + x[:, 0, :, 1] + x[:, 1, :, 0] + x[:, 1, :, 1] for x in (abs(words), words)
+    )
+    # This is twice the greater of the positive weights' sum and the negative weights'.
+    return 2 * np.flatnonzero((sizes + abs(sums) > 2 * _WORD_LIMIT).any(axis=(1, 2))) + 1
+
+
+def _panel(kind: int, main: Array, moved: Array = _NO_STEPS) -> _Panel:
+    """Split steps into parts that fit int8 and cannot saturate. The `moved` go to the repeats."""
+    numbers = np.concatenate([np.arange(len(main)), moved])
+    steps = main[numbers]
+    steps[moved] = 0
+    saturates = kind in (Steps.BYTE, Steps.DOUBLE)
+    parts, part_numbers = [], []
+    limit = _WORD_LIMIT // 2 if saturates else 127
+    while True:
+        part = steps.astype(np.int8)
+        large = (part != steps).any(axis=(1, 2))
+        if saturates:
+            large |= (abs(steps[:, 0::2] + steps[:, 1::2]) > _WORD_LIMIT).any(axis=(1, 2))
+        part[large] = steps[large].clip(-limit, limit)
+        parts.append(part)
+        part_numbers.append(numbers)
+        if not large.any():
+            return _Panel(kind, np.concatenate(parts), np.concatenate(part_numbers)[len(main) :])
+        steps, numbers = steps[large] - part[large], numbers[large]
+
+
+def _interleaved(steps: Array) -> Array:
+    """Put each step's columns outside its elements, faster than NumPy's transposing copy."""
+    return np.stack([steps[:, n] for n in range(steps.shape[1])], axis=-1).ravel()
+
+
+def _joined(arrays: Sequence[Array], dtype: type[np.generic]) -> Array:
+    return np.concatenate([np.empty(0, dtype), *arrays], dtype=dtype)
