@@ -88,7 +88,9 @@ def check_random_layers(seed, target):
         np.testing.assert_array_equal(results[f"y{n}"], layer.sums(), err_msg=layer.text(n))
 
 
-@pytest.mark.parametrize(("seed", "name"), enumerate([TARGET.name, "x86-64-v3", "x86-64-v3-vnni"]))
+@pytest.mark.parametrize(
+    ("seed", "name"), [*enumerate([TARGET.name, "x86-64-v3", "x86-64-v3-vnni"])]
+)
 def test_sums_are_exact(seed, name):
     if not TARGETS[name].runs_here:
         pytest.skip(f"needs {name}")
