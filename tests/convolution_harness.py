@@ -7,6 +7,7 @@ from dataclasses import astuple, dataclass
 import numpy as np
 
 from graphkiln.pipeline.engines.cpu.kernels.convolution.packing import pack_filters
+from graphkiln.pipeline.engines.cpu.kernels.subnormals.lifting import find_tiny_weights
 from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import epilogue_fields
 from graphkiln.pipeline.engines.cpu.kernels.winograd import packing as winograd
 from graphkiln.pipeline.ops.epilogues import Activation, Epilogue
@@ -30,6 +31,7 @@ _Arguments = structure(
     input=c_void_p,
     window=_Window,
     weights=c_void_p,
+    tiny_weights=c_void_p,
     **dict.fromkeys(["groups", "channels", "filters"], c_int64),
     output=c_void_p,
     output_stride=c_int64,
@@ -133,6 +135,7 @@ class Call:
             pointer(source),
             self._window(problem),
             pointer(self._place(weights)),
+            pointer(self._place(find_tiny_weights(weights).view(np.float32))),
             *(problem.groups, problem.channels, problem.filters),
             pointer(self.output),
             stride,

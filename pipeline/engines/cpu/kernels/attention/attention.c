@@ -4,6 +4,7 @@
  * the second product needs, and no sum runs across lanes.
  */
 #include "attention_block.h"
+#include "lifting.h"
 #include "panel.h"
 #include "split_attention.h"
 
@@ -166,7 +167,8 @@ static void run_item(const void *arguments, int64_t item, int32_t thread) {
     for (int i = 0; i < count; i++) finish_panel(&h, &panels[i], spare);
 }
 
-kiln_status kiln_attention(const kiln_context *context, const kiln_attention_arguments *a) {
+static kiln_status attend(const kiln_context *context, const void *arguments) {
+    const kiln_attention_arguments *a = arguments;
     int64_t heads = a->batches * a->heads;
     if (heads == 0 || a->queries == 0 || a->value_depth == 0) return KILN_OK;
     /* Smaller items if the threads would otherwise not get two each. */
@@ -182,4 +184,28 @@ kiln_status kiln_attention(const kiln_context *context, const kiln_attention_arg
     if (!p.workspaces) return KILN_OUT_OF_MEMORY;
     kiln_parallel_for(context, run_item, &p, heads * p.parts);
     return KILN_OK;
+}
+
+static kiln_view view_of(const kiln_attention_arguments *a, const float **first,
+                         kiln_attention_strides s, int64_t heads, int64_t rows, int64_t depth) {
+    return (kiln_view){first, depth, 3, {{rows, s.row}, {heads, s.head}, {a->batches, s.batch}}};
+}
+
+kiln_status kiln_attention(const kiln_context *context, const kiln_attention_arguments *a) {
+    kiln_attention_arguments lifted = *a;
+    int64_t shared = a->heads / kiln_max(a->group, 1);
+    kiln_view q = view_of(a, &lifted.query, a->query_strides, a->heads, a->queries, a->depth);
+    kiln_view k = view_of(a, &lifted.key, a->key_strides, shared, a->keys, a->depth);
+    kiln_view v = view_of(a, &lifted.value, a->value_strides, shared, a->keys, a->value_depth);
+    q.lift = kiln_needed_lift(&q), k.lift = kiln_needed_lift(&k);
+    /* Under a smaller scale, a lifted score could overflow though its key has some weight. */
+    int may_lift = __builtin_fabsf(a->scale) >= power_of_two(-LIFT);
+    if (!may_lift || !(q.lift || k.lift || kiln_needed_lift(&v))) return attend(context, a);
+    lifted.scale *= power_of_two(-q.lift - k.lift);
+    lifted.split_parts = 0;
+    lifted.nan_weighs_nothing = 0; /* An overflow must show. */
+    kiln_view output = view_of(a, (const float **)&lifted.output, a->output_strides, a->heads,
+                               a->queries, a->value_depth);
+    output.lift = v.lift = LIFT;
+    return kiln_run_lifted(context, &(kiln_lifted_call){attend, a, &lifted, {q, k, v}, output});
 }

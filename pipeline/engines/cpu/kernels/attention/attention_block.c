@@ -1,4 +1,6 @@
 #include "attention_block.h"
+#include "float_mode.h"
+#include "lifting.h"
 #include "panel.h"
 #include "split_attention.h"
 #include "wide.h"
@@ -135,7 +137,8 @@ KILN_INLINE wide repeated(const vector *panel) {
     return w.whole;
 }
 
-/* Turns scores into weights, and gives the factor by which the earlier weights shrink. */
+/* Turns scores into weights, and gives the factor by which the earlier weights shrink. The weights
+ * are lifted, which cancels in the end, so that sums of tiny ones can be flushed. */
 static void weigh(query_panel *q, float *scores, int64_t keys, const vector *largest,
                   vector *shrink) {
     const wide peak = repeated(largest);
@@ -143,7 +146,7 @@ static void weigh(query_panel *q, float *scores, int64_t keys, const vector *lar
     if (keys * PANEL % WIDE_LANES) /* A key that weighs nothing fills the last step. */
         EACH_VECTOR(v) vector_store(scores + keys * PANEL + v * LANES, -KILN_INFINITY);
     for (float *step = scores; step < scores + keys * PANEL; step += WIDE_LANES) {
-        wide_parts weights = {wide_quick_exp(wide_load(step) - peak)};
+        wide_parts weights = {wide_lifted_exp(wide_load(step) - peak, LIFT)};
         wide_store(step, weights.whole);
         EACH_PART(i) total[i % TILE_VECTORS] += weights.parts[i];
     }
@@ -191,6 +194,7 @@ void kiln_attend_block(const head *h, query_panel *q, key_block *b) {
         }
         TILE_FOR_ROWS(rows, score_tile, h, q, b, key, largest)
     }
+    uint64_t flushed = start_flushing(FLUSH_RESULTS);
     weigh(q, b->scores, keys, largest, shrink);
     if (is_split(b)) kiln_split_values(h, q, b, keys, q->started ? shrink : 0);
     else for (int64_t row = 0, rows; row < a->value_depth; row += rows) {
@@ -198,5 +202,6 @@ void kiln_attend_block(const head *h, query_panel *q, key_block *b) {
         TILE_FOR_ROWS(rows, value_tile, b->values + row * b->count, b->scores, keys,
                       q->started ? shrink : 0, q->sums + row * PANEL)
     }
+    stop_flushing(flushed);
     q->started = 1;
 }

@@ -3,6 +3,7 @@
  */
 #include "chain.h"
 #include "depthwise.h"
+#include "lifted_convolution.h"
 
 /* A thread that takes over another's item makes some lines again, so items are few. */
 #define ITEMS_PER_THREAD 8
@@ -98,10 +99,46 @@ static void run_item(const void *arguments, int64_t item, int32_t thread) {
     }
 }
 
+/* ---- With tiny numbers, the layers run one after another, so that each can be lifted ---- */
+
+KILN_INLINE int64_t image_floats(const kiln_layer *layer) {
+    return kiln_round_up(window_pixels(&layer->a.window) * result_channels(layer), LINE_FLOATS);
+}
+
+static kiln_status run_apart(const kiln_context *context, const kiln_layer *layers, int64_t last) {
+    int64_t floats = 0;
+    for (int64_t number = 0; number < last; number++) floats += image_floats(&layers[number]);
+    float *images[KILN_MOST_LAYERS] = {kiln_scratch(context, floats * sizeof(float))};
+    if (!images[0]) return KILN_OUT_OF_MEMORY;
+    kiln_context inner = kiln_inner_context(context);
+    for (int64_t number = 0; number <= last; number++) {
+        const kiln_layer *layer = &layers[number];
+        kiln_convolution_arguments a = layer->a;
+        kiln_window *window = &a.window;
+        if (number > 0) {
+            a.input = images[number - 1];
+            images[number] = images[number - 1] + image_floats(layer - 1);
+            window->width.pitch = result_channels(layer - 1);
+            window->height.pitch = window->width.inputs * window->width.pitch;
+            window->image_pitch = window->height.inputs * window->height.pitch;
+        }
+        if (number < last) a.output = images[number], a.output_stride = result_channels(layer);
+        if (layer->residual_distance) {
+            a.epilogue.residual = images[number - layer->residual_distance];
+            a.epilogue.residual_stride = result_channels(layer);
+        }
+        kiln_status status = (layer->is_depthwise ? kiln_depthwise : kiln_convolution)(&inner, &a);
+        if (status) return status;
+    }
+    return KILN_OK;
+}
+
 kiln_status kiln_chain(const kiln_context *context, const kiln_chain_arguments *chain) {
     chain_plan plan = {chain->layers, chain->count - 1};
     const kiln_window *window = &plan.layers[plan.last].a.window;
     if (!window_pixels(window)) return KILN_OK;
+    for (const kiln_layer *layer = plan.layers; layer <= plan.layers + plan.last; layer++)
+        if (kiln_convolution_has_tiny(&layer->a)) return run_apart(context, plan.layers, plan.last);
     plan.lines = window->images * window->height.outputs;
     plan.items = kiln_min(plan.lines, context->threads * ITEMS_PER_THREAD);
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Field, Operand, Scalar, Tensor
 from graphkiln.pipeline.engines.cpu.kernels.convolution.packing import packed_filters
+from graphkiln.pipeline.engines.cpu.kernels.subnormals.lifting import find_tiny_weights
 from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import epilogue_fields
 from graphkiln.pipeline.engines.cpu.targets import Target
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
-from graphkiln.pipeline.graph.dtypes import FLOAT32
+from graphkiln.pipeline.graph.dtypes import FLOAT32, INT32
 from graphkiln.pipeline.ops.convolution import Convolution
 from graphkiln.pipeline.ops.windows import Axis
 
@@ -47,6 +48,9 @@ def layer(
     fields: dict[str, Field] = {"groups": groups, "channels": channels, "filters": filters}
     fields |= window_fields(c.x.shape[0], three_axes(c)) | epilogue_fields(c.epilogue)
     operands = [Operand(f"{prefix}weights", packed_filters(c.filters, target, depthwise=depthwise))]
+    if c.filters.constant:
+        verdict = ir.packed(INT32, [1], find_tiny_weights, c.filters.weights, c.filters.scales)
+        operands.append(Operand(f"{prefix}tiny_weights", verdict))
     if c.filters.bias:
         operands.append(Operand(f"{prefix}epilogue.bias", c.filters.bias))
     if term := residual(c):
@@ -65,7 +69,7 @@ def image(c: Convolution, prefix: str = "", *, merge_taps: bool = True) -> Argum
     if merge_taps and few and width.taps != 1 and width.dilation == 1:
         # With dense, padded lines, a row of the window is one run of memory: a single long tap.
         x, pitches[-2] = _pad_width(x, width), None
-        merged = replace(width, inputs=x.shape[-2], taps=1, before=0)
+        merged = replace(width, inputs=x.shape[-2] - width.taps + 1, taps=1, before=0)
         fields = window_fields(x.shape[0], [*outer, merged])
         fields |= {"channels": channels * width.taps, "window.width.pitch": channels}
     operand = Operand(f"{prefix}input", x, tuple(pitches))

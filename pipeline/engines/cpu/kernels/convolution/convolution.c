@@ -1,4 +1,5 @@
 #include "convolution.h"
+#include "lifted_convolution.h"
 #include "split_convolution.h"
 
 /* A work item passes each of its panels over one block of pixels.
@@ -188,10 +189,8 @@ void kiln_convolution_alone(const kiln_convolution_arguments *a, window_scratch 
     for (int64_t block = 0; block < plan.blocks; block++) convolve_block(&plan, block, 0);
 }
 
-kiln_status kiln_convolution(const kiln_context *context, const kiln_convolution_arguments *a) {
-    if (!window_pixels(&a->window)) return KILN_OK;
-    kiln_split_product split = split_convolution(a);
-    if (split_beats(&split, 1)) return kiln_split_multiply(context, &split);
+static kiln_status convolve(const kiln_context *context, const void *arguments) {
+    const kiln_convolution_arguments *a = arguments;
     window_scratch scratch =
         kiln_window_scratch(context, a->groups * a->channels, thread_bytes(a), 0);
     if (!scratch.padding) return KILN_OUT_OF_MEMORY;
@@ -204,4 +203,11 @@ kiln_status kiln_convolution(const kiln_context *context, const kiln_convolution
                                kiln_divide_up(plan.pixels, TILE_ROWS));
     kiln_parallel_for(context, convolve_block, &plan, plan.blocks * plan.panel_shares);
     return KILN_OK;
+}
+
+kiln_status kiln_convolution(const kiln_context *context, const kiln_convolution_arguments *a) {
+    if (!window_pixels(&a->window)) return KILN_OK;
+    kiln_split_product split = split_convolution(a);
+    if (split_beats(&split, 1)) return kiln_split_multiply(context, &split);
+    return kiln_convolve(context, convolve, a, panel_slots(a));
 }

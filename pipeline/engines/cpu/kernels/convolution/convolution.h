@@ -12,7 +12,8 @@ typedef struct {
 typedef struct {
     const float *input;
     kiln_window window;
-    const float *weights; /* [group][panel][tap][channel][PANEL] */
+    const float *weights;        /* [group][panel][tap][channel][PANEL] */
+    const int32_t *tiny_weights; /* From lifting.py, or null. */
     int64_t groups;
     int64_t channels, filters; /* Of one group. */
     float *output;

@@ -4,6 +4,7 @@
  * taps that meet it. Windows that have no code of their own are taken in rows of a single tap.
  */
 #include "depthwise.h"
+#include "lifted_convolution.h"
 
 #define RUN 8 /* With seven taps and an input, this fills sixteen registers. */
 #define MOST_ACROSS 7
@@ -167,7 +168,8 @@ void kiln_depthwise_alone(const kiln_depthwise_arguments *a, window_scratch scra
     convolve_block(&plan, 0, 0);
 }
 
-kiln_status kiln_depthwise(const kiln_context *context, const kiln_depthwise_arguments *a) {
+static kiln_status convolve(const kiln_context *context, const void *arguments) {
+    const kiln_depthwise_arguments *a = arguments;
     int64_t products = window_pixels(&a->window) * window_taps(&a->window) * a->groups;
     if (!products) return KILN_OK;
     window_scratch scratch = kiln_window_scratch(context, a->groups, thread_bytes(a), 0);
@@ -176,4 +178,8 @@ kiln_status kiln_depthwise(const kiln_context *context, const kiln_depthwise_arg
     plan.blocks = kiln_min(kiln_divide_up(products, BLOCK_PRODUCTS), plan.runs);
     kiln_parallel_for(context, convolve_block, &plan, plan.blocks);
     return KILN_OK;
+}
+
+kiln_status kiln_depthwise(const kiln_context *context, const kiln_depthwise_arguments *a) {
+    return kiln_convolve(context, convolve, a, kiln_round_up(a->groups, LANES));
 }

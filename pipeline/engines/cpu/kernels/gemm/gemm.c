@@ -1,5 +1,6 @@
 /* GEMM in plain arithmetic, and the choice between that and strassen.c. */
 #include "gemm.h"
+#include "lifting.h"
 #include "split_gemm.h"
 #include "strassen.h"
 #include "strip.h"
@@ -35,17 +36,19 @@ KILN_INLINE vector widen(kiln_storage storage, const char *weights, int64_t inde
     case KILN_BF16:
         return (vector)(__builtin_convertvector(*(const word_vector *)from, int_vector) << 16);
     case KILN_INT8: return __builtin_convertvector(*(const byte_vector *)from, vector);
+    case KILN_LIFTED: return vector_lift(vector_load((const float *)from), LIFT);
     }
     __builtin_unreachable();
 }
 
 /* Calls `function(storage, ...)` with `storage` as a constant. */
-#define FOR_STORAGE(storage, function, ...)                  \
-    switch (storage) {                                       \
-    case KILN_FP32: function(KILN_FP32, __VA_ARGS__); break; \
-    case KILN_FP16: function(KILN_FP16, __VA_ARGS__); break; \
-    case KILN_BF16: function(KILN_BF16, __VA_ARGS__); break; \
-    case KILN_INT8: function(KILN_INT8, __VA_ARGS__); break; \
+#define FOR_STORAGE(storage, function, ...)                      \
+    switch (storage) {                                           \
+    case KILN_FP32: function(KILN_FP32, __VA_ARGS__); break;     \
+    case KILN_FP16: function(KILN_FP16, __VA_ARGS__); break;     \
+    case KILN_BF16: function(KILN_BF16, __VA_ARGS__); break;     \
+    case KILN_INT8: function(KILN_INT8, __VA_ARGS__); break;     \
+    case KILN_LIFTED: function(KILN_LIFTED, __VA_ARGS__); break; \
     }
 
 KILN_INLINE vector column_factors(const float *scales, int64_t column) {
@@ -165,7 +168,8 @@ static void run_block(const void *arguments, int64_t item, int32_t thread) {
     (g->rows <= FEW_ROWS ? stream_block : kiln_gemm_block)(g, row, rows, column, columns);
 }
 
-void kiln_gemm_plainly(const kiln_context *context, const kiln_gemm_arguments *g) {
+static kiln_status multiply(const kiln_context *context, const void *arguments) {
+    const kiln_gemm_arguments *g = arguments;
     int64_t depth = kiln_max(g->depth, 4);
     /* A tall block reads the weights less often, which matters once they leave the cache. */
     int64_t most_rows = depth * g->columns <= ROW_BLOCK_FLOATS / 2
@@ -181,12 +185,26 @@ void kiln_gemm_plainly(const kiln_context *context, const kiln_gemm_arguments *g
     }
     b.across = kiln_divide_up(g->columns, b.width);
     kiln_parallel_for(context, run_block, &b, kiln_divide_up(g->rows, b.height) * b.across);
+    return KILN_OK;
+}
+
+kiln_status kiln_gemm_plainly(const kiln_context *context, const kiln_gemm_arguments *g) {
+    kiln_gemm_arguments lifted = *g;
+    kiln_view a = {&lifted.a, g->depth, 1, {{g->rows, g->a_stride}}};
+    /* Widening would flush a subnormal bfloat16. */
+    a.lift = g->storage == KILN_BF16 ? 0 : kiln_needed_lift(&a);
+    int weight_lift = g->storage == KILN_FP32 ? known_lift(g->tiny_weights) : 0;
+    if (!a.lift && !weight_lift) return multiply(context, g);
+    if (weight_lift) lifted.storage = KILN_LIFTED;
+    lifted.epilogue = (kiln_epilogue){0};
+    kiln_view c = {(const float **)&lifted.c, g->columns, 1, {{g->rows, g->c_stride}}};
+    c.lift = a.lift + weight_lift;
+    return kiln_run_lifted(context, &(kiln_lifted_call){multiply, g, &lifted, {a}, c, g->epilogue});
 }
 
 kiln_status kiln_gemm(const kiln_context *context, const kiln_gemm_arguments *g) {
     kiln_split_product split = split_gemm(g);
     if (split_beats(&split, 1)) return kiln_split_multiply(context, &split);
     if (kiln_strassen_pays(g)) return kiln_strassen(context, g);
-    if (g->rows && g->columns) kiln_gemm_plainly(context, g);
-    return KILN_OK;
+    return g->rows && g->columns ? kiln_gemm_plainly(context, g) : KILN_OK;
 }

@@ -3,8 +3,9 @@
 
 #include "epilogue.h"
 
-/* How a weight is stored. Sums are always in fp32. */
-typedef enum { KILN_FP32, KILN_FP16, KILN_BF16, KILN_INT8 } kiln_storage;
+/* How a weight is stored. Sums are always in fp32. The last is gemm.c's own: fp32 that is lifted as
+ * it is read (lifting.h). */
+typedef enum { KILN_FP32, KILN_FP16, KILN_BF16, KILN_INT8, KILN_LIFTED } kiln_storage;
 
 #define KILN_WEIGHTS_PER_BOUND 8
 
@@ -17,6 +18,7 @@ typedef struct {
 
     const void *weights; /* [panels][depth][PANEL] */
     kiln_storage storage;
+    const int32_t *tiny_weights; /* From lifting.py, or null. */
     /* B is the stored weights times both of these, which have an entry for each stored column.
      * The first applies to the sums; the second to narrow weights, as they are widened. */
     const float *column_scales, *widening_scales;
@@ -35,7 +37,7 @@ kiln_status kiln_gemm(const kiln_context *, const kiln_gemm_arguments *);
 
 /* ---- What strassen.c takes from gemm.c ---- */
 
-void kiln_gemm_plainly(const kiln_context *, const kiln_gemm_arguments *);
+kiln_status kiln_gemm_plainly(const kiln_context *, const kiln_gemm_arguments *);
 
 /* Computes a block of a GEMM's result in plain arithmetic. `column` starts a panel. */
 void kiln_gemm_block(const kiln_gemm_arguments *, int64_t row, int64_t rows, int64_t column,
@@ -47,5 +49,5 @@ const float *kiln_gemm_weights(const kiln_gemm_arguments *, int64_t start, int64
                                float *buffer);
 
 KILN_INLINE int64_t storage_bytes(kiln_storage storage) {
-    return storage == KILN_FP32 ? 4 : storage == KILN_INT8 ? 1 : 2;
+    return storage == KILN_FP32 || storage == KILN_LIFTED ? 4 : storage == KILN_INT8 ? 1 : 2;
 }

@@ -9,6 +9,7 @@ from graphkiln.pipeline.codegen.ir import Tensor
 from graphkiln.pipeline.engines.cpu.kernel_files import c_enum
 from graphkiln.pipeline.engines.cpu.kernels.gemm import strassen
 from graphkiln.pipeline.engines.cpu.kernels.gemm.strassen import CHUNK, Floats
+from graphkiln.pipeline.engines.cpu.kernels.subnormals.lifting import find_tiny_weights
 from graphkiln.pipeline.engines.cpu.kernels.tiles.panels import pack_panels
 from graphkiln.pipeline.engines.cpu.kernels.tiles.parts import (
     Unpacked,
@@ -18,7 +19,7 @@ from graphkiln.pipeline.engines.cpu.kernels.tiles.parts import (
 )
 from graphkiln.pipeline.engines.cpu.targets import Target
 from graphkiln.pipeline.graph import dims
-from graphkiln.pipeline.graph.dtypes import FLOAT32, Array, DType
+from graphkiln.pipeline.graph.dtypes import FLOAT32, INT32, Array, DType
 from graphkiln.pipeline.ops.products import Part
 
 Storage = c_enum("gemm.h", "kiln_storage")
@@ -44,6 +45,8 @@ def packed_weights(parts: Sequence[Part], target: Target, for_strassen: bool) ->
         "least_weights": strassen.bounds(depth) if for_strassen else 0,
     }
     types |= {name: (FLOAT32, (size,)) for name, size in extras.items() if size}
+    if dtype is FLOAT32:
+        types["tiny_weights"] = (INT32, (1,))
     return ir.packed_together(types, _pack_parts, unpacked(parts), scaled, target, for_strassen)
 
 
@@ -59,7 +62,7 @@ def pack_plainly(matrix: Array, scales: Floats | None, target: Target) -> dict[s
 
     It is float32, float16, bfloat16 or int8, and stands for `matrix * scales`.
     """
-    arrays = {"weights": pack_panels(matrix, target.panel)}
+    arrays = _weight_arrays(pack_panels(matrix, target.panel))
     return arrays if scales is None else arrays | {"column_scales": _padded(scales, target.panel)}
 
 
@@ -77,9 +80,14 @@ def pack_for_strassen(matrix: Array, scales: Floats | None, target: Target) -> d
             chunk = chunk * factors[start : start + chunk.shape[1]]
         panels = pack_panels(chunk, target.panel)
         weights[start // target.panel :][: len(panels)] = panels
-    arrays = {"weights": weights, "least_weights": survey.least_weights}
+    arrays = _weight_arrays(weights) | {"least_weights": survey.least_weights}
     arrays["column_scales"] = _padded(norms if scales is None else norms * scales, width)
     return arrays if is_wide else arrays | {"widening_scales": factors}
+
+
+def _weight_arrays(panels: Array) -> dict[str, Array]:
+    verdict = {"tiny_weights": find_tiny_weights(panels)} if panels.dtype == np.float32 else {}
+    return {"weights": panels} | verdict
 
 
 def _padded(values: Array, unit: int) -> Floats:

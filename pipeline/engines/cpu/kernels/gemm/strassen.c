@@ -5,9 +5,11 @@
  * steps in pairs, as strassen_bands.h describes.
  *
  * The packer scales each column to a norm near 1, and each row is scaled likewise at run time, so
- * that no block's errors swamp another's. strassen_guard.h says which rows take part.
+ * that no block's errors swamp another's. strassen_guard.h says which rows take part. Their
+ * terms then add up to so much that subnormals can be flushed.
  */
 #include "strassen.h"
+#include "float_mode.h"
 #include "strassen_guard.h"
 #include "strassen_tiles.h"
 #include "traits.h"
@@ -82,6 +84,8 @@ static void run_item(const void *arguments, int64_t item, int32_t thread) {
     const kiln_gemm_arguments *g = p->gemm;
     workspace *w = find_workspace(p, thread);
     int64_t band = item / p->across;
+    /* Narrow weights are scaled only as they are widened. */
+    uint64_t flushed = start_flushing(FLUSH_RESULTS | (g->widening_scales ? 0 : FLUSH_OPERANDS));
     if (w->band != band) kiln_strassen_pack(p, w->band = band, w->lines, w->packed);
     band_state s = {p, w->packed, .end = band_end(p, w->lines), .column = item % p->across * WIDTH};
     for (int64_t k = 0; k < g->depth; k += 2 * s.depth) {
@@ -90,6 +94,7 @@ static void run_item(const void *arguments, int64_t item, int32_t thread) {
         s.row = k + 2 * s.depth == g->depth ? w->lines->row : s.end;
         multiply_chunk(&s, k, w->sums, w->buffer);
     }
+    stop_flushing(flushed);
     kiln_strassen_finish(p, w->lines, w->sums, s.column);
 }
 
@@ -124,10 +129,10 @@ kiln_status kiln_strassen(const kiln_context *context, const kiln_gemm_arguments
     p.workspaces = kiln_scratch(context, bytes + g->rows);
     if (!p.workspaces) return KILN_OUT_OF_MEMORY;
     p.excluded = p.workspaces + bytes;
-    if (!kiln_strassen_exclude(context, g, p.excluded, p.workspaces)) {
-        kiln_gemm_plainly(context, g);
-        return KILN_OK;
-    }
+    uint64_t flushed = start_flushing(FLUSH_RESULTS | FLUSH_OPERANDS);
+    int any_takes_part = kiln_strassen_exclude(context, g, p.excluded, p.workspaces);
+    stop_flushing(flushed);
+    if (!any_takes_part) return kiln_gemm_plainly(context, g);
     for (int32_t thread = 0; thread < context->threads; thread++)
         find_workspace(&p, thread)->band = -1;
     kiln_parallel_for(context, run_item, &p, kiln_divide_up(p.lines, p.band_lines) * p.across);

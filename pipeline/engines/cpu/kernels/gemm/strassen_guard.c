@@ -23,9 +23,11 @@ typedef struct {
 
 /* ---- One row ---- */
 
+/* It compares bits, which see a subnormal even while those are flushed. */
 KILN_INLINE int64_t count_at_least(const float *row, int64_t depth, float level) {
-    int_vector counts = 0;
-    for (int64_t k = 0; k < depth; k += LANES) counts -= vector_abs(vector_load(row + k)) >= level;
+    int_vector counts = 0, bits = (int_vector)vector_splat(level);
+    for (int64_t k = 0; k < depth; k += LANES)
+        counts -= (int_vector)vector_abs(vector_load(row + k)) >= bits;
     return __builtin_reduce_add(counts);
 }
 

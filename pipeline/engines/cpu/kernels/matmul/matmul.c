@@ -1,4 +1,5 @@
 #include "matmul.h"
+#include "lifting.h"
 #include "panel.h"
 #include "strip.h"
 
@@ -98,7 +99,8 @@ static void run_blocks(const void *arguments, int64_t item, int32_t thread) {
     }
 }
 
-kiln_status kiln_matmul(const kiln_context *context, const kiln_matmul_arguments *m) {
+static kiln_status multiply(const kiln_context *context, const void *arguments) {
+    const kiln_matmul_arguments *m = arguments;
     int64_t matrices = 1;
     for (int64_t axis = 0; axis < m->batch_rank; axis++) matrices *= m->batches[axis];
     if (matrices == 0 || m->rows == 0 || m->columns == 0) return KILN_OK;
@@ -116,4 +118,28 @@ kiln_status kiln_matmul(const kiln_context *context, const kiln_matmul_arguments
     }
     kiln_parallel_for(context, run_blocks, &p, kiln_divide_up(p.blocks, p.item_blocks));
     return KILN_OK;
+}
+
+static kiln_view view_of(const kiln_matmul_arguments *m, const float **first, kiln_extent rows,
+                         kiln_extent columns, const int64_t *batch_strides) {
+    kiln_view view = columns.stride == 1 ? (kiln_view){first, columns.count, 1, {rows}}
+                     : rows.stride == 1  ? (kiln_view){first, rows.count, 1, {columns}}
+                                         : (kiln_view){first, 1, 2, {columns, rows}};
+    for (int64_t axis = 0; axis < m->batch_rank; axis++)
+        view.axes[view.rank++] = (kiln_extent){m->batches[axis], batch_strides[axis]};
+    return view;
+}
+
+kiln_status kiln_matmul(const kiln_context *context, const kiln_matmul_arguments *m) {
+    kiln_matmul_arguments lifted = *m;
+    kiln_view a = view_of(m, &lifted.a, (kiln_extent){m->rows, m->a_row_stride},
+                          (kiln_extent){m->depth, m->a_step_stride}, m->a_batch_strides);
+    kiln_view b = view_of(m, &lifted.b, (kiln_extent){m->depth, m->b_step_stride},
+                          (kiln_extent){m->columns, m->b_column_stride}, m->b_batch_strides);
+    a.lift = kiln_needed_lift(&a), b.lift = kiln_needed_lift(&b);
+    if (!a.lift && !b.lift) return multiply(context, m);
+    kiln_view c = view_of(m, (const float **)&lifted.c, (kiln_extent){m->rows, m->c_stride},
+                          (kiln_extent){m->columns, 1}, m->c_batch_strides);
+    c.lift = a.lift + b.lift;
+    return kiln_run_lifted(context, &(kiln_lifted_call){multiply, m, &lifted, {a, b}, c});
 }

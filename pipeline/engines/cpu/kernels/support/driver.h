@@ -9,8 +9,8 @@
         if (status_ != KILN_OK) return status_; \
     } while (0)
 
-/* Slots below the frame's are the streams' scratch memory. */
-enum { KILN_FRAME_SLOT = KILN_MAX_STREAMS, KILN_FIRST_FREE_SLOT };
+/* Slots below the frame's are the streams' scratch memory, for kernels nested up to three deep. */
+enum { KILN_FRAME_SLOT = 3 * KILN_MAX_STREAMS, KILN_FIRST_FREE_SLOT };
 
 /* A tensor that control flow hands on. It takes turns between two slots. */
 typedef struct {

@@ -7,14 +7,18 @@
 
 /* MXCSR. The code uses no x87 instruction. */
 #define IEEE_FLOAT_MODE 0x1F80
+#define FLUSH_RESULTS 0x8000
+#define FLUSH_OPERANDS 0x0040
 
 static inline uint64_t get_float_mode(void) { return __builtin_ia32_stmxcsr(); }
 static inline void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr(mode); }
 
 #else
 
-/* FPCR. */
+/* FPCR. Arm's cores take no longer over subnormals, so nothing is flushed. */
 #define IEEE_FLOAT_MODE 0
+#define FLUSH_RESULTS 0
+#define FLUSH_OPERANDS 0
 
 static inline uint64_t get_float_mode(void) {
     uint64_t mode;
@@ -28,3 +32,13 @@ static inline void set_float_mode(uint64_t mode) {
 }
 
 #endif
+
+/* Takes subnormals as zero, where the caller has shown that no result depends on them. Returns
+ * what `stop_flushing` needs. */
+static inline uint64_t start_flushing(uint64_t what) {
+    uint64_t mode = get_float_mode();
+    set_float_mode(mode | what);
+    return what & ~mode;
+}
+
+static inline void stop_flushing(uint64_t started) { set_float_mode(get_float_mode() & ~started); }

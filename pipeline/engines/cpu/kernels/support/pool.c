@@ -34,6 +34,7 @@ struct Loop {
     int64_t count, chunk_items;
     int32_t threads;
     Ticket *tickets;
+    uint64_t float_mode; /* The caller's. */
 };
 
 typedef struct OWN_CACHE_LINE Worker {
@@ -115,8 +116,8 @@ static Ticket *receive(Worker *worker) {
 
 static void *serve(void *self) {
     Worker *worker = self;
-    set_float_mode(IEEE_FLOAT_MODE); /* It was born with that of whoever started it. */
     for (Ticket *ticket; (ticket = receive(worker)) != QUIT;) {
+        set_float_mode(ticket->loop->float_mode);
         work_on(ticket->loop, ticket->thread);
         /* Idle first, so that the caller's next loop finds this worker free. */
         __atomic_store_n(&worker->mailbox, IDLE, __ATOMIC_RELEASE);
@@ -154,7 +155,7 @@ void pool_run(kiln_work *work, const void *arguments, int64_t count, int32_t thr
     int64_t chunk_items = (count - 1) / (threads * CHUNKS_PER_THREAD) + 1;
     uint64_t chunks = (count - 1) / chunk_items + 1;
     Ticket tickets[threads];
-    Loop loop = {work, arguments, count, chunk_items, threads, tickets};
+    Loop loop = {work, arguments, count, chunk_items, threads, tickets, get_float_mode()};
     for (int32_t thread = 0; thread < threads; thread++) {
         uint64_t first = chunks * thread / threads, end = chunks * (thread + 1) / threads;
         tickets[thread].chunks = first | end << 32;

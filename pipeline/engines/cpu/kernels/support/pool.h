@@ -7,6 +7,7 @@
 void pool_join(void);
 void pool_leave(void);
 
-/* Runs a loop on the calling thread and up to `threads - 1` workers. While other callers keep the
- * workers busy, the pool grows, but only until there is a thread for each of `cores`. */
+/* Runs a loop on the calling thread and up to `threads - 1` workers, in the caller's floating-point
+ * mode. While other callers keep the workers busy, the pool grows, but only until there is a thread
+ * for each of `cores`. */
 void pool_run(kiln_work *, const void *arguments, int64_t count, int32_t threads, int32_t cores);

@@ -7,7 +7,8 @@
 /* The normal distribution's tail is 1 / p^16, where p is a minimax fit. Absolute error 6e-7. */
 KILN_INLINE wide gelu(wide x) {
     wide t = __builtin_elementwise_abs(wide_min(16, x));
-    wide p = WIDE_POLYNOMIAL(t, 6.56063139e-6f, 4.36789051e-5f, 6.08767841e-5f, 0.00339527521f,
+    wide s = t + 0x1p-60f; /* Keeps a subnormal out of the products. */
+    wide p = WIDE_POLYNOMIAL(s, 6.56063139e-6f, 4.36789051e-5f, 6.08767841e-5f, 0.00339527521f,
                              0.022092849f, 0.0520718321f, 1.04427385f);
     KILN_UNROLL for (int i = 0; i < 4; i++) p = wide_in_step(p * p);
     return wide_max(0, x) - t / p;
@@ -39,13 +40,15 @@ KILN_INLINE void activate_as(kiln_activation activation, const kiln_epilogue *ep
                              float *block, int64_t stride, int64_t rows, int64_t columns) {
     float alpha = epilogue->alpha, beta = epilogue->beta;
     /* Adding -0 changes nothing, not even the sign of a zero. */
-    float scale = epilogue->scale != 0 ? epilogue->scale : 1.0f;
-    float shift = epilogue->shift != 0 ? epilogue->shift : -0.0f;
+    float scale = epilogue->scale, shift = epilogue->shift != 0 ? epilogue->shift : -0.0f;
     for (int64_t row = 0; row < rows; row++, block += stride) {
         _Pragma("nounroll") for (float *x = block; x < block + columns; x += WIDE_LANES) {
-            /* Two statements round twice, as the model's two nodes do. */
-            wide scaled = activated(wide_load(x), activation, alpha, beta) * scale;
-            wide_store(x, scaled + shift);
+            wide y = activated(wide_load(x), activation, alpha, beta);
+            if (__builtin_expect(scale != 0, 0)) {
+                y *= scale; /* Two statements round twice, as the model's two nodes do. */
+                y += shift;
+            }
+            wide_store(x, y);
         }
     }
 }

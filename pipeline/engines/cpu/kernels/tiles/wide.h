@@ -70,15 +70,17 @@ KILN_INLINE wide wide_clamp(wide x, float low, float high) {
 #define ELEMENTARY(name) KILN_INLINE wide wide_##name
 #include "elementary.h"
 
-/* exp(x) for x up to 89, in half the steps. The relative error is 2e-7 (1 + |x|), and results
- * near the ends of the normal floats become 0 or infinity. */
-KILN_INLINE wide wide_quick_exp(wide x) {
+/* exp(x) 2^lift, in half the steps, for results up to exp(89). The relative error is
+ * 2e-7 (1 + |x|), and results near the ends of the normal floats become 0 or infinity. */
+KILN_INLINE wide wide_lifted_exp(wide x, int lift) {
     /* Adding this rounds to an integer, and leaves the exponent of 2^n in the sum's low bits. */
-    const float shift = ROUNDING_SHIFT + 127, log2_e = 1.44269504f;
-    x = wide_max(-88.0f, x);
+    const float shift = ROUNDING_SHIFT + (127 + lift), log2_e = 1.44269504f;
+    x = wide_max(-88.0f - lift / log2_e, x);
     wide shifted = wide_in_step(x * log2_e + shift);
     wide f = wide_in_step(x * log2_e - (shifted - shift));
     wide p = WIDE_POLYNOMIAL(f, 0.00132647363f, 0.00967151371f, 0.0555073373f, 0.240222421f,
                              0.693146978f, 1.0f);
     return p * (wide)((int_wide)shifted << 23);
 }
+
+KILN_INLINE wide wide_quick_exp(wide x) { return wide_lifted_exp(x, 0); }

@@ -1,3 +1,4 @@
+#include "lifted_convolution.h"
 #include "split_convolution.h"
 #include "winograd_guard.h"
 #include "winograd_transforms.h"
@@ -263,10 +264,8 @@ static kiln_status allocate(winograd_plan *plan, const kiln_context *context) {
     return KILN_OK;
 }
 
-kiln_status kiln_winograd(const kiln_context *context, const kiln_winograd_arguments *a) {
-    kiln_split_product split = split_convolution(a);
-    if (a->channel_sizes[0] < 0 || split_beats(&split, a->winograd_cost))
-        return kiln_convolution(context, a);
+static kiln_status convolve(const kiln_context *context, const void *arguments) {
+    const kiln_winograd_arguments *a = arguments;
     winograd_plan plan = plan_strips(a);
     if (!plan.patches) return KILN_OK;
     plan_blocks(&plan, context->threads);
@@ -280,4 +279,11 @@ kiln_status kiln_winograd(const kiln_context *context, const kiln_winograd_argum
         kiln_parallel_for(context, finish_shared_chunk, &plan, plan.blocks * plan.chunks);
     }
     return kiln_winograd_guard(context, a);
+}
+
+kiln_status kiln_winograd(const kiln_context *context, const kiln_winograd_arguments *a) {
+    kiln_split_product split = split_convolution(a);
+    if (a->channel_sizes[0] < 0 || split_beats(&split, a->winograd_cost))
+        return kiln_convolution(context, a);
+    return kiln_convolve(context, convolve, a, panel_slots(a));
 }

@@ -1,0 +1,1 @@
+"""Keeps subnormal numbers out of the kernels' multiplications."""
