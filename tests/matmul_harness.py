@@ -33,7 +33,9 @@ METHODS = {
 def _bodies():
     text = "".join(path.read_text() for path in KERNEL_FILES.values() if path.suffix == ".h")
     text = re.sub(r"/\*.*?\*/", "", text, flags=re.DOTALL)
-    return {name: body for body, name in re.findall(r"typedef struct {([^}]*)} (\w+);", text)}
+    bodies = {name: body for body, name in re.findall(r"typedef struct {([^}]*)} (\w+);", text)}
+    aliases = re.findall(r"typedef (\w+) (\w+);", text)
+    return bodies | {alias: bodies[name] for name, alias in aliases if name in bodies}
 
 
 @cache

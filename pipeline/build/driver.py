@@ -8,7 +8,6 @@ from graphkiln.pipeline.build.memory import Arena, Block
 from graphkiln.pipeline.build.plan import Plan
 from graphkiln.pipeline.build.streams import Fork
 from graphkiln.pipeline.codegen.ir import calls, control
-from graphkiln.pipeline.codegen.ir.tensor import Tensor
 from graphkiln.pipeline.codegen.ir.trace import Guard
 from graphkiln.pipeline.codegen.render.frame import Frame
 from graphkiln.pipeline.codegen.schedule.tasks import Buffer, LoopTask, StepTask, Task, step_of
@@ -123,7 +122,7 @@ class Driver:
         registers: dict[Block, tuple[int, int]] = {}
         plan = []
         for block in arena.blocks:
-            layout = self._layout(block.buffer.tensor)
+            layout = self._layout(block.buffer)
             below = [registers[rival] for rival in block.rivals if rival in registers]
             size = frame.register(layout, f"kiln_bytes({layout})")
             registers[block] = frame.new_pointer(), size
@@ -142,7 +141,7 @@ class Driver:
             return
         pointer = frame.new_pointer()
         frame.addresses[buffer] = f"f->p[{pointer}]"
-        rest = f"{self._layout(tensor)}, {pointer}"
+        rest = f"{self._layout(buffer)}, {pointer}"
         if isinstance(tensor, calls.Output):
             frame.emit(f"KILN_TRY(kiln_output(f, {tensor.number}, {rest}));")
             return
@@ -156,8 +155,9 @@ class Driver:
         else:
             frame.emit(f"KILN_TRY(kiln_put({rest}));")
 
-    def _layout(self, tensor: Tensor) -> str:
-        return f"{tensor.dtype.size}, {tensor.rank}, {self._frame.sizes(tensor.shape)}"
+    def _layout(self, buffer: Buffer) -> str:
+        tensor = buffer.tensor
+        return f"{buffer.dtype.size}, {tensor.rank}, {self._frame.sizes(tensor.shape)}"
 
     def _new_slots(self, count: int) -> str:
         self._slot_count += count

@@ -53,7 +53,7 @@ def overwrite_in_place(tasks: Sequence[Task], lifetimes: dict[Buffer, Lifetime])
         buffer.reuses = None
     for time, task in enumerate(tasks):
         for new, old in _loop_pairs(task) if isinstance(task, LoopTask) else _call_pairs(task):
-            alike = new.tensor.dtype is old.tensor.dtype and new.tensor.size == old.tensor.size
+            alike = new.dtype is old.dtype and new.tensor.size == old.tensor.size
             planned = new in lifetimes and old.home in lifetimes and new is not old.home
             if alike and planned and lifetimes[new].first == time == lifetimes[old.home].last:
                 new.reuses = old.home

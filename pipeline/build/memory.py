@@ -29,8 +29,8 @@ class Block:
 
     @property
     def most_bytes(self) -> int:
-        tensor = self.buffer.tensor
-        return _aligned(math.prod(map(dims.high, tensor.shape)) * tensor.dtype.size)
+        buffer = self.buffer
+        return _aligned(math.prod(map(dims.high, buffer.tensor.shape)) * buffer.dtype.size)
 
 
 @dataclass
@@ -75,7 +75,7 @@ def plan_memory(
     phases: dict[int, list[Block]] = defaultdict(list)
     for buffer, life in lifetimes.items():
         tensor = buffer.tensor
-        size = dims.typical_size(tensor.shape) * tensor.dtype.size
+        size = dims.typical_size(tensor.shape) * buffer.dtype.size
         block = Block(buffer, life, _aligned(size))
         phases[readiness.time_of(tensor.shape)].append(block)
     stack = _stack_tightly if reuse else _stack_apart

@@ -9,6 +9,7 @@ from graphkiln.pipeline.build.memory import Arena, plan_memory
 from graphkiln.pipeline.build.ordering import ORDERS, reorder
 from graphkiln.pipeline.build.phases import hoist_guards
 from graphkiln.pipeline.build.streams import Fork, assign_streams
+from graphkiln.pipeline.codegen.schedule.narrow_buffers import narrow_buffers
 from graphkiln.pipeline.codegen.schedule.scheduler import schedule
 from graphkiln.pipeline.codegen.schedule.tasks import Task
 from graphkiln.pipeline.engines.cpu.choice import Choose
@@ -27,7 +28,8 @@ class Plan:
 
 
 def plan_gear(gear: GearGraph, engines: Engines, options: Options, choose: Choose) -> Plan:
-    scheduled = hoist_guards(schedule(lower_graph(gear.graph, engines, choose), gear.dimensions))
+    steps = lower_graph(gear.graph, engines, choose)
+    scheduled = hoist_guards(narrow_buffers(schedule(steps, gear.dimensions)))
     most_streams = 1 if options.memory_priority else options.max_streams
 
     def in_order(order: str) -> Plan:

@@ -30,10 +30,21 @@ class _OperandView(Map):
 
 
 class Operand:
-    """A tensor that a kernel reads. It is copied only if its layout does not fit `strides`."""
+    """A tensor that a kernel reads. It is copied only if its layout does not fit `strides`.
 
-    def __init__(self, name: str, tensor: Tensor, strides: Strides = ()) -> None:
-        self.name = name
+    With `narrow_flag`, the kernel also takes a float32 tensor that is stored in bfloat16, and that
+    argument tells it so. `rounds` says that it would round the elements to bfloat16 itself.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        tensor: Tensor,
+        strides: Strides = (),
+        narrow_flag: str = "",
+        rounds: bool = False,
+    ) -> None:
+        self.name, self.narrow_flag, self.rounds = name, narrow_flag, rounds
         self.view: Map = _OperandView(tensor.shape, lambda *index: tensor[index])
         self.strides = strides or (None,) * tensor.rank
 
@@ -47,6 +58,7 @@ class Out:
     shape: Shape
     strides: Strides = ()
     overwrites: str = ""  # An operand of the same layout whose memory it may take, if that is dead.
+    narrow_flag: str = ""  # As for an operand.
 
 
 class Opaque(Step):
@@ -64,7 +76,7 @@ class Result(Tensor):
         self.maker = maker
         self.name = out.name
         self.strides = out.strides or (None,) * self.rank
-        self.overwrites = out.overwrites
+        self.overwrites, self.narrow_flag = out.overwrites, out.narrow_flag
         maker.results.append(self)
 
 

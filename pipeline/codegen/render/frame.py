@@ -109,7 +109,7 @@ class Frame:
         return self.addresses[buffer.home]
 
     def pointer(self, place: Place) -> str:
-        offset = place.offset * place.buffer.tensor.dtype.size
+        offset = place.offset * place.buffer.dtype.size
         return f"({self.address(place.buffer)} + {self.size(offset)})"
 
     def cell(self, cell: Cell | Borrowed) -> str:

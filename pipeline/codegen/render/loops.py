@@ -69,7 +69,7 @@ class _Renderer:
         while len(self._scopes) > 1:
             self._close()
         pointers = [
-            f"{'const ' * (name != 'p0')}{c_type(buffer.tensor.dtype)} *restrict {name}"
+            f"{'const ' * (name != 'p0')}{c_type(buffer.dtype)} *restrict {name}"
             for buffer, name in self._buffers.items()
         ]
         parameters = [*pointers, *(f"int64_t {name}" for name in self._sizes.values())]
@@ -96,7 +96,7 @@ class _Renderer:
         value, place = self._value(task.value), f"p0[{self._value(task.address)}]"
         if task.combine:
             value = c_primitive(task.combine, task.value.dtype, [place, value])
-        self._write(f"{place} = {value};")
+        self._write(f"{place} = {self._stored(value)};")
         return dims.product(loop.extent for loop in shared)
 
     def _columnwise(self) -> Dim:
@@ -123,8 +123,11 @@ class _Renderer:
         self._names = {
             t: n for t, n in self._names.items() if t is column or column not in t.variables
         }
-        self._write(f"p0[{self._value(task.address)}] = sums[c];")
+        self._write(f"p0[{self._value(task.address)}] = {self._stored('sums[c]')};")
         return dims.product(loop.extent for loop in (*outer, block))
+
+    def _stored(self, value: str) -> str:
+        return f"kiln_round_operand({value})" if self._task.buffer.is_narrow else value
 
     def _open_shared(self, loops: tuple[Variable, ...]) -> None:
         if not loops:

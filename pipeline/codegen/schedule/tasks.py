@@ -9,6 +9,7 @@ from graphkiln.pipeline.codegen.ir.tensor import Tensor
 from graphkiln.pipeline.codegen.ir.trace import Step
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Shape, Variable
+from graphkiln.pipeline.graph.dtypes import BFLOAT16, DType
 from graphkiln.pipeline.graph.model import Node
 from graphkiln.pipeline.graph.terms import walk
 
@@ -20,6 +21,11 @@ class Buffer:
     tensor: Tensor
     rewritten: bool = False  # Some of its elements are written more than once.
     reuses: "Buffer | None" = None  # A dead buffer that this one overwrites in place.
+    is_narrow: bool = False  # It holds a float32 tensor in bfloat16.
+
+    @property
+    def dtype(self) -> DType:
+        return BFLOAT16 if self.is_narrow else self.tensor.dtype
 
     @property
     def home(self) -> "Buffer":

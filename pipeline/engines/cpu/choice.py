@@ -7,6 +7,12 @@ from typing import get_type_hints
 
 from graphkiln.pipeline.codegen.ir import Problem, Tensor
 from graphkiln.pipeline.engines.cpu.kernels.attention.call import attention
+from graphkiln.pipeline.engines.cpu.kernels.bf16.attention import bf16_attention
+from graphkiln.pipeline.engines.cpu.kernels.bf16.call import (
+    bf16_columns,
+    bf16_convolution,
+    bf16_product,
+)
 from graphkiln.pipeline.engines.cpu.kernels.block_gemm.call import block_products
 from graphkiln.pipeline.engines.cpu.kernels.candidates import Candidate, Family, Settings, always
 from graphkiln.pipeline.engines.cpu.kernels.chain.call import chain
@@ -31,6 +37,10 @@ from graphkiln.runtime.description import KernelChoice
 
 # Each solves the problem that it takes. Of candidates that cost the same, the earlier row's wins.
 FAMILIES: list[Family] = [
+    bf16_convolution,
+    bf16_product,
+    bf16_columns,
+    bf16_attention,
     direct,
     depthwise,
     winograd,

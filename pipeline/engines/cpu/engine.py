@@ -56,6 +56,8 @@ class NativeEngine(Engine):
         tensors: list[calls.Operand | calls.Result] = [*call.operands, *call.results]
         for tensor, place in zip(tensors, [*task.operands, *task.results], strict=True):
             fields[tensor.name] = f"(void *){frame.pointer(place)}"
+            if place.buffer.is_narrow:
+                fields[tensor.narrow_flag] = "1"
             for member, stride in zip(tensor.strides, place.strides, strict=True):
                 if member is not None:
                     fields[member] = frame.size(stride)

@@ -4,6 +4,7 @@ import onnx
 import pytest
 
 import graphkiln
+from tests.bf16_harness import WITHOUT_BF16
 from tests.support import assert_same, build, normal, parse, reference
 
 TIED = """g (int64[n] ids) => (float[n,1000] y) {
@@ -26,7 +27,8 @@ def rounded(matrix, precision):
 @pytest.mark.parametrize(("precision", "share"), [("fp16", 0.5), ("bf16", 0.5), ("int8", 0.25)])
 def test_weights_are_stored_once_and_narrow_and_nothing_else_is_rounded(tmp_path, precision, share):
     onnx.save(parse(TIED, **WEIGHTS), source := tmp_path / "m.onnx")
-    path = graphkiln.compile(source, tmp_path / "m.kiln", precision=precision, fallback=False)
+    settings = {"precision": precision, "target": WITHOUT_BF16, "fallback": False}
+    path = graphkiln.compile(source, tmp_path / "m.kiln", **settings)
     assert path.stat().st_size < share * source.stat().st_size + 200_000  # For the code.
     narrow = {name: rounded(w, precision) if w.ndim == 2 else w for name, w in WEIGHTS.items()}
     assert_same(graphkiln.load(path).run(IDS), reference(parse(TIED, **narrow), IDS))

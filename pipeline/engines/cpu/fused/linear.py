@@ -11,6 +11,7 @@ from graphkiln.pipeline.engines.fused import Fused, T
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim, Shape
 from graphkiln.pipeline.graph.dtypes import DType
+from graphkiln.pipeline.graph.model import Arithmetic
 from graphkiln.pipeline.ops.epilogues import NO_EPILOGUE, Codes, Epilogue
 from graphkiln.pipeline.ops.indexing import checked_indices
 from graphkiln.pipeline.ops.products import FloatLinear, IntegerLinear, Part
@@ -89,8 +90,9 @@ class GatherPacked(Fused[T], widen=False):
     matrix: Matrix[T]
     indices: T
     to: DType
+    packed_for: Arithmetic  # That of the Linear.
 
     def lower(self: "GatherPacked[Tensor]") -> Tensor:
         matrix = self.matrix.upright()
         places = checked_indices(self.indices, matrix.shape[1])
-        return ir.solve(PackedColumns(matrix, self.matrix.scales, places, self.to))
+        return ir.solve(PackedColumns(matrix, self.matrix.scales, places, self.to, self.packed_for))

@@ -223,9 +223,12 @@ def tied_embedding(gather: Node) -> Fuse | None:
     if not table.is_weight or table.rank != 2 or gather.attributes.get("axis", 0) % 2 or not to:
         return None
     matrix, covers = _stored_matrix(table, transposed=True)
-    for other in (Linear[Value].of(n) for n in matrix.weights.readers if is_op(n, Linear.op)):
+    for node in (n for n in matrix.weights.readers if is_op(n, Linear.op)):
+        other, arithmetic = Linear[Value].of(node), node.arithmetic or Arithmetic.FP32
         packed = [(p.matrix.weights, p.matrix.transposed) for p in other.products]
         if not other.integer and packed == [(matrix.weights, matrix.transposed)]:
-            operator = GatherPacked(replace(matrix, zero_points=None), gather.input(1), to)
+            operator = GatherPacked(
+                replace(matrix, zero_points=None), gather.input(1), to, arithmetic
+            )
             return Fuse(operator, [*covers, gather])
     return None

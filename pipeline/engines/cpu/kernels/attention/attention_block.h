@@ -8,13 +8,6 @@
 #define KEY_UNIT 24   /* which is whole tiles and whole rounds. */
 #define STEP 8        /* The depth of one round of a tile's loop. */
 
-/* A key is skipped if its masks are below HIDDEN for a whole panel. That is exact when Q, K and V
- * are within MODEST, and the query turns out to have a score above VISIBLE. */
-#define HIDDEN -1e30f
-#define MODEST 1e9f
-#define MODEST_SCALE 1e3f
-#define VISIBLE -1e29f
-
 typedef struct {
     const kiln_attention_arguments *a;
     const float *query, *key, *value, *bias;

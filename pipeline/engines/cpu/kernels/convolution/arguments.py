@@ -62,7 +62,7 @@ def layer(
 def image(c: Convolution, prefix: str = "", *, merge_taps: bool = True) -> Arguments:
     """Return the input, and the fields that its form changes."""
     *outer, width = three_axes(c)
-    x = ir.move_axis(ir.unsqueeze(c.x, *range(2, 2 + len(_AXES) - len(c.axes))), 1, -1)
+    x = channels_last(c)
     pitches = [pitch and prefix + pitch for pitch in PITCHES]
     channels, fields = dims.typical(c.filters.channels), {}
     few = c.filters.groups == 1 and channels < FEW_CHANNELS
@@ -80,6 +80,11 @@ def result(c: Convolution, prefix: str = "") -> ir.Out:
     """Return the output, which has its channels last."""
     strides = (*[None] * len(c.axes), f"{prefix}output_stride", None)
     return ir.Out(f"{prefix}output", FLOAT32, (c.shape[0], *c.shape[2:], c.shape[1]), strides)
+
+
+def channels_last(c: Convolution) -> Tensor:
+    """Return the input with three axes between its images and its channels."""
+    return ir.move_axis(ir.unsqueeze(c.x, *range(2, 2 + len(_AXES) - len(c.axes))), 1, -1)
 
 
 def three_axes(c: Convolution) -> list[Axis]:

@@ -15,6 +15,7 @@ from graphkiln.pipeline.engines.cpu.kernels.tiles.parts import call_product
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Dim
 from graphkiln.pipeline.graph.dtypes import FLOAT32, DType
+from graphkiln.pipeline.graph.model import Arithmetic
 from graphkiln.pipeline.ops.products import FloatLinear, MatrixProduct, Part
 
 
@@ -47,6 +48,7 @@ class PackedColumns(ir.Problem):
     scales: Tensor | None  # One, or one for each column.
     places: Tensor
     dtype: DType
+    packed_for: Arithmetic = Arithmetic.FP32  # That of the product.
 
     def results(self) -> list[ir.TensorType]:
         return [(self.dtype, (*self.places.shape, self.matrix.shape[0]))]

@@ -78,6 +78,14 @@ SCALAR_INLINE uint16_t kiln_to_bfloat16(float x) {
     return (x != x ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+/* For an operand of bfloat16 arithmetic, as the kernels round it. Only targets with an instruction
+ * for that use it. Unlike a Cast, it may turn a subnormal into zero. */
+#if MAY_HAVE_AVX512_BF16 || MAY_HAVE_BF16
+SCALAR_INLINE uint16_t kiln_round_operand(float x) {
+    return __builtin_bit_cast(uint16_t, (__bf16)x);
+}
+#endif
+
 /* Powers of two from 2^-127, with no sign and no zero. */
 SCALAR_INLINE float kiln_from_float8_e8m0fnu(uint8_t code) {
     return code == 255 ? __builtin_nanf("") : bits_float(code ? (uint32_t)code << 23 : 0x400000);

@@ -75,6 +75,10 @@ static void activate_wide(const kiln_epilogue *epilogue, float *block, int64_t s
 #undef CASE
 }
 
+void kiln_activate(const kiln_epilogue *epilogue, float *run, int64_t count) {
+    activate_wide(epilogue, run, 0, 1, count);
+}
+
 /* A block that is at most one vector across is gathered into one run. */
 KILN_INLINE void activate_narrow(const kiln_epilogue *epilogue, float *block, int64_t stride,
                                  int64_t rows, int64_t columns) {

@@ -46,6 +46,9 @@ KILN_INLINE kiln_epilogue epilogue_for_tiles(const kiln_epilogue *whole) {
     return (kiln_epilogue){whole->bias, residual, whole->residual_stride};
 }
 
+/* Applies the activation, the scale and the shift, in place, to a multiple of WIDE_LANES floats. */
+void kiln_activate(const kiln_epilogue *, float *run, int64_t count);
+
 /* Applies the activation and all that follows it, in place, to a block of the result. `block`
  * points at the element (`row`, `column`), which is where the residual is read. */
 void kiln_epilogue_finish(const kiln_epilogue *, float *block, int64_t stride, int64_t row,

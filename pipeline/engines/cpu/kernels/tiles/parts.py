@@ -23,7 +23,7 @@ def call_product(
     ((dtype, shape),) = p.results()
     rows, depth, columns = dims.product(shape[:-1]), p.parts[0].weights.shape[0], shape[-1]
     if any(part.bias for part in p.parts):
-        operands.append(Operand("epilogue.bias", _joined_bias(p.parts)))
+        operands.append(Operand("epilogue.bias", joined_bias(p.parts)))
     if p.residual:
         term = ir.reshape(p.residual, [rows, columns])
         operands.append(Operand("epilogue.residual", term, ("epilogue.residual_stride", None)))
@@ -57,7 +57,7 @@ def _per_column(values: Array | None, matrix: Array, default: int) -> Array:
     return np.broadcast_to(default if values is None else values.ravel(), matrix.shape[1])
 
 
-def _joined_bias(parts: Sequence[Part]) -> Tensor:
+def joined_bias(parts: Sequence[Part]) -> Tensor:
     biases = [part.biases() for part in parts]
     if all(part.bias is None or ir.is_weight(part.bias) for part in parts):
         shape = [sum(part.columns for part in parts)]

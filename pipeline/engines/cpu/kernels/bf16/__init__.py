@@ -1,0 +1,1 @@
+"""Products, convolutions and attention with bfloat16 operands and fp32 sums."""

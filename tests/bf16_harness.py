@@ -1,0 +1,40 @@
+"""The targets on which the bfloat16 kernels are tested, and NumPy's model of their rounding."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from graphkiln.pipeline.engines.cpu.kernels.bf16.call import computes_in_bf16
+from graphkiln.pipeline.graph.dtypes import BFLOAT16
+from graphkiln.pipeline.graph.model import Arithmetic
+from tests.amx_harness import on_tile_model
+from tests.kernel_harness import TARGET
+
+needs_bf16 = pytest.mark.skipif(
+    not computes_in_bf16(Arithmetic.BF16, TARGET), reason="needs bfloat16 instructions"
+)
+WITHOUT_BF16 = {"x86_64": "x86-64-v3", "aarch64": "aarch64"}[TARGET.architecture]
+UNITS = {"host": TARGET}
+if TARGET.may_have("amx_bf16"):
+    UNITS["tile model"] = on_tile_model(TARGET)
+    if TARGET.name != "x86-64-v4-bf16":  # The host has tiles of its own.
+        vectors = tuple(name for name in TARGET.cpu_features if not name.startswith("amx"))
+        UNITS["vectors"] = replace(TARGET, cpu_features=vectors)
+each_unit = pytest.mark.parametrize("target", UNITS.values(), ids=UNITS)
+
+
+def rounded(array):
+    return stored(array, narrow=True).astype(np.float32)
+
+
+def stored(array, narrow):
+    with np.errstate(invalid="ignore"):  # For a signalling NaN.
+        return array.astype(BFLOAT16.numpy if narrow else np.float32)
+
+
+def assert_rounds_to(actual, expected, tolerance=1e-5):
+    """A narrow result may be off by half of its last place too."""
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    half_place = 2.0**-8 if actual.dtype == BFLOAT16.numpy else 0
+    np.testing.assert_allclose(actual.astype(float), expected, half_place, tolerance * scale)

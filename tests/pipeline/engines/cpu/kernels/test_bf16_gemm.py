@@ -1,0 +1,126 @@
+"""The bfloat16 convolution gives the exact sums of its rounded operands, whatever the shapes."""
+
+import copy
+
+import numpy as np
+import pytest
+
+from graphkiln.pipeline.engines.cpu.kernels.bf16.packing import pack_filters
+from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import epilogue_fields
+from graphkiln.pipeline.ops.epilogues import Activation, Epilogue
+from tests.amx_harness import model_variable
+from tests.bf16_harness import UNITS, assert_rounds_to, each_unit, needs_bf16, rounded, stored
+from tests.convolution_harness import Axis, Problem
+from tests.kernel_harness import TARGET, build, guarded
+from tests.matmul_harness import call
+
+pytestmark = needs_bf16
+
+EPILOGUES = [
+    Epilogue(),
+    Epilogue(Activation.RELU),
+    Epilogue(Activation.CLIP, -0.5, 0.25),
+    Epilogue(Activation.TANH),
+    Epilogue(Activation.RELU, residual_is_late=True),
+]
+
+
+def spread(array, narrow, gap):
+    """Return a guarded copy with NaN between its pixels, and all of that memory."""
+    wide = np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, gap)], constant_values=np.nan)
+    wide = stored(wide, narrow)
+    memory = guarded(wide.reshape(-1)[: max(0, wide.size - gap)])
+    return np.ndarray(array.shape, wide.dtype, memory, strides=wide.strides), memory
+
+
+def window_of(p):
+    pitch, window = p.input.shape[-1] + p.gap, {"images": p.images}
+    for name, a in zip(("width", "height", "depth"), reversed(p.axes), strict=True):
+        window[name] = (a.inputs, a.outputs, pitch, a.taps, a.stride, a.dilation, a.before)
+        pitch *= a.inputs
+    return window | {"image_pitch": pitch}
+
+
+def convolve(p, narrow=(False, False, False), scales=None, band_kilobytes=384, **options):
+    """`narrow` is for the input, the residual and the result."""
+    stride = p.shape[-1] + p.gap
+    y, memory = spread(np.zeros(p.shape), narrow[2], p.gap)
+    gaps = np.isnan(memory)
+    epilogue = epilogue_fields(p.epilogue, "") | {"bias": guarded(p.bias) if p.has_bias else None}
+    if p.has_residual:
+        epilogue |= {"residual": spread(p.residual, narrow[1], p.gap)[0], "residual_stride": stride}
+    output = {"data": y, "stride": stride, "scales": scales, "epilogue": epilogue}
+    output |= {"residual_is_narrow": narrow[1], "is_narrow": narrow[2]}
+    weights = pack_filters(p.weights.reshape(p.groups, p.filters, *p.weights.shape[1:]))
+    fields = {"input": spread(p.input, narrow[0], p.gap)[0], "input_is_narrow": narrow[0]}
+    fields |= {"window": window_of(p), "weights": guarded(weights), "output": output}
+    fields |= {"groups": p.groups, "channels": p.channels, "filters": p.filters}
+    call("bf16_gemm", fields | {"band_kilobytes": band_kilobytes}, **options)
+    assert np.isnan(memory[gaps]).all(), "It wrote between the pixels."
+
+    model = copy.copy(p)
+    model.input, model.weights = rounded(p.input), rounded(p.weights).astype(float)
+    model.weights *= 1 if scales is None else scales.reshape(-1, 1, 1, 1, 1)
+    model.residual = rounded(p.residual) if p.has_residual and narrow[1] else p.residual
+    with np.errstate(invalid="ignore"):
+        assert_rounds_to(y, model.expected())
+    return y.astype(np.float32)
+
+
+def random_problem(random):
+    def pick(*choices):
+        return choices[random.integers(len(choices))]
+
+    def axis(longest):
+        plain = Axis(int(random.integers(1, longest)))
+        spacing = pick(1, 2, 3, 5), pick(1, 1, 2, 3), pick(1, 1, 2), pick(0, 1, 4), pick(0, 1, 2)
+        return pick(plain, Axis(plain.inputs, *spacing))
+
+    rank = pick(1, 1, 2, 2, 3)
+    axes = [axis((200, 16, 7)[rank - 1]) for _ in range(rank)]
+    sizes = pick(1, 3, 16, 33, 64), pick(1, 7, 16, 40, 64, 83), pick(1, 1, 2), pick(1, 2)
+    return Problem(axes, *sizes, pick(*EPILOGUES), pick(False, True), pick(False, True), pick(0, 5))
+
+
+@each_unit
+def test_any_window_and_types_are_right_and_do_not_depend_on_the_blocking(target):
+    random = np.random.default_rng(0)
+    for _ in range(80):
+        p, narrow = random_problem(random), tuple(map(bool, random.integers(2, size=3)))
+        scales = guarded(random.uniform(0.5, 2, p.shape[-1]).astype(np.float32))
+        given = p, narrow, scales if random.integers(2) else None
+        first = convolve(*given, target=target)
+        np.testing.assert_array_equal(first, convolve(*given, 8, target=target, threads=3))
+
+
+@each_unit
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(1, 700, 1100), (70, 330, 600), (300, 34, 70)]
+)
+def test_large_weights_and_many_rows(target, rows, depth, columns):
+    p = Problem([Axis(rows)], depth, columns, has_bias=True)
+    first = convolve(p, target=target)
+    np.testing.assert_array_equal(
+        first, convolve(p, (True, False, False), target=target, threads=2)
+    )
+
+
+@each_unit
+@pytest.mark.parametrize("narrow", [False, True])
+def test_nan_and_infinity_reach_their_own_windows_only(target, narrow):
+    p = Problem([Axis(9, 3, before=1, after=1)] * 2, channels=5, filters=20)
+    p.input[0, 0, 2, 2, 4], p.input[0, 0, 7, 7, 0] = np.inf, 0
+    p.input[0, 0, 7, 7, :1].view(np.uint32)[:] = 0x7F800001  # Cutting it off would give infinity.
+    y = convolve(p, (narrow,) * 3, target=target)
+    assert (np.isinf(y).sum(), np.isnan(y).sum()) == (9 * 20, 9 * 20)
+
+
+@pytest.mark.skipif(not TARGET.may_have("amx_bf16"), reason="models an x86 unit")
+def test_tiles_take_all_but_a_few_rows():
+    target = UNITS["tile model"]
+    products = model_variable(build("bf16_gemm", target=target), "products")
+    convolve(Problem([Axis(32)], 64, 32), target=target)  # The first use tests the unit.
+    for rows, expected in [(2, 0), (32, 8)]:
+        products.value = 0
+        convolve(Problem([Axis(rows)], 64, 32), target=target)
+        assert products.value == expected

@@ -1,0 +1,120 @@
+"""Whole models in bfloat16 arithmetic, and the tensors that are stored narrow between layers."""
+
+import numpy as np
+import onnx
+import pytest
+
+import graphkiln
+from graphkiln.pipeline.build import plan
+from tests.bf16_harness import needs_bf16, rounded
+from tests.support import assert_same, build, check, kernels, normal, parse, random_feeds, reference
+
+pytestmark = needs_bf16
+
+BLOCK = """g (float[b,n,64] x, float[b,1,1,n] mask) => (float[b,n,64] y) <
+    int64[4] heads = {0, 0, 2, 32}, int64[3] joined = {0, 0, 64}, float scale = {0.2}> {
+    h = LayerNormalization(x, gain)
+    q = MatMul(h, wq)  q4 = Reshape(q, heads)  qt = Transpose<perm=[0,2,1,3]>(q4)
+    k = MatMul(h, wk)  k4 = Reshape(k, heads)  kt = Transpose<perm=[0,2,3,1]>(k4)
+    v = MatMul(h, wv)  v4 = Reshape(v, heads)  vt = Transpose<perm=[0,2,1,3]>(v4)
+    [scores] s = MatMul(qt, kt)  scaled = Mul(s, scale)  masked = Add(scaled, mask)
+    p = Softmax(masked)
+    o = MatMul(p, vt)  ot = Transpose<perm=[0,2,1,3]>(o)  o3 = Reshape(ot, joined)
+    [up] u = MatMul(o3, wu)  g = Gelu(u)
+    d = MatMul(g, wd)  y = Add(d, x)
+}"""
+BLOCK_WEIGHTS = {"gain": normal(64), "wu": normal(64, 100) / 8, "wd": normal(100, 64) / 10}
+BLOCK_WEIGHTS |= {f"w{name}": normal(64, 64, seed=seed) / 8 for seed, name in enumerate("qkv")}
+
+
+def block_sizes(gear):
+    """Return the bytes of the largest tensor that each node stores."""
+    return {block.name: block.size for block in sorted(gear.blocks, key=lambda block: block.size)}
+
+
+def test_a_transformer_block_of_free_sizes():
+    model = parse(BLOCK, **BLOCK_WEIGHTS)
+    feeds = [random_feeds(model, b=b, n=n) for b, n in [(1, 1), (3, 37), (1, 130)]]
+    gear = check(model, *feeds, precision="bf16", tolerance=1e-2)
+    called = [name for name in kernels(gear) if not name.startswith("loop")]
+    assert called == ["bf16_gemm", "bf16_attention", "bf16_gemm", "bf16_gemm"]
+
+
+def test_nodes_that_are_kept_in_fp32_get_fp32_kernels():
+    model, kept = parse(BLOCK, **BLOCK_WEIGHTS), {"scores": "fp32", "up": "fp32"}
+    settings = {"precision": "mixed_bf16", "options": {"node_precisions": kept}}
+    gear = check(model, random_feeds(model, b=2, n=9), tolerance=1e-2, **settings)
+    called = [name for name in kernels(gear) if not name.startswith("loop")]
+    assert called == ["bf16_gemm", "attention", "gemm", "bf16_gemm"]
+
+
+def test_a_source_s_own_bf16_weights_round_nothing_else():
+    text = "g (float[9,64] x) => (float[9,64] y) { wide = Cast<to=1>(w)  y = MatMul(x, wide) }"
+    weights = normal(64, 64).astype(onnx.helper.tensor_dtype_to_np_dtype(16))
+    assert kernels(check(parse(text, w=weights))) == ["gemm"]
+
+
+def test_a_tied_embedding_is_stored_once(tmp_path):
+    text = """g (int64[n] ids) => (float[n,3001] y) {
+        e = Gather(table, ids)  t = Transpose(table)  y = MatMul(e, t) }"""
+    table, feeds = normal(3001, 126), {"ids": np.array([3, 3000, -1, 0])}
+    onnx.save(parse(text, table=table), source := tmp_path / "m.onnx")
+    path = graphkiln.compile(source, tmp_path / "m.kiln", precision="bf16", verify=False)
+    assert path.stat().st_size < 0.75 * table.nbytes
+    assert_same(
+        graphkiln.load(path).run(feeds), reference(parse(text, table=rounded(table)), feeds)
+    )
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "node"),
+    [
+        ("2,3,h,19", (20, 3, 5, 5), "Conv<strides=[2,2], pads=[2,1,2,1]>"),
+        ("1,32,h", (24, 32, 7), "Conv<dilations=[3], pads=[9,9]>"),
+        ("1,32,h,6", (48, 16, 3, 3), "Conv<group=2>"),
+        ("1,24,h,7", (24, 10, 4, 4), "ConvTranspose<strides=[2,2], pads=[1,1,1,1]>"),
+    ],
+)
+def test_convolutions_round_their_operands_and_nothing_else(x, w, node):
+    text = f"g (float[{x}] x) => (y) {{ y = {node}(x, w) }}"
+    feeds = random_feeds(model := parse(text, w=normal(*w)), h=11)
+    with build(model, precision="bf16") as compiled:
+        wanted = reference(parse(text, w=rounded(normal(*w))), {"x": rounded(feeds["x"])})
+        assert_same(compiled.run(feeds), wanted)
+        assert "bf16_gemm" in kernels(compiled.description.gears[0])
+
+
+POOLED = """g (float[1,16,{side},{side}] x) => (y) {{
+    [first] a = Conv(x, w1)
+    [pool] p = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(a)
+    [second] b = Conv<strides=[1,1], pads=[1,1,1,1]>(x, w2)
+    [between] c = {between}(b)
+    [joined] j = Concat<axis=1>(p, c)
+    y = Conv<strides=[4,4]>(j, w3)
+}}"""
+POOLED_WEIGHTS = {"w1": normal(32, 16, 1, 1), "w2": normal(32, 16, 3, 3) / 9}
+POOLED_WEIGHTS |= {"w3": normal(16, 64, 1, 1)}
+
+
+@pytest.mark.parametrize("between", ["Relu", "Sin", "Softmax<axis=1>"])
+def test_storing_small_tensors_narrow_changes_no_bit(between, monkeypatch):
+    text, options = POOLED.format(side=12, between=between), {"plain_arithmetic": True}
+    model = parse(text, **POOLED_WEIGHTS)
+    feeds, outputs, sizes = random_feeds(model), [], []
+    for streams in (1, 2):  # Only so that the second build is not found in the cache.
+        with build(model, precision="bf16", options=options | {"max_streams": streams}) as compiled:
+            outputs.append(compiled.run(feeds)["y"])
+            sizes.append(block_sizes(compiled.description.gears[0]))
+        monkeypatch.setattr(plan, "narrow_buffers", list)
+    np.testing.assert_array_equal(*outputs)
+    halved = {name for name, size in sizes[0].items() if 2 * size == sizes[1][name]}
+    assert halved >= {"first", "joined"} and "second" not in halved
+
+
+@pytest.mark.parametrize(("side", "size"), [(16, 4), (64, 2)])
+def test_only_a_large_residual_is_rounded(side, size):
+    text = f"""g (float[1,16,{side},{side}] x) => (y) {{
+        [kept] a = Conv(x, w1)  b = Conv<pads=[1,1,1,1]>(a, w2)  y = Add(a, b) }}"""
+    model = parse(text, w1=normal(32, 16, 1, 1), w2=normal(32, 32, 3, 3) / 17)
+    gear = check(model, precision="bf16", options={"plain_arithmetic": True}, tolerance=1e-2)
+    assert block_sizes(gear)["kept"] == 32 * side * side * size
