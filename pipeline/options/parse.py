@@ -180,7 +180,7 @@ def _idle_options(options: Options) -> Iterator[str]:
 
 
 def _conflicts(options: Options) -> Iterator[Fault]:
-    for name in ("calibrate", "calibration", "activation_ranges"):
+    for name in ("calibrate", "calibration", "activation_ranges", "reduce_range"):
         if getattr(options, name) and "int8" not in options.narrow_storages:
             yield Fault(name, f"{name} is only for int8.", "Add --precision int8.")
     for node, (low, high, *_) in options.activation_ranges.items():

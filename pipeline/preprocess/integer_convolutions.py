@@ -43,17 +43,17 @@ class _Coding:
 
 
 def quantize_convolutions(
-    graph: Graph, ranges: Mapping[Use, Range], store: Store, spared: set[Node]
+    graph: Graph, ranges: Mapping[Use, Range], most: int, store: Store, spared: set[Node]
 ) -> None:
     """Rewrite these convolutions of a linked graph. `spared` nodes are left as they are."""
-    _Rewriter(graph, ranges, store, spared).run()
+    _Rewriter(graph, ranges, most, store, spared).run()
 
 
 class _Rewriter:
     def __init__(
-        self, graph: Graph, ranges: Mapping[Use, Range], store: Store, spared: set[Node]
+        self, graph: Graph, ranges: Mapping[Use, Range], most: int, store: Store, spared: set[Node]
     ) -> None:
-        self._graph, self._ranges, self._store = graph, ranges, store
+        self._graph, self._ranges, self._most, self._store = graph, ranges, most, store
         self._editable = {n for n in graph.nodes if not (n.domain or n.unsupported)} - spared
         self._codings = {use.node: _Coding.of(known) for use, known in ranges.items()}
         self._codes: dict[tuple[Value, _Coding], Value] = {}
@@ -85,7 +85,7 @@ class _Rewriter:
         gain, bias = self._fold_affine(conv, filters=use.stored.shape[0])
         filters = use.by_channel() / known.factors.reshape(use.groups, 1, -1, 1)
         filters = filters.reshape(use.stored.shape[0], -1) * gain[:, None]
-        codes, scales = quantized(filters, axis=0)
+        codes, scales = quantized(filters, axis=0, most=127 if use.is_depthwise else self._most)
         # Rounded weights shift a result by their errors times the inputs' means.
         errors = (filters - codes * scales).reshape(use.by_channel().shape).sum(axis=3)
         bias += column_sums(known.means.reshape(use.groups, -1), errors.swapaxes(1, 2)).ravel()

@@ -5,6 +5,7 @@ import numpy as np
 from graphkiln.pipeline.engines.rule import data_readers, has_one_reader
 from graphkiln.pipeline.graph.dtypes import FLOAT32, Array
 from graphkiln.pipeline.graph.model import OWN_DOMAIN, Node, Value
+from graphkiln.pipeline.ops.rounded_rows import MIXED_CHANNELS, mix
 from graphkiln.pipeline.preprocess.building import Builder
 from graphkiln.pipeline.preprocess.precision import Use, quantized
 from graphkiln.pipeline.preprocess.ranges import Range
@@ -29,19 +30,24 @@ def with_one_scale(use: Use, known: Range, store: Store) -> list[Node]:
     return b.nodes
 
 
-def with_row_scales(use: Use, known: Range, store: Store, spared: set[Node]) -> list[Node]:
+def with_row_scales(
+    use: Use, known: Range, most: int, store: Store, spared: set[Node]
+) -> list[Node]:
     """Multiply what differs from the channels' means. Their own product joins the bias, exactly."""
     node, b = use.node, Builder(use.node.name, store)
-    matrix = use.matrix() / known.factors[:, None]
-    codes, scales = quantized(matrix, axis=1)
-    smoothing = b.constant("factors", known.factors), b.constant("shifts", -known.means)
+    gains = _mixing_gains(use.channels)
+    matrix = np.multiply(use.matrix(), (gains / known.factors)[:, None], order="C")
+    mix(matrix)
+    codes, scales = quantized(matrix, axis=1, most=most)
+    factors, shifts = known.factors * gains, -known.means * gains
+    smoothing = b.constant("factors", factors), b.constant("shifts", shifts)
     node.inputs[0] = b.add("RoundRows", "rows", node.input(0), *smoothing)
     b.nodes[-1].domain = OWN_DOMAIN
     stored = b.constant("matrix", codes), b.constant("scales", scales.ravel())
     node.inputs[1] = b.add("DequantizeLinear", "wide", *stored, axis=1)
     node.attributes.pop("transB", None)
     b.nodes.append(node)
-    offsets = column_sums(known.means, matrix)
+    offsets = column_sums(known.means / known.factors, use.matrix())
     if slot := _constant_bias(node, spared):
         adder, position, bias = slot
         adder.inputs[position] = b.constant("bias", bias + offsets)
@@ -49,6 +55,18 @@ def with_row_scales(use: Use, known: Range, store: Store, spared: set[Node]) -> 
         result, node.outputs = node.output, [Value(f"{node.name}~centred")]
         b.add("Add", result, node.output, b.constant("bias", offsets))
     return b.nodes
+
+
+def _mixing_gains(depth: int) -> Array:
+    """Return factors with which mixing both operands leaves their product as it is.
+
+    Their signs are Rudin and Shapiro's, which keep a shift of all channels from piling up in one.
+    """
+    numbers = np.arange(depth - depth % MIXED_CHANNELS)
+    signs = np.where(np.bitwise_count(numbers & (numbers >> 1)) % 2, -1, 1)
+    gains = np.ones(depth, np.float32)
+    gains[numbers] = signs / np.sqrt(MIXED_CHANNELS)
+    return gains
 
 
 def column_sums(row: Array, matrix: Array) -> Array:

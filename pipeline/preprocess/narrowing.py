@@ -48,6 +48,7 @@ class Narrower:
         plan = plan_precisions(root, self._options)
         mark_arithmetic(plan)
         self._marked.update(name for node in plan if node.arithmetic for name in node.sources)
+        most = 63 if self._options.reduce_range else 127
         spared = set(framework_nodes(root, self._options))
         for graph in root.all_graphs():
             replaced: dict[Node, list[Node]] = {}
@@ -62,7 +63,7 @@ class Narrower:
                     if use.node.op == "Conv":
                         convolutions[use] = known
                     elif entry[2:]:
-                        replaced[use.node] = with_row_scales(use, known, self._store, spared)
+                        replaced[use.node] = with_row_scales(use, known, most, self._store, spared)
                     else:
                         replaced[use.node] = with_one_scale(use, known, self._store)
                 elif narrow := self._narrow_weight(use, precision):
@@ -73,7 +74,7 @@ class Narrower:
             graph.nodes = [new for node in graph.nodes for new in replaced.get(node, [node])]
             if convolutions:
                 edit.link(root)
-                quantize_convolutions(graph, convolutions, self._store, spared)
+                quantize_convolutions(graph, convolutions, most, self._store, spared)
 
     def notes(self) -> list[str]:
         counts = Counter(self._outcomes.values())

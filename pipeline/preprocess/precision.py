@@ -53,6 +53,10 @@ class Use:
         """Of the input of a product or a convolution."""
         return self.groups * self.stored.shape[1 - self.axis]
 
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups == self.channels
+
     def matrix(self) -> Array:
         """Return a product's weights as `[depth, columns]`."""
         return self.stored.array() if self.axis else self.stored.array().T
@@ -143,13 +147,13 @@ def narrowed(array: Array, precision: str, axis: int) -> tuple[Array, Array | No
     return array.astype(STORAGE[precision].numpy, order="C"), None
 
 
-def quantized(array: Array, axis: int) -> tuple[Array, Array]:
-    """Return int8 codes, and scales of the same rank, one for each index on an axis."""
+def quantized(array: Array, axis: int, most: int = 127) -> tuple[Array, Array]:
+    """Return codes up to `most`, and scales of the same rank, one for each index on an axis."""
     others = tuple(a for a in range(array.ndim) if a != axis)
     largest = np.maximum(
         array.max(axis=others, keepdims=True), -array.min(axis=others, keepdims=True)
     )
-    scales = np.where(largest > 1e-30, largest / np.float32(127), np.float32(1))
+    scales = np.where(largest > 1e-30, largest / np.float32(most), np.float32(1))
     elements, spread = np.empty(array.shape, np.int8), np.broadcast_to(scales, array.shape)
     height = max(_ROWS_AT_ONCE * len(array) // array.size, 1)
     for rows in (slice(start, start + height) for start in range(0, len(array), height)):

@@ -84,6 +84,8 @@ class Options(BaseModel):
     """Calibrate on headerless files instead: a `path` and a `shape` for each input."""
     activation_ranges: Annotated[dict[str, ActivationRange], Pairs, _PREPROCESS] = {}
     """The least and the greatest input of int8 nodes, by name. Calibration adds a third item."""
+    reduce_range: Annotated[bool, _PREPROCESS] = False
+    """Give calibrated weights 7 bits, which x86 CPUs without VNNI multiply faster."""
 
     check_overflow: Annotated[bool, _PREPROCESS] = False
     """Fail a run at the first node that makes infinity or NaN from finite inputs."""

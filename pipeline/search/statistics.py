@@ -11,12 +11,9 @@ from graphkiln.pipeline.preprocess.ranges import Range, rounded_factors
 
 _PEAKS = 64  # For each channel, of as many samples.
 _RANGES_PER_OCTAVE = 8  # So coarse, ranges seldom depend on the CPU that measured them.
-_SMOOTHING = 0.5
-_CONV_SMOOTHING = 0.5
-_DW = 1.0
-_MX = 0.5
-_LEAST_SIZE = 0.05
-_CLIPPED_PER_PEAK = 64.0
+# These two gave ppocr-rec the least error on pictures that calibration had not seen.
+_LEAST_SIZE = 0.25  # Of the mean: a channel that the data leaves idle may not always be so.
+_CLIPPED_PER_PEAK = 64  # A peak stands for its neighbours, and for those of other data.
 
 
 class Statistics:
@@ -45,15 +42,11 @@ class Statistics:
             return None
         means, highs, lows = self._sums / self._count, self._highs[-1], self._lows[-1]
         if readers[0].node.op == "Conv":
-            depthwise = all(use.by_channel().shape[2] == 1 for use in readers)
-            factors = _balance(
-                np.maximum(highs, lows), readers, _DW if depthwise else _CONV_SMOOTHING
-            )
+            factors = _balance(np.maximum(highs, lows), readers)
             low, high = self._bounds_of_least_error(factors)
-        else:
-            deviations = np.sqrt(np.maximum(self._squares / self._count - means**2, 0))
-            sizes = np.maximum(highs - means, lows + means).clip(0) ** _MX * deviations ** (1 - _MX)
-            factors = _balance(sizes, readers, _SMOOTHING)
+        else:  # A product takes the means out, and finds each row's bounds as it runs.
+            variances = self._squares / self._count - means**2
+            factors = _balance(np.sqrt(variances.clip(0)), readers)
             low, high = (lows * factors).max(), (highs * factors).max()
         return Range(-_coarse(low), _coarse(high), factors, means * factors)
 
@@ -70,15 +63,20 @@ class Statistics:
         return float(ends[0][low]), float(ends[1][high])
 
 
-def _balance(sizes: Array, readers: Sequence[Use], share: float) -> Array:
-    """Return factors that move a share of the differences among channels into the weights."""
-    weights = np.sqrt(sum(np.square(use.by_channel()).sum(axis=(1, 3)).ravel() for use in readers))
-    factors = _raised(weights) ** (1 - share) / _raised(sizes) ** share
+def _balance(sizes: Array, readers: Sequence[Use]) -> Array:
+    """Return factors that even out the channels' sizes, as far as the weights can make up for it.
+
+    A product's error goes with the norms of both operands, which are least where each channel is
+    as large as its weights. A depthwise filter has its own scale, so it takes any factor for free.
+    """
+    factors = 1 / _raised(sizes)
+    if not all(use.is_depthwise for use in readers):
+        squares = sum(np.square(use.by_channel()).sum(axis=(1, 3)).ravel() for use in readers)
+        factors = np.sqrt(factors * _raised(np.sqrt(squares)))
     return rounded_factors(factors / np.median(factors))
 
 
 def _raised(sizes: Array) -> Array:
-    """A channel that the data leaves nearly idle may not be so on other data."""
     return np.maximum(sizes, _LEAST_SIZE * sizes.mean(dtype=np.float64) or 1)
 
 

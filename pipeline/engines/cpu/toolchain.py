@@ -16,6 +16,7 @@ from graphkiln.pipeline.engines.cpu.kernel_files import KERNEL_FILES
 from graphkiln.pipeline.engines.cpu.targets import Target
 from graphkiln.pipeline.graph.limits import MAX_RANK, MAX_STREAMS
 from graphkiln.pipeline.ops.epilogues import Activation
+from graphkiln.pipeline.ops.rounded_rows import MIXED_CHANNELS
 from graphkiln.runtime.errors import BuildError, UnreachableError
 from graphkiln.runtime.native import MAX_THREADS
 
@@ -84,6 +85,7 @@ def _clang_flags(target: Target) -> tuple[str, ...]:
         "KILN_MAX_RANK": MAX_RANK + 1,  # Stacking a loop's outputs adds an axis.
         "KILN_MAX_STREAMS": MAX_STREAMS,
         "KILN_ACTIVATIONS": ",".join(f"KILN_{each.name}={each.value}" for each in Activation),
+        "MIXED_CHANNELS": MIXED_CHANNELS,
         "POOL_MAX_THREADS": MAX_THREADS,
     }
     defines = (f"-D{name}={value}" for name, value in facts.items())

@@ -18,7 +18,7 @@ typedef struct {
 
 typedef struct {
     int_vector starts[TILE_VECTORS];
-    vector scales[TILE_VECTORS], biases[TILE_VECTORS], column_sums[TILE_VECTORS];
+    vector scales[TILE_VECTORS], biases[TILE_VECTORS];
     int64_t column, columns;
 } strip;
 
@@ -61,11 +61,7 @@ KILN_INLINE void finish_tile(int rows, const plan *p, const strip *s, int64_t ro
         return;
     }
     TILE_EACH(rows, r, v) t.sums[r][v] = __builtin_convertvector(sums[r][v], vector);
-    if (p->a.rows) {
-        const row_range *ranges = p->a.rows + row;
-        TILE_EACH(rows, r, v)
-            t.sums[r][v] = t.sums[r][v] * ranges[r].scale + ranges[r].low * s->column_sums[v];
-    }
+    if (p->a.row_scales) TILE_EACH(rows, r, v) t.sums[r][v] *= p->a.row_scales[row + r];
     TILE_EACH(rows, r, v) t.sums[r][v] *= s->scales[v];
     TILE_EACH(rows, r, v) t.sums[r][v] += s->biases[v]; /* Rounded apart, as the operators do. */
     if (g->codes.wanted) {
@@ -84,7 +80,6 @@ static void load_columns(const plan *p, strip *s) {
         const int64_t at = s->column + v * LANES, left = g->columns - at;
         const int_vector column_sums = *(const unaligned_ints *)(g->b.column_sums + at);
         s->starts[v] = -(int32_t)p->a.zero_point * column_sums;
-        s->column_sums[v] = __builtin_convertvector(column_sums, vector);
         if (g->column_scales) s->scales[v] = p->a.scale * vector_load(g->column_scales + at);
         if (g->epilogue.bias) s->biases[v] = vector_load_first(g->epilogue.bias + at, left);
     }

@@ -1,7 +1,7 @@
 /* Quantizes A as a whole or row by row, or only copies its codes. */
 #include "integer_input.h"
+#include "rounded_rows.h"
 #include "tile.h"
-#include "wide.h"
 
 #define SPAN 16384    /* Elements of A that one item prepares. */
 #define SHORT_ROW 512 /* Up to this depth, rows of codes are prepared as one run. */
@@ -14,7 +14,8 @@ typedef struct {
     step *codes;
     float scale, zero_point;
     float *span_ranges; /* The least and the greatest element of each span. */
-    row_range *row_ranges;
+    float *row_scales;
+    float *mixed_rows; /* One for each thread. */
 } plan;
 
 /* Stores the low byte of each lane as the codes from `at` on. */
@@ -85,82 +86,54 @@ static void prepare_span(const void *arguments, int64_t item, int32_t thread) {
 
 /* ---- A scale for each row ---- */
 
-typedef struct {
-    const float *a, *factors, *shifts;
-} smoothing;
-
-KILN_INLINE vector smoothed(smoothing s, int64_t at, int64_t count) {
-    return vector_load_first(s.a + at, count) * vector_load_first(s.factors + at, count) +
-           vector_load_first(s.shifts + at, count);
-}
-
-/* The range always includes 0. Its scale is NaN if the row holds NaN or infinity. */
-KILN_INLINE row_range find_row_range(smoothing s, int64_t depth) {
-    vector least[2] = {0, 0}, greatest[2] = {0, 0}, zeros[2] = {0, 0};
-    int64_t at = 0;
-#define TAKE(u, x) \
-    least[u] = vector_min(least[u], x), greatest[u] = vector_max(greatest[u], x), zeros[u] += 0 * x
-    for (; at + 2 * LANES <= depth; at += 2 * LANES) {
-        KILN_UNROLL for (int u = 0; u < 2; u++) {
-            const vector x = smoothed(s, at + u * LANES, LANES);
-            TAKE(u, x);
-        }
-    }
-    _Pragma("nounroll") for (; at < depth; at += LANES) {
-        const vector x = smoothed(s, at, depth - at);
-        TAKE(0, x);
-    }
-#undef TAKE
-    const float low = -vector_largest(-vector_min(least[0], least[1]));
-    const float high = vector_largest(vector_max(greatest[0], greatest[1]));
-    return (row_range){(high - low) / 255 + vector_sum(zeros[0] + zeros[1]), low};
-}
-
-KILN_INLINE void quantize_row(smoothing s, int64_t depth, row_range range, step *to) {
-    const float levels = 1 / __builtin_fmaxf(range.scale, __FLT_MIN__);
-    for (int64_t at = 0; at < depth; at += LANES) {
-        const vector x = at + LANES <= depth ? smoothed(s, at, LANES) : smoothed(s, at, depth - at);
-        store_codes(to, at, (x - range.low) * levels + ROUNDING_SHIFT);
-    }
-}
-
 static void quantize_rows(const void *arguments, int64_t item, int32_t thread) {
     const plan *p = arguments;
     const kiln_integer_gemm_arguments *g = p->gemm;
     const int64_t end = kiln_min(g->rows, (item + 1) * p->span_rows);
-    for (int64_t row = item * p->span_rows; row < end; row++) {
-        const smoothing s = {(const float *)g->a + row * g->depth, g->a_factors, g->a_shifts};
-        const row_range range = p->row_ranges[row] = find_row_range(s, g->depth);
-        quantize_row(s, g->depth, range, p->codes + row * p->stride);
+    for (int64_t row = item * p->span_rows; row < end; row++)
+        p->row_scales[row] = kiln_round_row(
+            (const float *)g->a + row * g->depth, g->a_factors, g->a_shifts, g->depth,
+            p->mixed_rows + thread * odd_lines(g->depth), (uint8_t *)(p->codes + row * p->stride));
+}
+
+/* `room` has two floats for each row, to hold what is known of the rows or of the spans. */
+static void fill_codes(const kiln_context *context, plan *p, float *room) {
+    const kiln_integer_gemm_arguments *g = p->gemm;
+    p->span_rows = kiln_divide_up(SPAN, kiln_max(g->depth, 1));
+    const int64_t spans = kiln_divide_up(g->rows, p->span_rows);
+    if (g->input == KILN_QUANTIZE_ROWS) {
+        p->row_scales = room, p->zero_point = ROW_ZERO_POINT;
+        kiln_parallel_for(context, quantize_rows, p, spans);
+        return;
     }
+    if (g->input == KILN_QUANTIZE_DYNAMICALLY) {
+        p->span_ranges = room;
+        kiln_parallel_for(context, find_range, p, spans);
+        choose_scale(p, spans);
+    }
+    kiln_parallel_for(context, prepare_span, p, spans);
 }
 
 kiln_status kiln_prepare_integer_input(const kiln_context *context,
                                        const kiln_integer_gemm_arguments *g, int64_t spare_bytes,
                                        integer_input *input) {
-    const int floats = g->input == KILN_QUANTIZE_DYNAMICALLY || g->input == KILN_QUANTIZE_ROWS;
+    const int by_rows = g->input == KILN_QUANTIZE_ROWS;
+    const int floats = by_rows || g->input == KILN_QUANTIZE_DYNAMICALLY;
     const int64_t steps = kiln_divide_up(g->depth, 4);
     plan p = {g, steps, .stride = steps, .codes = (step *)g->a};
     p.scale = g->a_scale ? *g->a_scale : 1;
     p.zero_point = (g->a_zero_point ? *(const uint8_t *)g->a_zero_point : 0) ^ sign_flip(g);
     const int copies = g->input != KILN_UNSIGNED_BYTES || g->depth != 4 * steps;
     if (floats || (copies && g->depth > SHORT_ROW)) p.stride = odd_lines(steps);
-    const int64_t row_bytes = copies ? p.stride * sizeof(step) + sizeof(row_range) : 0;
-    char *spare = kiln_scratch(context, spare_bytes + g->rows * row_bytes);
+    const int64_t mixed_floats = by_rows ? context->threads * odd_lines(g->depth) : 0;
+    const int64_t own_bytes = (mixed_floats + (copies ? g->rows * (p.stride + 2) : 0)) * 4;
+    char *spare = kiln_scratch(context, spare_bytes + own_bytes);
     if (!spare) return KILN_OUT_OF_MEMORY;
     if (copies) {
-        p.span_rows = kiln_divide_up(SPAN, kiln_max(g->depth, 1));
-        const int64_t spans = kiln_divide_up(g->rows, p.span_rows);
-        p.codes = (step *)(spare + spare_bytes);
-        void *ranges = p.codes + g->rows * p.stride;
-        if (g->input == KILN_QUANTIZE_ROWS) p.row_ranges = ranges;
-        if (g->input == KILN_QUANTIZE_DYNAMICALLY) {
-            p.span_ranges = ranges;
-            kiln_parallel_for(context, find_range, &p, spans);
-            choose_scale(&p, spans);
-        }
-        kiln_parallel_for(context, p.row_ranges ? quantize_rows : prepare_span, &p, spans);
+        p.mixed_rows = (float *)(spare + spare_bytes);
+        p.codes = (step *)(p.mixed_rows + mixed_floats);
+        fill_codes(context, &p, (float *)(p.codes + g->rows * p.stride));
     }
-    *input = (integer_input){p.codes, p.stride, p.scale, p.zero_point, p.row_ranges, spare};
+    *input = (integer_input){p.codes, p.stride, p.scale, p.zero_point, p.row_scales, spare};
     return KILN_OK;
 }

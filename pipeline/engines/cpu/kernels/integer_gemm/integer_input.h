@@ -5,17 +5,12 @@
 
 typedef int32_t step __attribute__((aligned(1))); /* Four unsigned bytes. */
 
-/* A row's codes stand for `code * scale + low`. */
-typedef struct {
-    float scale, low;
-} row_range;
-
 typedef struct {
     const step *codes;
     int64_t stride; /* In steps, from one row to the next. */
     float scale, zero_point;
-    const row_range *rows; /* Null, or one for each. The scale is then 1 and the zero point 0. */
-    char *spare;           /* Scratch memory for the caller. */
+    const float *row_scales; /* Null, or one for each row. `scale` is then 1. */
+    char *spare;             /* Scratch memory for the caller. */
 } integer_input;
 
 /* Gives each row whole steps, in scratch memory unless A already lies so. What follows a row's
