@@ -11,6 +11,7 @@ from graphkiln.pipeline.build.weights import WeightTable
 from graphkiln.pipeline.codegen.render.frame import Frame
 from graphkiln.pipeline.engines.cpu.choice import Choose, cheapest
 from graphkiln.pipeline.engines.cpu.engine import NativeEngine
+from graphkiln.pipeline.engines.cpu.extensions import bf16x3_notes, least_target
 from graphkiln.pipeline.engines.cpu.library import compiling
 from graphkiln.pipeline.engines.cpu.toolchain import link
 from graphkiln.pipeline.engines.framework.engine import FrameworkEngine
@@ -35,7 +36,8 @@ def build(
     program = load_program(previous, store)
     engines = Engines(find_format(program.format).open_framework(options), options, store)
     native, framework = engines[NativeEngine], engines[FrameworkEngine]
-    target = native.target
+    target = native.target = least_target(program, native.target)
+    notes = (*program.notes, *bf16x3_notes(program, target, options))
     plans = [plan_gear(gear, engines, options, choose) for gear in program.gears]
     last = LastVariant(program.source_sha256, options, store)
     weights = WeightTable(plans, last)
@@ -56,7 +58,7 @@ def build(
                 options=options.recorded(),
                 gears=tuple(_describe_gear(driver, weights.offsets) for driver in drivers),
                 functions=tuple(framework.functions),
-                notes=(*program.notes, *stream_notes(plans, options)),
+                notes=(*notes, *stream_notes(plans, options)),
                 tolerance=tolerance,
                 metadata=program.metadata,
                 metric=metric,

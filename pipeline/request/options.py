@@ -126,7 +126,7 @@ class Options(BaseModel):
     target: Annotated[str, _BUILD] = "host"
     """The CPU to compile for."""
     plain_arithmetic: Annotated[bool, _BUILD] = False
-    """Do without Winograd, Strassen and MatMulNBits' rounding: slower models, and less error."""
+    """Do without Winograd, Strassen, fp32 on AMX and MatMulNBits' rounding: slower, less error."""
     reuse_memory: Annotated[bool, _BUILD] = True
     """Let tensors whose lifetimes do not overlap share memory."""
     sort_order: Annotated[Literal["auto", "stable", "dfs", "bfs", "reverse_dfs"], _BUILD] = "auto"

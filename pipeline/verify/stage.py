@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from graphkiln.pipeline.engines.cpu.kernels.amx.availability import can_use_tiles
 from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.formats.format import Source
 from graphkiln.pipeline.formats.reference import TOLERANCES, Arrays, ReferenceFailure, coarsest
@@ -83,6 +84,8 @@ def _verify(
     try:
         if missing:
             find_emulator(find_target(description.target))
+        elif _is_denied_tiles(description, store):
+            return Verdict(False, "this process may not use its AMX unit, which the model needs")
         reference = Counterpart(source, options, store)
         tolerances = {
             name: TOLERANCES[coarsest([kind, *options.narrow_storages])]
@@ -108,6 +111,12 @@ def _verify(
         reason = next(input_differences(description.gears, signature, options), reason)
     tally, cases = session.tally, tuple(session.tally.errors)
     return Verdict(not reason, reason, tally.error, tolerance, cases, bool(missing), str(tally))
+
+
+def _is_denied_tiles(description: Description, store: Store) -> bool:
+    """The kernels would then use fp32, and flatter a model that rounds more on other machines."""
+    requires_tiles = "amx_tile" in description.cpu_features
+    return requires_tiles and not can_use_tiles(find_target(description.target), store)
 
 
 def _hint(options: Options, has_tolerance: bool, has_data: bool) -> str:

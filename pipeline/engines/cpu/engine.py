@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from graphkiln.pipeline.codegen.ir import calls
 from graphkiln.pipeline.codegen.render.expressions import c_float
@@ -30,8 +31,9 @@ class NativeEngine(Engine):
     _loops: dict[str, str] = field(default_factory=dict)  # Their names, by text.
     _kernels: set[str] = field(default_factory=set)
 
-    @property
+    @cached_property
     def target(self) -> Target:
+        """The one asked for, until the build has seen what the model needs of it."""
         return find_target(self.options.target)
 
     def limitation(self, node: Node) -> str | None:

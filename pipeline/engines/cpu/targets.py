@@ -19,6 +19,7 @@ class Target:
     traits: tuple[str, ...] = ()
     """Features that only some of its CPUs have. Kernels carry both methods, and ask at run time."""
     qemu_cpu: str = ""  # The oldest that has its instructions, so that any other one traps.
+    base: "Target | None" = None  # What it adds narrow products to. See extensions.py.
 
     @property
     def architecture(self) -> str:
@@ -50,6 +51,7 @@ class Target:
             flags=(*self.flags, f"-mtune={tune}") if tune else self.flags,
             traits=tuple(trait for trait in self.traits if trait not in features),
             qemu_cpu=qemu_cpu,
+            base=self.base or self,
         )
 
     def baseline(self) -> "Target":

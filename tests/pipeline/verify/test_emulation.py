@@ -11,7 +11,7 @@ from graphkiln.runtime.errors import InputError
 from tests.runtime.handmade import WEIGHTS, adder, gear, rows, write
 
 
-@pytest.fixture(params=["aarch64", "x86-64-v2", "x86-64-v3"])
+@pytest.fixture(params=["aarch64", "x86-64-v2", "x86-64-v3", "graviton2", "graviton4"])
 def target(request):
     try:
         find_emulator(find_target(request.param))

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "amx_instructions.h"
+#include "kiln.h"
 
 enum { AMX_ROWS = 16, AMX_ROW_BYTES = 64, AMX_TILE_BYTES = 1024 };
 
