@@ -1,10 +1,11 @@
 #include "split_attention.h"
+#include "lifting.h"
 #include "panel.h"
 
 #if MAY_HAVE_AMX_TILE
 
-/* Weights go down to 2^-126. Raised by this, they lose no part, nor does a product with V. */
-#define WEIGHT_SCALE 0x1p64f
+/* A weight of 2^-126 that is raised to 2^-62 loses no part, nor does its product with V. */
+#define WEIGHT_SCALE power_of_two(64 - LIFT)
 
 /* The block's `split` holds K, then the transpose of V, and then one panel. */
 KILN_INLINE int64_t split_bytes(int parts, int64_t rows, int64_t depth) {

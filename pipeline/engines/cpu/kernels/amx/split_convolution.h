@@ -3,6 +3,7 @@
 #pragma once
 
 #include "convolution.h"
+#include "lifting.h"
 #include "split_product.h"
 
 /* Returns null for a tap that falls on padding. */
@@ -43,7 +44,8 @@ static inline const float *read_filters(const void *convolution, int64_t panel, 
 }
 
 KILN_INLINE kiln_split_product split_convolution(const kiln_convolution_arguments *a) {
+    int32_t parts = a->groups > 1 || known_lift(a->tiny_weights) ? 0 : a->split_parts;
     return (kiln_split_product){window_pixels(&a->window), window_taps(&a->window) * a->channels,
-                                a->filters, a->groups == 1 ? a->split_parts : 0, a, read_window,
+                                a->filters, parts, a, read_window,
                                 read_filters, 0, a->output, a->output_stride, a->epilogue};
 }
