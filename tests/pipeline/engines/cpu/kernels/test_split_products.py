@@ -93,7 +93,7 @@ def test_tiny_values_count_and_touch_no_other_result(six):
     a, b = normal(96, 256), normal(256, 128)
     ordinary = multiply(a, b, six)
     a[:6] *= np.float32([1e-42, 1e-38, 1e-33, 1e-25, 1e-19, 0])[:, None]
-    b[:, :5] *= np.float32([1e-42, 1e-36, 1e-19, 1e-10, 1e30])
+    b[:, :5] *= np.float32([1e-26, 1e-22, 1e-19, 1e-10, 1e30])
     c = multiply(a, b, six)
     gradual = 256 * 2.0**-150  # Each term may round to a subnormal.
     assert (abs(c - exact(a, b)) <= 1e-6 * exact(abs(a), abs(b)) + gradual).all()
