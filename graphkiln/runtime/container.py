@@ -22,7 +22,7 @@ from .paths import refuse_url
 MAGIC = b"\x89KILN\r\n\x1a"
 FORMAT_VERSION = 1
 WEIGHTS_OFFSET = 4096
-EXTERNAL_WEIGHTS = 1  # The one required feature so far.
+EXTERNAL_WEIGHTS, CODED_PORTS = 1, 2  # The required features.
 
 PROVENANCE = ("tasks", "blocks", "placements", "fusions")
 """The bulk of a description, which running a model does not need."""
@@ -52,7 +52,9 @@ class Partition:
 
 
 def write_model(
-    weights: Iterable[bytes | memoryview], finish: Callable[[], tuple[Description, bytes, bytes]]
+    weights: Iterable[bytes | memoryview],
+    finish: Callable[[], tuple[Description, bytes, bytes]],
+    features: int = 0,
 ) -> Iterator[bytes | memoryview]:
     """Yield a file's bytes.
 
@@ -65,15 +67,16 @@ def write_model(
         encoded = schema.encode(description)
         return {Kind.CODE: code, Kind.FUNCTIONS: functions, Kind.DESCRIPTION: encoded}
 
-    return write_partitions(weights, rest)
+    return write_partitions(weights, rest, features=features)
 
 
 def write_partitions(
     weights: Iterable[bytes | memoryview],
     rest: Callable[[], dict[Kind, bytes]],
     external_checksum: bytes | None = None,
+    features: int = 0,
 ) -> Iterator[bytes | memoryview]:
-    features = EXTERNAL_WEIGHTS if external_checksum else 0
+    features |= EXTERNAL_WEIGHTS if external_checksum else 0
     yield _HEADER.pack(MAGIC, FORMAT_VERSION, features).ljust(WEIGHTS_OFFSET, b"\0")
     checksum = Checksum()
     for chunk in weights:
@@ -113,7 +116,7 @@ class Container:
             ) from None
         try:
             self.size = os.fstat(self.file.fileno()).st_size
-            self._check_header()
+            self.features = self._check_header()
             self.partitions, self._table_and_footer = self._read_table()
         except BaseException:
             self.file.close()
@@ -156,7 +159,8 @@ class Container:
                 hint="It is not the file that was built. Fetch it again, or check the digest.",
             )
 
-    def _check_header(self) -> None:
+    def _check_header(self) -> int:
+        """Return the required features."""
         header = self._read_at(0, 64)
         if header.startswith(b"version https://git-lfs"):
             raise ModelError(
@@ -170,12 +174,13 @@ class Container:
         if self.size < WEIGHTS_OFFSET + _FOOTER.size:
             raise damaged(self.path, "it is truncated" if self.size else "it is empty")
         _, version, features = _HEADER.unpack_from(header)
-        if version != FORMAT_VERSION or features & ~EXTERNAL_WEIGHTS:
+        if version != FORMAT_VERSION or features & ~(EXTERNAL_WEIGHTS | CODED_PORTS):
             raise ModelError(
                 f"{self.path} needs a newer GraphKiln: it has format version {version} with "
                 f"features {features:#x}, and this runtime reads version {FORMAT_VERSION}.",
                 hint="Upgrade GraphKiln here, or compile the model again with this release.",
             )
+        return int(features)
 
     def _read_table(self) -> tuple[dict[int, Partition], bytes]:
         footer_offset = self.size - _FOOTER.size

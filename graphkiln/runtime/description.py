@@ -31,12 +31,24 @@ class Default:
 
 
 @dataclass(frozen=True)
+class Coding:
+    """The tensor that stands, in native code, for a port's strings or maps.
+
+    A string is its place in the gear's `strings`, or -1. A map is a row, with a column per key.
+    """
+
+    dtype: str
+    shape: tuple[Size, ...] | None
+    keys: tuple[int, ...] = ()  # Strings among them are places too.
+
+
+@dataclass(frozen=True)
 class Port:
     """An input or output of a model or of a framework function.
 
     `dtype` is a NumPy or ml_dtypes name, one element to a byte or more, or else an ONNX type
     such as "string" or "seq(tensor(float))". An opaque port never lies in native memory: its
-    value passes by name between the caller and the framework functions.
+    value passes by name between the caller and the framework functions, unless it has a `coding`.
     """
 
     name: str
@@ -45,6 +57,8 @@ class Port:
     opaque: bool = False
     default: Default | None = None
     host_only: bool = False  # An input that only the host engine reads.
+    coding: Coding | None = None
+    offered: bool = False  # The caller may provide this output, whose sizes are the inputs'.
 
 
 @dataclass(frozen=True)
@@ -130,6 +144,7 @@ class Gear:
     blocks: tuple[Block, ...]
     placements: tuple[Placement, ...]
     fusions: tuple[Fusion, ...]
+    strings: tuple[str, ...] = ()  # All that the model mentions, if some port has a coding.
 
 
 @dataclass(frozen=True)

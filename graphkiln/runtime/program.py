@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import itertools
+import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -13,6 +14,7 @@ import numpy as np
 
 from . import native, signature
 from .arrays import Array, address, find_dtype
+from .codings import Coder, native_gear
 from .container import Container, Kind
 from .cpu import usable_cores
 from .description import Description, Gear, Port
@@ -22,6 +24,9 @@ from .resident import ResidentWeights
 from .workspace import Run, Workspace
 
 _MAX_REMEMBERED_SHAPES = 4096
+_TOO_MANY_ELEMENTS = 1 << 44  # No machine has the memory.
+
+_Taken = tuple[list[Any], tuple[signature.Shape, ...]]  # The inputs, and their shapes.
 
 
 class Call:
@@ -32,12 +37,19 @@ class Call:
         self.gear = gear
         self.entry = entry
         self.dimensions = (ctypes.c_int64 * len(dimensions))(*dimensions)
-        self.constant_outputs: list[tuple[int, str, Any, np.dtype[Any]]] = [
-            (index, port.name, port.shape, find_dtype(port.dtype))
+        sizes = {free.name: size for free, size in zip(gear.dimensions, dimensions, strict=True)}
+        self.known_outputs: list[tuple[int, str, Any, np.dtype[Any]]] = [
+            (index, port.name, _evaluate(port, sizes), find_dtype(port.dtype))
             for index, port in enumerate(gear.outputs)
-            if has_constant_shape(port)
+            if port.offered or has_constant_shape(port)
         ]
-        self.all_constant = len(self.constant_outputs) == len(gear.outputs)
+        if any(math.prod(shape) >= _TOO_MANY_ELEMENTS for _, _, shape, _ in self.known_outputs):
+            raise explain_status(native.OUT_OF_MEMORY, gear)
+        self.all_known = len(self.known_outputs) == len(gear.outputs)
+
+
+def _evaluate(port: Port, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(size if isinstance(size, int) else sizes[size] for size in port.shape or ())
 
 
 def has_constant_shape(port: Port) -> bool:
@@ -53,9 +65,11 @@ class Program:
     ) -> None:
         resources = ExitStack()
         weakref.finalize(self, resources.close).atexit = False  # Daemon threads may be running.
-        self._gears = description.gears
-        self._ports = self._gears[0].inputs
-        self._dtypes = [(p.name, None if p.opaque else find_dtype(p.dtype)) for p in self._ports]
+        self._declared = first = description.gears[0]
+        self._gears = [native_gear(gear) for gear in description.gears]
+        self._coder = Coder(first)
+        self._ports = first.inputs
+        self._dtypes = [(p, None if p.opaque else find_dtype(p.dtype)) for p in self._ports]
         self._calls: dict[tuple[signature.Shape, ...], Call] = {}
         self._runs = itertools.count()
 
@@ -74,14 +88,7 @@ class Program:
 
     def prepare(self, inputs: Mapping[str, Any]) -> tuple[Call, list[Any]]:
         """Check the inputs. Return how to call the code, and a value or None for each port."""
-        values = self._take_as_given(inputs)
-        if values is None:
-            inputs = signature.with_full_names(inputs, self._ports)
-            signature.check_names(inputs, self._ports)
-            values = [signature.accept(port, inputs.get(port.name)) for port in self._ports]
-            shapes = tuple([getattr(value, "shape", None) for value in values])
-        else:
-            shapes = tuple([value.shape for value in values])
+        values, shapes = self._take_as_given(inputs) or self._take_anything(inputs)
         return self._calls.get(shapes) or self._plan_call(shapes), values
 
     def run(
@@ -94,7 +101,7 @@ class Program:
     ) -> dict[str, Any]:
         if out is not None:
             out = signature.with_full_names(out, call.gear.outputs)
-            signature.check_buffers(out, call.gear.outputs, values)
+            signature.check_buffers(out, self._declared.outputs, values)
         try:
             workspace = self._idle.pop()
         except IndexError:
@@ -128,13 +135,13 @@ class Program:
                 inputs[index] = self._weights.address + port.default.offset
 
         results = {}
-        for index, name, shape, dtype in call.constant_outputs:
+        for index, name, shape, dtype in call.known_outputs:
             if out and name in out:
                 results[name] = signature.check_buffer_shape(name, out[name], shape)
             elif name not in results:
                 results[name] = np.empty(shape, dtype)
             outputs[index] = address(results[name])
-        if self._functions or not call.all_constant:
+        if self._functions or not call.all_known:
             workspace.run = Run(call.gear.outputs, self._functions, out or {}, dict(opaque))
 
         status = call.entry(
@@ -142,22 +149,34 @@ class Program:
         )
         if status or workspace.error:
             raise workspace.error or explain_status(status, call.gear)
-        if call.all_constant:
-            return results
+        if call.all_known:
+            return self._coder.decode(results)
         assert workspace.run is not None
-        return _gather_outputs(call.gear.outputs, results, workspace.run, opaque)
+        return self._coder.decode(
+            _gather_outputs(call.gear.outputs, results, workspace.run, opaque)
+        )
 
-    def _take_as_given(self, inputs: Mapping[str, Any]) -> list[Any] | None:
+    def _take_as_given(self, inputs: Mapping[str, Any]) -> _Taken | None:
         """The quick way, for a dict of just the right arrays."""
         if type(inputs) is not dict or len(inputs) != len(self._dtypes):
             return None
-        values = []
-        for name, dtype in self._dtypes:
-            value = inputs.get(name)
-            if type(value) is not np.ndarray or value.dtype is not dtype or not value.flags.carray:
+        values, shapes = [], []
+        for port, dtype in self._dtypes:
+            if type(value := inputs.get(port.name)) is not np.ndarray:
+                return None
+            if port.coding:
+                value = self._coder.accept(port, value)
+            elif value.dtype is not dtype or not value.flags.carray:
                 return None
             values.append(value)
-        return values
+            shapes.append(value.shape)
+        return values, tuple(shapes)
+
+    def _take_anything(self, inputs: Mapping[str, Any]) -> _Taken:
+        inputs = signature.with_full_names(inputs, self._ports)
+        signature.check_names(inputs, self._ports)
+        values = [self._coder.accept(port, inputs.get(port.name)) for port in self._ports]
+        return values, tuple(getattr(value, "shape", None) for value in values)
 
     def _plan_call(self, shapes: tuple[signature.Shape, ...]) -> Call:
         number, dimensions = signature.choose_gear(self._gears, shapes)

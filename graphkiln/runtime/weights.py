@@ -113,7 +113,7 @@ def linked_model(container: Container, summary: Summary, name: str) -> Iterator[
     """Yield the bytes of a .kiln file like this one, but with its weights in the file `name`."""
     rest = {kind: container.read(kind) for kind in (Kind.CODE, Kind.FUNCTIONS, Kind.DESCRIPTION)}
     rest[Kind.WEIGHTS_LINK] = summary.identity + os.fsencode(name)
-    return write_partitions([], lambda: rest, external_checksum=combine(summary.block_hashes))
+    return write_partitions([], lambda: rest, combine(summary.block_hashes), container.features)
 
 
 def _follow_link(model: Path, name: str, identity: bytes) -> tuple[Path, BinaryIO]:

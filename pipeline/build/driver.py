@@ -1,7 +1,7 @@
 """Writes each gear's task list as one C entry point, and all the C as units for clang."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import islice
 
 from graphkiln.pipeline.build.memory import Arena, Block
@@ -29,8 +29,10 @@ def is_listed(task: Task) -> bool:
 class Driver:
     """`tasks` and `faults` are what the file lists, by the numbers that the C gives them."""
 
-    def __init__(self, plan: Plan, engines: Engines, frame: Frame) -> None:
-        self.plan, self.name = plan, frame.name
+    def __init__(
+        self, plan: Plan, engines: Engines, frame: Frame, offered: Container[int] = ()
+    ) -> None:
+        self.plan, self.name, self.offered = plan, frame.name, offered
         self.tasks: list[description.Task] = []
         self.faults: dict[str, int] = {}
         self._engines, self._frame = engines, frame
@@ -143,7 +145,9 @@ class Driver:
         frame.addresses[buffer] = f"f->p[{pointer}]"
         rest = f"{self._layout(buffer)}, {pointer}"
         if isinstance(tensor, calls.Output):
-            frame.emit(f"KILN_TRY(kiln_output(f, {tensor.number}, {rest}));")
+            ask = f"KILN_TRY(kiln_output(f, {tensor.number}, {rest}));"
+            unless_given = f"if (!(f->p[{pointer}] = f->outputs[{tensor.number}])) "
+            frame.emit(unless_given + ask if tensor.number in self.offered else ask)
             return
         assert isinstance(tensor, control.Put)
         if tensor.cell not in self._slots:

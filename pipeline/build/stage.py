@@ -6,6 +6,7 @@ from itertools import accumulate
 from graphkiln import __version__
 from graphkiln.pipeline.build.driver import Driver, is_listed, with_offsets, write_units
 from graphkiln.pipeline.build.plan import Plan, plan_gear, stream_notes
+from graphkiln.pipeline.build.ports import describe_ports, offered_outputs
 from graphkiln.pipeline.build.variants import LastVariant
 from graphkiln.pipeline.build.weights import WeightTable
 from graphkiln.pipeline.codegen.render.frame import Frame
@@ -18,10 +19,9 @@ from graphkiln.pipeline.engines.framework.engine import FrameworkEngine
 from graphkiln.pipeline.engines.table import Engines
 from graphkiln.pipeline.formats.table import find_format
 from graphkiln.pipeline.graph.codec import load_program
-from graphkiln.pipeline.graph.onnx.export import describe_port
 from graphkiln.pipeline.request.options import Options
 from graphkiln.runtime import description as d
-from graphkiln.runtime.container import write_model
+from graphkiln.runtime.container import CODED_PORTS, write_model
 from graphkiln.store import Entry, Key, Store
 
 
@@ -41,8 +41,9 @@ def build(
     plans = [plan_gear(gear, engines, options, choose) for gear in program.gears]
     last = LastVariant(program.source_sha256, options, store)
     weights = WeightTable(plans, last)
+    offered = offered_outputs(program.gears)
     drivers = [
-        Driver(plan, engines, Frame(f"kiln_run_{number}", weights.numbers))
+        Driver(plan, engines, Frame(f"kiln_run_{number}", weights.numbers), offered)
         for number, plan in enumerate(plans)
     ]
     units = write_units(drivers, native, len(weights.numbers))
@@ -68,7 +69,8 @@ def build(
             driver = with_offsets(driver, list(weights.offsets.values()))
             return description, link([driver, *others], target), bytes(framework.partition)
 
-        artefact = store.put_stream(write_model(weights.chunks(), finish))
+        features = CODED_PORTS if any(gear.coded for gear in program.gears) else 0
+        artefact = store.put_stream(write_model(weights.chunks(), finish, features))
     last.replace(artefact, weights.packed)
     return Entry(artefact)
 
@@ -76,16 +78,18 @@ def build(
 def _describe_gear(driver: Driver, weights: Mapping[Hashable, int]) -> d.Gear:
     gear, graph = driver.plan.gear, driver.plan.gear.graph
     defaults = {v: d.Default(weights[v], v.default.shape) for v in graph.inputs if v.default}
+    inputs, outputs = describe_ports(gear, defaults, driver.offered)
     return d.Gear(
         entry=driver.name,
-        inputs=tuple(describe_port(v, v.name, defaults.get(v)) for v in graph.inputs),
-        outputs=tuple(map(describe_port, graph.outputs, gear.output_names)),
+        inputs=inputs,
+        outputs=outputs,
         dimensions=tuple(d.FreeDimension(s.name, s.low, s.high) for s in gear.dimensions),
         faults=tuple(driver.faults),
         tasks=tuple(driver.tasks),
         blocks=tuple(_describe_blocks(driver.plan)),
         placements=tuple(gear.placements),
         fusions=tuple(gear.fusions),
+        strings=tuple(gear.strings),
     )
 
 

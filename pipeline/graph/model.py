@@ -178,6 +178,9 @@ class GearGraph:
     dimensions: list[Symbol] = field(default_factory=list)
     placements: list[Placement] = field(default_factory=list)
     fusions: list[Fusion] = field(default_factory=list)
+    # The ports at which numbers stand for strings or maps: the type of each, and a map's keys.
+    coded: dict[str, tuple[str, tuple[int, ...]]] = field(default_factory=dict)
+    strings: list[str] = field(default_factory=list)  # By code.
 
 
 @dataclass(eq=False)

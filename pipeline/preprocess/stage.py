@@ -11,6 +11,7 @@ from graphkiln.pipeline.graph.randomness import draws
 from graphkiln.pipeline.inference.sweep import sweep
 from graphkiln.pipeline.options.stage import random_faults
 from graphkiln.pipeline.preprocess.boundary import apply_interface, convert_inputs, convert_outputs
+from graphkiln.pipeline.preprocess.codes import code_maps, code_strings
 from graphkiln.pipeline.preprocess.debugging import check_overflow, expose_dumps
 from graphkiln.pipeline.preprocess.loose_gears import is_worth_keeping, loosen
 from graphkiln.pipeline.preprocess.narrowing import Narrower
@@ -39,8 +40,10 @@ def preprocess(previous: Key, options: Options, store: Store) -> Entry:
         gear = apply_interface(graph, shapes, outputs)
         convert_inputs(gear, images_of(signature, options), input_types_of(signature, options))
         convert_outputs(gear, output_types_of(signature, options))
+        code_strings(gear, shapes, options)
         _mark_kernel_inputs(gear.graph)
         sweep(gear.graph, framework, options, store)
+        code_maps(gear, options)
         ops.update(node.op for node in gear.graph.all_nodes())
         if options.deterministic:
             refuse(random_faults(node.name for node in gear.graph.all_nodes() if draws(node)))

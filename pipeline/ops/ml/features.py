@@ -3,13 +3,18 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Tensor, Unsupported
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dtypes import FLOAT32, INT64
 from graphkiln.pipeline.ops.indexing import gather
 from graphkiln.pipeline.ops.ml import DOMAIN
+from graphkiln.pipeline.ops.operands import take
 from graphkiln.pipeline.ops.registry import lowering, require_choice
+
+_MOST_GAPS = 1 << 16
 
 
 def _per_feature(values: Sequence[float], x: Tensor) -> Tensor:
@@ -80,3 +85,25 @@ def one_hot_encoder(x: Tensor, *, cats_int64s: Sequence[int] = (), zeros: int = 
     if not zeros:
         ir.require_all(ir.reduce_max(hits, -1), "a value is in none of its categories")
     return hits.cast(FLOAT32)
+
+
+@lowering("LabelEncoder", domain=DOMAIN, since=2)
+def label_encoder(
+    x: Tensor,
+    *,
+    keys_int64s: Sequence[int],
+    values_int64s: Sequence[int] = (),
+    values_floats: Sequence[float] = (),
+    default_int64: int = -1,
+    default_float: float = -0.0,
+) -> Tensor:
+    values = values_int64s or values_floats
+    if x.dtype is not INT64 or not len(values) == len(keys_int64s) == len(set(keys_int64s)):
+        raise Unsupported("it does not map distinct integers to numbers")
+    low, high = min(keys_int64s), max(keys_int64s)
+    if (span := high - low + 1) > _MOST_GAPS + len(values):
+        raise Unsupported("its keys are too far apart for a table")
+    default, dtype = (default_int64, INT64) if values_int64s else (default_float, FLOAT32)
+    table = np.full(span + 1, default, dtype.numpy)
+    table[np.subtract(keys_int64s, low)] = values
+    return take(ir.constant(table, dtype), 0, ir.where((x >= low) & (x <= high), x - low, span))

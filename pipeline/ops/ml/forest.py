@@ -12,17 +12,17 @@ from graphkiln.pipeline.codegen.ir import Invalid, Tensor
 from graphkiln.pipeline.graph.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from graphkiln.pipeline.ops.registry import require_choice
 
-_LESS, _EQUAL, _GREATER, _MISSING = 1, 2, 4, 8
+LESS, EQUAL, GREATER, MISSING = 1, 2, 4, 8
 
 # The outcomes that take the true branch, in the order of ONNX's numbers for the modes.
 MODES = {
-    "BRANCH_LEQ": _LESS | _EQUAL,
-    "BRANCH_LT": _LESS,
-    "BRANCH_GTE": _GREATER | _EQUAL,
-    "BRANCH_GT": _GREATER,
-    "BRANCH_EQ": _EQUAL,
-    "BRANCH_NEQ": _LESS | _GREATER | _MISSING,
-    "BRANCH_MEMBER": _EQUAL,
+    "BRANCH_LEQ": LESS | EQUAL,
+    "BRANCH_LT": LESS,
+    "BRANCH_GTE": GREATER | EQUAL,
+    "BRANCH_GT": GREATER,
+    "BRANCH_EQ": EQUAL,
+    "BRANCH_NEQ": LESS | GREATER | MISSING,
+    "BRANCH_MEMBER": EQUAL,
 }
 
 Test = tuple[str, int, float]  # A mode, a feature and a threshold.
@@ -45,6 +45,9 @@ class _Branch(NamedTuple):
     outcomes: int
     no: int  # A branch's number, or the complement of a leaf's.
     yes: int
+
+    def follow(self, outcome: int) -> int:
+        return self.yes if self.outcomes & outcome else self.no
 
 
 @dataclass(frozen=True)
@@ -74,14 +77,14 @@ class Forest:
             raise Invalid("a tree has a cycle") from None
         flags = missing_is_true or [0] * len(tests)
         branches = [
-            _Branch(feature, MODES.get(mode, 0) | _MISSING * bool(flag), no, yes)
+            _Branch(feature, MODES.get(mode, 0) | MISSING * bool(flag), no, yes)
             for (mode, feature, _), flag, (yes, no) in zip(tests, flags, children, strict=True)
         ]
         thresholds, values = [threshold for _, _, threshold in tests], iter(members)
         for number, (mode, _, _) in enumerate(tests):
             if mode == "BRANCH_MEMBER":  # It becomes a chain of tests of equality.
                 first = branches[number]
-                branches[number] = first._replace(outcomes=first.outcomes & _MISSING)
+                branches[number] = first._replace(outcomes=first.outcomes & MISSING)
                 for member in itertools.takewhile(lambda value: not math.isnan(value), values):
                     branches.append(first._replace(no=branches[number].no))
                     thresholds.append(member)

@@ -15,6 +15,7 @@ from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.verify.emulation.guest import Guest, start_guest
 from graphkiln.runtime import native, signature
 from graphkiln.runtime.arrays import Array, find_dtype
+from graphkiln.runtime.codings import Coder, native_gear
 from graphkiln.runtime.container import PROVENANCE, Container, Kind
 from graphkiln.runtime.description import Description, Gear, Port
 from graphkiln.runtime.errors import BuildError, InputError
@@ -82,7 +83,9 @@ def _size(shape: Sequence[Any], dtype: str) -> int:
 
 class EmulatedModel:
     def __init__(self, container: Container, description: Description, guest: Guest) -> None:
-        self._gears, self._guest, self._memory = description.gears, guest, _Memory(guest)
+        self._guest, self._memory = guest, _Memory(guest)
+        self._ports, self._coder = description.gears[0].inputs, Coder(description.gears[0])
+        self._gears = [native_gear(gear) for gear in description.gears]
         self._functions = open_functions(description.functions, container.read(Kind.FUNCTIONS), 1)
         with open_weights(container) as weights:
             self._weights = end = _Memory(guest).reserve(weights.size)
@@ -102,9 +105,9 @@ class EmulatedModel:
         self._version = guest.call(guest.find("kiln_services_version", self._library))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        ports, memory = self._gears[0].inputs, self._memory
+        ports, memory = self._ports, self._memory
         signature.check_names(inputs, ports)
-        values = [signature.accept(port, inputs.get(port.name)) for port in ports]
+        values = [self._coder.accept(port, inputs.get(port.name)) for port in ports]
         shapes = [getattr(value, "shape", None) for value in values]
         number, dimensions = signature.choose_gear(self._gears, shapes)
         gear = self._gears[number]
@@ -126,7 +129,7 @@ class EmulatedModel:
         )
         if status := ctypes.c_int32(result).value:
             raise run.error or explain_status(status, gear)
-        return {port.name: run.result(port) for port in gear.outputs}
+        return self._coder.decode({port.name: run.result(port) for port in gear.outputs})
 
     def _place(self, port: Port, value: Any) -> int:
         if port.opaque:

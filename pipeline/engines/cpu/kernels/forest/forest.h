@@ -3,19 +3,19 @@
 
 #include "kiln.h"
 
+/* Branches are numbered from 0, and leaves from -1 down. A leaf leads to itself. */
 typedef struct {
-    int32_t feature;
-    int32_t outcomes; /* Bits for those that count as true: less, equal, greater, and NaN. */
-    int32_t next[2];  /* If false and if true: a branch's number, or the complement of a leaf's. */
-} kiln_branch;
+    double threshold;
+    int64_t feature;
+    int32_t next[4]; /* If the feature is less, equal, NaN and greater. */
+} kiln_tree_node;
 
 typedef struct {
-    int64_t rows, features, trees, targets;
+    int64_t rows, features, trees, leaves, targets;
     enum { KILN_SUM, KILN_LEAST, KILN_MOST } aggregate;
     const double *x;
     const int32_t *roots;
-    const kiln_branch *branches;
-    const double *thresholds;
+    const kiln_tree_node *nodes; /* From the last leaf to the last branch. */
     const int32_t *vote_starts; /* Where each leaf's votes start, and the last one's end. */
     const int32_t *vote_targets;
     const double *vote_weights;
