@@ -86,6 +86,7 @@ corpus: ## Download and export the benchmarks' models.
 	build/corpus-tools/bin/pip install --quiet --requirement benchmarks/requirements-corpus.txt
 	build/corpus-tools/bin/python -m benchmarks.make_corpus
 	build/corpus-tools/bin/python -m benchmarks.make_decoder
+	build/corpus-tools/bin/python -m benchmarks.make_classical
 
 benchmarks: $(INSTALLED) ## Measure beside the peers, and rewrite docs/benchmarks.md. Needs the corpus.
 	$(BIN)/python -m pip install --quiet --requirement benchmarks/requirements.txt

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks import latency, memory, peers, processes, small_models
+from benchmarks import classical, latency, memory, peers, processes, small_models
 from benchmarks.corpus import EVERY_MODEL
 from benchmarks.report import DOCS, Report, describe_machine
 from benchmarks.settings import Settings
@@ -19,6 +19,7 @@ PUBLISHED = {
     "dynamic": latency.dynamic,
     "streams": small_models.streams,
     "overhead": small_models.overhead,
+    "classical": classical.classical,
     "compile": processes.compile_time,
     "startup": processes.startup,
     "memory": memory.memory,

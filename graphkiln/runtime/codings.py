@@ -32,7 +32,7 @@ def native_gear(gear: Gear) -> Gear:
 
 
 class Coder:
-    """The conversions of one gear. Every gear of a model has the same."""
+    """The conversions of one gear. Those of the inputs are the same in every gear."""
 
     def __init__(self, gear: Gear) -> None:
         self._code = _Codes({text: code for code, text in enumerate(gear.strings)}).__getitem__

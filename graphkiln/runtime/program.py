@@ -67,7 +67,8 @@ class Program:
         weakref.finalize(self, resources.close).atexit = False  # Daemon threads may be running.
         self._declared = first = description.gears[0]
         self._gears = [native_gear(gear) for gear in description.gears]
-        self._coder = Coder(first)
+        self._coders = [Coder(gear) for gear in description.gears]
+        self._accept = self._coders[0].accept
         self._ports = first.inputs
         self._dtypes = [(p, None if p.opaque else find_dtype(p.dtype)) for p in self._ports]
         self._calls: dict[tuple[signature.Shape, ...], Call] = {}
@@ -149,12 +150,10 @@ class Program:
         )
         if status or workspace.error:
             raise workspace.error or explain_status(status, call.gear)
-        if call.all_known:
-            return self._coder.decode(results)
-        assert workspace.run is not None
-        return self._coder.decode(
-            _gather_outputs(call.gear.outputs, results, workspace.run, opaque)
-        )
+        if not call.all_known:
+            assert workspace.run is not None
+            results = _gather_outputs(call.gear.outputs, results, workspace.run, opaque)
+        return self._coders[call.number].decode(results)
 
     def _take_as_given(self, inputs: Mapping[str, Any]) -> _Taken | None:
         """The quick way, for a dict of just the right arrays."""
@@ -165,7 +164,7 @@ class Program:
             if type(value := inputs.get(port.name)) is not np.ndarray:
                 return None
             if port.coding:
-                value = self._coder.accept(port, value)
+                value = self._accept(port, value)
             elif value.dtype is not dtype or not value.flags.carray:
                 return None
             values.append(value)
@@ -175,7 +174,7 @@ class Program:
     def _take_anything(self, inputs: Mapping[str, Any]) -> _Taken:
         inputs = signature.with_full_names(inputs, self._ports)
         signature.check_names(inputs, self._ports)
-        values = [self._coder.accept(port, inputs.get(port.name)) for port in self._ports]
+        values = [self._accept(port, inputs.get(port.name)) for port in self._ports]
         return values, tuple(getattr(value, "shape", None) for value in values)
 
     def _plan_call(self, shapes: tuple[signature.Shape, ...]) -> Call:

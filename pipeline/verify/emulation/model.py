@@ -84,7 +84,8 @@ def _size(shape: Sequence[Any], dtype: str) -> int:
 class EmulatedModel:
     def __init__(self, container: Container, description: Description, guest: Guest) -> None:
         self._guest, self._memory = guest, _Memory(guest)
-        self._ports, self._coder = description.gears[0].inputs, Coder(description.gears[0])
+        self._ports = description.gears[0].inputs
+        self._coders = [Coder(gear) for gear in description.gears]
         self._gears = [native_gear(gear) for gear in description.gears]
         self._functions = open_functions(description.functions, container.read(Kind.FUNCTIONS), 1)
         with open_weights(container) as weights:
@@ -107,7 +108,7 @@ class EmulatedModel:
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         ports, memory = self._ports, self._memory
         signature.check_names(inputs, ports)
-        values = [self._coder.accept(port, inputs.get(port.name)) for port in ports]
+        values = [self._coders[0].accept(port, inputs.get(port.name)) for port in ports]
         shapes = [getattr(value, "shape", None) for value in values]
         number, dimensions = signature.choose_gear(self._gears, shapes)
         gear = self._gears[number]
@@ -129,7 +130,7 @@ class EmulatedModel:
         )
         if status := ctypes.c_int32(result).value:
             raise run.error or explain_status(status, gear)
-        return self._coder.decode({port.name: run.result(port) for port in gear.outputs})
+        return self._coders[number].decode({port.name: run.result(port) for port in gear.outputs})
 
     def _place(self, port: Port, value: Any) -> int:
         if port.opaque:
