@@ -82,11 +82,12 @@ def code_maps(gear: GearGraph, options: Options) -> None:
             texts = _texts(node, "classlabels_strings")
         except UnicodeDecodeError:
             continue
-        keys, table = texts or _numbers(node, "classlabels_int64s"), node.input(0)
+        numbers, table = _numbers(node, "classlabels_int64s"), node.input(0)
+        keys = texts or numbers
         if table.dtype is FLOAT32 and table.shape[1:] == (len(keys),) == (len(set(keys)),):
             codes = {text: code for code, text in enumerate(dict.fromkeys([*gear.strings, *texts]))}
             kind = f"seq(map({'string' if texts else 'int64'},tensor(float)))"
-            columns = tuple([codes[text] for text in texts] or keys)
+            columns = tuple([codes[text] for text in texts] or numbers)
             gear.coded[gear.output_names[index]] = kind, columns
             gear.strings, graph.outputs[index] = [*codes], table
     if makers:
