@@ -32,6 +32,7 @@ from graphkiln.pipeline.verify.verdict import Verdict
 from graphkiln.runtime.checksum import file_sha256
 from graphkiln.runtime.errors import GraphKilnError, RequestError
 from graphkiln.store import Key, Store, open_store, pins
+from graphkiln.tasks.units import show_speed
 
 Location = str | os.PathLike[str]
 
@@ -46,6 +47,7 @@ class Built:
     cached: bool  # No compile stage ran.
     verdict: Verdict
     notes: tuple[str, ...]  # What was accepted but had no effect.
+    speed: dict[str, Any] | None = None
 
 
 def compile(
@@ -62,6 +64,7 @@ def compile(
     tolerance: float | None = None,
     metric: str | None = None,
     verify: bool = True,
+    measure: bool = False,
     fallback: bool | None = None,
 ) -> Path:
     """Compile a model into a .kiln file, and return the file's path.
@@ -83,6 +86,7 @@ def compile(
             nodes that break it are kept in fp32.
         metric: How the error is measured: max (the default), cosine or top1.
         verify: Compare the result with the source model before writing it.
+        measure: Time the result beside the source's runtime, and log that as information.
         fallback: Let the source framework run the nodes that cannot be compiled; on by default.
 
     Raises:
@@ -100,7 +104,14 @@ def compile(
         honoured=("store", "cache"),
     )
     built = build(
-        model, output, resolved, data=data, tolerance=tolerance, metric=metric, verify=verify
+        model,
+        output,
+        resolved,
+        data=data,
+        tolerance=tolerance,
+        metric=metric,
+        verify=verify,
+        measure=measure,
     )
     for note in (*resolved.notes, *built.notes):
         warnings.warn(note, stacklevel=2)
@@ -108,6 +119,8 @@ def compile(
         warnings.warn(f"{built.path} is {built.verdict}.", stacklevel=2)
     elif verify:
         _log.info("%s is %s.", built.path, built.verdict)
+    if built.speed:
+        _log.info("%s takes %s.", built.path, show_speed(built.speed))
     return built.path
 
 
@@ -120,6 +133,7 @@ def build(
     tolerance: float | None = None,
     metric: str | None = None,
     verify: bool = True,
+    measure: bool = False,
     announce: Callable[[str], None] = lambda name: None,
     progress: Progress = lambda done, total: _log.info("%d of %d trials are done.", done, total),
 ) -> Built:
@@ -137,7 +151,9 @@ def build(
     def work(store: Store) -> tuple[Request, stages.Result]:
         announce("capture")
         request, captured = capture_request(location, resolved, store, data)
-        request = replace(request, tolerance=tolerance, metric=metric, verify=verify)
+        request = replace(
+            request, tolerance=tolerance, metric=metric, verify=verify, measure=measure
+        )
         inputs = [*captured.paths, *map(Path, options.custom_op_libraries)]
         check_destination(path, *inputs)
         _check_side_files(path.resolve(), request.source, options, store, inputs)
@@ -154,8 +170,15 @@ def build(
     sha256 = result.artefact
     if options.external_weights != "off":  # Which rewrites the file.
         sha256 = file_sha256(path)
-    idle_data = request.data is not None and not (verify or request.needs_search)
-    return Built(path, sha256, result.cached, verdict, (_IDLE_DATA,) if idle_data else ())
+    notes = tuple(_notes(request, result))
+    return Built(path, sha256, result.cached, verdict, notes, result.findings.get("speed"))
+
+
+def _notes(request: Request, result: stages.Result) -> Iterator[str]:
+    if request.data and not (request.verify or request.measure or request.needs_search):
+        yield _IDLE_DATA
+    if reason := result.findings.get("unmeasured"):
+        yield f"The model was not measured: {reason}."
 
 
 def capture_request(

@@ -39,7 +39,7 @@ class Stage:
     function: str  # Under graphkiln.pipeline.
     needed: Callable[[Request], bool] = lambda request: True
     goes_with: str = ""  # A worker that is told to take that stage takes this one too.
-    runs_model: bool = False  # It runs the artefact, so it is best done on the target's CPU.
+    runs_model: bool = False  # It, or its trials, had best run on the target's CPU.
 
     def load(self) -> Any:
         return resolve_name(f"graphkiln.pipeline.{self.function}")
@@ -121,6 +121,7 @@ _TABLE = (
         "search.stage:search",
         attrgetter("needs_search"),
         goes_with="preprocess",
+        runs_model=True,
         timed=attrgetter("is_timed"),
     ),
     Transform("preprocess", "preprocess.stage:preprocess"),
@@ -133,6 +134,15 @@ _TABLE = (
         attrgetter("verify"),
         runs_model=True,
         conclusive=itemgetter("verified"),  # What this machine could not check, another may.
+    ),
+    Experiment(
+        "measure",
+        "measure.stage:measure",
+        attrgetter("measure"),
+        goes_with="verify",
+        runs_model=True,
+        conclusive=lambda findings: "speed" in findings,
+        timed=attrgetter("measure"),
     ),
 )
 STAGES: Mapping[str, Stage] = {stage.name: stage for stage in _TABLE}
@@ -165,7 +175,8 @@ def run_stage(name: str, previous: Key, request: Request, store: Store) -> Outco
     stage, settled = STAGES[name], _settle(name, request, store)
     outcome = stage.find(previous, settled, store) or stage.run(previous, settled, store)
     if stage is BUILD:
-        remember(request.cache_key, Entry(outcome.key), store)
+        for key in {request.cache_key, request.identity}:  # A batch pins the second.
+            remember(key, Entry(outcome.key), store)
     return outcome
 
 

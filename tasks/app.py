@@ -1,4 +1,4 @@
-"""The Celery application: one task for each stage, and a chain of them for each job."""
+"""The Celery application: a chain of tasks for each job, one a stage, and a task for each trial."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -12,11 +12,12 @@ from redis.exceptions import NoPermissionError
 
 from graphkiln.pipeline.stages import STAGES
 from graphkiln.tasks.records.broker import Broker
-from graphkiln.tasks.records.queues import PRIORITY_SEPARATOR, Chain, split_queue_name
+from graphkiln.tasks.records.queues import PRIORITY_SEPARATOR, Chain, Queue, is_trial
 
 Attempt = Callable[[str, int, int], bool]
-"""Claims and runs a job's stage in some epoch, and says whether the chain is to go on."""
+"""Claims and runs a job's stage or a trial in some epoch, and says whether the chain goes on."""
 
+_TRIAL = "trial"
 _log = logging.getLogger(__name__)
 
 
@@ -104,7 +105,7 @@ def define_stage_tasks(app: Any, attempt: Attempt) -> None:
         if not attempt(job, stage, epoch):
             task.request.chain = None  # The job has ended, or another chain carries it now.
 
-    for name in STAGES:
+    for name in (*STAGES, _TRIAL):
         options = {"bind": True, "shared": False, "lazy": False, "typing": False}
         app.task(name=f"graphkiln.{name}", **options)(run_stage)
 
@@ -120,7 +121,7 @@ def send_chains(app: Any, chains: Sequence[Chain]) -> None:
 def _links(app: Any, chain: Chain) -> list[Any]:
     return [
         app.signature(
-            f"graphkiln.{split_queue_name(queue)[1]}",
+            f"graphkiln.{_TRIAL if is_trial(chain.job) else Queue.named(queue).stage}",
             args=(chain.job, stage, chain.epoch),
             immutable=True,
             queue=queue,

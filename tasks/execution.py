@@ -1,4 +1,4 @@
-"""One stage of one job: what it changes in the job's record, or why it failed."""
+"""One stage of one job, or one trial: what it changes in the job's record, or why it stopped."""
 
 import math
 import traceback
@@ -8,10 +8,13 @@ from typing import Any
 
 from graphkiln.pipeline import stages
 from graphkiln.pipeline.request.request import Findings, Request
-from graphkiln.runtime.errors import GraphKilnError, UnreachableError
+from graphkiln.pipeline.trials import Suspended
+from graphkiln.runtime.errors import BuildError, GraphKilnError, UnreachableError
 from graphkiln.store import DamagedError, Key, Store
 from graphkiln.tasks.records import retention
-from graphkiln.tasks.records.jobs import Failure, Job, Spec
+from graphkiln.tasks.records.jobs import Awaited, Failure, Job, Spec, Work
+
+_REQUEST_FIELDS = Request.__dataclass_fields__.keys()
 
 
 @dataclass(frozen=True)
@@ -22,18 +25,23 @@ class StageResult:
     skips_to: str | None = None  # The next stage, if the cache has answered for several.
 
 
-def request_of(spec: Spec) -> Request:
-    return Request(
-        spec.source, spec.options, spec.data, spec.tolerance, spec.verify, spec.mode, spec.metric
-    )
+@dataclass(frozen=True)
+class Suspension:
+    trials: list[Awaited]
 
 
-def run_job_stage(name: str, spec: Spec, previous: Key, store: Store) -> StageResult | Failure:
+Outcome = StageResult | Suspension | Failure
+
+
+def request_of(spec: Spec, cpu: str | None = None) -> Request:
+    given = {name: value for name, value in vars(spec).items() if name in _REQUEST_FIELDS}
+    return Request(**given, cpu=cpu or "")
+
+
+def run_work(work: Work, store: Store) -> Outcome:
+    name = work.stage
     try:
-        result = _run_job_stage(name, request_of(spec), previous, store.restricted(spec.mode))
-        if result.last:
-            retention.secure_model(result.changes.get("output", previous), store)
-        return result
+        return _run_work(work, store)
     except DamagedError as error:
         return Failure(name, error.message, error.hint, "damage")
     except UnreachableError as error:
@@ -59,6 +67,37 @@ def find_cached(request: Request, store: Store) -> StageResult | None:
         return None
     changes = _publish(result.artefact, request, store) | _job_fields(result.findings)
     return StageResult(changes, True, not result.next_stage, result.next_stage)
+
+
+def _run_work(work: Work, store: Store) -> StageResult | Suspension:
+    request, restricted = request_of(work.spec, work.cpu), store.restricted(work.spec.mode)
+    if work.trial:
+        key, trial = work.trial
+        return StageResult({}, cached=not stages.run_trial(trial, key, restricted), last=False)
+    try:
+        result = _run_job_stage(work.stage, request, work.input, restricted)
+    except Suspended as suspended:
+        return _suspension(work.stage, request, suspended)
+    if result.last:
+        retention.secure_model(result.changes.get("output", work.input), store)
+    return result
+
+
+def _suspension(name: str, request: Request, suspended: Suspended) -> Suspension:
+    """Say where each trial is to run. One that needs no target still prefers the job's."""
+    if not stages.STAGES[name].runs_model:
+        raise DamagedError("The store has lost what an earlier stage found.", "Submit again.")
+    preferred, awaited = request.options["target"] if request.cpu else None, []
+    for key, trial in suspended.missing.items():
+        if trial.target and not request.cpu:
+            raise BuildError(
+                f"This build must run the model, and no worker's CPU runs {trial.target}.",
+                hint="Start a worker on such a machine, and retry the batch.",
+            )
+        awaited.append(
+            Awaited(key, trial, request.cpu if trial.timed else trial.target or preferred)
+        )
+    return Suspension(awaited)
 
 
 def _run_job_stage(name: str, request: Request, previous: Key, store: Store) -> StageResult:

@@ -6,10 +6,10 @@ from typing import Any
 from graphkiln.pipeline import stages
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
 from graphkiln.store import Store
-from graphkiln.tasks.execution import request_of, run_job_stage
+from graphkiln.tasks.execution import request_of, run_work
 from graphkiln.tasks.manifest.expansion import Expansion
 from graphkiln.tasks.records.files import FileRecords
-from graphkiln.tasks.records.jobs import Failure, Job, Summary
+from graphkiln.tasks.records.jobs import Failure, Job, Summary, Work
 from graphkiln.tasks.records.ledger import RedisLedger
 from graphkiln.tasks.reports.comparison import changed_inputs
 
@@ -40,9 +40,9 @@ def _plan(job: Job, earlier: Job | None, last: Summary | None, store: Store) -> 
     spec, error, stage = job.spec, job.error, None
     if job.state == "queued" and job.stage == 0:
         first, second, *_ = job.stages
-        stage = stages.first_uncached(request_of(spec), store)
+        stage = stages.first_uncached(request_of(spec, job.cpu), store)
         if stage == first:  # The check reads no weights, and finds faults now, not on the farm.
-            result = run_job_stage(first, spec, spec.source, store)
+            result = run_work(Work(first, spec, spec.source), store)
             error, stage = result if isinstance(result, Failure) else None, second
     elif job.state == "queued":
         stage = job.stage_name
@@ -68,4 +68,6 @@ def _why(job: Job, earlier: Job | None, last: Summary | None) -> str:
         return f"{', '.join(changes)} changed"
     if earlier.state != "succeeded":
         return f"last time: {earlier.state}"
+    if job.stage_name == "measure":
+        return "not measured on this CPU yet"
     return "no longer in the store" if earlier.verified or not job.stage else "not verified yet"

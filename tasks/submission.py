@@ -1,18 +1,22 @@
 """Turning a manifest's jobs into records: sources captured, and the cache asked."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from graphkiln.pipeline.captures import Captured, capture_all
+from graphkiln.pipeline.cpu_kind import cpu_kind
 from graphkiln.pipeline.readers.reading import Progress
+from graphkiln.pipeline.request.request import Request
 from graphkiln.pipeline.stages import route
 from graphkiln.runtime.errors import GraphKilnError
 from graphkiln.store import Store
 from graphkiln.store.streaming import map_in_threads
 from graphkiln.store.urls import redact
-from graphkiln.tasks.execution import find_cached, request_of
+from graphkiln.tasks.execution import StageResult, find_cached, request_of
 from graphkiln.tasks.manifest.expansion import Expansion
 from graphkiln.tasks.records.jobs import Failure, Job, Spec
+from graphkiln.tasks.records.queues import Worker
 
 # The corpus peaks at 140 to 750 MB (`python -m benchmarks.farm corpus`); shapes matter too.
 _MEMORY_PER_JOB = 300 * 10**6
@@ -21,9 +25,16 @@ _TRANSFERS_AT_ONCE = 8  # Where the work waits for a network.
 
 
 def prepare_jobs(
-    expansion: Expansion, store: Store, progress: Progress = lambda done, total: None
+    expansion: Expansion,
+    store: Store,
+    progress: Progress = lambda done, total: None,
+    workers: Sequence[Worker] | None = None,
 ) -> list[Job]:
-    """Return the jobs. Those that are cached or whose files cannot be read have ended already."""
+    """Return the jobs. Those that are cached or whose files cannot be read have ended already.
+
+    What was timed counts as cached if one of `workers` has that kind of CPU, or with None if we do.
+    """
+    cpus = [cpu_kind()] if workers is None else sorted({one.cpu for one in workers if one.cpu})
     inputs = dict.fromkeys(wanted.inputs for wanted in expansion.jobs)
     waits = store.remote is not None or any(files.are_remote for files in inputs)
     each = partial(map_in_threads, threads=_TRANSFERS_AT_ONCE if waits else 1)
@@ -34,13 +45,13 @@ def prepare_jobs(
         captured = captures[wanted.inputs]
         if isinstance(captured, Exception):
             return Job(index, wanted.spec, "failed", error=_failure(captured))
-        return _prepare(index, wanted.spec, captured, store)
+        return _prepare(index, wanted.spec, captured, store, cpus)
 
     threads = _TRANSFERS_AT_ONCE if store.remote else 1
     return list(map_in_threads(prepare, range(len(expansion.jobs)), threads))
 
 
-def _prepare(index: int, spec: Spec, captured: Captured, store: Store) -> Job:
+def _prepare(index: int, spec: Spec, captured: Captured, store: Store, cpus: list[str]) -> Job:
     source = captured.source
     spec = replace(
         spec,
@@ -53,12 +64,26 @@ def _prepare(index: int, spec: Spec, captured: Captured, store: Store) -> Job:
         mode=captured.mode,
     )
     request = request_of(spec)
-    job = Job(index, spec, stages=route(request), identity=request.cache_key)
+    job = Job(index, spec, stages=route(request), identity=request.identity)
     job.memory = _MEMORY_PER_JOB + _MEMORY_PER_SOURCE_BYTE * sum(map(store.size, source.needs))
-    if found := find_cached(request, store):
+    job.cpu, found = _find_furthest(request, store, cpus)
+    if found:
         vars(job).update(found.changes, stage=job.stages.index(found.skips_to or job.stages[-1]))
         job.state = "succeeded" if found.last else "queued"
     return job
+
+
+def _find_furthest(
+    request: Request, store: Store, cpus: list[str]
+) -> tuple[str | None, StageResult | None]:
+    """Return as much of a job as the cache holds, with the kind of CPU if that matters."""
+    partly = None
+    for cpu in cpus if request.is_timed or request.measure else ():
+        if found := find_cached(replace(request, cpu=cpu), store):
+            if found.last:
+                return cpu, found
+            partly = partly or (cpu, found)
+    return partly if partly and request.is_timed else (None, find_cached(request, store))
 
 
 def _failure(error: Exception) -> Failure:

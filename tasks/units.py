@@ -1,7 +1,9 @@
-"""Sizes and durations, as people write and read them."""
+"""Sizes, durations and speeds, as people write and read them."""
 
 import math
 import re
+from collections.abc import Mapping
+from typing import Any
 
 _PREFIXES = {
     "": 1,
@@ -38,6 +40,18 @@ def show_figure(value: float, decimals: int) -> str:
     """Give a number this many decimals, or more if it needs them to show two digits."""
     needed = 1 - math.floor(math.log10(value)) if value > 0 else 0
     return f"{value:.{max(decimals, needed)}f}"
+
+
+def show_speed(speed: Mapping[str, Any], briefly: bool = False) -> str:
+    """Describe what the measure stage found."""
+    ours = f"{show_figure(speed['ms'], 1)} ms"
+    if briefly:
+        return f"{ours}, {speed['speedup']:.2f}x" if speed["speedup"] else ours
+    ours += f" on {speed['threads']} thread of {speed['cpu']}, for {speed['inputs'] or 'no inputs'}"
+    if not speed["speedup"]:
+        return f"{ours}; its source's runtime could not be timed"
+    theirs = show_figure(speed["source_ms"], 1)
+    return f"{ours}; its source takes {theirs} ms, so the speedup is {speed['speedup']:.2f}x"
 
 
 def _amount(value: object, units: dict[str, int], expected: str) -> float:

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -12,6 +13,26 @@ from graphkiln.runtime.errors import InputError
 
 def trial(log, number, timed=False, target=None, **more):
     return Trial(f"{__name__}:square", {"log": str(log), "number": number, **more}, timed, target)
+
+
+def search(source, request, store, run_until, trials):
+    """Stands in for the search stage. ROUNDS lists each round's trials."""
+    for given in json.loads(os.environ["ROUNDS"]):
+        for result, keywords in zip(
+            trials.run([trial(**one) for one in given]), given, strict=True
+        ):
+            assert result.value["square"] == keywords["number"] ** 2
+    return {}
+
+
+def searching(folder, *rounds):
+    """Return the variables of a process whose search stage asks for these trials."""
+    (folder / "sitecustomize.py").write_text(
+        f"import graphkiln.pipeline.search.stage as stage, {__name__} as ours\n"
+        "stage.search = ours.search"
+    )
+    given = [[{"log": str(folder / "runs"), **one} for one in trials] for trials in rounds]
+    return {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path]), "ROUNDS": json.dumps(given)}
 
 
 def runs(log):

@@ -1,4 +1,4 @@
-"""Running stages in a forked child, so that a crash, a hang or a leak costs one job at most.
+"""Running stages and trials in a forked child, so that a crash, a hang or a leak costs one job.
 
 A child serves one stage after another for as long as it stays sound and small. A new one for each
 stage would pay for the fork, its page faults and ONNX Runtime's start several times a job.
@@ -21,9 +21,10 @@ from typing import NamedTuple
 
 from graphkiln.pipeline import stages
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
-from graphkiln.store import Key, Store
-from graphkiln.tasks.execution import StageResult, run_job_stage
-from graphkiln.tasks.records.jobs import Event, Failure, Spec
+from graphkiln.pipeline.trials.cores import RETRY_SECONDS, CoreClaim
+from graphkiln.store import Store
+from graphkiln.tasks.execution import Outcome, StageResult, run_work
+from graphkiln.tasks.records.jobs import Event, Failure, Work
 from graphkiln.tasks.units import show_bytes, show_seconds
 from graphkiln.workers import processes
 
@@ -41,7 +42,7 @@ class Limits:
 
 
 class Report(NamedTuple):
-    outcome: StageResult | Failure
+    outcome: Outcome
     event: Event
 
 
@@ -58,19 +59,19 @@ class Sandbox:
     def __init__(self, store: Store, worker: str, limits: Limits) -> None:
         self._store, self._worker, self._defaults = store, worker, limits
         self._child: _Child | None = None
+        self._cores: CoreClaim | None = None
 
-    def start(self, stage: str, spec: Spec, previous: Key) -> None:
+    def start(self, work: Work) -> None:
         if self._child and self._child.poller.poll(0):  # It died while idle: no job is to blame.
             self.close()
         self._child = self._child or _Child(self._store)
-        self._stage, self._spec = stage, spec
+        self._work, self._has_begun, spec = work, False, work.spec
         self._limits = Limits(
             spec.time_limit or self._defaults.seconds, spec.memory_limit or self._defaults.memory
         )
-        self._started = self._polled = time.monotonic()
-        self._peak = 0
-        with suppress(OSError):  # Then `poll` finds it dead.
-            self._child.pipe.send((self._stage, spec, previous))
+        self._peak, self._polled = 0, time.monotonic()
+        self._cores = CoreClaim(self._child.pid, alone=bool(work.trial and work.trial[1].timed))
+        self._keep_to_cores()
 
     @property
     def pipe(self) -> Connection:
@@ -79,15 +80,21 @@ class Sandbox:
         return self._child.pipe
 
     @property
+    def poll_seconds(self) -> float:
+        return POLL_SECONDS if self._has_begun else RETRY_SECONDS
+
+    @property
     def is_due_for_poll(self) -> bool:
-        return time.monotonic() - self._polled >= POLL_SECONDS
+        return time.monotonic() - self._polled >= self.poll_seconds
 
     def poll(self, timeout: float = POLL_SECONDS) -> Report | None:
         """Wait a little for the stage that was started, and hold it to its limits."""
         child = self._child
         assert child
         left = self._started + self._limits.seconds - time.monotonic()
-        ended = bool(child.poller.poll(1000 * max(0, min(timeout, left))))
+        ended = bool(child.poller.poll(1000 * max(0, min(timeout, self.poll_seconds, left))))
+        if not ended:
+            self._keep_to_cores()
         memory = processes.private_memory(child.pid, with_descendants=not ended)
         self._peak, self._polled = max(self._peak, memory), time.monotonic()
         outcome = self._breach(ended) or (self._receive(child) if ended else None)
@@ -95,9 +102,10 @@ class Sandbox:
             return None
         report = Report(outcome, self._event(outcome, child.take_log()))
         child.stages += 1
-        sound = isinstance(outcome, StageResult) or outcome.kind == "error"
+        self._release_cores()
+        sound = not isinstance(outcome, Failure) or outcome.kind == "error"
         worn = memory > child.first_memory + _MOST_GROWTH or child.stages >= _MOST_STAGES
-        if not sound or worn or self._spec.options.get("custom_op_libraries"):
+        if not sound or worn or self._work.spec.options.get("custom_op_libraries"):
             self.close()  # A user's library cannot be unloaded.
         return report
 
@@ -105,21 +113,41 @@ class Sandbox:
         if self._child:
             self._child.end()
             self._child = None
+        self._release_cores()
+
+    def _keep_to_cores(self) -> None:
+        """Begin the work once it has its cores. Its time counts from then."""
+        assert self._cores
+        may_work = self._cores.update()
+        if not self._has_begun:
+            self._started, self._has_begun = time.monotonic(), may_work
+            if may_work:
+                with suppress(OSError):  # Then `poll` finds it dead.
+                    self.pipe.send(self._work)
+
+    def _release_cores(self) -> None:
+        if self._cores:
+            self._cores.release()
+            self._cores = None
+
+    def _failure(self, what: str, hint: str, kind: str) -> Failure:
+        subject = "A trial" if self._work.trial else "The stage"
+        return Failure(self._work.stage, f"{subject} {what}.", hint, kind)
 
     def _breach(self, ended: bool) -> Failure | None:
         if self._peak > self._limits.memory:
-            message = f"The stage went over its memory limit of {show_bytes(self._limits.memory)}."
+            what = f"went over its memory limit of {show_bytes(self._limits.memory)}"
             hint = "Raise `limits: {memory: ...}` in the manifest, or the worker's --memory."
-            return Failure(self._stage, message, hint, "memory")
+            return self._failure(what, hint, "memory")
         if not ended and time.monotonic() - self._started >= self._limits.seconds:
-            message = f"The stage went over its time limit of {show_seconds(self._limits.seconds)}."
+            what = f"went over its time limit of {show_seconds(self._limits.seconds)}"
             hint = "Raise `limits: {time: ...}` in the manifest, or the worker's --time-limit."
-            return Failure(self._stage, message, hint, "time")
+            return self._failure(what, hint, "time")
         return None
 
-    def _receive(self, child: "_Child") -> StageResult | Failure:
+    def _receive(self, child: "_Child") -> Outcome:
         with suppress(EOFError, OSError):
-            outcome: StageResult | Failure = child.pipe.recv()
+            outcome: Outcome = child.pipe.recv()
             return outcome
         status = child.kill()  # It has closed its pipe, and most likely died.
         cause = f"exit status {status}" if status >= 0 else signal.strsignal(-status)
@@ -128,16 +156,16 @@ class Sandbox:
         )
         if status == -signal.SIGKILL:
             hint = "The system kills a process when memory runs out. Try a lower --concurrency."
-        return Failure(self._stage, f"The stage crashed: {cause}.", hint, "crash")
+        return self._failure(f"crashed: {cause}", hint, "crash")
 
-    def _event(self, outcome: StageResult | Failure, log: str) -> Event:
-        if isinstance(outcome, StageResult):
-            what, note = "cached" if outcome.cached else "ran", ""
-        else:
+    def _event(self, outcome: Outcome, log: str) -> Event:
+        what, note = "cached" if isinstance(outcome, StageResult) and outcome.cached else "ran", ""
+        if isinstance(outcome, Failure):
             what = "erred" if outcome.kind in ("error", "bug") else "interrupted"
             note = outcome.message
         seconds = round(time.monotonic() - self._started, 3)
-        return Event(time.time(), what, self._stage, self._worker, seconds, self._peak, note, log)
+        stage = self._work.stage
+        return Event(time.time(), what, stage, self._worker, seconds, self._peak, note, log)
 
 
 class _Child:
@@ -160,9 +188,7 @@ class _Child:
         text = self._log.read(16 * _LOG_BYTES).decode(errors="replace")
         self._log.truncate(0)
         # A crash's trace runs from the fault outwards, and on through the worker's own frames.
-        return re.sub(r"(?s)(Fatal Python error.*? in _run_job_stage\n).*", r"\1", text)[
-            -_LOG_BYTES:
-        ]
+        return re.sub(r"(?s)(Fatal Python error.*? in _run_work\n).*", r"\1", text)[-_LOG_BYTES:]
 
     def kill(self) -> int:
         os.kill(self.pid, signal.SIGKILL)
@@ -186,8 +212,7 @@ class _Child:
             Path("/proc/self/oom_score_adj").write_text("900")
         with suppress(EOFError):
             while True:
-                stage, spec, previous = pipe.recv()
-                outcome = run_job_stage(stage, spec, previous, store)
+                outcome = run_work(pipe.recv(), store)
                 sys.stdout.flush()
                 sys.stderr.flush()
                 pipe.send(outcome)

@@ -1,4 +1,4 @@
-"""One of a worker's slots: it claims a stage, runs it under a lease, and records the outcome."""
+"""One of a worker's slots: it claims a stage or a trial, runs it under a lease, and reports."""
 
 import logging
 import os
@@ -7,8 +7,10 @@ from contextlib import suppress
 
 import redis
 
+from graphkiln.pipeline.cpu_kind import cpu_kind
 from graphkiln.pipeline.engines.cpu.targets import TARGETS
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
+from graphkiln.tasks.execution import Suspension
 from graphkiln.tasks.records.broker import retrying
 from graphkiln.tasks.records.jobs import Failure
 from graphkiln.tasks.records.writer import Lease, Records
@@ -33,6 +35,7 @@ class Slot:
             "memory": memory,
             "compiler": compiler_fingerprint(),
             "targets": runnable_targets(),
+            "cpu": cpu_kind(),
         }
 
     def attempt(self, job: str, stage: int, epoch: int) -> bool:
@@ -48,17 +51,20 @@ class Slot:
         lease = retry_until_redis_answers(records.claim, job, stage, epoch, token, **self._taker)
         if lease is None:
             return False
-        report = self._run(lease)
+        report, label = self._run(lease), lease.work.spec.label
         if report is None:
-            _log.info("%s: stopped, because it was cancelled or given to another", lease.spec.label)
+            _log.info("%s: stopped, because it was cancelled or given to another", label)
             return False
         outcome, event = report
         if isinstance(outcome, Failure):
-            _log.warning("%s: %s: %s", lease.spec.label, event.stage, outcome.message)
+            _log.warning("%s: %s: %s", label, event.stage, outcome.message)
             retry_until_redis_answers(records.fail, lease, outcome, event)
             return False
+        if isinstance(outcome, Suspension):
+            retry_until_redis_answers(records.suspend, lease, outcome.trials)
+            return False
         if outcome.last:
-            _log.info("%s: done (job %s)", lease.spec.label, job)
+            _log.info("%s: done (job %s)", label, job)
         changes, last = outcome.changes, outcome.last
         return retry_until_redis_answers(records.commit, lease, changes, event, last)
 
@@ -66,7 +72,7 @@ class Slot:
         """Wait for the stage, renewing its lease. Return None if the lease is taken from us."""
         report = None
         try:
-            self._sandbox.start(lease.stage, lease.spec, lease.input)
+            self._sandbox.start(lease.work)
             renewed = time.monotonic()
             while (report := self._sandbox.poll()) is None:
                 if time.monotonic() - renewed >= _RENEWAL_SECONDS:

@@ -7,12 +7,13 @@ from datetime import datetime
 from typing import Any
 from zoneinfo import ZoneInfo
 
+from rich.table import Table
 from rich.text import Text
 
 from graphkiln.cli.output import err, out, print_note, some, table
 from graphkiln.runtime.text import one_line, printable
 from graphkiln.tasks.records.jobs import Summary
-from graphkiln.tasks.units import show_bytes, show_seconds
+from graphkiln.tasks.units import show_bytes, show_seconds, show_speed
 
 MOST_ROWS = 40
 _MOST_CAUSES = 20
@@ -80,7 +81,9 @@ def watching() -> Iterator[Callable[[Summary, str | None], None]]:
 
         def watch(summary: Summary, why: str | None) -> None:
             nonlocal told, fine
-            show(summary.ended, summary.total, tally(summary.counts))
+            trials = f"; {summary.trials_done}/{summary.trials_asked} trials"
+            words = tally(summary.counts) + (trials if summary.trials_asked else "")
+            show(summary.ended, summary.total, words)
             if why is None:
                 told, fine = None, time.monotonic()
             elif why != told and time.monotonic() - fine > _GRACE_SECONDS:
@@ -95,18 +98,15 @@ def print_status(status: Mapping[str, Any], every_job: bool = False) -> None:
     if status["counts"]["total"] > MOST_ROWS and not every_job:
         jobs = [job for job in jobs if job["state"] == "running"][:MOST_ROWS]
     if jobs:
-        rows = table("Model", "Variant", "Result", "Verified", "Size", "Time")
-        for job in jobs:
-            rows.add_row(*_row(job))
-        out.print(rows)
+        out.print(_job_table(jobs))
     for group in status["failures"][:_MOST_CAUSES]:
         print_failure(group, group["jobs"])
     if more := len(status["failures"][_MOST_CAUSES:]):
         out.print(f"There are {more} more causes; --json has them all.")
-    for reason in sorted({job["unverified"] for job in status["jobs"] if job["unverified"]})[:5]:
-        out.print(
-            Text.assemble(("built but unverified: ", "yellow"), printable(reason)), soft_wrap=True
-        )
+    for lack in ("unverified", "unmeasured"):
+        for reason in sorted({job[lack] for job in status["jobs"] if job[lack]})[:5]:
+            line = Text.assemble((f"built but {lack}: ", "yellow"), printable(reason))
+            out.print(line, soft_wrap=True)
     for reason in status["waiting"]:
         out.print(Text.assemble(("waiting: ", "yellow"), reason), soft_wrap=True)
     head = Text.assemble(f"Batch {status['batch']} ", styled(status["state"]))
@@ -123,11 +123,22 @@ def print_failure(error: Mapping[str, Any], labels: list[str]) -> None:
     out.print(f"  jobs: {one_line(some(labels, _MOST_NAMES))}\n", soft_wrap=True)
 
 
+def _job_table(jobs: list[Mapping[str, Any]]) -> Table:
+    measured = any(job["speed"] for job in jobs)
+    rows = table("Model", "Variant", "Result", "Verified", "Size", "Time", *["Speed"] * measured)
+    for job in jobs:
+        rows.add_row(
+            *_row(job), *([show_speed(job["speed"], briefly=True)] if job["speed"] else [])
+        )
+    return rows
+
+
 def _row(job: Mapping[str, Any]) -> list[str | Text]:
     built = job["state"] == "succeeded"
     result = styled(("cached" if job["cached"] else "built") if built else job["state"])
     if job["state"] == "running":
         result += f" {job['stage']}"
+        result += ", {done}/{asked} trials".format_map(job["trials"]) if job["trials"] else ""
     return [
         job["model"],
         f"{job['profile']} {job['precision']} {job['target']}",  # So that it wraps between words.

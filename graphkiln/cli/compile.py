@@ -10,7 +10,8 @@ import typer
 from graphkiln.cli.arguments import DataFile, Json, MetricName, Tolerance
 from graphkiln.cli.output import noting_if_slow, out, print_json, print_note, progress
 from graphkiln.runtime.errors import RequestError
-from graphkiln.tasks.units import show_bytes
+from graphkiln.runtime.text import one_line
+from graphkiln.tasks.units import show_bytes, show_speed
 
 if TYPE_CHECKING:
     from graphkiln.pipeline.options.parse import Resolved
@@ -50,6 +51,9 @@ def compile_model(
     tolerance: Tolerance = None,
     metric: MetricName = None,
     verify: Annotated[bool, typer.Option(help="Compare the result with the source.")] = True,
+    measure: Annotated[
+        bool, typer.Option("--measure", help="Time the result beside the source's runtime.")
+    ] = False,
     fallback: Annotated[
         bool | None,
         typer.Option(help="Let the source framework run what cannot be compiled; on by default."),
@@ -79,6 +83,7 @@ def compile_model(
         tolerance=tolerance,
         metric=metric,
         verify=verify,
+        measure=measure,
     )
 
 
@@ -95,7 +100,7 @@ def build_and_report(
     for note in resolved.notes:
         print_note(note)
     with progress(["capture", *stages.STAGES]) as show, noting_if_slow(_WHY_SLOW) as slow:
-        begun = []
+        begun: list[str] = []
 
         def count(done: int, total: int) -> None:
             show(begun[-1], f"{done}/{total} trials")
@@ -122,6 +127,7 @@ def build_and_report(
         "seconds": round(time.perf_counter() - started, 3),
         "notes": [*resolved.notes, *built.notes, *description.notes],
         **built.verdict.findings(),
+        "speed": built.speed,
     }
     if as_json:
         print_json(summary)
@@ -138,6 +144,8 @@ def _print_summary(summary: dict[str, Any], verdict: str) -> None:
     engines = ", ".join(f"{count} {name}" for name, count in summary["engines"].items())
     wrote = f"Wrote {summary['output']} ({show_bytes(summary['bytes'])}, {summary['target']}) {how}"
     out.print(f"{wrote}\n  nodes: {engines}\n  {verdict}", soft_wrap=True)
+    if summary["speed"]:
+        out.print(f"  takes {one_line(show_speed(summary['speed']))}", soft_wrap=True)
 
 
 def _assignments(

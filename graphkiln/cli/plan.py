@@ -31,7 +31,7 @@ def plan(manifest: Manifest, as_json: Json = False) -> None:
     for note in expansion.notes:
         print_note(note)
     with open_farm() as farm, bar("files read") as show:
-        jobs = prepare_jobs(expansion, farm.store, show)
+        jobs = prepare_jobs(expansion, farm.store, show, farm.workers())
         document = plan_document(expansion, jobs, farm.store, farm.records)
     if as_json:
         print(to_json(document), end="")

@@ -7,11 +7,11 @@ from typing import Any
 
 from graphkiln.farm.base import Farm
 from graphkiln.pipeline.stages import STAGES
-from graphkiln.runtime.errors import RequestError
+from graphkiln.runtime.errors import GraphKilnError, RequestError
 from graphkiln.tasks.records import roster
 from graphkiln.tasks.records.jobs import Job
 from graphkiln.tasks.records.ledger import RedisLedger
-from graphkiln.tasks.records.queues import Worker, split_queue_name, why_unserved
+from graphkiln.tasks.records.queues import Queue, Worker, why_unserved
 from graphkiln.tasks.reports.documents import (
     Document,
     event_document,
@@ -67,13 +67,18 @@ def workers(farm: Farm) -> Document:
         "workers": [*map(worker_document, found)],
         "labels": dict(_labels(farm, found)),
         "queues": [
-            dict(zip(("compiler", "stage", "target"), split_queue_name(name), strict=True))
-            | {"depth": depth, "unserved": why_unserved(name, found)}
+            _queue(name, depth, found)
             for name, depth in sorted((ledger.depths() if ledger else {}).items())
         ],
         "stages": [_stage(name, totals) for name in STAGES],
         "retries": totals_under("retries:", totals),
     }
+
+
+def _queue(name: str, depth: int, workers: Sequence[Worker]) -> Document:
+    compiler, stage, extras, on = Queue.named(name)
+    needs = {"compiler": compiler, "stage": stage, "target": on, "extras": extras}
+    return needs | {"depth": depth, "unserved": why_unserved(name, workers)}
 
 
 def _labels(farm: Farm, workers: Sequence[Worker]) -> Iterator[tuple[str, str]]:
@@ -114,6 +119,16 @@ def schedule(farm: Farm, name: str) -> Document:
 def _schedule(schedule: Schedule, runs: Sequence[Run], now: float, most_runs: int) -> Document:
     shown = [*map(run_document, runs[:most_runs])]
     return schedule_document(schedule, runs, now) | {"runs": shown}
+
+
+def channel_jobs(farm: Farm, ledger: RedisLedger) -> Iterator[tuple[str, Job]]:
+    """Yield the jobs of each channel's newest release, with the schedule's name."""
+    for each, _ in Schedules(ledger, farm.store).survey():
+        with suppress(GraphKilnError):  # The store is away, or has lost the release.
+            for release in each.releases[:1]:
+                yield from (
+                    (each.name, job) for job in channels.read_release(release, farm.store)[1]
+                )
 
 
 def _released(farm: Farm, batch: str) -> tuple[Document, list[Job]] | None:

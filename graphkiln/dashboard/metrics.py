@@ -1,6 +1,6 @@
 """The farm's state and totals as Prometheus metrics."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
@@ -8,6 +8,8 @@ from prometheus_client.registry import Collector
 
 from graphkiln.dashboard import documents
 from graphkiln.farm.base import Farm
+from graphkiln.pipeline.engines.cpu.targets import TARGETS
+from graphkiln.tasks.records.jobs import Job
 from graphkiln.tasks.records.ledger import RedisLedger
 from graphkiln.tasks.reports.documents import Document
 
@@ -28,8 +30,13 @@ class FarmCollector(Collector):
         if ledger:
             state = documents.workers(self._farm)
             yield from _workers(state)
+            backlog = dict.fromkeys(["any", *TARGETS], 0) | ledger.backlog()
+            about = "Queued and running tasks."
+            yield _by("target", backlog, GaugeMetricFamily, "graphkiln_backlog", about)
             yield from _totals(state, ledger)
+            yield from _trials(ledger)
             yield from _schedules(documents.schedules(self._farm))
+            yield from _speeds(documents.channel_jobs(self._farm, ledger))
 
 
 def _workers(state: Document) -> Iterator[Metric]:
@@ -41,7 +48,7 @@ def _workers(state: Document) -> Iterator[Metric]:
         depths[queue["stage"]] += queue["depth"]
     yield GaugeMetricFamily("graphkiln_workers", "Workers alive.", len(workers))
     yield _by("state", slots, GaugeMetricFamily, "graphkiln_slots", "The workers' slots.")
-    yield _by("stage", depths, GaugeMetricFamily, "graphkiln_queue_depth", "Queued jobs.")
+    yield _by("stage", depths, GaugeMetricFamily, "graphkiln_queue_depth", "Queued tasks.")
 
 
 def _totals(state: Document, ledger: RedisLedger) -> Iterator[Metric]:
@@ -58,6 +65,26 @@ def _totals(state: Document, ledger: RedisLedger) -> Iterator[Metric]:
     yield _by("stage", hits, counter, "graphkiln_cache_hits", "Work answered from the cache.")
     yield _by("state", ended, counter, "graphkiln_jobs_ended", "Jobs that ended.")
     yield _by("cause", state["retries"], counter, "graphkiln_retries", "Stages that were retried.")
+
+
+def _trials(ledger: RedisLedger) -> Iterator[Metric]:
+    totals = ledger.metrics()
+    count = sum(documents.totals_under("trials:", totals).values())
+    seconds = totals.get("trial seconds", 0)
+    yield SummaryMetricFamily("graphkiln_trial_seconds", "Finished trials.", count, seconds)
+
+
+def _speeds(jobs: Iterable[tuple[str, Job]]) -> Iterator[Metric]:
+    labels, gauge = ["schedule", "model", "variant", "cpu"], GaugeMetricFamily
+    seconds = gauge("graphkiln_model_seconds", "One run of a channel's model.", labels=labels)
+    speedup = gauge("graphkiln_model_speedup", "Over its source's runtime.", labels=labels)
+    for schedule, job in jobs:
+        if job.speed:
+            values = [schedule, job.spec.model, job.spec.variant, job.speed["cpu"]]
+            seconds.add_metric(values, job.speed["ms"] / 1e3)
+            if job.speed["speedup"]:
+                speedup.add_metric(values, job.speed["speedup"])
+    yield from (seconds, speedup)
 
 
 def _schedules(state: Document) -> Iterator[Metric]:

@@ -84,7 +84,8 @@ class Farm:
     def overview(self, batch: str) -> Document:
         """Return the status document with only some jobs, which is quick on a large batch."""
         summary = self.records.summary(batch)
-        waiting = self._why_waiting(summary) if summary.counts["queued"] else []
+        waits = summary.counts["queued"] or summary.trials_done < summary.trials_asked
+        waiting = self._why_waiting(summary) if waits else []
         return overview_document(summary, self.records.highlights(batch), waiting)
 
     def prepare(
@@ -97,7 +98,7 @@ class Farm:
         from graphkiln.tasks.submission import prepare_jobs  # It loads ONNX.
 
         def capture_and_pin() -> list[Job]:
-            jobs = prepare_jobs(expansion, self.store, progress)
+            jobs = prepare_jobs(expansion, self.store, progress, self.workers())
             retention.pin_running(batch, jobs, self.store)
             retention.require([*retention.objects_of(jobs)], self.store)
             return jobs
@@ -134,7 +135,7 @@ class Farm:
         for job in self.records.jobs(batch):
             if job.state != "succeeded" and job.identity:
                 request = request_of(job.spec)
-                changes[job.index] = {"identity": request.cache_key, "stages": route(request)}
+                changes[job.index] = {"identity": request.identity, "stages": route(request)}
         if not changes:
             return 0
         moved = self.records.adopt(batch, compiler_fingerprint(), changes)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from graphkiln.farm.base import Farm, connect
 from graphkiln.farm.private_redis import StartError, find_server, is_free, private_redis
+from graphkiln.pipeline.stages import follows_build
 from graphkiln.runtime.cpu import usable_cores
 from graphkiln.runtime.errors import GraphKilnError, RequestError, UnreachableError
 from graphkiln.store import Store
@@ -21,6 +22,7 @@ from graphkiln.tasks.records import roster
 from graphkiln.tasks.records.broker import Broker
 from graphkiln.tasks.records.files import FileRecords
 from graphkiln.tasks.records.jobs import Summary
+from graphkiln.tasks.records.queues import ON_TARGET
 from graphkiln.tasks.records.writer import Records
 
 
@@ -88,14 +90,21 @@ class _OwnFarm(Farm, ABC):
         if summary.id != self.owned:
             self._cancel_orphans()
         elif self._worker is None:
-            slots = max(1, min(usable_cores(), summary.total - summary.ended))
-            self._worker = self._start_worker(summary.id, slots)
+            self._worker = self._start_worker(summary.id, self._slots_for(summary))
         elif self._worker.has_gone():
             raise GraphKilnError(
                 f"The workers stopped unexpectedly: {self._worker.output_tail()}",
                 hint="Submit again: what was built is kept. `graphkiln doctor` checks the set-up.",
             )
         return None
+
+    def _slots_for(self, summary: Summary) -> int:
+        """Return one for each job, unless a search can spread over all the cores."""
+        cores, left = usable_cores(), summary.total - summary.ended
+        jobs = self.records.jobs(summary.id) if left < cores else ()
+        stages = {name for job in jobs if job.state == "queued" for name in job.stages[job.stage :]}
+        searches = any(name in ON_TARGET and not follows_build(name) for name in stages)
+        return cores if searches else max(1, min(cores, left))
 
     @abstractmethod
     def _start_worker(self, batch: str, slots: int) -> "_WorkerProcess": ...

@@ -134,7 +134,7 @@ class Runs:
             return
         self._update(schedule, batch=batch, starts=run.starts + 1)
         try:
-            expansion = expand_manifest(schedule.manifest)
+            expansion = expand_manifest(schedule.manifest, measure=True)
             jobs = self.farm.prepare(batch, expansion)
             if self._update(schedule, gates=expansion.gates.model_dump(exclude_defaults=True)):
                 self.farm.start(batch, expansion, jobs, schedule=schedule.name)

@@ -103,6 +103,6 @@ class Format(ABC):
 
     @abstractmethod
     def open_rival(
-        self, source: Source, store: Store, location: str, built: Description, threads: int
+        self, source: Source, store: Store, location: str | None, built: Description, threads: int
     ) -> AbstractContextManager[Rival]:
-        """Return what a build is timed against. The source was captured from `location`."""
+        """Return what a build is timed against. The source's files may be at `location` too."""

@@ -1,7 +1,7 @@
 """One model to build, and all that is asked of it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from graphkiln.pipeline.cpu_kind import cpu_kind
@@ -20,6 +20,7 @@ class Request:
     verify: bool = True
     mode: int = PUBLIC  # The widest permissions that its results may have. It changes no byte.
     metric: Metric = "max"  # What the tolerance is measured in.
+    measure: bool = False
     # The kind of CPU that times it. Empty if none at hand runs the target.
     cpu: str = field(default_factory=cpu_kind)
 
@@ -32,9 +33,16 @@ class Request:
         return cache_key("artefact", *parts)
 
     @property
+    def identity(self) -> Key:
+        """What stands for `cache_key` on a farm, where the kind of CPU is not known in advance."""
+        if self.is_timed:
+            return cache_key("identity", replace(self, cpu="").cache_key)
+        return self.cache_key
+
+    @property
     def as_argument(self) -> dict[str, Any]:
         """What a trial is given of it, as JSON. `Request(**argument)` builds the same artefact."""
-        unread = ("verify", "mode", "cpu")
+        unread = ("verify", "measure", "mode", "cpu")
         return {name: value for name, value in vars(self).items() if name not in unread}
 
     @property

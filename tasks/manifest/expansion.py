@@ -60,12 +60,17 @@ class _Variant:
     data: str | None = field(repr=False)
 
 
-def expand_manifest(path: str | os.PathLike[str], priority: Priority | None = None) -> Expansion:
-    """Return a manifest's jobs, or raise `ManifestError` with all its faults."""
+def expand_manifest(
+    path: str | os.PathLike[str], priority: Priority | None = None, measure: bool = False
+) -> Expansion:
+    """Return a manifest's jobs, or raise `ManifestError` with all its faults.
+
+    `measure` holds for the jobs whose settings do not say.
+    """
     file = ManifestFile(Path(path).expanduser())
     limits.check_listed(file)
     manifest = _validate(file)
-    matrix = _Matrix(file, manifest)
+    matrix = _Matrix(file, manifest, measure)
     files = [matrix.find(("models", n), model.path) for n, model in enumerate(manifest.models)]
     limits.check_matrix(file, manifest, files)
     for index, model in enumerate(manifest.models):
@@ -145,8 +150,9 @@ def _keys_at(place: Place) -> list[str]:
 
 
 class _Matrix:
-    def __init__(self, file: ManifestFile, manifest: schema.Manifest) -> None:
+    def __init__(self, file: ManifestFile, manifest: schema.Manifest, measure: bool) -> None:
         self._file = file
+        self._measure = measure
         self._manifest = manifest
         self._folder = file.path.absolute().parent
         self._named: dict[str, str] = {}
@@ -210,6 +216,7 @@ class _Matrix:
                     "tolerance": settings.get("tolerance"),
                     "metric": self._metric(layers, settings),
                     "verify": settings.get("verify", True),
+                    "measure": settings.get("measure", self._measure),
                     "time_limit": settings.get("limits", {}).get("time"),
                     "memory_limit": settings.get("limits", {}).get("memory"),
                 }
@@ -239,7 +246,7 @@ class _Matrix:
 
     def _data(self, settings: Mapping[str, Any], fields: Mapping[str, Any]) -> str | None:
         tuned = Request("", fields["options"], tolerance=fields["tolerance"]).needs_search
-        if fields["verify"] or tuned:
+        if fields["verify"] or fields["measure"] or tuned:
             return self._locate(settings["data"]) if "data" in settings else None
         if "data" in settings:
             self.notes["`data` has no effect on jobs that are neither verified nor tuned."] = None

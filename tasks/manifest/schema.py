@@ -81,6 +81,8 @@ class Profile(Section):
     """Let the source framework run the nodes that cannot be compiled. Default: true."""
     verify: bool | None = None
     """Check each built model against its source. Default: true."""
+    measure: bool | None = None
+    """Time each built model beside its source's runtime. Default: true in a schedule's runs."""
     data: Text | None = None
     """An .npz file of inputs to verify with."""
     tolerance: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None

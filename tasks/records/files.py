@@ -125,6 +125,11 @@ class FileRecords:
     def save(self, record: BatchRecord) -> None:
         summary = record.summary
         summary.counts = count_states(record.jobs)
+        for job in record.jobs:
+            if job.state != "running":  # It waits for no more of them.
+                job.trials_asked = job.trials_done
+        summary.trials_asked = sum(job.trials_asked for job in record.jobs)
+        summary.trials_done = sum(job.trials_done for job in record.jobs)
         if summary.ended < summary.total:
             summary.finished = None
         elif summary.finished is None:

@@ -10,6 +10,7 @@ from operator import itemgetter
 from typing import Any, Literal, TypeVar, get_args
 
 from graphkiln.pipeline.request.metrics import Metric
+from graphkiln.pipeline.trials import Trial
 from graphkiln.runtime.atomic import PUBLIC
 from graphkiln.runtime.errors import RequestError, UnreachableError
 from graphkiln.store import Key
@@ -37,7 +38,7 @@ class Failure:
     stage: str  # A stage's name, or "source" if the model could not be read at submission.
     message: str
     hint: str = ""
-    kind: str = "error"  # Or: time, memory, crash, worker, store, damage, bug.
+    kind: str = "error"  # Or: time, memory, crash, worker, store, damage, cpu, bug.
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Spec:
     revision: str | None = None  # The Hub's commit.
     mode: int = PUBLIC  # The widest permissions that what is made from the source may have.
     metric: Metric = "max"
+    measure: bool = False
 
     @property
     def variant(self) -> str:
@@ -90,6 +92,11 @@ class Job:
     difference: float | None = None  # What verification measured,
     tolerance: float | None = None  # what it allowed,
     measured_on: str = ""  # and on which inputs.
+    speed: dict[str, Any] | None = None  # What the measure stage found,
+    unmeasured: str = ""  # or why it could not.
+    cpu: str | None = None  # The kind that runs its timed trials: that of its first worker to fit.
+    trials_asked: int = 0  # Those that it has had to wait for,
+    trials_done: int = 0  # and how many of them have ended.
     error: Failure | None = None
     worker: str | None = None
     attempts: int = 1
@@ -99,11 +106,16 @@ class Job:
     # For scheduling:
     identity: Key = ""  # Equal for jobs that build the same artefact.
     memory: int = 0  # What a stage is expected to need.
-    verify_on: str | None = None  # The target whose queue takes its verification.
+    verify_on: str | None = None  # The target whose queue takes the stages that run the model.
+    extras: Mapping[str, Sequence[str]] | None = None  # The modules that its stages need, by stage.
 
     @property
     def stage_name(self) -> str:
         return self.stages[self.stage]
+
+    @property
+    def is_suspended(self) -> bool:
+        return self.trials_done < self.trials_asked
 
     @property
     def cached(self) -> bool:
@@ -115,11 +127,31 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Work:
+    """What a slot does at one go: a job's stage, or a trial that the stage has asked for."""
+
+    stage: str
+    spec: Spec
+    input: Key
+    cpu: str | None = None
+    trial: tuple[Key, Trial] | None = None
+
+
+@dataclass(frozen=True)
+class Awaited:
+    """A trial for which a stage is suspended."""
+
+    key: Key
+    trial: Trial
+    on: str | None  # The target or the kind of CPU that its worker needs.
+
+
+@dataclass(frozen=True)
 class Event:
     """One line of a job's timeline."""
 
     time: float
-    what: str  # ran, cached, erred, interrupted, retried, or the state in which the job ended.
+    what: str  # ran, cached, trials, erred, interrupted, retried, or the job's last state.
     stage: str = ""
     worker: str = ""
     seconds: float | None = None
@@ -140,6 +172,8 @@ class Summary:
     schedule: str = ""
     finished: float | None = None
     counts: dict[str, int] = field(default_factory=dict)  # By state, and "cached".
+    trials_asked: int = 0  # The sums over its jobs.
+    trials_done: int = 0
 
     @property
     def total(self) -> int:

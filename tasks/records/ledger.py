@@ -19,7 +19,7 @@ from graphkiln.tasks.records.jobs import (
     job_from_fields,
     no_such_batch,
 )
-from graphkiln.tasks.records.queues import ON_TARGET, PRIORITY_SEPARATOR
+from graphkiln.tasks.records.queues import ON_TARGET, PRIORITY_SEPARATOR, is_trial
 from graphkiln.tasks.records.scripts import read_script
 
 CHUNK = 1000
@@ -68,7 +68,7 @@ class RedisLedger:
         return found[0] if found else None
 
     def highlights(self, batch: str) -> list[Job]:
-        """Return at least the failed and running jobs, and one unverified for each reason."""
+        """Return at least the failed and running jobs, and one for each reason to warn."""
         return self._read_jobs(batch, range(self.summary(batch).total), "highlights")
 
     def events(self, batch: str, index: int) -> list[Event]:
@@ -76,8 +76,19 @@ class RedisLedger:
         return [from_fields(Event, fields) for fields in json.loads(f"[{text}]")]
 
     def depths(self) -> dict[str, int]:
-        """Count the queued jobs by the queue that each waits for."""
+        """Count the queued jobs and trials by the queue that each waits for."""
         return dict(self._ask("depths"))
+
+    def backlog(self) -> dict[str, int]:
+        """Count the queued and running tasks by the target that their CPU must run, or `any`."""
+        return dict(self._ask("backlog"))
+
+    def job_of(self, task: str) -> str | None:
+        """Return the job for which a task runs, as BATCH/INDEX."""
+        if not is_trial(task):
+            return task
+        record = self.redis.hget(f"{PREFIX}trials", task)
+        return json.loads(record).get("owner") if record else None
 
     def offered(self) -> set[str]:
         """Return the queues in which Celery has messages, of which a batch offers 64 at a time."""
@@ -92,7 +103,11 @@ class RedisLedger:
         return bool(self.redis.exists(f"{PREFIX}load:{worker}"))
 
     def metrics(self) -> dict[str, float]:
-        """Return totals: jobs:STATE, stages:ran|cached:STAGE, seconds:STAGE, retries:KIND."""
+        """Return totals.
+
+        They are jobs:STATE, stages:ran|cached:STAGE, seconds:STAGE, retries:KIND,
+        trials:ran|cached and `trial seconds`.
+        """
         totals = self.redis.hgetall(f"{PREFIX}metrics")
         return {name: float(totals[name]) for name in sorted(totals)}
 
@@ -134,4 +149,5 @@ class RedisLedger:
 def _summary(header: Mapping[str, str]) -> Summary:
     times = {name: float(header[name]) for name in ("submitted", "finished") if name in header}
     counts = {name: int(header[name]) for name in (*STATES, "cached")}
-    return from_fields(Summary, {**header, **times, "counts": counts})
+    trials = {name: int(header.get(name, 0)) for name in ("trials_asked", "trials_done")}
+    return from_fields(Summary, {**header, **times, **trials, "counts": counts})

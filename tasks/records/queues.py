@@ -1,24 +1,52 @@
-"""Celery's queues, and who serves them. A name holds the compiler, so no job meets another's."""
+"""Celery's queues, and who serves them.
+
+A queue's name says all that its tasks need of a worker, and a worker takes from every queue whose
+needs it meets. A stage's trials wait in that stage's queues.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import combinations, product
+from typing import NamedTuple
 
 from graphkiln.pipeline.stages import STAGES
 from graphkiln.tasks.records.jobs import Job, Summary
 
 ON_TARGET = [name for name, stage in STAGES.items() if stage.runs_model]
-"""The stages that run the built model. Each has a queue for every target too."""
+"""The stages that run the built model. Each has a queue for every target and kind of CPU too."""
+
+EXTRAS = ("torch",)
+"""The optional modules that a stage may need, through `Job.extras`. Each doubles the queues."""
 
 PRIORITY_SEPARATOR = ":"
 """Kombu keeps a queue as one Redis list for each priority: NAME, NAME:1, NAME:2 and so on."""
 
 
+class Queue(NamedTuple):
+    """What a task needs of its worker. `queue_of` in lua/places.lua spells the same names."""
+
+    compiler: str  # The start of its fingerprint.
+    stage: str
+    extras: Sequence[str] = ()  # In the order of `EXTRAS`.
+    on: str | None = None  # A target that its CPU runs, or the kind of its CPU.
+
+    @classmethod
+    def named(cls, name: str) -> "Queue":
+        _, compiler, work, *on = name.split(".", 3)
+        stage, *extras = work.split("+")
+        return cls(compiler, stage, extras, *on)
+
+    @property
+    def name(self) -> str:
+        suffix = f".{self.on}" if self.on and self.stage in ON_TARGET else ""
+        return f"{queue_prefix(self.compiler)}{'+'.join([self.stage, *self.extras])}{suffix}"
+
+
 @dataclass(frozen=True)
 class Chain:
-    """A job's remaining stages, to be sent."""
+    """A job's remaining stages, or one trial, to be sent."""
 
-    job: str
+    job: str  # BATCH/INDEX, or the trial's key.
     stage: int
     epoch: int
     priority: int  # Of the first link. The others go before all jobs that have not started.
@@ -39,31 +67,29 @@ class Worker:
     started: float
     draining: bool = False
     trouble: str = ""  # What keeps it from working, if anything does.
-    jobs: list[str] = field(default_factory=list)  # Running now, as BATCH/INDEX.
+    jobs: list[str] = field(default_factory=list)  # What its busy slots work for, as BATCH/INDEX.
+    cpu: str | None = None  # Its kind.
+    extras: Sequence[str] = ()  # Those of `EXTRAS` that it has.
 
     @property
     def queues(self) -> list[str]:
-        pairs = product(self.stages, [None, *self.targets])
-        return list(dict.fromkeys(queue_name(self.compiler, *pair) for pair in pairs))
+        sizes = range(len(self.extras) + 1)
+        extras = [some for size in sizes for some in combinations(self.extras, size)]
+        needs = product(self.stages, extras, [None, *self.targets, self.cpu])
+        return list(dict.fromkeys(Queue(self.compiler, *each).name for each in needs))
+
+
+def is_trial(task: str) -> bool:
+    return "/" not in task
 
 
 def queue_prefix(compiler: str) -> str:
     return f"graphkiln.{compiler[:12]}."
 
 
-def queue_name(compiler: str, stage: str, target: str | None = None) -> str:
-    suffix = f".{target}" if stage in ON_TARGET and target else ""
-    return f"{queue_prefix(compiler)}{stage}{suffix}"
-
-
-def split_queue_name(queue: str) -> tuple[str, str, str | None]:
-    """Return the start of its compiler's fingerprint, its stage, and its target if it has one."""
-    _, compiler, stage, *target = queue.split(".", 3)
-    return compiler, stage, target[0] if target else None
-
-
 def queue_of(summary: Summary, job: Job) -> str:
-    return queue_name(summary.compiler, job.stage_name, job.verify_on)
+    extras = (job.extras or {}).get(job.stage_name, ())
+    return Queue(summary.compiler, job.stage_name, extras, job.verify_on).name
 
 
 def why_unserved(queue: str, workers: Sequence[Worker]) -> str | None:
@@ -71,7 +97,7 @@ def why_unserved(queue: str, workers: Sequence[Worker]) -> str | None:
     workers = [worker for worker in workers if not worker.draining]
     if not workers:
         return "No worker is running. Start one with `graphkiln worker`."
-    compiler, stage, target = split_queue_name(queue)
+    compiler, stage, extras, on = Queue.named(queue)
     peers = [worker for worker in workers if queue.startswith(queue_prefix(worker.compiler))]
     if not peers:
         others = ", ".join(sorted({f"{w.compiler[:12]} ({w.release})" for w in workers}))
@@ -81,11 +107,16 @@ def why_unserved(queue: str, workers: Sequence[Worker]) -> str | None:
         )
     if all(worker.trouble for worker in peers):
         return peers[0].trouble
-    if not any(stage in worker.stages for worker in peers):
+    if not (peers := [worker for worker in peers if stage in worker.stages]):
         return f"No worker takes the {stage} stage. Start one: `graphkiln worker --stages {stage}`."
-    if not any(queue in worker.queues for worker in peers):
+    if not (peers := [worker for worker in peers if {*extras} <= {*worker.extras}]):
         return (
-            f"The last worker whose CPU runs {target} has gone. Unless one comes within a "
-            "minute, another tries to verify it under qemu-user."
+            f"No worker of the {stage} stage has {' and '.join(extras)}. Start one after "
+            f"`pip install 'graphkiln[{','.join(extras)}]'`."
+        )
+    if on and not any(on in (*worker.targets, worker.cpu) for worker in peers):
+        return (
+            f"The last worker whose CPU runs {on} has gone. Unless one comes within a "
+            "minute, another does what it can."
         )
     return None

@@ -4,10 +4,10 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+from graphkiln.pipeline.stages import follows_build
 from graphkiln.runtime.errors import UnreachableError
 from graphkiln.store import DamagedError, Key, Store, pins
 from graphkiln.tasks.records.jobs import Job, retention_seconds
-from graphkiln.tasks.records.queues import ON_TARGET
 
 _LONGEST_RUN_SECONDS = 30 * 86400  # Reached only if the batch never ends.
 _GIVEN_UP_SECONDS = 86400
@@ -51,7 +51,7 @@ def require(keys: Sequence[Key], store: Store) -> None:
 
 
 def objects_of(jobs: Sequence[Job]) -> set[Key]:
-    built = (job for job in jobs if job.artefact or job.stage_name in ON_TARGET)
+    built = (job for job in jobs if job.artefact or follows_build(job.stage_name))
     models = {job.output for job in built if job.output}
     return models.union(*(job.spec.inputs for job in jobs))
 

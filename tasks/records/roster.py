@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from graphkiln.tasks.records.broker import PREFIX
 from graphkiln.tasks.records.jobs import Summary, from_fields, to_fields
 from graphkiln.tasks.records.ledger import RedisLedger
-from graphkiln.tasks.records.queues import Worker, queue_prefix, split_queue_name, why_unserved
+from graphkiln.tasks.records.queues import Queue, Worker, queue_prefix, why_unserved
 from graphkiln.tasks.records.scripts import read_script
 
 _ALIVE_SECONDS = 10
-_SERVED_SECONDS = 60  # Verifications wait this long for the last worker of a target to come back.
+_SERVED_SECONDS = 60  # Tasks wait this long for the last worker of their CPU to come back.
 _WRITE = read_script("write")
 
 
@@ -27,7 +27,7 @@ def announce(ledger: RedisLedger, worker: Worker) -> None:
         ["SADD", f"{PREFIX}workers", worker.name],
     ]
     for queue in () if worker.draining else worker.queues:
-        if split_queue_name(queue)[2]:
+        if Queue.named(queue).on:
             commands.append(["SET", f"{PREFIX}served:{queue}", worker.name, "EX", _SERVED_SECONDS])
     _write_even_if_full(ledger, commands)
 
@@ -48,9 +48,10 @@ def list_workers(ledger: RedisLedger) -> list[Worker]:
         for name in sorted(ledger.redis.smembers(f"{PREFIX}workers")):
             pipe.get(f"{PREFIX}worker:{name}").hkeys(f"{PREFIX}load:{name}")
         replies = pipe.execute()
+    loads = [sorted(filter(None, map(ledger.job_of, tasks))) for tasks in replies[1::2]]
     return [
-        from_fields(Worker, {**json.loads(text), "jobs": sorted(jobs)})
-        for text, jobs in zip(replies[::2], replies[1::2], strict=True)
+        from_fields(Worker, {**json.loads(text), "jobs": jobs})
+        for text, jobs in zip(replies[::2], loads, strict=True)
         if text
     ]
 

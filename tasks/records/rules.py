@@ -2,6 +2,8 @@
 
 The two tables are the only statement of them. `apply` and `record_failure` follow them where there
 is no Redis. Redis's script is given the same tables, and lua/rules.lua follows them atomically.
+
+A job that waits for trials is still running. Each trial has tries of its own.
 """
 
 import time
@@ -32,6 +34,8 @@ class Retry:
     transition: str = "repeat stage"
 
 
+_PLACED = ("cpu", "verify_on")
+
 TRANSITIONS = {
     "start": Transition(("queued",), "running", dates="started"),
     "advance": Transition(("running",), "queued", stage="next"),
@@ -39,9 +43,14 @@ TRANSITIONS = {
     "fail": Transition(("running",), "failed", dates="finished", event="failed"),
     "cancel": Transition(("queued", "running"), "cancelled", dates="finished", event="cancelled"),
     "hand back": Transition(("running",), "queued"),  # Its worker was stopped: it is not to blame.
+    "resume": Transition(("running",), "queued"),  # Its trials have ended.
     "repeat stage": Transition(("running",), "queued", new_attempt=True),
     "repeat all stages": Transition(
         ("running",), "queued", stage="first", clears=("output",), new_attempt=True
+    ),
+    # Times from two kinds of CPU cannot be compared, so what was chosen by them is chosen again.
+    "change CPU": Transition(
+        ("running",), "queued", stage="first", clears=("output", *_PLACED), new_attempt=True
     ),
     # `graphkiln retry`. A job without an identity has no source: only `submit` reads files.
     "retry": Transition(
@@ -49,7 +58,7 @@ TRANSITIONS = {
         "queued",
         stage="first",
         needs="identity",
-        clears=("output", "error", "setbacks", "started", "finished"),
+        clears=("output", "error", "setbacks", "started", "finished", *_PLACED),
         new_attempt=True,
         event="retried",
     ),
@@ -57,7 +66,7 @@ TRANSITIONS = {
         ("queued", "running"),
         "queued",
         stage="first",
-        clears=("output", "started"),
+        clears=("output", "started", *_PLACED),
         event="retried",
         note="It starts over with another compiler, because no worker has the one that it needed.",
     ),
@@ -68,8 +77,12 @@ RETRIES = {
     "worker": Retry(5, "Quarantined: {tries} workers were lost while running this job."),
     "store": Retry(4, pause=3),
     "damage": Retry(3, transition="repeat all stages"),  # An earlier stage's result is gone.
+    "cpu": Retry(3, transition="change CPU"),  # No worker is left that can run its trials.
 }
 """By `Failure.kind`. Any other kind would only happen again, so it ends the job at once."""
+
+NO_RETRY = Retry(1)
+TRIALS_NOTE = "Trials waited for: {count}."
 
 
 def apply(name: str, job: Job, timeline: list[Event]) -> bool:
@@ -92,12 +105,33 @@ def apply(name: str, job: Job, timeline: list[Event]) -> bool:
 
 def record_failure(failure: Failure, job: Job, timeline: list[Event]) -> float:
     """Queue the job again, or end it if it has no tries left. Return how long it is to wait."""
-    retry = RETRIES.get(failure.kind, Retry(1))
-    setbacks = job.setbacks = job.setbacks or {}
-    setbacks[failure.kind] = setbacks.get(failure.kind, 0) + 1
-    if setbacks[failure.kind] < retry.tries:
+    retry = RETRIES.get(failure.kind, NO_RETRY)
+    job.setbacks = job.setbacks or {}
+    if _has_tries_left(failure, retry, job.setbacks):
         apply(retry.transition, job, timeline)
         return retry.pause
+    _give_up(failure, retry, job, timeline)
+    return 0
+
+
+def record_trial_failure(
+    failure: Failure, setbacks: dict[str, int], job: Job, timeline: list[Event]
+) -> float:
+    """Return how long to wait. If the job is still running, it is the trial that is tried again."""
+    retry = RETRIES.get(failure.kind, NO_RETRY)
+    if TRANSITIONS[retry.transition].stage:  # The job's earlier stages are to blame.
+        return record_failure(failure, job, timeline)
+    if _has_tries_left(failure, retry, setbacks):
+        return retry.pause
+    _give_up(failure, retry, job, timeline)
+    return 0
+
+
+def _has_tries_left(failure: Failure, retry: Retry, setbacks: dict[str, int]) -> bool:
+    setbacks[failure.kind] = setbacks.get(failure.kind, 0) + 1
+    return setbacks[failure.kind] < retry.tries
+
+
+def _give_up(failure: Failure, retry: Retry, job: Job, timeline: list[Event]) -> None:
     job.error = replace(failure, message=retry.preface.format(tries=retry.tries) + failure.message)
     apply("fail", job, timeline)
-    return 0

@@ -7,16 +7,19 @@ from typing import Any, TypeVar
 
 import redis
 
+from graphkiln.pipeline.trials import Trial
 from graphkiln.runtime.errors import UnreachableError
-from graphkiln.store import Key
+from graphkiln.tasks.records import rules
 from graphkiln.tasks.records.broker import FORMAT_KEY, PREFIX, Broker
 from graphkiln.tasks.records.jobs import (
     FORMAT_VERSION,
+    Awaited,
     Event,
     Failure,
     Job,
     Spec,
     Summary,
+    Work,
     count_states,
     from_fields,
     retention_seconds,
@@ -24,27 +27,23 @@ from graphkiln.tasks.records.jobs import (
 )
 from graphkiln.tasks.records.ledger import CHUNK, PLACES, RedisLedger, batch_key
 from graphkiln.tasks.records.queues import Chain, queue_prefix
-from graphkiln.tasks.records.rules import RETRIES, TRANSITIONS
 from graphkiln.tasks.records.scripts import read_script
 
 Send = Callable[[Sequence[Chain]], None]
 
 _Item = TypeVar("_Item")
 
-_SCRIPT = read_script(
-    "places", "rules", "recovery", "commands", TRANSITIONS=TRANSITIONS, RETRIES=RETRIES, **PLACES
-)
+_RULES = {name: vars(rules)[name] for name in ("TRANSITIONS", "RETRIES", "NO_RETRY", "TRIALS_NOTE")}
+_SCRIPT = read_script("places", "rules", "trials", "recovery", "commands", **_RULES, **PLACES)
 _PARTS = (":specs", ":jobs", ":backlog")
 _UNOPENED_SECONDS = 600  # What a submitter wrote before it died is gone after this long.
 
 
 @dataclass(frozen=True)
 class Lease:
-    job: str
+    job: str  # BATCH/INDEX, or a trial's key.
     token: str
-    spec: Spec
-    stage: str
-    input: Key
+    work: Work
 
 
 class Records(RedisLedger):
@@ -95,12 +94,14 @@ class Records(RedisLedger):
         return moved
 
     def claim(self, job: str, stage: int, epoch: int, token: str, **worker: Any) -> Lease | None:
-        """Take a job's stage. `worker` gives the taker's name, compiler, memory and targets."""
+        """Take a stage or a trial. `worker` gives our name, compiler, memory, targets and cpu."""
         found = self._call("claim", job=job, stage=stage, epoch=epoch, token=token, **worker)
         if not found:
             return None
         spec = from_fields(Spec, json.loads(found["spec"]))
-        return Lease(job, token, spec, found["stage"], found.get("input", spec.source))
+        trial = (job, Trial(**json.loads(found["trial"]))) if "trial" in found else None
+        work = Work(found["stage"], spec, found.get("input", spec.source), found.get("cpu"), trial)
+        return Lease(job, token, work)
 
     def renew(self, lease: Lease) -> bool:
         return bool(self._call("renew", job=lease.job, token=lease.token))
@@ -109,6 +110,14 @@ class Records(RedisLedger):
         """Record a stage's result. Return whether the job's chain is to go on."""
         given = {"changes": changes, "event": to_fields(event), "last": last}
         return bool(self._call("commit", job=lease.job, token=lease.token, **given))
+
+    def suspend(self, lease: Lease, wanted: Sequence[Awaited]) -> None:
+        """Give up a job's slot. Its stage is queued again when these trials have run."""
+        trials = [
+            {"id": one.key, "on": one.on or False, "call": json.dumps(vars(one.trial))}
+            for one in wanted
+        ]
+        self._call("suspend", job=lease.job, token=lease.token, trials=trials)
 
     def fail(self, lease: Lease, failure: Failure, event: Event) -> None:
         """Record a stage's failure. `RETRIES` says whether the job is tried again."""

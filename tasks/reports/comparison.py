@@ -16,6 +16,7 @@ def changed_inputs(before: Spec, after: Spec, compiler_changed: bool) -> list[st
         "the tolerance": before.tolerance != after.tolerance,
         "the metric": before.metric != after.metric,
         "verify": before.verify != after.verify,
+        "measure": before.measure != after.measure,
         "the compiler": compiler_changed,
     }
     return [name for name, changed in changes.items() if changed]

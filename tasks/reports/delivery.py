@@ -161,7 +161,7 @@ def _stage_model(
     """Write a job's files, unless the folder has them. Return what the report says of them."""
     from graphkiln.pipeline import delivery  # `status` needs this module, but not the compiler.
 
-    name, request = file_of(job.spec), request_of(job.spec)
+    name, request = file_of(job.spec), request_of(job.spec, job.cpu)
     facts: Document = {"file": name, "sha256": artefact}
     if has_others := delivery.writes_other_files(request):
         origin = json.dumps([artefact, job.spec.source, job.spec.options], sort_keys=True)

@@ -24,7 +24,10 @@ def status_document(
     def reason(queue: str) -> str | None:
         return None if workers is None else why_unserved(queue, workers)
 
-    reasons = [reason(queue_of(summary, job)) if job.state == "queued" else None for job in jobs]
+    reasons = [
+        reason(queue_of(summary, job)) if job.state == "queued" or job.is_suspended else None
+        for job in jobs
+    ]
     summary = replace(summary, counts=count_states(jobs))
     return overview_document(summary, jobs, sorted(set(filter(None, reasons))), reasons)
 
@@ -94,6 +97,9 @@ def _job_document(job: Job, waiting: str | None) -> Document:
         "revision": spec.revision,
         "stage": job.stage_name if job.state in ("queued", "running") else None,
         "waiting": waiting,
+        "trials": {"done": job.trials_done, "asked": job.trials_asked}
+        if job.trials_asked
+        else None,
         "file": artefact and file_of(spec),
         "sha256": artefact,
         "bytes": artefact and job.size,
@@ -102,6 +108,8 @@ def _job_document(job: Job, waiting: str | None) -> Document:
         "metric": spec.metric,
         "measured_on": job.measured_on or None,
         "unverified": in_manifest_words(job.unverified) or None,
+        "speed": job.speed,
+        "unmeasured": job.unmeasured or None,
         "attempts": job.attempts,
         "worker": job.worker,
         "seconds": job.started and job.finished and round(job.finished - job.started, 3),

@@ -16,9 +16,9 @@ from graphkiln.pipeline.readers import disk
 from graphkiln.runtime import read_description
 from graphkiln.store import Store, open_store
 from graphkiln.store.objects import object_name
-from graphkiln.tasks.execution import request_of, run_job_stage
+from graphkiln.tasks.execution import Suspension, request_of, run_work
 from graphkiln.tasks.manifest.expansion import expand_manifest
-from graphkiln.tasks.records.jobs import Failure
+from graphkiln.tasks.records.jobs import Failure, Work
 from graphkiln.tasks.submission import prepare_jobs
 from tests.source_harness import version, write_version
 from tests.support import normal, parse
@@ -44,7 +44,11 @@ def run(spec):
     """Return the job's model, or its failure."""
     output = spec.source
     for stage in stages.route(request_of(spec)):
-        result = run_job_stage(stage, spec, output, open_store())
+        result = run_work(Work(stage, spec, output), open_store())
+        while isinstance(result, Suspension):
+            for one in result.trials:
+                run_work(Work(stage, spec, output, trial=(one.key, one.trial)), open_store())
+            result = run_work(Work(stage, spec, output), open_store())
         if isinstance(result, Failure):
             return result
         output = result.changes.get("output", output)

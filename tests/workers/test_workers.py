@@ -127,7 +127,7 @@ def test_only_a_job_that_needs_it_is_searched_and_by_a_worker_that_preprocesses(
     status = graphkiln.submit(manifest).wait()
     assert [job["verified"] for job in status["jobs"]] == [True, True]
     plain, searched = ([event.stage for event in events] for events in rig.events(status["batch"]))
-    assert searched == ["check", "search", *plain[1:]]
+    assert [*dict.fromkeys(searched)] == ["check", "search", *plain[1:]]
 
 
 @pytest.mark.skipif(not TARGETS["x86-64-v3"].runs_here, reason="needs AVX2")

@@ -85,7 +85,7 @@ class Onnx(Format):
 
     @contextmanager
     def open_rival(
-        self, source: Source, store: Store, location: str, built: Description, threads: int
+        self, source: Source, store: Store, location: str | None, built: Description, threads: int
     ) -> Iterator[Rival]:
         """ONNX Runtime gets the source as local files, unless it cannot read their opsets."""
         from graphkiln.pipeline.formats.onnx.sessions import point_at_files, restated
@@ -95,7 +95,7 @@ class Onnx(Format):
         if (readable := restated(written)).opset_import != written.opset_import:
             entries = point_at_files(readable, store)
             yield OnnxRival(readable.SerializeToString(), threads, libraries, entries)
-        elif not locations.is_url(location):
+        elif location and not locations.is_url(location):
             yield OnnxRival(Path(location).expanduser(), threads, libraries, {})
         else:
             with tempfile.TemporaryDirectory(prefix="graphkiln-") as folder:

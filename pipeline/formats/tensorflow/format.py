@@ -55,7 +55,7 @@ class FrozenGraph(Format):
 
     @contextmanager
     def open_rival(
-        self, source: Source, store: Store, location: str, built: Description, threads: int
+        self, source: Source, store: Store, location: str | None, built: Description, threads: int
     ) -> Iterator[Rival]:
         from graphkiln.pipeline.formats.tensorflow.interface import read_model
         from graphkiln.pipeline.formats.tensorflow.original import Original, TensorFlowRival

@@ -17,7 +17,37 @@ end
 -- Whether the taker cannot run the model that it would verify, and another worker can.
 local function another_verifies(job)
   if job.verify_on or not contains(ON_TARGET, stage_name(job)) then return false end
-  return not contains(given.targets, job.target) and is_served(queue_of(job) .. "." .. job.target)
+  return not contains(given.targets, job.target) and is_served(queue_of(job, nil, job.target))
+end
+
+local function lease(task)
+  leave(task)
+  task.place, task.token, task.worker = "lease", given.token, given.worker
+  call("ZADD", key("leases"), now + LEASE_SECONDS, task.id)
+  call("HSET", key("load:" .. task.worker), task.id, task.memory)
+end
+
+local function is_ours(job) return call("HGET", batch_key(job.batch), "compiler") == given.compiler end
+
+local function work_of(job)
+  local spec = call("HGET", batch_key(job.batch, ":specs"), job.index)
+  return { spec = spec, stage = stage_name(job), input = job.output, cpu = job.cpu }
+end
+
+local function claim_trial(trial, claimed)
+  local job = waiters_of(trial)()
+  if not job then forget(trial) end
+  if not job or not is_ours(job) then return false end
+  if not claimed and not fits(trial) then
+    restart(trial, 1)
+    return false
+  end
+  lease(trial)
+  trial.owner = job.id
+  save(trial)
+  local work = work_of(job)
+  work.trial = call("HGET", key("trial calls"), trial.id)
+  return work
 end
 
 -- The submitter has written the records, to expire soon. This makes the batch exist, all at once.
@@ -39,9 +69,10 @@ end
 function commands.claim()
   local job = load(given.job)
   if not job or job.stage ~= given.stage or job.epoch ~= given.epoch then return false end
-  if call("HGET", batch_key(job.batch), "compiler") ~= given.compiler then return false end
   local claimed = job.token == given.token -- Our reply to an earlier call was lost.
   if not claimed and job.place ~= "line" and job.place ~= "outbox" then return false end
+  if is_trial(job.id) then return claim_trial(job, claimed) end
+  if not is_ours(job) then return false end
   call("HSETNX", key("building"), job.identity, job.id)
   if not claimed and call("HGET", key("building"), job.identity) ~= job.id then
     leave(job)
@@ -51,19 +82,17 @@ function commands.claim()
     job.verify_on = job.target
     restart(job, 0)
   elseif claimed or fits(job) then
-    leave(job)
     apply("start", job)
-    job.place, job.token, job.worker = "lease", given.token, given.worker
-    call("ZADD", key("leases"), now + LEASE_SECONDS, job.id)
-    call("HSET", key("load:" .. job.worker), job.id, job.memory)
+    lease(job)
+    if contains(ON_TARGET, stage_name(job)) and contains(given.targets, job.target) then
+      job.cpu = job.cpu or given.cpu
+    end
   else
     restart(job, 1)
   end
   save(job)
   top_up(job.batch)
-  if job.place ~= "lease" then return false end
-  local spec = call("HGET", batch_key(job.batch, ":specs"), job.index)
-  return { spec = spec, stage = stage_name(job), input = job.output }
+  return job.place == "lease" and work_of(job)
 end
 
 function commands.renew()
@@ -74,6 +103,12 @@ end
 function commands.commit()
   local job = held()
   if not job then return false end
+  if is_trial(job.id) then
+    tally("trials:" .. given.event.what)
+    tally("trial seconds", given.event.seconds)
+    finish_trial(job)
+    return false
+  end
   for name, value in pairs(given.changes) do job[name] = value end
   log(job, given.event)
   tally("stages:" .. given.event.what .. ":" .. given.event.stage)
@@ -88,12 +123,16 @@ function commands.commit()
   return true
 end
 
+function commands.suspend()
+  local job = held()
+  if job then suspend(job, given.trials) end
+  return job ~= nil
+end
+
 function commands.fail()
   local job = held()
-  if not job then return false end
-  log(job, given.event)
-  record_failure(given.failure, job)
-  return true
+  if job then record_interruption(job, given.event, given.failure) end
+  return job ~= nil
 end
 
 function commands.release()
@@ -102,9 +141,8 @@ function commands.release()
     if given.blame then
       lose_worker(job)
     else
-      interrupt(job, "The worker was stopped.")
-      apply("hand back", job)
-      restart(job, 0)
+      local note = "The worker was stopped."
+      record_interruption(job, { what = "interrupted", worker = job.worker, note = note })
     end
   end
   return true
@@ -224,8 +262,8 @@ end
 
 -- A full Redis refuses a script only at its first write, and never refuses DEL. These commands
 -- take little room, and without them running stages would be lost and nothing could be cancelled.
-local MAY_OVERFILL = { renew = true, commit = true, fail = true, release = true, cancel = true }
-if MAY_OVERFILL[command] then call("DEL", key("nothing")) end
+local MAY_OVERFILL = { "renew", "commit", "suspend", "fail", "release", "cancel" }
+if contains(MAY_OVERFILL, command) then call("DEL", key("nothing")) end
 
 local result = commands[command]()
 return cjson.encode({ result = result, chains = empty_outbox() })

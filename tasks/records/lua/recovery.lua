@@ -16,13 +16,18 @@ local function reap_leases()
 end
 
 -- When the last worker of a target has gone, any worker may try its verifications under qemu-user.
+-- Its trials can go to no other.
 local function reroute_unserved()
   for _, line in ipairs(call("SMEMBERS", key("lines"))) do
-    local queue, index = string.match(line, "^graphkiln%.[^.]+%.[^.]+%.[^:]+"), key("line:" .. line)
-    if queue and not is_served(queue) then
+    local queue, index = string.match(line, "^[^:]+"), key("line:" .. line)
+    if is_for_some_cpus(queue) and not is_served(queue) then
       for job in listed(call("ZRANGE", index, 0, -1), "ZREM", index) do
-        job.verify_on = nil
-        restart(job, 0)
+        if is_trial(job.id) then
+          strand(job)
+        else
+          job.verify_on = nil
+          restart(job, 0)
+        end
       end
     end
   end

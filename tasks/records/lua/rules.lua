@@ -36,28 +36,28 @@ local function finish(name, job)
   return true
 end
 
--- Queue the job again, or end it if it has no tries left.
-local function record_failure(failure, job)
-  local retry = RETRIES[failure.kind] or { tries = 1 }
-  job.setbacks = job.setbacks or {}
-  job.setbacks[failure.kind] = (job.setbacks[failure.kind] or 0) + 1
-  if job.setbacks[failure.kind] < retry.tries then
-    apply(retry.transition, job)
-    tally("retries:" .. failure.kind)
-    return restart(job, retry.pause or 0)
-  end
+local function retry_of(failure) return RETRIES[failure.kind] or NO_RETRY end
+
+-- Count a failure against a job or a trial.
+local function has_tries_left(failure, task)
+  task.setbacks = task.setbacks or {}
+  task.setbacks[failure.kind] = (task.setbacks[failure.kind] or 0) + 1
+  if task.setbacks[failure.kind] >= retry_of(failure).tries then return false end
+  tally("retries:" .. failure.kind)
+  return true
+end
+
+local function give_up(failure, job)
+  local retry = retry_of(failure)
   failure.message = string.gsub(retry.preface or "", "{tries}", retry.tries) .. failure.message
   job.error = failure
   finish("fail", job)
   top_up(job.batch)
 end
 
-local function interrupt(job, note)
-  log(job, { what = "interrupted", stage = stage_name(job), worker = job.worker, note = note })
-end
-
-local function lose_worker(job)
-  local hint = "It may be exhausting their memory. Set `limits: {memory: ...}` in the manifest."
-  interrupt(job, "The worker was lost.")
-  record_failure({ stage = stage_name(job), kind = "worker", message = "", hint = hint }, job)
+-- Queue the job again, or end it if it has no tries left.
+local function record_failure(failure, job)
+  if not has_tries_left(failure, job) then return give_up(failure, job) end
+  apply(retry_of(failure).transition, job)
+  restart(job, retry_of(failure).pause or 0)
 end

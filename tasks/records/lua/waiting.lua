@@ -15,22 +15,36 @@ local function held_back(batch)
   return queue, (header[1] or 0) - (header[2] or 0)
 end
 
-function queries.depths()
-  local depths = {}
-  local function add(queue, jobs)
-    if jobs > 0 then depths[queue] = (depths[queue] or 0) + jobs end
+-- Count the queued tasks, and those of `others`, by the name that `name_of(queue, task)` gives.
+local function count_by(name_of, others)
+  local counts = {}
+  local function add(queue, tasks, one)
+    local name = name_of(queue, one)
+    if tasks > 0 then counts[name] = (counts[name] or 0) + tasks end
   end
   for _, line in ipairs(call("SMEMBERS", key("lines"))) do
-    add(string.match(line, "^[^:]+"), call("ZCARD", key("line:" .. line)))
+    local first = call("ZRANGE", key("line:" .. line), 0, 0)[1]
+    add(string.match(line, "^[^:]+"), call("ZCARD", key("line:" .. line)), first and load(first))
   end
-  for _, ids in ipairs({ call("ZRANGE", key("outbox"), 0, -1), queries.lapsed() }) do
+  for _, ids in ipairs({ call("ZRANGE", key("outbox"), 0, -1), others }) do
     for _, id in ipairs(ids) do
       local job = load(id)
-      if job then add(queue_of(job), 1) end
+      if job then add(queue_of(job), 1, job) end
     end
   end
   for _, batch in ipairs(call("SMEMBERS", key("open"))) do add(held_back(batch)) end
-  return depths
+  return counts
+end
+
+function queries.depths()
+  return count_by(function(queue) return queue end, queries.lapsed())
+end
+
+function queries.backlog()
+  local function target_of(queue, task)
+    return task and is_for_some_cpus(queue) and task.target or "any"
+  end
+  return count_by(target_of, call("ZRANGE", key("leases"), 0, -1))
 end
 
 return cjson.encode(queries[command]())

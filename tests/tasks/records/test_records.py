@@ -3,7 +3,6 @@
 import random
 import time
 from dataclasses import replace
-from itertools import count
 
 import pytest
 
@@ -11,72 +10,14 @@ from graphkiln.runtime.errors import RequestError, UnreachableError
 from graphkiln.tasks.records import roster, rules
 from graphkiln.tasks.records.broker import PREFIX
 from graphkiln.tasks.records.jobs import (
-    USUAL_STAGES,
     Event,
     Failure,
     Job,
-    Spec,
     Summary,
     count_states,
 )
 from graphkiln.tasks.records.queues import Worker
-from graphkiln.tasks.records.writer import Records
-
-SPEC = Spec("model", "default", "fp32", "host", "model.onnx", {"target": "arm"}, source="source")
-ENDS = ("succeeded", "failed", "cancelled")
-
-
-class Desk:
-    def __init__(self, ledger):
-        self.messages = []
-        self.records = Records(ledger.broker, self.messages.extend)
-        self.tokens = map(str, count())
-
-    def open(self, batch, identities, priority="normal", memory=0):
-        jobs = [
-            Job(i, SPEC, identity=str(name), memory=memory) for i, name in enumerate(identities)
-        ]
-        self.records.open_batch(Summary(batch, "m.yaml", "v1", time.time(), priority), jobs)
-
-    def claim(self, message, worker="w", compiler="v1", targets=("x86",)):
-        taker = {"worker": worker, "compiler": compiler, "memory": 100, "targets": targets}
-        token = next(self.tokens)
-        return self.records.claim(message.job, message.stage, message.epoch, token, **taker)
-
-    def commit(self, message, lease):
-        event = Event(0, "ran", str(message.stage), seconds=0)
-        if goes_on := self.records.commit(lease, {"built": True}, event, message.stage == 5):
-            self.messages.append(replace(message, stage=message.stage + 1))
-        return goes_on
-
-    def crash(self, lease):
-        self.records.fail(lease, Failure("build", "Crashed.", kind="crash"), Event(0, "x"))
-
-    def drain(self, **taker):
-        while self.messages:
-            message = self.messages.pop()
-            if lease := self.claim(message, **taker):
-                self.commit(message, lease)
-
-    def build(self):
-        """Take the only job through its five compile stages, and return its next message."""
-        for _ in range(5):
-            self.commit(self.messages[-1], self.claim(self.messages[-1]))
-        return self.messages[-1]
-
-    def recover(self, expire=False):
-        redis = self.records.redis
-        for job in redis.zrange(f"{PREFIX}leases", 0, -1) if expire else ():
-            redis.zadd(f"{PREFIX}leases", {job: 0})
-        redis.delete(f"{PREFIX}swept", f"{PREFIX}last sweep")
-        self.records.recover()
-
-    def adopt(self, batch, compiler, identities):
-        changes = [{"identity": str(one), "stages": USUAL_STAGES} for one in identities]
-        return self.records.adopt(batch, compiler, dict(enumerate(changes)))
-
-    def states(self, batch):
-        return [job.state for job in self.records.jobs(batch)]
+from tests.desk import ENDS, SPEC, Desk
 
 
 @pytest.fixture
@@ -88,7 +29,7 @@ def test_a_stage_is_claimed_once_and_only_by_its_own_compiler(desk):
     desk.open("b", "a")
     (message,) = desk.messages
     assert desk.claim(message, compiler="v2") is None
-    assert desk.claim(message).spec == replace(SPEC, needs=[])
+    assert desk.claim(message).work.spec == replace(SPEC, needs=[])
     assert desk.claim(message) is None
 
 
@@ -331,7 +272,7 @@ def test_a_job_goes_through_its_own_stages(desk):
     desk.records.open_batch(Summary("b", "m.yaml", "v1", 0), [job])
     assert desk.messages[0].queues == [f"graphkiln.v1.{name}" for name in job.stages]
     desk.commit(desk.messages[0], desk.claim(desk.messages[0]))
-    assert desk.claim(desk.messages[1]).stage == "search"
+    assert desk.claim(desk.messages[1]).work.stage == "search"
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -365,7 +306,7 @@ def test_redis_and_python_follow_the_rules_alike(desk, seed):
                 apply("hand back")
             elif luck < 0.75:
                 kind = chance.choice([*rules.RETRIES] * 4 + ["error"])
-                failure = Failure(lease.stage, "It broke.", kind=kind)
+                failure = Failure(lease.work.stage, "It broke.", kind=kind)
                 desk.records.fail(lease, failure, Event(0, "x"))
                 rules.record_failure(failure, job, timeline)
             else:

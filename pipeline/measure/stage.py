@@ -1,0 +1,108 @@
+"""The measure stage: the built model's speed, beside that of its source's own runtime."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+from graphkiln.pipeline.formats.format import Source
+from graphkiln.pipeline.formats.reference import Arrays
+from graphkiln.pipeline.formats.sources import load_source
+from graphkiln.pipeline.formats.table import find_format
+from graphkiln.pipeline.measure.bench import choose_inputs, inputs_for_gear, source_feeds
+from graphkiln.pipeline.measure.timing import race
+from graphkiln.pipeline.request.options import Options
+from graphkiln.pipeline.request.request import Findings, Request, RunUntil
+from graphkiln.pipeline.trials import Trial, Trials
+from graphkiln.pipeline.verify import inputs
+from graphkiln.pipeline.verify.data import decode_arrays
+from graphkiln.pipeline.verify.samples import Samples
+from graphkiln.runtime import Model, load
+from graphkiln.runtime.errors import RequestError
+from graphkiln.runtime.model import keep_dumps_as_outputs
+from graphkiln.store import Key, Store
+
+_THREADS = 1  # A trial has one core.
+
+
+def measure(
+    artefact: Key, request: Request, store: Store, run_until: RunUntil, trials: Trials
+) -> Findings:
+    """Return `speed`, or else in `unmeasured` why there is none. A build is good either way."""
+    if not trials.cpu:
+        return {"unmeasured": f"no CPU at hand runs {request.options['target']}"}
+    [result] = trials.run([side_by_side([artefact], request.source, request.data)])
+    if result.error:
+        return {"unmeasured": result.error.message.rstrip(".")}
+    [ms], source_ms = result.value["ms"], result.value["source_ms"]
+    speed = {
+        "ms": _rounded(ms),
+        "source_ms": source_ms and _rounded(source_ms),
+        "speedup": source_ms and _rounded(source_ms / ms),
+        "threads": _THREADS,
+        "cpu": trials.cpu,
+        "inputs": result.value["inputs"],
+    }
+    return {"speed": speed}
+
+
+def side_by_side(
+    artefacts: Sequence[Key], source: Key | None, data: Key | None, attempt: int = 0
+) -> Trial:
+    """Return the trial of `time_models`. One of another `attempt` is measured anew."""
+    arguments = {"artefacts": artefacts, "source": source, "data": data, "attempt": attempt}
+    return Trial(f"{__name__}:time_models", arguments, timed=True)
+
+
+def time_models(
+    store: Store,
+    run_until: RunUntil,
+    artefacts: Sequence[Key],
+    source: Key | None,
+    data: Key | None,
+    attempt: int,
+) -> dict[str, Any]:
+    """Time models in turns, all on the first one's inputs, and with them the first one's source."""
+    with ExitStack() as stack:
+        paths = map(store.path, artefacts)
+        models = [stack.enter_context(load(path, threads=_THREADS)) for path in paths]
+        for model in models:
+            keep_dumps_as_outputs(model)
+        feeds = _choose_feeds(models[0], decode_arrays(store.get(data)) if data else {})
+        runs: dict[int | None, Callable[[], object]]
+        runs = {place: partial(model.run, feeds) for place, model in enumerate(models)}
+        if source:
+            with suppress(RequestError):  # Its runtime is missing, or cannot run it.
+                runs[None] = _source_run(load_source(source, store), models[0], feeds, store, stack)
+        ms = {place: 1e3 * timing.p50 for place, timing in race(runs, seconds=0).items()}
+    source_ms = ms.pop(None, None)
+    return {"ms": [*ms.values()], "source_ms": source_ms, "inputs": inputs.describe_briefly(feeds)}
+
+
+def _choose_feeds(model: Model, data: Arrays) -> Arrays:
+    """Return the data's first batch, or else the inputs that `graphkiln bench` would make."""
+    gears = model.description.gears
+    samples = Samples(data, gears, Options.from_record(model.description.options).calibrate)
+    for gear in gears:
+        for batch in samples.batches(gear):
+            sizes = inputs.sizes_from(gear, batch.arrays) or {}
+            return inputs_for_gear(model, gear, batch.arrays, sizes)
+    return choose_inputs(model, {}, {})
+
+
+def _source_run(
+    source: Source, model: Model, feeds: Arrays, store: Store, stack: ExitStack
+) -> Callable[[], object]:
+    options = Options.from_record(model.description.options)
+    if options.images or options.input_types:
+        feeds = source_feeds(feeds, source, options, store)
+    opening = find_format(source.format).open_rival(
+        source, store, None, model.description, _THREADS
+    )
+    run = partial(stack.enter_context(opening).load(), feeds)
+    run()
+    return run
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")

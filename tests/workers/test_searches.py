@@ -1,0 +1,119 @@
+"""Searches and measurements, on real workers."""
+
+import signal
+from collections import Counter
+
+import pytest
+
+import graphkiln
+from benchmarks.farm_rig import signal_family, until
+from graphkiln.dashboard.app import create_app
+from graphkiln.farm.client import open_farm
+from graphkiln.pipeline.cpu_kind import cpu_kind
+from graphkiln.pipeline.search import stage
+from graphkiln.tasks.manifest.expansion import expand_manifest
+from graphkiln.tasks.records.broker import PREFIX
+from graphkiln.tasks.records.files import BatchRecord
+from graphkiln.tasks.records.jobs import Summary
+from graphkiln.tasks.submission import prepare_jobs
+from graphkiln.workers.serverless import _Loop
+from tests import trial_functions
+from tests.trial_functions import runs, searching
+from tests.workers.test_serverless import LIMITS
+
+SEARCHED = {"precision": "fp16", "tolerance": 0.1, "verify": False}
+
+
+def numbers(*values, **more):
+    return [{"number": value, **more} for value in values]
+
+
+def counted(rig):
+    return Counter(run["number"] for run in runs(rig.folder / "runs"))
+
+
+def test_a_search_whose_only_slot_is_killed_halfway_repeats_no_finished_trial(rig, cli):
+    gate = rig.folder / "gate"
+    rounds = numbers(1, 2), [*numbers(3), *numbers(4, waits_for=str(gate))], numbers(5, timed=True)
+    variables = searching(rig.folder, *rounds)
+    worker = rig.start_worker(**variables)
+    batch = graphkiln.submit(rig.manifest([0], defaults=SEARCHED))
+    until(lambda: counted(rig)[4])
+    assert batch.status()["jobs"][0]["trials"] == {"done": 3, "asked": 4}
+    assert "3/4" in cli("status", batch.id).out
+    with open_farm() as farm:
+        client = create_app(farm, None).test_client()
+        assert "3 of 4" in client.get(f"/batches/{batch.id}/jobs/0").text
+        assert "m0/default-fp16-host" in client.get("/workers").text
+    signal_family(worker.pid, signal.SIGKILL)
+    gate.touch()
+    redis = rig.ledger.redis
+    redis.zadd(f"{PREFIX}leases", dict.fromkeys(redis.zrange(f"{PREFIX}leases", 0, -1), 0))
+    rig.start_worker("-c", "2", **variables)
+    assert batch.wait()["state"] == "succeeded"
+    assert graphkiln.submit(rig.manifest([1], defaults=SEARCHED)).wait()["state"] == "succeeded"
+    assert counted(rig) == {1: 1, 2: 1, 3: 1, 4: 2, 5: 1}
+
+
+def test_a_schedule_measures_a_model_once(rig, cli):
+    rig.start_worker()
+    manifest = rig.manifest([0, {"path": 1, "measure": False}])
+    cli("schedule", "add", "nightly", manifest, "--cron", "@daily")
+    cli("schedule", "run", "nightly", "--wait")
+    ours, exempt = cli("status", "latest", "--json").json["jobs"]
+    speed = ours["speed"]
+    assert speed["speedup"] == pytest.approx(speed["source_ms"] / speed["ms"], rel=0.01)
+    assert (speed["cpu"], speed["threads"], exempt["speed"]) == (cpu_kind(), 1, None)
+    assert f"{speed['speedup']:.2f}x" in cli("status", "latest").out
+    cli("schedule", "run", "nightly", "--wait")
+    again = cli("status", "latest", "--json").json["jobs"][0]
+    assert (again["speed"], again["worker"]) == (speed, None)
+    with open_farm() as farm:
+        client = create_app(farm, None).test_client()
+        metrics, page = client.get("/metrics").text, client.get("/batches/latest/jobs/0").text
+    assert f'schedule="nightly",variant="default-fp32-host"}} {speed["speedup"]}' in metrics
+    assert "graphkiln_trial_seconds_count 1.0" in metrics
+    assert 'graphkiln_backlog{target="aarch64"} 0.0' in metrics
+    assert f"{speed['speedup']:.2f}x" in page
+
+
+def run_without_redis(rig, monkeypatch, *rounds, **settings):
+    monkeypatch.setattr(stage, "search", trial_functions.search)
+    monkeypatch.setenv("ROUNDS", searching(rig.folder, *rounds)["ROUNDS"])
+    with open_farm() as farm:
+        manifest = rig.manifest([0, 1], defaults=SEARCHED | settings)
+        jobs = prepare_jobs(expand_manifest(manifest), farm.store)
+    record = BatchRecord(Summary("batch", "", "", 0), jobs, [[] for _ in jobs])
+    loop = _Loop(record, 2, LIMITS)
+    try:
+        while loop.turn():
+            pass
+    finally:
+        loop.close()
+    return jobs
+
+
+def test_without_redis_two_searches_share_their_trials(rig, monkeypatch):
+    jobs = run_without_redis(rig, monkeypatch, numbers(1, 2, 3), numbers(4, 5, timed=True))
+    assert [job.state for job in jobs] == ["succeeded"] * 2
+    assert counted(rig) == dict.fromkeys(range(1, 6), 1)
+
+
+def test_a_job_that_no_cpu_can_time_succeeds_and_says_so(rig, monkeypatch):
+    monkeypatch.setattr("graphkiln.workers.serverless.runnable_targets", list)
+    for job in run_without_redis(rig, monkeypatch, measure=True):
+        assert (job.state, job.speed) == ("succeeded", None)
+        assert job.unmeasured.startswith("no CPU at hand runs")
+
+
+@pytest.mark.parametrize(
+    ("given", "settings", "words"),
+    [
+        ({"fault": "crash"}, {}, "Quarantined after 3 crashes. A trial crashed: Killed."),
+        ({"waits_for": "/never"}, {"limits": {"time": 0.5}}, "A trial went over its time limit"),
+        ({"target": "aarch64"}, {"target": "macos-arm64"}, "no worker's CPU runs aarch64"),
+    ],
+)
+def test_a_trial_that_cannot_end_fails_its_jobs(rig, monkeypatch, given, settings, words):
+    for job in run_without_redis(rig, monkeypatch, numbers(1, 2, 3, **given), **settings):
+        assert (job.error.stage, words in job.error.message) == ("search", True)
