@@ -13,6 +13,7 @@ from graphkiln.pipeline.engines.cpu.kernels.bf16.call import (
     bf16_convolution,
     bf16_product,
 )
+from graphkiln.pipeline.engines.cpu.kernels.bf16.chain import bf16_chain
 from graphkiln.pipeline.engines.cpu.kernels.block_gemm.call import block_products
 from graphkiln.pipeline.engines.cpu.kernels.candidates import Candidate, Family, Settings, always
 from graphkiln.pipeline.engines.cpu.kernels.chain.call import chain
@@ -41,6 +42,7 @@ FAMILIES: list[Family] = [
     bf16_product,
     bf16_columns,
     bf16_attention,
+    bf16_chain,
     direct,
     depthwise,
     winograd,

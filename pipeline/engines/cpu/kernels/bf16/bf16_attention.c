@@ -3,6 +3,7 @@
 #include "bf16_attention.h"
 #include "bf16_gather.h"
 #include "bf16_softmax.h"
+#include "float_mode.h"
 #include "panel.h"
 
 #define BLOCK_QUERIES BF16_TILE_ROWS
@@ -154,10 +155,10 @@ static void run_item(const void *arguments, int64_t item, int32_t thread) {
     }
     const int64_t first = item % p->parts * p->item_queries;
     const int64_t end = kiln_min(a->queries, first + p->item_queries);
-    bf16_begin(p->on_tiles);
+    if (p->on_tiles) amx_begin();
     for (int64_t query = first; query < end; query += BLOCK_QUERIES)
         attend(p, w, batch, head, query, kiln_min(BLOCK_QUERIES, end - query));
-    bf16_end(p->on_tiles);
+    if (p->on_tiles) amx_end();
 }
 
 /* Lays a workspace's arrays out from `memory` on, and returns their end. */
@@ -194,6 +195,8 @@ kiln_status kiln_bf16_attention(const kiln_context *context, const kiln_attentio
     char *memory = (char *)(p.workspaces + threads);
     for (int64_t thread = 0; thread < threads; thread++)
         memory = lay_out(&p, &p.workspaces[thread], memory);
+    uint64_t started = start_flushing(FLUSH_OPERANDS | FLUSH_RESULTS); /* As the products do. */
     kiln_parallel_for(context, run_item, &p, heads * p.parts);
+    stop_flushing(started);
     return KILN_OK;
 }

@@ -21,7 +21,7 @@ typedef struct {
 /* `rows` and `panels` are constants. Operands are addressed as floats, each of which is a pair. */
 KILN_INLINE void multiply_tile(int rows, int panels, const bf16_block *b, int64_t row,
                                int64_t panel, prefetcher *ahead) {
-    if (rows > MOST_ROWS(panels)) __builtin_unreachable();
+    if (rows > MOST_ROWS(panels)) return;
     const int64_t left_stride = b->left_stride / 2, right_stride = b->right_stride / 2;
     const float *left_thirds[3], *right_thirds[2], *left[8], *right[MOST_PANELS];
     KILN_UNROLL for (int r = 0; r < rows; r += 3)
@@ -62,6 +62,14 @@ KILN_INLINE void multiply_panels(int panels, const bf16_block *b, int64_t panel,
     }
 }
 
+/* Apart, since clang's time grows faster than a function's length. */
+#define MULTIPLY_PANELS(count)                                                                  \
+    __attribute__((noinline)) static void multiply_##count(const bf16_block *b, int64_t panel, \
+                                                           prefetcher *ahead) {                 \
+        multiply_panels(count, b, panel, ahead);                                                \
+    }
+MULTIPLY_PANELS(1) MULTIPLY_PANELS(2) MULTIPLY_PANELS(3) MULTIPLY_PANELS(4)
+
 KILN_INLINE void multiply_on_vectors(const bf16_block *b) {
     prefetcher ahead = {b->ahead_bytes ? b->ahead : (const char *)b->sums};
     if (b->ahead_bytes) {
@@ -70,9 +78,9 @@ KILN_INLINE void multiply_on_vectors(const bf16_block *b) {
     }
     for (int64_t panel = 0, count; panel < b->panels; panel += count) {
         count = b->panels - panel == MOST_PANELS + 1 ? 3 : kiln_min(MOST_PANELS, b->panels - panel);
-        if (count == 4) multiply_panels(4, b, panel, &ahead);
-        else if (count == 3) multiply_panels(3, b, panel, &ahead);
-        else if (count == 2) multiply_panels(2, b, panel, &ahead);
-        else multiply_panels(1, b, panel, &ahead);
+        if (count == 4) multiply_4(b, panel, &ahead);
+        else if (count == 3) multiply_3(b, panel, &ahead);
+        else if (count == 2) multiply_2(b, panel, &ahead);
+        else multiply_1(b, panel, &ahead);
     }
 }

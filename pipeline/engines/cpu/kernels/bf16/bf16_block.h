@@ -28,21 +28,9 @@ typedef struct {
 } bf16_block;
 
 /* On vectors, the rows of `left` must be padded with zeros to a multiple of BF16_GROUP. On tiles it
- * is BF16_STEP, and `left` and `sums` must have room for a multiple of BF16_TILE_ROWS rows. */
+ * is BF16_STEP, and `left` and `sums` must have room for a multiple of BF16_TILE_ROWS rows; and the
+ * call must stand between `amx_begin` and `amx_end`. */
 void kiln_bf16_multiply(const bf16_block *, int on_tiles);
-
-/* A work item that multiplies on tiles stands between these. */
-KILN_INLINE void bf16_begin(int on_tiles) {
-#if MAY_HAVE_AMX_TILE
-    if (on_tiles) amx_begin();
-#endif
-}
-
-KILN_INLINE void bf16_end(int on_tiles) {
-#if MAY_HAVE_AMX_TILE
-    if (on_tiles) amx_end();
-#endif
-}
 
 KILN_INLINE int64_t bf16_panel_size(int64_t depth) {
     return kiln_round_up(depth, BF16_STEP) * BF16_PANEL;

@@ -72,13 +72,19 @@ void kiln_bf16_finish(const bf16_result *result, const bf16_sums *s) {
     };
     if (epilogue_is_light(e)) {
         last.clamps = e->activation != KILN_IDENTITY, last.bounds = epilogue_bounds(e);
-    } else {
-        pass first = last;
-        first.to = s->data, first.to_stride = s->stride, first.is_narrow = first.lead = 0;
-        last.scales = last.bias = 0;
-        (e->residual_is_late ? &first : &last)->residual = 0;
-        run_pass(&first, s);
-        kiln_activate(e, s->data, kiln_round_up(s->rows * s->stride, WIDE_LANES));
+        return run_pass(&last, s);
     }
-    run_pass(&last, s);
+    /* A heavy activation takes the block as one run, with no gaps between its rows. */
+    _Alignas(wide) float run[BF16_MOST_SUMS];
+    const int64_t count = s->rows * s->columns;
+    pass first = last;
+    first.to = run, first.to_stride = s->columns, first.is_narrow = first.lead = 0;
+    last.scales = last.bias = 0;
+    (e->residual_is_late ? &first : &last)->residual = 0;
+    wide_store(run + (count - 1 & -WIDE_LANES), 0);
+    run_pass(&first, s);
+    kiln_activate(e, run, kiln_round_up(count, WIDE_LANES));
+    bf16_sums activated = *s;
+    activated.data = run, activated.stride = s->columns;
+    run_pass(&last, &activated);
 }

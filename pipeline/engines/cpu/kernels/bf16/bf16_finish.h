@@ -12,8 +12,10 @@ typedef struct {
     int32_t is_narrow, residual_is_narrow;
 } bf16_result;
 
+#define BF16_MOST_SUMS 4096 /* In a block. */
+
 typedef struct {
-    float *data; /* Dense, with room for whole wide vectors. They are overwritten. */
+    const float *data;
     int64_t stride;
     int64_t row, rows, column, columns; /* Their place in the result. */
     int64_t lead; /* In rows: where to prefetch the result and the residual, or 0. */

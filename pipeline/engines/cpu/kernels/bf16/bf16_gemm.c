@@ -8,11 +8,14 @@
  */
 #include "bf16_gemm.h"
 #include "bf16_gather.h"
+#include "float_mode.h"
 
 #define STRIP_PANELS 4
 #define STRIP_COLUMNS (STRIP_PANELS * BF16_PANEL)
-#define BLOCK_ROWS 64
+#define BLOCK_ROWS (BF16_MOST_SUMS / STRIP_COLUMNS)
+#define SHORT_BAND_ROWS 48 /* Whole tiles of six rows or of eight. */
 #define RESIDENT_BYTES (320 << 10)
+#define FEWEST_ROWS_TO_RESIDE 256 /* With fewer, the first reading of the weights counts too. */
 #define FEWEST_ROWS_ON_TILES 5 /* Fewer are bound by memory on vectors too. */
 #define ITEM_WORK (16 * ITEM_PRODUCTS)
 
@@ -71,11 +74,11 @@ static void aim_at_next_band(const gemm_plan *plan, band *b) {
     const kiln_bf16_gemm_arguments *a = plan->a;
     const kiln_window *w = &a->window;
     if (w->ring) return;
-    window_position at = kiln_window_position(w, b->row + b->rows);
+    window_position at = kiln_window_position(w, b->row + b->rows - 1);
     int64_t start = at.image * w->image_pitch +
                     axis_input(&w->depth, at.z, w->depth.taps - 1) * w->depth.pitch +
                     axis_input(&w->height, at.y, w->height.taps - 1) * w->height.pitch +
-                    axis_input(&w->width, at.x, w->width.taps - 1) * w->width.pitch;
+                    axis_input(&w->width, at.x + 1, w->width.taps - 1) * w->width.pitch;
     b->ahead = element_at(a->input, a->input_is_narrow, start);
     b->row_ahead = kiln_divide_up(
         w->width.stride * w->width.pitch * element_bytes(a->input_is_narrow), plan->strips);
@@ -99,10 +102,10 @@ static void run_item(const void *arguments, int64_t item, int32_t thread) {
         own->gathered = number;
     }
     if (plan->resident && b.group == 0) aim_at_next_band(plan, &b);
-    bf16_begin(plan->on_tiles);
+    if (plan->on_tiles) amx_begin();
     for (int64_t strip = first; strip < kiln_min(first + plan->item_strips, plan->strips); strip++)
         multiply_strip(plan, &b, strip, own->sums);
-    bf16_end(plan->on_tiles);
+    if (plan->on_tiles) amx_end();
 }
 
 /* Whether each pixel of the result reads one pixel of the input, and those are evenly spaced. */
@@ -118,7 +121,7 @@ static int is_matrix(const kiln_window *w) {
     return w->images == 1 || w->image_pitch == span;
 }
 
-static gemm_plan plan_items(const kiln_bf16_gemm_arguments *a, int64_t threads) {
+static gemm_plan plan_operands(const kiln_bf16_gemm_arguments *a) {
     gemm_plan p = {a, window_pixels(&a->window), window_taps(&a->window) * a->channels};
     p.panels = kiln_divide_up(a->filters, BF16_PANEL);
     p.strips = kiln_divide_up(p.panels, STRIP_PANELS);
@@ -126,34 +129,62 @@ static gemm_plan plan_items(const kiln_bf16_gemm_arguments *a, int64_t threads) 
     p.row_unit = p.on_tiles ? BF16_TILE_ROWS : 1;
     p.in_place = a->input_is_narrow && !p.on_tiles && is_matrix(&a->window) &&
                  (a->channels | a->window.width.pitch) % BF16_GROUP == 0;
-    p.resident = p.pixels > 4 * BLOCK_ROWS &&
-                 a->groups * p.panels * bf16_panel_size(p.depth) * sizeof(bf16) <= RESIDENT_BYTES;
-
-    int64_t most = (a->band_kilobytes << 10) / (bf16_row_stride(p.depth) * sizeof(bf16));
-    most = p.resident ? (p.on_tiles ? BLOCK_ROWS : 48) : kiln_max(most, BF16_TILE_ROWS);
-    int64_t bands = kiln_divide_up(p.pixels, most);
-    /* Threads share a band's strips if there are enough, since each must gather all of the band. */
-    if (bands < 4 * threads && (bands > 1 || a->groups * p.strips < 2 * threads))
-        bands = kiln_min(kiln_round_up(bands, threads), kiln_divide_up(p.pixels, BF16_PANEL));
-    p.band_rows = kiln_round_up(kiln_divide_up(p.pixels, bands), p.row_unit);
-
-    /* A few rows take as long as eight, which is the pace of memory. */
-    int64_t strip_work = kiln_max(p.band_rows, 8) * kiln_max(p.depth, BF16_STEP) * STRIP_COLUMNS;
-    p.item_strips = p.resident ? p.strips : kiln_divide_up(ITEM_WORK << 2 * p.on_tiles, strip_work);
-    p.shares = kiln_divide_up(p.strips, p.item_strips);
-    int64_t held = p.in_place ? 0 : p.band_rows * bf16_row_stride(p.depth);
-    p.thread_bytes = sizeof(workspace) + held * sizeof(bf16);
     return p;
+}
+
+static void plan_for_small_weights(gemm_plan *p) {
+    p->resident = p->shares = 1;
+    p->item_strips = p->strips;
+    p->band_rows = p->on_tiles ? BLOCK_ROWS : SHORT_BAND_ROWS;
+}
+
+static void plan_for_large_weights(gemm_plan *p, int64_t threads) {
+    int64_t most = (p->a->band_kilobytes << 10) / (bf16_row_stride(p->depth) * sizeof(bf16));
+    int64_t bands = kiln_divide_up(p->pixels, kiln_max(most, BF16_TILE_ROWS));
+    /* Threads share one band if it has enough strips, though each must then gather all of it. */
+    if (bands < 4 * threads && (bands > 1 || p->a->groups * p->strips < 2 * threads))
+        bands = kiln_min(kiln_round_up(bands, threads), kiln_divide_up(p->pixels, BF16_PANEL));
+    p->band_rows = kiln_round_up(kiln_divide_up(p->pixels, bands), p->row_unit);
+    /* A few rows take as long as eight, which is the pace of memory. */
+    int64_t strip_work = kiln_max(p->band_rows, 8) * kiln_max(p->depth, BF16_STEP) * STRIP_COLUMNS;
+    p->item_strips = kiln_divide_up(p->on_tiles ? 4 * ITEM_WORK : ITEM_WORK, strip_work);
+    p->shares = kiln_divide_up(p->strips, p->item_strips);
+}
+
+KILN_INLINE int64_t workspace_bytes(int64_t rows, int64_t depth) {
+    return sizeof(workspace) + rows * bf16_row_stride(depth) * sizeof(bf16);
+}
+
+KILN_INLINE int64_t count_items(const gemm_plan *p) {
+    return kiln_divide_up(p->pixels, p->band_rows) * p->a->groups * p->shares;
+}
+
+int64_t kiln_bf16_gemm_alone_bytes(int64_t depth) { return workspace_bytes(BLOCK_ROWS, depth); }
+
+void kiln_bf16_gemm_alone(const kiln_bf16_gemm_arguments *a, void *scratch) {
+    gemm_plan plan = plan_operands(a);
+    plan_for_small_weights(&plan);
+    plan.band_rows = even_part(plan.pixels, BLOCK_ROWS, plan.row_unit);
+    plan.scratch = scratch;
+    ((workspace *)scratch)->gathered = -1;
+    for (int64_t item = 0, count = count_items(&plan); item < count; item++) run_item(&plan, item, 0);
 }
 
 kiln_status kiln_bf16_gemm(const kiln_context *context, const kiln_bf16_gemm_arguments *a) {
     if (!window_pixels(&a->window) || !a->filters) return KILN_OK;
-    gemm_plan plan = plan_items(a, context->threads);
+    gemm_plan plan = plan_operands(a);
+    int64_t weight_bytes = a->groups * plan.panels * bf16_panel_size(plan.depth) * sizeof(bf16);
+    if (weight_bytes <= RESIDENT_BYTES && plan.pixels > FEWEST_ROWS_TO_RESIDE)
+        plan_for_small_weights(&plan);
+    else
+        plan_for_large_weights(&plan, context->threads);
+    plan.thread_bytes = workspace_bytes(plan.in_place ? 0 : plan.band_rows, plan.depth);
     plan.scratch = kiln_scratch(context, context->threads * plan.thread_bytes);
     if (!plan.scratch) return KILN_OUT_OF_MEMORY;
     for (int32_t thread = 0; thread < context->threads; thread++)
         ((workspace *)(plan.scratch + thread * plan.thread_bytes))->gathered = -1;
-    int64_t bands = kiln_divide_up(plan.pixels, plan.band_rows);
-    kiln_parallel_for(context, run_item, &plan, bands * a->groups * plan.shares);
+    uint64_t started = start_flushing(FLUSH_OPERANDS | FLUSH_RESULTS); /* As the products do. */
+    kiln_parallel_for(context, run_item, &plan, count_items(&plan));
+    stop_flushing(started);
     return KILN_OK;
 }

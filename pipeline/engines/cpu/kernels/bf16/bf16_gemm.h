@@ -17,3 +17,8 @@ typedef struct {
 } kiln_bf16_gemm_arguments;
 
 kiln_status kiln_bf16_gemm(const kiln_context *, const kiln_bf16_gemm_arguments *);
+
+/* The same on this thread alone, for small weights and at least one pixel. The scratch is aligned,
+ * and its size depends on the taps times the channels. */
+void kiln_bf16_gemm_alone(const kiln_bf16_gemm_arguments *, void *scratch);
+int64_t kiln_bf16_gemm_alone_bytes(int64_t depth);

@@ -22,13 +22,19 @@ class Chain(ir.FloatProducts):
 
 
 def chain(p: Chain, settings: Settings) -> Tensor:
-    given = arguments.Arguments([], {"count": len(p.layers)})
-    for n, (c, distance) in enumerate(zip(p.layers, p.residual_distances, strict=True)):
+    given = arguments.Arguments([], {})
+    for n, c in enumerate(p.layers):
         given |= arguments.layer(c, settings.target, f"layers[{n}].a.", depthwise=c.is_depthwise)
+    return call_chain("chain", p, given | arguments.image(p.layers[0], "layers[0].a."))
+
+
+def call_chain(kernel: str, p: Chain, given: arguments.Arguments) -> Tensor:
+    """Add to the input and the layers how those are linked, and call the kernel."""
+    given.fields["count"] = len(p.layers)
+    for n, (c, distance) in enumerate(zip(p.layers, p.residual_distances, strict=True)):
         given.fields[f"layers[{n}].is_depthwise"] = int(c.is_depthwise)
         given.fields[f"layers[{n}].residual_distance"] = distance
-    given |= arguments.image(p.layers[0], "layers[0].a.")
     out = arguments.result(p.layers[-1], f"layers[{len(p.layers) - 1}].a.")
     flops = sum(c.flops for c in p.layers)
-    (y,) = ir.call("chain", given.operands, [out], given.fields, flops=flops)
+    (y,) = ir.call(kernel, given.operands, [out], given.fields, flops=flops)
     return ir.move_axis(y, -1, 1)

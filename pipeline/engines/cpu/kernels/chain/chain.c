@@ -17,6 +17,7 @@ typedef struct {
 typedef struct {
     const kiln_layer *layers;
     int64_t last; /* Layer. */
+    kiln_line_method method;
     int64_t lines, items;
     window_scratch scratch;
     int64_t ring_offsets[KILN_MOST_LAYERS];
@@ -83,7 +84,8 @@ static void make_line(const chain_plan *plan, progress *own, int64_t number, int
     }
     kiln_convolution_arguments a = one_line(plan, own, number, y);
     window_scratch scratch = {plan->scratch.padding, (char *)(own + 1)};
-    (layer->is_depthwise ? kiln_depthwise_alone : kiln_convolution_alone)(&a, scratch);
+    if (layer->is_depthwise) kiln_depthwise_alone(&a, scratch);
+    else plan->method.make_line(layer, &a, scratch);
 }
 
 static void run_item(const void *arguments, int64_t item, int32_t thread) {
@@ -133,19 +135,34 @@ static kiln_status run_apart(const kiln_context *context, const kiln_layer *laye
     return KILN_OK;
 }
 
+static int64_t direct_bytes(const kiln_layer *layer) { return thread_bytes(&layer->a); }
+
+static void direct_line(const kiln_layer *layer, const kiln_convolution_arguments *line,
+                        window_scratch scratch) {
+    kiln_convolution_alone(line, scratch);
+}
+
 kiln_status kiln_chain(const kiln_context *context, const kiln_chain_arguments *chain) {
-    chain_plan plan = {chain->layers, chain->count - 1};
+    const kiln_layer *layers = chain->layers;
+    if (!window_pixels(&layers[chain->count - 1].a.window)) return KILN_OK;
+    for (const kiln_layer *layer = layers; layer < layers + chain->count; layer++)
+        if (kiln_convolution_has_tiny(&layer->a)) return run_apart(context, layers, chain->count - 1);
+    return kiln_chain_by_lines(context, chain, (kiln_line_method){direct_bytes, direct_line});
+}
+
+kiln_status kiln_chain_by_lines(const kiln_context *context, const kiln_chain_arguments *chain,
+                                kiln_line_method method) {
+    chain_plan plan = {chain->layers, chain->count - 1, method};
     const kiln_window *window = &plan.layers[plan.last].a.window;
     if (!window_pixels(window)) return KILN_OK;
-    for (const kiln_layer *layer = plan.layers; layer <= plan.layers + plan.last; layer++)
-        if (kiln_convolution_has_tiny(&layer->a)) return run_apart(context, plan.layers, plan.last);
     plan.lines = window->images * window->height.outputs;
     plan.items = kiln_min(plan.lines, context->threads * ITEMS_PER_THREAD);
 
     int64_t channels = 0, kernel_bytes = 0;
     for (const kiln_layer *layer = plan.layers; layer <= plan.layers + plan.last; layer++) {
         channels = kiln_max(channels, layer->a.groups * layer->a.channels);
-        kernel_bytes = kiln_max(kernel_bytes, thread_bytes(&layer->a));
+        kernel_bytes = kiln_max(kernel_bytes,
+                                (layer->is_depthwise ? direct_bytes : method.scratch_bytes)(layer));
     }
     int64_t bytes = kiln_round_up(sizeof(progress) + kernel_bytes, KILN_ALIGNMENT);
     for (int64_t number = 0; number < plan.last; number++) {

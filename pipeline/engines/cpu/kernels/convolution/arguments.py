@@ -44,13 +44,19 @@ def layer(
     c: Convolution, target: Target, prefix: str = "", *, depthwise: bool = False
 ) -> Arguments:
     """Return all but the input and the output. Names begin with `prefix`, here and below."""
-    groups, filters, channels = c.filters.weights.shape[:3]
-    fields: dict[str, Field] = {"groups": groups, "channels": channels, "filters": filters}
-    fields |= window_fields(c.x.shape[0], three_axes(c)) | epilogue_fields(c.epilogue)
     operands = [Operand(f"{prefix}weights", packed_filters(c.filters, target, depthwise=depthwise))]
     if c.filters.constant:
         verdict = ir.packed(INT32, [1], find_tiny_weights, c.filters.weights, c.filters.scales)
         operands.append(Operand(f"{prefix}tiny_weights", verdict))
+    return Arguments(operands, {}) | without_weights(c, prefix)
+
+
+def without_weights(c: Convolution, prefix: str = "") -> Arguments:
+    """Return the sizes and the epilogue."""
+    groups, filters, channels = c.filters.weights.shape[:3]
+    fields: dict[str, Field] = {"groups": groups, "channels": channels, "filters": filters}
+    fields |= window_fields(c.x.shape[0], three_axes(c)) | epilogue_fields(c.epilogue)
+    operands = []
     if c.filters.bias:
         operands.append(Operand(f"{prefix}epilogue.bias", c.filters.bias))
     if term := residual(c):
