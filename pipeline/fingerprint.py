@@ -28,8 +28,8 @@ def compiler_fingerprint() -> str:
 def installation_stamp() -> str:
     """Return what changes whenever the fingerprint may have, and is ten times as quick to find."""
     libraries = [spec.origin for spec in map(find_spec, _MODULES) if spec and spec.origin]
-    states = [(path, os.stat(path)) for path in (*_own_files(), *libraries)]  # noqa: PTH116
-    stamps = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in states]
+    states = map(os.stat, (*_own_files(), *libraries))
+    stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in states]
     return hashlib.sha256(repr([__version__, stamps]).encode()).hexdigest()
 
 

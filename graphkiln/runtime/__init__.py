@@ -1,4 +1,4 @@
-"""The .kiln format and its loader. Needs only NumPy, protobuf and xxhash. Imports are relative."""
+"""The .kiln format and its loader. Needs only NumPy and xxhash. Imports are relative."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -2,26 +2,24 @@
 
 A field's number is its position in its class, counted from 1. So fields are only ever added at
 the end, with a default, which is what they read as from older files.
+
+Only writing uses the protobuf library: importing it takes 17 ms, longer than loading most models.
 """
 
+import struct
 from collections.abc import Collection
 from dataclasses import dataclass, fields
 from functools import cache
 from types import NoneType
-from typing import Any, get_args, get_origin
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args, get_origin
 
-from google.protobuf import descriptor_pool, message_factory
-from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
-
-from . import description
+from . import description, wire
 from .description import Description
 
-_SCALARS = {
-    bool: FieldDescriptorProto.TYPE_BOOL,
-    int: FieldDescriptorProto.TYPE_INT64,
-    float: FieldDescriptorProto.TYPE_DOUBLE,
-    str: FieldDescriptorProto.TYPE_STRING,
-}
+if TYPE_CHECKING:
+    from google.protobuf.descriptor_pb2 import FileDescriptorProto
+
+_SCALARS = {bool: "TYPE_BOOL", int: "TYPE_INT64", float: "TYPE_DOUBLE", str: "TYPE_STRING"}
 
 
 @dataclass(frozen=True)
@@ -39,8 +37,7 @@ class Shape:
     sizes: tuple[Size, ...]
 
 
-@dataclass(frozen=True)
-class _Field:
+class _Field(NamedTuple):
     name: str
     kind: Any  # A scalar type or a dataclass.
     repeated: bool
@@ -53,11 +50,13 @@ def encode(value: Description) -> bytes:
 
 def decode(data: bytes, skip: Collection[str] = ()) -> Description:
     """Parse a description, leaving empty the lists whose field names are in `skip`."""
-    value: Description = _from_message(Description, _message_class().FromString(data), skip)
+    value: Description = _read_message(Description, memoryview(data), 0, len(data), skip)
     return value
 
 
-def schema() -> FileDescriptorProto:
+def schema() -> "FileDescriptorProto":
+    from google.protobuf.descriptor_pb2 import FileDescriptorProto
+
     file = FileDescriptorProto(name="kiln.proto", package="graphkiln", syntax="proto2")
     classes: list[type] = [Description]
     for kind in classes:
@@ -65,7 +64,7 @@ def schema() -> FileDescriptorProto:
         for number, field in enumerate(_fields(kind), 1):
             entry = message.field.add(name=field.name, number=number)
             entry.label = entry.LABEL_REPEATED if field.repeated else entry.LABEL_OPTIONAL
-            entry.type = _SCALARS.get(field.kind, entry.TYPE_MESSAGE)
+            entry.type = getattr(entry, _SCALARS.get(field.kind, "TYPE_MESSAGE"))
             if field.kind not in _SCALARS:
                 entry.type_name = field.kind.__name__
                 if field.kind not in classes:
@@ -75,6 +74,8 @@ def schema() -> FileDescriptorProto:
 
 @cache
 def _message_class() -> Any:
+    from google.protobuf import descriptor_pool, message_factory
+
     pool = descriptor_pool.DescriptorPool()
     pool.Add(schema())
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("graphkiln.Description"))
@@ -112,19 +113,29 @@ def _to_plain(value: Any) -> Any:
     return plain
 
 
-def _from_message(kind: Any, message: Any, skip: Collection[str]) -> Any:
+def _read_message(kind: Any, data: memoryview, start: int, end: int, skip: Collection[str]) -> Any:
+    known = _fields(kind)
+    # What is absent has the dataclass's default.
+    values = {f.name: [] if f.repeated else getattr(kind, f.name, None) for f in known}
+    for found in wire.fields(data, start, end):
+        if found.number <= len(known) and (field := known[found.number - 1]).name not in skip:
+            value = _read_value(field.kind, data, found.payload, found.end, skip)
+            if isinstance(items := values[field.name], list):
+                items.append(value)
+            else:
+                values[field.name] = value
+    return kind(*(tuple(v) if isinstance(v, list) else v for v in values.values()))
+
+
+def _read_value(kind: Any, data: memoryview, start: int, end: int, skip: Collection[str]) -> Any:
+    if kind is str:
+        return str(data[start:end], "utf-8")
+    if kind is float:
+        return struct.unpack_from("<d", data, start)[0]
     if kind in _SCALARS:
-        return message
+        number = wire.read_varint(data, start, end)[0]
+        return kind(number - (number >> 63 << 64))  # In two's complement.
+    value = _read_message(kind, data, start, end, skip)
     if kind is Shape:
-        return tuple(size.text if size.HasField("text") else size.number for size in message.sizes)
-    values: dict[str, Any] = {}
-    for field in _fields(kind):
-        item = getattr(message, field.name)
-        if field.repeated:
-            items = () if field.name in skip else item
-            values[field.name] = tuple(_from_message(field.kind, each, skip) for each in items)
-        elif message.HasField(field.name):
-            values[field.name] = _from_message(field.kind, item, skip)
-        else:
-            values[field.name] = getattr(kind, field.name, None)  # The dataclass's default.
-    return kind(**values)
+        return tuple(size.number if size.text is None else size.text for size in value.sizes)
+    return value

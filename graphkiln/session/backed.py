@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.runtime.errors import GraphKilnError, InputError
+from graphkiln.runtime.errors import GraphKilnError
 from graphkiln.runtime.model import Model
 from graphkiln.session.binding import C
 from graphkiln.session.builds import verify_on
@@ -87,7 +87,7 @@ class Backed(Compiled):
             self._verifying.release()
 
     def _settle(
-        self, error: InputError, names: Sequence[str], feeds: Feeds, options: Any
+        self, error: GraphKilnError, names: Sequence[str], feeds: Feeds, options: Any
     ) -> list[Any]:
         """ONNX Runtime may be the more lenient, and otherwise raises what its callers expect."""
         missing = any(

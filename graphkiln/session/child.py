@@ -17,13 +17,19 @@ _CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.
 
 def run_job(job: Job) -> Record:
     """Raise BuildError if the process failed in a way that may pass."""
+    if getattr(sys, "frozen", False) or not sys.executable:  # It would start the program again.
+        raise BuildError("this program has no Python interpreter to compile with")
+    try:
+        question = pickle.dumps(job)
+    except (TypeError, pickle.PicklingError) as error:
+        raise BuildError(f"its inputs cannot be passed on for verification: {error}") from None
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     with tempfile.TemporaryDirectory(prefix="graphkiln-") as folder:
         answer = Path(folder, "record.json")
         try:
             done = subprocess.run(
                 [sys.executable, "-P", "-m", "graphkiln.session.compiler", answer],
-                input=pickle.dumps(job),
+                input=question,
                 capture_output=True,
                 env=environment,
                 timeout=_TIME_LIMIT,

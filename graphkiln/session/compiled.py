@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.runtime.errors import InputError
+from graphkiln.runtime.errors import GraphKilnError
 from graphkiln.runtime.model import Model, run_polling
 from graphkiln.session.binding import Binding, C, as_ort_values
 from graphkiln.session.interface import Interface, ModelMetadata, as_arrays
@@ -48,7 +48,7 @@ class Compiled:
             else:
                 _heed(options)
                 results = run_polling(self.model, feeds, partial(_heed, options))
-        except InputError as error:
+        except GraphKilnError as error:
             return self._settle(error, names or self._names, feeds, options)
         try:
             return [results[name] for name in names or self._names]
@@ -116,7 +116,7 @@ class Compiled:
         return []
 
     def _settle(
-        self, error: InputError, names: Sequence[str], feeds: Feeds, options: Any
+        self, error: GraphKilnError, names: Sequence[str], feeds: Feeds, options: Any
     ) -> list[Any]:
         """Answer for inputs that the model has refused."""
         raise _invalid(str(error)) from None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -31,8 +31,7 @@ class NodeArg:
         return f"NodeArg(name={self.name!r}, type={self.type!r}, shape={self.shape})"
 
 
-@dataclass(frozen=True)
-class ModelMetadata:
+class ModelMetadata(NamedTuple):
     producer_name: str
     domain: str
     version: int
@@ -51,8 +50,7 @@ class ModelMetadata:
         return cls(**fields)
 
 
-@dataclass(frozen=True)
-class Interface:
+class Interface(NamedTuple):
     inputs: list[NodeArg]
     outputs: list[NodeArg]
     overridable: list[NodeArg]

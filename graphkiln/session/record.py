@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from graphkiln.runtime.atomic import PUBLIC
 from graphkiln.store import Key
@@ -12,8 +12,7 @@ Argument = tuple[str, str, list[int | str | None]]
 """The name, type and shape of an input or an output, as ONNX Runtime gives them."""
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     model: Path
     store: Path
     feeds: dict[str, Any] | None  # Real inputs, if generated ones could not verify it.

@@ -4,15 +4,14 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from graphkiln.runtime.atomic import PRIVATE
 from graphkiln.runtime.container import MAGIC
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     content: Path | bytes  # The path is absolute, as the working folder may change.
 
     @property

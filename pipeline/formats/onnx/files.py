@@ -7,9 +7,9 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
-from graphkiln.pipeline.formats import wire
 from graphkiln.pipeline.formats.format import Source
 from graphkiln.pipeline.graph.onnx.names import numpy_dtype
+from graphkiln.runtime import wire
 from graphkiln.runtime.errors import ModelError
 from graphkiln.store import Key, Store
 

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from graphkiln.pipeline.formats import wire
 from graphkiln.pipeline.formats.tensorflow import protos
 from graphkiln.pipeline.formats.tensorflow.protos import TYPE_CODES, Message
 from graphkiln.pipeline.formats.tensorflow.tables import (
@@ -23,6 +22,7 @@ from graphkiln.pipeline.formats.tensorflow.tables import (
 )
 from graphkiln.pipeline.formats.tensorflow.tensors import dtype_of, stored_shape
 from graphkiln.pipeline.graph.weights import Weight
+from graphkiln.runtime import wire
 from graphkiln.runtime.errors import ModelError
 from graphkiln.store import Key, Store
 

@@ -7,11 +7,11 @@ from itertools import count
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
-from graphkiln.pipeline.formats import wire
 from graphkiln.pipeline.formats.format import PutBeside
 from graphkiln.pipeline.formats.tensorflow import checkpoint, protos
 from graphkiln.pipeline.formats.tensorflow.protos import Message
 from graphkiln.pipeline.formats.tensorflow.recognition import FROZEN, SAVED_MODEL, is_text
+from graphkiln.runtime import wire
 from graphkiln.runtime.errors import ModelError
 from graphkiln.store import Key, Store
 

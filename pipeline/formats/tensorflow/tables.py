@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import cramjam
 import google_crc32c
 
-from graphkiln.pipeline.formats import wire
 from graphkiln.pipeline.formats.tensorflow.recognition import TABLE_MAGIC
+from graphkiln.runtime import wire
 
 CHECKSUM_BYTES = 4
 

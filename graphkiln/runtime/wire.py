@@ -1,4 +1,4 @@
-"""Just enough of protobuf's wire format to step over weights without reading them."""
+"""Just enough of protobuf's wire format to step over weights, and to read a description."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
