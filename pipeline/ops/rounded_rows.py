@@ -28,7 +28,7 @@ class Smoothing(Generic[T]):
 @lowering("RoundRows", domain=OWN_DOMAIN)
 def round_rows(x: Tensor, factors: Tensor, shifts: Tensor) -> Tensor:
     """Smooth each row, mix its channels, and round it to 127 levels on either side of zero."""
-    x = _mixed(x * factors + shifts)
+    x = _mixed(ir.broadcast_to(x * factors + shifts, [*x.shape[:-1], factors.size]))
     # The sum is zero, but one NaN or infinity makes it, and so the whole row, NaN.
     poison = ir.reduce_sum(x - x, -1, keepdims=True)
     scale = ir.reduce_max(abs(x), -1, keepdims=True) / 127 + poison

@@ -59,17 +59,17 @@ class _Rewriter:
         self._codes: dict[tuple[Value, _Coding], Value] = {}
         self._before: dict[Node, list[Node]] = {}
         self._folded: set[Node] = set()
-        self._after_integers: set[Value] = set()  # What no product in floats has a part in.
+        self._images = {conv.input(0): coding for conv, coding in self._codings.items()}
+        self._floats = set(graph.inputs)  # What is stored in floats, whoever reads it.
         for node in graph.nodes:
-            follows = node.arithmetic is None and not self._after_integers.isdisjoint(node.reads)
-            if node in self._codings or follows:
-                self._after_integers.update(node.results)
+            follows = any(x in self._floats and x not in self._images for x in node.reads)
+            if node not in self._codings and (follows or node.arithmetic is not None):
+                self._floats.update(node.results)
 
     def run(self) -> None:
-        images = {conv.input(0): coding for conv, coding in self._codings.items()}
         for use, known in self._ranges.items():
             self._rewrite(use, known)
-        self._redirect_other_readers({x: c for x, c in images.items() if self._needs_only_codes(x)})
+        self._redirect_other_readers()
         nodes = (node for node in self._graph.nodes if node not in self._folded)
         self._graph.nodes = [new for node in nodes for new in (*self._before.get(node, ()), node)]
         edit.sort(self._graph)
@@ -84,10 +84,9 @@ class _Rewriter:
         conv, b = use.node, self._builder(use.node, "int8")
         gain, bias = self._fold_affine(conv, filters=use.stored.shape[0])
         filters = use.by_channel() / known.factors.reshape(use.groups, 1, -1, 1)
-        filters = filters.reshape(use.stored.shape[0], -1) * gain[:, None]
-        codes, scales = quantized(filters, axis=0, most=127 if use.is_depthwise else self._most)
+        filters *= gain.reshape(use.groups, -1, 1, 1)
+        codes, scales, errors = _round_filters(filters, 127 if use.is_depthwise else self._most)
         # Rounded weights shift a result by their errors times the inputs' means.
-        errors = (filters - codes * scales).reshape(use.by_channel().shape).sum(axis=3)
         bias += column_sums(known.means.reshape(use.groups, -1), errors.swapaxes(1, 2)).ravel()
         scale, zero_point = known.quantization()
         image = self._quantize(conv.input(0), self._codings[conv], conv)
@@ -150,10 +149,11 @@ class _Rewriter:
     def _needs_only_codes(self, image: Value) -> bool:
         others = [node for node in data_readers(image) if node not in self._codings]
         follow = all(node in self._editable and node.op in _FOLLOWERS for node in others)
-        return follow and not image.is_output and (not others or image in self._after_integers)
+        return follow and not image.is_output and not (others and image in self._floats)
 
-    def _redirect_other_readers(self, images: Mapping[Value, _Coding]) -> None:
+    def _redirect_other_readers(self) -> None:
         """Let what still reads an image, other than to make its codes, read those instead."""
+        images = {x: coding for x, coding in self._images.items() if self._needs_only_codes(x)}
         restored = {}
         for image, coding in images.items():
             b, codes = self._builder(data_readers(image)[0], image.name), self._codes[image, coding]
@@ -164,6 +164,24 @@ class _Rewriter:
         for node in (*self._graph.nodes, *(n for nodes in self._before.values() for n in nodes)):
             if own.isdisjoint(node.results):
                 edit.replace_reads(node, restored)
+
+
+def _round_filters(filters: Array, most: int) -> tuple[Array, Array, Array]:
+    """Return the codes, each filter's scale, and the sum of the errors over each window.
+
+    Neighbouring pixels are alike, so a window's errors should cancel. The taps that lie nearest to
+    a tie are rounded the other way until they do, as in SQuant.
+    """
+    rows = filters.reshape(-1, *filters.shape[2:])
+    codes, scales = quantized(rows, axis=0, most=most)
+    errors = rows / scales - codes
+    if rows.shape[2] > 1:
+        excess = np.rint(errors.sum(axis=2, keepdims=True))
+        step = np.sign(excess).astype(np.int8)
+        ranks = np.argsort(-errors * step, kind="stable").argsort()
+        steps = step * ((ranks < abs(excess)) & (codes * step < most))
+        codes, errors = codes + steps, errors - steps
+    return codes, scales, (errors * scales).sum(axis=2).reshape(filters.shape[:3])
 
 
 def _as_affine(node: Node, x: Value) -> tuple[Array, Array] | None:

@@ -58,6 +58,8 @@ def calibrate(
 def _integer_uses(gear: GearGraph, names: Collection[str]) -> dict[str, Use]:
     edit.link(gear.graph)
     uses = (use for use in weight_uses(gear.graph) if use.name in names and can_quantize_input(use))
+    # No kernel takes a product with one column, where rounding a row is most of the work.
+    uses = (use for use in uses if use.node.op == "Conv" or use.stored.size > use.channels)
     return {use.name: use for use in uses if fits(use.stored.array(), "int8")}
 
 

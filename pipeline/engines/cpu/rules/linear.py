@@ -64,7 +64,7 @@ def row_quantized_linear(node: Node) -> Fuse | Refuse | None:
     plain, covers = found
     x, factors, shifts = rounding.reads
     integer = replace(plain, x=x, integer=True, smoothing=Smoothing(factors, shifts))
-    return refuse_overflow(x.shape[-1]) or _with_tail(integer, [rounding, *covers])
+    return refuse_overflow(factors.shape[0]) or _with_tail(integer, [rounding, *covers])
 
 
 @fusion("MatMulInteger")
