@@ -3,7 +3,7 @@
 #include "rounded_rows.h"
 #include "tile.h"
 
-#define SPAN 16384    /* Elements of A that one item prepares. */
+#define SPAN 8192     /* Elements of A that one item prepares. */
 #define SHORT_ROW 512 /* Up to this depth, rows of codes are prepared as one run. */
 
 typedef uint8_t narrow_vector __attribute__((ext_vector_type(LANES), aligned(1)));
