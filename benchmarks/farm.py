@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,26 @@ def throughput(folder: Path, rounds: int = 3, count: int = 200) -> None:
         print(f"{slots} at a time: loop {loop:.1f} s, farm {farm:.1f} s: {farm / loop:.2f}x")
     for name in ("farm", "loop"):
         print(f"{name}: two give {median[name, 1] / median[name, 2]:.2f}x the throughput of one")
+
+
+def search(folder: Path) -> None:
+    """Search for minilm's precision with one slot and with two."""
+    model, seconds = MODELS["minilm"], []
+    entry = {"path": str(model.path), "data": str(model.data_path())}
+    budget = {"precision": "auto", "metric": "cosine", "tolerance": 0.005}
+    for slots in (1, 2):
+        with open_rig(folder / f"farm{slots}") as rig:
+            warm_store(rig.folder / "store")
+            rig.start_worker("-c", str(slots))
+            manifest = rig.manifest([entry], defaults=budget)
+            took, batch = _timed(partial(_submit_and_wait, rig, manifest))
+            trials, busy = (
+                rig.ledger.summary(batch).trials_done,
+                rig.ledger.metrics()["trial seconds"],
+            )
+        print(f"{slots} at a time: {took:.1f} s, for {trials} trials of {busy:.1f} s in all")
+        seconds.append(took)
+    print(f"Two slots give {seconds[0] / seconds[1]:.2f}x the speed of one.")
 
 
 def cached(folder: Path) -> None:
@@ -209,7 +230,7 @@ def _redis_cpu(rig: Rig) -> float:
     return float(info["used_cpu_sys"] + info["used_cpu_user"])
 
 
-SUITES = {suite.__name__: suite for suite in (scale, throughput, cached, recovery, corpus)}
+SUITES = {suite.__name__: suite for suite in (scale, throughput, search, cached, recovery, corpus)}
 
 
 def main() -> None:

@@ -87,16 +87,15 @@ def _suspension(name: str, request: Request, suspended: Suspended) -> Suspension
     """Say where each trial is to run. One that needs no target still prefers the job's."""
     if not stages.STAGES[name].runs_model:
         raise DamagedError("The store has lost what an earlier stage found.", "Submit again.")
-    preferred, awaited = request.options["target"] if request.cpu else None, []
+    target, awaited = request.options["target"], []
     for key, trial in suspended.missing.items():
-        if trial.target and not request.cpu:
+        if trial.target == target and not request.cpu:
             raise BuildError(
                 f"This build must run the model, and no worker's CPU runs {trial.target}.",
                 hint="Start a worker on such a machine, and retry the batch.",
             )
-        awaited.append(
-            Awaited(key, trial, request.cpu if trial.timed else trial.target or preferred)
-        )
+        on = request.cpu if trial.timed else trial.target or (target if request.cpu else None)
+        awaited.append(Awaited(key, trial, on))
     return Suspension(awaited)
 
 

@@ -59,5 +59,7 @@ def _print_plan(document: Mapping[str, Any], manifest: str) -> None:
             causes.setdefault(cause, []).append(f"{job['model']}/{variant(job)}")
     for (stage, message, hint), labels in causes.items():
         print_failure({"stage": stage, "message": message, "hint": hint}, labels)
-    summary = "{cached} cached, {build} to build, {verify} to verify only, {fail} would fail."
+    summary = (
+        "{cached} cached, {build} to build, {verify} to verify or measure only, {fail} would fail."
+    )
     out.print(summary.format(**document["counts"]))

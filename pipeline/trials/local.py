@@ -71,10 +71,11 @@ class LocalRunner:
 class _Process:
     def __init__(self) -> None:
         self.pipe, far_end = Pipe()
+        settings = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
         with far_end:
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"{__package__}.serve", str(far_end.fileno())],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                env=os.environ | settings,
                 stdin=subprocess.PIPE,  # It ends when this closes, however we end.
                 stdout=subprocess.DEVNULL,
                 pass_fds=[far_end.fileno()],

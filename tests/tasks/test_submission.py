@@ -12,6 +12,7 @@ import pytest
 
 from benchmarks.farm_rig import printing_options
 from graphkiln.pipeline import stages
+from graphkiln.pipeline.cpu_kind import cpu_kind
 from graphkiln.pipeline.readers import disk
 from graphkiln.runtime import read_description
 from graphkiln.store import Store, open_store
@@ -44,11 +45,10 @@ def run(spec):
     """Return the job's model, or its failure."""
     output = spec.source
     for stage in stages.route(request_of(spec)):
-        result = run_work(Work(stage, spec, output), open_store())
-        while isinstance(result, Suspension):
+        work = Work(stage, spec, output, cpu_kind())
+        while isinstance(result := run_work(work, open_store()), Suspension):
             for one in result.trials:
-                run_work(Work(stage, spec, output, trial=(one.key, one.trial)), open_store())
-            result = run_work(Work(stage, spec, output), open_store())
+                run_work(replace(work, trial=(one.key, one.trial)), open_store())
         if isinstance(result, Failure):
             return result
         output = result.changes.get("output", output)

@@ -111,7 +111,7 @@ def test_a_job_that_no_cpu_can_time_succeeds_and_says_so(rig, monkeypatch):
     [
         ({"fault": "crash"}, {}, "Quarantined after 3 crashes. A trial crashed: Killed."),
         ({"waits_for": "/never"}, {"limits": {"time": 0.5}}, "A trial went over its time limit"),
-        ({"target": "aarch64"}, {"target": "macos-arm64"}, "no worker's CPU runs aarch64"),
+        ({"target": "macos-arm64"}, {"target": "macos-arm64"}, "no worker's CPU runs macos"),
     ],
 )
 def test_a_trial_that_cannot_end_fails_its_jobs(rig, monkeypatch, given, settings, words):
