@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from graphkiln.pipeline.engines.cpu.patterns.epilogues import is_per_channel
-from graphkiln.pipeline.engines.rule import data_readers, has_one_reader
+from graphkiln.pipeline.engines.rule import data_readers
 from graphkiln.pipeline.graph import dims, edit
 from graphkiln.pipeline.graph.dtypes import FLOAT32, Array
 from graphkiln.pipeline.graph.model import Graph, Node, Value
@@ -103,7 +103,7 @@ class _Rewriter:
         gain = np.ones(filters, np.float32)
         own = conv.optional_input(2)
         bias = gain * (own.constant.array() if own and own.constant else 0)
-        while has_one_reader(conv.output) and len(conv.output.readers) == 1:
+        while _is_read_once(conv.output):
             [node] = conv.output.readers
             terms = _as_affine(node, conv.output) if node in self._editable else None
             if terms is None:
@@ -121,7 +121,8 @@ class _Rewriter:
         codes = self._codes[image, coding] = Value(f"{image.name}~codes{len(self._codes)}")
         waiting = [(image, coding, codes)]
         for x, wanted, result in waiting:
-            parts = self._parts(x, wanted)
+            alone = self._needs_only_codes(x) if x is image else _is_read_once(x)
+            parts = self._parts(x, wanted) if alone else []
             if x.producer and parts:
                 inputs = [Value(f"{result.name}.{n}") for n in range(len(parts))]
                 b.add(x.producer.op, result, *inputs, **x.producer.attributes)
@@ -135,8 +136,6 @@ class _Rewriter:
         """Return the codings of its producer's inputs, if that can run on bytes instead."""
         node = image.producer
         if node is None or node not in self._editable or len(node.results) > 1:
-            return []
-        if not (has_one_reader(image) or self._needs_only_codes(image)):
             return []
         if node.op == "MaxPool":
             return [coding]
@@ -157,13 +156,16 @@ class _Rewriter:
         restored = {}
         for image, coding in images.items():
             b, codes = self._builder(data_readers(image)[0], image.name), self._codes[image, coding]
-            restored[image] = b.add(
-                "DequantizeLinear", "floats", codes, *coding.operands(b), axis=1
-            )
+            operands = codes, *coding.operands(b)
+            restored[image] = b.add("DequantizeLinear", "floats", *operands, axis=1)
         own = {self._codes[pair] for pair in images.items()}
         for node in (*self._graph.nodes, *(n for nodes in self._before.values() for n in nodes)):
             if own.isdisjoint(node.results):
                 edit.replace_reads(node, restored)
+
+
+def _is_read_once(x: Value) -> bool:
+    return len(x.readers) == 1 and not x.is_output
 
 
 def _round_filters(filters: Array, most: int) -> tuple[Array, Array, Array]:

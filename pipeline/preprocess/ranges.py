@@ -52,7 +52,7 @@ class Range:
     def quantization(self) -> tuple[np.float32, np.uint8]:
         """Return the scale and the zero point that spread the range, and 0, over a byte."""
         low, high = min(self.low, 0), max(self.high, 0)
-        scale = np.float32((high - low) / 255 or 1)
+        scale = np.float32((high - low) / 255) or np.float32(1)
         return scale, np.uint8(round(-low / float(scale)))
 
 
