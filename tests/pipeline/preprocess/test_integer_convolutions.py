@@ -77,3 +77,39 @@ def test_the_bias_makes_up_for_the_rounding_of_the_weights():
     entry = Range(0, 1, np.ones(32), np.ones(32)).entry()
     compiled = build(model, precision="int8", options={"activation_ranges": {"y": entry}})
     assert_same(compiled.run(feeds), reference(model, feeds), 1e-5)
+
+
+def random_network(random):
+    """Return nodes that each read any earlier images, their weights, and each Conv's input."""
+    channels, nodes, weights, inputs = {"x": 8}, [], {}, {}
+    for name in (f"v{number}" for number in range(14)):
+        a, b = (str(x) for x in random.choice(list(channels)[-3:], 2))
+        channels[name] = channels[a]
+        match random.integers(7):
+            case 0:
+                node = f"MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>({a})"
+            case 1:
+                node, channels[name] = f"Concat<axis=1>({a}, {b})", channels[a] + channels[b]
+            case 2 | 3:
+                node = f"Add({a}, {b})" if channels[a] == channels[b] else f"Relu({a})"
+            case _:
+                shape = 8, channels[a], 3, 3
+                weights[f"w{name}"] = random.normal(0, channels[a] ** -0.5 / 3, shape).astype("f")
+                node, channels[name], inputs[name] = f"Conv<pads=[1,1,1,1]>({a}, w{name})", 8, a
+        nodes.append(f"{name} = {node}")
+    return "  ".join(nodes), weights, inputs
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_networks_stay_close_to_their_floats(seed):
+    random = np.random.default_rng(seed)
+    nodes, weights, inputs = random_network(random)
+
+    def returning(names):
+        return parse(f"g (float[2,8,12,12] x) => ({', '.join(names)}) {{ {nodes} }}", **weights)
+
+    images = reference(returning([f"v{number}" for number in range(14)]), FEEDS) | FEEDS
+    ranges = {conv: entry_for(images[x]) for conv, x in inputs.items() if random.random() < 0.8}
+    options = {"activation_ranges": ranges, "node_precisions": dict.fromkeys(ranges, "int8")}
+    got = build(returning(["v11", "v12", "v13"]), options=options).run(FEEDS)
+    assert_same(got, {name: images[name] for name in got}, 0.04)
