@@ -116,7 +116,9 @@ def _to_plain(value: Any) -> Any:
 def _read_message(kind: Any, data: memoryview, start: int, end: int, skip: Collection[str]) -> Any:
     known = _fields(kind)
     # What is absent has the dataclass's default.
-    values = {f.name: [] if f.repeated else getattr(kind, f.name, None) for f in known}
+    values: dict[str, Any] = {
+        f.name: [] if f.repeated else getattr(kind, f.name, None) for f in known
+    }
     for found in wire.fields(data, start, end):
         if found.number <= len(known) and (field := known[found.number - 1]).name not in skip:
             value = _read_value(field.kind, data, found.payload, found.end, skip)
