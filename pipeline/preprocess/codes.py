@@ -124,6 +124,8 @@ class _Coder:
         return [node]
 
     def _look_up(self, node: Node, reads_codes: bool) -> Node:
+        if any(name.endswith("_tensor") for name in node.attributes):
+            raise _NeedsText  # It falls back, and ONNX Runtime has few such kernels for integers.
         if node.op == "CategoryMapper" and reads_codes:
             renamed = {"keys_strings": "cats_strings", "values_int64s": "cats_int64s"}
             table = {new: node.attributes.get(old) for new, old in renamed.items()}
@@ -133,7 +135,7 @@ class _Coder:
             if not (keys := _texts(node, "keys_strings")):
                 raise _NeedsText
             node = _with(node, ["keys_strings"], keys_int64s=self._code(keys))
-        if (values := _texts(node, "values_strings")) and "default_tensor" not in node.attributes:
+        if values := _texts(node, "values_strings"):
             [default] = self._code(_texts(node, "default_string") or [_DEFAULT_STRING])
             old = "values_strings", "default_string"
             node = _with(node, old, values_int64s=self._code(values), default_int64=default)

@@ -10,6 +10,7 @@ from graphkiln.runtime.errors import InputError
 from tests.support import build, normal, parse, reference
 
 WORDS = np.array([["a", "é"], ["?", "b"], ["new", ""], ["b", "other"]] * 3, object)
+SHORT_VALUES = "values_tensor = int16[1] {4}, default_tensor = int16[1] {2}"
 PIPELINE = """g (string[n, 2] s, float[n, 1] x) => (string[n] label, seq(map(string, float)) p) {
     blank = Constant<value = string[1] {""}>() filler = Constant<value = string[1] {"b"}>()
     is_blank = Equal(s, blank) filled = Where(is_blank, filler, s)
@@ -26,7 +27,7 @@ PIPELINE = """g (string[n, 2] s, float[n, 1] x) => (string[n] label, seq(map(str
 
 def classical(text, **constants):
     model = parse(text, **constants)
-    model.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 3))
+    model.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 4))
     return model
 
 
@@ -92,6 +93,7 @@ def test_integer_keys_are_looked_up_in_a_table():
     [
         ("string", "y = Identity(s)"),
         ("string", "y = StringConcat(s, s)"),
+        ("int16", f'y = ai.onnx.ml.LabelEncoder<keys_strings = ["a"], {SHORT_VALUES}>(s)'),
         ("bool", "t = Transpose(s) y = Equal(s, t)"),
     ],
 )
