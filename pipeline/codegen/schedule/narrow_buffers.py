@@ -85,7 +85,7 @@ def _readings(task: Task, buffer: Buffer) -> Iterator[_Reading]:
 
 def _loop_reading(task: LoopTask, buffer: Buffer) -> _Reading:
     """Judge by the steps that lead from a buffer's elements to a loop's result."""
-    if not task.buffer.is_narrow or task.combine not in (None, *_PICKING):
+    if task.ordered or not (task.buffer.is_narrow or task.reduced):
         return _Reading.NEEDS_FLOAT32
     affected: set[Term] = set()
     for term in walk([task.value, task.address], stop=lambda term: not term.loads):
@@ -93,7 +93,9 @@ def _loop_reading(task: LoopTask, buffer: Buffer) -> _Reading:
         if is_source or not affected.isdisjoint(term.children):
             affected.add(term)
     steps = (t for t in affected if not (isinstance(t, Load) and t.address not in affected))
-    return max(map(_step_reading, steps), default=_Reading.ROUNDS)
+    # A reduction along columns is a pooling, whose sum averages the roundings out.
+    picks = task.buffer.is_narrow and task.combine in (None, *_PICKING)
+    return max([_Reading.ROUNDS if picks else _Reading.TOLERATES, *map(_step_reading, steps)])
 
 
 def _step_reading(step: Term) -> _Reading:

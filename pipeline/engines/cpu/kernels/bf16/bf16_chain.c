@@ -7,7 +7,8 @@ static kiln_bf16_gemm_arguments in_bf16(const kiln_layer *layer,
     kiln_bf16_gemm_arguments g = {
         a->input, layer->input_is_narrow, a->window, (const bf16 *)a->weights,
         a->groups, a->channels, a->filters,
-        {a->output, a->output_stride, layer->scales, a->epilogue, layer->output_is_narrow},
+        {a->output, a->output_stride, layer->scales, a->epilogue, layer->output_is_narrow,
+         .gate = layer->gate},
     };
     /* A ring of one line is a plain matrix. */
     if (g.window.ring == 1) g.window.ring = g.window.height.pad = 0;

@@ -1,21 +1,39 @@
 #include "bf16_finish.h"
 #include "wide.h"
 
-/* One pass over the sums: to = clamp(sums * scales + bias + residual). Null stands for none. */
+#define EACH_HALF(i) KILN_UNROLL for (int i = 0; i < 2; i++)
+
+/* One pass over the sums: to = activation(sums * scales + bias + residual), where the activation
+ * is a gate or else a clamp. Null stands for none. */
 typedef struct {
     void *to;
     const void *residual;
-    int64_t to_stride, residual_stride, lead;
+    int64_t to_stride, residual_stride;
+    int64_t to_lead, residual_lead; /* From an element to the one to prefetch. */
     const float *scales, *bias;
-    int is_narrow, residual_is_narrow, clamps;
+    const bf16_gate *gate;
     kiln_bounds bounds;
+    int is_narrow, residual_is_narrow;
 } pass;
 
-KILN_INLINE doubled doubled_clamp(doubled x, kiln_bounds bounds) {
-    doubled_halves both = {x};
-    KILN_UNROLL for (int i = 0; i < 2; i++)
-        both.halves[i] = vector_clamp(both.halves[i], bounds.low, bounds.high);
-    return both.whole;
+/* What a pass's loops are specialised for. */
+typedef struct {
+    int is_narrow, is_gated, adds;
+} variant;
+
+KILN_INLINE vector gated(const bf16_gate *gate, vector x) {
+#if MAY_HAVE_AVX512F
+    const vector t = vector_min(gate->width * (GATE_PIECES - 1), vector_abs(x));
+    const vector piece = t * (1 / gate->width) + ROUNDING_SHIFT;
+    vector terms[3];
+    KILN_UNROLL for (int i = 0; i < 3; i++) {
+        terms[i] = __builtin_ia32_vpermi2varps512(vector_load(gate->terms[i]), (int_vector)piece,
+                                                  vector_load(gate->terms[i] + LANES));
+    }
+    return vector_max(0, x) - t * ((terms[2] * t + terms[1]) * t + terms[0]);
+#else
+    __builtin_unreachable();
+#endif
 }
 
 KILN_INLINE void prefetch_doubled(const char *at, int narrow) {
@@ -24,61 +42,53 @@ KILN_INLINE void prefetch_doubled(const char *at, int narrow) {
 }
 
 /* Goes down `count` columns, from `column` of the block on. */
-KILN_INLINE void pass_down(pass p, int narrow, const bf16_sums *s, int64_t column, int64_t count) {
+KILN_INLINE void pass_down(pass p, variant v, const bf16_sums *s, int64_t column, int64_t count) {
     const doubled scales = p.scales ? doubled_load(p.scales + column, count) : 1.0f;
     const doubled bias = p.bias ? doubled_load(p.bias + column, count) : 0.0f;
-    const int64_t to_bytes = p.to_stride * element_bytes(narrow), stride = s->stride;
-    const int64_t residual_bytes = p.residual_stride * element_bytes(p.residual_is_narrow);
+    const bf16_gate gate = v.is_gated ? *p.gate : (bf16_gate){0};
+    const int64_t stride = s->stride;
     const char *residual = element_at(p.residual, p.residual_is_narrow, column);
     const float *from = s->data + column;
-    char *to = element_at(p.to, narrow, column);
-    _Pragma("nounroll") for (int64_t rows = s->rows; rows > 0; rows--) {
-        doubled x = doubled_load(from, count) * scales + bias;
-        if (p.residual) {
-            x += load_widened(residual, p.residual_is_narrow, count);
-            if (p.lead) prefetch_doubled(residual + p.lead * residual_bytes, p.residual_is_narrow);
+    char *to = element_at(p.to, v.is_narrow, column);
+    _Pragma("nounroll") for (int64_t rows = s->rows; rows > 0; rows--, from += stride) {
+        doubled_halves x = {doubled_load(from, count) * scales + bias};
+        if (v.adds) {
+            const int narrow = p.residual_is_narrow;
+            x.whole += load_widened(residual, narrow, count);
+            prefetch_doubled(element_at(residual, narrow, p.residual_lead), narrow);
+            residual = element_at(residual, narrow, p.residual_stride);
         }
-        store_as(to, narrow, p.clamps ? doubled_clamp(x, p.bounds) : x, count);
-        if (p.lead) prefetch_doubled(to + p.lead * to_bytes, narrow);
-        from += stride, to += to_bytes, residual += residual_bytes;
+        EACH_HALF(i) {
+            x.halves[i] = v.is_gated ? gated(&gate, x.halves[i])
+                                     : vector_clamp(x.halves[i], p.bounds.low, p.bounds.high);
+        }
+        store_as(to, v.is_narrow, x.whole, count);
+        prefetch_doubled(element_at(to, v.is_narrow, p.to_lead), v.is_narrow);
+        to = element_at(to, v.is_narrow, p.to_stride);
     }
 }
 
-KILN_INLINE void pass_across(pass p, int narrow, const bf16_sums *s) {
+KILN_INLINE void pass_across(const pass *p, variant v, const bf16_sums *s) {
     int64_t column = 0;
     for (; column + BF16_LANES <= s->columns; column += BF16_LANES)
-        pass_down(p, narrow, s, column, BF16_LANES);
-    if (column < s->columns) pass_down(p, narrow, s, column, s->columns % BF16_LANES);
+        pass_down(*p, v, s, column, BF16_LANES);
+    if (column < s->columns) pass_down(*p, v, s, column, s->columns % BF16_LANES);
 }
 
 static void run_pass(const pass *p, const bf16_sums *s) {
-    if (p->is_narrow) pass_across(*p, 1, s);
-    else pass_across(*p, 0, s);
+#define CASE(n) case n: return pass_across(p, (variant){n & 1, n >> 1 & 1, n >> 2}, s)
+    switch (!!p->is_narrow | !!p->gate << 1 | !!p->residual << 2) {
+        CASE(0); CASE(1); CASE(2); CASE(3); CASE(4); CASE(5); CASE(6); CASE(7);
+    }
+#undef CASE
 }
 
-void kiln_bf16_finish(const bf16_result *result, const bf16_sums *s) {
-    const kiln_epilogue *e = &result->epilogue;
-    const int64_t in_residual = s->row * e->residual_stride + s->column;
-    pass last = {
-        .to = element_at(result->data, result->is_narrow, s->row * result->stride + s->column),
-        .residual = e->residual ? element_at(e->residual, result->residual_is_narrow, in_residual) : 0,
-        .to_stride = result->stride,
-        .residual_stride = e->residual_stride,
-        .lead = s->lead,
-        .scales = result->scales ? result->scales + s->column : 0,
-        .bias = e->bias ? e->bias + s->column : 0,
-        .is_narrow = result->is_narrow,
-        .residual_is_narrow = result->residual_is_narrow,
-    };
-    if (epilogue_is_light(e)) {
-        last.clamps = e->activation != KILN_IDENTITY, last.bounds = epilogue_bounds(e);
-        return run_pass(&last, s);
-    }
-    /* A heavy activation takes the block as one run, with no gaps between its rows. */
+/* Any other activation takes the block as one run, with no gaps between its rows. */
+static void finish_in_three_passes(const kiln_epilogue *e, pass last, const bf16_sums *s) {
     _Alignas(wide) float run[BF16_MOST_SUMS];
     const int64_t count = s->rows * s->columns;
     pass first = last;
-    first.to = run, first.to_stride = s->columns, first.is_narrow = first.lead = 0;
+    first.to = run, first.to_stride = s->columns, first.to_lead = first.is_narrow = 0;
     last.scales = last.bias = 0;
     (e->residual_is_late ? &first : &last)->residual = 0;
     wide_store(run + (count - 1 & -WIDE_LANES), 0);
@@ -87,4 +97,26 @@ void kiln_bf16_finish(const bf16_result *result, const bf16_sums *s) {
     bf16_sums activated = *s;
     activated.data = run, activated.stride = s->columns;
     run_pass(&last, &activated);
+}
+
+void kiln_bf16_finish(const bf16_result *r, const bf16_sums *s) {
+    const kiln_epilogue *e = &r->epilogue;
+    const int64_t in_residual = s->row * e->residual_stride + s->column;
+    pass p = {
+        .to = element_at(r->data, r->is_narrow, s->row * r->stride + s->column),
+        .residual = e->residual ? element_at(e->residual, r->residual_is_narrow, in_residual) : 0,
+        .to_stride = r->stride,
+        .residual_stride = e->residual_stride,
+        .to_lead = s->rows_to_next * r->stride + s->columns_to_next,
+        .residual_lead = s->rows_to_next * e->residual_stride + s->columns_to_next,
+        .scales = r->scales ? r->scales + s->column : 0,
+        .bias = e->bias ? e->bias + s->column : 0,
+        .gate = r->gate,
+        .bounds = {-KILN_INFINITY, KILN_INFINITY},
+        .is_narrow = r->is_narrow,
+        .residual_is_narrow = r->residual_is_narrow,
+    };
+    if (epilogue_is_light(e)) p.bounds = epilogue_bounds(e);
+    else if (!r->gate) return finish_in_three_passes(e, p, s);
+    run_pass(&p, s);
 }

@@ -4,12 +4,21 @@
 #include "bf16.h"
 #include "epilogue.h"
 
+#define GATE_PIECES 32
+
+/* GELU or SiLU as a table, which gates.py makes for CPUs that can look it up in registers. */
+typedef struct {
+    float terms[3][GATE_PIECES]; /* Of each piece's parabola, from the constant one on. */
+    float width;                 /* Of a piece. Piece n has its middle at n times this. */
+} bf16_gate;
+
 typedef struct {
     void *data;
     int64_t stride;
     const float *scales; /* Null, or a factor for each column's sums. */
     kiln_epilogue epilogue;
     int32_t is_narrow, residual_is_narrow;
+    const bf16_gate *gate; /* If not null, it stands for the epilogue's activation. */
 } bf16_result;
 
 #define BF16_MOST_SUMS 4096 /* In a block. */
@@ -18,7 +27,7 @@ typedef struct {
     const float *data;
     int64_t stride;
     int64_t row, rows, column, columns; /* Their place in the result. */
-    int64_t lead; /* In rows: where to prefetch the result and the residual, or 0. */
+    int64_t rows_to_next, columns_to_next; /* The block whose result and residual to prefetch. */
 } bf16_sums;
 
 void kiln_bf16_finish(const bf16_result *, const bf16_sums *);

@@ -64,7 +64,9 @@ static void multiply_strip(const gemm_plan *plan, band *b, int64_t strip, float 
         block.ahead = b->ahead, block.ahead_bytes = block.rows * b->row_ahead;
         b->ahead += block.ahead_bytes;
         kiln_bf16_multiply(&block, plan->on_tiles);
-        done.row = b->row + row, done.lead = plan->resident ? height : 0;
+        int moves_down = plan->resident || row + height < b->rows;
+        done.row = b->row + row, done.rows_to_next = moves_down ? height : -row;
+        done.columns_to_next = moves_down ? 0 : STRIP_COLUMNS;
         kiln_bf16_finish(&a->output, &done);
     }
 }

@@ -6,6 +6,7 @@ from functools import partial
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Field, Operand, Scalar, Tensor
 from graphkiln.pipeline.engines.cpu.kernels.bf16 import packing
+from graphkiln.pipeline.engines.cpu.kernels.bf16.gates import gate_table
 from graphkiln.pipeline.engines.cpu.kernels.candidates import (
     PREFERRED,
     USUAL,
@@ -45,7 +46,9 @@ def bf16_product(p: FloatLinear, settings: Settings) -> Iterator[Candidate]:
         cost = favour(p.parts[0].weights.dtype.size > 1 or not may_be_few)
         for size in _BAND_KILOBYTES:
             yield Candidate(
-                Choice.of("bf16", band_kilobytes=size), partial(_multiply, p, size), cost
+                Choice.of("bf16", band_kilobytes=size),
+                partial(_multiply, p, size, settings.target),
+                cost,
             )
 
 
@@ -54,7 +57,9 @@ def bf16_convolution(c: Convolution, settings: Settings) -> Iterator[Candidate]:
         cost = _convolution_cost(c, settings.target)
         for size in _BAND_KILOBYTES:
             yield Candidate(
-                Choice.of("bf16", band_kilobytes=size), partial(_convolve, c, size), cost
+                Choice.of("bf16", band_kilobytes=size),
+                partial(_convolve, c, size, settings.target),
+                cost,
             )
 
 
@@ -81,7 +86,7 @@ def _convolution_cost(c: Convolution, target: Target) -> float:
     return USUAL * (0.125 if "amx_bf16" in target.cpu_features else 0.5) + 2 / channels / filters
 
 
-def _multiply(p: FloatLinear, band_kilobytes: int) -> Tensor:
+def _multiply(p: FloatLinear, band_kilobytes: int, target: Target) -> Tensor:
     rows, depth, columns = dims.product(p.shape[:-1]), p.parts[0].weights.shape[0], p.shape[-1]
     x = ir.reshape(p.x, [rows, depth])
     operands = [
@@ -96,13 +101,13 @@ def _multiply(p: FloatLinear, band_kilobytes: int) -> Tensor:
         scales = ir.packed(FLOAT32, [dims.typical(columns)], parts.joined_scales, unpacked)
     bias = parts.joined_bias(p.parts) if any(part.bias for part in p.parts) else None
     residual = p.residual and ir.reshape(p.residual, [rows, columns])
-    given = Arguments(operands, fields) | _finish(scales, bias, residual, p.epilogue)
+    given = Arguments(operands, fields) | _finish(scales, bias, residual, p.epilogue, target)
     out = _result((rows, columns))
     (y,) = ir.call("bf16_gemm", given.operands, [out], given.fields, flops=2 * x.size * columns)
     return ir.reshape(y, p.shape)
 
 
-def _convolve(c: Convolution, band_kilobytes: int) -> Tensor:
+def _convolve(c: Convolution, band_kilobytes: int, target: Target) -> Tensor:
     groups, filters, channels = c.filters.weights.shape[:3]
     operands = [
         Operand(
@@ -115,17 +120,22 @@ def _convolve(c: Convolution, band_kilobytes: int) -> Tensor:
     fields["band_kilobytes"] = band_kilobytes
     scales = c.filters.scales and as_weight(c.filters.scales)
     given = Arguments(operands, fields)
-    given |= _finish(scales, c.filters.bias, arguments.residual(c), c.epilogue)
+    given |= _finish(scales, c.filters.bias, arguments.residual(c), c.epilogue, target)
     out = _result((c.shape[0], *c.shape[2:], c.shape[1]))
     (y,) = ir.call("bf16_gemm", given.operands, [out], given.fields, flops=c.flops)
     return ir.move_axis(y, -1, 1)
 
 
 def _finish(
-    scales: Tensor | None, bias: Tensor | None, residual: Tensor | None, epilogue: Epilogue
+    scales: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    epilogue: Epilogue,
+    target: Target,
 ) -> Arguments:
     """Return the members of `bf16_result`, but for the result itself."""
     vectors = {"output.scales": scales, "output.epilogue.bias": bias}
+    vectors["output.gate"] = gate_table(epilogue, target)
     operands = [Operand(name, vector) for name, vector in vectors.items() if vector]
     if residual:
         strides = _by_row(residual.rank, "output.epilogue.residual_stride")

@@ -5,6 +5,7 @@ from functools import partial
 
 from graphkiln.pipeline.codegen.ir import Operand, Tensor
 from graphkiln.pipeline.engines.cpu.kernels.bf16.call import computes_in_bf16
+from graphkiln.pipeline.engines.cpu.kernels.bf16.gates import gate_table
 from graphkiln.pipeline.engines.cpu.kernels.bf16.packing import packed_filters
 from graphkiln.pipeline.engines.cpu.kernels.candidates import PREFERRED, Candidate, Choice, Settings
 from graphkiln.pipeline.engines.cpu.kernels.chain.call import Chain, call_chain
@@ -29,6 +30,8 @@ def _call(p: Chain, settings: Settings) -> Tensor:
         operands = [Operand(f"{name}.a.weights", packed_filters(c.filters.weights))]
         if c.filters.scales:
             operands.append(Operand(f"{name}.scales", as_weight(c.filters.scales)))
+        if gate := gate_table(c.epilogue, settings.target):
+            operands.append(Operand(f"{name}.gate", gate))
         flags = {"input_is_narrow": _is_narrow(p, n - 1), "output_is_narrow": _is_narrow(p, n)}
         given |= Arguments(operands, {f"{name}.{flag}": int(on) for flag, on in flags.items()})
         given |= arguments.without_weights(c, f"{name}.a.")

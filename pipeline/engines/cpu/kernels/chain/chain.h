@@ -16,6 +16,7 @@ typedef struct {
 
     /* Only kiln_bf16_chain reads these. */
     const float *scales;
+    const void *gate;
     int32_t input_is_narrow, output_is_narrow;
 } kiln_layer;
 

@@ -102,15 +102,18 @@ KILN_INLINE vector vector_clamp(vector x, float low, float high) {
     return vector_min(vector_splat(high), vector_max(vector_splat(low), x));
 }
 
-KILN_INLINE float vector_sum(vector x) {
-#pragma clang fp reassociate(on)
-    float sum = -0.0f;
-    KILN_UNROLL for (int lane = 0; lane < LANES; lane++) sum += x[lane];
-    return sum;
-}
+/* Combines the halves of a vector until one lane is left. Clang would go lane by lane. */
+#define FOLD_4(x, combine) ({ __auto_type two = combine(x.lo, x.hi); combine(two[0], two[1]); })
+#define FOLD_8(x, combine) ({ __auto_type four = combine(x.lo, x.hi); FOLD_4(four, combine); })
+#define FOLD_16(x, combine) ({ __auto_type eight = combine(x.lo, x.hi); FOLD_8(eight, combine); })
+#define FOLD_AS(lanes, x, combine) FOLD_##lanes(x, combine)
+#define FOLD(lanes, x, combine) FOLD_AS(lanes, x, combine)
+#define FOLD_SUM(a, b) ((a) + (b))
+
+KILN_INLINE float vector_sum(vector x) { return FOLD(LANES, x, FOLD_SUM); }
 
 /* The largest lane that is not NaN. */
-KILN_INLINE float vector_largest(vector x) { return __builtin_reduce_max(x); }
+KILN_INLINE float vector_largest(vector x) { return FOLD(LANES, x, __builtin_elementwise_max); }
 
 /* Adding this rounds a small float to an integer, which is left in the low bits of the sum. */
 #define ROUNDING_SHIFT 0x1.8p23f

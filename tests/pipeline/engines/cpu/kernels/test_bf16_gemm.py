@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 
+from graphkiln.pipeline.engines.cpu.kernels.bf16.gates import tabulate
 from graphkiln.pipeline.engines.cpu.kernels.bf16.packing import pack_filters
 from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import epilogue_fields
 from graphkiln.pipeline.ops.epilogues import Activation, Epilogue
@@ -12,7 +13,7 @@ from tests.amx_harness import model_variable
 from tests.bf16_harness import UNITS, assert_rounds_to, each_unit, needs_bf16, rounded, stored
 from tests.convolution_harness import Axis, Problem
 from tests.kernel_harness import TARGET, build, guarded
-from tests.matmul_harness import call
+from tests.matmul_harness import activate, call
 
 pytestmark = needs_bf16
 
@@ -113,6 +114,25 @@ def test_nan_and_infinity_reach_their_own_windows_only(target, narrow):
     p.input[0, 0, 7, 7, :1].view(np.uint32)[:] = 0x7F800001  # Cutting it off would give infinity.
     y = convolve(p, (narrow,) * 3, target=target)
     assert (np.isinf(y).sum(), np.isnan(y).sum()) == (9 * 20, 9 * 20)
+
+
+@pytest.mark.skipif("avx512f" not in TARGET.cpu_features, reason="needs its table look-up")
+@pytest.mark.parametrize(
+    "epilogue",
+    [Epilogue(Activation.GELU), Epilogue(Activation.GELU_TANH), Epilogue(Activation.SILU, 1.702)],
+)
+def test_a_gated_activation_errs_far_less_than_rounding_its_input_would(epilogue):
+    x = np.float32([*np.linspace(-20, 20, 40001), 1e-20, -1e30, 1e30, np.nan, np.inf, -np.inf])
+    y, zeros = guarded(np.zeros_like(x)), np.zeros((len(x) + 16, 32), np.uint16)
+    one_pixel = Problem([Axis()], 1, 1)
+    output = {"data": y, "gate": tabulate(epilogue)}
+    output["epilogue"] = epilogue_fields(epilogue, "") | {"bias": x}
+    fields = {"input": one_pixel.input, "window": window_of(one_pixel), "weights": zeros}
+    call("bf16_gemm", fields | {"groups": 1, "channels": 1, "filters": len(x), "output": output})
+    with np.errstate(over="ignore"):
+        wanted = activate(x[:-3].astype(float), epilogue.activation, epilogue.alpha)
+    assert (abs(y[:-3] - wanted) <= 1.5e-4 * abs(x[:-3])).all()
+    np.testing.assert_array_equal(y[-5:], np.float32([0, 1e30, np.nan, np.inf, 0]))
 
 
 @pytest.mark.skipif(not TARGET.may_have("amx_bf16"), reason="models an x86 unit")
