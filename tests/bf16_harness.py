@@ -33,8 +33,11 @@ def stored(array, narrow):
         return array.astype(BFLOAT16.numpy if narrow else np.float32)
 
 
-def assert_rounds_to(actual, expected, tolerance=1e-5):
-    """A narrow result may be off by half of its last place too."""
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    half_place = 2.0**-8 if actual.dtype == BFLOAT16.numpy else 0
-    np.testing.assert_allclose(actual.astype(float), expected, half_place, tolerance * scale)
+def assert_rounds_to(actual, expected, slack=0):
+    """Allow for fp32 sums, for `slack`, and for half of the last place of a narrow result."""
+    finite, got = np.isfinite(expected), actual.astype(float)
+    np.testing.assert_array_equal(got[~finite], expected[~finite])
+    sizes = abs(np.where(finite, expected, 0))
+    limit = slack + 1e-5 * sizes.max(initial=0)
+    limit += (sizes + limit) * 2.0**-8 * (actual.dtype == BFLOAT16.numpy)
+    assert (abs(got - expected) <= limit)[finite].all()

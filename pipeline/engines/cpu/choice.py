@@ -14,6 +14,7 @@ from graphkiln.pipeline.engines.cpu.kernels.bf16.call import (
     bf16_product,
 )
 from graphkiln.pipeline.engines.cpu.kernels.bf16.chain import bf16_chain
+from graphkiln.pipeline.engines.cpu.kernels.bf16.winograd import bf16_winograd
 from graphkiln.pipeline.engines.cpu.kernels.block_gemm.call import block_products
 from graphkiln.pipeline.engines.cpu.kernels.candidates import Candidate, Family, Settings, always
 from graphkiln.pipeline.engines.cpu.kernels.chain.call import chain
@@ -39,6 +40,7 @@ from graphkiln.runtime.description import KernelChoice
 # Each solves the problem that it takes. Of candidates that cost the same, the earlier row's wins.
 FAMILIES: list[Family] = [
     bf16_convolution,
+    bf16_winograd,
     bf16_product,
     bf16_columns,
     bf16_attention,

@@ -84,6 +84,21 @@ def test_convolutions_round_their_operands_and_nothing_else(x, w, node):
         assert "bf16_gemm" in kernels(compiled.description.gears[0])
 
 
+def test_a_chain_of_light_layers_and_winograd_s_method():
+    text = """g (float[1,3,h,130] x) => (y) {
+        a = Conv<strides=[2,2], pads=[1,1,1,1]>(x, stem)  r = Relu(a)
+        b = Conv(r, up)  half = Mul(b, scales)  s = Sigmoid(half)  silu = Mul(half, s)
+        c = Conv(silu, down)  d = Add(c, r)
+        e = Conv<group=64, pads=[1,1,1,1]>(d, depthwise)
+        y = Conv<pads=[1,1,1,1]>(e, last) }"""
+    shapes = {"stem": (64, 3, 3, 3), "up": (90, 64, 1, 1), "down": (64, 90, 1, 1)}
+    shapes |= {"depthwise": (64, 1, 3, 3), "last": (64, 64, 3, 3), "scales": (90, 1, 1)}
+    model = parse(text, **{name: normal(*shape) / 4 for name, shape in shapes.items()})
+    gear = check(model, random_feeds(model, h=23), precision="bf16", tolerance=1e-2)
+    called = [name for name in kernels(gear) if not name.startswith("loop")]
+    assert called == ["bf16_chain", "bf16_winograd"]
+
+
 POOLED = """g (float[1,16,{side},{side}] x) => (y) {{
     [first] a = Conv(x, w1)
     [pool] p = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(a)

@@ -3,7 +3,6 @@
 #include "bf16_attention.h"
 #include "bf16_gather.h"
 #include "bf16_softmax.h"
-#include "float_mode.h"
 #include "panel.h"
 
 #define BLOCK_QUERIES BF16_TILE_ROWS
@@ -195,8 +194,6 @@ kiln_status kiln_bf16_attention(const kiln_context *context, const kiln_attentio
     char *memory = (char *)(p.workspaces + threads);
     for (int64_t thread = 0; thread < threads; thread++)
         memory = lay_out(&p, &p.workspaces[thread], memory);
-    uint64_t started = start_flushing(FLUSH_OPERANDS | FLUSH_RESULTS); /* As the products do. */
-    kiln_parallel_for(context, run_item, &p, heads * p.parts);
-    stop_flushing(started);
+    bf16_parallel_for(context, run_item, &p, heads * p.parts);
     return KILN_OK;
 }

@@ -8,10 +8,7 @@
  */
 #include "bf16_gemm.h"
 #include "bf16_gather.h"
-#include "float_mode.h"
 
-#define STRIP_PANELS 4
-#define STRIP_COLUMNS (STRIP_PANELS * BF16_PANEL)
 #define BLOCK_ROWS (BF16_MOST_SUMS / STRIP_COLUMNS)
 #define SHORT_BAND_ROWS 48 /* Whole tiles of six rows or of eight. */
 #define RESIDENT_BYTES (320 << 10)
@@ -143,9 +140,7 @@ static void plan_for_small_weights(gemm_plan *p) {
 static void plan_for_large_weights(gemm_plan *p, int64_t threads) {
     int64_t most = (p->a->band_kilobytes << 10) / (bf16_row_stride(p->depth) * sizeof(bf16));
     int64_t bands = kiln_divide_up(p->pixels, kiln_max(most, BF16_TILE_ROWS));
-    /* Threads share one band if it has enough strips, though each must then gather all of it. */
-    if (bands < 4 * threads && (bands > 1 || p->a->groups * p->strips < 2 * threads))
-        bands = kiln_min(kiln_round_up(bands, threads), kiln_divide_up(p->pixels, BF16_PANEL));
+    bands = bf16_share_bands(bands, p->a->groups * p->strips, p->pixels, threads);
     p->band_rows = kiln_round_up(kiln_divide_up(p->pixels, bands), p->row_unit);
     /* A few rows take as long as eight, which is the pace of memory. */
     int64_t strip_work = kiln_max(p->band_rows, 8) * kiln_max(p->depth, BF16_STEP) * STRIP_COLUMNS;
@@ -185,8 +180,6 @@ kiln_status kiln_bf16_gemm(const kiln_context *context, const kiln_bf16_gemm_arg
     if (!plan.scratch) return KILN_OUT_OF_MEMORY;
     for (int32_t thread = 0; thread < context->threads; thread++)
         ((workspace *)(plan.scratch + thread * plan.thread_bytes))->gathered = -1;
-    uint64_t started = start_flushing(FLUSH_OPERANDS | FLUSH_RESULTS); /* As the products do. */
-    kiln_parallel_for(context, run_item, &plan, count_items(&plan));
-    stop_flushing(started);
+    bf16_parallel_for(context, run_item, &plan, count_items(&plan));
     return KILN_OK;
 }

@@ -2,8 +2,13 @@
  * constant matrix is the case of one tap, on one line whose pixels are its rows. */
 #pragma once
 
+#include "bf16_block.h"
 #include "bf16_finish.h"
 #include "window.h"
+
+/* A strip of the weights is the right operand of one block. */
+#define STRIP_PANELS 4
+#define STRIP_COLUMNS (STRIP_PANELS * BF16_PANEL)
 
 typedef struct {
     const void *input;
@@ -22,3 +27,10 @@ kiln_status kiln_bf16_gemm(const kiln_context *, const kiln_bf16_gemm_arguments 
  * and its size depends on the taps times the channels. */
 void kiln_bf16_gemm_alone(const kiln_bf16_gemm_arguments *, void *scratch);
 int64_t kiln_bf16_gemm_alone_bytes(int64_t depth);
+
+/* Returns how many bands to cut `rows` into, at least `bands`, so that the threads get equal shares.
+ * They share a lone band if it has enough strips, though each must then lay all of it out. */
+KILN_INLINE int64_t bf16_share_bands(int64_t bands, int64_t strips, int64_t rows, int64_t threads) {
+    if (bands >= 4 * threads || (bands == 1 && strips >= 2 * threads)) return bands;
+    return kiln_min(kiln_round_up(bands, threads), kiln_divide_up(rows, BF16_PANEL));
+}

@@ -32,7 +32,7 @@ from graphkiln.pipeline.ops.products import FloatLinear
 from graphkiln.pipeline.ops.windows import Axis
 
 _FEATURES = ("avx512_bf16",)  # Those for which bf16_block.c has a micro-kernel.
-_BAND_KILOBYTES = (384, 192, 768)  # The first is the usual one.
+_BAND_KILOBYTES = (512, 256, 1024)  # The first is the usual one.
 
 
 def computes_in_bf16(arithmetic: Arithmetic, target: Target) -> bool:
@@ -54,7 +54,7 @@ def bf16_product(p: FloatLinear, settings: Settings) -> Iterator[Candidate]:
 
 def bf16_convolution(c: Convolution, settings: Settings) -> Iterator[Candidate]:
     if computes_in_bf16(c.arithmetic, settings.target) and c.filters.constant:
-        cost = _convolution_cost(c, settings.target)
+        cost = convolution_cost(c, settings.target)
         for size in _BAND_KILOBYTES:
             yield Candidate(
                 Choice.of("bf16", band_kilobytes=size),
@@ -78,7 +78,7 @@ def bf16_columns(p: PackedColumns, settings: Settings) -> Iterator[Candidate]:
         yield Candidate(Choice("bf16"), look_up, PREFERRED)
 
 
-def _convolution_cost(c: Convolution, target: Target) -> float:
+def convolution_cost(c: Convolution, target: Target) -> float:
     """A vector multiplies twice as fast as in fp32, and each window is copied once."""
     groups, filters, channels, *window = map(dims.typical, c.filters.weights.shape)
     if groups == 1 and set(window) == {1}:
@@ -108,12 +108,20 @@ def _multiply(p: FloatLinear, band_kilobytes: int, target: Target) -> Tensor:
 
 
 def _convolve(c: Convolution, band_kilobytes: int, target: Target) -> Tensor:
+    weights = packing.packed_filters(c.filters.weights)
+    return call_convolution("bf16_gemm", c, weights, band_kilobytes, target)
+
+
+def call_convolution(
+    kernel: str, c: Convolution, weights: Tensor, band_kilobytes: int, target: Target
+) -> Tensor:
+    """Call a kernel that takes `kiln_bf16_gemm_arguments`."""
     groups, filters, channels = c.filters.weights.shape[:3]
     operands = [
         Operand(
             "input", arguments.channels_last(c), arguments.PITCHES, "input_is_narrow", rounds=True
         ),
-        Operand("weights", packing.packed_filters(c.filters.weights)),
+        Operand("weights", weights),
     ]
     fields: dict[str, Field] = {"groups": groups, "channels": channels, "filters": filters}
     fields |= arguments.window_fields(c.x.shape[0], arguments.three_axes(c))
@@ -122,7 +130,7 @@ def _convolve(c: Convolution, band_kilobytes: int, target: Target) -> Tensor:
     given = Arguments(operands, fields)
     given |= _finish(scales, c.filters.bias, arguments.residual(c), c.epilogue, target)
     out = _result((c.shape[0], *c.shape[2:], c.shape[1]))
-    (y,) = ir.call("bf16_gemm", given.operands, [out], given.fields, flops=c.flops)
+    (y,) = ir.call(kernel, given.operands, [out], given.fields, flops=c.flops)
     return ir.move_axis(y, -1, 1)
 
 

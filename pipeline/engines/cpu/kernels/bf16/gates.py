@@ -2,7 +2,7 @@
 
 Such a gate has gate(x) + gate(-x) = 1, so the result is max(x, 0) - |x| gate(-|x|). That tail is
 a parabola in each of equal pieces, and 0 in the last. The activation's error is under 1.5e-4 |x|,
-a thirteenth of bfloat16's rounding of x, and it takes a third of the time of the exact one.
+far less than bfloat16's rounding of x. With so few steps, it fits in the pass that stores a block.
 """
 
 import math

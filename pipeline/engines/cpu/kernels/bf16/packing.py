@@ -18,14 +18,14 @@ PANEL, GROUP, STEP = (c_constant("bf16_block.h", f"BF16_{n}") for n in ("PANEL",
 def packed_matrices(matrices: Sequence[Tensor]) -> Tensor:
     """Pack `[depth, columns]` matrices side by side."""
     depth, columns = matrices[0].shape[0], dims.total(matrix.shape[1] for matrix in matrices)
-    shape = _packed_shape(dims.typical(depth), dims.typical(columns))
+    shape = packed_shape(dims.typical(depth), dims.typical(columns))
     return ir.packed(BFLOAT16, shape, _pack_side_by_side, list(matrices))
 
 
 def packed_filters(weights: Tensor) -> Tensor:
     """Pack the weights of a convolution, `[group, filter, channel, *taps]`."""
     groups, filters, *window = map(dims.typical, weights.shape)
-    shape = (groups, *_packed_shape(math.prod(window), filters))
+    shape = (groups, *packed_shape(math.prod(window), filters))
     return ir.packed(BFLOAT16, shape, pack_filters, weights)
 
 
@@ -33,14 +33,14 @@ def packed_element(panels: Tensor, row: Dim, column: Dim) -> Scalar:
     return panels[column // PANEL, row // GROUP, column % PANEL, row % GROUP]
 
 
-def _packed_shape(depth: int, columns: int) -> tuple[int, ...]:
+def packed_shape(depth: int, columns: int) -> tuple[int, ...]:
     return math.ceil(columns / PANEL), (depth + -depth % STEP) // GROUP, PANEL, GROUP
 
 
 def pack(matrices: Array) -> Array:
     """Round `[..., depth, columns]` of any strides to bfloat16, and lay it out in padded panels."""
     *batch, depth, columns = matrices.shape
-    panels, steps, _, _ = _packed_shape(depth, columns)
+    panels, steps, _, _ = packed_shape(depth, columns)
     padded = np.zeros((*batch, panels * PANEL, steps * GROUP), np.uint16)
     padded[..., :columns, :depth] = _bits(matrices).swapaxes(-1, -2)
     # A group moves as one integer, which is several times as fast.

@@ -35,10 +35,12 @@ def attend(q, k, v, *, keep=None, bias=None, fill=LOWEST, narrow=(False,) * 4, *
         scores = scores if keep is None else np.where(keep, scores, np.float32(fill))
         scores = scores if bias is None else scores + bias
         weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf), dtype=float)
-        weights = rounded(weights) / weights.sum(-1, keepdims=True)
-        weights = np.nan_to_num(weights) if zeroes_nan else weights
-        # A weight that lies between two bfloat16 numbers may go either way.
-        assert_rounds_to(arrays["output"], np.einsum("bhqk,bhkd->bhqd", weights, v), 1e-3)
+        # A weight that lies midway between two bfloat16 numbers may go either way.
+        total = weights.sum(-1, keepdims=True)
+        low, high = (rounded(weights * (1 + off)) / total for off in (-2e-5, 2e-5))
+        low = np.nan_to_num(low) if zeroes_nan else low
+        slack = np.nan_to_num(np.einsum("bhqk,bhkd->bhqd", high - low, abs(v)))
+        assert_rounds_to(arrays["output"], np.einsum("bhqk,bhkd->bhqd", low, v), slack)
     return arrays["output"].astype(np.float32)
 
 

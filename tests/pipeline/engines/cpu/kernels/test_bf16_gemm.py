@@ -7,6 +7,7 @@ import pytest
 
 from graphkiln.pipeline.engines.cpu.kernels.bf16.gates import tabulate
 from graphkiln.pipeline.engines.cpu.kernels.bf16.packing import pack_filters
+from graphkiln.pipeline.engines.cpu.kernels.bf16.winograd import pack_transformed
 from graphkiln.pipeline.engines.cpu.kernels.tiles.epilogue import epilogue_fields
 from graphkiln.pipeline.ops.epilogues import Activation, Epilogue
 from tests.amx_harness import model_variable
@@ -42,7 +43,7 @@ def window_of(p):
     return window | {"image_pitch": pitch}
 
 
-def convolve(p, narrow=(False, False, False), scales=None, band_kilobytes=384, **options):
+def run(kernel, p, narrow=(False, False, False), scales=None, band_kilobytes=384, **options):
     """`narrow` is for the input, the residual and the result."""
     stride = p.shape[-1] + p.gap
     y, memory = spread(np.zeros(p.shape), narrow[2], p.gap)
@@ -52,13 +53,19 @@ def convolve(p, narrow=(False, False, False), scales=None, band_kilobytes=384, *
         epilogue |= {"residual": spread(p.residual, narrow[1], p.gap)[0], "residual_stride": stride}
     output = {"data": y, "stride": stride, "scales": scales, "epilogue": epilogue}
     output |= {"residual_is_narrow": narrow[1], "is_narrow": narrow[2]}
-    weights = pack_filters(p.weights.reshape(p.groups, p.filters, *p.weights.shape[1:]))
+    weights = p.weights.reshape(p.groups, p.filters, *p.weights.shape[1:])
+    winograd = kernel == "bf16_winograd"
+    weights = pack_transformed(weights[:, :, :, 0]) if winograd else pack_filters(weights)
     fields = {"input": spread(p.input, narrow[0], p.gap)[0], "input_is_narrow": narrow[0]}
     fields |= {"window": window_of(p), "weights": guarded(weights), "output": output}
     fields |= {"groups": p.groups, "channels": p.channels, "filters": p.filters}
-    call("bf16_gemm", fields | {"band_kilobytes": band_kilobytes}, **options)
+    call(kernel, fields | {"band_kilobytes": band_kilobytes}, **options)
     assert np.isnan(memory[gaps]).all(), "It wrote between the pixels."
+    return y
 
+
+def convolve(p, narrow=(False, False, False), scales=None, *blocking, **options):
+    y = run("bf16_gemm", p, narrow, scales, *blocking, **options)
     model = copy.copy(p)
     model.input, model.weights = rounded(p.input), rounded(p.weights).astype(float)
     model.weights *= 1 if scales is None else scales.reshape(-1, 1, 1, 1, 1)
@@ -114,6 +121,37 @@ def test_nan_and_infinity_reach_their_own_windows_only(target, narrow):
     p.input[0, 0, 7, 7, :1].view(np.uint32)[:] = 0x7F800001  # Cutting it off would give infinity.
     y = convolve(p, (narrow,) * 3, target=target)
     assert (np.isinf(y).sum(), np.isnan(y).sum()) == (9 * 20, 9 * 20)
+
+
+def random_winograd_problem(random):
+    axes = [
+        Axis(int(random.integers(1, n)), 3, 1, 1, *random.integers(3, size=2)) for n in (12, 80)
+    ]
+    sizes = (int(random.choice(sizes)) for sizes in ([1, 20, 32, 70], [3, 32, 90], [1], [1, 2]))
+    extras = (bool(random.integers(2)) for _ in range(2))
+    return Problem(axes, *sizes, EPILOGUES[random.integers(len(EPILOGUES))], *extras, gap=3)
+
+
+@each_unit
+def test_winograd_is_exact_on_numbers_that_its_transforms_do_not_round(target):
+    random = np.random.default_rng(0)
+    for _ in range(25):
+        p, narrow = random_winograd_problem(random), tuple(map(bool, random.integers(2, size=3)))
+        p.input, p.weights = (p.input * 4).round() / 4, (p.weights * 16).round() / 16
+        p.residual = rounded(p.residual) if p.has_residual else None
+        for threads in (1, 3):
+            y = run("bf16_winograd", p, narrow, target=target, threads=threads)
+            assert_rounds_to(y, p.expected())
+
+
+@each_unit
+def test_winograd_errs_little_more_than_plain_sums_and_keeps_windows_apart(target):
+    p = Problem([Axis(15, 3, before=1, after=1)] * 2, channels=40, filters=24)
+    exact, y = p.expected(), run("bf16_winograd", p, target=target)
+    assert np.std(y - exact) < 2 * np.std(convolve(p, target=target) - exact)
+    np.testing.assert_array_equal(y, run("bf16_winograd", p, target=target, threads=3))
+    p.input[0, 0, 4, 7, 0], y[0, 0, 3:6, 6:9] = np.nan, np.nan
+    np.testing.assert_array_equal(y, run("bf16_winograd", p, target=target))
 
 
 @pytest.mark.skipif("avx512f" not in TARGET.cpu_features, reason="needs its table look-up")
