@@ -63,22 +63,15 @@ class IntegerConvolution(ir.Problem):
     requantization: Requantization[Tensor] = field(default_factory=Requantization)
 
     @property
-    def _plain(self) -> Convolution:
+    def plain(self) -> Convolution:
+        """What it has in common with a convolution of floats."""
         return Convolution(self.x, self.filters, self.axes)
-
-    @property
-    def is_depthwise(self) -> bool:
-        return self._plain.is_depthwise
-
-    @property
-    def flops(self) -> dims.Dim:
-        return self._plain.flops
 
     def results(self) -> list[ir.TensorType]:
         q, dtype = self.requantization, FLOAT32 if self.filters.scales else INT32
         if q.last:
             dtype = q.table_type or (INT8 if q.last.codes.signed else UINT8)
-        return [(dtype, self._plain.shape)]
+        return [(dtype, self.plain.shape)]
 
 
 def has_kernel(w: Tensor, *parameters: Tensor | None) -> bool:
@@ -88,7 +81,7 @@ def has_kernel(w: Tensor, *parameters: Tensor | None) -> bool:
 
 def integer_weights(w: Tensor, zero_points: Tensor | None, axis: int = 0) -> Tensor:
     """Subtract constant weights' zero points. They stay bytes if they surely can."""
-    zeros = zero_points and ir.known(zero_points)
+    zeros = ir.known(zero_points) if zero_points else None
     if zero_points is None or (zeros is not None and not zeros.any()):
         return w
     levels = centred(w, spread(zero_points, w.shape, axis))

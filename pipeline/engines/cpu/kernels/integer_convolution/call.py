@@ -54,7 +54,7 @@ def integer_convolution(c: IntegerConvolution, settings: Settings) -> Iterator[C
 
 def integer_depthwise(c: IntegerConvolution, settings: Settings) -> Iterator[Candidate]:
     target = settings.target
-    if not c.is_depthwise or len(c.axes) > 2 or _sizes(c)[0] < target.lanes:
+    if not c.plain.is_depthwise or len(c.axes) > 2 or _sizes(c)[0] < target.lanes:
         return
     usual = _MOST_ROWS // 4
     for pixels in _BLOCKINGS:
@@ -65,7 +65,9 @@ def integer_depthwise(c: IntegerConvolution, settings: Settings) -> Iterator[Can
 
 def _sizes(c: IntegerConvolution) -> list[int]:
     """Return the groups, the filters and the channels of each, and the taps on three axes."""
-    sizes = dims.static([*c.filters.weights.shape[:3], *(axis.taps for axis in three_axes(c))])
+    sizes = dims.static(
+        [*c.filters.weights.shape[:3], *(axis.taps for axis in three_axes(c.plain))]
+    )
     assert sizes
     return list(sizes)
 
@@ -75,7 +77,7 @@ def _in_bands(c: IntegerConvolution, target: Target, rows: int) -> Tensor:
     # Narrow groups share a vector of sums.
     merged = max(n for n in range(1, max(target.lanes // filters, 1) + 1) if groups % n == 0)
     groups, filters, channels = groups // merged, filters * merged, channels * merged
-    *outer, width = three_axes(c)
+    *outer, width = three_axes(c.plain)
     pitches = PITCHES
     fields: dict[str, Field] = {"groups": groups, "filters": filters, "band_rows": rows}
     if groups == 1 and width.dilation == 1 and taps[-1] > 1:
@@ -93,7 +95,7 @@ def _in_bands(c: IntegerConvolution, target: Target, rows: int) -> Tensor:
 
 def _padded(c: IntegerConvolution, spare_bytes: int) -> Tensor:
     """Return the image with all that its windows reach, and some more at the end of each line."""
-    axes = three_axes(c)
+    axes = three_axes(c.plain)
     x = voxels(unsigned(c.x))
     before: list[Dim] = []
     after: list[Dim] = []
@@ -109,7 +111,7 @@ def _padded(c: IntegerConvolution, spare_bytes: int) -> Tensor:
 
 def _in_strips(c: IntegerConvolution, target: Target, pixels: int) -> Tensor:
     channels, _, _, _, *taps = _sizes(c)
-    axes = three_axes(c)
+    axes = three_axes(c.plain)
     dilations = [axis.dilation for axis in axes[1:]]
     in_words = not may_dot(target) or c.filters.weights.dtype is not INT8
     lane = 2 if in_words else 4

@@ -34,7 +34,7 @@ def call_with_ending(kernel: str, c: IntegerConvolution, given: Arguments) -> Te
     absent = [1] * (5 - len(shape))
     layout = (shape[0], *absent, *shape[2:], shape[1])
     out = ir.Out("ending.output", dtype, layout, _pitches("output"))
-    (y,) = ir.call(kernel, given.operands, [out], given.fields, flops=c.flops)
+    (y,) = ir.call(kernel, given.operands, [out], given.fields, flops=c.plain.flops)
     return ir.Map(shape, lambda n, k, *pixel: y[(n, *[0] * len(absent), *pixel, k)])
 
 
