@@ -22,6 +22,17 @@ class Fuse:
 
 
 @dataclass(frozen=True)
+class Rewrite:
+    """Make some values with other standard nodes, which the same rule is then tried on.
+
+    `nodes` are in the order in which they run, and their new values have types and shapes.
+    """
+
+    nodes: Sequence[Node]
+    covers: Sequence[Node]
+
+
+@dataclass(frozen=True)
 class Refuse:
     """The pattern is there, but fusing it would be wrong or would not pay."""
 
@@ -31,7 +42,7 @@ class Refuse:
 # ONNX Runtime has these under ONNX's names, with the same meaning and more types.
 _ALIASES = {f"com.microsoft.{op}": op for op in ("QuantizeLinear", "DequantizeLinear")}
 
-Decide = Callable[[Node], Fuse | Refuse | None]
+Decide = Callable[[Node], Fuse | Rewrite | Refuse | None]
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from graphkiln.pipeline.codegen.ir import Invalid
 from graphkiln.pipeline.engines.loop_chains import list_loop_chains
-from graphkiln.pipeline.engines.rule import Fuse, Refuse, Rule, is_op
+from graphkiln.pipeline.engines.rule import Fuse, Refuse, Rewrite, Rule, is_op
 from graphkiln.pipeline.engines.table import Engines
 from graphkiln.pipeline.formats.table import find_format
 from graphkiln.pipeline.graph import dims, edit
 from graphkiln.pipeline.graph.bugs import working_on
 from graphkiln.pipeline.graph.codec import load_program, save_program
-from graphkiln.pipeline.graph.model import Graph, Node
+from graphkiln.pipeline.graph.model import Graph, Node, Value
 from graphkiln.pipeline.graph.reach import reach
 from graphkiln.pipeline.inference.lowering import try_lowering
 from graphkiln.pipeline.request.options import Options
@@ -36,14 +36,17 @@ def _apply_rules(graph: Graph, rules: Sequence[Rule]) -> list[Fusion]:
     log: list[Fusion] = []
     for rule in rules:
         editor = _Editor(graph)
-        for node in [n for n in graph.nodes if is_op(n, *rule.roots)]:
+        roots = [n for n in graph.nodes if is_op(n, *rule.roots)]
+        for node in roots:
             with working_on(node):
                 decision = rule.decide(node) if node not in editor.removed else None
-                outcome = editor.fuse(decision, node) if isinstance(decision, Fuse) else decision
+                outcome = editor.apply(decision, node) if decision else None
             if isinstance(outcome, Refuse):
                 log.append(Fusion(rule.name, node.sources, outcome.reason))
             elif outcome is not None:
                 log.append(Fusion(rule.name, outcome.sources))
+                if isinstance(decision, Rewrite):
+                    roots += [n for n in decision.nodes if is_op(n, *rule.roots)]
         editor.commit()
     return log
 
@@ -57,30 +60,41 @@ class _Editor:
         self._added: list[Node] = []
         self.removed: set[Node] = set()
 
-    def fuse(self, plan: Fuse, root: Node) -> Node | Refuse:
-        outputs = list(plan.outputs or plan.covers[-1].results)
-        node = plan.operator.as_node(outputs)
-        node.engine = root.engine
+    def apply(self, plan: Fuse | Rewrite | Refuse, root: Node) -> Node | Refuse:
+        """Return the last of the new nodes."""
+        if isinstance(plan, Refuse):
+            return plan
+        if isinstance(plan, Fuse):
+            node = plan.operator.as_node(list(plan.outputs or plan.covers[-1].results))
+            plan = Rewrite([node], plan.covers)
+        outputs = [value for node in plan.nodes for value in node.results if value.producer]
         replaced = list(dict.fromkeys(value.producer for value in outputs if value.producer))
-        if reason := self._objection(node, plan.covers, replaced):
+        sources = tuple(dict.fromkeys(name for old in plan.covers for name in old.sources))
+        marks = [old.arithmetic for old in plan.covers if old.arithmetic is not None]
+        for number, node in enumerate(plan.nodes):
+            node.name = f"{replaced[-1].name}~{node.op}{number or ''}"
+            node.engine, node.sources = root.engine, sources
+            node.arithmetic = min(marks, default=None)
+        if reason := self._objection(plan, outputs, replaced):
             return Refuse(reason)
-        node.name = f"{replaced[-1].name}~{node.op}"
-        node.sources = tuple(dict.fromkeys(name for old in plan.covers for name in old.sources))
-        marks = (old.arithmetic for old in plan.covers if old.arithmetic is not None)
-        node.arithmetic = min(marks, default=None)
-        if reason := _mismatch(node):
+        if reason := next(filter(None, map(_mismatch, plan.nodes)), None):
             return Refuse(reason)
-        self._positions[node] = max(self._positions[old] for old in replaced)
-        self._added.append(node)
-        for value in node.reads:
-            value.readers.append(node)
+        self._add(plan.nodes, max(self._positions[old] for old in replaced))
         gone = self._remove(replaced)
-        # The new node's lowering checks what it reads at run time itself.
+        # The new nodes' lowerings check what they read at run time themselves.
         checks = (check for old in gone for check in old.checks)
-        node.checks = tuple(dict.fromkeys(c for c in checks if not _uses_binds(c[:1], replaced)))
-        for value in outputs:
-            value.producer = node
-        return node
+        last = plan.nodes[-1]
+        last.checks = tuple(dict.fromkeys(c for c in checks if not _uses_binds(c[:1], replaced)))
+        return last
+
+    def _add(self, nodes: Sequence[Node], position: int) -> None:
+        self._added += nodes
+        for node in nodes:
+            self._positions[node] = position
+            for value in node.reads:
+                value.readers.append(node)
+            for value in node.results:
+                value.producer = node
 
     def commit(self) -> None:
         if self._added:
@@ -88,8 +102,8 @@ class _Editor:
             self._graph.nodes = sorted(kept, key=self._positions.__getitem__)
             edit.sort(self._graph)
 
-    def _objection(self, new: Node, covers: Sequence[Node], replaced: list[Node]) -> str | None:
-        outputs = new.results
+    def _objection(self, plan: Rewrite, outputs: list[Value], replaced: list[Node]) -> str | None:
+        new, covers = plan.nodes[-1], plan.covers
         if any(node not in self._positions for node in covers):
             return "its nodes lie on both sides of a branch or a loop"
         if any(node.engine != new.engine for node in covers):

@@ -29,6 +29,7 @@ from graphkiln.pipeline.graph.terms import Term, substitute, walk
 
 _MAX_INLINED = 64  # Clang's time per operation grows in longer loop bodies.
 _SPARE_WORK = 3  # Storing an element and loading it again costs about this many instructions.
+_WIDENING_WORK = 6  # Enough to dequantize.
 _LOOK_UP_COST = 24  # Two loads and a store for each of eight lanes.
 _MIN_COLUMNS = 4
 
@@ -123,12 +124,15 @@ class _Scheduler:
         if not isinstance(tensor, Map | Reduction) or tensor in self._aliases:
             return False
         uses = self._uses[tensor]
-        nest, *others = {nest for nest, _ in uses}
-        if others or len(nest.inlined) + len(uses) > _MAX_INLINED or not self._joins(tensor, nest):
+        nests = {nest for nest, _ in uses}
+        if len(nests) > 1 and not _widens_bytes(tensor):
             return False
-        around = [nest.around(read) for _, read in uses]
+        for nest in nests:
+            if len(nest.inlined) + len(uses) > _MAX_INLINED or not self._joins(tensor, nest):
+                return False
+        around = [nest.around(read) for nest, read in uses]
         computed = sum(dims.typical_size(loop.extent for loop in loops) for loops in around)
-        repeats = computed / max(dims.typical_size(tensor.shape), 1)
+        repeats = computed / max(dims.typical_size(tensor.shape), 1) / len(nests)
         if isinstance(tensor, Reduction):
             # Outside every loop, each thread would compute it again.
             return repeats <= 1 and all(around) and not self._is_columnwise(tensor)
@@ -276,6 +280,18 @@ def _cost(tensor: Map) -> int:
     terms = list(walk([tensor.body], stop=lambda term: not term.variables))
     work = sum(PRIMITIVES[term.op].cost for term in terms if isinstance(term, Apply))
     return max(work + _LOOK_UP_COST * tensor.is_table_look_up, 1)
+
+
+def _widens_bytes(tensor: Tensor) -> bool:
+    """Tell whether each reader had better compute a tensor from bytes than load it."""
+    work = 0
+    while tensor.dtype.size > 1 and isinstance(tensor, Map) and work <= _WIDENING_WORK:
+        sources = [read.tensor for read in reads_in([tensor.body]) if read.variables]
+        sources = [source for source in sources if source.rank > 1]
+        if len(sources) != 1:
+            return False
+        work, tensor = work + _cost(tensor), sources[0]
+    return tensor.dtype.size == 1 and 0 < work <= _WIDENING_WORK
 
 
 def _is_overwritten(tensor: Tensor) -> bool:

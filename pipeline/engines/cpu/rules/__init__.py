@@ -2,7 +2,7 @@
 
 from graphkiln.pipeline.engines.cpu.rules import (
     attention,
-    byte_tables,
+    between_layers,
     convolution,
     convolution_chains,
     linear,
@@ -15,6 +15,9 @@ RULES = (
     written_out.group_normalization,
     written_out.log_softmax,
     attention.attention,
+    # These leave the conversions of bytes next to the nodes that can take them in.
+    between_layers.unsigned_bytes,
+    between_layers.picked_bytes,
     # The rules for floats would take these products too, and leave their inputs dequantized.
     quantized_convolution.quantized_convolution,
     quantized_convolution.add_into_quantized_convolution,
@@ -24,7 +27,7 @@ RULES = (
     linear.rescaled_integer_linear,
     linear.linear,
     # After those, so that a table takes no conversion that a product could do in its kernel.
-    byte_tables.byte_table,
+    between_layers.byte_table,
     # A convolution grows in the order in which its parts run: no fold can follow an epilogue.
     convolution.pad_into_convolution,
     convolution.narrow_weights_into_convolution,

@@ -2,6 +2,8 @@
 #include "integers.h"
 
 #define KEPT_WEIGHTS (384 << 10) /* So many bytes stay in the second-level cache from band to band. */
+#define MOST_FETCHED (64 << 10)
+#define STREAMED_BYTES (1 << 20) /* On Zen 5, prefetching saved up to 25% above and cost 3% below. */
 #define ITEMS_PER_THREAD 4
 
 /* An item is one band, times some of the panels of all groups. */
@@ -11,7 +13,26 @@ typedef struct {
     int64_t band_bytes;
     int64_t pixels, bands, group_panels, shares;
     int by_shares; /* Whether neighbouring items, which a thread takes in turn, share weights. */
+    int streams;   /* Whether the images are too large for the second-level cache. */
 } plan;
+
+/* Memory that the next band will touch, which is fetched a piece before each panel. */
+typedef struct {
+    const char *next;
+    int64_t piece;
+} stretch;
+
+/* The next band's rows most likely go on from the last of these, and reach as far. */
+static stretch following(const void *start, const int64_t *places, int64_t rows, int64_t size,
+                         int64_t pieces) {
+    const int64_t reach = kiln_min((places[rows - 1] - places[0]) * size, MOST_FETCHED);
+    return (stretch){(const char *)start + places[rows - 1] * size, reach / pieces + LINE_BYTES};
+}
+
+KILN_INLINE void fetch_piece(stretch *s) {
+    const char *end = s->next + s->piece;
+    KILN_SCALAR for (; s->next < end; s->next += LINE_BYTES) __builtin_prefetch(s->next, 0, 2);
+}
 
 static void run_item(const void *arguments, int64_t item, int32_t thread) {
     const plan *p = arguments;
@@ -32,6 +53,13 @@ static void run_item(const void *arguments, int64_t item, int32_t thread) {
     band_sums sums;
     _Alignas(KILN_ALIGNMENT) int32_t starts[PANEL];
     const int64_t panels = c->groups * p->group_panels, end = panels * (share + 1) / p->shares;
+    stretch ahead[3] = {};
+    if (p->streams) {
+        const kiln_requantization *q = &c->ending;
+        ahead[0] = following(c->input + band.offsets[band.runs - 1], inputs, rows, 1, panels);
+        ahead[1] = following(q->output, places.output, rows, q->last.scales ? 1 : 4, panels);
+        if (q->term) ahead[2] = following(q->term, places.term, rows, q->term_scales ? 1 : 4, panels);
+    }
     for (int64_t panel = panels * share / p->shares; panel < end;) {
         const int64_t group = panel / p->group_panels;
         band.a = c->input + group * c->channels;
@@ -42,6 +70,7 @@ static void run_item(const void *arguments, int64_t item, int32_t thread) {
             const int64_t columns = kiln_min(PANEL, c->filters - filter);
             const int32_t *column_sums = c->b.column_sums + panel * PANEL;
             kiln_requantize_starts(&c->ending, column_sums, column, columns, starts);
+            KILN_UNROLL for (int i = 0; i < 3; i++) fetch_piece(&ahead[i]);
             kiln_band_multiply(&band, panel, band_vectors(columns), starts, &sums);
             kiln_requantize(&c->ending, &sums, &places, column, columns);
         }
@@ -61,6 +90,7 @@ static void share_out(plan *p, int64_t threads) {
     p->by_shares = weights > images || weights > KEPT_WEIGHTS;
     if (p->by_shares) shares = kiln_round_up(shares, threads);
     p->shares = kiln_min(shares, kiln_min(panels, worth));
+    p->streams = p->shares == 1 && p->pixels * c->groups * c->filters > STREAMED_BYTES;
 }
 
 kiln_status kiln_integer_convolution(const kiln_context *context,

@@ -15,8 +15,10 @@
 
 _Static_assert(PANEL == 2 * AMX_ROWS && BAND_ROWS % PANEL == 0, "A band is whole blocks of sums");
 
-/* A tile product takes 16 cycles however empty it is, in which vectors take 16 steps of one row. */
-enum { BLOCK_ROWS = 2 * AMX_ROWS, BLOCK_BYTES = 2 * AMX_TILE_BYTES, FEWEST_ROWS = 8, FEWEST_STEPS = 6 };
+enum { BLOCK_ROWS = 2 * AMX_ROWS, BLOCK_BYTES = 2 * AMX_TILE_BYTES };
+
+/* With less than one whole tile, opening the unit and storing the sums cost more than vectors. */
+enum { FEWEST_ROWS = AMX_ROWS, FEWEST_STEPS = AMX_STEPS };
 
 static int64_t tiles_deep(const integer_band *band) {
     return kiln_divide_up(band->runs * band->run_steps, AMX_STEPS);
@@ -62,10 +64,13 @@ KILN_INLINE void multiply_block(int right, int lower, const char *a, const int8_
                                 const int8_t *ahead, int64_t lines, const int32_t *starts,
                                 int32_t *sums) {
     const int64_t width = right ? PANEL : AMX_ROWS;
-    amx_load(0, starts, 0);
-    if (right) amx_load(1, starts + AMX_ROWS, 0);
-    if (lower) amx_load(2, starts, 0);
-    if (lower && right) amx_load(3, starts + AMX_ROWS, 0);
+    const int32_t *upper_starts = starts ? starts : sums;
+    const int32_t *lower_starts = starts ? starts : sums + AMX_ROWS * width;
+    const int64_t stride = starts ? 0 : 4 * width;
+    amx_load(0, upper_starts, stride);
+    if (right) amx_load(1, upper_starts + AMX_ROWS, stride);
+    if (lower) amx_load(2, lower_starts, stride);
+    if (lower && right) amx_load(3, lower_starts + AMX_ROWS, stride);
     for (int64_t s = 0; s < deep; s++, a += BLOCK_BYTES, b += BLOCK_BYTES) {
         amx_stream(4, a, AMX_ROW_BYTES);
         amx_load(6, b, 4 * PANEL);
@@ -84,7 +89,7 @@ KILN_INLINE void multiply_block(int right, int lower, const char *a, const int8_
     if (lower && right) amx_store(3, sums + AMX_ROWS * width + AMX_ROWS, 4 * width);
 }
 
-/* Takes all the steps of a panel but its repeats. */
+/* Takes all the steps of a panel but its repeats. Without `starts`, it adds to the sums. */
 static void integer_amx_multiply(const integer_band *band, const char *copy, const int8_t *weights,
                                  const int8_t *ahead, int vectors, const int32_t *starts,
                                  int32_t *sums) {

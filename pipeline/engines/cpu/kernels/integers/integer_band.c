@@ -79,7 +79,6 @@ typedef struct {
     const int32_t *repeats;
     int64_t steps, repeat_count;
     const int32_t *starts;
-    int64_t starts_stride;
     int32_t *sums;
     const int8_t *ahead; /* The next panel, of which `pace` bytes are prefetched in each step. */
     int64_t pace;
@@ -93,7 +92,7 @@ KILN_INLINE void run_tile(int rows, int kind, int vectors, pass *p, int64_t firs
         a[r] = p->a + (kind == KILN_WORD_STEPS ? row * p->word_stride : p->places[row]);
         __asm__("" : "+r"(a[r])); /* Or clang adds the three parts of an address in each step. */
         KILN_UNROLL for (int v = 0; v < vectors; v++)
-            sums[r][v] = ((const unaligned_ints *)(p->starts + row * p->starts_stride))[v];
+            sums[r][v] = ((const unaligned_ints *)p->starts)[v];
     }
     const int together = kind == KILN_DOUBLE_STEPS ? 2 : 1;
     const int64_t *offset = p->table, *end = offset + p->steps, pace = together * p->pace;
@@ -135,6 +134,20 @@ KILN_INLINE void run_pass(int kind, int vectors, pass *p) {
         run_tiles(kind, TILE_VECTORS, p);
 }
 
+static void multiply_in_vectors(const integer_band *band, int kind, int vectors, pass p) {
+    if (HAS_DOTS) {
+        run_pass(DOT_STEPS, vectors, &p);
+    } else if (in_words(band)) {
+        p.a = (const uint8_t *)band->scratch + table_bytes(band);
+        p.word_stride = word_row_bytes(band);
+        run_pass(KILN_WORD_STEPS, vectors, &p);
+    } else if (kind == KILN_DOUBLE_STEPS) {
+        run_pass(KILN_DOUBLE_STEPS, vectors, &p);
+    } else {
+        run_pass(MAY_DOT ? KILN_FULL_STEPS : KILN_BYTE_STEPS, vectors, &p);
+    }
+}
+
 void kiln_band_multiply(const integer_band *band, int64_t panel, int vectors, const int32_t *starts,
                         band_sums *sums) {
     const kiln_integer_matrix *b = band->b;
@@ -148,21 +161,12 @@ void kiln_band_multiply(const integer_band *band, int64_t panel, int vectors, co
     p.starts = starts, p.sums = sums->at;
     p.ahead = p.repeated_weights + p.repeat_count * size;
     p.pace = (uint32_t)(size * tile_rows(kind)) / (uint32_t)band->rows + 1;
-    if (band->on_tiles) {
-        const char *copy = band->scratch + table_bytes(band);
-        integer_amx_multiply(band, copy, p.weights, p.ahead, vectors, starts, sums->at);
-        if (!p.repeat_count) return;
-        p.steps = 0, p.starts = sums->at, p.starts_stride = vectors * LANES;
+    if (!band->on_tiles) {
+        multiply_in_vectors(band, kind, vectors, p);
+        return;
     }
-    if (HAS_DOTS) {
-        run_pass(DOT_STEPS, vectors, &p);
-    } else if (in_words(band)) {
-        p.a = (const uint8_t *)band->scratch + table_bytes(band);
-        p.word_stride = word_row_bytes(band);
-        run_pass(KILN_WORD_STEPS, vectors, &p);
-    } else if (kind == KILN_DOUBLE_STEPS) {
-        run_pass(KILN_DOUBLE_STEPS, vectors, &p);
-    } else {
-        run_pass(MAY_DOT ? KILN_FULL_STEPS : KILN_BYTE_STEPS, vectors, &p);
-    }
+    const char *copy = band->scratch + table_bytes(band);
+    p.steps = 0; /* Vectors take the repeats, and the tile unit goes on from their sums. */
+    if (p.repeat_count) multiply_in_vectors(band, kind, vectors, p);
+    integer_amx_multiply(band, copy, p.weights, p.ahead, vectors, p.repeat_count ? 0 : starts, sums->at);
 }

@@ -25,6 +25,14 @@ KILN_INLINE int tile_rows(int kind) {
 /* The bytes of one step's weights. */
 KILN_INLINE int64_t step_size(int kind) { return kind == KILN_WORD_STEPS ? 2 * PANEL : 4 * PANEL; }
 
+KILN_INLINE int_vector broadcast_step(const uint8_t *from) {
+#if defined(__AVX512F__) && LANES == 16
+    return (int_vector)vector_broadcast((const float *)from);
+#else
+    return *(const step *)from;
+#endif
+}
+
 KILN_INLINE int_vector add_products(int kind, int_vector sums, int_vector a, word_vector b) {
     switch (kind) {
     case KILN_WORD_STEPS: return sums + multiply_words((word_vector)a, b);
@@ -44,7 +52,7 @@ KILN_INLINE void run_step(int kind, int rows, int vectors, tile_sums sums, const
                    : (word_vector)((const unaligned_ints *)weights)[v];
     }
     KILN_UNROLL for (int r = 0; r < rows; r++) {
-        const int_vector left = *(const step *)(a[r] + offset);
+        const int_vector left = broadcast_step(a[r] + offset);
         KILN_UNROLL for (int v = 0; v < vectors; v++) {
             sums[r][v] = add_products(kind, sums[r][v], left, b[v]);
             PIN(sums[r][v]);
@@ -80,7 +88,7 @@ KILN_INLINE void run_double_step(int rows, int vectors, tile_sums sums, const ui
     int_vector b[2][TILE_VECTORS];
     TILE_EACH(2, u, v) b[u][v] = ((const unaligned_ints *)weights)[u * TILE_VECTORS + v];
     KILN_UNROLL for (int r = 0; r < rows; r++) {
-        int_vector left[2] = {*(const step *)(a[r] + first), *(const step *)(a[r] + second)};
+        int_vector left[2] = {broadcast_step(a[r] + first), broadcast_step(a[r] + second)};
         run_double_row(vectors, sums[r], left, b);
     }
 }

@@ -47,11 +47,16 @@ KILN_INLINE column_factors load_factors(int vectors, block b, const float *units
 
 /* ---- To bytes ---- */
 
+KILN_INLINE vector load_codes_at(int whole, const uint8_t *row, int v, int64_t columns) {
+    row += v * LANES;
+    return whole ? to_floats(load_codes(row)) : load_first_codes(row, columns - v * LANES);
+}
+
 /* Four vectors make one of bytes, so rows go in groups. The last group's missing rows repeat the
  * place of the last row, which is stored after them. */
 KILN_INLINE void store_bytes(int vectors, int whole, int from_floats, block b) {
     const kiln_requantization *q = b.q;
-    const int group = 4 / vectors, width = vectors * LANES, early = !from_floats && q->early.scales;
+    const int group = TOGETHER / vectors, width = vectors * LANES, early = !from_floats && q->early.scales;
     const uint8_t *term = q->term && !from_floats ? (const uint8_t *)q->term + b.column : 0;
     const uint8_t *table = q->table;
     uint8_t *output = (uint8_t *)q->output + b.column;
@@ -61,38 +66,37 @@ KILN_INLINE void store_bytes(int vectors, int whole, int from_floats, block b) {
     vector gains[TILE_VECTORS], term_gains[TILE_VECTORS], shifts[TILE_VECTORS];
     if (from_floats || early || term) EACH(v, vectors) {
         const vector unit = load_columns(b, last.scales, v, 1);
-        gains[v] = load_columns(b, q->early.scales, v, 1) / unit;
+        gains[v] = early || from_floats ? load_columns(b, q->early.scales, v, 1) / unit : 1;
         term_gains[v] = load_columns(b, q->term_scales, v, 0) / unit;
         shifts[v] = load_columns(b, q->early_bias, v, 0) / unit - q->term_zero_point * term_gains[v];
     }
     const int_vector *sums = b.sums;
-    for (int64_t row = 0, rows = b.places->rows; row < rows; row += group, sums += 4) {
-        vector x[4], added[4];
+    for (int64_t row = 0, rows = b.places->rows; row < rows; row += group, sums += TOGETHER) {
+        vector x[TOGETHER];
         if (from_floats) {
-            EACH(i, 4) x[i] = (vector)sums[i] * gains[i % vectors];
+            IN_STEP(x, (vector)sums[i] * gains[i % vectors]);
         } else {
-            EACH(i, 4) x[i] = to_floats(sums[i]) * f.scales[i % vectors] + f.biases[i % vectors];
-        }
-        EACH(i, 4) added[i] = shifts[i % vectors];
-        if (term) {
-            EACH(i, 4) {
-                const int at = i % vectors * LANES;
-                const uint8_t *codes = term + b.places->term[row + i / vectors] + at;
-                const vector y =
-                    whole ? to_floats(load_codes(codes)) : load_first_codes(codes, b.columns - at);
-                added[i] += y * term_gains[i % vectors];
-            }
+            IN_STEP(x, to_floats(sums[i]));
+            IN_STEP(x, x[i] * f.scales[i % vectors] + f.biases[i % vectors]);
         }
         if (early) {
-            EACH(i, 4) x[i] = round_between(x[i], early_least, early_most);
-            EACH(i, 4) x[i] = x[i] * gains[i % vectors] + added[i];
-        } else if (term) {
-            EACH(i, 4) x[i] += added[i];
+            IN_STEP(x, vector_max(x[i], early_least));
+            IN_STEP(x, vector_min(early_most, x[i]));
+            IN_STEP(x, __builtin_elementwise_roundeven(x[i]));
         }
-        byte_lanes codes = round_to_bytes(x, last.least, last.most, last.zero_point);
-        if (table) codes = look_up(table, codes);
-        KILN_UNROLL for (int r = group - 1; r >= 0; r--)
-            store_part(output + b.places->output[row + r], codes, r, width, whole ? width : b.columns);
+        if (early || term) IN_STEP(x, x[i] * gains[i % vectors] + shifts[i % vectors]);
+        if (term) {
+            vector y[TOGETHER];
+            IN_STEP(y, load_codes_at(whole, term + b.places->term[row + i / vectors], i % vectors, b.columns));
+            IN_STEP(x, y[i] * term_gains[i % vectors] + x[i]);
+        }
+        byte_lanes codes[TOGETHER / 4];
+        round_to_bytes(x, last.least, last.most, last.zero_point, codes);
+        if (table) IN_STEP(codes, look_up(table, codes[i]));
+        KILN_UNROLL for (int r = group - 1; r >= 0; r--) {
+            store_part(output + b.places->output[row + r], codes[r * vectors / 4], r % (4 / vectors),
+                       width, whole ? width : b.columns);
+        }
     }
 }
 
@@ -176,8 +180,8 @@ void kiln_requantize(const kiln_requantization *q, band_sums *sums, row_places *
                      int64_t column, int64_t columns) {
     const block b = {q, sums->at, places, column, columns};
     const int64_t last = places->rows - 1;
-    EACH(r, 3) places->output[last + 1 + r] = places->output[last];
-    EACH(r, 3) places->term[last + 1 + r] = places->term[last];
+    EACH(r, TOGETHER - 1) places->output[last + 1 + r] = places->output[last];
+    EACH(r, TOGETHER - 1) places->term[last + 1 + r] = places->term[last];
     const int is_linear = q->epilogue.activation == KILN_IDENTITY && q->epilogue.scale == 0;
     if (!q->scales)
         store_lanes(b);

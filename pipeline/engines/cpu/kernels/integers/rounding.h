@@ -3,6 +3,22 @@
 
 #include "integers.h"
 
+/* Rounding is one long chain of steps, so this many vectors take each step together. On Zen 5,
+ * eight take 2.1 cycles each, and four that clang is left to order take 2.9. */
+#define TOGETHER (LANES == 16 ? 8 : 4)
+
+#if (defined(__AVX512BW__) && LANES == 16) || (defined(__AVX2__) && LANES == 8)
+#define X86_PACKING
+#define IN_ORDER(x) ({ __asm__ volatile("" : "+v"(x)); })
+#else
+#define IN_ORDER(x) (void)0
+#endif
+
+/* Sets each `array[i]`, in order. */
+#define IN_STEP(array, value)                                         \
+    KILN_UNROLL for (int i = 0; i < sizeof array / sizeof *array; i++) \
+        array[i] = (value), IN_ORDER(array[i])
+
 KILN_INLINE vector to_floats(int_vector x) { return __builtin_convertvector(x, vector); }
 
 /* The values of the first `count` bytes, and then zeros. Any count will do. */
@@ -18,46 +34,50 @@ KILN_INLINE vector load_first_codes(const uint8_t *from, int64_t count) {
     return __builtin_convertvector(x, vector);
 }
 
-/* The nearest integer, or at a tie the even one. The bounds are integers. NaN becomes `least`. */
-KILN_INLINE vector round_between(vector x, float least, float most) {
-    return __builtin_elementwise_roundeven(vector_min(most, vector_max(x, least)));
-}
-
-/* The same for four vectors, plus a zero point, as bytes. The bounds are at most 255 apart. */
-KILN_INLINE byte_lanes round_to_bytes(const vector x[4], int32_t least, int32_t most,
-                                      int32_t zero_point) {
-    int_vector whole[4];
-#if defined(X86_BUILTIN) && LANES > 4
+/* Rounds to the nearest integer, or at a tie the even one, and adds a zero point. The bounds are at
+ * most 255 apart. NaN becomes `least`. */
+KILN_INLINE void round_to_bytes(const vector x[TOGETHER], int32_t least, int32_t most,
+                                int32_t zero_point, byte_lanes codes[TOGETHER / 4]) {
+    int_vector whole[TOGETHER];
+#ifdef X86_PACKING
     /* What is too small, or NaN, converts to the least integer, and packing saturates. */
-    KILN_UNROLL for (int i = 0; i < 4; i++)
-        __asm__("vcvtps2dq %1, %0" : "=v"(whole[i]) : "v"(vector_min((float)most, x[i])));
-    word_vector words[2];
-    KILN_UNROLL for (int i = 0; i < 2; i++) {
-        words[i] = (word_vector)X86_BUILTIN(packssdw)(whole[2 * i], whole[2 * i + 1]);
-        words[i] = __builtin_elementwise_sub_sat(words[i], (word_vector)(int16_t)least);
-    }
-    /* Packing works within each 16 bytes. */
-    const int_vector mixed = (int_vector)X86_BUILTIN(packuswb)(words[0], words[1]);
+    word_vector words[TOGETHER / 2];
+    int_vector mixed[TOGETHER / 4]; /* Packing works within each 16 bytes. */
+    IN_STEP(whole, (int_vector)vector_min((float)most, x[i]));
+    KILN_UNROLL for (int i = 0; i < TOGETHER; i++)
+        __asm__ volatile("vcvtps2dq %0, %0" : "+v"(whole[i]));
+    IN_STEP(words, (word_vector)X86_BUILTIN(packssdw)(whole[2 * i], whole[2 * i + 1]));
+    IN_STEP(words, __builtin_elementwise_sub_sat(words[i], (word_vector)(int16_t)least));
+    IN_STEP(mixed, (int_vector)X86_BUILTIN(packuswb)(words[2 * i], words[2 * i + 1]));
 #if LANES == 8
-    const int_vector sorted = mixed.s04152637;
+    IN_STEP(mixed, mixed[i].s04152637);
 #else
-    const int_vector sorted = mixed.s048c159d26ae37bf;
+    IN_STEP(mixed, mixed[i].s048c159d26ae37bf);
 #endif
-    return (byte_lanes)sorted + (uint8_t)(least + zero_point);
+    KILN_UNROLL for (int i = 0; i < TOGETHER / 4; i++)
+        codes[i] = (byte_lanes)mixed[i] + (uint8_t)(least + zero_point);
 #else
     typedef int32_t all_lanes __attribute__((ext_vector_type(BYTE_LANES)));
-    KILN_UNROLL for (int i = 0; i < 4; i++)
-        whole[i] = (int_vector)(vector_min((float)most, vector_max(x[i], (float)least)) + ROUNDING_SHIFT);
-    return __builtin_convertvector(__builtin_bit_cast(all_lanes, whole), byte_lanes) +
-           (uint8_t)zero_point;
+    IN_STEP(whole, (int_vector)(vector_min(most, vector_max(x[i], least)) + ROUNDING_SHIFT));
+    KILN_UNROLL for (int i = 0; i < TOGETHER / 4; i++) {
+        all_lanes four;
+        __builtin_memcpy(&four, whole + 4 * i, sizeof four);
+        codes[i] = __builtin_convertvector(four, byte_lanes) + (uint8_t)zero_point;
+    }
 #endif
 }
 
 /* Each byte's entry in a table of 256. */
 KILN_INLINE byte_lanes look_up(const uint8_t *table, byte_lanes codes) {
 #if defined(__AVX512BW__) && LANES == 16
-    /* Taken as words, half of the table fits one permutation. */
+    /* Half of the table fits one permutation, of bytes or else of words. */
     const unaligned_bytes *parts = (const unaligned_bytes *)table;
+    if (HAS_AVX512VBMI) {
+        byte_lanes low = codes, high = codes;
+        __asm__("vpermi2b %2, %1, %0" : "+v"(low) : "v"(parts[0]), "v"(parts[1]));
+        __asm__("vpermi2b %2, %1, %0" : "+v"(high) : "v"(parts[2]), "v"(parts[3]));
+        return codes > (uint8_t)127 ? high : low;
+    }
     unsigned_word_vector halves[2];
     KILN_UNROLL for (int odd = 0; odd < 2; odd++) {
         const unsigned_word_vector index = (unsigned_word_vector)codes >> (uint16_t)(8 * odd);
@@ -65,9 +85,9 @@ KILN_INLINE byte_lanes look_up(const uint8_t *table, byte_lanes codes) {
         const word_vector low = __builtin_ia32_vpermi2varhi512(parts[0], pair, parts[1]);
         const word_vector high = __builtin_ia32_vpermi2varhi512(parts[2], pair, parts[3]);
         const unsigned_word_vector both = (unsigned_word_vector)((index & 128) != 0 ? high : low);
-        halves[odd] = odd ? ((index & 1) != 0 ? both : both << 8) : ((index & 1) != 0 ? both >> 8 : both);
+        halves[odd] = both >> (index << 3 & 8);
     }
-    return (byte_lanes)((halves[0] & 0x00FF) | (halves[1] & 0xFF00));
+    return (byte_lanes)((halves[0] & 255) | halves[1] << 8);
 #else
     _Alignas(byte_lanes) uint8_t each[BYTE_LANES];
     *(byte_lanes *)each = codes;
