@@ -59,6 +59,7 @@ FEATURES = {
     "avx512cd": _x86("avx512cd", 7, 0, EBX, 28, _AVX512),
     "avx512bw": _x86("avx512bw", 7, 0, EBX, 30, _AVX512),
     "avx512vl": _x86("avx512vl", 7, 0, EBX, 31, _AVX512),
+    "avx512vbmi": _x86("avx512vbmi", 7, 0, ECX, 1, _AVX512),
     "avx512_vnni": _x86("avx512vnni", 7, 0, ECX, 11, _AVX512),
     "avx_vnni": _x86("avxvnni", 7, 1, EAX, 4, _AVX),
     "avx512_bf16": _x86("avx512bf16", 7, 1, EAX, 5, _AVX512),

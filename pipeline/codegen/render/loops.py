@@ -104,14 +104,15 @@ class _Renderer:
         task = self._task
         assert task.combine
         *outer, column = task.loops
-        block = Variable(-1, dims.ceil_div(column.extent, _COLUMNS))
+        columns = _block_width(column.extent)
+        block = Variable(-1, dims.ceil_div(column.extent, columns))
         self._open_shared((*outer, block))
-        width = self._value(dims.minimum(column.extent - block * _COLUMNS, _COLUMNS))
+        width = self._value(dims.minimum(column.extent - block * columns, columns))
         dtype = _accumulator(task.combine, task.value.dtype, task.reduced)
         start = c_literal(identity(task.combine, dtype))
         across = f"for (int64_t c = 0; c < {width}; c++)"
-        self._write(f"{c_type(dtype)} sums[{_COLUMNS}];", f"{across} sums[c] = {start};")
-        self._names[column] = f"({self._names[block]} * {_COLUMNS} + c)"
+        self._write(f"{c_type(dtype)} sums[{columns}];", f"{across} sums[c] = {start};")
+        self._names[column] = f"({self._names[block]} * {columns} + c)"
         for loop in task.reduced:
             self._open(loop)
         self._scopes.append(_Scope(across, (column,)))
@@ -214,6 +215,12 @@ class _Renderer:
 def _is_size(term: Term) -> bool:
     """Such terms are the driver's to compute, and arrive as arguments."""
     return isinstance(term, Atom) and not (term.variables or term.loads)
+
+
+def _block_width(extent: Dim) -> int:
+    """Prefer blocks that are all alike, since their accumulators then stay in registers."""
+    widths = range(_COLUMNS, _COLUMNS // 2 - 1, -8)
+    return next((width for width in widths if extent % width == 0), _COLUMNS)
 
 
 def _accumulator(op: str, dtype: DType, loops: tuple[Variable, ...]) -> DType:

@@ -28,6 +28,7 @@ from graphkiln.pipeline.engines.cpu.kernels.integer_convolution.call import (
     integer_convolution,
     integer_depthwise,
 )
+from graphkiln.pipeline.engines.cpu.kernels.integer_convolution.winograd import integer_winograd
 from graphkiln.pipeline.engines.cpu.kernels.integer_gemm.call import integer_gemm
 from graphkiln.pipeline.engines.cpu.kernels.matmul.call import matmul
 from graphkiln.pipeline.engines.cpu.kernels.random.call import random_key
@@ -56,6 +57,7 @@ FAMILIES: list[Family] = [
     always(integer_gemm),
     integer_convolution,
     integer_depthwise,
+    integer_winograd,
     always(attention),
     always(softmax),
     always(sort),

@@ -82,7 +82,7 @@ _AVX512 = Target(
     lanes=16,
     tile_rows=8,
     # With narrower vectors, a CPU cannot decode fast enough to gain by its spare adders.
-    traits=("spare_adders", "avx512_vnni", *AMX),
+    traits=("spare_adders", "avx512_vnni", "avx512vbmi", *AMX),
 )
 _AVX512_BF16 = _AVX512.extend("x86-64-v4-bf16", "avx512_vnni", "avx512_bf16")
 _NEON = Target("aarch64", _ARMV8, _ARM_LINUX, lanes=4, tile_vectors=4, qemu_cpu="cortex-a53")

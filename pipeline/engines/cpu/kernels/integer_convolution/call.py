@@ -73,6 +73,13 @@ def _sizes(c: IntegerConvolution) -> list[int]:
 
 
 def _in_bands(c: IntegerConvolution, target: Target, rows: int) -> Tensor:
+    return call_with_ending("integer_convolution", c, band_arguments(c, target, rows))
+
+
+def band_arguments(
+    c: IntegerConvolution, target: Target, rows: int = _MOST_ROWS, *, in_full: bool = False
+) -> Arguments:
+    """Return `kiln_integer_convolution_arguments` without its ending."""
     groups, filters, channels, *taps = _sizes(c)
     # Narrow groups share a vector of sums.
     merged = max(n for n in range(1, max(target.lanes // filters, 1) + 1) if groups % n == 0)
@@ -86,11 +93,10 @@ def _in_bands(c: IntegerConvolution, target: Target, rows: int) -> Tensor:
         channels, taps[-1] = channels * taps[-1], 1
     fields |= window_fields(c.x.shape[0], [*outer, replace(width, taps=taps[-1])])
     image = Operand("input", _padded(c, spare_bytes=-channels % 4), pitches)
-    weights = c.filters.weights, merged, math.prod(taps), target
+    weights = c.filters.weights, merged, math.prod(taps), in_full, target
     arrays = ir.packed_together(MATRIX_ARRAYS, pack_filters, *weights)
     operands = [image, *(Operand(name, array) for name, array in arrays.items())]
-    given = Arguments(operands, fields | {"channels": channels})
-    return call_with_ending("integer_convolution", c, given)
+    return Arguments(operands, fields | {"channels": channels})
 
 
 def _padded(c: IntegerConvolution, spare_bytes: int) -> Tensor:

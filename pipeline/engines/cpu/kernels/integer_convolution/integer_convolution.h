@@ -13,7 +13,8 @@ typedef struct {
     kiln_integer_matrix b;     /* [tap][channel, in whole steps] by [group][filter, in panels] */
     kiln_requantization ending;
     kiln_pitches output_pitches, term_pitches;
-    int64_t band_rows; /* At most BAND_ROWS. */
+    int64_t band_rows;    /* At most BAND_ROWS. */
+    int64_t band_patches; /* Only for integer_winograd.h. */
 } kiln_integer_convolution_arguments;
 
 kiln_status kiln_integer_convolution(const kiln_context *,

@@ -9,7 +9,9 @@ from graphkiln.pipeline.engines.cpu.targets import Target
 from graphkiln.pipeline.graph.dtypes import Array
 
 
-def pack_filters(weights: Array, merged: int, runs: int, target: Target) -> dict[str, Array]:
+def pack_filters(
+    weights: Array, merged: int, runs: int, in_full: bool, target: Target
+) -> dict[str, Array]:
     """Pack `[group, filter, channel, *taps]`, whose windows are read in so many runs.
 
     Every `merged` groups become one, in which a filter has zeros for the others' channels.
@@ -24,7 +26,7 @@ def pack_filters(weights: Array, merged: int, runs: int, target: Target) -> dict
     by_run = blocks.reshape(runs, -1, shape[-2] * shape[-1])
     if spare := -by_run.shape[1] % 4:
         by_run = np.pad(by_run, ((0, 0), (0, spare), (0, 0)))
-    return pack_matrix(by_run.reshape(-1, by_run.shape[-1]), target)
+    return pack_matrix(by_run.reshape(-1, by_run.shape[-1]), target, in_full=in_full)
 
 
 def depthwise_steps(taps: Sequence[int], dilations: Sequence[int], lane: int) -> list[list[int]]:

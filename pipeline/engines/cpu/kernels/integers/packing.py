@@ -41,15 +41,23 @@ def may_dot(target: Target) -> bool:
     return any(map(target.may_have, _DOTS))
 
 
-def pack_matrix(matrix: Array, target: Target) -> dict[str, Array]:
-    """Pack a `[depth, columns]` matrix of integers from -255 to 255."""
+def has_dots(target: Target) -> bool:
+    return any(feature in target.cpu_features for feature in _DOTS)
+
+
+def pack_matrix(matrix: Array, target: Target, *, in_full: bool = False) -> dict[str, Array]:
+    """Pack a `[depth, columns]` matrix of integers from -255 to 255.
+
+    With `in_full`, no weight is split or moved for the sake of a CPU without dot products.
+    """
     depth, columns = matrix.shape
     padded = np.zeros((depth + -depth % 8, columns + -columns % target.panel), np.int16)
     padded[:depth, :columns] = matrix
     strips = [padded[:, n : n + target.panel] for n in range(0, columns, target.panel)]
-    if may_dot(target):
-        is_certain = any(feature in target.cpu_features for feature in _DOTS)
-        panels = [_in_full(strip) if is_certain else _for_dots(strip) for strip in strips]
+    if in_full or has_dots(target):
+        panels = [_in_full(strip) for strip in strips]
+    elif may_dot(target):
+        panels = [_for_dots(strip) for strip in strips]
     else:
         panels = _for_saturation(strips)
     spare_steps = c_constant("integer_amx.h", "AMX_STEPS") * target.may_have("amx_tile")

@@ -72,6 +72,19 @@ KILN_INLINE int_vector add_byte_dots(int_vector sums, int_vector a, int_vector b
 #endif
 }
 
+/* The same for `multiply_words`. */
+KILN_INLINE int_vector add_word_dots(int_vector sums, word_vector a, word_vector b) {
+#if defined(__AVX512BW__) && LANES == 16
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+#elif defined(__AVXVNNI__) && LANES == 8
+    __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+    return sums;
+#else
+    return sums + multiply_words(a, b);
+#endif
+}
+
 /* ---- A register of bytes ---- */
 
 #define BYTE_LANES (4 * LANES)

@@ -1,0 +1,256 @@
+/* An item transforms a band of patches. For each panel it then transforms the weights for one row
+ * of points at a time, while they are in the cache, and multiplies at each point. */
+#include "integer_winograd.h"
+#include "amx.h"
+#include "integer_steps.h"
+#include "integer_transforms.h"
+
+#define EACH(i, count) KILN_UNROLL for (int i = 0; i < (count); i++)
+#define WORD_LANES (2 * LANES)
+#define FINISHED_PATCHES (BAND_ROWS / (RESULTS * RESULTS)) /* At a time. */
+
+typedef struct {
+    const kiln_integer_winograd_arguments *c;
+    int64_t channels, across, down, patches; /* The patches of an image, and of all images. */
+    int64_t band_patches, bands, panels, shares;
+    int64_t row_vectors;               /* Of one patch's pixels at one point. */
+    int64_t pixel_plane, sum_plane;    /* Vectors from one point to the next. */
+    int64_t weight_plane, item_vectors;
+    int_vector *scratch;
+} plan;
+
+typedef struct {
+    int64_t count;
+    window_position corners[MOST_PATCHES];
+    row_places places[MOST_PATCHES / FINISHED_PATCHES];
+    int_vector *pixels;  /* [point][patch][channel] */
+    int_vector *weights; /* [point of one row][pair of channels][vector] */
+    int_vector *sums;    /* [point][patch][vector] */
+    const int8_t *ahead; /* The next panel, of which `pace` bytes are prefetched for each tile. */
+    int64_t pace;
+} band;
+
+KILN_INLINE int64_t results_inside(const kiln_axis *axis, int64_t corner) {
+    return kiln_min(RESULTS, axis->outputs - corner);
+}
+
+static void locate_patches(const plan *p, band *b, int64_t first) {
+    const kiln_integer_winograd_arguments *c = p->c;
+    for (int64_t n = 0; n < b->count; n++) {
+        const uint64_t row = (uint64_t)(first + n) / p->across;
+        window_position at = {.image = row / p->down, .y = row % p->down * RESULTS};
+        at.x = (first + n - row * p->across) * RESULTS;
+        b->corners[n] = at;
+        row_places *places = &b->places[n / FINISHED_PATCHES];
+        if (n % FINISHED_PATCHES == 0) places->rows = 0;
+        const int64_t width = results_inside(&c->window.width, at.x);
+        for (int64_t y = results_inside(&c->window.height, at.y); y > 0; y--, at.y++) {
+            list_line(c->output_pitches, at, width, places->output + places->rows);
+            list_line(c->term_pitches, at, width, places->term + places->rows);
+            places->rows += width;
+        }
+    }
+}
+
+/* Widens bytes. Each four go in the order 0, 2, 1, 3, as a step's weights fall apart. */
+KILN_INLINE word_vector load_pixel(int whole, const uint8_t *from, int64_t count) {
+    typedef uint8_t half __attribute__((ext_vector_type(WORD_LANES), aligned(1)));
+    const byte_lanes some = whole ? 0 : bytes_load_first(from, count);
+    const half bytes = whole ? *(const half *)from : some.lo;
+    half mixed;
+    EACH(i, WORD_LANES) mixed[i] = bytes[(i & ~3) | (i >> 1 & 1) | (i << 1 & 2)];
+    return __builtin_convertvector(mixed, word_vector);
+}
+
+KILN_INLINE void transform_channels(int whole, const uint8_t *lines[POINTS], const int64_t *columns,
+                                    int64_t channel, int64_t count, int_vector *to, int64_t plane) {
+    word_vector half_done[POINTS][POINTS];
+    EACH(x, POINTS) {
+        EACH(y, POINTS) half_done[x][y] = load_pixel(whole, lines[y] + columns[x] + channel, count);
+        transform_pixels(half_done[x]);
+    }
+    EACH(y, POINTS) {
+        word_vector row[POINTS];
+        EACH(x, POINTS) row[x] = half_done[x][y];
+        transform_pixels(row);
+        EACH(x, POINTS) *to = (int_vector)row[x], to += plane;
+    }
+}
+
+/* A patch that overhangs the image repeats its last pixels, which only its spare results see. */
+static void transform_patch(const plan *p, window_position at, int_vector *to) {
+    const kiln_window *w = &p->c->window;
+    const uint8_t *lines[POINTS];
+    int64_t columns[POINTS], channel = 0;
+    EACH(i, POINTS) {
+        const int64_t y = kiln_min(at.y + i, w->height.outputs + 1);
+        lines[i] = p->c->input + at.image * w->image_pitch + y * w->height.pitch;
+        columns[i] = kiln_min(at.x + i, w->width.outputs + 1) * w->width.pitch;
+    }
+    for (; channel + WORD_LANES <= p->channels; channel += WORD_LANES)
+        transform_channels(1, lines, columns, channel, WORD_LANES, to++, p->pixel_plane);
+    if (channel < p->channels)
+        transform_channels(0, lines, columns, channel, p->channels - channel, to, p->pixel_plane);
+}
+
+KILN_INLINE void transform_weights(int row, const plan *p, const int8_t *panel, int_vector *to) {
+    const int64_t tap = p->channels / 4 * TILE_VECTORS, plane = p->weight_plane;
+    const unaligned_ints *from = (const unaligned_ints *)panel;
+    _Pragma("nounroll") for (uint64_t n = 0; n < tap; n++) {
+        EACH(odd, 2) {
+            word_vector across[TAPS], down[TAPS];
+            EACH(x, TAPS) {
+                EACH(y, TAPS) down[y] = (word_vector)from[(y * TAPS + x) * tap + n];
+                EACH(y, TAPS) down[y] = (odd ? down[y] : down[y] << 8) >> 8;
+                across[x] = transformed_weight(row, down);
+            }
+            int_vector *pair = to + n + (n / TILE_VECTORS + odd) * TILE_VECTORS;
+            EACH(x, POINTS) pair[x * plane] = (int_vector)transformed_weight(x, across);
+        }
+    }
+}
+
+KILN_INLINE void run_tile(int rows, int dots, const plan *p, const int_vector *pixels,
+                          const int_vector *weights, int_vector *to) {
+    const int64_t stride = p->row_vectors * sizeof *pixels;
+    const uint8_t *a = (const uint8_t *)pixels, *end = a + 2 * p->channels;
+    tile_sums sums = {};
+    _Pragma("nounroll") do {
+        EACH(r, rows) {
+            const word_vector left = (word_vector)broadcast_step(a + r * stride);
+            EACH_VECTOR(v) {
+                const word_vector right = (word_vector)weights[v];
+                sums[r][v] = dots ? add_word_dots(sums[r][v], left, right)
+                                  : sums[r][v] + multiply_words(left, right);
+                PIN(sums[r][v]);
+            }
+        }
+        a += sizeof(step), weights += TILE_VECTORS;
+    } while (a < end);
+    TILE_EACH(rows, r, v) to[r * TILE_VECTORS + v] = sums[r][v];
+}
+
+KILN_INLINE void multiply_point(int dots, const plan *p, band *b, int point) {
+    const int_vector *pixels = b->pixels + point * p->pixel_plane;
+    const int_vector *weights = b->weights + point % POINTS * p->weight_plane;
+    int_vector *sums = b->sums + point * p->sum_plane;
+    for (int64_t n = 0, rows; n < b->count; n += rows) {
+        for (const int8_t *end = b->ahead + b->pace; b->ahead < end; b->ahead += LINE_BYTES)
+            __builtin_prefetch(b->ahead, 0, 2);
+        rows = tile_height(b->count - n);
+        TILE_FOR_ROWS(rows, run_tile, dots, p, pixels + n * p->row_vectors, weights,
+                      sums + n * TILE_VECTORS);
+    }
+}
+
+static void multiply_panel(const plan *p, band *b, int64_t panel) {
+    const int64_t size = kiln_round_up(TAPS * TAPS * p->channels, 8) * PANEL;
+    const int8_t *weights = p->c->b.weights + panel * size;
+    b->ahead = weights + size;
+    b->pace = size / (POINTS * POINTS * kiln_divide_up(b->count, TILE_ROWS));
+    _Pragma("nounroll") for (int point = 0; point < POINTS * POINTS; point++) {
+        EACH(row, POINTS) if (point == row * POINTS) transform_weights(row, p, weights, b->weights);
+        if (HAS_DOTS)
+            multiply_point(1, p, b, point);
+        else
+            multiply_point(0, p, b, point);
+    }
+}
+
+/* Puts one vector of a patch's results `vectors` apart, leaving out those beyond the image. */
+KILN_INLINE void recover_sums(const int_vector *from, int64_t plane, int_vector starts,
+                              int64_t height, int64_t width, int vectors, int_vector *to) {
+    int_vector half_done[POINTS][RESULTS];
+    EACH(y, POINTS) {
+        int_vector row[POINTS];
+        EACH(x, POINTS) row[x] = *from, from += plane;
+        transform_sums(row, half_done[y]);
+    }
+    EACH(x, RESULTS) {
+        int_vector column[POINTS], results[RESULTS];
+        EACH(y, POINTS) column[y] = half_done[y][x];
+        transform_sums(column, results);
+        EACH(y, RESULTS) {
+            const int_vector sums = results[y] * INVERSE_OF_NINE >> (RESULT_SHIFT(x) + RESULT_SHIFT(y));
+            if (y < height && x < width) to[(y * width + x) * vectors] = sums + starts;
+        }
+    }
+}
+
+static void finish_panel(const plan *p, band *b, int64_t column) {
+    const kiln_integer_winograd_arguments *c = p->c;
+    const int64_t columns = kiln_min(PANEL, c->filters - column);
+    const int vectors = band_vectors(columns);
+    int_vector starts[TILE_VECTORS];
+    kiln_requantize_starts(&c->ending, c->b.column_sums + column, column, columns, (int32_t *)starts);
+    band_sums sums;
+    int_vector *to = (int_vector *)sums.at;
+    for (int64_t n = 0; n < b->count; n++) {
+        const int64_t height = results_inside(&c->window.height, b->corners[n].y);
+        const int64_t width = results_inside(&c->window.width, b->corners[n].x);
+        _Pragma("nounroll") for (int v = 0; v < vectors; v++) {
+            const int_vector *from = b->sums + n * TILE_VECTORS + v;
+            if (height * width == RESULTS * RESULTS)
+                recover_sums(from, p->sum_plane, starts[v], RESULTS, RESULTS, vectors, to + v);
+            else
+                recover_sums(from, p->sum_plane, starts[v], height, width, vectors, to + v);
+        }
+        to += height * width * vectors;
+        if ((n + 1) % FINISHED_PATCHES == 0 || n + 1 == b->count) {
+            kiln_requantize(&c->ending, &sums, &b->places[n / FINISHED_PATCHES], column, columns);
+            to = (int_vector *)sums.at;
+        }
+    }
+}
+
+static void run_item(const void *arguments, int64_t item, int32_t thread) {
+    const plan *p = arguments;
+    const int64_t number = item / p->shares, share = item % p->shares;
+    const int64_t first = p->patches * number / p->bands;
+    band b;
+    b.count = p->patches * (number + 1) / p->bands - first;
+    b.pixels = p->scratch + thread * p->item_vectors;
+    b.sums = b.pixels + POINTS * POINTS * p->pixel_plane;
+    b.weights = b.sums + POINTS * POINTS * p->sum_plane;
+    locate_patches(p, &b, first);
+    for (int64_t n = 0; n < b.count; n++)
+        transform_patch(p, b.corners[n], b.pixels + n * p->row_vectors);
+    const int64_t end = p->panels * (share + 1) / p->shares;
+    for (int64_t panel = p->panels * share / p->shares; panel < end; panel++) {
+        multiply_panel(p, &b, panel);
+        finish_panel(p, &b, panel * PANEL);
+    }
+}
+
+/* Threads divide the patches while that leaves each a few tiles, and then the panels. */
+static void share_out(plan *p, int64_t threads) {
+    const int64_t fewest = kiln_divide_up(p->patches, p->c->band_patches);
+    const int64_t even = kiln_round_up(fewest, threads);
+    const int divides = p->patches >= even * 3 * TILE_ROWS || p->panels == 1;
+    p->bands = divides ? kiln_min(even, p->patches) : fewest;
+    p->shares = divides ? 1 : kiln_min(p->panels, kiln_divide_up(threads, fewest));
+    p->band_patches = kiln_divide_up(p->patches, p->bands);
+}
+
+/* An odd number of cache lines, so that the points spread over the cache's sets. */
+static int64_t odd_plane(int64_t vectors) { return odd_lines(vectors * LANES) / LANES; }
+
+kiln_status kiln_integer_winograd(const kiln_context *context,
+                                  const kiln_integer_winograd_arguments *c) {
+    if (kiln_amx_usable()) return kiln_integer_convolution(context, c);
+    plan p = {c, c->channels / TAPS, .panels = kiln_divide_up(c->filters, PANEL)};
+    p.across = kiln_divide_up(c->window.width.outputs, RESULTS);
+    p.down = kiln_divide_up(c->window.height.outputs, RESULTS);
+    p.patches = c->window.images * p.down * p.across;
+    if (p.patches == 0) return KILN_OK;
+    share_out(&p, context->threads);
+    p.row_vectors = kiln_divide_up(p.channels, WORD_LANES);
+    p.pixel_plane = odd_plane(p.band_patches * p.row_vectors);
+    p.sum_plane = odd_plane(p.band_patches * TILE_VECTORS);
+    p.weight_plane = odd_plane(p.channels / 2 * TILE_VECTORS);
+    p.item_vectors = POINTS * (POINTS * (p.pixel_plane + p.sum_plane) + p.weight_plane);
+    p.scratch = kiln_scratch(context, context->threads * p.item_vectors * sizeof(int_vector));
+    if (!p.scratch) return KILN_OUT_OF_MEMORY;
+    kiln_parallel_for(context, run_item, &p, p.bands * p.shares);
+    return KILN_OK;
+}
