@@ -8,6 +8,8 @@
 #define EACH(i, count) KILN_UNROLL for (int i = 0; i < (count); i++)
 #define WORD_LANES (2 * LANES)
 #define FINISHED_PATCHES (BAND_ROWS / (RESULTS * RESULTS)) /* At a time. */
+#define CHUNK 128 /* Channels whose weights are transformed at a time. On Zen 5, 64 is 3% slower. */
+#define WEIGHT_PLANE ((CHUNK / 2 + 1) * TILE_VECTORS)
 
 typedef struct {
     const kiln_integer_winograd_arguments *c;
@@ -15,7 +17,7 @@ typedef struct {
     int64_t band_patches, bands, panels, shares;
     int64_t row_vectors;               /* Of one patch's pixels at one point. */
     int64_t pixel_plane, sum_plane;    /* Vectors from one point to the next. */
-    int64_t weight_plane, item_vectors;
+    int64_t item_vectors;
     int_vector *scratch;
 } plan;
 
@@ -24,9 +26,9 @@ typedef struct {
     window_position corners[MOST_PATCHES];
     row_places places[MOST_PATCHES / FINISHED_PATCHES];
     int_vector *pixels;  /* [point][patch][channel] */
-    int_vector *weights; /* [point of one row][pair of channels][vector] */
+    int_vector *weights; /* [point of one row][pair of channels in a chunk][vector] */
     int_vector *sums;    /* [point][patch][vector] */
-    const int8_t *ahead; /* The next panel, of which `pace` bytes are prefetched for each tile. */
+    const int8_t *ahead; /* The next panel, of which `pace` bytes are prefetched for each product. */
     int64_t pace;
 } band;
 
@@ -93,28 +95,44 @@ static void transform_patch(const plan *p, window_position at, int_vector *to) {
         transform_channels(0, lines, columns, channel, p->channels - channel, to, p->pixel_plane);
 }
 
-KILN_INLINE void transform_weights(int row, const plan *p, const int8_t *panel, int_vector *to) {
-    const int64_t tap = p->channels / 4 * TILE_VECTORS, plane = p->weight_plane;
-    const unaligned_ints *from = (const unaligned_ints *)panel;
-    _Pragma("nounroll") for (uint64_t n = 0; n < tap; n++) {
-        EACH(odd, 2) {
-            word_vector across[TAPS], down[TAPS];
-            EACH(x, TAPS) {
-                EACH(y, TAPS) down[y] = (word_vector)from[(y * TAPS + x) * tap + n];
-                EACH(y, TAPS) down[y] = (odd ? down[y] : down[y] << 8) >> 8;
-                across[x] = transformed_weight(row, down);
+/* `from` is the first tap of some channels. */
+KILN_INLINE void transform_weights(int row, const plan *p, const unaligned_ints *from,
+                                   int64_t channels, int_vector *to) {
+    const int64_t tap = p->channels / 4 * TILE_VECTORS;
+    const unaligned_ints *end = from + channels / 4 * TILE_VECTORS;
+    _Pragma("nounroll") for (; from < end; from += TILE_VECTORS, to += 2 * TILE_VECTORS) {
+        EACH_VECTOR(v) {
+            word_vector steps[TAPS][TAPS];
+            EACH(y, TAPS) EACH(x, TAPS) steps[x][y] = (word_vector)from[(y * TAPS + x) * tap + v];
+            EACH(odd, 2) {
+                word_vector across[TAPS], down[TAPS];
+                EACH(x, TAPS) {
+                    EACH(y, TAPS) down[y] = (odd ? steps[x][y] : steps[x][y] << 8) >> 8;
+                    across[x] = transformed_weight(row, down);
+                }
+                int_vector *pair = to + odd * TILE_VECTORS + v;
+                EACH(x, POINTS) pair[x * WEIGHT_PLANE] = (int_vector)transformed_weight(x, across);
             }
-            int_vector *pair = to + n + (n / TILE_VECTORS + odd) * TILE_VECTORS;
-            EACH(x, POINTS) pair[x * plane] = (int_vector)transformed_weight(x, across);
         }
     }
 }
 
-KILN_INLINE void run_tile(int rows, int dots, const plan *p, const int_vector *pixels,
-                          const int_vector *weights, int_vector *to) {
-    const int64_t stride = p->row_vectors * sizeof *pixels;
-    const uint8_t *a = (const uint8_t *)pixels, *end = a + 2 * p->channels;
+/* Some channels of all patches, at one point. */
+typedef struct {
+    const uint8_t *pixels;
+    int64_t stride, channels;
+    const int_vector *weights;
+    int_vector *sums;
+    int is_first;
+} product;
+
+KILN_INLINE void run_tile(int rows, int dots, const product *p, int64_t first) {
+    const int64_t stride = p->stride;
+    const uint8_t *a = p->pixels + first * stride, *end = a + 2 * p->channels;
+    const int_vector *weights = p->weights;
+    int_vector *stored = p->sums + first * TILE_VECTORS;
     tile_sums sums = {};
+    if (!p->is_first) TILE_EACH(rows, r, v) sums[r][v] = stored[r * TILE_VECTORS + v];
     _Pragma("nounroll") do {
         EACH(r, rows) {
             const word_vector left = (word_vector)broadcast_step(a + r * stride);
@@ -127,19 +145,27 @@ KILN_INLINE void run_tile(int rows, int dots, const plan *p, const int_vector *p
         }
         a += sizeof(step), weights += TILE_VECTORS;
     } while (a < end);
-    TILE_EACH(rows, r, v) to[r * TILE_VECTORS + v] = sums[r][v];
+    TILE_EACH(rows, r, v) stored[r * TILE_VECTORS + v] = sums[r][v];
 }
 
-KILN_INLINE void multiply_point(int dots, const plan *p, band *b, int point) {
-    const int_vector *pixels = b->pixels + point * p->pixel_plane;
-    const int_vector *weights = b->weights + point % POINTS * p->weight_plane;
-    int_vector *sums = b->sums + point * p->sum_plane;
-    for (int64_t n = 0, rows; n < b->count; n += rows) {
+KILN_INLINE void multiply_row(int dots, const plan *p, band *b, int row, int64_t channel,
+                              int64_t channels) {
+    _Pragma("nounroll") for (int x = 0; x < POINTS; x++) {
+        const int point = row * POINTS + x;
+        const product each = {
+            (const uint8_t *)(b->pixels + point * p->pixel_plane) + 2 * channel,
+            p->row_vectors * sizeof(int_vector),
+            channels,
+            b->weights + x * WEIGHT_PLANE,
+            b->sums + point * p->sum_plane,
+            channel == 0,
+        };
         for (const int8_t *end = b->ahead + b->pace; b->ahead < end; b->ahead += LINE_BYTES)
             __builtin_prefetch(b->ahead, 0, 2);
-        rows = tile_height(b->count - n);
-        TILE_FOR_ROWS(rows, run_tile, dots, p, pixels + n * p->row_vectors, weights,
-                      sums + n * TILE_VECTORS);
+        for (int64_t n = 0, rows; n < b->count; n += rows) {
+            rows = tile_height(b->count - n);
+            TILE_FOR_ROWS(rows, run_tile, dots, &each, n);
+        }
     }
 }
 
@@ -147,13 +173,17 @@ static void multiply_panel(const plan *p, band *b, int64_t panel) {
     const int64_t size = kiln_round_up(TAPS * TAPS * p->channels, 8) * PANEL;
     const int8_t *weights = p->c->b.weights + panel * size;
     b->ahead = weights + size;
-    b->pace = size / (POINTS * POINTS * kiln_divide_up(b->count, TILE_ROWS));
-    _Pragma("nounroll") for (int point = 0; point < POINTS * POINTS; point++) {
-        EACH(row, POINTS) if (point == row * POINTS) transform_weights(row, p, weights, b->weights);
-        if (HAS_DOTS)
-            multiply_point(1, p, b, point);
-        else
-            multiply_point(0, p, b, point);
+    b->pace = size / (POINTS * POINTS * kiln_divide_up(p->channels, CHUNK));
+    _Pragma("nounroll") for (int row = 0; row < POINTS; row++) {
+        for (int64_t channel = 0; channel < p->channels; channel += CHUNK) {
+            const int64_t count = kiln_min(CHUNK, p->channels - channel);
+            const unaligned_ints *from = (const unaligned_ints *)(weights + channel * PANEL);
+            EACH(i, POINTS) if (i == row) transform_weights(i, p, from, count, b->weights);
+            if (HAS_DOTS)
+                multiply_row(1, p, b, row, channel, count);
+            else
+                multiply_row(0, p, b, row, channel, count);
+        }
     }
 }
 
@@ -247,8 +277,7 @@ kiln_status kiln_integer_winograd(const kiln_context *context,
     p.row_vectors = kiln_divide_up(p.channels, WORD_LANES);
     p.pixel_plane = odd_plane(p.band_patches * p.row_vectors);
     p.sum_plane = odd_plane(p.band_patches * TILE_VECTORS);
-    p.weight_plane = odd_plane(p.channels / 2 * TILE_VECTORS);
-    p.item_vectors = POINTS * (POINTS * (p.pixel_plane + p.sum_plane) + p.weight_plane);
+    p.item_vectors = POINTS * (POINTS * (p.pixel_plane + p.sum_plane) + WEIGHT_PLANE);
     p.scratch = kiln_scratch(context, context->threads * p.item_vectors * sizeof(int_vector));
     if (!p.scratch) return KILN_OUT_OF_MEMORY;
     kiln_parallel_for(context, run_item, &p, p.bands * p.shares);

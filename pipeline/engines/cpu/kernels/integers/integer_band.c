@@ -134,17 +134,17 @@ KILN_INLINE void run_pass(int kind, int vectors, pass *p) {
         run_tiles(kind, TILE_VECTORS, p);
 }
 
-static void multiply_in_vectors(const integer_band *band, int kind, int vectors, pass p) {
+static void multiply_in_vectors(const integer_band *band, int kind, int vectors, pass *p) {
     if (HAS_DOTS) {
-        run_pass(DOT_STEPS, vectors, &p);
+        run_pass(DOT_STEPS, vectors, p);
     } else if (in_words(band)) {
-        p.a = (const uint8_t *)band->scratch + table_bytes(band);
-        p.word_stride = word_row_bytes(band);
-        run_pass(KILN_WORD_STEPS, vectors, &p);
+        p->a = (const uint8_t *)band->scratch + table_bytes(band);
+        p->word_stride = word_row_bytes(band);
+        run_pass(KILN_WORD_STEPS, vectors, p);
     } else if (kind == KILN_DOUBLE_STEPS) {
-        run_pass(KILN_DOUBLE_STEPS, vectors, &p);
+        run_pass(KILN_DOUBLE_STEPS, vectors, p);
     } else {
-        run_pass(MAY_DOT ? KILN_FULL_STEPS : KILN_BYTE_STEPS, vectors, &p);
+        run_pass(MAY_DOT ? KILN_FULL_STEPS : KILN_BYTE_STEPS, vectors, p);
     }
 }
 
@@ -162,11 +162,13 @@ void kiln_band_multiply(const integer_band *band, int64_t panel, int vectors, co
     p.ahead = p.repeated_weights + p.repeat_count * size;
     p.pace = (uint32_t)(size * tile_rows(kind)) / (uint32_t)band->rows + 1;
     if (!band->on_tiles) {
-        multiply_in_vectors(band, kind, vectors, p);
+        multiply_in_vectors(band, kind, vectors, &p);
         return;
     }
     const char *copy = band->scratch + table_bytes(band);
+    const int8_t *next_panel = p.ahead;
     p.steps = 0; /* Vectors take the repeats, and the tile unit goes on from their sums. */
-    if (p.repeat_count) multiply_in_vectors(band, kind, vectors, p);
-    integer_amx_multiply(band, copy, p.weights, p.ahead, vectors, p.repeat_count ? 0 : starts, sums->at);
+    if (p.repeat_count) multiply_in_vectors(band, kind, vectors, &p);
+    integer_amx_multiply(band, copy, p.weights, next_panel, vectors, p.repeat_count ? 0 : starts,
+                         sums->at);
 }

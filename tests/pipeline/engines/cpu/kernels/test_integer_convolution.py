@@ -47,6 +47,16 @@ class Layer:
         spacing = strides.tolist(), dilations.tolist(), pads.tolist()
         return cls(x, any_bytes(x_type), w, w_zero, group, *spacing)
 
+    @classmethod
+    def for_winograd(cls, random, channels, filters):
+        """Pixels are extreme, and so are some filters, so that the transforms reach their bounds."""
+        sizes = random.integers(21, 36, 2)
+        x = random.choice(np.uint8([0, 255]), (2, *sizes, channels))
+        x[1, :9] = 255
+        w = random.integers(-128, 128, (filters, channels, 3, 3), np.int8)
+        w[0, :112], w[0, 112:], w[1, :112], w[1, 112:] = -128, 0, 127, 0
+        return cls(x, np.uint8(3), w, np.int8(0), 1, [1, 1], [1, 1], [0] * 4)
+
     def text(self, n):
         rank = len(self.strides)
         order = [0, rank + 1, *range(1, rank + 1)]
@@ -71,6 +81,7 @@ class Layer:
 def check_random_layers(seed, target):
     random = np.random.default_rng(seed)
     layers = [Layer.draw(random, *kind) for kind in KINDS]
+    layers.append(Layer.for_winograd(random, *[(164, 70), (112, 48)][seed % 2]))
     inputs, constants, feeds = [], {}, {}
     for n, layer in enumerate(layers):
         shape = list(map(str, layer.x.shape))
@@ -83,7 +94,7 @@ def check_random_layers(seed, target):
     with build(model, threads=1 + seed % 3, target=target) as compiled:
         results = compiled.run(feeds)
         used = set(kernels(compiled.description.gears[0]))
-    assert used >= {"integer_convolution", "integer_depthwise"}
+    assert used >= {"integer_convolution", "integer_depthwise", "integer_winograd"}
     for n, layer in enumerate(layers):
         np.testing.assert_array_equal(results[f"y{n}"], layer.sums(), err_msg=layer.text(n))
 
@@ -99,3 +110,11 @@ def test_sums_are_exact(seed, name):
 
 def test_sums_are_exact_on_the_model_of_the_tile_unit(monkeypatch):
     check_random_layers(3, use_tile_model(monkeypatch))
+
+
+def test_sums_that_winograds_method_could_not_recover_are_left_to_the_direct_kernel():
+    w = np.full((64, 116, 3, 3), -128, np.int8)
+    with build(model_of("uint8[1,116,30,30] x", "y = ConvInteger(x, w)", w=w)) as compiled:
+        y = compiled.run({"x": np.full((1, 116, 30, 30), 255, np.uint8)})["y"]
+        assert "integer_convolution" in kernels(compiled.description.gears[0])
+    assert (y == 116 * 9 * 255 * -128).all()
