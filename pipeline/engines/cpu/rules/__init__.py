@@ -16,10 +16,12 @@ RULES = (
     written_out.log_softmax,
     attention.attention,
     # These leave the conversions of bytes next to the nodes that can take them in.
+    between_layers.qlinear_as_conversions,
     between_layers.unsigned_bytes,
     between_layers.picked_bytes,
     # The rules for floats would take these products too, and leave their inputs dequantized.
     quantized_convolution.quantized_convolution,
+    quantized_convolution.qlinear_convolution,
     quantized_convolution.add_into_quantized_convolution,
     quantized_convolution.table_into_quantized_convolution,
     linear.quantized_linear,

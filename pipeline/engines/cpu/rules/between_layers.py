@@ -21,10 +21,31 @@ from graphkiln.pipeline.graph.dtypes import FLOAT32, INT8, UINT8, DType
 from graphkiln.pipeline.graph.model import Node, Value
 from graphkiln.pipeline.graph.weights import Weight
 
+_OPSET = 21  # The first in which QuantizeLinear can be told its type.
 _PICKING = (
     *("MaxPool", "GlobalMaxPool", "Resize", "Upsample", "Concat", "Split", "Slice", "Gather"),
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "DepthToSpace", "SpaceToDepth"),
 )
+
+
+@fusion("com.microsoft.QLinearAdd", "com.microsoft.QLinearConcat")
+def qlinear_as_conversions(node: Node) -> Rewrite | None:
+    """Write an operator on a QLinearConv's result as standard nodes, which other rules know."""
+    op, given = node.op.removeprefix("QLinear"), node.inputs
+    operands, last = (given[:6], given[6:]) if op == "Add" else (given[2:], given[:2])
+    if not any(producer(codes, "QLinearConv") for codes in operands):
+        return None
+    nodes = [
+        _standard("DequantizeLinear", operands[n : n + 3], _like(codes, FLOAT32))
+        for n in range(0, len(operands), 3)
+        if (codes := operands[n])
+    ]
+    real, parts = _like(node.output, FLOAT32), [widen.output for widen in nodes]
+    nodes.append(_standard(op, [*parts], real, **node.attributes))
+    assert node.output.dtype
+    to = node.output.dtype.code
+    nodes.append(_standard("QuantizeLinear", [real, *last], node.output, output_dtype=to))
+    return Rewrite(nodes, [node])
 
 
 @fusion("QuantizeLinear")
@@ -39,7 +60,9 @@ def unsigned_bytes(quantize: Node) -> Rewrite | None:
     for old in (quantize, *readers):
         if (zero_point := channel_zero_point(old)) is None:
             return None
-        shifted = Weight.of(np.full(old.input(1).shape, zero_point + 128, np.uint8))  # type: ignore[type-var]
+        shifted = Weight.of(
+            np.full(dims.static(old.input(1).shape) or (), zero_point + 128, np.uint8)
+        )
         parameters = [old.input(1), Value.holding(f"{codes.name}~zero_point", shifted)]
         source, result = (old.input(0), codes) if old is quantize else (codes, old.output)
         axis = {"axis": old.attributes.get("axis", 1)}
@@ -144,6 +167,10 @@ def _on_bytes(picker: Node, codes: dict[Value, Value], old: Value, new: Value) -
     inputs = [value and codes.get(value, value) for value in picker.inputs]
     outputs = [v and (new if v is old else _like(v, new.dtype)) for v in picker.outputs]
     return replace(picker, inputs=inputs, outputs=outputs)
+
+
+def _standard(op: str, inputs: list[Value | None], result: Value, **attributes: object) -> Node:
+    return Node(op, inputs, [result], attributes, version=_OPSET)
 
 
 def _like(value: Value, dtype: DType | None) -> Value:

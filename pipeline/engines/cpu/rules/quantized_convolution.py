@@ -13,11 +13,19 @@ from graphkiln.pipeline.engines.cpu.patterns.quantized import (
     refuse_integer_product,
     scaled_axis,
 )
-from graphkiln.pipeline.engines.rule import Fuse, Refuse, fusion, only_reader, producer
+from graphkiln.pipeline.engines.rule import (
+    Fuse,
+    Refuse,
+    fusion,
+    only_reader,
+    producer,
+    scalar_constant,
+)
 from graphkiln.pipeline.graph import dims
-from graphkiln.pipeline.graph.dtypes import FLOAT32
+from graphkiln.pipeline.graph.dtypes import FLOAT32, INT8
 from graphkiln.pipeline.graph.model import Node, Value
-from graphkiln.pipeline.ops.epilogues import NO_EPILOGUE
+from graphkiln.pipeline.ops.epilogues import NO_EPILOGUE, Codes
+from graphkiln.pipeline.ops.integer_convolution import Requantization, Rounding
 
 
 @fusion("Conv", "ConvTranspose")
@@ -47,6 +55,26 @@ def quantized_convolution(conv: Node) -> Fuse | Refuse | None:
     )
     operator, covers = _with_tail(bare, tail)
     return Fuse(operator, [images, filters, conv, *covers])
+
+
+@fusion("QLinearConv")
+def qlinear_convolution(conv: Node) -> Fuse | None:
+    """Put a QLinearConv in the form that the rules below can grow."""
+    x, x_scale, x_zero, weights, scales, w_zero, y_scale, y_zero = map(conv.input, range(8))
+    zero_point = scalar_constant(y_zero)
+    if zero_point is None or not scalar_constant(y_scale):
+        return None
+    last = Rounding(y_scale, Codes.of(y_zero.dtype is INT8, int(zero_point)))
+    operator = QuantizedConv(
+        x=x,
+        x_scale=x_scale,
+        x_zero_point=x_zero,
+        layer=Layer(Geometry(**conv.attributes), weights, scales=scales),
+        w_zero_point=w_zero,
+        offsets=conv.optional_input(8),
+        requantization=Requantization(last=last),
+    )
+    return Fuse(operator, [conv])
 
 
 @fusion(QuantizedConv.op)

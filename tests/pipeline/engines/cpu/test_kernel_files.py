@@ -5,11 +5,11 @@ from tests.kernel_harness import build
 
 
 def test_python_reads_what_clang_reads():
-    steps = c_enum("integer_gemm.h", "kiln_integer_steps", "_STEPS")
+    steps = c_enum("integer_band.h", "kiln_integer_steps", "_STEPS")
     read = {f"KILN_{member.name}_STEPS": member for member in steps}
     read["KILN_ALIGNMENT"] = c_constant("kiln.h", "KILN_ALIGNMENT")
     read["KILN_OK"] = c_constant("kiln.h", "KILN_OK")
-    headers = '#include "integer_gemm.h"\n'
+    headers = '#include "integer_band.h"\n'
     library = build(source=f"{headers}int at(int n) {{ return (int[]){{{', '.join(read)}}}[n]; }}")
     assert [library.at(n) for n in range(len(read))] == [*read.values()]
 

@@ -49,7 +49,7 @@ class Layer:
 
     @classmethod
     def for_winograd(cls, random, channels, filters):
-        """Pixels are extreme, and so are some filters, so that the transforms reach their bounds."""
+        """The pixels and two filters are extreme, so that the transforms reach their bounds."""
         sizes = random.integers(21, 36, 2)
         x = random.choice(np.uint8([0, 255]), (2, *sizes, channels))
         x[1, :9] = 255
