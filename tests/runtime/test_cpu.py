@@ -102,7 +102,8 @@ def test_cpuid_agrees_with_the_kernel():
 def test_the_cpu_that_runs_the_process_decides_and_not_the_kernels(tmp_path):
     model = write(tmp_path / "m.kiln", adder(2), target=TARGETS["x86-64-v3"])
     command = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-c", LOAD, model]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    env = os.environ | {"OPENBLAS_CORETYPE": "Nehalem"}  # NumPy obeys one that names a newer CPU.
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     assert "this machine lacks: avx, avx2, fma" in done.stderr
 
 
