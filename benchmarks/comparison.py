@@ -73,14 +73,14 @@ def _errors(runs: Sequence[peers.Run], model: Model) -> list[float]:
     has_rows = model.data_path().exists() and model.shapes == model.original.shapes
     feeds = model.real_feeds(unseen=True)[:_ERROR_ROWS] if has_rows else [model.feed()]
     reference = peers.reference(model.original.path)
-    cases = [(feed, _real_outputs(reference, feed)) for feed in feeds]
+    cases = [(feed, real_outputs(reference, feed)) for feed in feeds]
     return [
-        fmean(peers.relative_error(_real_outputs(run, feed), exact) for feed, exact in cases)
+        fmean(peers.relative_error(real_outputs(run, feed), exact) for feed, exact in cases)
         for run in runs
     ]
 
 
-def _real_outputs(run: peers.Run, feed: Feed) -> Sequence[Any]:
+def real_outputs(run: peers.Run, feed: Feed) -> Sequence[Any]:
     """Leave out the outputs for tokens that are padding."""
     if (mask := feed.get("attention_mask")) is None:
         return run(feed)

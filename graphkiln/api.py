@@ -29,6 +29,7 @@ from graphkiln.pipeline.request.request import Request
 from graphkiln.pipeline.trials.local import Progress
 from graphkiln.pipeline.verify.data import Data, capture_data
 from graphkiln.pipeline.verify.verdict import Verdict
+from graphkiln.replay import Replay
 from graphkiln.runtime.checksum import file_sha256
 from graphkiln.runtime.errors import GraphKilnError, RequestError
 from graphkiln.store import Key, Store, open_store, pins
@@ -66,6 +67,7 @@ def compile(
     verify: bool = True,
     measure: bool = False,
     fallback: bool | None = None,
+    replay: Location | None = None,
 ) -> Path:
     """Compile a model into a .kiln file, and return the file's path.
 
@@ -77,7 +79,7 @@ def compile(
             Any that is not given stays dynamic.
         target: The CPU to compile for; by default host.
         precision: How weights are stored and multiplied: fp32 (the default), bf16x3, fp16, bf16,
-            int8, mixed_fp16 or mixed_bf16.
+            int8, mixed_fp16 or mixed_bf16. With data and a tolerance, auto picks for each node.
         options: Any that `graphkiln options` lists.
         ge: GraphEngine's options by scope: build, global, session and graph.
         data: Inputs to verify with, every row on its own: an .npz file, or arrays by name.
@@ -88,10 +90,13 @@ def compile(
         verify: Compare the result with the source model before writing it.
         measure: Time the result beside the source's runtime, and log that as information.
         fallback: Let the source framework run the nodes that cannot be compiled; on by default.
+        replay: A .kiln file, or its `inspect --json` as a .json file. Its options, tolerance and
+            plan are used with no search, which gives the same bytes from the same source.
 
     Raises:
         GraphKilnError: The request, the model or the result is wrong. Nothing is written.
     """
+    earlier = Replay.read(None if replay is None else Path(_location(replay, "replay")))
     resolved = resolve_options(
         shapes=shapes,
         dims=dims,
@@ -99,20 +104,13 @@ def compile(
         precision=precision,
         fallback=fallback,
         options=options,
+        beneath=earlier.options,
         ge=ge,
         strict=False,
         honoured=("store", "cache"),
     )
-    built = build(
-        model,
-        output,
-        resolved,
-        data=data,
-        tolerance=tolerance,
-        metric=metric,
-        verify=verify,
-        measure=measure,
-    )
+    accepted = earlier.accepted_error(tolerance, metric)
+    built = build(model, output, resolved, data=data, verify=verify, measure=measure, **accepted)
     for note in (*resolved.notes, *built.notes):
         warnings.warn(note, stacklevel=2)
     if verify and not built.verdict.verified:

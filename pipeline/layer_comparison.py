@@ -39,7 +39,7 @@ def compare_layers(path: Path, against: Key, store: Store, data: Arrays) -> list
     recorded = Options.from_record(description.options)
     options = recorded.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_FOR_LAYERS)
     # Its plan is among its options already.
-    options = {**options, "target": "host", "calibrate": False, "calibration": {}}
+    options = {**options, "target": "host", "search": False}
     source = load_source(against, store)
     own = find_source(description.source_sha256, source, store)
     request = Request(own, {**options, "outputs": recorded.outputs}, verify=False)

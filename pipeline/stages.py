@@ -109,9 +109,11 @@ class Experiment(Stage):
     def _cache_key(self, previous: Key, request: Request) -> Key:
         if self.timed(request):
             return cache_key(self.name, previous, request.cache_key, request.data, request.cpu)
-        # The target counts only through an artefact, so one search serves every target.
-        anywhere = replace(request, options={**request.options, "target": None})
-        return cache_key(self.name, previous, anywhere.cache_key, request.data)
+        if not follows_build(self.name):
+            return cache_key(self.name, previous, request.cache_key)
+        # An artefact has its options in it, so a verdict that a search has got is found again.
+        judged_by = request.source, request.data, request.tolerance, request.metric
+        return cache_key(self.name, previous, *judged_by)
 
 
 _TABLE = (
@@ -230,6 +232,12 @@ def find_result(request: Request, store: Store) -> Result | None:
             return Result(entry.key, True, findings, name)
         findings |= outcome.findings
     return Result(entry.key, True, findings)
+
+
+def find_plan(request: Request, store: Store) -> dict[str, str] | None:
+    """Return the nodes' precisions as the request's search has settled them, if it has."""
+    found = STAGES["search"].find(request.source, request, store) if request.needs_search else None
+    return found.findings.get("node_precisions", {}) if found else None
 
 
 def first_uncached(request: Request, store: Store) -> str | None:

@@ -126,7 +126,8 @@ def _publish(artefact: Key, request: Request, store: Store) -> dict[str, Any]:
     """Let in those who may read the source, and return what a job records of its model."""
     store.restricted(request.mode).open_up([artefact])
     unverified = {} if request.verify else {"unverified": "Verification was switched off."}
-    return {"output": artefact, "size": store.size(artefact), **unverified}
+    plan = _job_fields({"plan": stages.find_plan(request, store)})
+    return {"output": artefact, "size": store.size(artefact), **unverified, **plan}
 
 
 def _job_fields(findings: Findings) -> dict[str, Any]:

@@ -15,6 +15,7 @@ def resolve_options(
     *,
     options: Mapping[str, Any] | None = None,
     ge: Mapping[str, Any] | None = None,
+    beneath: Mapping[str, Any] | None = None,
     folder: Path = Path(),
     strict: bool = True,
     honoured: Collection[str] = (),
@@ -23,6 +24,7 @@ def resolve_options(
     """Turn `compile`'s keywords, or a manifest's, into a request's options.
 
     Each of `keywords` is an option. One that is not None counts as given, even with its default.
+    `beneath` holds plain options that those given replace.
     Relative paths start from `folder`. Unless `strict` is off, any fault raises `OptionsError`.
     `honoured` names those of `LOCAL_OPTIONS` that the caller acts on.
     """
@@ -40,6 +42,7 @@ def resolve_options(
         else:
             others[str(key)] = value
     _add_keys(given, ge, others, folder)
+    given.values = overlay(beneath or {}, given.values)
     resolved = given.resolve(honoured)
     if strict:
         refuse(resolved.faults)

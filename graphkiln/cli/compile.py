@@ -41,7 +41,7 @@ def compile_model(
     precision: Annotated[
         str | None,
         typer.Option(
-            help="fp32 (the default), bf16x3, fp16, bf16, int8, mixed_fp16 or mixed_bf16."
+            help="fp32 (the default), bf16x3, fp16, bf16, int8, mixed_fp16, mixed_bf16 or auto."
         ),
     ] = None,
     options: Annotated[
@@ -58,12 +58,22 @@ def compile_model(
         bool | None,
         typer.Option(help="Let the source framework run what cannot be compiled; on by default."),
     ] = None,
+    replay: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="MODEL.kiln",
+            help="Build again by this file's options and plan, with no search. Or its "
+            "`inspect --json`, saved as .json.",
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Compile one model into a verified .kiln file."""
     from graphkiln.atc.resolve import resolve_options
     from graphkiln.pipeline.options.parse import LOCAL_OPTIONS
+    from graphkiln.replay import Replay
 
+    earlier = Replay.read(replay)
     resolved = resolve_options(
         shapes=_assignments("--shape", shapes, "x=1,3,224,224", split_last=True),
         dims=_assignments("--dim", dims, "batch=1", split_last=True),
@@ -71,19 +81,13 @@ def compile_model(
         precision=precision,
         fallback=fallback,
         options=_assignments("--option", options, "max_streams=1"),
+        beneath=earlier.options,
         strict=False,
         honoured=LOCAL_OPTIONS,
     )
+    accepted = earlier.accepted_error(tolerance, metric)
     build_and_report(
-        model,
-        output,
-        resolved,
-        as_json,
-        data=data,
-        tolerance=tolerance,
-        metric=metric,
-        verify=verify,
-        measure=measure,
+        model, output, resolved, as_json, data=data, verify=verify, measure=measure, **accepted
     )
 
 

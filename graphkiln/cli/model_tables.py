@@ -7,7 +7,9 @@ from rich.table import Table
 
 from graphkiln.cli.model_document import count_engines
 from graphkiln.cli.output import lines, out, some, table
+from graphkiln.cli.plan_tables import print_report
 from graphkiln.dashboard.gears import arena_sizes, fusion_groups, placement_groups
+from graphkiln.dashboard.plans import read_report
 from graphkiln.pipeline.graph.dims import typical_within
 from graphkiln.runtime.description import FRAMEWORK, Description, FreeDimension, Gear
 from graphkiln.runtime.dumps import is_dump
@@ -42,6 +44,8 @@ def print_description(path: Path, description: Description, every_node: bool = F
     for listing in [*listings, _tasks(gear)] if every_node else listings:
         if listing.row_count:
             out.print(listing)
+    if report := read_report(description):
+        print_report(report, description.tolerance, every_node)
 
 
 def _accepted_error(description: Description) -> str:

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from graphkiln.dashboard.gears import Groups, MemoryPlan, draw_plan, fusion_groups, placement_groups
+from graphkiln.dashboard.plans import outcome, plot_plans, read_report
 from graphkiln.dashboard.rendering import render
 from graphkiln.pipeline.measure.bench import inputs_for_gear
 from graphkiln.pipeline.measure.profile import Profile, profile_model
@@ -40,8 +42,21 @@ def model_page(path: Path, description: Description, run: bool) -> bytes:
         name=path.name,
         size=path.stat().st_size,
         description=description,
+        search=_search(description),
         sections=list(map(_section, gears, _measure_all(path, len(gears)) if run else unasked)),
     )
+
+
+def _search(description: Description) -> dict[str, Any] | None:
+    report = read_report(description)
+    if report is None or not report.plans:
+        return None
+    return {
+        "report": report,
+        "plot": plot_plans(report, description.tolerance),
+        "outcomes": [outcome(report, number + 1) for number in range(len(report.plans))],
+        "metric": description.metric or "max",
+    }
 
 
 def _section(gear: Gear, measurement: Measurement) -> GearSection:

@@ -46,6 +46,7 @@ def build(
         Driver(plan, engines, Frame(f"kiln_run_{number}", weights.numbers), offered)
         for number, plan in enumerate(plans)
     ]
+    searched = options.search_report.notes if options.search_report else []
     units = write_units(drivers, native, len(weights.numbers))
     # Clang works while the weights are packed.
     with compiling(units, target, store) as objects:
@@ -59,7 +60,7 @@ def build(
                 options=options.recorded(),
                 gears=tuple(_describe_gear(driver, weights.offsets) for driver in drivers),
                 functions=tuple(framework.functions),
-                notes=(*notes, *stream_notes(plans, options)),
+                notes=(*searched, *notes, *stream_notes(plans, options)),
                 tolerance=tolerance,
                 metadata=program.metadata,
                 metric=metric,

@@ -174,14 +174,21 @@ def _idle_options(options: Options) -> Iterator[str]:
             yield f"{name} has no effect without {needed}."
     if options.memory_priority and options.max_streams not in (1, _FIELDS["max_streams"].default):
         yield "max_streams has no effect: memory_priority uses a single stream."
+    if "search_seconds" in options.model_fields_set and options.precision != "auto":
+        yield "search_seconds has no effect unless the precision is auto."
+    if not options.search and options.precision == "auto" and not options.search_report:
+        yield "precision auto has no effect with search off."
+    if not options.search and options.calibrate and not options.activation_ranges:
+        yield "calibrate has no effect with search off."
     for name, image in options.images.items():
         if image.padding_value and not any(image.padding):
             yield f"images.{name}.padding_value has no effect without padding."
 
 
 def _conflicts(options: Options) -> Iterator[Fault]:
+    may_be_int8 = "int8" in options.narrow_storages or options.precision == "auto"
     for name in ("calibrate", "calibration", "activation_ranges", "reduce_range"):
-        if getattr(options, name) and "int8" not in options.narrow_storages:
+        if getattr(options, name) and not may_be_int8:
             yield Fault(name, f"{name} is only for int8.", "Add --precision int8.")
     for node, (low, high, *_) in options.activation_ranges.items():
         if low > high:

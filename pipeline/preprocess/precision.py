@@ -98,12 +98,13 @@ def _weight_place(node: Node) -> tuple[int, int] | None:
 
 def plan_precisions(graph: Graph, options: Options) -> dict[Node, str]:
     """Choose by node name, then by op, then by the mode."""
-    narrow = options.precision.removeprefix("mixed_")
+    mode = "fp32" if options.precision == "auto" else options.precision  # Its plan names the nodes.
+    narrow = mode.removeprefix("mixed_")
     spared = set(framework_nodes(graph, options))
     plan: dict[Node, str] = {}
     for node in graph.all_nodes():
         usual = narrow
-        if options.precision != narrow and node.op not in _PRODUCTS:
+        if mode != narrow and node.op not in _PRODUCTS:
             usual = "fp32" if node.op in _BLACK_LIST else "follow"
         named = (options.node_precisions[s] for s in node.sources if s in options.node_precisions)
         plan[node] = next(named, options.op_precisions.get(node.op, usual))

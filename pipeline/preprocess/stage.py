@@ -1,6 +1,7 @@
 """The preprocess stage, from a captured source to a typed and simplified graph for each gear."""
 
 import re
+from collections.abc import Callable
 
 from graphkiln.pipeline.formats.sources import load_source
 from graphkiln.pipeline.formats.table import find_format, read_signature
@@ -25,7 +26,13 @@ from graphkiln.store import Entry, Key, Store
 _HEAVY_OPS = re.compile("MatMul|Gemm|Conv|Einsum|Attention")
 
 
-def preprocess(previous: Key, options: Options, store: Store) -> Entry:
+def preprocess(
+    previous: Key,
+    options: Options,
+    store: Store,
+    amend: Callable[[GearGraph], None] = lambda gear: None,
+) -> Entry:
+    """`amend` may edit each gear once it is typed, and before it is narrowed."""
     source = load_source(previous, store)
     signature = read_signature(source, store, options)
     outputs = chosen_outputs(signature, options) if options.outputs else []
@@ -51,6 +58,7 @@ def preprocess(previous: Key, options: Options, store: Store) -> Entry:
             program.notes += expose_dumps(gear, options)
         if options.check_overflow:
             check_overflow(gear.graph)
+        amend(gear)
         if options.narrow_storages:
             narrower.narrow(gear.graph)
         if options.check_overflow or options.narrow_storages:  # Folding would widen weights again.

@@ -20,6 +20,7 @@ from pydantic import (
 
 from graphkiln.pipeline.graph.limits import MAX_STREAMS
 from graphkiln.pipeline.request.images import Image
+from graphkiln.pipeline.request.search_report import SearchReport
 from graphkiln.pipeline.request.values import FileName, Names, Pairs, Shape, Size, Sizes, Span
 from graphkiln.runtime.description import EngineName
 from graphkiln.runtime.errors import ModelError
@@ -72,7 +73,7 @@ class Options(BaseModel):
     output_types: Annotated[dict[str, ElementType], Pairs, _PREPROCESS] = {}
     """Other types for outputs, by name; "all" stands for the numeric ones."""
 
-    precision: Annotated[Literal[Storage, "mixed_fp16", "mixed_bf16"], _PREPROCESS] = "fp32"
+    precision: Annotated[Literal[Storage, "mixed_fp16", "mixed_bf16", "auto"], _PREPROCESS] = "fp32"
     """How weights are stored and multiplied. Sums are always in fp32 or int32."""
     node_precisions: Annotated[dict[str, Storage], Pairs, _PREPROCESS] = {}
     """Precisions by source node name, over all others."""
@@ -86,6 +87,12 @@ class Options(BaseModel):
     """The least and the greatest input of int8 nodes, by name. Calibration adds a third item."""
     reduce_range: Annotated[bool, _PREPROCESS] = False
     """Give calibrated weights 7 bits, which x86 CPUs without VNNI multiply faster."""
+    search: bool = True
+    """Off, build the plan that the options give: nothing is calibrated, kept wide or timed."""
+    search_seconds: Annotated[FiniteFloat, Field(gt=0)] = 1200
+    """After its trials have taken this long, all cores together, `auto` proves its best plan."""
+    search_report: Annotated[SearchReport | None, _BUILD] = None
+    """Set for you: the plans that `auto` tried, and what each layer got."""
 
     check_overflow: Annotated[bool, _PREPROCESS] = False
     """Fail a run at the first node that makes infinity or NaN from finite inputs."""
@@ -168,7 +175,7 @@ class Options(BaseModel):
     def narrow_storages(self) -> set[str]:
         """The precisions under fp32 that some node may get."""
         asked = self.precision, *self.node_precisions.values(), *self.op_precisions.values()
-        return {name.removeprefix("mixed_") for name in asked} - {"fp32", "follow"}
+        return {name.removeprefix("mixed_") for name in asked} - {"fp32", "follow", "auto"}
 
     def read_by(self, stages: Container[str]) -> set[str]:
         """Name the options that are first read by one of these stages."""

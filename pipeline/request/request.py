@@ -27,7 +27,7 @@ class Request:
     @property
     def cache_key(self) -> Key:
         """Where its artefact is remembered, so that one look-up stands for all that builds it."""
-        searched_on = self.data if self.needs_search else None
+        searched_on = (self.data, self.is_fitted) if self.needs_search else None
         timed_on = self.cpu if self.is_timed else None
         parts = self.source, self.options, self.tolerance, self.metric, searched_on, timed_on
         return cache_key("artefact", *parts)
@@ -48,14 +48,20 @@ class Request:
     @property
     def is_timed(self) -> bool:
         """Whether its artefact depends on timed trials, and so on the kind of CPU."""
-        return self.options.get("precision") == "auto"
+        return self.options.get("precision") == "auto" and self.needs_search
 
     @property
     def needs_search(self) -> bool:
-        """Whether its precision is calibrated, or fitted to its tolerance."""
-        narrow = self.options.get("precision", "fp32") != "fp32"
+        """Whether its precision is calibrated, or fitted to a tolerance."""
         calibrated = self.options.get("calibrate") or self.options.get("calibration")
-        return bool(calibrated) or (narrow and self.tolerance is not None)
+        return bool(self.options.get("search", True) and (calibrated or self.is_fitted))
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether nodes are kept wide to meet its tolerance, or to pass verification's own."""
+        precision = self.options.get("precision", "fp32")
+        is_judged = self.verify or self.tolerance is not None
+        return precision == "auto" or (precision != "fp32" and is_judged)
 
 
 Findings = dict[str, Any]

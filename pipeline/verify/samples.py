@@ -34,6 +34,7 @@ class Samples:
     def __init__(self, data: Arrays, gears: Sequence[Gear], calibrated: bool = False) -> None:
         ports = {name: find_port(name, gears) for name in data}
         self._data = {port.name: _convert(port, data[name]) for name, port in ports.items()}
+        self._given_as = {port.name: name for name, port in ports.items()}
         self._calibrated = calibrated
         takers = [gear for gear in gears if next(self._cut(gear), None)]
         # A loose gear takes only what no other does.
@@ -53,6 +54,15 @@ class Samples:
     def batches(self, gear: Gear) -> Iterator[Batch]:
         """Yield every row in batches that the gear takes. The last is filled from the first."""
         return self._cut(gear) if any(gear is taker for taker in self._takers) else iter(())
+
+    def layout(self) -> tuple[list[str], int, int]:
+        """Return the arrays that have rows, how many rows, and how many make the smallest run."""
+        batches = list(self._cut(self._takers[0])) if self._takers else []
+        if not (batches and batches[0].rows):
+            return [], 0, 1
+        names = self._names_with_rows(self._takers[0])
+        step = min(len(batch.rows) for batch in batches if batch.rows[0] == 0)
+        return [self._given_as[name] for name in names], len(self._data[names[0]]), step
 
     def _cut(self, gear: Gear) -> Iterator[Batch]:
         data, names = self._data, self._names_with_rows(gear)

@@ -128,7 +128,7 @@ def _hint(options: Options, has_tolerance: bool, has_data: bool) -> str:
             + "To find the node, compile with --no-verify and run `graphkiln verify --per-layer`."
         )
     if options.precision != "fp32" and not has_tolerance:
-        hint = "Compile with --tolerance, and the nodes that break it are found and kept in fp32."
+        hint = "A build that is verified, with the search on, keeps such nodes in fp32."
     else:
         hint = "Keep more nodes in fp32 with node_precisions, or accept a larger --tolerance."
     return hint if has_data else f"{hint} With --data, your own inputs decide instead."

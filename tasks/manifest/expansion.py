@@ -245,8 +245,8 @@ class _Matrix:
             return "max"
 
     def _data(self, settings: Mapping[str, Any], fields: Mapping[str, Any]) -> str | None:
-        tuned = Request("", fields["options"], tolerance=fields["tolerance"]).needs_search
-        if fields["verify"] or fields["measure"] or tuned:
+        unverified = Request("", fields["options"], tolerance=fields["tolerance"], verify=False)
+        if fields["verify"] or fields["measure"] or unverified.needs_search:
             return self._locate(settings["data"]) if "data" in settings else None
         if "data" in settings:
             self.notes["`data` has no effect on jobs that are neither verified nor tuned."] = None

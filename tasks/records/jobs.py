@@ -92,6 +92,7 @@ class Job:
     difference: float | None = None  # What verification measured,
     tolerance: float | None = None  # what it allowed,
     measured_on: str = ""  # and on which inputs.
+    plan: dict[str, str] | None = None  # The precisions that a search gave nodes, by name.
     speed: dict[str, Any] | None = None  # What the measure stage found,
     unmeasured: str = ""  # or why it could not.
     cpu: str | None = None  # The kind that runs its timed trials: that of its first worker to fit.

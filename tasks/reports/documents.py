@@ -108,6 +108,7 @@ def _job_document(job: Job, waiting: str | None) -> Document:
         "metric": spec.metric,
         "measured_on": job.measured_on or None,
         "unverified": in_manifest_words(job.unverified) or None,
+        "plan": job.plan,
         "speed": job.speed,
         "unmeasured": job.unmeasured or None,
         "attempts": job.attempts,

@@ -25,10 +25,14 @@ def request_for(seed, folder, store, **options):
     return Request(source.key, resolve_options(options=options).options)
 
 
+def run_stage(name, key, request, store):
+    return stages.with_local_trials(lambda: stages.run_stage(name, key, request, store), store)
+
+
 def stages_that_run(request, store):
     ran, key = [], request.source
-    for name in stages.route(replace(request, verify=False)):
-        outcome = stages.run_stage(name, key, request, store)
+    for name in stages.route(request)[:-1]:
+        outcome = run_stage(name, key, request, store)
         ran += [name] * (not outcome.cached)
         key = outcome.key
     return ran
@@ -59,23 +63,25 @@ def test_a_tolerance_is_recorded_by_the_build_alone(tmp_path, store):
 
 def test_only_a_request_that_needs_the_search_goes_through_it(tmp_path, store):
     narrow = request_for(9013, tmp_path, store, precision="fp16")
-    assert "search" not in stages.route(narrow)
+    assert "search" in stages.route(narrow)
+    assert "search" not in stages.route(replace(narrow, verify=False))
+    assert "search" not in stages.route(request_for(9013, tmp_path, store))
     fitted = replace(narrow, tolerance=1e-6)
     stages.run_until("check", fitted, store)
     assert stages.first_uncached(fitted, store) == "search"
-    assert stages_that_run(fitted, store)[:2] == ["search", "preprocess"]
+    assert stages_that_run(fitted, store)[0] == "search"
     assert stages.first_uncached(fitted, store) == "verify"
 
 
-def test_one_search_serves_every_target(tmp_path, store):
-    for target, expected in [("x86-64-v2", True), ("aarch64", False)]:
-        request = request_for(9014, tmp_path, store, precision="fp16", target=target)
-        assert ("search" in stages_that_run(replace(request, tolerance=1e-6), store)) == expected
+def test_a_narrow_build_that_passes_at_once_is_built_and_verified_once(tmp_path, store):
+    request = request_for(9014, tmp_path, store, precision="fp16")
+    assert stages_that_run(request, store) == ["check", "search"]
+    assert stages.find_result(request, store).findings["verified"]
 
 
 def test_a_later_stage_makes_up_for_a_search_that_is_not_in_the_store(tmp_path, store):
     request = replace(request_for(9015, tmp_path, store, precision="fp16"), tolerance=1e-6)
-    alone = stages.run_stage("preprocess", request.source, request, store)
+    alone = run_stage("preprocess", request.source, request, store)
     assert stages.run_stage("search", request.source, request, store).cached
     assert stages.run_until("preprocess", request, store) == alone.key
 

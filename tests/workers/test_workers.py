@@ -126,6 +126,8 @@ def test_only_a_job_that_needs_it_is_searched_and_by_a_worker_that_preprocesses(
     assert [job["from_stage"] for job in planned] == ["preprocess", "search"]
     status = graphkiln.submit(manifest).wait()
     assert [job["verified"] for job in status["jobs"]] == [True, True]
+    assert status["jobs"][0]["plan"] is None
+    assert set(status["jobs"][1]["plan"].values()) == {"fp32"}
     plain, searched = ([event.stage for event in events] for events in rig.events(status["batch"]))
     assert [*dict.fromkeys(searched)] == ["check", "search", *plain[1:]]
 

@@ -101,7 +101,9 @@ def test_a_calibrated_model_is_judged_on_real_tokens_and_not_on_padding(dims):
 
     mask[11, np.argmin(mask[11])] = 1  # One token of the padding becomes real.
     np.savez("one.npz", input_ids=ids, attention_mask=mask)
-    assert "on row 11 of the data" in command(*compile_, "--data=one.npz", status=1).err
+    refusal = command("verify", "m.kiln", "--against=m.onnx", "--data=one.npz", status=1).err
+    assert "on row 11 of the data" in refusal
+    assert "Kept in fp32: product." in command(*compile_, "--data=one.npz").err
 
 
 def test_the_search_for_a_tolerance_covers_every_row_and_no_padding():
@@ -124,7 +126,7 @@ def test_data_decides_a_narrow_precision_and_a_refusal_says_that_inputs_were_gen
     w[0], w[1] = 900, -900  # Noise does not cancel these, and int8 loses all the others.
     text = "g (float[n,32] x) => (float[n,8] y) { p = MatMul(x, w)  y = Sin(p) }"
     save_model(text, w=w * np.float32(np.arange(1, 9)))
-    refusal = command("compile", "m.onnx", "--precision=int8", status=1).err
+    refusal = command("compile", "m.onnx", "--precision=int8", "--option=search=off", status=1).err
     assert "on generated inputs (x=" in refusal
     assert "--data" in refusal
     x = np.zeros((3, 32), np.float32)

@@ -253,7 +253,7 @@ def test_a_model_of_small_images_is_verified_but_not_against_another_source(tmp_
 @pytest.mark.parametrize("x", [np.zeros((0, 16)), np.full((1, 16), np.nan)], ids=["empty", "nan"])
 def test_calibration_refuses_data_that_shows_no_range(x):
     model = parse("g (float[n,16] x) => (float[n,8] y) { y = MatMul(x, w) }", w=normal(16, 8))
-    with pytest.raises(RequestError, match="no matrix product gets a finite input"):
+    with pytest.raises(RequestError, match="no product gets a finite input"):
         build(model, precision="int8", data={"x": x}, options={"calibrate": True})
 
 

@@ -1,0 +1,48 @@
+"""What a compiled model records of its build, from which the same bytes can be built again."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from graphkiln.runtime import read_description
+from graphkiln.runtime.errors import RequestError
+
+
+@dataclass(frozen=True)
+class Replay:
+    options: dict[str, Any] = field(default_factory=dict)
+    tolerance: float | None = None
+    metric: str | None = None
+
+    @classmethod
+    def read(cls, path: Path | None) -> Self:
+        """Read a .kiln file, or a .json file that holds what `inspect --json` printed of one."""
+        if path is None:
+            return cls()
+        if path.suffix == ".json":
+            options, tolerance, metric = _from_json(path)
+        else:
+            found = read_description(path)
+            options, tolerance, metric = json.loads(found.options), found.tolerance, found.metric
+        options.pop("file_digests", None)  # They are taken again.
+        return cls(options | {"search": False}, tolerance, metric)
+
+    def accepted_error(self, tolerance: float | None, metric: str | None) -> dict[str, Any]:
+        """Return the keywords of a build. Those that are given replace the recorded ones."""
+        if tolerance is None and metric in (None, self.metric):
+            tolerance = self.tolerance
+        return {"tolerance": tolerance, "metric": self.metric if metric is None else metric}
+
+
+def _from_json(path: Path) -> tuple[dict[str, Any], Any, Any]:
+    try:
+        document = json.loads(path.read_bytes())
+        return {**document["options"]}, document["tolerance"], document.get("metric")
+    except OSError as error:
+        raise RequestError(f"{path} cannot be read: {error.strerror}.", "Check the path.") from None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise RequestError(
+            f"{path} does not describe a compiled model.",
+            "Give a .kiln file, or what `graphkiln inspect --json` prints of one.",
+        ) from None
