@@ -95,7 +95,7 @@ class Sandbox:
         ended = bool(child.poller.poll(1000 * max(0, min(timeout, self.poll_seconds, left))))
         if not ended:
             self._keep_to_cores()
-        memory = processes.private_memory(child.pid, with_descendants=not ended)
+        memory = processes.private_memory(child.pid, with_descendants=self._has_begun and not ended)
         self._peak, self._polled = max(self._peak, memory), time.monotonic()
         outcome = self._breach(ended) or (self._receive(child) if ended else None)
         if outcome is None:

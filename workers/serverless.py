@@ -117,7 +117,7 @@ class _Loop:
             if job.is_suspended:
                 return None
             event, now = self._suspended.pop(job.identity), time.time()
-            timeline.append(replace(event, time=now, seconds=now - event.time))
+            timeline.append(replace(event, time=now, seconds=round(now - event.time, 3)))
             rules.apply("resume", job, timeline)
         return self._go_on(_Task(job), pause) if job.state == "queued" else None
 

@@ -27,7 +27,9 @@ local function lease(task)
   call("HSET", key("load:" .. task.worker), task.id, task.memory)
 end
 
-local function is_ours(job) return call("HGET", batch_key(job.batch), "compiler") == given.compiler end
+local function is_ours(job)
+  return call("HGET", batch_key(job.batch), "compiler") == given.compiler
+end
 
 local function work_of(job)
   local spec = call("HGET", batch_key(job.batch, ":specs"), job.index)

@@ -11,7 +11,7 @@ local function as_list(texts) return texts[1] and "[" .. table.concat(texts, ","
 local reasons = {}
 local function is_highlight(record)
   local state = string.match(record, '"state":"(%a+)"')
-  local function text_of(field) return string.match(record, '"' .. field .. '":"(.-)"[,}]') or "" end
+  local function text_of(name) return string.match(record, '"' .. name .. '":"(.-)"[,}]') or "" end
   local reason = state == "succeeded" and text_of("unverified") .. text_of("unmeasured") or ""
   local is_new = reason ~= "" and not reasons[reason]
   reasons[reason] = true

@@ -1,5 +1,5 @@
 -- Suspending a job until its trials have run. A trial's id is its key in the store, so the jobs
--- that want the same one share it. It runs for the first of its `waiters`, within that job's limits.
+-- that want the same one share it. It runs for the first of its `waiters`, under that job's limits.
 
 local function ask_for(wanted, job, rank)
   local priority = level_of(job.batch, rank)
@@ -34,7 +34,8 @@ end
 
 local function resume(job)
   local note = string.gsub(TRIALS_NOTE, "{count}", job.awaits)
-  log(job, { what = "trials", stage = stage_name(job), seconds = now - job.suspended, note = note })
+  local seconds = math.floor(1000 * (now - job.suspended)) / 1000
+  log(job, { what = "trials", stage = stage_name(job), seconds = seconds, note = note })
   apply("resume", job)
   restart(job, 0)
 end
@@ -54,7 +55,7 @@ end
 -- Run the trial again, or else let the failure fall on the job for which it ran.
 local function record_trial_failure(failure, trial, job)
   local retry = retry_of(failure)
-  local is_own = not TRANSITIONS[retry.transition].stage -- Or the job's earlier stages are to blame.
+  local is_own = not TRANSITIONS[retry.transition].stage -- Or else an earlier stage is to blame.
   if not contains(trial.waiters, job.id) then return restart(trial, 0) end -- It was cancelled.
   if is_own and has_tries_left(failure, trial) then
     return restart(trial, retry.pause or 0)
