@@ -41,8 +41,15 @@ _Arguments = structure(
     least_support=c_float,
     winograd_cost=c_float,
     split_parts=c_int32,
+    blocking=c_int32 * 3,
 )
-_Layer = structure(a=_Arguments, is_depthwise=c_int32, residual_distance=c_int32)
+_Layer = structure(
+    a=_Arguments,
+    is_depthwise=c_int32,
+    residual_distance=c_int32,
+    scales=c_void_p,
+    narrow_flags=c_int32 * 2,
+)
 _Chain = structure(count=c_int64, layers=_Layer * 6)
 
 _ACTIVATIONS = {

@@ -94,15 +94,16 @@ def call(kernel, fields, *, threads=1, target=TARGET, traits=None):
 
 def gemm(a, b, *, epilogue=None, item_rows=None, plain_arithmetic=False, scales=None, **options):
     parts = options.pop("split_parts", 0)
-    target = options.get("target", TARGET)
-    fast = strassen.fits(len(b)) and strassen.pays(*b.shape) and not plain_arithmetic
+    tuning, target = options.pop("tuning", {}), options.get("target", TARGET)
+    fast = strassen.fits(len(b)) and min(b.shape) >= 128 and not plain_arithmetic
     packed = (pack_for_strassen if fast else pack_plainly)(b, scales, target)
     fields = {name: guarded(array) for name, array in packed.items()}
     fields |= {"depth": len(b), "columns": b.shape[1], "storage": int(STORAGES[b.dtype.name])}
     c = guarded(np.full((len(a), b.shape[1]), np.nan, np.float32))
     fields |= {"rows": len(a), "a": guarded(a), "a_stride": a.shape[1], "epilogue": epilogue}
     fields |= {"c": c, "c_stride": c.shape[1], "split_parts": parts}
-    call("gemm", fields | {"item_rows": len(a) if item_rows is None else item_rows}, **options)
+    fields["item_rows"] = len(a) if item_rows is None else item_rows
+    call("gemm", fields | tuning, **options)
     return c
 
 

@@ -1,7 +1,7 @@
 """How a kernel family offers to solve a problem. It chooses nothing: `choice.py` does."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
@@ -49,6 +49,26 @@ class Candidate:
 def favour(pays: bool) -> float:
     """Turn a rule of thumb into a cost."""
     return PREFERRED if pays else AVOIDED
+
+
+Tuning = dict[str, int]
+"""Members of a kernel's arguments that change only how it goes about its work."""
+
+
+def tuned(
+    name: str,
+    lower: Callable[[Tuning], Tensor],
+    tunings: Iterable[Tuning],
+    cost: float = USUAL,
+) -> Iterator[Candidate]:
+    """Yield a method as the kernel would run it, and then its variants, for a tuner to time."""
+    for tuning in ({}, *tunings):
+        yield Candidate(Choice.of(name, **tuning), partial(lower, tuning), cost)
+
+
+def blockings(axis: str, sizes: Iterable[int], extent: int) -> list[Tuning]:
+    """Return tunings of `kiln_blocking`. Sizes that hold the whole extent are all alike."""
+    return [{f"blocking.{axis}": size} for size in sizes if size < extent]
 
 
 Family = Callable[[Any, Settings], Iterable[Candidate]]

@@ -77,11 +77,28 @@ def test_each_candidate_of_a_convolution_with_an_epilogue(tmp_path):
     assert methods(kernels) == {"direct: convolution", "winograd: winograd"}
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(256, 272), (48, 5)])
+@pytest.mark.parametrize(("depth", "columns"), [(528, 272), (48, 5)])
 def test_each_candidate_of_a_constant_product(depth, columns, tmp_path):
-    model = model_of(f"float[1, 64, {depth}] x", "y = MatMul(x, w)", w=normal(depth, columns))
+    model = model_of(f"float[1, 141, {depth}] x", "y = MatMul(x, w)", w=normal(depth, columns))
     kernels = check_each_candidate(model, "FloatLinear", tmp_path)
     assert methods(kernels) == {"gemm: gemm", "strassen: gemm"}
+
+
+def test_each_candidate_of_a_chain(tmp_path):
+    body = "a = Conv(x, w)\nb = Conv(a, v)\ns = Add(a, b)\n"
+    body += "y = Conv <group = 64, pads = [1, 1, 1, 1]> (s, d)"
+    weights = {"w": normal(64, 8, 1, 1), "v": normal(64, 64, 1, 1), "d": normal(64, 1, 3, 3)}
+    model = model_of("float[1, 8, 64, 67] x", body, **weights)
+    kernels = check_each_candidate(model, "Chain", tmp_path)
+    assert methods(kernels) == {"chain: chain", "apart: convolution", "apart: depthwise"}
+
+
+def test_each_candidate_of_attention(tmp_path):
+    body = "s = MatMul(q, k)\np = Softmax(s)\ny = MatMul(p, v)"
+    model = model_of("float[2, 270, 8] q, float[2, 8, 200] k, float[2, 200, 8] v", body)
+    kernels = check_each_candidate(model, "Attention", tmp_path)
+    assert len(kernels) == 4
+    assert methods(kernels) == {"attention: attention"}
 
 
 def test_each_candidate_of_a_matrix_product(tmp_path):

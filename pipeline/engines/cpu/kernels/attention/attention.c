@@ -147,7 +147,8 @@ static void run_item(const void *arguments, int64_t item, int32_t thread) {
     }
     key_block b;
     b.keys = spare, b.values = spare + KEY_BLOCK * depth;
-    int64_t block_keys = even_part(a->keys, KEY_BLOCK, KEY_UNIT);
+    int64_t most_keys = kiln_min(a->blocking.depth ?: KEY_BLOCK, KEY_BLOCK);
+    int64_t block_keys = even_part(a->keys, most_keys, KEY_UNIT);
     b.split = 0;
     if (p->split_floats) {
         b.split = (char *)(p->workspaces + (thread + 1) * p->thread_floats - p->split_floats);
@@ -171,12 +172,12 @@ static kiln_status attend(const kiln_context *context, const void *arguments) {
     const kiln_attention_arguments *a = arguments;
     int64_t heads = a->batches * a->heads;
     if (heads == 0 || a->queries == 0 || a->value_depth == 0) return KILN_OK;
-    /* Smaller items if the threads would otherwise not get two each. */
-    int64_t panels = kiln_divide_up(a->queries, PANEL);
-    int64_t most = kiln_max(1, kiln_min(MOST_PANELS, heads * panels / (2 * context->threads)));
-    plan p = {a, .item_queries = even_part(panels, most, 1) * PANEL};
+    /* An item's queries and sums stay in the cache, and each thread gets two items or more. */
+    int64_t depths = packed_depth(a) + a->value_depth, panels = kiln_divide_up(a->queries, PANEL);
+    int64_t most = (a->blocking.rows ?: kiln_cache_floats / 2 / depths) / PANEL;
+    most = kiln_min(kiln_min(most, MOST_PANELS), heads * panels / (2 * context->threads));
+    plan p = {a, .item_queries = even_part(panels, kiln_max(most, 1), 1) * PANEL};
     p.parts = kiln_divide_up(a->queries, p.item_queries);
-    int64_t depths = packed_depth(a) + a->value_depth;
     int64_t spare = kiln_max(a->keys, KEY_BLOCK * depths);
     p.split_floats = split_attention_floats(a);
     p.thread_floats = p.item_queries * depths + kiln_round_up(spare, PANEL) + p.split_floats;

@@ -1,7 +1,7 @@
 /* What the kernels of attention.h and bf16_attention.h share. */
 #pragma once
 
-#include "kiln.h"
+#include "caches.h"
 
 /* The elements of a row of Q, K, V or the output are adjacent, so they have no `column`. A mask's
  * rows are queries and its columns are keys; a stride of 0 broadcasts it. */
@@ -26,6 +26,7 @@ typedef struct {
 
     int32_t nan_weighs_nothing; /* Whether NaN out of the softmax is replaced by 0. */
     int32_t split_parts;        /* If not 0, it may use the tile unit: see split.h. */
+    kiln_blocking blocking;     /* Its rows are queries, and its depth is keys. */
 
     /* Only kiln_bf16_attention reads these. */
     int32_t query_is_narrow, key_is_narrow, value_is_narrow, output_is_narrow;

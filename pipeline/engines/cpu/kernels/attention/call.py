@@ -1,15 +1,29 @@
 """The call of attention.h."""
 
+from collections.abc import Iterator
+
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Field, Operand, Out, Tensor
 from graphkiln.pipeline.engines.cpu.kernels.amx.splitting import split_fields
-from graphkiln.pipeline.engines.cpu.kernels.candidates import Settings
+from graphkiln.pipeline.engines.cpu.kernels.candidates import (
+    Candidate,
+    Settings,
+    Tuning,
+    blockings,
+    tuned,
+)
+from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dtypes import FLOAT32
 from graphkiln.pipeline.ops.attention import Attention
 
 
-def attention(problem: Attention, settings: Settings) -> Tensor:
-    return call_attention("attention", problem, split_fields(problem, settings))
+def attention(problem: Attention, settings: Settings) -> Iterator[Candidate]:
+    def lower(tuning: Tuning) -> Tensor:
+        return call_attention("attention", problem, {**split_fields(problem, settings), **tuning})
+
+    queries, keys = dims.high(problem.queries.shape[2]), dims.high(problem.keys.shape[2])
+    tunings = blockings("rows", (256,), queries) + blockings("depth", (72, 96), keys)
+    return tuned("attention", lower, tunings)
 
 
 def call_attention(

@@ -1,11 +1,12 @@
 """The call of chain.h."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Tensor
-from graphkiln.pipeline.engines.cpu.kernels.candidates import Settings
+from graphkiln.pipeline.engines.cpu.kernels.candidates import AVOIDED, Candidate, Choice, Settings
 from graphkiln.pipeline.engines.cpu.kernels.convolution import arguments
 from graphkiln.pipeline.ops.convolution import Convolution
 
@@ -21,7 +22,20 @@ class Chain(ir.FloatProducts):
         return self.layers[-1].results()
 
 
-def chain(p: Chain, settings: Settings) -> Tensor:
+def chain(p: Chain, settings: Settings) -> Iterator[Candidate]:
+    yield Candidate(Choice("chain"), partial(_call, p, settings))
+    yield Candidate(Choice("apart"), partial(_solve_apart, p), AVOIDED)
+
+
+def _solve_apart(p: Chain) -> Tensor:
+    images = [p.layers[0].x]
+    for c, distance in zip(p.layers, p.residual_distances, strict=True):
+        residual = images[-distance] if distance else c.residual
+        images.append(ir.solve(replace(c, x=images[-1], residual=residual)))
+    return images[-1]
+
+
+def _call(p: Chain, settings: Settings) -> Tensor:
     given = arguments.Arguments([], {})
     for n, c in enumerate(p.layers):
         given |= arguments.layer(c, settings.target, f"layers[{n}].a.", depthwise=c.is_depthwise)

@@ -7,7 +7,15 @@ from functools import partial
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Index, Scalar, Tensor
 from graphkiln.pipeline.engines.cpu.kernels.amx.splitting import split_fields
-from graphkiln.pipeline.engines.cpu.kernels.candidates import Candidate, Choice, Settings, favour
+from graphkiln.pipeline.engines.cpu.kernels.candidates import (
+    Candidate,
+    Choice,
+    Settings,
+    Tuning,
+    blockings,
+    favour,
+    tuned,
+)
 from graphkiln.pipeline.engines.cpu.kernels.convolution import arguments
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dtypes import FLOAT32
@@ -20,12 +28,13 @@ _THIN_MATRIX, _MANY_PIXELS = 128, 1024  # From profiles of ResNet-50 and PP-OCR 
 
 
 def direct(c: Convolution, settings: Settings) -> Iterator[Candidate]:
-    def lower() -> Tensor:
+    def lower(tuning: Tuning) -> Tensor:
         given = arguments.layer(c, settings.target) | arguments.image(c)
-        given.fields |= split_fields(c, settings)
+        given.fields |= {**split_fields(c, settings), **tuning}
         return arguments.call("convolution", c, given)
 
-    yield Candidate(Choice("direct"), lower)
+    pixels = math.prod(map(arguments.likely_side, c.shape[2:]))
+    yield from tuned("direct", lower, blockings("rows", (24, 96), pixels))
     if c.filters.groups != 1:
         return
     if c.is_bare and any(axis.taps != 1 for axis in c.axes):
@@ -33,7 +42,6 @@ def direct(c: Convolution, settings: Settings) -> Iterator[Candidate]:
     if c.filters.constant and all(axis.taps == 1 and axis.stays_inside for axis in c.axes):
         # Where the weights are small beside the images, the direct kernel prefetches better.
         thinnest = min(dims.typical(c.filters.channels), dims.typical(c.filters.count))
-        pixels = math.prod(map(arguments.likely_side, c.shape[2:]))
         cost = favour(thinnest >= _THIN_MATRIX or pixels < _MANY_PIXELS)
         yield Candidate(Choice("linear"), partial(_multiply, c), cost)
 

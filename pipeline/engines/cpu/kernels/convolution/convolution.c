@@ -7,7 +7,7 @@
  * Small weights stay in the second-level cache, and the images are what comes from memory: blocks
  * are short, and each prefetches the pixels of the next. With large weights each panel prefetches
  * the next, and blocks are as tall as that cache allows, to hide the time that this takes. */
-#define MOST_RESIDENT_FLOATS (48 * 1024)
+#define MOST_RESIDENT_FLOATS (kiln_cache_floats * 3 / 8)
 #define SHORT_BLOCK_PIXELS 48
 
 typedef struct {
@@ -132,6 +132,35 @@ KILN_INLINE int64_t first_column(const kiln_convolution_arguments *a, int64_t pa
     return panel / group_panels * a->filters + panel % group_panels * PANEL;
 }
 
+/* Fills the table of each tile. Most tiles lie beside the one before, and clear of the padding at
+ * the line's ends, so their pointers are its own moved along. */
+static void locate_block(const convolution_plan *plan, int64_t first, int64_t pixels,
+                         const float **table) {
+    const kiln_window *window = &plan->a->window;
+    const kiln_axis width = window->width;
+    const float *padding = plan->scratch.padding;
+    const int64_t entries = plan->taps * TILE_ROWS, step = TILE_ROWS * width.stride * width.pitch;
+    window_position at = kiln_window_position(window, first);
+    for (int64_t left = pixels, rows; left; left -= rows, table += entries) {
+        rows = tile_height(left);
+        int64_t last = at.x + TILE_ROWS - 1;
+        int follows = left < pixels && rows == TILE_ROWS && at.x >= TILE_ROWS &&
+                      axis_input(&width, at.x - TILE_ROWS, 0) >= 0 && last < width.outputs &&
+                      axis_input(&width, last, width.taps - 1) < width.inputs;
+        if (!follows) {
+            kiln_window_locate(window, plan->a->input, padding, &at, rows, table);
+            continue;
+        }
+        _Pragma("nounroll") for (int64_t tap = 0; tap < entries; tap += TILE_ROWS) {
+            const float *before[TILE_ROWS];
+            __builtin_memcpy(before, table - entries + tap, sizeof before);
+            int64_t move = before[0] == padding ? 0 : step;
+            KILN_UNROLL for (int r = 0; r < TILE_ROWS; r++) table[tap + r] = before[r] + move;
+        }
+        window_advance(window, &at, rows);
+    }
+}
+
 static void convolve_block(const void *arguments, int64_t item, int32_t thread) {
     const convolution_plan *plan = arguments;
     const kiln_convolution_arguments *a = plan->a;
@@ -139,12 +168,8 @@ static void convolve_block(const void *arguments, int64_t item, int32_t thread) 
     int64_t first = share_start(plan->pixels, TILE_ROWS, plan->blocks, block);
     int64_t end = share_start(plan->pixels, TILE_ROWS, plan->blocks, block + 1);
 
-    const float **table = scratch_part(&plan->scratch, thread), **entry = table;
-    window_position at = kiln_window_position(&a->window, first);
-    for (int64_t left = end - first, rows; left; left -= rows, entry += plan->taps * TILE_ROWS) {
-        rows = tile_height(left);
-        kiln_window_locate(&a->window, a->input, plan->scratch.padding, &at, rows, entry);
-    }
+    const float **table = scratch_part(&plan->scratch, thread);
+    locate_block(plan, first, end - first, table);
 
     int64_t panel = share_start(plan->panels, 1, plan->panel_shares, share);
     int64_t last = share_start(plan->panels, 1, plan->panel_shares, share + 1);
@@ -177,7 +202,8 @@ static convolution_plan plan_blocks(const kiln_convolution_arguments *a, window_
     plan.resident = plan.panels * PANEL * plan.taps * a->channels <= MOST_RESIDENT_FLOATS;
     plan.streams = plan.resident && !cached;
     int64_t block_pixels = plan.streams ? SHORT_BLOCK_PIXELS : MOST_TABLE_PIXELS;
-    plan.blocks = kiln_divide_up(plan.pixels, block_pixels);
+    if (a->blocking.rows) block_pixels = kiln_min(a->blocking.rows, MOST_TABLE_PIXELS);
+    plan.blocks = kiln_divide_up(plan.pixels, kiln_round_up(block_pixels, TILE_ROWS));
     int64_t tiles = kiln_divide_up(plan.pixels, plan.blocks * TILE_ROWS);
     plan.weights_pace =
         kiln_min(LINE_BYTES, kiln_divide_up(4 * PANEL * sizeof(float), tiles));

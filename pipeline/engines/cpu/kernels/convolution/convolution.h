@@ -1,6 +1,7 @@
 /* Direct convolution of channels-last images: any window, any number of groups. */
 #pragma once
 
+#include "caches.h"
 #include "window.h"
 
 /* Winograd's F(outputs, points - outputs + 1) along one axis. A window that is longer, or strided,
@@ -27,7 +28,8 @@ typedef struct {
     float least_support; /* Of a window whose result stands, over the largest pixel near it. */
     float winograd_cost; /* Its estimated time, over that of the direct kernel. */
 
-    int32_t split_parts; /* If not 0, either may use the tile unit instead: see split.h. */
+    int32_t split_parts;    /* If not 0, either may use the tile unit instead: see split.h. */
+    kiln_blocking blocking; /* Its rows are pixels, or Winograd's patches. */
 } kiln_convolution_arguments;
 
 kiln_status kiln_convolution(const kiln_context *, const kiln_convolution_arguments *);

@@ -8,7 +8,7 @@
 
 #define RUN 8 /* With seven taps and an input, this fills sixteen registers. */
 #define MOST_ACROSS 7
-#define CACHED_FLOATS (32 * 1024)
+#define CACHED_FLOATS (kiln_cache_floats / 4)
 #define BLOCK_PRODUCTS (128 * 1024) /* In a work item: a few microseconds' worth. */
 
 typedef struct {

@@ -1,6 +1,6 @@
 """The call of gemm.h, and the problems that can be put as its product."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -8,7 +8,15 @@ from typing import ClassVar
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import CName, Operand, Scalar, Tensor
 from graphkiln.pipeline.engines.cpu.kernels.amx.splitting import split_fields
-from graphkiln.pipeline.engines.cpu.kernels.candidates import Candidate, Choice, Settings, favour
+from graphkiln.pipeline.engines.cpu.kernels.candidates import (
+    Candidate,
+    Choice,
+    Settings,
+    Tuning,
+    blockings,
+    favour,
+    tuned,
+)
 from graphkiln.pipeline.engines.cpu.kernels.gemm import strassen
 from graphkiln.pipeline.engines.cpu.kernels.gemm.packing import STORAGES, packed_weights
 from graphkiln.pipeline.engines.cpu.kernels.tiles.parts import call_product
@@ -20,16 +28,20 @@ from graphkiln.pipeline.ops.products import FloatLinear, MatrixProduct, Part
 
 
 def gemm(p: FloatLinear, settings: Settings) -> Iterator[Candidate]:
-    def call(packed: dict[str, Tensor]) -> Tensor:
-        weights = p.parts[0].weights
-        a = ir.reshape(p.x, [dims.product(p.x.shape[:-1]), weights.shape[0]])
-        operands = [Operand("a", a, ("a_stride", None))]
+    weights, rows = p.parts[0].weights, dims.product(p.x.shape[:-1])
+
+    def lower(for_strassen: bool, tuning: Tuning) -> Tensor:
+        packed = packed_weights(p.parts, settings.target, for_strassen)
+        operands = [Operand("a", ir.reshape(p.x, [rows, weights.shape[0]]), ("a_stride", None))]
         operands += [Operand(name, array) for name, array in packed.items()]
         storage = CName(f"KILN_{STORAGES[weights.dtype.name].name}")
         fields = split_fields(p, settings) | {"storage": storage, "item_rows": p.item_rows}
-        return call_product("gemm", p, operands, fields)
+        return call_product("gemm", p, operands, {**fields, **tuning})
 
-    return _packings(p.parts, settings, call)
+    yield from tuned("gemm", partial(lower, False), blockings("rows", (64, 512), dims.high(rows)))
+    if (cost := _strassen_cost(p.parts, settings)) is not None:
+        tunings = strassen.tunings(dims.high(rows), dims.typical(weights.shape[0]), settings.target)
+        yield from tuned("strassen", partial(lower, True), tunings, cost)
 
 
 def product_as_linear(p: MatrixProduct, settings: Settings) -> Iterator[Candidate]:
@@ -68,19 +80,17 @@ def packed_columns(p: PackedColumns, settings: Settings) -> Iterator[Candidate]:
 
         return ir.Map((*p.places.shape, depth), element)
 
-    return _packings([Part(p.matrix)], settings, look_up)
-
-
-def _packings(
-    parts: Sequence[Part], settings: Settings, use: Callable[[dict[str, Tensor]], Tensor]
-) -> Iterator[Candidate]:
-    """Weights packed for Strassen's method still get plain sums where its guard or the rows ask."""
-
     def lower(for_strassen: bool) -> Tensor:
-        return use(packed_weights(parts, settings.target, for_strassen))
+        return look_up(packed_weights([Part(p.matrix)], settings.target, for_strassen))
 
-    depth, columns = dims.typical(parts[0].weights.shape[0]), sum(part.columns for part in parts)
     yield Candidate(Choice("gemm"), partial(lower, False))
-    if strassen.fits(depth) and not settings.options.plain_arithmetic:
-        cost = favour(strassen.pays(depth, columns))
+    if (cost := _strassen_cost([Part(p.matrix)], settings)) is not None:
         yield Candidate(Choice("strassen"), partial(lower, True), cost)
+
+
+def _strassen_cost(parts: Sequence[Part], settings: Settings) -> float | None:
+    """Weights packed for Strassen's method still get plain sums where its guard or the rows ask."""
+    depth, columns = dims.typical(parts[0].weights.shape[0]), sum(part.columns for part in parts)
+    if settings.options.plain_arithmetic or not strassen.fits(depth):
+        return None
+    return favour(strassen.pays(depth, columns, settings.target))

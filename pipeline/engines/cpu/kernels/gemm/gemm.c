@@ -10,7 +10,6 @@
 #define STREAMS 4
 _Static_assert(STREAMS <= TILE_ROWS, "Each stream sums in one row of a tile");
 #define STREAM_PRODUCTS 262144 /* In an item, so that its streams are long. */
-#define ROW_BLOCK_FLOATS 65536 /* Of A: half of a 512 KB second-level cache. */
 
 typedef int8_t byte_vector __attribute__((ext_vector_type(LANES), aligned(1)));
 typedef uint16_t word_vector __attribute__((ext_vector_type(LANES), aligned(2)));
@@ -172,10 +171,10 @@ static kiln_status multiply(const kiln_context *context, const void *arguments) 
     const kiln_gemm_arguments *g = arguments;
     int64_t depth = kiln_max(g->depth, 4);
     /* A tall block reads the weights less often, which matters once they leave the cache. */
-    int64_t most_rows = depth * g->columns <= ROW_BLOCK_FLOATS / 2
+    int64_t most_rows = depth * g->columns <= kiln_cache_floats / 4
                             ? 48
-                            : kiln_max(144, kiln_min(ROW_BLOCK_FLOATS / depth, 288));
-    blocks b = {g, .height = even_part(g->rows, most_rows, TILE_ROWS)};
+                            : kiln_max(144, kiln_min(kiln_cache_floats / 2 / depth, 288));
+    blocks b = {g, .height = even_part(g->rows, g->blocking.rows ?: most_rows, TILE_ROWS)};
     int64_t panel_products = kiln_min(b.height, kiln_max(g->rows, 4)) * depth * PANEL;
     b.width = kiln_max(kiln_divide_up(ITEM_PRODUCTS, panel_products), BLOCK_DEPTH / depth) * PANEL;
     if (!epilogue_is_light(&g->epilogue)) b.width = kiln_round_up(b.width, 2 * PANEL);

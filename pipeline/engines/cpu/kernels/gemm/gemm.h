@@ -1,6 +1,7 @@
 /* C = epilogue(A B), where B is constant and was packed by pipeline/engines/cpu/kernels/gemm/packing.py. */
 #pragma once
 
+#include "caches.h"
 #include "epilogue.h"
 
 /* How a weight is stored. Sums are always in fp32. The last is gemm.c's own: fp32 that is lifted as
@@ -28,6 +29,8 @@ typedef struct {
     const float *least_weights;
     /* Only rows of one batch item may be mixed. 0 says that none may. */
     int64_t item_rows;
+    kiln_blocking blocking; /* Only Strassen's method takes its depth. */
+    int32_t unpaired;       /* Keeps that method from pairing steps on any CPU. */
     int32_t split_parts; /* If not 0, it may use the tile unit: see split.h. */
 
     kiln_epilogue epilogue;

@@ -6,13 +6,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphkiln.pipeline.engines.cpu.kernel_files import c_constant
+from graphkiln.pipeline.engines.cpu.kernels.candidates import Tuning, blockings
 from graphkiln.pipeline.engines.cpu.kernels.tiles.round_weights import has_round_column
 from graphkiln.pipeline.engines.cpu.targets import Target
 from graphkiln.pipeline.graph.dtypes import Array
 
 DEPTH_UNIT = 2 * c_constant("strassen_bands.h", "STEP")  # Paired steps lie one STEP apart.
 WEIGHTS_PER_BOUND = c_constant("gemm.h", "KILN_WEIGHTS_PER_BOUND")
-_LEAST_SIDE = 128  # Below it, packing the other operand costs more than the method saves.
+# Below these, packing the other operand costs more than the method saves. Wider vectors multiply
+# faster but pack no faster: with 16 lanes, 128 columns took 14% longer than plain tiles on Zen 5.
+_LEAST_SIDE, _LEAST_VECTORS = 128, 12
+_FEWEST_ROWS = c_constant("strassen.c", "FEWEST_PAIRED_ROWS")
 _MOST_EXCESS = 128  # Of paired steps, over a typical result.
 _LEADING = 32  # Entries that, with its norm, tell a column from any other.
 CHUNK = 128  # Columns, so that NumPy's passes over them stay in the cache.
@@ -33,8 +37,17 @@ def fits(depth: int) -> bool:
     return depth > 0 and depth % DEPTH_UNIT == 0
 
 
-def pays(depth: int, columns: int) -> bool:
-    return min(depth, columns) >= _LEAST_SIDE
+def pays(depth: int, columns: int, target: Target) -> bool:
+    return min(depth, columns) >= _LEAST_SIDE and columns >= _LEAST_VECTORS * target.lanes
+
+
+def tunings(most_rows: int, depth: int, target: Target) -> list[Tuning]:
+    """Return the variants that have been seen to win, for some sizes and on some CPU."""
+    if most_rows < _FEWEST_ROWS:
+        return []
+    unpaired: list[Tuning] = [{"unpaired": 1}] if target.may_have("spare_adders") else []
+    depths = blockings("depth", (96, 192), depth // 2)
+    return [*blockings("rows", (128,), most_rows), *depths, *unpaired]
 
 
 def bounds(depth: int) -> int:

@@ -5,7 +5,7 @@
 /* Paired sums carry their excess, and are rounded at its size. Rows have norms near 1. */
 #define MOST_EXCESS 0.5f
 
-static const float zeros[2 * BLOCK_DEPTH];
+static const float zeros[2 * MOST_BLOCK_DEPTH];
 
 /* ---- Packing ---- */
 
@@ -19,9 +19,8 @@ KILN_INLINE float octet_sum(octet x) {
 
 static line describe_line(const strassen_plan *p, int64_t number) {
     const kiln_gemm_arguments *g = p->gemm;
-    if (number >= p->lines) return (line){g->rows};
-    int64_t within = number % p->item_lines * 2;
-    line l = {number / p->item_lines * g->item_rows + within, kiln_min(2, g->item_rows - within)};
+    line l = {line_row(p, number)};
+    l.rows = line_row(p, number + 1) - l.row;
     for (int64_t r = 0; r < l.rows; r++)
         l.scales[r] = p->excluded[l.row + r] ? PLAIN_ROW : kiln_strassen_scale(g, l.row + r);
     return l;
@@ -137,27 +136,45 @@ KILN_INLINE void store_lines(const strassen_plan *p, const line *l, const float 
     }
 }
 
-/* Computes in plain arithmetic the rows that took no part or that their excess swamped, a run of
- * them at a time. */
+/* Alone, a row would wait on the latency of its sums. So rows that lie apart are copied together. */
+static void multiply_gathered(const kiln_gemm_arguments *g, const int64_t *rows, int64_t count,
+                              int64_t column, int64_t columns, float *spare) {
+    _Alignas(KILN_ALIGNMENT) float results[TILE_ROWS][WIDTH];
+    for (int64_t r = 0; r < count; r++) {
+        const float *row = g->a + rows[r] * g->a_stride;
+        for (int64_t k = 0; k < g->depth; k += LANES)
+            vector_store(spare + r * odd_lines(g->depth) + k, vector_load(row + k));
+    }
+    kiln_gemm_arguments gathered = *g;
+    gathered.a = spare, gathered.a_stride = odd_lines(g->depth);
+    gathered.c = results[0] - column, gathered.c_stride = WIDTH;
+    gathered.epilogue = (kiln_epilogue){0};
+    kiln_gemm_block(&gathered, 0, count, column, columns);
+    for (int64_t r = 0; r < count; r++) {
+        float *c = g->c + rows[r] * g->c_stride + column;
+        for (int64_t at = 0; at < columns; at += LANES)
+            vector_store_first(c + at, vector_load(results[r] + at), columns - at);
+        kiln_epilogue_apply(&g->epilogue, c, g->c_stride, rows[r], column, 1, columns);
+    }
+}
+
+/* Computes in plain arithmetic the rows that took no part or that their excess swamped. */
 static void finish_plain_rows(const strassen_plan *p, const line *lines, int64_t column,
-                              int64_t columns) {
-    int64_t run = 0, end = 0;
+                              int64_t columns, float *spare) {
+    int64_t rows[2 * MOST_LINES], count = 0;
     for (const line *l = lines; l < lines + p->band_lines; l++) {
         int swamped = MAY_PAIR && l->peak > MOST_EXCESS;
-        for (int64_t r = 0; r < l->rows; r++) {
-            if (l->scales[r] < 0 || swamped) {
-                run++, end = l->row + r + 1;
-            } else if (run) {
-                kiln_gemm_block(p->gemm, end - run, run, column, columns);
-                run = 0;
-            }
-        }
+        for (int64_t r = 0; r < l->rows; r++)
+            if (l->scales[r] < 0 || swamped) rows[count++] = l->row + r;
     }
-    if (run) kiln_gemm_block(p->gemm, end - run, run, column, columns);
+    for (int64_t done = 0, height; done < count; done += height) {
+        height = tile_height(count - done);
+        multiply_gathered(p->gemm, rows + done, height, column, columns, spare);
+    }
 }
 
 void kiln_strassen_finish(const strassen_plan *p, const line *lines, const float *sums,
-                          int64_t column) {
+                          int64_t column, float *spare) {
     const kiln_gemm_arguments *g = p->gemm;
     int64_t columns = kiln_min(WIDTH, g->columns - column), first = lines->row;
     if (columns == WIDTH) /* A constant here spares the masks. */
@@ -167,5 +184,5 @@ void kiln_strassen_finish(const strassen_plan *p, const line *lines, const float
     if (!epilogue_is_light(&g->epilogue))
         kiln_epilogue_finish(&g->epilogue, g->c + first * g->c_stride + column, g->c_stride, first,
                              column, band_end(p, lines) - first, columns);
-    finish_plain_rows(p, lines, column, columns);
+    finish_plain_rows(p, lines, column, columns, spare);
 }

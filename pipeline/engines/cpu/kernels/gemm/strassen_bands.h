@@ -7,7 +7,10 @@
 #define PRODUCTS 7
 #define LINE_SUMS (PRODUCTS * PANEL)
 #define WIDTH (2 * PANEL) /* Of the results that are made together. */
+#define MOST_LINES 160    /* In a band. */
 #define STEP 8            /* The depth of one round of a tile's loop. */
+/* A block of weights may be so deep where that leaves one chunk, which saved 3% on Zen 5. */
+#define MOST_BLOCK_DEPTH (PANEL <= 16 ? 256 : 192)
 
 /* Winograd's inner product takes a pair of steps in one multiplication and two more additions:
  *
@@ -36,7 +39,7 @@ typedef struct {
     int64_t band_lines, tiles;        /* In a band. */
     int64_t tile_lines, taller_tiles; /* So many of the first tiles have one line more. */
     int64_t block_depth;              /* A chunk of the depth is two blocks. */
-    int64_t across;                   /* Work items in a band, each of WIDTH columns. */
+    int64_t item_columns, across;     /* Of a work item, and how many of those a band has. */
     int pairs;                        /* Whether steps are paired. */
     char *excluded;                   /* For each row, from strassen_guard.h. */
     char *workspaces;                 /* One for each thread. */
@@ -53,6 +56,12 @@ KILN_INLINE int64_t product_floats(const strassen_plan *p, int64_t depth) {
     return odd_lines(p->band_lines * depth);
 }
 
+/* The first row of a line, or the number of rows if it is past the last. */
+KILN_INLINE int64_t line_row(const strassen_plan *p, int64_t number) {
+    if (number >= p->lines) return p->gemm->rows;
+    return number / p->item_lines * p->gemm->item_rows + number % p->item_lines * 2;
+}
+
 /* The row after a band's last. */
 KILN_INLINE int64_t band_end(const strassen_plan *p, const line *lines) {
     return lines[p->band_lines - 1].row + lines[p->band_lines - 1].rows;
@@ -62,5 +71,10 @@ KILN_INLINE int64_t band_end(const strassen_plan *p, const line *lines) {
 void kiln_strassen_pack(const strassen_plan *, int64_t band, line *, float *packed);
 
 /* Stores WIDTH columns of a band's results, given the products' sums as [line][product][PANEL].
- * One more line holds the columns' excess. */
-void kiln_strassen_finish(const strassen_plan *, const line *, const float *sums, int64_t column);
+ * One more line holds the columns' excess. `spare` has room for `spare_floats`. */
+void kiln_strassen_finish(const strassen_plan *, const line *, const float *sums, int64_t column,
+                          float *spare);
+
+KILN_INLINE int64_t spare_floats(const strassen_plan *p) {
+    return TILE_ROWS * odd_lines(p->gemm->depth);
+}

@@ -9,7 +9,7 @@ typedef struct {
     const float *a;
     operand b;
     const char *ahead;
-    int64_t pace;
+    int64_t turns, pace;
 } tile_state;
 
 /* Two rows for each tile, so that the results' stores do not wait for memory. */
@@ -26,9 +26,21 @@ KILN_INLINE void prefetch_results(band_state *s) {
     }
 }
 
+KILN_INLINE void prefetch_rows(row_stream *stream) {
+    row_stream s = *stream;
+    for (int64_t n = 0; n < s.lines && s.rows > 0; n++) {
+        __builtin_prefetch(s.row + s.at, 0, 2);
+        if ((s.at += LINE_FLOATS) >= s.floats) s.at = 0, s.row += s.stride, s.rows--;
+    }
+    *stream = s;
+}
+
 KILN_INLINE void load_weights(int duties, operand b, int k, vector *weights) {
     EACH_VECTOR(v) {
         int at = k * PANEL + v * LANES;
+        /* Paired steps read out of order, which the hardware's prefetching does not follow. */
+        if (MAY_PAIR && duties) __builtin_prefetch(b.block + at + 2 * STEP * PANEL);
+        if (MAY_PAIR && duties & SUBTRACTS) __builtin_prefetch(b.subtrahend + at + 2 * STEP * PANEL);
         weights[v] = vector_load(b.block + at);
         if (duties & SUBTRACTS) {
             weights[v] -= vector_load(b.subtrahend + at);
@@ -51,13 +63,12 @@ KILN_INLINE void plain_step(int rows, int duties, tile_state *s, int k) {
     }
 }
 
-/* Steps `k` and `k + STEP` as a pair, and step `single` beside them to keep all units busy. */
-KILN_INLINE void paired_steps(int rows, int duties, tile_state *s, int k, int single) {
+/* Steps `k` and `k + STEP` as a pair. */
+KILN_INLINE void paired_steps(int rows, int duties, tile_state *s, int k) {
     const float sign = PAIR_SIGN(k);
-    vector first[TILE_VECTORS], second[TILE_VECTORS], third[TILE_VECTORS];
+    vector first[TILE_VECTORS], second[TILE_VECTORS];
     load_weights(duties, s->b, k, first);
     load_weights(duties, s->b, k + STEP, second);
-    load_weights(duties, s->b, single, third);
     if (duties & FINDS_EXCESS) {
         EACH_VECTOR(v) s->excess[v] += sign * first[v] * second[v];
         end_row(s->excess, TILE_VECTORS);
@@ -71,15 +82,17 @@ KILN_INLINE void paired_steps(int rows, int duties, tile_state *s, int k, int si
             else
                 sums[v] -= (x - second[v]) * (y - first[v]);
         }
-        vector z = left_operand(rows, s, r, single);
-        EACH_VECTOR(v) sums[v] += z * third[v];
         end_row(sums, TILE_VECTORS);
     }
 }
 
 KILN_INLINE void prefetch_weights(tile_state *s) {
-    KILN_UNROLL for (int i = 0; i < FETCHES; i++, s->ahead += s->pace)
+    int64_t turns = s->turns;
+    _Pragma("nounroll") do {
         __builtin_prefetch(s->ahead, 0, 2);
+        __builtin_prefetch(s->ahead + s->pace, 0, 2);
+        s->ahead += 2 * s->pace;
+    } while (--turns);
 }
 
 KILN_INLINE void advance(int rows, int duties, tile_state *s, int steps) {
@@ -89,9 +102,10 @@ KILN_INLINE void advance(int rows, int duties, tile_state *s, int steps) {
 
 KILN_INLINE void paired_round(int rows, int duties, tile_state *s) {
     _Static_assert(2 * STEP == 3 * PAIRS + 1, "Each pair has a single step, and one is left");
-    KILN_UNROLL for (int k = 0; k < PAIRS; k++) {
-        if (k % 3 == 0) prefetch_weights(s);
-        paired_steps(rows, duties, s, k, PAIRS + k / 2 + k % 2 * STEP);
+    prefetch_weights(s);
+    KILN_UNROLL for (int k = 0; k < PAIRS; k++) { /* They take turns, to keep all units busy. */
+        paired_steps(rows, duties, s, k);
+        plain_step(rows, duties, s, PAIRS + k / 2 + k % 2 * STEP);
     }
     plain_step(rows, duties, s, 2 * STEP - 1);
     advance(rows, duties, s, 2 * STEP);
@@ -100,7 +114,7 @@ KILN_INLINE void paired_round(int rows, int duties, tile_state *s) {
 KILN_INLINE void multiply_tile(int rows, int duties, band_state *band, const float *a, operand b,
                                float *sums) {
     if (rows <= TILE_ROWS / 2) __builtin_unreachable();
-    tile_state s = {.a = a, .b = b, .ahead = band->ahead, .pace = band->pace};
+    tile_state s = {.a = a, .b = b, .ahead = band->ahead, .turns = band->turns, .pace = band->pace};
     const float *end = b.block + band->depth * PANEL;
     const float *pairs_end = b.block + paired_depth(band->plan, band->depth) * PANEL;
     _Pragma("nounroll") while (s.b.block != pairs_end) paired_round(rows, duties, &s);
@@ -128,6 +142,7 @@ void kiln_strassen_multiply(band_state *s, operand b, float *sums) {
     for (int64_t number = 0; number < p->tiles; number++) {
         int rows = p->tile_lines + (number < p->taller_tiles);
         prefetch_results(s);
+        prefetch_rows(&s->next_band);
         if (b.subtrahend) {
             TILE_FOR_ROWS(rows, multiply_tile, first | SUBTRACTS, s, a, b, sums)
             b = (operand){b.difference};

@@ -10,19 +10,23 @@ typedef struct {
     float *difference;
 } operand;
 
+/* Rows of A, of which each tile prefetches so many cache lines. */
+typedef struct {
+    const float *row;
+    int64_t rows, stride, floats, at, lines;
+} row_stream;
+
 /* One band's way through the products of one chunk. */
 typedef struct {
     const strassen_plan *plan;
     const float *a; /* The next product's left operand. */
     int64_t depth;
     int continues;
-    const char *ahead; /* Advances by `pace` bytes, FETCHES times in each STEP. */
-    int64_t pace;
+    const char *ahead; /* Each round of a tile takes so many turns at prefetching from here. */
+    int64_t turns, pace; /* A turn asks for two lines, and each moves it on by `pace` bytes. */
     int64_t row, end, column; /* What is still to be prefetched of the result and the residual. */
+    row_stream next_band;
 } band_state;
-
-/* Enough for the lowest bands. With half as many, 48 rows took 10% to 30% longer on Zen 4. */
-#define FETCHES (PANEL <= 16 ? 2 : 6)
 
 /* Adds the next product to its sums. */
 void kiln_strassen_multiply(band_state *, operand, float *sums);

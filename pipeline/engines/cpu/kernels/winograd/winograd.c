@@ -7,7 +7,7 @@
  * and products in the second-level cache if it can. Otherwise every block transforms the weights
  * again, so blocks are taller. */
 #define MOST_KEPT_FLOATS (768 * 1024)
-#define BLOCK_FLOATS (64 * 1024)
+#define BLOCK_FLOATS (kiln_cache_floats / 2)
 #define FEWEST_BLOCK_PATCHES 18 /* 12 and 30 were slower on ResNet's layers, on Zen 3. */
 #define MOST_BLOCK_PATCHES 72   /* With 36, 128 channels at 28 x 28 took 7% longer there. */
 #define NARROW_CHUNK 32         /* Tall blocks have fewer filters, and leave more items to share. */
@@ -238,6 +238,7 @@ static void plan_blocks(winograd_plan *plan, int64_t threads) {
         patches = kiln_min(patches, BLOCK_FLOATS / (plan->points * floats));
         patches = kiln_max(patches, FEWEST_BLOCK_PATCHES);
     }
+    patches = layout->a->blocking.rows ?: patches;
     int64_t tiles = kiln_divide_up(plan->patches, TILE_ROWS);
     plan->blocks = kiln_divide_up(plan->patches, patches);
     if (plan->blocks >= threads || plan->blocks * plan->chunks < threads)

@@ -36,6 +36,15 @@ def test_any_shape_is_right_and_does_not_depend_on_the_threads(cpu):
         np.testing.assert_array_equal(gemm(a, b, threads=3, **cpu), c)
 
 
+@each_method
+def test_no_blocking_of_rows_or_columns_changes_a_bit(method):
+    a, b = normal(141, 1040), normal(1040, 273, seed=1)
+    c = gemm(a, b, **method)
+    for blocking in ({"rows": 64}, {"rows": 512}, {"columns": 64}, {"rows": 80, "columns": 192}):
+        tuning = {"blocking": blocking}
+        np.testing.assert_array_equal(gemm(a, b, threads=2, tuning=tuning, **method), c)
+
+
 @pytest.mark.parametrize("activation", Activation)
 @pytest.mark.parametrize(("rows", "late"), [(1, False), (9, True), (9, False), (99, True)])
 def test_the_epilogue_applies(activation, rows, late):
