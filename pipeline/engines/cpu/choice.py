@@ -14,6 +14,7 @@ from graphkiln.pipeline.engines.cpu.kernels.bf16.call import (
     bf16_product,
 )
 from graphkiln.pipeline.engines.cpu.kernels.bf16.chain import bf16_chain
+from graphkiln.pipeline.engines.cpu.kernels.bf16.matmul import bf16_matmul
 from graphkiln.pipeline.engines.cpu.kernels.bf16.winograd import bf16_winograd
 from graphkiln.pipeline.engines.cpu.kernels.block_gemm.call import block_products
 from graphkiln.pipeline.engines.cpu.kernels.candidates import Candidate, Family, Settings, always
@@ -44,6 +45,7 @@ FAMILIES: list[Family] = [
     bf16_winograd,
     bf16_product,
     bf16_columns,
+    bf16_matmul,
     bf16_attention,
     bf16_chain,
     direct,

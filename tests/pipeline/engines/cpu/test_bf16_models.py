@@ -84,6 +84,17 @@ def test_convolutions_round_their_operands_and_nothing_else(x, w, node):
         assert "bf16_gemm" in kernels(compiled.description.gears[0])
 
 
+def test_products_of_run_time_operands_in_either_layout():
+    text = """g (float[2,3,m,k] a, float[3,k,n] b, float[2,1,n,k] c) => (y, z) {
+        y = MatMul(a, b)  turned = Transpose<perm=[0,1,3,2]>(c)  z = MatMul(a, turned) }"""
+    with build(model := parse(text), precision="bf16") as compiled:
+        assert kernels(compiled.description.gears[0]) == ["bf16_matmul"] * 2
+        for m, k, n in [(8, 1, 1), (70, 33, 17), (9, 3100, 130), (20, 5, 0), (2, 40, 40)]:
+            feeds = random_feeds(model, m=m, k=k, n=n)
+            seen = {name: rounded(x) if m >= 8 else x for name, x in feeds.items()}
+            assert_same(compiled.run(feeds), reference(model, seen))
+
+
 def test_a_chain_of_light_layers_and_winograd_s_method():
     text = """g (float[1,3,h,130] x) => (y) {
         a = Conv<strides=[2,2], pads=[1,1,1,1]>(x, stem)  r = Relu(a)

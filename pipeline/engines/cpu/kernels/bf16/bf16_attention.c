@@ -2,15 +2,16 @@
  * whole rows of scores, so the masks and the output are read and written as they lie. */
 #include "bf16_attention.h"
 #include "bf16_gather.h"
+#include "bf16_panels.h"
 #include "bf16_softmax.h"
-#include "panel.h"
+#include "bf16_threads.h"
 
 #define BLOCK_QUERIES BF16_TILE_ROWS
 #define FEWEST_QUERIES_ON_TILES 5
 
-/* One thread's memory. Every array starts a cache line. */
+/* A thread's scratch. The arrays follow, and each starts a cache line. */
 typedef struct {
-    _Alignas(KILN_ALIGNMENT) int64_t packed; /* The head whose keys and values it holds. */
+    bf16_workspace head; /* It holds the keys and values of a head. */
     enum { UNCHECKED, ALL_MODEST, NOT_MODEST } size;
     bf16 *keys, *values, *queries, *weights;
     float *scores, *sums;
@@ -21,55 +22,13 @@ typedef struct {
     int on_tiles;
     int64_t item_queries, parts; /* A head is cut into `parts` items. */
     int64_t key_panels, value_panels, scores_stride;
-    workspace *workspaces;
+    bf16_scratch scratch;
 } plan;
 
-#define ROW_OF(a, name, batch_, head_, row_) \
-    ((batch_) * (a)->name##_strides.batch + (head_) * (a)->name##_strides.head + \
-     (row_) * (a)->name##_strides.row)
-
-/* ---- Keys and values ---- */
-
-_Static_assert(BF16_GROUP * sizeof(bf16) == sizeof(float), "A group is moved as a float");
-
-static void pack_keys(const plan *p, workspace *w, const void *keys) {
-    const kiln_attention_arguments *a = p->a;
-    const int narrow = a->key_is_narrow;
-    const int64_t stride = bf16_row_stride(a->depth), size = bf16_panel_size(a->depth);
-    for (int64_t panel = 0; panel < p->key_panels; panel++) {
-        int64_t key = panel * BF16_PANEL, count = kiln_min(BF16_PANEL, a->keys - key);
-        kiln_bf16_copy_rows(w->queries, stride, element_at(keys, narrow, key * a->key_strides.row),
-                            narrow, a->key_strides.row, count, a->depth);
-        bf16_pad_rows(w->queries, stride, count, a->depth);
-        bf16_clear_rows(w->queries + count * stride, stride, BF16_PANEL - count, size / BF16_PANEL);
-        kiln_transpose((float *)(w->keys + panel * size), BF16_PANEL, (const float *)w->queries,
-                       stride / BF16_GROUP, BF16_PANEL, size / BF16_PANEL / BF16_GROUP);
-    }
-}
-
-static void pack_values(const plan *p, workspace *w, const void *values) {
-    typedef uint32_t pairs __attribute__((ext_vector_type(BF16_LANES)));
-    const kiln_attention_arguments *a = p->a;
-    const int narrow = a->value_is_narrow;
-    const int64_t keys = a->keys, stride = a->value_strides.row, size = bf16_panel_size(keys);
-    const int64_t columns = a->value_depth, padded = p->value_panels * BF16_PANEL;
-    for (int64_t key = 0; key < size / BF16_PANEL; key += 2) {
-        for (int64_t c = 0; c < padded; c += BF16_LANES) {
-            pairs both = 0;
-            KILN_UNROLL for (int i = 0; i < 2; i++) {
-                if (key + i >= keys || c >= columns) break;
-                const void *from = element_at(values, narrow, (key + i) * stride + c);
-                both |= __builtin_convertvector(load_rounded(from, narrow, columns - c), pairs) << 16 * i;
-            }
-            doubled_halves split = {(doubled)both};
-            KILN_UNROLL for (int i = 0; i < 2; i++) {
-                int64_t at = c + i * LANES;
-                float *to = (float *)(w->values + at / BF16_PANEL * size + key * BF16_PANEL);
-                if (at < padded) vector_store(to + at % BF16_PANEL, split.halves[i]);
-            }
-        }
-    }
-}
+/* Of the arguments `a`: where a row of a mask lies, and where one of an operand does. */
+#define OFFSET(name, b, h, r) \
+    ((b) * a->name##_strides.batch + (h) * a->name##_strides.head + (r) * a->name##_strides.row)
+#define ROW(name, b, h, r) element_at(a->name, a->name##_is_narrow, OFFSET(name, b, h, r))
 
 /* ---- Skipping hidden keys ---- */
 
@@ -93,8 +52,9 @@ static int64_t visible_keys(const plan *p, workspace *w, const score_rows *rows)
         w->size = modest ? ALL_MODEST : NOT_MODEST;
     }
     int modest = w->size == ALL_MODEST;
+    const int64_t stride = bf16_row_stride(a->depth), padded = kiln_round_up(a->depth, BF16_STEP);
     for (int64_t r = 0; modest && r < rows->count; r++)
-        modest = is_modest(w->queries + r * bf16_row_stride(a->depth), kiln_round_up(a->depth, BF16_STEP));
+        modest = is_modest(w->queries + r * stride, padded);
     return modest ? keys : a->keys;
 }
 
@@ -114,14 +74,11 @@ static int weigh_keys(const plan *p, workspace *w, const score_rows *rows, int64
 static void attend(const plan *p, workspace *w, int64_t batch, int64_t head, int64_t query,
                    int64_t count) {
     const kiln_attention_arguments *a = p->a;
-    const void *from = element_at(a->query, a->query_is_narrow, ROW_OF(a, query, batch, head, query));
-    kiln_bf16_copy_rows(w->queries, bf16_row_stride(a->depth), from, a->query_is_narrow,
-                        a->query_strides.row, count, a->depth);
-    bf16_pad_rows(w->queries, bf16_row_stride(a->depth), count, a->depth);
-
+    bf16_take_rows(w->queries, ROW(query, batch, head, query), a->query_is_narrow,
+                   a->query_strides.row, count, a->depth);
     score_rows rows = {a, count, w->scores, p->scores_stride,
-                       a->keep ? a->keep + ROW_OF(a, keep, batch, head, query) : 0,
-                       a->bias ? a->bias + ROW_OF(a, bias, batch, head, query) : 0};
+                       a->keep ? a->keep + OFFSET(keep, batch, head, query) : 0,
+                       a->bias ? a->bias + OFFSET(bias, batch, head, query) : 0};
     float inverses[BLOCK_QUERIES];
     int64_t keys = visible_keys(p, w, &rows);
     if (!weigh_keys(p, w, &rows, keys, inverses) && keys < a->keys)
@@ -133,7 +90,7 @@ static void attend(const plan *p, workspace *w, int64_t batch, int64_t head, int
     kiln_bf16_multiply(&sums, p->on_tiles);
     const int narrow = a->output_is_narrow;
     for (int64_t r = 0; r < count; r++) {
-        void *to = element_at(a->output, narrow, ROW_OF(a, output, batch, head, query + r));
+        void *to = ROW(output, batch, head, query + r);
         for (int64_t c = 0; c < columns; c += BF16_LANES) {
             doubled x = doubled_load(w->sums + r * stride + c, columns - c) * inverses[r];
             store_as(element_at(to, narrow, c), narrow, x, columns - c);
@@ -141,17 +98,24 @@ static void attend(const plan *p, workspace *w, int64_t batch, int64_t head, int
     }
 }
 
+static void pack_head(const kiln_attention_arguments *a, workspace *w, int64_t batch,
+                      int64_t head) {
+    bf16_matrix keys = {ROW(key, batch, head, 0), a->key_is_narrow, a->depth, a->keys,
+                        a->key_strides.row};
+    bf16_matrix values = {ROW(value, batch, head, 0), a->value_is_narrow, a->keys, a->value_depth,
+                          a->value_strides.row};
+    kiln_bf16_pack_by_column(w->keys, &keys, w->queries);
+    kiln_bf16_pack_by_step(w->values, &values);
+    w->size = UNCHECKED;
+}
+
 static void run_item(const void *arguments, int64_t item, int32_t thread) {
     const plan *p = arguments;
     const kiln_attention_arguments *a = p->a;
-    workspace *w = &p->workspaces[thread];
+    workspace *w = bf16_workspace_of(p->scratch, thread);
     const int64_t batch = item / p->parts / a->heads, head = item / p->parts % a->heads;
     const int64_t shared = head / kiln_max(a->group, 1);
-    if (w->packed != batch * a->heads + shared) {
-        pack_keys(p, w, element_at(a->key, a->key_is_narrow, ROW_OF(a, key, batch, shared, 0)));
-        pack_values(p, w, element_at(a->value, a->value_is_narrow, ROW_OF(a, value, batch, shared, 0)));
-        w->packed = batch * a->heads + shared, w->size = UNCHECKED;
-    }
+    if (!bf16_holds(&w->head, batch * a->heads + shared)) pack_head(a, w, batch, shared);
     const int64_t first = item % p->parts * p->item_queries;
     const int64_t end = kiln_min(a->queries, first + p->item_queries);
     if (p->on_tiles) amx_begin();
@@ -171,7 +135,6 @@ static char *lay_out(const plan *p, workspace *w, char *memory) {
     TAKE(scores, BLOCK_QUERIES * p->scores_stride);
     TAKE(sums, BLOCK_QUERIES * p->value_panels * BF16_PANEL);
 #undef TAKE
-    w->packed = -1;
     return memory;
 }
 
@@ -184,16 +147,17 @@ kiln_status kiln_bf16_attention(const kiln_context *context, const kiln_attentio
               .scores_stride = odd_lines(kiln_round_up(a->keys, WIDE_LANES))};
     /* Smaller items if the threads would otherwise not get eight each. */
     int64_t blocks = kiln_divide_up(a->queries, BLOCK_QUERIES);
-    p.item_queries = even_part(blocks, kiln_max(4, heads * blocks / (8 * threads)), 1) * BLOCK_QUERIES;
-    if (heads < threads) p.item_queries = BLOCK_QUERIES;
+    int64_t most = heads < threads ? 1 : kiln_max(4, heads * blocks / (8 * threads));
+    p.item_queries = even_part(blocks, most, 1) * BLOCK_QUERIES;
     p.parts = kiln_divide_up(a->queries, p.item_queries);
 
     int64_t thread_bytes = sizeof(workspace) + (int64_t)lay_out(&p, &(workspace){0}, 0);
-    p.workspaces = kiln_scratch(context, threads * thread_bytes);
-    if (!p.workspaces) return KILN_OUT_OF_MEMORY;
-    char *memory = (char *)(p.workspaces + threads);
-    for (int64_t thread = 0; thread < threads; thread++)
-        memory = lay_out(&p, &p.workspaces[thread], memory);
+    p.scratch = bf16_scratch_for(context, thread_bytes);
+    if (!p.scratch.memory) return KILN_OUT_OF_MEMORY;
+    for (int32_t thread = 0; thread < threads; thread++) {
+        workspace *w = bf16_workspace_of(p.scratch, thread);
+        lay_out(&p, w, (char *)(w + 1));
+    }
     bf16_parallel_for(context, run_item, &p, heads * p.parts);
     return KILN_OK;
 }

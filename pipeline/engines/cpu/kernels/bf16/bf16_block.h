@@ -7,7 +7,6 @@
 
 #include "amx.h"
 #include "bf16.h"
-#include "float_mode.h"
 
 /* The right operand lies in panels of BF16_PANEL columns: [depth / GROUP][BF16_PANEL][GROUP].
  * Its depth is padded with zeros to a multiple of BF16_STEP. */
@@ -32,14 +31,6 @@ typedef struct {
  * is BF16_STEP, and `left` and `sums` must have room for a multiple of BF16_TILE_ROWS rows; and the
  * call must stand between `amx_begin` and `amx_end`. */
 void kiln_bf16_multiply(const bf16_block *, int on_tiles);
-
-/* x86's products take subnormals as zero. So does the work around them, which they would slow. */
-KILN_INLINE void bf16_parallel_for(const kiln_context *context, kiln_work *work,
-                                   const void *arguments, int64_t count) {
-    uint64_t started = start_flushing(FLUSH_OPERANDS | FLUSH_RESULTS);
-    kiln_parallel_for(context, work, arguments, count);
-    stop_flushing(started);
-}
 
 KILN_INLINE int64_t bf16_panel_size(int64_t depth) {
     return kiln_round_up(depth, BF16_STEP) * BF16_PANEL;

@@ -1,7 +1,7 @@
 /* Takes a block of sums, which is still in the first-level cache, to its place in the result. */
 #pragma once
 
-#include "bf16.h"
+#include "bf16_block.h"
 #include "epilogue.h"
 
 #define GATE_PIECES 32
@@ -21,7 +21,11 @@ typedef struct {
     const bf16_gate *gate; /* If not null, it stands for the epilogue's activation. */
 } bf16_result;
 
-#define BF16_MOST_SUMS 4096 /* In a block. */
+/* The largest block. A strip is as much of the right operand as it takes. */
+#define BLOCK_ROWS 64
+#define STRIP_PANELS 4
+#define STRIP_COLUMNS (STRIP_PANELS * BF16_PANEL)
+#define BF16_MOST_SUMS (BLOCK_ROWS * STRIP_COLUMNS)
 
 typedef struct {
     const float *data;

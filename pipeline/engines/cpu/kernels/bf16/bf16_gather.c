@@ -1,13 +1,16 @@
 #include "bf16_gather.h"
 
+KILN_INLINE void copy_vector(int narrow, bf16 *to, const void *from, int64_t at, int64_t count) {
+    *(bf16_vector *)(to + at) = load_rounded(element_at(from, narrow, at), narrow, count);
+}
+
 KILN_INLINE void copy_rows(int narrow, bf16 *to, int64_t to_stride, const void *from,
                            int64_t from_stride, int64_t rows, int64_t count) {
     const int64_t whole = count & -BF16_LANES, rest = count - whole;
     _Pragma("nounroll") for (; rows > 0; rows--) {
         _Pragma("nounroll") for (int64_t k = 0; k < whole; k += BF16_LANES)
-            *(bf16_vector *)(to + k) = load_rounded(element_at(from, narrow, k), narrow, BF16_LANES);
-        if (rest)
-            *(bf16_vector *)(to + whole) = load_rounded(element_at(from, narrow, whole), narrow, rest);
+            copy_vector(narrow, to, from, k, BF16_LANES);
+        if (rest) copy_vector(narrow, to, from, whole, rest);
         to += to_stride, from = element_at(from, narrow, from_stride);
     }
 }

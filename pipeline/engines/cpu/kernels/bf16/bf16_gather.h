@@ -20,6 +20,13 @@ KILN_INLINE void bf16_pad_rows(bf16 *to, int64_t stride, int64_t rows, int64_t d
     bf16_clear_rows(to + depth, stride, rows, -depth & (BF16_STEP - 1));
 }
 
+/* Makes the rows of a matrix a left operand, whose stride is `bf16_row_stride(depth)`. */
+KILN_INLINE void bf16_take_rows(bf16 *to, const void *from, int narrow, int64_t from_stride,
+                                int64_t rows, int64_t depth) {
+    kiln_bf16_copy_rows(to, bf16_row_stride(depth), from, narrow, from_stride, rows, depth);
+    bf16_pad_rows(to, bf16_row_stride(depth), rows, depth);
+}
+
 typedef struct {
     const void *data; /* At the first channel that is wanted. */
     int narrow;

@@ -1,5 +1,5 @@
-/* The windows of a band of pixels are gathered into rows, which then meet each strip of the weights,
- * a block of rows at a time. A copy costs a cycle or two for each vector, and lets the one
+/* The windows of a band of pixels are gathered into rows, which then meet each strip of the
+ * weights, a block at a time. A copy costs a cycle or two for each vector, and lets the one
  * micro-kernel serve every window, type and instruction set.
  *
  * Small weights stay in the second-level cache, and the images are what comes from memory: a band
@@ -8,13 +8,13 @@
  */
 #include "bf16_gemm.h"
 #include "bf16_gather.h"
+#include "bf16_threads.h"
 
-#define BLOCK_ROWS (BF16_MOST_SUMS / STRIP_COLUMNS)
 #define SHORT_BAND_ROWS 48 /* Whole tiles of six rows or of eight. */
-#define RESIDENT_BYTES (320 << 10)
+#define RESIDENT_BYTES (320 << 10) /* A third of the second-level cache of Zen 4 and 5. */
 #define FEWEST_ROWS_TO_RESIDE 256 /* With fewer, the first reading of the weights counts too. */
 #define FEWEST_ROWS_ON_TILES 5 /* Fewer are bound by memory on vectors too. */
-#define ITEM_WORK (16 * ITEM_PRODUCTS)
+#define ITEM_WORK (16 * ITEM_PRODUCTS) /* About five microseconds on vectors. */
 
 typedef struct {
     const kiln_bf16_gemm_arguments *a;
@@ -22,14 +22,12 @@ typedef struct {
     int on_tiles, resident;
     int in_place; /* Whether the input is the left operand as it stands. */
     int64_t row_unit, band_rows, item_strips, shares; /* A band of a group is `shares` items. */
-    char *scratch;
-    int64_t thread_bytes;
+    bf16_scratch scratch;
 } gemm_plan;
 
-/* A thread's scratch. */
 typedef struct {
-    int64_t gathered; /* The number of the band that `rows` holds. */
-    _Alignas(KILN_ALIGNMENT) float sums[BLOCK_ROWS * STRIP_COLUMNS];
+    bf16_workspace head; /* It holds a band of one group. */
+    float sums[BF16_MOST_SUMS];
     bf16 rows[];
 } workspace;
 
@@ -44,7 +42,8 @@ typedef struct {
 static void multiply_strip(const gemm_plan *plan, band *b, int64_t strip, float *sums) {
     const kiln_bf16_gemm_arguments *a = plan->a;
     const int64_t panel = strip * STRIP_PANELS, size = bf16_panel_size(plan->depth);
-    const int64_t panels = kiln_min(STRIP_PANELS, plan->panels - panel), column = panel * BF16_PANEL;
+    const int64_t panels = kiln_min(STRIP_PANELS, plan->panels - panel);
+    const int64_t column = panel * BF16_PANEL;
     bf16_block block = {.panels = panels, .depth = plan->depth, .left_stride = b->stride,
                         .right = a->weights + (b->group * plan->panels + panel) * size,
                         .right_stride = size, .sums = sums, .sums_stride = panels * BF16_PANEL};
@@ -86,7 +85,7 @@ static void aim_at_next_band(const gemm_plan *plan, band *b) {
 static void run_item(const void *arguments, int64_t item, int32_t thread) {
     const gemm_plan *plan = arguments;
     const kiln_bf16_gemm_arguments *a = plan->a;
-    workspace *own = (workspace *)(plan->scratch + thread * plan->thread_bytes);
+    workspace *own = bf16_workspace_of(plan->scratch, thread);
     const int64_t number = item / plan->shares, first = item % plan->shares * plan->item_strips;
     band b = {number % a->groups, number / a->groups * plan->band_rows,
               .left = own->rows, .stride = bf16_row_stride(plan->depth)};
@@ -95,10 +94,9 @@ static void run_item(const void *arguments, int64_t item, int32_t thread) {
     if (plan->in_place) {
         b.stride = a->window.width.stride * a->window.width.pitch;
         b.left = (const bf16 *)input + b.row * b.stride;
-    } else if (own->gathered != number) {
+    } else if (!bf16_holds(&own->head, number)) {
         bf16_image image = {input, a->input_is_narrow, a->channels, &a->window};
         kiln_bf16_gather(own->rows, b.stride, &image, b.row, b.rows);
-        own->gathered = number;
     }
     if (plan->resident && b.group == 0) aim_at_next_band(plan, &b);
     if (plan->on_tiles) amx_begin();
@@ -113,8 +111,8 @@ static int is_matrix(const kiln_window *w) {
     int64_t span = w->width.stride * w->width.pitch;
     for (int i = 0; i < 3; span *= axes[i++]->outputs) {
         const kiln_axis *axis = axes[i];
-        if (axis->taps > 1 || axis->pad || !axis_holds(axis, axis_input(axis, axis->outputs - 1, 0)))
-            return 0;
+        int64_t last = axis_input(axis, axis->outputs - 1, 0);
+        if (axis->taps > 1 || axis->pad || !axis_holds(axis, last)) return 0;
         if (axis->outputs > 1 && axis->stride * axis->pitch != span) return 0;
     }
     return w->images == 1 || w->image_pitch == span;
@@ -162,9 +160,9 @@ void kiln_bf16_gemm_alone(const kiln_bf16_gemm_arguments *a, void *scratch) {
     gemm_plan plan = plan_operands(a);
     plan_for_small_weights(&plan);
     plan.band_rows = even_part(plan.pixels, BLOCK_ROWS, plan.row_unit);
-    plan.scratch = scratch;
-    ((workspace *)scratch)->gathered = -1;
-    for (int64_t item = 0, count = count_items(&plan); item < count; item++) run_item(&plan, item, 0);
+    plan.scratch.memory = scratch;
+    ((bf16_workspace *)scratch)->held = -1;
+    for (int64_t item = 0, end = count_items(&plan); item < end; item++) run_item(&plan, item, 0);
 }
 
 kiln_status kiln_bf16_gemm(const kiln_context *context, const kiln_bf16_gemm_arguments *a) {
@@ -175,11 +173,9 @@ kiln_status kiln_bf16_gemm(const kiln_context *context, const kiln_bf16_gemm_arg
         plan_for_small_weights(&plan);
     else
         plan_for_large_weights(&plan, context->threads);
-    plan.thread_bytes = workspace_bytes(plan.in_place ? 0 : plan.band_rows, plan.depth);
-    plan.scratch = kiln_scratch(context, context->threads * plan.thread_bytes);
-    if (!plan.scratch) return KILN_OUT_OF_MEMORY;
-    for (int32_t thread = 0; thread < context->threads; thread++)
-        ((workspace *)(plan.scratch + thread * plan.thread_bytes))->gathered = -1;
+    int64_t gathered_rows = plan.in_place ? 0 : plan.band_rows;
+    plan.scratch = bf16_scratch_for(context, workspace_bytes(gathered_rows, plan.depth));
+    if (!plan.scratch.memory) return KILN_OUT_OF_MEMORY;
     bf16_parallel_for(context, run_item, &plan, count_items(&plan));
     return KILN_OK;
 }

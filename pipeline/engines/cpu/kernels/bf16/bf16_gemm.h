@@ -2,19 +2,14 @@
  * constant matrix is the case of one tap, on one line whose pixels are its rows. */
 #pragma once
 
-#include "bf16_block.h"
 #include "bf16_finish.h"
 #include "window.h"
-
-/* A strip of the weights is the right operand of one block. */
-#define STRIP_PANELS 4
-#define STRIP_COLUMNS (STRIP_PANELS * BF16_PANEL)
 
 typedef struct {
     const void *input;
     int32_t input_is_narrow;
     kiln_window window;
-    const bf16 *weights; /* [group][panel], as bf16_block.h has them. The depth is [tap][channel]. */
+    const bf16 *weights; /* [group][panel] of bf16_block.h, whose depth is [tap][channel]. */
     int64_t groups;
     int64_t channels, filters; /* Of one group. */
     bf16_result output;        /* Its rows are the pixels. */
@@ -27,10 +22,3 @@ kiln_status kiln_bf16_gemm(const kiln_context *, const kiln_bf16_gemm_arguments 
  * and its size depends on the taps times the channels. */
 void kiln_bf16_gemm_alone(const kiln_bf16_gemm_arguments *, void *scratch);
 int64_t kiln_bf16_gemm_alone_bytes(int64_t depth);
-
-/* Returns how many bands to cut `rows` into, at least `bands`, so that the threads get equal shares.
- * They share a lone band if it has enough strips, though each must then lay all of it out. */
-KILN_INLINE int64_t bf16_share_bands(int64_t bands, int64_t strips, int64_t rows, int64_t threads) {
-    if (bands >= 4 * threads || (bands == 1 && strips >= 2 * threads)) return bands;
-    return kiln_min(kiln_round_up(bands, threads), kiln_divide_up(rows, BF16_PANEL));
-}

@@ -3,7 +3,12 @@
 
 #define LOWEST -0x1.fffffep127f
 
-typedef uint8_t byte_vector __attribute__((ext_vector_type(LANES), aligned(1)));
+KILN_INLINE int_vector load_flags(const uint8_t *from, int64_t count) {
+    typedef uint8_t flags __attribute__((ext_vector_type(LANES), aligned(1)));
+    if (count >= LANES) return __builtin_convertvector(*(const flags *)from, int_vector);
+    lane_set lanes = __builtin_convertvector(first_lanes(count), lane_set);
+    return __builtin_convertvector(__builtin_masked_load(lanes, from, (flags)0), int_vector);
+}
 
 /* One query's. */
 typedef struct {
@@ -23,10 +28,7 @@ KILN_INLINE row_masks masks_of(const score_rows *s, int64_t row) {
 /* Masks the scores of the keys from `key` on. Lanes from `count` on become minus infinity. */
 KILN_INLINE vector masked(const row_masks *m, vector x, int64_t key, int64_t count) {
     if (m->keep) {
-        lane_set lanes = __builtin_convertvector(first_lanes(count), lane_set);
-        byte_vector keep = count >= LANES ? *(const byte_vector *)(m->keep + key)
-                                          : __builtin_masked_load(lanes, m->keep + key, (byte_vector)0);
-        int_vector dropped = __builtin_convertvector(keep, int_vector) == 0;
+        int_vector dropped = load_flags(m->keep + key, count) == 0;
         x = vector_select(dropped ^ m->inverted, m->fill, x);
     }
     if (m->bias) x += vector_load_first(m->bias + key, count);
@@ -83,7 +85,9 @@ KILN_INLINE float largest_in_row(float *scores, int64_t keys) {
     }
     wide_parts largest = {LOWEST};
     for (int64_t key = 0; key < keys; key += WIDE_LANES)
-        EACH_PART(i) largest.parts[i] = vector_max(vector_load(scores + key + i * LANES), largest.parts[i]);
+        EACH_PART(i) {
+            largest.parts[i] = vector_max(vector_load(scores + key + i * LANES), largest.parts[i]);
+        }
     return wide_largest(largest);
 }
 

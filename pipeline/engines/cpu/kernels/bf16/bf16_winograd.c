@@ -2,10 +2,11 @@
  * 16 points. Each strip of the weights then gives 16 blocks of sums, which are transformed back. */
 #include "bf16_winograd.h"
 #include "bf16_gather.h"
+#include "bf16_threads.h"
 
 #define POINTS 16
 #define MOST_PATCHES 64 /* In a band. */
-#define MOST_RUN (BF16_MOST_SUMS / STRIP_COLUMNS / 2) /* Patches whose results are one block. */
+#define MOST_RUN (BLOCK_ROWS / 2) /* Patches whose results are one block. */
 #define EACH(i, count) KILN_UNROLL for (int i = 0; i < count; i++)
 
 typedef struct {
@@ -14,14 +15,8 @@ typedef struct {
     int64_t down, across, patches; /* The last counts those of all the images. */
     int64_t panels, strips, band_patches;
     int64_t stride, point_stride, sums_stride; /* Of the left operands, and from sums to sums. */
-    int64_t thread_bytes;
-    char *scratch;
+    bf16_scratch scratch; /* A thread has the sums of a strip, and holds a band. */
 } winograd_plan;
-
-/* A thread's scratch. The sums and the left operands follow. */
-typedef struct {
-    _Alignas(KILN_ALIGNMENT) int64_t transformed; /* The number of the band that it holds. */
-} workspace;
 
 /* Neighbouring patches of one line. `y` and `x` are those of the first one's first result. */
 typedef struct {
@@ -41,8 +36,8 @@ KILN_INLINE void transform_column(int narrow, const kiln_axis *width, const void
                                   int64_t x, int64_t count, doubled *to) {
     doubled d[4];
     EACH(i, 4) {
-        int inside = lines[i] && axis_holds(width, x);
-        d[i] = inside ? load_widened(element_at(lines[i], narrow, x * width->pitch), narrow, count) : 0;
+        const void *pixel = element_at(lines[i], narrow, x * width->pitch);
+        d[i] = lines[i] && axis_holds(width, x) ? load_widened(pixel, narrow, count) : 0;
     }
     to[0] = d[0] - d[2], to[1] = d[1] + d[2], to[2] = d[2] - d[1], to[3] = d[1] - d[3];
 }
@@ -67,7 +62,8 @@ KILN_INLINE void transform_run(int narrow, const winograd_plan *p, patch_run run
         EACH(j, 2) transform_column(narrow, &width, lines, x++, count, c[j + 2]);
         bf16 *point = to + channel;
         EACH(i, 4) {
-            doubled v[] = {c[0][i] - c[2][i], c[1][i] + c[2][i], c[2][i] - c[1][i], c[1][i] - c[3][i]};
+            doubled v[] = {c[0][i] - c[2][i], c[1][i] + c[2][i],
+                           c[2][i] - c[1][i], c[1][i] - c[3][i]};
             EACH(j, 4) *(bf16_vector *)point = bf16_round(v[j]), point += point_stride;
         }
     }
@@ -81,7 +77,8 @@ KILN_INLINE void transform_inputs(int narrow, const winograd_plan *p, int64_t pa
         int64_t c = 0;
         for (; c + BF16_LANES <= channels; c += BF16_LANES)
             transform_run(narrow, p, run, c, BF16_LANES, to);
-        if (c < channels) transform_run(narrow, p, run, c, channels % BF16_LANES, to), c += BF16_LANES;
+        if (c < channels) transform_run(narrow, p, run, c, channels % BF16_LANES, to);
+        c = kiln_round_up(channels, BF16_LANES);
         for (int point = 0; c % BF16_STEP && point < POINTS; point++)
             bf16_pad_rows(to + point * p->point_stride, p->stride, run.patches, c);
     }
@@ -123,21 +120,21 @@ static void finish_run(const winograd_plan *p, patch_run run, int64_t strip, con
 static void run_item(const void *arguments, int64_t item, int32_t thread) {
     const winograd_plan *p = arguments;
     const kiln_bf16_gemm_arguments *a = p->a;
-    workspace *own = (workspace *)(p->scratch + thread * p->thread_bytes);
+    bf16_workspace *own = bf16_workspace_of(p->scratch, thread);
     float *sums = (float *)(own + 1);
     bf16 *left = (bf16 *)(sums + POINTS * p->sums_stride);
     const int64_t band = item / p->strips, strip = item % p->strips;
-    const int64_t first = band * p->band_patches, end = kiln_min(first + p->band_patches, p->patches);
-    if (own->transformed != band) {
+    const int64_t first = band * p->band_patches;
+    const int64_t end = kiln_min(first + p->band_patches, p->patches);
+    if (!bf16_holds(own, band)) {
         if (a->input_is_narrow) transform_inputs(1, p, first, end, left);
         else transform_inputs(0, p, first, end, left);
-        own->transformed = band;
     }
     const int64_t size = bf16_panel_size(a->channels);
     const int64_t panels = kiln_min(STRIP_PANELS, p->panels - strip * STRIP_PANELS);
     bf16_block block = {end - first, panels, a->channels, left, p->stride,
-                        a->weights + strip * POINTS * STRIP_PANELS * size, size, sums, STRIP_COLUMNS,
-                        .ahead_bytes = panels * size * sizeof(bf16)};
+                        a->weights + strip * POINTS * STRIP_PANELS * size, size,
+                        sums, STRIP_COLUMNS, .ahead_bytes = panels * size * sizeof(bf16)};
     if (p->on_tiles) amx_begin();
     for (int point = 0; point < POINTS; point++) {
         block.ahead = (const char *)(block.right + panels * size);
@@ -161,18 +158,16 @@ kiln_status kiln_bf16_winograd(const kiln_context *context, const kiln_bf16_gemm
     p.strips = kiln_divide_up(p.panels, STRIP_PANELS);
     p.stride = bf16_row_stride(a->channels);
     int64_t most = (a->band_kilobytes << 10) / (POINTS * p.stride * sizeof(bf16));
-    int64_t bands = kiln_divide_up(p.patches, kiln_min(kiln_max(most, BF16_TILE_ROWS), MOST_PATCHES));
+    most = kiln_min(kiln_max(most, BF16_TILE_ROWS), MOST_PATCHES);
+    int64_t bands = kiln_divide_up(p.patches, most), unit = p.on_tiles ? BF16_TILE_ROWS : 1;
     bands = bf16_share_bands(bands, p.strips, p.patches, context->threads);
-    p.band_patches = kiln_round_up(kiln_divide_up(p.patches, bands), p.on_tiles ? BF16_TILE_ROWS : 1);
+    p.band_patches = kiln_round_up(kiln_divide_up(p.patches, bands), unit);
     /* Odd numbers of cache lines, so that the points of a patch spread over the cache's sets. */
     p.point_stride = (p.band_patches | 1) * p.stride;
     p.sums_stride = odd_lines(p.band_patches * STRIP_COLUMNS);
-    p.thread_bytes = sizeof(workspace) +
-                     POINTS * (p.sums_stride * sizeof(float) + p.point_stride * sizeof(bf16));
-    p.scratch = kiln_scratch(context, context->threads * p.thread_bytes);
-    if (!p.scratch) return KILN_OUT_OF_MEMORY;
-    for (int32_t thread = 0; thread < context->threads; thread++)
-        ((workspace *)(p.scratch + thread * p.thread_bytes))->transformed = -1;
+    int64_t point_bytes = p.sums_stride * sizeof(float) + p.point_stride * sizeof(bf16);
+    p.scratch = bf16_scratch_for(context, sizeof(bf16_workspace) + POINTS * point_bytes);
+    if (!p.scratch.memory) return KILN_OUT_OF_MEMORY;
     bf16_parallel_for(context, run_item, &p, kiln_divide_up(p.patches, p.band_patches) * p.strips);
     return KILN_OK;
 }

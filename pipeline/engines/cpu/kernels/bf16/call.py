@@ -1,5 +1,6 @@
 """The calls of bf16_gemm.h: products with constant matrices, and convolutions."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -33,6 +34,8 @@ from graphkiln.pipeline.ops.windows import Axis
 
 _FEATURES = ("avx512_bf16",)  # Those for which bf16_block.c has a micro-kernel.
 _BAND_KILOBYTES = (512, 256, 1024)  # The first is the usual one.
+_VECTOR_SPEED, _AMX_SPEED = 2, 8  # Over fp32's, as measured on Zen 5 and on Emerald Rapids.
+_MOVE_COST = 3  # To copy or store a vector, in fp32 multiply-adds of one.
 
 
 def computes_in_bf16(arithmetic: Arithmetic, target: Target) -> bool:
@@ -79,11 +82,16 @@ def bf16_columns(p: PackedColumns, settings: Settings) -> Iterator[Candidate]:
 
 
 def convolution_cost(c: Convolution, target: Target) -> float:
-    """A vector multiplies twice as fast as in fp32, and each window is copied once."""
+    """Estimate `bf16_gemm`'s time over the direct fp32 kernel's, from a pixel of one group."""
     groups, filters, channels, *window = map(dims.typical, c.filters.weights.shape)
     if groups == 1 and set(window) == {1}:
         return PREFERRED
-    return USUAL * (0.125 if "amx_bf16" in target.cpu_features else 0.5) + 2 / channels / filters
+    taps, vectors = math.prod(window), math.ceil(filters / packing.PANEL)
+    run = window[-1] if groups == 1 else 1  # So many taps are copied together.
+    copies = taps / run * math.ceil(run * channels / packing.STEP)
+    speed = _AMX_SPEED if "amx_bf16" in target.cpu_features else _VECTOR_SPEED
+    products = max(taps * channels * vectors, 1)
+    return USUAL * (1 / speed + _MOVE_COST * (copies + vectors) / products)
 
 
 def _multiply(p: FloatLinear, band_kilobytes: int, target: Target) -> Tensor:

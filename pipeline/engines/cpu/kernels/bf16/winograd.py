@@ -17,7 +17,7 @@ from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dtypes import BFLOAT16, Array
 from graphkiln.pipeline.ops.convolution import Convolution
 
-_STRIP_PANELS = c_constant("bf16_gemm.h", "STRIP_PANELS")
+_STRIP_PANELS = c_constant("bf16_finish.h", "STRIP_PANELS")
 _POINTS = 16
 _BAND_KILOBYTES = (512, 128)  # The first is the usual one.
 

@@ -144,9 +144,10 @@ static void direct_line(const kiln_layer *layer, const kiln_convolution_argument
 
 kiln_status kiln_chain(const kiln_context *context, const kiln_chain_arguments *chain) {
     const kiln_layer *layers = chain->layers;
-    if (!window_pixels(&layers[chain->count - 1].a.window)) return KILN_OK;
-    for (const kiln_layer *layer = layers; layer < layers + chain->count; layer++)
-        if (kiln_convolution_has_tiny(&layer->a)) return run_apart(context, layers, chain->count - 1);
+    const int64_t last = chain->count - 1;
+    if (!window_pixels(&layers[last].a.window)) return KILN_OK;
+    for (const kiln_layer *layer = layers; layer <= layers + last; layer++)
+        if (kiln_convolution_has_tiny(&layer->a)) return run_apart(context, layers, last);
     return kiln_chain_by_lines(context, chain, (kiln_line_method){direct_bytes, direct_line});
 }
 

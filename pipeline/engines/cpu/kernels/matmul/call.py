@@ -17,18 +17,23 @@ _FEW_ROWS = 32  # Matrices so short are stacked, so that they share the packing 
 
 
 def matmul(p: MatrixProduct, settings: Settings) -> Iterator[Candidate]:
-    yield Candidate(Choice("matmul"), partial(_call, p.a, p.b, p.sums.shape))
+    return matmul_candidates("matmul", p)
+
+
+def matmul_candidates(kernel: str, p: MatrixProduct) -> Iterator[Candidate]:
+    """Offer a kernel that takes `kiln_matmul_arguments`."""
+    yield Candidate(Choice(kernel), partial(_call, kernel, p.a, p.b, p.sums.shape))
     if p.b.rank == 2 < p.a.rank:
         cost = favour(dims.typical(p.a.shape[-2]) < _FEW_ROWS)
-        yield Candidate(Choice.of("matmul", stacked=1), partial(_stack, p), cost)
+        yield Candidate(Choice.of(kernel, stacked=1), partial(_stack, kernel, p), cost)
 
 
-def _stack(p: MatrixProduct) -> Tensor:
+def _stack(kernel: str, p: MatrixProduct) -> Tensor:
     rows = ir.reshape(p.a, [dims.product(p.a.shape[:-1]), p.a.shape[-1]])
-    return ir.reshape(_call(rows, p.b, (rows.shape[0], p.b.shape[1])), p.sums.shape)
+    return ir.reshape(_call(kernel, rows, p.b, (rows.shape[0], p.b.shape[1])), p.sums.shape)
 
 
-def _call(a: Tensor, b: Tensor, shape: Shape) -> Tensor:
+def _call(kernel: str, a: Tensor, b: Tensor, shape: Shape) -> Tensor:
     *batch, rows, columns = shape
     if len(batch) > _BATCH_RANK:
         batch = [dims.product(batch[: 1 - _BATCH_RANK]), *batch[1 - _BATCH_RANK :]]
@@ -48,5 +53,5 @@ def _call(a: Tensor, b: Tensor, shape: Shape) -> Tensor:
         Operand("b", flat(b), strides("b", "b_step_stride", "b_column_stride")),
     ]
     out = ir.Out("c", FLOAT32, (*batch, rows, columns), strides("c", "c_stride", None))
-    (y,) = ir.call("matmul", operands, [out], fields, flops=2 * dims.product(shape) * depth)
+    (y,) = ir.call(kernel, operands, [out], fields, flops=2 * dims.product(shape) * depth)
     return ir.reshape(y, shape)

@@ -30,12 +30,9 @@ static block locate(const plan *p, int64_t number) {
     x.b = m->b + x.column * m->b_column_stride;
     x.c = m->c + x.row * m->c_stride + x.column;
     int64_t batch = number / (p->across * p->down);
-    for (int64_t axis = m->batch_rank - 1; axis >= 0; batch /= m->batches[axis--]) {
-        int64_t index = batch % m->batches[axis];
-        x.a += index * m->a_batch_strides[axis];
-        x.b += index * m->b_batch_strides[axis];
-        x.c += index * m->c_batch_strides[axis];
-    }
+    x.a += batch_offset(m, m->a_batch_strides, batch);
+    x.b += batch_offset(m, m->b_batch_strides, batch);
+    x.c += batch_offset(m, m->c_batch_strides, batch);
     return x;
 }
 
@@ -101,8 +98,7 @@ static void run_blocks(const void *arguments, int64_t item, int32_t thread) {
 
 static kiln_status multiply(const kiln_context *context, const void *arguments) {
     const kiln_matmul_arguments *m = arguments;
-    int64_t matrices = 1;
-    for (int64_t axis = 0; axis < m->batch_rank; axis++) matrices *= m->batches[axis];
+    int64_t matrices = count_matrices(m);
     if (matrices == 0 || m->rows == 0 || m->columns == 0) return KILN_OK;
 
     plan p = {m, .height = even_part(m->rows, MOST_ROWS, TILE_ROWS),

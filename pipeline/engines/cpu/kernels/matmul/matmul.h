@@ -18,3 +18,18 @@ typedef struct {
 } kiln_matmul_arguments;
 
 kiln_status kiln_matmul(const kiln_context *, const kiln_matmul_arguments *);
+
+static inline int64_t count_matrices(const kiln_matmul_arguments *m) {
+    int64_t matrices = 1;
+    for (int64_t axis = 0; axis < m->batch_rank; axis++) matrices *= m->batches[axis];
+    return matrices;
+}
+
+/* Where an operand with these batch strides has its matrix of this number. */
+static inline int64_t batch_offset(const kiln_matmul_arguments *m, const int64_t *strides,
+                                   int64_t number) {
+    int64_t offset = 0;
+    for (int64_t axis = m->batch_rank - 1; axis >= 0; number /= m->batches[axis--])
+        offset += number % m->batches[axis] * strides[axis];
+    return offset;
+}
