@@ -82,7 +82,7 @@ RETRIES = {
 """By `Failure.kind`. Any other kind would only happen again, so it ends the job at once."""
 
 NO_RETRY = Retry(1)
-TRIALS_NOTE = "Trials waited for: {count}."
+TRIALS_NOTE = "{count} in all."  # Of the event that tells of a wait for trials.
 
 
 def apply(name: str, job: Job, timeline: list[Event]) -> bool:

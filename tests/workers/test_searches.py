@@ -2,6 +2,7 @@
 
 import signal
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -56,7 +57,7 @@ def test_a_search_whose_only_slot_is_killed_halfway_repeats_no_finished_trial(ri
 
 
 def test_a_schedule_measures_a_model_once(rig, cli):
-    rig.start_worker()
+    worker = rig.start_worker()
     manifest = rig.manifest([0, {"path": 1, "measure": False}])
     cli("schedule", "add", "nightly", manifest, "--cron", "@daily")
     cli("schedule", "run", "nightly", "--wait")
@@ -69,6 +70,9 @@ def test_a_schedule_measures_a_model_once(rig, cli):
     again = cli("status", "latest", "--json").json["jobs"][0]
     assert (again["speed"], again["worker"]) == (speed, None)
     with open_farm() as farm:
+        others = [replace(rig.entry(worker), cpu="another")]
+        anew = prepare_jobs(expand_manifest(manifest, measure=True), farm.store, workers=others)[0]
+        assert (anew.state, anew.stage_name, anew.cpu) == ("queued", "measure", None)
         client = create_app(farm, None).test_client()
         metrics, page = client.get("/metrics").text, client.get("/batches/latest/jobs/0").text
     assert f'schedule="nightly",variant="default-fp32-host"}} {speed["speedup"]}' in metrics
