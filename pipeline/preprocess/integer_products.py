@@ -14,10 +14,10 @@ from graphkiln.store import Store
 _ADDS_BIAS = ("Add", "BiasGelu", "FastGelu")
 
 
-def with_one_scale(use: Use, known: Range, store: Store) -> list[Node]:
+def with_one_scale(use: Use, known: Range, most: int, store: Store) -> list[Node]:
     """Quantize the whole input to a range that was given with nothing about its channels."""
     node, (scale, zero) = use.node, known.quantization()
-    b, (codes, scales) = Builder(node.name, store), quantized(use.matrix(), axis=1)
+    b, (codes, scales) = Builder(node.name, store), quantized(use.matrix(), axis=1, most=most)
     bias, point = node.optional_input(2), b.constant("zero", zero)
     small = b.add("QuantizeLinear", "bytes", node.input(0), b.constant("step", scale), point)
     sums = b.add("MatMulInteger", "sums", small, b.constant("matrix", codes), point)
@@ -80,7 +80,7 @@ def _constant_bias(product: Node, spared: set[Node]) -> tuple[Node, int, Array] 
     if (own := product.optional_input(2)) and own.constant:
         return product, 2, own.constant.array()
     adder = data_readers(product.output)[0] if has_one_reader(product.output) else None
-    if adder and adder.op in _ADDS_BIAS and adder not in spared:
+    if adder and adder.op in _ADDS_BIAS and not (adder.unsupported or adder in spared):
         for position, term in enumerate(adder.inputs):
             if term and term.constant:
                 return adder, position, term.constant.array()

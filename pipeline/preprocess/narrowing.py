@@ -65,7 +65,7 @@ class Narrower:
                     elif entry[2:]:
                         replaced[use.node] = with_row_scales(use, known, most, self._store, spared)
                     else:
-                        replaced[use.node] = with_one_scale(use, known, self._store)
+                        replaced[use.node] = with_one_scale(use, known, most, self._store)
                 elif narrow := self._narrow_weight(use, precision):
                     replaced[use.node] = self._rewrite(use, narrow)
                 else:
@@ -83,6 +83,8 @@ class Narrower:
         notes = [f"Nodes with weights: {done}." if done else "No node has weights to narrow."]
         if self._calibrated:
             notes.append(f"Calibrated convolutions and matrix products: {len(self._calibrated)}.")
+        elif self._options.reduce_range:
+            notes.append("reduce_range has no effect: no node is calibrated.")
         unused = [name for name in self._options.activation_ranges if name not in self._calibrated]
         if unused and not (self._options.calibrate or self._options.calibration):
             listed = ", ".join(unused)

@@ -52,6 +52,7 @@ def test_a_convolution_s_weights_are_narrowed_by_output_channel(precision):
             {"activation_ranges": {"embed": [0, 1], "dense": [-4, 4]}},
             "products: 1. activation_ranges has no effect outside int8 products: embed.",
         ),
+        ("int8", {"reduce_range": True}, "reduce_range has no effect: no node is calibrated."),
         ("fp16", {"pin": "head:framework"}, "Kept in fp32: head."),
         ("fp16", {"op_precisions": "Gemm:fp32,MatMul:follow"}, "Kept in fp32: dense, head."),
         (
