@@ -20,8 +20,11 @@ enum { SPLIT_STEP = 32, SPLIT_ROWS = 32, PART_BYTES = 2 * AMX_TILE_BYTES };
 KILN_INLINE float step_cost(int parts) { return parts == 2 ? 0.32f : 0.5f; }
 #define LEAST_PANEL_COST 1.06f /* For a step of three parts. */
 #define STORE_COST 0.6f        /* To store a block and finish it. */
-#define SPLIT_COST 0.4f        /* To split a step of one operand, by a count of instructions. */
 #define WORTHWHILE 0.85f       /* The unit's rate swings, so a near thing goes to the vectors. */
+
+/* To gather a step of one operand and split it into the second-level cache. It and STORE_COST fit
+ * seven layers' times on Zen 5, with the tile instructions left out. */
+KILN_INLINE float splitting_cost(int parts) { return 0.3f * parts; }
 
 #if MAY_HAVE_AMX_TILE
 

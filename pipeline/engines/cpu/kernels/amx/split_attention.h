@@ -14,11 +14,12 @@ KILN_INLINE int64_t split_attention_floats(const kiln_attention_arguments *a) {
     int64_t values = kiln_divide_up(a->value_depth, SPLIT_ROWS);
     float keys = kiln_divide_up(a->keys, SPLIT_STEP), panels = kiln_divide_up(a->queries, PANEL);
     float blocks = kiln_divide_up(a->keys, SPLIT_KEY_BLOCK);
-    /* A panel's splitting notes no magnitudes, and the vector kernel finishes its sums too. */
+    /* A panel is split in the first-level cache, and the vector kernel too finishes its sums. */
+    float splitting = splitting_cost(a->split_parts);
     float panel = keys * (depth + values) * step_cost(a->split_parts) +
-                  (keys + blocks * depth) * SPLIT_COST * 2 / 3 +
+                  (keys + blocks * depth) * splitting / 3 +
                   (keys + blocks * values) * STORE_COST / 2;
-    float cost = panels * panel + keys * (depth + 2 * values) * SPLIT_COST;
+    float cost = panels * panel + keys * (depth + 2 * values) * splitting;
     float plain = panels * a->keys * (a->depth + a->value_depth) / (SPLIT_ROWS * SPLIT_STEP);
     if (!(cost < WORTHWHILE * plain && __builtin_fabsf(a->scale) <= MODEST_SCALE)) return 0;
     int64_t most = SPLIT_KEY_BLOCK / SPLIT_STEP;

@@ -188,7 +188,7 @@ static void cut_items(split_plan *plan, int64_t threads) {
         int64_t width = kiln_divide_up(panels, kiln_max(1, threads / bands)) * PANEL;
         int64_t across = kiln_divide_up(p->columns, width);
         /* An item's first panel is split before the tiles can start. */
-        float start = SPLIT_COST * kiln_divide_up(p->depth, SPLIT_STEP);
+        float start = splitting_cost(p->parts) * kiln_divide_up(p->depth, SPLIT_STEP);
         float rounds = kiln_divide_up(bands * across, threads);
         float time = rounds * (start + split_cost(p, height, width));
         if (time >= soonest * 0.95f) continue; /* Taller bands read the weights less often. */

@@ -24,7 +24,8 @@ KILN_INLINE float split_cost(const kiln_split_product *p, int64_t rows, int64_t 
     float blocks = kiln_divide_up(rows, SPLIT_ROWS), panels = kiln_divide_up(columns, PANEL);
     float steps = kiln_divide_up(p->depth, SPLIT_STEP);
     float panel = __builtin_fmaxf(blocks * step_cost(p->parts), LEAST_PANEL_COST * p->parts / 3);
-    return steps * (blocks * SPLIT_COST + panels * panel) + blocks * panels * STORE_COST;
+    float splitting = blocks * splitting_cost(p->parts);
+    return steps * (splitting + panels * panel) + blocks * panels * STORE_COST;
 }
 
 /* Whether to take the tiles over a method that costs `rival` times the plain one. The number of

@@ -94,7 +94,8 @@ def check_random_layers(seed, target):
     with build(model, threads=1 + seed % 3, target=target) as compiled:
         results = compiled.run(feeds)
         used = set(kernels(compiled.description.gears[0]))
-    assert used >= {"integer_convolution", "integer_depthwise", "integer_winograd"}
+    assert used >= {"integer_convolution", "integer_depthwise"}
+    assert ("integer_winograd" in used) != ("amx_int8" in TARGETS[target].cpu_features)
     for n, layer in enumerate(layers):
         np.testing.assert_array_equal(results[f"y{n}"], layer.sums(), err_msg=layer.text(n))
 

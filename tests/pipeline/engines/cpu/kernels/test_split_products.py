@@ -50,7 +50,7 @@ def convolve(problem, method, threads=1):
         return call.run(threads)
 
 
-@pytest.mark.parametrize("shape", [(61, 255, 190), (300, 150, 125), (90, 1601, 128)])
+@pytest.mark.parametrize("shape", [(61, 255, 190), (315, 190, 221), (90, 1601, 160)])
 @pytest.mark.parametrize("activation", [Activation.RELU, Activation.TANH])
 def test_any_shape_and_epilogue_is_right_with_any_threads(six, shape, activation):
     rows, depth, columns = shape
@@ -119,7 +119,7 @@ def test_thin_products_stay_with_the_vectors(shape):
 )
 def test_any_window_is_right_with_any_threads(six, axes, channels):
     more = {"images": 2, "gap": 3, "has_bias": True, "has_residual": True}
-    problem = Problem(axes, channels, 125, epilogue=Epilogue(Activation.RELU), **more)
+    problem = Problem(axes, channels, 253, epilogue=Epilogue(Activation.RELU), **more)
     problem.input[0, 0, 0, 0, 0] = np.inf
     result = convolve(problem, six)
     with np.errstate(invalid="ignore"):
@@ -129,17 +129,17 @@ def test_any_window_is_right_with_any_threads(six, axes, channels):
 
 def test_a_convolution_errs_only_by_its_own_terms(six):
     for random in map(np.random.default_rng, range(20)):
-        problem = Problem((SAME, SAME), 24, 96)
+        problem = Problem((SAME, SAME), 24, 192)
         problem.input = hostile.inputs(random, *problem.input.shape)
-        problem.weights = np.moveaxis(hostile.weights(random, 96, 1, 3, 3, 24), -1, 1)
+        problem.weights = np.moveaxis(hostile.weights(random, 192, 1, 3, 3, 24), -1, 1)
         result, wanted = convolve(problem, six), problem.expected()
         problem.input, problem.weights = abs(problem.input), abs(problem.weights)
         assert hostile.worst_error(result, wanted, problem.expected()) <= BOUND
 
 
-@pytest.mark.parametrize("cost", [0.45, 0.8])
+@pytest.mark.parametrize("cost", [0.45, 0.85])
 def test_winograd_gives_way_only_where_it_costs_more(cost):
-    problem = Problem((SAME, SAME), 32, 128)
+    problem = Problem((SAME, SAME), 32, 192)
     call = Call("winograd", problem, [Form(6, 4, 1)] * 2, TILE_MODEL)
     call.arguments.split_parts, call.arguments.winograd_cost = 3, cost
     with on_tiles("winograd", {"target": TILE_MODEL}, expected=cost > 0.5):
@@ -151,7 +151,7 @@ def attend_on_tiles(method, *arrays, **options):
         return attend(*arrays, **method | options)
 
 
-@pytest.mark.parametrize("sizes", [(200, 250, 64, 64), (170, 281, 125, 90)])
+@pytest.mark.parametrize("sizes", [(500, 254, 64, 64), (410, 283, 125, 95)])
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_attention_is_right_with_any_threads(six, sizes, is_causal):
     masks = {"keep": np.tri(*sizes[:2], k=-3, dtype=bool), "fill": LOWEST} if is_causal else {}
@@ -163,15 +163,15 @@ def test_attention_is_right_with_any_threads(six, sizes, is_causal):
 @pytest.mark.parametrize("operand", range(3))
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e36])
 def test_attention_passes_on_unusual_values(six, operand, value):
-    arrays = [x[:1, :1] for x in operands(256, 256, 64, 64)]
+    arrays = [x[:1, :1] for x in operands(512, 256, 64, 64)]
     arrays[operand][0, 0, 140, 3] = value
-    attend_on_tiles(six, *arrays, bias=np.where(np.tri(256), 0, -2e30).astype(np.float32))
+    attend_on_tiles(six, *arrays, bias=np.where(np.tri(512, 256), 0, -2e30).astype(np.float32))
 
 
 def test_attention_keeps_tiny_values_and_tiny_weights(six):
-    q, k, v = (x[:1, :1] for x in operands(256, 256, 64, 64))
+    q, k, v = (x[:1, :1] for x in operands(512, 256, 64, 64))
     v[..., :2] = 0
     v[0, 0, 5, 0], v[0, 0, 200, 1] = 1, 1e-35
     bias = np.where(np.arange(256) == 5, -78, 0).astype(np.float32)
     result = attend_on_tiles(six, q * 0, k, v, bias=bias)[0, 0, :, :2] * 255
-    np.testing.assert_allclose(result, [[np.exp(-78), 1e-35]] * 256, rtol=2e-5)
+    np.testing.assert_allclose(result, [[np.exp(-78), 1e-35]] * 512, rtol=2e-5)
