@@ -12,7 +12,7 @@ from graphkiln.pipeline.build.weights import WeightTable
 from graphkiln.pipeline.codegen.render.frame import Frame
 from graphkiln.pipeline.engines.cpu.choice import Choose, cheapest
 from graphkiln.pipeline.engines.cpu.engine import NativeEngine
-from graphkiln.pipeline.engines.cpu.extensions import bf16x3_notes, least_target
+from graphkiln.pipeline.engines.cpu.extensions import bf16_notes, bf16x3_notes, least_target
 from graphkiln.pipeline.engines.cpu.library import compiling
 from graphkiln.pipeline.engines.cpu.toolchain import link
 from graphkiln.pipeline.engines.framework.engine import FrameworkEngine
@@ -37,7 +37,7 @@ def build(
     engines = Engines(find_format(program.format).open_framework(options), options, store)
     native, framework = engines[NativeEngine], engines[FrameworkEngine]
     target = native.target = least_target(program, native.target)
-    notes = (*program.notes, *bf16x3_notes(program, target, options))
+    notes = (*program.notes, *bf16_notes(program, target), *bf16x3_notes(program, target, options))
     plans = [plan_gear(gear, engines, options, choose) for gear in program.gears]
     last = LastVariant(program.source_sha256, options, store)
     weights = WeightTable(plans, last)

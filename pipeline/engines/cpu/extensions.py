@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from graphkiln.pipeline.engines.cpu.kernels.amx.splitting import takes_three_products
+from graphkiln.pipeline.engines.cpu.kernels.bf16.call import computes_in_bf16
 from graphkiln.pipeline.engines.cpu.targets import TARGETS, Target
 from graphkiln.pipeline.graph.model import Arithmetic, Node, Program
 from graphkiln.pipeline.request.options import Options
@@ -27,6 +28,12 @@ def bf16x3_notes(program: Program, target: Target, options: Options) -> Iterator
         yield f"bf16x3 is plain fp32 on {target.name}. It has an effect on {able}."
     elif options.plain_arithmetic:
         yield "bf16x3 is plain fp32 with plain_arithmetic."
+
+
+def bf16_notes(program: Program, target: Target) -> Iterator[str]:
+    asked = any(node.arithmetic is Arithmetic.BF16 for node in _nodes(program))
+    if asked and not computes_in_bf16(Arithmetic.BF16, target):
+        yield f"bf16 narrows only the weights on {target.name}, which multiplies in fp32."
 
 
 def _may_gain(node: Node, target: Target) -> bool:

@@ -30,6 +30,8 @@ def test_weights_are_stored_once_and_narrow_and_nothing_else_is_rounded(tmp_path
     settings = {"precision": precision, "target": WITHOUT_BF16, "fallback": False}
     path = graphkiln.compile(source, tmp_path / "m.kiln", **settings)
     assert path.stat().st_size < share * source.stat().st_size + 200_000  # For the code.
+    notes = " ".join(graphkiln.load(path).description.notes)
+    assert ("bf16 narrows only the weights" in notes) == (precision == "bf16")
     narrow = {name: rounded(w, precision) if w.ndim == 2 else w for name, w in WEIGHTS.items()}
     assert_same(graphkiln.load(path).run(IDS), reference(parse(TIED, **narrow), IDS))
 
