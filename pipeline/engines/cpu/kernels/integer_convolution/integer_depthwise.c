@@ -40,24 +40,33 @@ KILN_INLINE void spread_line(int bits, int vectors, const kiln_integer_depthwise
     to -= lead * vectors; /* Lanes that are not yet full land before the line. */
 #define TAKE(value) EACH(v, vectors) *to++ = lanes[v] = lanes[v] << bits | (value)
     KILN_SCALAR for (; x < kiln_min(0, end); x++) TAKE(zero_point);
-    KILN_SCALAR for (; x < inside; x++, from += pitch) TAKE(load_codes(from + v * LANES));
+    _Pragma("unroll 2") for (; x < inside; x++, from += pitch) TAKE(load_codes(from + v * LANES));
     KILN_SCALAR for (; x < end; x++) TAKE(zero_point);
 #undef TAKE
 }
 
-KILN_INLINE void run_tile(int rows, method way, int vectors, const plan *p, const strip *s,
-                          const int32_t *starts, int64_t first, int_vector *to) {
-    const kiln_integer_depthwise_arguments *d = p->d;
-    const int64_t stride = d->window.width.stride * vectors;
-    const int32_t *weights = d->weights + s->column;
+/* Some neighbouring pixels of a line of the output. */
+typedef struct {
+    const int_vector *pixels;
+    const int64_t *offsets, *end;
+    const int32_t *weights;
+    int64_t weight_stride;
+    int_vector starts[TILE_VECTORS];
+    int_vector *sums;
+} run;
+
+/* Also moves the run on. */
+KILN_INLINE void run_tile(int rows, method way, int vectors, int64_t stride, run *at) {
+    const int32_t *weights = at->weights;
+    const int64_t *offset = at->offsets;
     int_vector sums[TILE_ROWS][TILE_VECTORS];
-    EACH(r, rows) EACH(v, vectors) sums[r][v] = ((const int_vector *)starts)[v];
-    _Pragma("nounroll") for (int64_t i = 0; i < d->steps; i++, weights += d->channels) {
-        const int_vector *pixels = s->ring + s->step_offsets[i] + first * stride;
+    EACH(r, rows) EACH(v, vectors) sums[r][v] = at->starts[v];
+    _Pragma("nounroll") do {
+        const int_vector *pixels = at->pixels + *offset;
         int_vector b[TILE_VECTORS];
         EACH(v, vectors) b[v] = ((const unaligned_ints *)weights)[v];
         EACH(r, rows) EACH(v, vectors) {
-            const int_vector a = pixels[r * stride + v];
+            const int_vector a = pixels[r * stride * vectors + v];
             if (way == DOTS)
                 sums[r][v] = add_byte_dots(sums[r][v], a, b[v]);
             else if (way == WIDENED_BYTES)
@@ -66,16 +75,24 @@ KILN_INLINE void run_tile(int rows, method way, int vectors, const plan *p, cons
                 sums[r][v] += multiply_words((word_vector)a, (word_vector)b[v]);
             PIN(sums[r][v]);
         }
-    }
-    EACH(r, rows) EACH(v, vectors) to[(first + r) * vectors + v] = sums[r][v];
+        weights += at->weight_stride;
+    } while (++offset < at->end);
+    EACH(r, rows) EACH(v, vectors) *at->sums++ = sums[r][v];
+    at->pixels += rows * stride * vectors;
 }
 
 KILN_INLINE void run_line(method way, int vectors, const plan *p, const strip *s,
                           const int32_t *starts, int_vector *to) {
-    int64_t x = 0;
-    for (; x + ROWS <= s->width; x += ROWS) run_tile(ROWS, way, vectors, p, s, starts, x, to);
-    if (ROWS > 4 && x + 4 <= s->width) run_tile(4, way, vectors, p, s, starts, x, to), x += 4;
-    for (; x < s->width; x++) run_tile(1, way, vectors, p, s, starts, x, to);
+    const kiln_integer_depthwise_arguments *d = p->d;
+    const int64_t stride = d->window.width.stride;
+    run at = {s->ring, s->step_offsets, s->step_offsets + d->steps, d->weights + s->column,
+              d->channels, .sums = to};
+    EACH(v, vectors) at.starts[v] = ((const int_vector *)starts)[v];
+    int64_t left = s->width;
+    if (stride == 1) /* Its addresses are constants. */
+        for (; left >= ROWS; left -= ROWS) run_tile(ROWS, way, vectors, 1, &at);
+    for (; left >= 4; left -= 4) run_tile(4, way, vectors, stride, &at);
+    for (; left > 0; left--) run_tile(1, way, vectors, stride, &at);
 }
 
 KILN_INLINE void run_strip(method way, int vectors, const plan *p, const strip *s) {

@@ -88,6 +88,16 @@ KILN_INLINE byte_lanes look_up(const uint8_t *table, byte_lanes codes) {
         halves[odd] = both >> (index << 3 & 8);
     }
     return (byte_lanes)((halves[0] & 255) | halves[1] << 8);
+#elif defined(__AVX2__) && LANES == 8
+    /* A shuffle looks in 16 entries, and gives 0 for an index whose top bit is set. */
+    typedef int32_t entries __attribute__((ext_vector_type(4), aligned(1)));
+    byte_lanes found = 0;
+    _Pragma("unroll 4") for (int part = 0; part < 16; part++, codes -= (uint8_t)16) {
+        const byte_lanes index = __builtin_elementwise_add_sat(codes, (byte_lanes)(uint8_t)112);
+        const int_vector twice = ((const entries *)table)[part].s01230123;
+        found |= (byte_lanes)__builtin_ia32_pshufb256((byte_vector)twice, (byte_vector)index);
+    }
+    return found;
 #else
     _Alignas(byte_lanes) uint8_t each[BYTE_LANES];
     *(byte_lanes *)each = codes;
