@@ -17,6 +17,7 @@ from graphkiln.pipeline.ops.integer_convolution import Rounding
 
 BYTES = (INT8, UINT8)
 
+_LARGEST_SCALE = 1e17  # A code times the ratio of two scales stays finite.
 _MOST_DEPTH = 2**31 // 255**2  # No sum of so many products overflows.
 
 
@@ -42,8 +43,14 @@ def refuse_overflow(depth: Dim) -> Refuse | None:
     return None if dims.proves(_MOST_DEPTH - depth) else Refuse("its sums could overflow 32 bits")
 
 
-def channel_zero_point(conversion: Node) -> int | None:
-    """Return the one constant zero point of bytes that have one scale, or one for each channel."""
+def channel_zero_point(conversion: Node, channel_axis: int) -> int | None:
+    """Like `one_zero_point`, if there is one scale, or one for each channel."""
+    fits = scaled_axis(conversion) in (None, conversion.output.rank + channel_axis)
+    return one_zero_point(conversion) if fits else None
+
+
+def one_zero_point(conversion: Node) -> int | None:
+    """Return the only zero point between bytes and float32, if it and the scales are constant."""
     sides = {conversion.input(0).dtype, conversion.output.dtype}
     scales, given = conversion.input(1), conversion.optional_input(2)
     if sides - {*BYTES} != {FLOAT32} or len(sides) != 2 or scales.dtype is not FLOAT32:
@@ -53,16 +60,16 @@ def channel_zero_point(conversion: Node) -> int | None:
     if not all(value.constant for value in (scales, given) if value):
         return None
     assert scales.constant
-    is_usual = bool(np.all((scales.constant.array() > 1e-20) & (scales.constant.array() < 1e20)))
+    steps = scales.constant.array()
+    is_usual = ((steps > 1 / _LARGEST_SCALE) & (steps < _LARGEST_SCALE)).all()
     zeros = np.unique(given.constant.array()) if given and given.constant else [0]
-    fits = is_usual and scaled_axis(conversion) in (None, 1) and len(zeros) == 1
-    return int(zeros[0]) if fits else None
+    return int(zeros[0]) if is_usual and len(zeros) == 1 else None
 
 
-def match_rounding(tail: Tail) -> tuple[Node, Rounding[Value], Epilogue] | None:
+def match_rounding(tail: Tail, channel_axis: int) -> tuple[Node, Rounding[Value], Epilogue] | None:
     """Find the QuantizeLinear after a tail. A clamp moves into it, and the rest is returned."""
     node = only_reader(tail.output, "QuantizeLinear")
-    if node is None or (zero_point := channel_zero_point(node)) is None:
+    if node is None or (zero_point := channel_zero_point(node, channel_axis)) is None:
         return None
     scales = node.input(1)
     assert scales.constant
@@ -90,7 +97,7 @@ class Requantization:
 
 def match_requantization(tail: Tail) -> Requantization | None:
     """Find a QuantizeLinear with one scale, after an epilogue that is no more than a clamp."""
-    if tail.residual or not (found := match_rounding(tail)):
+    if tail.residual or not (found := match_rounding(tail, -1)):
         return None
     node, rounding, rest = found
     scale = scalar_constant(rounding.scales)

@@ -22,6 +22,7 @@ RULES = (
     # The rules for floats would take these products too, and leave their inputs dequantized.
     quantized_convolution.quantized_convolution,
     quantized_convolution.qlinear_convolution,
+    quantized_convolution.product_as_quantized_convolution,
     quantized_convolution.add_into_quantized_convolution,
     quantized_convolution.table_into_quantized_convolution,
     linear.quantized_linear,

@@ -6,7 +6,7 @@ import numpy as np
 
 from graphkiln.pipeline.engines.cpu.fused.plain import ByteTable
 from graphkiln.pipeline.engines.cpu.patterns.byte_functions import FROM_BYTES, match_byte_function
-from graphkiln.pipeline.engines.cpu.patterns.quantized import channel_zero_point, scaled_axis
+from graphkiln.pipeline.engines.cpu.patterns.quantized import one_zero_point, scaled_axis
 from graphkiln.pipeline.engines.rule import (
     Fuse,
     Rewrite,
@@ -58,7 +58,7 @@ def unsigned_bytes(quantize: Node) -> Rewrite | None:
         return None
     codes, nodes = _like(signed, UINT8), []
     for old in (quantize, *readers):
-        if (zero_point := channel_zero_point(old)) is None:
+        if (zero_point := one_zero_point(old)) is None:
             return None
         shifted = Weight.of(
             np.full(dims.static(old.input(1).shape) or (), zero_point + 128, np.uint8)
@@ -138,7 +138,7 @@ def _grows(picker: Node) -> bool:
 
 def _conversion(node: Node) -> tuple[float, int, DType | None] | None:
     """Return a conversion's one constant scale, its zero point and its type of bytes."""
-    scale, zero_point = node.input(1).constant, channel_zero_point(node)
+    scale, zero_point = node.input(1).constant, one_zero_point(node)
     if scale is None or zero_point is None or scaled_axis(node) is not None:
         return None
     codes = node.output if node.op == "QuantizeLinear" else node.input(0)

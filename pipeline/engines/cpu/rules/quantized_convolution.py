@@ -44,7 +44,8 @@ def quantized_convolution(conv: Node) -> Fuse | Refuse | None:
     if {scales.dtype, conv.output.dtype} != {FLOAT32}:
         return None
     # A transposed convolution's pixels are interleaved only after its kernel has run.
-    tail = match_tail(conv.output, 1 - conv.output.rank, bias=not bias, residual=not transposed)
+    axis = 1 - conv.output.rank
+    tail = match_tail(conv.output, axis, bias=not bias, residual=not transposed)
     geometry = Geometry(**conv.attributes)
     bare = QuantizedConv(
         x=images.input(0),
@@ -53,7 +54,7 @@ def quantized_convolution(conv: Node) -> Fuse | Refuse | None:
         layer=Layer(geometry, weights, bias or tail.bias, scales=scales, transposed=transposed),
         w_zero_point=filters.optional_input(2),
     )
-    operator, covers = _with_tail(bare, tail)
+    operator, covers = _with_tail(bare, tail, axis)
     return Fuse(operator, [images, filters, conv, *covers])
 
 
@@ -77,6 +78,32 @@ def qlinear_convolution(conv: Node) -> Fuse | None:
     return Fuse(operator, [conv])
 
 
+@fusion("MatMul")
+def product_as_quantized_convolution(product: Node) -> Fuse | None:
+    """Treat rows as pixels, where the rules below can take what follows the product's rounding."""
+    rows, matrix = (producer(value, "DequantizeLinear") for value in product.inputs)
+    found = match_rounding(Tail(product.output), -1)
+    if not (rows and matrix and found and all(value.is_weight for value in matrix.reads)):
+        return None
+    weights, (quantize, last, _) = matrix.input(0), found
+    if weights.dtype not in BYTES or weights.rank != 2 or scaled_axis(matrix) not in (None, 1):
+        return None
+    undo = only_reader(quantize.output, "DequantizeLinear")
+    goes_on = match_byte_function(quantize.output) or (undo and only_reader(undo.output, "Add"))
+    if not goes_on or matrix.input(1).rank > 1 or refuse_integer_product(rows, weights.shape[0]):
+        return None
+    operator = QuantizedConv(
+        x=rows.input(0),
+        x_scale=rows.input(1),
+        x_zero_point=rows.optional_input(2),
+        layer=Layer(Geometry(), weights, scales=matrix.input(1)),
+        w_zero_point=matrix.optional_input(2),
+        requantization=Requantization(last=last),
+        is_product=True,
+    )
+    return Fuse(operator, [rows, matrix, product, quantize])
+
+
 @fusion(QuantizedConv.op)
 def add_into_quantized_convolution(conv: Node) -> Fuse | None:
     """Add bytes, or a constant for each channel, to a rounded result, and round that again."""
@@ -84,11 +111,12 @@ def add_into_quantized_convolution(conv: Node) -> Fuse | None:
     early, undo = own.requantization.last, only_reader(conv.output, "DequantizeLinear")
     if not (early and undo) or own.layer.residual or own.layer.epilogue != NO_EPILOGUE:
         return None
-    scales = undo.input(1).constant
-    if channel_zero_point(undo) != early.codes.zero_point or scales != early.scales.constant:
+    axis = -1 if own.is_product else 1 - conv.output.rank
+    undone = undo.input(1).constant, channel_zero_point(undo, axis)
+    if undone != (early.scales.constant, early.codes.zero_point):
         return None
-    tail = match_tail(undo.output, 1 - undo.output.rank, residual=not own.layer.transposed)
-    grown, covers = _with_tail(own, tail)
+    tail = match_tail(undo.output, axis, residual=not own.layer.transposed)
+    grown, covers = _with_tail(own, tail, axis)
     q = replace(grown.requantization, early=early, early_bias=tail.bias)
     adds_bytes = q.residual_scales if tail.residual else tail.bias
     if not (adds_bytes and q.last) or grown.layer.epilogue != NO_EPILOGUE:
@@ -107,15 +135,17 @@ def table_into_quantized_convolution(conv: Node) -> Fuse | None:
     return Fuse(replace(own, requantization=q), [conv, *function.nodes])
 
 
-def _with_tail(bare: QuantizedConv[Value], tail: Tail) -> tuple[QuantizedConv[Value], list[Node]]:
+def _with_tail(
+    bare: QuantizedConv[Value], tail: Tail, channel_axis: int
+) -> tuple[QuantizedConv[Value], list[Node]]:
     """Give a convolution a tail's residual and epilogue, with the conversions around them."""
     q, covers = replace(bare.requantization, last=None), list(tail.covers)
     residual, epilogue = tail.residual, tail.epilogue
     widen = producer(residual, "DequantizeLinear")
-    if widen and (zero_point := channel_zero_point(widen)) is not None:
+    if widen and (zero_point := channel_zero_point(widen, channel_axis)) is not None:
         residual, covers = widen.input(0), [widen, *covers]
         q = replace(q, residual_scales=widen.input(1), residual_zero_point=zero_point)
-    if found := match_rounding(tail):
+    if found := match_rounding(tail, channel_axis):
         quantize, last, epilogue = found
         q, covers = replace(q, last=last), [*covers, quantize]
     layer = replace(bare.layer, residual=residual, epilogue=epilogue)

@@ -9,11 +9,11 @@ from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Field, Operand, Tensor
 from graphkiln.pipeline.engines.cpu.kernel_files import c_constant
 from graphkiln.pipeline.engines.cpu.kernels.candidates import (
+    PREFERRED,
     USUAL,
     Candidate,
     Choice,
     Settings,
-    favour,
 )
 from graphkiln.pipeline.engines.cpu.kernels.convolution.arguments import (
     PITCHES,
@@ -40,27 +40,24 @@ from graphkiln.pipeline.ops.integer_convolution import IntegerConvolution
 
 _MOST_ROWS = c_constant("integer_band.h", "BAND_ROWS")
 _BLOCKINGS = (_MOST_ROWS // 4, _MOST_ROWS // 2, _MOST_ROWS)
-_OTHER_BLOCKING = 1.05 * USUAL
-_SHALLOW = 512
+_SHALLOW = 512  # Up to this depth, half a band stays in the first-level cache with its panel.
+_OTHER_BLOCKING = 1.05
 
 
 def integer_convolution(c: IntegerConvolution, settings: Settings) -> Iterator[Candidate]:
     usual = _MOST_ROWS // 2 if math.prod(_sizes(c)[2:]) <= _SHALLOW else _MOST_ROWS
     for rows in _BLOCKINGS:
         lower = partial(_in_bands, c, settings.target, rows)
-        cost = USUAL if rows == usual else _OTHER_BLOCKING
+        cost = USUAL if rows == usual else _OTHER_BLOCKING * USUAL
         yield Candidate(Choice.of("integer_bands", rows=rows), lower, cost)
 
 
 def integer_depthwise(c: IntegerConvolution, settings: Settings) -> Iterator[Candidate]:
     target = settings.target
-    if not c.plain.is_depthwise or len(c.axes) > 2 or _sizes(c)[0] < target.lanes:
-        return
-    usual = _MOST_ROWS // 4
-    for pixels in _BLOCKINGS:
-        lower = partial(_in_strips, c, target, pixels)
-        cost = favour(True) if pixels == usual else USUAL
-        yield Candidate(Choice.of("integer_depthwise", pixels=pixels), lower, cost)
+    if c.plain.is_depthwise and len(c.axes) <= 2 and _sizes(c)[0] >= target.lanes:
+        for pixels in _BLOCKINGS:  # The narrowest keeps a 7x7 window's ring in the cache.
+            lower = partial(_in_strips, c, target, pixels)
+            yield Candidate(Choice.of("integer_depthwise", pixels=pixels), lower, PREFERRED)
 
 
 def _sizes(c: IntegerConvolution) -> list[int]:

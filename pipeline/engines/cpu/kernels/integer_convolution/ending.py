@@ -33,7 +33,9 @@ def call_with_ending(kernel: str, c: IntegerConvolution, given: Arguments) -> Te
         given.operands.append(Operand("ending.term", term, _pitches("term")))
     absent = [1] * (5 - len(shape))
     layout = (shape[0], *absent, *shape[2:], shape[1])
-    out = ir.Out("ending.output", dtype, layout, _pitches("output"))
+    # Only the depthwise kernel may compute an element twice, and so read its term twice.
+    overwrites = "" if kernel == "integer_depthwise" else "ending.term"
+    out = ir.Out("ending.output", dtype, layout, _pitches("output"), overwrites)
     (y,) = ir.call(kernel, given.operands, [out], given.fields, flops=c.plain.flops)
     return ir.Map(shape, lambda n, k, *pixel: y[(n, *[0] * len(absent), *pixel, k)])
 

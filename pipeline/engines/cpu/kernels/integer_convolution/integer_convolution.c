@@ -1,9 +1,9 @@
 #include "integer_convolution.h"
 #include "integers.h"
 
-#define KEPT_WEIGHTS (384 << 10) /* So many bytes stay in the second-level cache from band to band. */
+#define KEPT_WEIGHTS (384 << 10) /* They stay in the second-level cache from band to band. */
+#define STREAMED_BYTES (1 << 20) /* Zen 5: prefetching saved up to 25% above; below it lost 3%. */
 #define MOST_FETCHED (64 << 10)
-#define STREAMED_BYTES (1 << 20) /* On Zen 5, prefetching saved up to 25% above and cost 3% below. */
 #define ITEMS_PER_THREAD 4
 
 /* An item is one band, times some of the panels of all groups. */
@@ -58,7 +58,8 @@ static void run_item(const void *arguments, int64_t item, int32_t thread) {
         const kiln_requantization *q = &c->ending;
         ahead[0] = following(c->input + band.offsets[band.runs - 1], inputs, rows, 1, panels);
         ahead[1] = following(q->output, places.output, rows, q->last.scales ? 1 : 4, panels);
-        if (q->term) ahead[2] = following(q->term, places.term, rows, q->term_scales ? 1 : 4, panels);
+        if (q->term)
+            ahead[2] = following(q->term, places.term, rows, q->term_scales ? 1 : 4, panels);
     }
     for (int64_t panel = panels * share / p->shares; panel < end;) {
         const int64_t group = panel / p->group_panels;
@@ -70,7 +71,7 @@ static void run_item(const void *arguments, int64_t item, int32_t thread) {
             const int64_t columns = kiln_min(PANEL, c->filters - filter);
             const int32_t *column_sums = c->b.column_sums + panel * PANEL;
             kiln_requantize_starts(&c->ending, column_sums, column, columns, starts);
-            KILN_UNROLL for (int i = 0; i < 3; i++) fetch_piece(&ahead[i]);
+            EACH(i, 3) fetch_piece(&ahead[i]);
             kiln_band_multiply(&band, panel, band_vectors(columns), starts, &sums);
             kiln_requantize(&c->ending, &sums, &places, column, columns);
         }

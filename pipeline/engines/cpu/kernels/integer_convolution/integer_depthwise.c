@@ -4,10 +4,8 @@
 #include "integers.h"
 
 #define MOST_LINES 32
-#define ITEMS_PER_THREAD 4
+#define MOST_LEAD 3 /* The pixels that a lane takes in before it is full. */
 #define ROWS (TILE_ROWS - 2 * !MAY_DOT) /* Products take a register unless they are dots. */
-
-#define EACH(v, count) KILN_UNROLL for (int v = 0; v < (count); v++)
 
 typedef enum { DOTS, WIDENED_BYTES, WORDS } method;
 
@@ -144,11 +142,12 @@ static void run_item(const void *arguments, int64_t item, int32_t thread) {
     const plan *p = arguments;
     const kiln_window *w = &p->d->window;
     const int64_t row = item / p->across;
-    strip s = {{.image = row / p->down, .y = row % p->down * p->height, .x = item % p->across * p->width}};
+    strip s = {.corner = {.image = row / p->down, .y = row % p->down * p->height}};
+    s.corner.x = item % p->across * p->width;
     s.width = kiln_min(p->width, w->width.outputs - s.corner.x);
     s.height = kiln_min(p->height, w->height.outputs - s.corner.y);
     int_vector *memory = (int_vector *)(p->scratch + thread * p->thread_bytes);
-    s.ring = memory + 3 * TILE_VECTORS;
+    s.ring = memory + MOST_LEAD * TILE_VECTORS;
     s.step_offsets = (int64_t *)(memory + p->ring_lines * p->line_pixels * TILE_VECTORS);
     if (p->d->in_words || !MAY_DOT)
         run_strips(WORDS, p, &s);
@@ -162,13 +161,16 @@ kiln_status kiln_integer_depthwise(const kiln_context *context,
                                    const kiln_integer_depthwise_arguments *d) {
     const kiln_window *w = &d->window;
     if (window_pixels(w) == 0) return KILN_OK;
-    plan p = {d, .width = kiln_min(d->strip_pixels, even_part(w->width.outputs, d->strip_pixels, ROWS))};
+    plan p = {d};
+    p.width = kiln_min(d->strip_pixels, even_part(w->width.outputs, d->strip_pixels, ROWS));
     p.across = kiln_divide_up(w->width.outputs, p.width);
     p.ring_lines = (w->height.taps - 1) * w->height.dilation + 1;
-    p.line_pixels = (p.width - 1) * w->width.stride + (w->width.taps - 1) * w->width.dilation + 4;
+    const int64_t reach = (w->width.taps - 1) * w->width.dilation + 1;
+    p.line_pixels = MOST_LEAD + (p.width - 1) * w->width.stride + reach;
     /* Lower rectangles keep more threads busy, but spread more lines twice. */
     const int64_t parts = kiln_divide_up(context->threads, w->images * p.across);
-    p.height = even_part(w->height.outputs, kiln_min(MOST_LINES, kiln_divide_up(w->height.outputs, parts)), 1);
+    const int64_t lines = kiln_min(MOST_LINES, kiln_divide_up(w->height.outputs, parts));
+    p.height = even_part(w->height.outputs, lines, 1);
     p.down = kiln_divide_up(w->height.outputs, p.height);
     const int64_t ring_bytes = p.ring_lines * p.line_pixels * sizeof(int32_t[PANEL]);
     p.thread_bytes = kiln_round_up(ring_bytes + d->steps * sizeof(int64_t), KILN_ALIGNMENT);

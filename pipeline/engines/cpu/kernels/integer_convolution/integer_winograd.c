@@ -5,7 +5,6 @@
 #include "integer_steps.h"
 #include "integer_transforms.h"
 
-#define EACH(i, count) KILN_UNROLL for (int i = 0; i < (count); i++)
 #define WORD_LANES (2 * LANES)
 #define FINISHED_PATCHES (BAND_ROWS / (RESULTS * RESULTS)) /* At a time. */
 #define CHUNK 128 /* Channels whose weights are transformed at a time. On Zen 5, 64 is 3% slower. */
@@ -28,7 +27,7 @@ typedef struct {
     int_vector *pixels;  /* [point][patch][channel] */
     int_vector *weights; /* [point of one row][pair of channels in a chunk][vector] */
     int_vector *sums;    /* [point][patch][vector] */
-    const int8_t *ahead; /* The next panel, of which `pace` bytes are prefetched for each product. */
+    const int8_t *ahead; /* The next panel, prefetched `pace` bytes for each product. */
     int64_t pace;
 } band;
 
@@ -201,7 +200,8 @@ KILN_INLINE void recover_sums(const int_vector *from, int64_t plane, int_vector 
         EACH(y, POINTS) column[y] = half_done[y][x];
         transform_sums(column, results);
         EACH(y, RESULTS) {
-            const int_vector sums = results[y] * INVERSE_OF_NINE >> (RESULT_SHIFT(x) + RESULT_SHIFT(y));
+            const int shift = RESULT_SHIFT(x) + RESULT_SHIFT(y);
+            const int_vector sums = results[y] * INVERSE_OF_NINE >> shift;
             if (y < height && x < width) to[(y * width + x) * vectors] = sums + starts;
         }
     }
@@ -212,7 +212,8 @@ static void finish_panel(const plan *p, band *b, int64_t column) {
     const int64_t columns = kiln_min(PANEL, c->filters - column);
     const int vectors = band_vectors(columns);
     int_vector starts[TILE_VECTORS];
-    kiln_requantize_starts(&c->ending, c->b.column_sums + column, column, columns, (int32_t *)starts);
+    const int32_t *column_sums = c->b.column_sums + column;
+    kiln_requantize_starts(&c->ending, column_sums, column, columns, (int32_t *)starts);
     band_sums sums;
     int_vector *to = (int_vector *)sums.at;
     for (int64_t n = 0; n < b->count; n++) {

@@ -23,6 +23,12 @@ _MOST_SUM = 2 ** c_constant("integer_winograd.h", "WINOGRAD_SUM_BITS") - 1
 _MOST_PATCHES = c_constant("integer_winograd.h", "MOST_PATCHES")
 _BANDS = (16, 32, _MOST_PATCHES)
 
+# Cycles for four channels and one vector of filters, from ResNet-18 and PP-OCR on Zen 5: for a
+# patch, for a band, and for one pixel of the direct kernel.
+_PRODUCTS, _PIXEL_TRANSFORM, _SUM_TRANSFORM = 36, 250, 750
+_WEIGHT_TRANSFORM = 170
+_DIRECT_WITH_DOTS = 4.8
+
 
 def integer_winograd(c: IntegerConvolution, settings: Settings) -> Iterator[Candidate]:
     if _fits(c):
@@ -53,12 +59,12 @@ def _fits(c: IntegerConvolution) -> bool:
 
 
 def _cost(c: IntegerConvolution, target: Target, band: int) -> float:
-    """Count cycles for a step of channels and a vector of filters."""
     if target.architecture != "x86_64" or "amx_int8" in target.cpu_features:
         return AVOIDED
     channels, filters = dims.typical(c.filters.channels), dims.typical(c.filters.count)
     images, sides = dims.typical(c.x.shape[0]), [likely_side(axis.outputs) for axis in c.axes]
-    patches = images * math.prod(-(-side // 4) for side in sides)
-    each = 36 + 200 / filters + 500 / channels
-    cycles = patches * each + 110 * -(-patches // band)
-    return cycles / (images * math.prod(sides) * (4.5 if may_dot(target) else 9))
+    patches = max(images, 1) * math.prod(-(-side // 4) for side in sides)
+    each = _PRODUCTS + _PIXEL_TRANSFORM / filters + _SUM_TRANSFORM / channels
+    cycles = patches * each + _WEIGHT_TRANSFORM * -(-patches // band)
+    direct = _DIRECT_WITH_DOTS if may_dot(target) else 2 * _DIRECT_WITH_DOTS
+    return cycles / (max(images, 1) * math.prod(sides) * direct)

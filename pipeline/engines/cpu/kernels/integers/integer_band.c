@@ -3,10 +3,13 @@
 #include "integer_amx.h"
 #include "integer_steps.h"
 
-typedef uint8_t step_bytes __attribute__((ext_vector_type(4), aligned(1)));
-typedef uint16_t step_words __attribute__((ext_vector_type(4), aligned(1)));
-typedef uint8_t run_bytes __attribute__((ext_vector_type(16), aligned(1)));
-typedef uint16_t run_words __attribute__((ext_vector_type(16), aligned(1)));
+/* Copies `count` bytes, a constant, as words. */
+#define WIDEN(count, to, from)                                                      \
+    do {                                                                            \
+        typedef uint8_t bytes __attribute__((ext_vector_type(count), aligned(1)));  \
+        typedef uint16_t words __attribute__((ext_vector_type(count), aligned(1))); \
+        *(words *)(to) = __builtin_convertvector(*(const bytes *)(from), words);    \
+    } while (0)
 
 static int in_words(const integer_band *band) {
     return !MAY_DOT && band->b->step_kinds[0] == KILN_WORD_STEPS;
@@ -39,11 +42,8 @@ static void widen_rows(const integer_band *band, char *copy) {
         for (int64_t run = 0; run < band->runs; run++, to += length) {
             const uint8_t *from = band->a + band->places[r] + band->offsets[run];
             int64_t k = 0;
-            KILN_SCALAR for (; k + 16 <= length; k += 16)
-                *(run_words *)(to + k) = __builtin_convertvector(*(run_bytes *)(from + k), run_words);
-            KILN_SCALAR for (; k < length; k += 4)
-                *(step_words *)(to + k) =
-                    __builtin_convertvector(*(step_bytes *)(from + k), step_words);
+            KILN_SCALAR for (; k + 16 <= length; k += 16) WIDEN(16, to + k, from + k);
+            KILN_SCALAR for (; k < length; k += 4) WIDEN(4, to + k, from + k);
         }
     }
 }
@@ -87,12 +87,11 @@ typedef struct {
 KILN_INLINE void run_tile(int rows, int kind, int vectors, pass *p, int64_t first) {
     const uint8_t *a[TILE_ROWS];
     tile_sums sums;
-    KILN_UNROLL for (int r = 0; r < rows; r++) {
+    EACH(r, rows) {
         const int64_t row = first + r;
         a[r] = p->a + (kind == KILN_WORD_STEPS ? row * p->word_stride : p->places[row]);
         __asm__("" : "+r"(a[r])); /* Or clang adds the three parts of an address in each step. */
-        KILN_UNROLL for (int v = 0; v < vectors; v++)
-            sums[r][v] = ((const unaligned_ints *)p->starts)[v];
+        EACH(v, vectors) sums[r][v] = ((const unaligned_ints *)p->starts)[v];
     }
     const int together = kind == KILN_DOUBLE_STEPS ? 2 : 1;
     const int64_t *offset = p->table, *end = offset + p->steps, pace = together * p->pace;
@@ -108,8 +107,7 @@ KILN_INLINE void run_tile(int rows, int kind, int vectors, pass *p, int64_t firs
     _Pragma("nounroll") for (int64_t i = 0; i < p->repeat_count; i++, b += step_size(kind))
         run_step(kind, rows, vectors, sums, a, p->table[p->repeats[i]], b);
     int_vector *to = (int_vector *)p->sums + first * vectors;
-    KILN_UNROLL for (int r = 0; r < rows; r++)
-        KILN_UNROLL for (int v = 0; v < vectors; v++) to[r * vectors + v] = sums[r][v];
+    EACH(r, rows) EACH(v, vectors) to[r * vectors + v] = sums[r][v];
 }
 
 KILN_INLINE void run_tiles(int kind, int vectors, pass *p) {
@@ -152,7 +150,8 @@ void kiln_band_multiply(const integer_band *band, int64_t panel, int vectors, co
                         band_sums *sums) {
     const kiln_integer_matrix *b = band->b;
     const int kind = b->step_kinds[panel];
-    const int64_t size = step_size(kind), steps = stored_steps(band), first = b->repeat_starts[panel];
+    const int64_t size = step_size(kind), steps = stored_steps(band);
+    const int64_t first = b->repeat_starts[panel];
     pass p = {band->a, band->places, (const int64_t *)band->scratch, band->rows};
     p.weights = b->weights + (panel * steps + first) * size;
     p.repeated_weights = p.weights + steps * size;

@@ -46,14 +46,14 @@ KILN_INLINE int_vector add_products(int kind, int_vector sums, int_vector a, wor
 KILN_INLINE void run_step(int kind, int rows, int vectors, tile_sums sums, const uint8_t **a,
                           int64_t offset, const int8_t *weights) {
     word_vector b[TILE_VECTORS];
-    KILN_UNROLL for (int v = 0; v < vectors; v++) {
+    EACH(v, vectors) {
         b[v] = kind == KILN_WORD_STEPS
                    ? __builtin_convertvector(((const narrow_words *)weights)[v], word_vector)
                    : (word_vector)((const unaligned_ints *)weights)[v];
     }
-    KILN_UNROLL for (int r = 0; r < rows; r++) {
+    EACH(r, rows) {
         const int_vector left = broadcast_step(a[r] + offset);
-        KILN_UNROLL for (int v = 0; v < vectors; v++) {
+        EACH(v, vectors) {
             sums[r][v] = add_products(kind, sums[r][v], left, b[v]);
             PIN(sums[r][v]);
         }
@@ -64,7 +64,7 @@ KILN_INLINE void run_double_row(int vectors, int_vector *sums, int_vector left[2
                                 int_vector b[][TILE_VECTORS]) {
 #if defined(__AVX2__) && LANES == 8 && TILE_VECTORS == 2
     if (vectors == 2) {
-        /* Two steps fill every register. Of seven orders this was the fastest on Zen 3, by up to 6%. */
+        /* Every register is in use. Of seven orders this was fastest on Zen 3, by up to 6%. */
         static const word_vector ones = 1;
         int_vector x, y;
         __asm__ volatile("vpmaddubsw %6, %2, %4; vpmaddubsw %8, %3, %5; vpaddw %5, %4, %4;"
@@ -77,7 +77,7 @@ KILN_INLINE void run_double_row(int vectors, int_vector *sums, int_vector left[2
         return;
     }
 #endif
-    KILN_UNROLL for (int v = 0; v < vectors; v++) {
+    EACH(v, vectors) {
         word_vector words = multiply_bytes(left[0], b[0][v]) + multiply_bytes(left[1], b[1][v]);
         sums[v] += multiply_words(words, 1);
     }
@@ -87,7 +87,7 @@ KILN_INLINE void run_double_step(int rows, int vectors, tile_sums sums, const ui
                                  int64_t first, int64_t second, const int8_t *weights) {
     int_vector b[2][TILE_VECTORS];
     TILE_EACH(2, u, v) b[u][v] = ((const unaligned_ints *)weights)[u * TILE_VECTORS + v];
-    KILN_UNROLL for (int r = 0; r < rows; r++) {
+    EACH(r, rows) {
         int_vector left[2] = {broadcast_step(a[r] + first), broadcast_step(a[r] + second)};
         run_double_row(vectors, sums[r], left, b);
     }

@@ -11,7 +11,8 @@ from graphkiln.pipeline.graph.dtypes import INT8, INT32, UINT8, Array
 
 _WORD_LIMIT = 128  # 255 times this much still fits 16 bits.
 _MOST_CROWDED = 0.1  # Adding steps in twos saves a sixth, less the share of steps that it repeats.
-_MOST_REPEATED = 0.1  # Steps of words take so many more instructions than steps of bytes.
+# Steps of words take 40% more instructions than steps of bytes, but on Zen 5 only 10% more time.
+_MOST_REPEATED = 0.2
 _MOST_REPEATED_FOR_DOTS = 0.03  # Adding steps in twos helps only the few CPUs that lack VNNI.
 _DOTS = ("avx512_vnni", "avx_vnni")
 _NO_STEPS = np.empty(0, np.int64)

@@ -1,14 +1,13 @@
+/* The usual endings go from sums to bytes in one pass. The others pass through floats in place. */
 #include "requantize.h"
 #include "rounding.h"
-
-#define EACH(v, count) KILN_UNROLL for (int v = 0; v < (count); v++)
 
 KILN_INLINE vector load_or(const float *from, int64_t at, int64_t count, float absent) {
     return from ? vector_load_first(from + at, count) : absent;
 }
 
-void kiln_requantize_starts(const kiln_requantization *q, const int32_t *column_sums, int64_t column,
-                            int64_t columns, int32_t *starts) {
+void kiln_requantize_starts(const kiln_requantization *q, const int32_t *column_sums,
+                            int64_t column, int64_t columns, int32_t *starts) {
     const int32_t zero_point = q->input_zero_point ? *q->input_zero_point : 0;
     for (int at = 0; at < band_vectors(columns) * LANES; at += LANES) {
         const vector offsets = load_or((const float *)q->offsets, column + at, columns - at, 0);
@@ -47,34 +46,48 @@ KILN_INLINE column_factors load_factors(int vectors, block b, const float *units
 
 /* ---- To bytes ---- */
 
-KILN_INLINE vector load_codes_at(int whole, const uint8_t *row, int v, int64_t columns) {
-    row += v * LANES;
-    return whole ? to_floats(load_codes(row)) : load_first_codes(row, columns - v * LANES);
+/* What joins the result so far and the term's codes, in the units of the last rounding. */
+typedef struct {
+    vector own[TILE_VECTORS], term[TILE_VECTORS], shifts[TILE_VECTORS];
+} column_gains;
+
+KILN_INLINE column_gains load_gains(int vectors, int from_floats, block b) {
+    const kiln_requantization *q = b.q;
+    column_gains g;
+    EACH(v, vectors) {
+        const vector unit = load_columns(b, q->last.scales, v, 1);
+        const int is_in_units = !q->early.scales && !from_floats;
+        g.own[v] = is_in_units ? 1 : load_columns(b, q->early.scales, v, 1) / unit;
+        g.term[v] = load_columns(b, q->term_scales, v, 0) / unit;
+        g.shifts[v] = load_columns(b, q->early_bias, v, 0) / unit - q->term_zero_point * g.term[v];
+    }
+    return g;
+}
+
+KILN_INLINE vector load_term_codes(int whole, block b, const uint8_t *term, int64_t row, int v) {
+    const uint8_t *codes = term + b.places->term[row] + v * LANES;
+    return whole ? to_floats(load_codes(codes)) : load_first_codes(codes, b.columns - v * LANES);
 }
 
 /* Four vectors make one of bytes, so rows go in groups. The last group's missing rows repeat the
  * place of the last row, which is stored after them. */
 KILN_INLINE void store_bytes(int vectors, int whole, int from_floats, block b) {
     const kiln_requantization *q = b.q;
-    const int group = TOGETHER / vectors, width = vectors * LANES, early = !from_floats && q->early.scales;
+    const int group = TOGETHER / vectors, width = vectors * LANES;
+    const int early = q->early.scales && !from_floats;
     const uint8_t *term = q->term && !from_floats ? (const uint8_t *)q->term + b.column : 0;
     const uint8_t *table = q->table;
     uint8_t *output = (uint8_t *)q->output + b.column;
     const kiln_rounding last = q->last;
-    const column_factors f = load_factors(vectors, b, early ? q->early.scales : last.scales);
     const float early_least = q->early.least, early_most = q->early.most;
-    vector gains[TILE_VECTORS], term_gains[TILE_VECTORS], shifts[TILE_VECTORS];
-    if (from_floats || early || term) EACH(v, vectors) {
-        const vector unit = load_columns(b, last.scales, v, 1);
-        gains[v] = early || from_floats ? load_columns(b, q->early.scales, v, 1) / unit : 1;
-        term_gains[v] = load_columns(b, q->term_scales, v, 0) / unit;
-        shifts[v] = load_columns(b, q->early_bias, v, 0) / unit - q->term_zero_point * term_gains[v];
-    }
+    const column_factors f = load_factors(vectors, b, early ? q->early.scales : last.scales);
+    column_gains g = {};
+    if (from_floats || early || term) g = load_gains(vectors, from_floats, b);
     const int_vector *sums = b.sums;
     for (int64_t row = 0, rows = b.places->rows; row < rows; row += group, sums += TOGETHER) {
         vector x[TOGETHER];
         if (from_floats) {
-            IN_STEP(x, (vector)sums[i] * gains[i % vectors]);
+            IN_STEP(x, (vector)sums[i] * g.own[i % vectors]);
         } else {
             IN_STEP(x, to_floats(sums[i]));
             IN_STEP(x, x[i] * f.scales[i % vectors] + f.biases[i % vectors]);
@@ -84,18 +97,19 @@ KILN_INLINE void store_bytes(int vectors, int whole, int from_floats, block b) {
             IN_STEP(x, vector_min(early_most, x[i]));
             IN_STEP(x, __builtin_elementwise_roundeven(x[i]));
         }
-        if (early || term) IN_STEP(x, x[i] * gains[i % vectors] + shifts[i % vectors]);
+        if (early || term) IN_STEP(x, x[i] * g.own[i % vectors] + g.shifts[i % vectors]);
         if (term) {
             vector y[TOGETHER];
-            IN_STEP(y, load_codes_at(whole, term + b.places->term[row + i / vectors], i % vectors, b.columns));
-            IN_STEP(x, y[i] * term_gains[i % vectors] + x[i]);
+            IN_STEP(y, load_term_codes(whole, b, term, row + i / vectors, i % vectors));
+            IN_STEP(x, y[i] * g.term[i % vectors] + x[i]);
         }
         byte_lanes codes[TOGETHER / 4];
         round_to_bytes(x, last.least, last.most, last.zero_point, codes);
         if (table) IN_STEP(codes, look_up(table, codes[i]));
         KILN_UNROLL for (int r = group - 1; r >= 0; r--) {
-            store_part(output + b.places->output[row + r], codes[r * vectors / 4], r % (4 / vectors),
-                       width, whole ? width : b.columns);
+            uint8_t *to = output + b.places->output[row + r];
+            const int64_t count = whole ? width : b.columns;
+            store_part(to, codes[r * vectors / 4], r % (4 / vectors), width, count);
         }
     }
 }

@@ -6,6 +6,7 @@
  *     result = table[x after the `last` rounding]
  *
  * With an early rounding, the result is bytes, the term too, and the epilogue has only a bias.
+ * The result may overwrite a term of its own type.
  */
 #pragma once
 

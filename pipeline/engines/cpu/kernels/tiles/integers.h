@@ -4,6 +4,8 @@
 #include "traits.h"
 #include "vector.h"
 
+#define EACH(i, count) KILN_UNROLL for (int i = 0; i < (count); i++)
+
 typedef int16_t word_vector __attribute__((ext_vector_type(2 * LANES)));
 typedef uint16_t unsigned_word_vector __attribute__((ext_vector_type(2 * LANES)));
 typedef char byte_vector __attribute__((vector_size(4 * LANES)));

@@ -1,7 +1,7 @@
 """Random integer convolutions are exact, with each CPU's method and any number of threads."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -110,7 +110,11 @@ def test_sums_are_exact(seed, name):
 
 
 def test_sums_are_exact_on_the_model_of_the_tile_unit(monkeypatch):
-    check_random_layers(3, use_tile_model(monkeypatch))
+    """What the tile unit leaves to vectors runs here as on a CPU without VNNI."""
+    name = use_tile_model(monkeypatch)
+    flags = (*TARGETS[name].flags, "-UHAS_AVX512_VNNI", "-DHAS_AVX512_VNNI=0")
+    monkeypatch.setitem(TARGETS, name, replace(TARGETS[name], flags=flags))
+    check_random_layers(3, name)
 
 
 def test_sums_that_winograds_method_could_not_recover_are_left_to_the_direct_kernel():

@@ -5,7 +5,9 @@ from graphkiln.pipeline.engines.cpu.kernels.integer_gemm.call import codes_field
 from graphkiln.pipeline.engines.cpu.kernels.integer_gemm.packing import pack_integer_weights
 from graphkiln.pipeline.engines.cpu.kernels.integers.packing import Steps
 from graphkiln.pipeline.ops.epilogues import Codes
-from tests.kernel_harness import NARROW, SIXTEEN_LANES, TARGET, guarded
+from tests.amx_harness import TILE_MODEL, model_variable, needs_x86
+from tests.contrib_harness import codes
+from tests.kernel_harness import NARROW, SIXTEEN_LANES, TARGET, build, guarded
 from tests.matmul_harness import assert_close, call, normal
 
 INPUTS = {"float32": 0, "uint8": 1, "int8": 2}
@@ -48,6 +50,17 @@ def test_sums_are_exact_for_any_shape_sign_and_zero_point(cpu):
         np.testing.assert_array_equal(c, (a.astype(float) - a_zero) @ (b.astype(float) - b_zeros))
 
 
+@needs_x86
+@pytest.mark.parametrize(("rows", "depth", "zero"), [(16, 64, 0), (49, 200, 0), (150, 67, -100)])
+def test_tiles_are_exact_at_their_edges_and_with_repeated_steps(rows, depth, zero):
+    a, b = codes(np.uint8, rows, depth), codes(np.int8, depth, 40)
+    products = model_variable(build("integer_gemm", target=TILE_MODEL), "products")
+    before = products.value
+    c = multiply(a, b, np.int8([zero]), target=TILE_MODEL)
+    np.testing.assert_array_equal(c, a @ (b.astype(float) - zero))
+    assert products.value > before
+
+
 def test_the_largest_products_do_not_saturate():
     a, b = np.full((3, 512), 255, np.uint8), np.full((512, 20), -128, np.int8)
     assert (multiply(a, b, np.int8([127])) == 512 * 255 * -255).all()
@@ -80,8 +93,8 @@ def test_codes_round_ties_to_even_and_saturate(dtype, target):
     for columns in range(1, 35):
         b = (normal(8, columns) * 9).astype(np.int8)
         bias = guarded(np.arange(columns, dtype=np.float32) / 2)
-        codes = codes_fields(Codes.of(dtype is np.int8, zero_point=7))
-        ending = {"epilogue": {"bias": bias}, "codes": codes}
+        fields = codes_fields(Codes.of(dtype is np.int8, zero_point=7))
+        ending = {"epilogue": {"bias": bias}, "codes": fields}
         c = multiply(a, b, np.int8([0]), np.float32([0.5]), target, **ending)
         wanted = np.rint(a.astype(float) @ b / 2 + bias) + 7
         np.testing.assert_array_equal(c.view(dtype), wanted.clip(limits.min, limits.max))

@@ -105,6 +105,33 @@ def test_a_transposed_layer_with_a_scale_for_each_input_channel_stays_in_float32
     assert "for each filter" in refusals(gear, "quantized_convolution")[0]
 
 
+def test_a_product_takes_what_follows_its_rounding():
+    model = model_of(
+        f"uint8[n,{CHANNELS},{CHANNELS}] x",
+        f"""a = DequantizeLinear(x, 0.125, z)
+        m = DequantizeLinear<axis=1>(matrix, by_filter, uneven_zeros)
+        c0 = MatMul(a, m)
+        {ROUNDED.replace("#", "0")} s0 = Add(d0, bias)
+        r = QuantizeLinear(s0, 0.25, z)
+        real = DequantizeLinear(r, 0.25, z)
+        t = Sigmoid(real)
+        hidden = QuantizeLinear(t, 0.00390625)
+        b = DequantizeLinear(hidden, 0.00390625)
+        c1 = MatMul(b, m)
+        {ROUNDED.replace("#", "1")} s1 = Add(d1, a)
+        sum = QuantizeLinear(s1, 0.25, z)
+        e = DequantizeLinear(sum, 0.25, z)
+        c2 = MatMul(e, m)
+        {ROUNDED.replace("#", "2")} s2 = Add(d2, a)
+        by_row = QuantizeLinear<axis=1>(s2, by_channel, zeros)""",
+        matrix=codes(np.uint8, CHANNELS, CHANNELS),
+        **CONSTANTS,
+    )
+    gear = check(model, *({"x": codes(np.uint8, n, CHANNELS, CHANNELS)} for n in (3, 0)))
+    assert fired(gear).count("add_into_quantized_convolution") == 2
+    assert kernels(gear)[:3] == ["integer_convolution"] * 3
+
+
 def test_bytes_stay_bytes_through_nodes_that_pick_elements():
     gear = checked(
         ROUNDED
