@@ -31,10 +31,10 @@ class _Reading(IntEnum):
 
 def narrow_buffers(tasks: Sequence[Task]) -> list[Task]:
     """Narrow a buffer if that changes no result, or if it is large and already as inexact."""
-    readers: dict[Buffer, list[Task]] = defaultdict(list)
-    writers: dict[Buffer, list[Task]] = defaultdict(list)
     if not any(_has_narrow_flags(task) for task in tasks):
         return list(tasks)
+    readers: dict[Buffer, list[Task]] = defaultdict(list)
+    writers: dict[Buffer, list[Task]] = {}
     for task in tasks:
         for buffer in task.reads:
             readers[buffer].append(task)
@@ -63,11 +63,10 @@ def _is_plain(buffer: Buffer) -> bool:
 def _can_write(task: Task, buffer: Buffer) -> bool:
     if isinstance(task, LoopTask):
         return not task.ordered
-    results = (
-        zip(task.step.results, task.results, strict=True) if isinstance(task.step, Call) else ()
-    )
-    flags = [result.narrow_flag for result, place in results if place.buffer is buffer]
-    return bool(flags) and all(flags)
+    if not isinstance(task.step, Call):
+        return False
+    results = zip(task.step.results, task.results, strict=True)
+    return all(result.narrow_flag for result, place in results if place.buffer is buffer)
 
 
 def _readings(task: Task, buffer: Buffer) -> Iterator[_Reading]:

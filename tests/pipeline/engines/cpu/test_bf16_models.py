@@ -110,6 +110,17 @@ def test_a_chain_of_light_layers_and_winograd_s_method():
     assert called == ["bf16_chain", "bf16_winograd"]
 
 
+def test_operands_from_the_host_and_around_a_loop():
+    text = """g (float[n,64] x) => (y, z) <int64 trips = {3}, bool go = {1}> {
+        size = Shape(x)  floats = Cast<to=1>(size)  y = MatMul(floats, thin)
+        h = MatMul(x, w)
+        z = Loop<body = b (int64 i, bool on, float[n,64] state) => (bool still, float[n,64] next) {
+            still = Identity(on)  a = MatMul(state, w)  r = Relu(a)  c = MatMul(r, w)
+            d = MatMul(h, w)  next = Add(c, d) }>(trips, go, x) }"""
+    model = parse(text, thin=normal(2, 64), w=normal(64, 64) / 8)
+    check(model, random_feeds(model, n=5), precision="bf16", tolerance=1e-2)
+
+
 POOLED = """g (float[1,16,{side},{side}] x) => (y) {{
     [first] a = Conv(x, w1)
     [pool] p = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(a)

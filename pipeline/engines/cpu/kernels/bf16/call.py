@@ -48,22 +48,16 @@ def bf16_product(p: FloatLinear, settings: Settings) -> Iterator[Candidate]:
         may_be_few = dims.low(dims.product(p.x.shape[:-1])) <= 2
         cost = favour(p.parts[0].weights.dtype.size > 1 or not may_be_few)
         for size in _BAND_KILOBYTES:
-            yield Candidate(
-                Choice.of("bf16", band_kilobytes=size),
-                partial(_multiply, p, size, settings.target),
-                cost,
-            )
+            lower = partial(_multiply, p, size, settings.target)
+            yield Candidate(Choice.of("bf16", band_kilobytes=size), lower, cost)
 
 
 def bf16_convolution(c: Convolution, settings: Settings) -> Iterator[Candidate]:
     if computes_in_bf16(c.arithmetic, settings.target) and c.filters.constant:
         cost = convolution_cost(c, settings.target)
         for size in _BAND_KILOBYTES:
-            yield Candidate(
-                Choice.of("bf16", band_kilobytes=size),
-                partial(_convolve, c, size, settings.target),
-                cost,
-            )
+            lower = partial(_convolve, c, size, settings.target)
+            yield Candidate(Choice.of("bf16", band_kilobytes=size), lower, cost)
 
 
 def bf16_columns(p: PackedColumns, settings: Settings) -> Iterator[Candidate]:
@@ -123,12 +117,14 @@ def _convolve(c: Convolution, band_kilobytes: int, target: Target) -> Tensor:
 def call_convolution(
     kernel: str, c: Convolution, weights: Tensor, band_kilobytes: int, target: Target
 ) -> Tensor:
-    """Call a kernel that takes `kiln_bf16_gemm_arguments`."""
+    """Call a kernel that takes `kiln_bf16_gemm_arguments`.
+
+    Winograd's counts as rounding its input too, though it rounds only sums of four pixels.
+    """
     groups, filters, channels = c.filters.weights.shape[:3]
+    x = arguments.channels_last(c)
     operands = [
-        Operand(
-            "input", arguments.channels_last(c), arguments.PITCHES, "input_is_narrow", rounds=True
-        ),
+        Operand("input", x, arguments.PITCHES, "input_is_narrow", rounds=True),
         Operand("weights", weights),
     ]
     fields: dict[str, Field] = {"groups": groups, "channels": channels, "filters": filters}
