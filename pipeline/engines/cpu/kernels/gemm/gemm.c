@@ -10,6 +10,9 @@
 #define STREAMS 4
 _Static_assert(STREAMS <= TILE_ROWS, "Each stream sums in one row of a tile");
 #define STREAM_PRODUCTS 262144 /* In an item, so that its streams are long. */
+/* The most terms that are summed in one run. With 256, Piper's speech strayed over 2e-4 from
+ * ONNX Runtime's on Zen 3, and took only 0.3% less time. */
+#define RUN_DEPTH 128
 
 typedef int8_t byte_vector __attribute__((ext_vector_type(LANES), aligned(1)));
 typedef uint16_t word_vector __attribute__((ext_vector_type(LANES), aligned(2)));
@@ -124,8 +127,9 @@ static void stream_block(const kiln_gemm_arguments *g, int64_t row, int64_t rows
 void kiln_gemm_block(const kiln_gemm_arguments *g, int64_t row, int64_t rows, int64_t column,
                      int64_t columns) {
     _Alignas(KILN_ALIGNMENT) float buffer[BLOCK_DEPTH * PANEL];
-    int64_t block_depth = even_part(g->depth, BLOCK_DEPTH, 4);
-    int64_t width = BLOCK_DEPTH / block_depth * PANEL; /* Shallow panels share a block. */
+    int64_t block_depth = even_part(g->depth, RUN_DEPTH, 4);
+    /* Shallow panels share a block. */
+    int64_t width = g->depth <= RUN_DEPTH ? BLOCK_DEPTH / block_depth * PANEL : PANEL;
     int64_t step_bytes = PANEL * storage_bytes(g->storage);
     kiln_epilogue early = epilogue_for_tiles(&g->epilogue);
     kiln_strip s = {.row = row, .rows = rows, .a_stride = g->a_stride, .c_stride = g->c_stride,

@@ -1,4 +1,4 @@
-/* C = epilogue(A B), where B is constant and was packed by pipeline/engines/cpu/kernels/gemm/packing.py. */
+/* C = epilogue(A B), where B is constant and was packed by packing.py. */
 #pragma once
 
 #include "caches.h"

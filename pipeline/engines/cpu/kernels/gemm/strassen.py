@@ -14,8 +14,8 @@ from graphkiln.pipeline.graph.dtypes import Array
 DEPTH_UNIT = 2 * c_constant("strassen_bands.h", "STEP")  # Paired steps lie one STEP apart.
 WEIGHTS_PER_BOUND = c_constant("gemm.h", "KILN_WEIGHTS_PER_BOUND")
 # Below these, packing the other operand costs more than the method saves. Wider vectors multiply
-# faster but pack no faster: with 16 lanes, 128 columns took 14% longer than plain tiles on Zen 5.
-_LEAST_SIDE, _LEAST_VECTORS = 128, 12
+# faster but pack no faster: with 16 lanes on Zen 5, 128 columns lost 14%, and 192 gained nothing.
+_LEAST_SIDE, _LEAST_VECTORS = 128, 16
 _FEWEST_ROWS = c_constant("strassen.c", "FEWEST_PAIRED_ROWS")
 _MOST_EXCESS = 128  # Of paired steps, over a typical result.
 _LEADING = 32  # Entries that, with its norm, tell a column from any other.
@@ -38,7 +38,7 @@ def fits(depth: int) -> bool:
 
 
 def pays(depth: int, columns: int, target: Target) -> bool:
-    return min(depth, columns) >= _LEAST_SIDE and columns >= _LEAST_VECTORS * target.lanes
+    return min(depth, columns) >= max(_LEAST_SIDE, _LEAST_VECTORS * target.lanes)
 
 
 def tunings(most_rows: int, depth: int, target: Target) -> list[Tuning]:

@@ -136,7 +136,7 @@ KILN_INLINE void store_lines(const strassen_plan *p, const line *l, const float 
     }
 }
 
-/* Alone, a row would wait on the latency of its sums. So rows that lie apart are copied together. */
+/* Alone, a row would wait on the latency of its sums, so scattered rows are copied together. */
 static void multiply_gathered(const kiln_gemm_arguments *g, const int64_t *rows, int64_t count,
                               int64_t column, int64_t columns, float *spare) {
     _Alignas(KILN_ALIGNMENT) float results[TILE_ROWS][WIDTH];

@@ -39,8 +39,9 @@ KILN_INLINE void load_weights(int duties, operand b, int k, vector *weights) {
     EACH_VECTOR(v) {
         int at = k * PANEL + v * LANES;
         /* Paired steps read out of order, which the hardware's prefetching does not follow. */
-        if (MAY_PAIR && duties) __builtin_prefetch(b.block + at + 2 * STEP * PANEL);
-        if (MAY_PAIR && duties & SUBTRACTS) __builtin_prefetch(b.subtrahend + at + 2 * STEP * PANEL);
+        int next_round = at + 2 * STEP * PANEL;
+        if (MAY_PAIR && duties) __builtin_prefetch(b.block + next_round);
+        if (MAY_PAIR && duties & SUBTRACTS) __builtin_prefetch(b.subtrahend + next_round);
         weights[v] = vector_load(b.block + at);
         if (duties & SUBTRACTS) {
             weights[v] -= vector_load(b.subtrahend + at);

@@ -108,7 +108,8 @@ static void lower_item(const void *arguments, int64_t item, int32_t thread) {
     const int64_t row = item % l->parts * l->item_rows, stride = view.axes[0].stride;
     const int64_t rows = kiln_min(l->item_rows, view.axes[0].count - row);
     float *block = (float *)*view.first + row * stride;
-    for (int64_t axis = 1, rest = item / l->parts; axis < view.rank; rest /= view.axes[axis++].count)
+    int64_t rest = item / l->parts;
+    for (int64_t axis = 1; axis < view.rank; rest /= view.axes[axis++].count)
         block += rest % view.axes[axis].count * view.axes[axis].stride;
     int_vector finite = -1;
     for (int64_t r = 0; r < rows; r++) {

@@ -63,5 +63,6 @@ KILN_INLINE vector vector_lift(vector x, int lift) {
     int_vector subnormal = size < LEAST_NORMAL_BITS;
     vector units = __builtin_convertvector(size, vector) * power_of_two(lift - 149);
     vector normal = (vector)__builtin_elementwise_max(size, (int_vector)LEAST_NORMAL_BITS);
-    return (vector)(sign | (int_vector)vector_select(subnormal, units, normal * power_of_two(lift)));
+    vector lifted = vector_select(subnormal, units, normal * power_of_two(lift));
+    return (vector)(sign | (int_vector)lifted);
 }

@@ -36,7 +36,7 @@ def winograd(c: Convolution, settings: Settings) -> Iterator[Candidate]:
     )
     images = max(dims.low(c.x.shape[0]), 1)
     channels, filters = dims.typical(c.filters.channels), dims.typical(c.filters.count)
-    costs = rate_forms(images, height, width, channels, filters)
+    costs = rate_forms(images, height, width, channels, filters, settings.target.lanes)
     for rank, forms in enumerate(sorted(costs, key=costs.__getitem__)[:_MOST_FORMS]):
         cost, patches = costs[forms], images * height.patches(forms[0]) * width.patches(forms[1])
         tunings = blockings("rows", (16, 48), patches) if rank == 0 and cost < USUAL else []

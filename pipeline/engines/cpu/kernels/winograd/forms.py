@@ -15,7 +15,7 @@ _MOST_POINTS, _MOST_POINTS_OF_FEW = 36, 48
 
 # Costs in multiply-adds, from profiles of ResNet's and HiFi-GAN's layers with AVX2 on Zen 3.
 _VALUE_COSTS = {1: 12, 2: 14}  # To transform one value along one axis or two.
-_FEWEST_VALUES = 12  # A narrower strip of channels takes as long.
+_FEWEST_VECTORS = 1.5  # A narrower strip of channels takes as long.
 _WEIGHT_COST = 5  # To transform one weight along one axis; F(4x4, 3x3) does both at once.
 _STORE_COST = 4  # To start and store one sum.
 _TAP_COST = 2  # For the direct kernel to step to the next tap.
@@ -53,16 +53,20 @@ class Extent:
 
 
 def rate_forms(
-    images: int, height: Extent, width: Extent, channels: int, filters: int
+    images: int, height: Extent, width: Extent, channels: int, filters: int, lanes: int
 ) -> dict[tuple[Form, Form], float]:
     """Return the cost of each pair of forms. Below 1, it is worth taking over the direct kernel."""
 
-    def cost(forms: tuple[Form, Form]) -> int:
+    def values(count: int) -> int:
+        return math.ceil(count / lanes) * lanes
+
+    def cost(forms: tuple[Form, Form]) -> float:
         down, across = forms
         patches = images * height.patches(down) * width.patches(across)
         segments = down.segments * across.segments
         passes = 1 if down.points == 1 else 2
-        transforms = _VALUE_COSTS[passes] * (segments * max(channels, _FEWEST_VALUES) + filters)
+        inputs = segments * max(values(channels), _FEWEST_VECTORS * lanes)
+        transforms = _VALUE_COSTS[passes] * (inputs + values(filters))
         products = (segments * channels + _STORE_COST) * filters
         weight_passes = 1 if down == across == Form(6, 4, 1) else passes
         weights = weight_passes * _WEIGHT_COST * segments * channels * filters

@@ -1,3 +1,4 @@
+#include "few_patches.h"
 #include "lifted_convolution.h"
 #include "split_convolution.h"
 #include "winograd_guard.h"
@@ -48,14 +49,6 @@ KILN_INLINE const float *next_run(weight_stream *stream, const float *idle) {
     stream->end += stream->stride;
     return stream->end - stream->floats;
 }
-
-/* One strip of one panel, times one block. */
-typedef struct {
-    const float *values, *weights;
-    float *products;
-    int64_t patches, depth, filters;
-    int continues;
-} strip_product;
 
 KILN_INLINE void multiply_tile(int rows, int vectors, const winograd_layout *layout,
                                const strip_product *s, int64_t patch, const float **ahead) {
@@ -135,6 +128,11 @@ static void multiply_panels(const winograd_plan *plan, strip_product s, int64_t 
                             int64_t strip, int32_t thread) {
     weight_stream stream = next_strip(plan, filter, strip);
     for (; s.filters > 0; filter += PANEL, s.filters -= PANEL, s.products += PANEL) {
+        if (has_few_patches(&plan->layout, &s)) {
+            s.weights = plain_weights(plan, filter, strip);
+            kiln_multiply_few_patches(&plan->layout, &s, stream.next);
+            continue;
+        }
         if (plan->keeps_weights) {
             int64_t part = filter / PANEL * plan->strips + strip;
             s.weights = plan->weights + part * plan->weight_floats;

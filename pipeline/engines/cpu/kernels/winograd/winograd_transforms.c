@@ -188,18 +188,12 @@ static void evaluate_segment(const winograd_layout *layout, const float *panel, 
     }
 }
 
-KILN_INLINE int is_three_by_three(const kiln_winograd_arguments *a, int points) {
-    const kiln_winograd_form *height = &a->height_form, *width = &a->width_form;
-    return a->window.height.taps == 3 && height->points == points && form_taps(height) == 3 &&
-           a->window.width.taps == 3 && width->points == points && form_taps(width) == 3;
-}
-
 void kiln_winograd_weights(const winograd_layout *layout, const float *panel, int64_t channels,
                            float *weights) {
     const kiln_winograd_arguments *a = layout->a;
     const kiln_axis *height = &a->window.height, *width = &a->window.width;
     int64_t floats = channels * PANEL;
-    if (height->stride == 1 && width->stride == 1 && is_three_by_three(a, 6)) {
+    if (is_usual_form(a)) {
         evaluate_three_by_three(6, panel, a->channels * PANEL, floats, weights,
                                 layout->weight_point_stride);
         return;

@@ -115,6 +115,17 @@ def test_winograd_survives_an_overflow_in_its_transforms():
     check(Call("winograd", problem, (F4, F4)), problem, 1e30)
 
 
+@pytest.mark.parametrize(("side", "channels", "filters"), [(7, 128, 70), (5, 120, 9), (8, 64, 32)])
+def test_an_image_of_four_patches_gets_the_bits_that_it_gets_in_a_batch(side, channels, filters):
+    axes = (Axis(side, 3, before=1, after=1),) * 2
+    problem = Problem(axes, channels, filters, images=3, has_bias=True)
+    in_batch = Call("winograd", problem, (F4, F4)).run()
+    problem.images, problem.input, problem.shape = 1, problem.input[:1], (1, *problem.shape[1:])
+    alone = Call("winograd", problem, (F4, F4)).run(2)
+    np.testing.assert_allclose(alone, problem.expected(), atol=2e-5)
+    np.testing.assert_array_equal(alone, in_batch[:1])
+
+
 def test_winograd_takes_any_number_of_images():
     problem = Problem((Axis(5, 3),), 8, 8, images=600, has_residual=True)
     problem.input[555, 0, 0, 0, 0] = np.nan
@@ -126,11 +137,11 @@ def test_winograd_takes_any_number_of_images():
 )
 def test_the_cost_model_fits_the_form_to_the_image(images, side, channels, form):
     extent = Extent(side, taps=3, dilation=1)
-    costs = rate_forms(images, extent, extent, channels, channels)
+    costs = rate_forms(images, extent, extent, channels, channels, lanes=8)
     assert min(costs, key=costs.get) == (form, form) and costs[form, form] < 1
 
 
 @pytest.mark.parametrize(("side", "taps", "channels"), [(224, 3, 3), (56, 1, 64), (2, 3, 512)])
 def test_the_cost_model_declines_where_transforms_cannot_pay(side, taps, channels):
     extent = Extent(side, taps, dilation=1)
-    assert min(rate_forms(1, extent, extent, channels, 64).values()) >= 1
+    assert min(rate_forms(1, extent, extent, channels, 64, lanes=8).values()) >= 1
