@@ -7,6 +7,7 @@ import pytest
 import graphkiln
 from graphkiln.pipeline.build import plan
 from tests.bf16_harness import needs_bf16, rounded
+from tests.kernel_harness import TARGET
 from tests.support import assert_same, build, check, kernels, normal, parse, random_feeds, reference
 
 pytestmark = needs_bf16
@@ -107,7 +108,8 @@ def test_a_chain_of_light_layers_and_winograd_s_method():
     model = parse(text, **{name: normal(*shape) / 4 for name, shape in shapes.items()})
     gear = check(model, random_feeds(model, h=23), precision="bf16", tolerance=1e-2)
     called = [name for name in kernels(gear) if not name.startswith("loop")]
-    assert called == ["bf16_chain", "bf16_winograd"]
+    last = "bf16_gemm" if "amx_bf16" in TARGET.cpu_features else "bf16_winograd"
+    assert called == ["bf16_chain", last]
 
 
 def test_operands_from_the_host_and_around_a_loop():
