@@ -158,11 +158,12 @@ static int64_t count_bands(const strassen_plan *p, int64_t threads) {
 }
 
 /* A band that leaves the cache is read again for each item, so those are then as wide as their
- * sums allow, and as still leaves each thread several. */
+ * sums allow, and as still leaves each thread several. On Zen 5 that gained 3% with paired steps.
+ * Slower tiles have time to wait for the band, and with AVX2 it lost 5%. */
 static int64_t choose_item_columns(const strassen_plan *p, int64_t band_floats, int64_t threads) {
     const kiln_gemm_arguments *g = p->gemm;
     if (g->blocking.columns) return g->blocking.columns;
-    if (count_chunks(p) == 1 || band_floats <= kiln_cache_floats / 2) return WIDTH;
+    if (!p->pairs || count_chunks(p) == 1 || band_floats <= kiln_cache_floats / 2) return WIDTH;
     int64_t widths = kiln_divide_up(p->lines, p->band_lines) * kiln_divide_up(g->columns, WIDTH);
     int64_t shared = threads == 1 ? widths : widths / (ITEMS_PER_THREAD * threads);
     return kiln_max(1, kiln_min(kiln_cache_floats / 3 / sum_floats(p, WIDTH), shared)) * WIDTH;

@@ -128,7 +128,8 @@ KILN_INLINE void store_lines(const strassen_plan *p, const line *l, const float 
                 e.residual ? e.residual + (l->row + r) * e.residual_stride + column : zeros;
             KILN_UNROLL for (int v = 0; v < VECTORS; v++) {
                 int64_t at = v * LANES;
-                vector x = results[r][v] * scale * scales[v] + bias[v];
+                vector x = results[r][v] * scale * scales[v];
+                x += bias[v]; /* Not fused: an adder is not slowed by a subnormal bias. */
                 x += vector_load_first(residual + at, columns - at);
                 vector_store_first(c + at, vector_clamp(x, bounds.low, bounds.high), columns - at);
             }
