@@ -34,13 +34,11 @@ class Report:
         self._add(f"\n{sentence}")
 
     def write(self, suite: str) -> None:
-        """Replace the suite's block in docs/benchmarks.md."""
-        page = DOCS / "benchmarks.md"
+        """Replace the suite's block, on the page of the manual that has it."""
         start, end = f"<!-- {suite} -->", f"<!-- /{suite} -->"
+        (page,) = (page for page in DOCS.glob("*.md") if start in page.read_text())
         block = "\n".join([start, "\n".join(self.lines).strip(), end])
-        text, found = re.subn(f"(?s){start}.*{end}", lambda _: block, page.read_text())
-        assert found, f"{page} has no block for {suite}"
-        page.write_text(text)
+        page.write_text(re.sub(f"(?s){start}.*{end}", lambda _: block, page.read_text()))
 
     def _add(self, line: str) -> None:
         self.lines.append(line)
