@@ -13,8 +13,9 @@ from benchmarks.settings import Settings
 
 PUBLISHED = {
     "latency": latency.latency,
-    "bf16": latency.bf16,
     "int8": latency.int8,
+    "held-out": latency.held_out,
+    "held-out-int8": latency.held_out_int8,
     "shapes": latency.shapes,
     "dynamic": latency.dynamic,
     "streams": small_models.streams,
@@ -24,16 +25,16 @@ PUBLISHED = {
     "startup": processes.startup,
     "memory": memory.memory,
 }
-SUITES = {**PUBLISHED, "bf16x3": latency.bf16x3, "profile": latency.profile}
+SUITES = {**PUBLISHED, "bf16": latency.bf16, "bf16x3": latency.bf16x3, "profile": latency.profile}
 
 
 def parse_arguments() -> argparse.Namespace:
-    suites = "\n".join(f"  {name:10}{suite.__doc__}" for name, suite in SUITES.items())
+    suites = "\n".join(f"  {name:15}{suite.__doc__}" for name, suite in SUITES.items())
     models = " ".join(EVERY_MODEL)
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,
-        epilog=f"suites:\n{suites}\n  {'all':10}All but the last two.\n\nmodels: {models}",
+        epilog=f"suites:\n{suites}\n  {'all':15}All but the last three.\n\nmodels: {models}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument

@@ -125,4 +125,15 @@ E5 = Model("e5-small", "intfloat/e5-small-v2", _BERT)
 
 QDQ = [MODELS[name].qdq() for name in ("resnet18", "resnet50", "ppocr-det", "ppocr-rec")]
 
-EVERY_MODEL = MODELS | {model.name: model for model in [T5_ENCODER, E5, *QDQ]}
+HELD_OUT = [
+    Model("swin-tiny", "microsoft/swin-tiny-patch4-window7-224", _IMAGE),
+    Model("detr-resnet50", "facebook/detr-resnet-50", _floats("pixel_values", 1, 3, 384, 512)),
+    Model("wav2vec2-base", "facebook/wav2vec2-base-960h", _floats("input_values", 1, 32000)),
+    Model("flan-t5-base-encoder", "google/flan-t5-base", _tokens(32100)),
+    Model("mpnet-base", "sentence-transformers/all-mpnet-base-v2", _tokens(30527)),
+]
+"""Large models of other families, which show whether the gains are general. Never tune on them."""
+
+HELD_OUT_QDQ = [model.qdq() for model in HELD_OUT]
+
+EVERY_MODEL = MODELS | {m.name: m for m in [T5_ENCODER, E5, *QDQ, *HELD_OUT, *HELD_OUT_QDQ]}

@@ -5,7 +5,7 @@ from functools import partial
 
 import graphkiln
 from benchmarks.comparison import Contest, prepare
-from benchmarks.corpus import MODELS, QDQ, Model
+from benchmarks.corpus import HELD_OUT, HELD_OUT_QDQ, MODELS, QDQ, Model
 from benchmarks.report import Report, count_threads, milliseconds
 from benchmarks.settings import Settings
 from graphkiln.cli.output import out
@@ -38,6 +38,17 @@ def bf16x3(settings: Settings, report: Report) -> None:
 def int8(settings: Settings, report: Report) -> None:
     """Files from ONNX Runtime's quantiser, beside the peers at their default precisions."""
     Contest(fp32_peers=False).run(_by_name(settings, _QUANTISED), settings, report)
+
+
+def held_out(settings: Settings, report: Report) -> None:
+    """Five large models on which nothing was tuned, as in `latency`."""
+    Contest().run(_by_name(settings, [model.name for model in HELD_OUT]), settings, report)
+
+
+def held_out_int8(settings: Settings, report: Report) -> None:
+    """The same five, as in `int8`."""
+    models = _by_name(settings, [model.name for model in HELD_OUT_QDQ])
+    Contest(fp32_peers=False).run(models, settings, report)
 
 
 def shapes(settings: Settings, report: Report) -> None:

@@ -140,7 +140,8 @@ def resnet18(model: Model, path: Path) -> None:
 
 def as_qdq(model: Model, path: Path) -> None:
     make(model.original)
-    quantize(model.original.path, path, model.real_feeds()[:CALIBRATION_ROWS])
+    feeds = model.real_feeds() if model.data_path().exists() else [model.feed()]
+    quantize(model.original.path, path, feeds[:CALIBRATION_ROWS])
 
 
 BUILDERS = {
@@ -165,11 +166,22 @@ BUILDERS = {
         "T5EncoderModel", BATCH_AND_SEQUENCE, "last_hidden_state", attn_implementation="eager"
     ),
     "e5-small": from_transformers("AutoModel", BATCH_AND_SEQUENCE, "last_hidden_state"),
+    "swin-tiny": from_transformers("AutoModelForImageClassification", BATCH, "logits"),
+    "detr-resnet50": from_transformers(
+        "AutoModelForObjectDetection", BATCH, "logits", "pred_boxes"
+    ),
+    "wav2vec2-base": from_transformers("AutoModelForCTC", BATCH, "logits"),
+    "flan-t5-base-encoder": from_transformers(
+        "T5EncoderModel", BATCH_AND_SEQUENCE, "last_hidden_state", attn_implementation="eager"
+    ),
+    "mpnet-base": from_transformers("AutoModel", BATCH_AND_SEQUENCE, "last_hidden_state"),
 }
 
 REAL_DATA = {
     **dict.fromkeys(["minilm", "bert-base", "distilgpt2", "e5-small"], real_data.paragraphs),
+    **dict.fromkeys(["flan-t5-base-encoder", "mpnet-base"], real_data.paragraphs),
     **dict.fromkeys(["resnet18", "resnet50"], real_data.photographs(imagenet=True)),
+    **dict.fromkeys(["swin-tiny", "detr-resnet50"], real_data.photographs(imagenet=True)),
     "vit-base": real_data.photographs(imagenet=False),
     "ppocr-det": real_data.pages,
     "ppocr-rec": real_data.lines,
