@@ -12,7 +12,7 @@ from typing import Any
 
 from graphkiln.atc.resolve import resolve_options
 from graphkiln.files import check_destination, writing
-from graphkiln.pipeline import stages
+from graphkiln.pipeline import bank, stages
 from graphkiln.pipeline.captures import Captured, Inputs, capture_inputs
 from graphkiln.pipeline.cpu_kind import cpu_kind
 from graphkiln.pipeline.delivery import FUSION_REPORT, deliver, original_files
@@ -25,7 +25,7 @@ from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.request.faults import options_error
 from graphkiln.pipeline.request.metrics import checked_metric
 from graphkiln.pipeline.request.options import Options
-from graphkiln.pipeline.request.request import Request
+from graphkiln.pipeline.request.request import Findings, Request
 from graphkiln.pipeline.trials.local import Progress
 from graphkiln.pipeline.verify.data import Data, capture_data
 from graphkiln.pipeline.verify.verdict import Verdict
@@ -49,6 +49,7 @@ class Built:
     verdict: Verdict
     notes: tuple[str, ...]  # What was accepted but had no effect.
     speed: dict[str, Any] | None = None
+    tuning: dict[str, Any] | None = None
 
 
 def compile(
@@ -66,6 +67,7 @@ def compile(
     metric: str | None = None,
     verify: bool = True,
     measure: bool = False,
+    tune: bool | None = None,
     fallback: bool | None = None,
     replay: Location | None = None,
 ) -> Path:
@@ -89,9 +91,10 @@ def compile(
         metric: How the error is measured: max (the default), cosine or top1.
         verify: Compare the result with the source model before writing it.
         measure: Time the result beside the source's runtime, and log that as information.
+        tune: Time the kernels' candidates, and keep the winners in the bank for every later build.
         fallback: Let the source framework run the nodes that cannot be compiled; on by default.
-        replay: A .kiln file, or its `inspect --json` as a .json file. Its options, tolerance and
-            plan are used with no search, which gives the same bytes from the same source.
+        replay: A .kiln file, or its `inspect --json` as a .json file. Its options, tolerance, plan
+            and kernels are used with no search, which gives the same bytes from the same source.
 
     Raises:
         GraphKilnError: The request, the model or the result is wrong. Nothing is written.
@@ -103,6 +106,7 @@ def compile(
         target=target,
         precision=precision,
         fallback=fallback,
+        tune=tune,
         options=options,
         beneath=earlier.options,
         ge=ge,
@@ -146,7 +150,7 @@ def build(
     check_destination(path, locations.local(location))
     metric = checked_metric(metric, tolerance)
 
-    def work(store: Store) -> tuple[Request, stages.Result]:
+    def work(store: Store) -> tuple[Request, stages.Result, Findings | None]:
         announce("capture")
         request, captured = capture_request(location, resolved, store, data)
         request = replace(
@@ -157,24 +161,37 @@ def build(
         _check_side_files(path.resolve(), request.source, options, store, inputs)
         store = store.restricted(request.mode)
         result = stages.run_request(request, store, announce, progress)
+        tuning = _bank_tuning(request, options, store)
         with writing(path) as place:
             deliver(result.artefact, request, store, place, alone=True)
-        return request, result
+        return request, result, tuning
 
     with _store_for(options) as store:
-        request, result = pins.run_held(store, lambda: work(store))
+        request, result, tuning = pins.run_held(store, lambda: work(store))
     unasked = Verdict(False, "not asked for", metric=metric)
     verdict = Verdict.of(result.findings) if verify else unasked
     sha256 = result.artefact
     if options.external_weights != "off":  # Which rewrites the file.
         sha256 = file_sha256(path)
-    notes = tuple(_notes(request, result))
-    return Built(path, sha256, result.cached, verdict, notes, result.findings.get("speed"))
+    notes = tuple(_notes(request, result, tuning))
+    return Built(path, sha256, result.cached, verdict, notes, result.findings.get("speed"), tuning)
 
 
-def _notes(request: Request, result: stages.Result) -> Iterator[str]:
-    if request.data and not (request.verify or request.measure or request.needs_search):
+def _bank_tuning(request: Request, options: Options, store: Store) -> Findings | None:
+    """Give the banks what tuning has found, even if that was cached, and return its summary."""
+    if tuning := stages.find_tuning(request, store):
+        records, _ = bank.decode(tuning.pop("records").encode())
+        bank.Bank(store.files).add(records)
+        if folder := getattr(options, bank.FOLDER_OPTIONS[options.tune_scope]):
+            bank.Bank.in_folder(folder).add(records)
+    return tuning
+
+
+def _notes(request: Request, result: stages.Result, tuning: Findings | None) -> Iterator[str]:
+    if request.data and not request.reads_data:
         yield _IDLE_DATA
+    if tuning and tuning["unfinished"]:
+        yield "Tuning ran out of time. With a larger search_seconds, it goes on from there."
     if reason := result.findings.get("unmeasured"):
         yield f"The model was not measured: {reason}."
 
@@ -195,7 +212,8 @@ def capture_request(
     data_key = captured.data or (None if data is None else capture_data(data, store))
     completed = captured.complete(resolved.options)
     cpu = cpu_kind() if find_target(completed["target"]).runs_here else ""
-    return Request(captured.source.key, completed, data_key, mode=captured.mode, cpu=cpu), captured
+    request = Request(captured.source.key, completed, data_key, mode=captured.mode, cpu=cpu)
+    return replace(request, bank=bank.Snapshots(store).take(completed, [cpu])), captured
 
 
 def _default_output(location: str) -> Path:

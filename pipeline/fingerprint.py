@@ -25,6 +25,11 @@ def compiler_fingerprint() -> str:
     return _survey()[0]
 
 
+def kernels_fingerprint() -> str:
+    """Return the part of it on which a kernel's speed depends: the CPU engine, and clang."""
+    return _survey()[2]
+
+
 def installation_stamp() -> str:
     """Return what changes whenever the fingerprint may have, and is ten times as quick to find."""
     libraries = [spec.origin for spec in map(find_spec, _MODULES) if spec and spec.origin]
@@ -66,18 +71,21 @@ def _any_changed(paths: Iterable[str]) -> bool:
 
 
 @cache
-def _survey() -> tuple[str, _Stamps]:
+def _survey() -> tuple[str, _Stamps, str]:
     from importlib import metadata  # It is slow to import, and `--help` needs no fingerprint.
 
     digest = hashlib.sha256(__version__.encode())  # Which every .kiln records.
+    kernels = hashlib.sha256(metadata.version("ziglang").encode())
     stamps: _Stamps = {}
     for path in map(Path, _own_files()):
         stamps[str(path)] = _stamp(str(path))
-        digest.update(path.relative_to(_PACKAGE).as_posix().encode())
-        digest.update(hashlib.sha256(path.read_bytes()).digest())
+        name = path.relative_to(_PACKAGE).as_posix()
+        digest.update(file := name.encode() + hashlib.sha256(path.read_bytes()).digest())
+        if name.startswith("pipeline/engines/cpu/"):
+            kernels.update(file)
     for library in LIBRARIES:
         digest.update(f"{library} {metadata.version(library)}".encode())
-    return digest.hexdigest(), stamps
+    return digest.hexdigest(), stamps, kernels.hexdigest()[:16]
 
 
 def _own_files() -> Iterator[str]:

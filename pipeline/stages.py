@@ -5,13 +5,14 @@ Every command of the farm reads the table, so pydantic and the compiler are impo
 
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter, itemgetter
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from graphkiln.pipeline import bank
 from graphkiln.pipeline.collector import collecting_seldom
 from graphkiln.pipeline.fingerprint import cache_key, remember
 from graphkiln.pipeline.request.request import Findings, Request
@@ -58,7 +59,7 @@ class Transform(Stage):
     """Makes the next form of the model: `function(previous, options, store) -> Entry`."""
 
     reads_all_options: bool = False  # Or else those that `ReadFrom` gives it or an earlier stage.
-    records_tolerance: bool = False
+    writes_model: bool = False  # It gets the tolerance and the bank too.
 
     def find(self, previous: Key, request: Request, store: Store) -> Outcome | None:
         entry = store.lookup(self._cache_key(previous, request))
@@ -78,9 +79,23 @@ class Transform(Stage):
         return cache_key(self.name, previous, values, self._keywords(request))
 
     def _keywords(self, request: Request) -> dict[str, Any]:
-        if self.records_tolerance and request.tolerance is not None:
-            return {"tolerance": float(request.tolerance), "metric": request.metric}
-        return {}
+        if not self.writes_model:
+            return {}
+        if request.tolerance is None:
+            return {"bank": request.bank}
+        accepted = {"tolerance": float(request.tolerance), "metric": request.metric}
+        return {"bank": request.bank, **accepted}
+
+
+def _with_options(request: Request, findings: Findings, store: Store) -> Request:
+    return replace(request, options={**request.options, **findings})
+
+
+def _with_records(request: Request, findings: Findings, store: Store) -> Request:
+    """Give the request the snapshot that it would take now, so that its next build is cached."""
+    found, _ = bank.decode(findings["records"].encode())
+    records = bank.merge(found, bank.of_cpu(bank.load_snapshot(request.bank, store), request.cpu))
+    return replace(request, bank=bank.save_snapshot(records, store))
 
 
 @dataclass(frozen=True)
@@ -88,11 +103,13 @@ class Experiment(Stage):
     """Runs the model and leaves it as it is.
 
     `function(previous, request, store, run_until, trials)` returns `Findings`. Before the build
-    they are options, which replace the request's own. After it they are fields of the job's record.
+    they change the request. After it they are fields of the job's record.
     """
 
     conclusive: Callable[[Findings], bool] = lambda findings: True  # Others are not cached.
     timed: Callable[[Request], bool] = lambda request: False  # It may ask for timed trials.
+    view: Callable[[Request], Request] = lambda request: request  # What of a request it may see.
+    apply: Callable[[Request, Findings, Store], Request] = _with_options
 
     def find(self, previous: Key, request: Request, store: Store) -> Outcome | None:
         entry = store.lookup(self._cache_key(previous, request))
@@ -107,6 +124,7 @@ class Experiment(Stage):
         return Outcome(previous, False, findings)
 
     def _cache_key(self, previous: Key, request: Request) -> Key:
+        request = replace(request, bank=None)  # A bank that grows sets off no new measurement.
         if self.timed(request):
             return cache_key(self.name, previous, request.cache_key, request.data, request.cpu)
         if not follows_build(self.name):
@@ -125,11 +143,21 @@ _TABLE = (
         goes_with="preprocess",
         runs_model=True,
         timed=attrgetter("is_timed"),
+        view=attrgetter("untuned"),
+    ),
+    Experiment(
+        "tune",
+        "tune.stage:tune",
+        attrgetter("is_tuned"),
+        goes_with="build",
+        runs_model=True,
+        timed=attrgetter("is_tuned"),
+        apply=_with_records,
     ),
     Transform("preprocess", "preprocess.stage:preprocess"),
     Transform("placement", "placement.stage:place"),
     Transform("fusion", "fusion.stage:fuse"),
-    BUILD := Transform("build", "build.stage:build", records_tolerance=True),
+    BUILD := Transform("build", "build.stage:build", writes_model=True),
     Experiment(
         "verify",
         "verify.stage:verify",
@@ -236,8 +264,22 @@ def find_result(request: Request, store: Store) -> Result | None:
 
 def find_plan(request: Request, store: Store) -> dict[str, str] | None:
     """Return the nodes' precisions as the request's search has settled them, if it has."""
-    found = STAGES["search"].find(request.source, request, store) if request.needs_search else None
-    return found.findings.get("node_precisions", {}) if found else None
+    found = _find_findings("search", request, store)
+    return None if found is None else found.get("node_precisions", {})
+
+
+def find_tuning(request: Request, store: Store) -> Findings | None:
+    """Return what the request's tuning has found, if it has run."""
+    with suppress(Suspended):  # The store has lost the search on which it was based.
+        return _find_findings("tune", request, store)
+    return None
+
+
+def find_choices(artefact: Key, request: Request, store: Store) -> dict[str, str] | None:
+    """Return the `kernel_choices` that an artefact records, if there are any."""
+    may_have = request.bank or request.is_tuned or request.options.get("kernel_choices")
+    entry = store.lookup(cache_key("choices", artefact)) if may_have else None
+    return json.loads(store.get(entry.key)) if entry else None
 
 
 def first_uncached(request: Request, store: Store) -> str | None:
@@ -274,21 +316,29 @@ def _run_request(
     return Result(key, cached, findings)
 
 
+def _find_findings(name: str, request: Request, store: Store) -> Findings | None:
+    if not STAGES[name].needed(request):
+        return None
+    outcome = STAGES[name].find(request.source, _settle(name, request, store), store)
+    return outcome.findings if outcome else None
+
+
 def _until(last: str) -> tuple[Stage, ...]:
     return _TABLE[: list(STAGES).index(last) + 1]
 
 
 def _settle(name: str, request: Request, store: Store) -> Request:
-    """Return the request as a stage sees it: a transform's options have what was found before.
+    """Return the request as a stage sees it: up to the build, with what was found before.
 
     A job carries only a key from worker to worker, so findings are read from the cache. A stage
     whose findings the store has lost runs again.
     """
-    options = dict(request.options)
-    for earlier in _until(name) if isinstance(STAGES[name], Transform) else ():
+    stage, settled = STAGES[name], request
+    for earlier in () if follows_build(name) else _until(name)[:-1]:
         if isinstance(earlier, Experiment) and earlier.needed(request):
-            options |= run_stage(earlier.name, request.source, request, store).findings
-    return replace(request, options=options)
+            findings = run_stage(earlier.name, request.source, request, store).findings
+            settled = earlier.apply(settled, findings, store)
+    return stage.view(settled) if isinstance(stage, Experiment) else settled
 
 
 def _parse(request: Request) -> "Options":

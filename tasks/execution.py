@@ -126,8 +126,9 @@ def _publish(artefact: Key, request: Request, store: Store) -> dict[str, Any]:
     """Let in those who may read the source, and return what a job records of its model."""
     store.restricted(request.mode).open_up([artefact])
     unverified = {} if request.verify else {"unverified": "Verification was switched off."}
-    plan = _job_fields({"plan": stages.find_plan(request, store)})
-    return {"output": artefact, "size": store.size(artefact), **unverified, **plan}
+    choices = stages.find_choices(artefact, request, store)
+    measured = _job_fields({"plan": stages.find_plan(request, store), "choices": choices})
+    return {"output": artefact, "size": store.size(artefact), **unverified, **measured}
 
 
 def _job_fields(findings: Findings) -> dict[str, Any]:

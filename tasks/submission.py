@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from graphkiln.pipeline.bank import Snapshots
 from graphkiln.pipeline.captures import Captured, capture_all
 from graphkiln.pipeline.cpu_kind import cpu_kind
 from graphkiln.pipeline.readers.reading import Progress
@@ -40,15 +41,26 @@ def prepare_jobs(
     each = partial(map_in_threads, threads=_TRANSFERS_AT_ONCE if waits else 1)
     captures = capture_all(inputs, store, each, progress)
 
+    snapshots = Snapshots(store)
+
     def prepare(index: int) -> Job:
         wanted = expansion.jobs[index]
         captured = captures[wanted.inputs]
         if isinstance(captured, Exception):
             return Job(index, wanted.spec, "failed", error=_failure(captured))
-        return _prepare(index, wanted.spec, captured, store, cpus)
+        options = wanted.spec.options
+        bank = snapshots.take(options, _kinds_for(options["target"], workers))
+        return _prepare(index, replace(wanted.spec, bank=bank), captured, store, cpus)
 
     threads = _TRANSFERS_AT_ONCE if store.remote else 1
     return list(map_in_threads(prepare, range(len(expansion.jobs)), threads))
+
+
+def _kinds_for(target: str, workers: Sequence[Worker] | None) -> list[str]:
+    """Return the kinds of CPU whose tuning may serve a target: the workers', or else our own."""
+    if workers:
+        return sorted({one.cpu for one in workers if one.cpu and target in one.targets})
+    return [cpu_kind()]
 
 
 def _prepare(index: int, spec: Spec, captured: Captured, store: Store, cpus: list[str]) -> Job:

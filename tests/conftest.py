@@ -14,3 +14,13 @@ def private_store(tmp_path_factory):
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.delenv("GRAPHKILN_BROKER", raising=False)
         yield
+
+
+@pytest.fixture
+def bank():
+    """The store's bank. It is emptied afterwards, or it would choose other tests' kernels."""
+    from graphkiln.pipeline.bank import Bank
+    from graphkiln.store import open_store
+
+    yield (bank := Bank(open_store().files))
+    bank.clear(keep_current=False)

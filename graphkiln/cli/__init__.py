@@ -24,6 +24,7 @@ COMMANDS: dict[str, dict[str, str]] = {
         "verify": "verify:verify",
         "bench": "bench:bench",
         "export": "export:export",
+        "bank": "bank:app",
         "options": "options:options",
         "atc": "atc.command:atc",
     },

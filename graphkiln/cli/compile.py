@@ -54,6 +54,9 @@ def compile_model(
     measure: Annotated[
         bool, typer.Option("--measure", help="Time the result beside the source's runtime.")
     ] = False,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Time the kernels' candidates, and bank the winners.")
+    ] = False,
     fallback: Annotated[
         bool | None,
         typer.Option(help="Let the source framework run what cannot be compiled; on by default."),
@@ -62,7 +65,7 @@ def compile_model(
         Path | None,
         typer.Option(
             metavar="MODEL.kiln",
-            help="Build again by this file's options and plan, with no search. Or its "
+            help="Build again by this file's options, plan and kernels, with no search. Or its "
             "`inspect --json`, saved as .json.",
         ),
     ] = None,
@@ -80,6 +83,7 @@ def compile_model(
         target=target,
         precision=precision,
         fallback=fallback,
+        tune=tune or None,
         options=_assignments("--option", options, "max_streams=1"),
         beneath=earlier.options,
         strict=False,
@@ -132,6 +136,7 @@ def build_and_report(
         "notes": [*resolved.notes, *built.notes, *description.notes],
         **built.verdict.findings(),
         "speed": built.speed,
+        "tuning": built.tuning,
     }
     if as_json:
         print_json(summary)
@@ -148,6 +153,9 @@ def _print_summary(summary: dict[str, Any], verdict: str) -> None:
     engines = ", ".join(f"{count} {name}" for name, count in summary["engines"].items())
     wrote = f"Wrote {summary['output']} ({show_bytes(summary['bytes'])}, {summary['target']}) {how}"
     out.print(f"{wrote}\n  nodes: {engines}\n  {verdict}", soft_wrap=True)
+    if tuning := summary["tuning"]:
+        counts = "{problems} problems, {timed} timed, {improved} improved".format_map(tuning)
+        out.print(f"  tuning: {counts}; {tuning['speedup']:.2f}x as fast", soft_wrap=True)
     if summary["speed"]:
         out.print(f"  takes {one_line(show_speed(summary['speed']))}", soft_wrap=True)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from xxhash import xxh3_128
 
+from graphkiln.pipeline.bank import Bank
 from graphkiln.pipeline.fingerprint import compiler_fingerprint, installation_stamp
 from graphkiln.runtime.cpu import cpu_features
 from graphkiln.runtime.errors import UnreachableError
@@ -31,6 +32,7 @@ class Cache:
         self.source = source
         self.store: Store = open_store().local
         self._compiler = self._recall(_key("compiler", _stamp()), compiler_fingerprint)
+        self._bank = Bank(self.store.files).file_names()
         self.model = self._digest(source.content)
 
     def find(self) -> Record | None:
@@ -98,7 +100,7 @@ class Cache:
         return None
 
     def _record_key(self, model: Key | None, files: dict[str, Key | None]) -> Key:
-        return self._key("record", model, files)
+        return self._key("record", model, files, self._bank)
 
     def _key(self, *parts: object) -> Key:
         return _key(self._compiler, sorted(cpu_features()), *parts)

@@ -8,7 +8,8 @@ from graphkiln.pipeline.codegen.ir import Tensor
 from graphkiln.pipeline.codegen.ir.calls import Input, Output
 from graphkiln.pipeline.codegen.ir.tensor import Given, Stored
 from graphkiln.pipeline.codegen.ir.trace import Step, tracing
-from graphkiln.pipeline.engines.cpu.choice import Choose, Solver
+from graphkiln.pipeline.engines.cpu.choice import Solver
+from graphkiln.pipeline.engines.cpu.chooser import Chooser
 from graphkiln.pipeline.engines.cpu.engine import NativeEngine
 from graphkiln.pipeline.engines.table import Engines
 from graphkiln.pipeline.graph import dims
@@ -16,10 +17,10 @@ from graphkiln.pipeline.graph.bugs import working_on
 from graphkiln.pipeline.graph.model import Graph, Node, Value
 
 
-def lower_graph(graph: Graph, engines: Engines, choose: Choose) -> list[Step]:
+def lower_graph(graph: Graph, engines: Engines, chooser: Chooser) -> list[Step]:
     """Return a graph's steps in order."""
     native = engines[NativeEngine]
-    lowerer = _Lowerer(engines, native.solvers(graph, choose))
+    lowerer = _Lowerer(engines, native.solvers(graph, chooser))
     boundary = Node("Boundary", [], [], name="(inputs and outputs)", engine=native.name)
     with tracing(boundary) as trace:
         for number, value in enumerate(graph.inputs):

@@ -12,7 +12,7 @@ from graphkiln.pipeline.build.streams import Fork, assign_streams
 from graphkiln.pipeline.codegen.schedule.narrow_buffers import narrow_buffers
 from graphkiln.pipeline.codegen.schedule.scheduler import schedule
 from graphkiln.pipeline.codegen.schedule.tasks import Task
-from graphkiln.pipeline.engines.cpu.choice import Choose
+from graphkiln.pipeline.engines.cpu.chooser import Chooser
 from graphkiln.pipeline.engines.table import Engines
 from graphkiln.pipeline.graph.model import GearGraph
 from graphkiln.pipeline.request.options import Options
@@ -27,8 +27,8 @@ class Plan:
     arenas: list[Arena]
 
 
-def plan_gear(gear: GearGraph, engines: Engines, options: Options, choose: Choose) -> Plan:
-    steps = lower_graph(gear.graph, engines, choose)
+def plan_gear(gear: GearGraph, engines: Engines, options: Options, chooser: Chooser) -> Plan:
+    steps = lower_graph(gear.graph, engines, chooser)
     scheduled = hoist_guards(narrow_buffers(schedule(steps, gear.dimensions)))
     most_streams = 1 if options.memory_priority else options.max_streams
 

@@ -9,6 +9,7 @@ from typing import Any, get_origin
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from graphkiln.pipeline.bank import FOLDER_OPTIONS
 from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.request.faults import Fault, problem_of, refuse, suggest
@@ -107,8 +108,25 @@ class GivenOptions:
                 for name, raw in options.calibration.items()
             },
             "file_digests": dict(sorted(digests.items())),
+            **{name: self._bank(name, options) for name in FOLDER_OPTIONS.values()},
         }
         return {name: value for name, value in found.items() if value}
+
+    def _bank(self, name: str, options: Options) -> str:
+        if not (location := getattr(options, name)):
+            return ""
+        if locations.is_url(location):
+            message = f"{name} names the URL {locations.shown(location)}."
+            self.faults.append(Fault(name, message, "Give a folder."))
+            return locations.shown(location)
+        path = self._absolute(location)
+        is_written = options.tune and FOLDER_OPTIONS[options.tune_scope] == name
+        with self._checking(name, path):
+            if path.exists():
+                next(path.iterdir(), None)
+            elif not is_written:
+                self.notes.append(f"{name} has no effect: there is no folder {path}.")
+        return str(path)
 
     def _library(self, location: str) -> tuple[str, str]:
         if locations.is_url(location):
@@ -169,13 +187,17 @@ def _explain(details: ErrorDetails) -> Fault:
 def _idle_options(options: Options) -> Iterator[str]:
     """Name the options that have no effect without another, or beside one."""
     needs = dict.fromkeys(["dump_nodes", "dump_side", "dump_runs", "dump_statistics"], "dump")
-    for name, needed in {**needs, "original_name": "save_original"}.items():
+    for name, needed in {**needs, "original_name": "save_original", "tune_scope": "tune"}.items():
         if getattr(options, name) != _FIELDS[name].default and not getattr(options, needed):
             yield f"{name} has no effect without {needed}."
     if options.memory_priority and options.max_streams not in (1, _FIELDS["max_streams"].default):
         yield "max_streams has no effect: memory_priority uses a single stream."
-    if "search_seconds" in options.model_fields_set and options.precision != "auto":
-        yield "search_seconds has no effect unless the precision is auto."
+    is_timed = options.precision == "auto" or options.tune
+    if "search_seconds" in options.model_fields_set and not is_timed:
+        yield "search_seconds has no effect without precision auto or tune."
+    for name in ("tune", *FOLDER_OPTIONS.values()):
+        if getattr(options, name) and not options.search:
+            yield f"{name} has no effect with search off, as in a replay."
     if not options.search and options.precision == "auto" and not options.search_report:
         yield "precision auto has no effect with search off."
     if not options.search and options.calibrate and not options.activation_ranges:

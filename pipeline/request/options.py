@@ -88,11 +88,22 @@ class Options(BaseModel):
     reduce_range: Annotated[bool, _PREPROCESS] = False
     """Give calibrated weights 7 bits, which x86 CPUs without VNNI multiply faster."""
     search: bool = True
-    """Off, build the plan that the options give: nothing is calibrated, kept wide or timed."""
+    """Off, build what the options say: no calibration, no timing, no bank, nothing kept wide."""
     search_seconds: Annotated[FiniteFloat, Field(gt=0)] = 1200
-    """After its trials have taken this long, all cores together, `auto` proves its best plan."""
+    """After its trials have taken this long, all cores together, `auto` or `tune` settles."""
     search_report: Annotated[SearchReport | None, _BUILD] = None
     """Set for you: the plans that `auto` tried, and what each layer got."""
+
+    tune: bool = False
+    """Time the kernels' candidates for each problem that the bank lacks, and add the winners."""
+    tune_scope: Literal["operators", "model"] = "operators"
+    """Whom the winners serve: every model, or only this one, whose problems are all timed."""
+    operator_bank: str = ""
+    """A folder with a bank, read as well as the store's. It gets what is tuned for operators."""
+    model_bank: str = ""
+    """The same, but it gets what is tuned for one model."""
+    kernel_choices: Annotated[dict[str, str], Pairs, _BUILD] = {}
+    """Methods by problem, over the bank's. A file records here what it took from the bank."""
 
     check_overflow: Annotated[bool, _PREPROCESS] = False
     """Fail a run at the first node that makes infinity or NaN from finite inputs."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from graphkiln.pipeline.bank import FOLDER_OPTIONS
 from graphkiln.pipeline.cpu_kind import cpu_kind
 from graphkiln.pipeline.fingerprint import cache_key
 from graphkiln.pipeline.request.metrics import Metric
@@ -23,14 +24,15 @@ class Request:
     measure: bool = False
     # The kind of CPU that times it. Empty if none at hand runs the target.
     cpu: str = field(default_factory=cpu_kind)
+    bank: Key | None = None  # A snapshot of what tuning has found for its target.
 
     @property
     def cache_key(self) -> Key:
         """Where its artefact is remembered, so that one look-up stands for all that builds it."""
-        searched_on = (self.data, self.is_fitted) if self.needs_search else None
+        searched_on = (self.data, self.is_fitted) if self.needs_search or self.is_tuned else None
         timed_on = self.cpu if self.is_timed else None
         parts = self.source, self.options, self.tolerance, self.metric, searched_on, timed_on
-        return cache_key("artefact", *parts)
+        return cache_key("artefact", *parts, self.bank)
 
     @property
     def identity(self) -> Key:
@@ -42,13 +44,28 @@ class Request:
     @property
     def as_argument(self) -> dict[str, Any]:
         """What a trial is given of it, as JSON. `Request(**argument)` builds the same artefact."""
-        unread = ("verify", "measure", "mode", "cpu")
+        unread = ("verify", "measure", "mode", "cpu", "bank")
         return {name: value for name, value in vars(self).items() if name not in unread}
 
     @property
     def is_timed(self) -> bool:
         """Whether its artefact depends on timed trials, and so on the kind of CPU."""
-        return self.options.get("precision") == "auto" and self.needs_search
+        return self.is_tuned or (self.options.get("precision") == "auto" and self.needs_search)
+
+    @property
+    def is_tuned(self) -> bool:
+        return bool(self.options.get("tune") and self.options.get("search", True))
+
+    @property
+    def reads_data(self) -> bool:
+        return self.verify or self.measure or self.needs_search or self.is_tuned
+
+    @property
+    def untuned(self) -> "Request":
+        """The same, as if there were neither tuning nor a bank."""
+        dropped = ("tune", "tune_scope", *FOLDER_OPTIONS.values())
+        options = {name: value for name, value in self.options.items() if name not in dropped}
+        return replace(self, options=options, bank=None)
 
     @property
     def needs_search(self) -> bool:

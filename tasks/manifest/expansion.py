@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from graphkiln.atc.resolve import resolve_options
+from graphkiln.pipeline.bank import FOLDER_OPTIONS
 from graphkiln.pipeline.captures import Inputs
 from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.options.parse import Resolved
@@ -246,7 +247,7 @@ class _Matrix:
 
     def _data(self, settings: Mapping[str, Any], fields: Mapping[str, Any]) -> str | None:
         unverified = Request("", fields["options"], tolerance=fields["tolerance"], verify=False)
-        if fields["verify"] or fields["measure"] or unverified.needs_search:
+        if fields["verify"] or fields["measure"] or unverified.reads_data:
             return self._locate(settings["data"]) if "data" in settings else None
         if "data" in settings:
             self.notes["`data` has no effect on jobs that are neither verified nor tuned."] = None
@@ -259,7 +260,7 @@ class _Matrix:
         precision: str | None,
         target: str | None,
     ) -> Resolved:
-        keywords = settings.keys() & {"shapes", "dims", "options", "ge", "fallback"}
+        keywords = settings.keys() & {"shapes", "dims", "options", "ge", "fallback", "tune"}
         resolved = resolve_options(
             **{keyword: settings[keyword] for keyword in keywords},
             precision=precision,
@@ -271,6 +272,8 @@ class _Matrix:
             hint = in_manifest_words(fault.hint)
             self._file.fault(_place_of(fault.key, layers), fault.headline, hint)
         self.notes |= dict.fromkeys(resolved.notes)
+        if resolved.options.get("tune") and resolved.options.keys() & FOLDER_OPTIONS.values():
+            self.notes["A batch only reads a bank's folder: its tuning goes to the store."] = None
         return resolved
 
     def _locate(self, path: str) -> str:

@@ -83,6 +83,8 @@ class Profile(Section):
     """Check each built model against its source. Default: true."""
     measure: bool | None = None
     """Time each built model beside its source's runtime. Default: true in a schedule's runs."""
+    tune: bool | None = None
+    """Time the kernels' candidates, and keep the winners in the bank. Default: false."""
     data: Text | None = None
     """An .npz file of inputs to verify with."""
     tolerance: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None

@@ -63,6 +63,7 @@ class Spec:
     mode: int = PUBLIC  # The widest permissions that what is made from the source may have.
     metric: Metric = "max"
     measure: bool = False
+    bank: Key | None = None  # A snapshot of the tuning bank, taken at submission.
 
     @property
     def variant(self) -> str:
@@ -74,7 +75,7 @@ class Spec:
 
     @property
     def inputs(self) -> list[Key]:
-        return [key for key in (self.source, *self.needs, self.data) if key]
+        return [key for key in (self.source, *self.needs, self.data, self.bank) if key]
 
 
 @dataclass
@@ -93,6 +94,7 @@ class Job:
     tolerance: float | None = None  # what it allowed,
     measured_on: str = ""  # and on which inputs.
     plan: dict[str, str] | None = None  # The precisions that a search gave nodes, by name.
+    choices: dict[str, str] | None = None  # The kernels that it took from the bank, by problem.
     speed: dict[str, Any] | None = None  # What the measure stage found,
     unmeasured: str = ""  # or why it could not.
     cpu: str | None = None  # The kind that runs its timed trials: that of its first worker to fit.

@@ -17,6 +17,7 @@ def changed_inputs(before: Spec, after: Spec, compiler_changed: bool) -> list[st
         "the metric": before.metric != after.metric,
         "verify": before.verify != after.verify,
         "measure": before.measure != after.measure,
+        "the tuning bank": before.bank != after.bank,
         "the compiler": compiler_changed,
     }
     return [name for name, changed in changes.items() if changed]

@@ -109,6 +109,7 @@ def _job_document(job: Job, waiting: str | None) -> Document:
         "measured_on": job.measured_on or None,
         "unverified": in_manifest_words(job.unverified) or None,
         "plan": job.plan,
+        "choices": job.choices,
         "speed": job.speed,
         "unmeasured": job.unmeasured or None,
         "attempts": job.attempts,

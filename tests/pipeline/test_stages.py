@@ -87,7 +87,8 @@ def test_a_later_stage_makes_up_for_a_search_that_is_not_in_the_store(tmp_path, 
 
 
 def test_a_worker_that_preprocesses_also_searches():
-    assert stages.taken_with(["build", "preprocess"]) == ["search", "preprocess", "build"]
+    assert stages.taken_with(["preprocess"]) == ["search", "preprocess"]
+    assert stages.taken_with(["build"]) == ["tune", "build"]
     assert stages.taken_with(["search"]) == ["search"]
 
 

@@ -38,7 +38,7 @@ REASONS = {
     "soc": "the build is for a CPU, not for an Ascend chip",
     "timeout": "there is no device to wait for",
     "training": "it concerns training or variables, and models here only infer",
-    "tuner": "it serves Ascend's tuner",
+    "tuner": "it serves Ascend's tuner; tune with aoe_mode",
 }
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 # Importing these registers their effects.
-from graphkiln.atc.keys import aipp, compiling, debugging, delivering, precision, shapes  # noqa: F401
+from graphkiln.atc.keys import aipp, compiling, debugging, delivering, precision, shapes, tuning  # noqa: F401
 from graphkiln.atc.keys.catalogue import KEYS
 from graphkiln.atc.keys.settings import EFFECTS, Plain, Refusal, Settings
 from graphkiln.pipeline.request.values import overlay

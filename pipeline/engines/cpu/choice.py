@@ -1,11 +1,12 @@
-"""The table of kernel families, and the one place that chooses among their candidates."""
+"""The table of kernel families, from whose candidates `chooser.py` picks."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import get_type_hints
 
 from graphkiln.pipeline.codegen.ir import Problem, Tensor
+from graphkiln.pipeline.engines.cpu.chooser import Chooser
 from graphkiln.pipeline.engines.cpu.kernels.attention.call import attention
 from graphkiln.pipeline.engines.cpu.kernels.bf16.attention import bf16_attention
 from graphkiln.pipeline.engines.cpu.kernels.bf16.call import (
@@ -17,7 +18,7 @@ from graphkiln.pipeline.engines.cpu.kernels.bf16.chain import bf16_chain
 from graphkiln.pipeline.engines.cpu.kernels.bf16.matmul import bf16_matmul
 from graphkiln.pipeline.engines.cpu.kernels.bf16.winograd import bf16_winograd
 from graphkiln.pipeline.engines.cpu.kernels.block_gemm.call import block_products
-from graphkiln.pipeline.engines.cpu.kernels.candidates import Candidate, Family, Settings, always
+from graphkiln.pipeline.engines.cpu.kernels.candidates import Family, Settings, always
 from graphkiln.pipeline.engines.cpu.kernels.chain.call import chain
 from graphkiln.pipeline.engines.cpu.kernels.convolution.call import direct
 from graphkiln.pipeline.engines.cpu.kernels.depthwise.call import depthwise
@@ -37,7 +38,6 @@ from graphkiln.pipeline.engines.cpu.kernels.roi_align.call import roi_align
 from graphkiln.pipeline.engines.cpu.kernels.softmax.call import softmax
 from graphkiln.pipeline.engines.cpu.kernels.sort.call import sort, suppression
 from graphkiln.pipeline.engines.cpu.kernels.winograd.call import winograd
-from graphkiln.runtime.description import KernelChoice
 
 # Each solves the problem that it takes. Of candidates that cost the same, the earlier row's wins.
 FAMILIES: list[Family] = [
@@ -72,30 +72,19 @@ FAMILIES: list[Family] = [
     always(determinant),
 ]
 
-Choose = Callable[[str, Sequence[Candidate]], Candidate]
-"""Picks one of a problem's candidates, given its key."""
-
-
-def cheapest(key: str, candidates: Sequence[Candidate]) -> Candidate:
-    return min(candidates, key=lambda candidate: candidate.cost)
-
 
 @dataclass(frozen=True)
 class Solver:
-    """Solves the problems of one build, and keeps its choices for the file."""
+    """Asks the families for a problem's candidates, and lowers the one that is chosen."""
 
     settings: Settings
-    choose: Choose = cheapest
-    choices: list[KernelChoice] = field(default_factory=list)
+    chooser: Chooser
 
     def __call__(self, problem: Problem) -> Sequence[Tensor]:
         families = (family for family in FAMILIES if _problem_of(family) is type(problem))
         candidates = [each for family in families for each in family(problem, self.settings)]
         key = problem.key + (" plain" if self.settings.options.plain_arithmetic else "")
-        chosen = self.choose(key, candidates)
-        self.choices.append(KernelChoice(key, str(chosen.choice)))
-        made = chosen.lower()
-        return [made] if isinstance(made, Tensor) else made
+        return self.chooser.solve(problem, key, candidates)
 
     def with_plain_arithmetic(self) -> "Solver":
         options = self.settings.options.model_copy(update={"plain_arithmetic": True})

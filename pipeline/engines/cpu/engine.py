@@ -9,7 +9,8 @@ from graphkiln.pipeline.codegen.render.expressions import c_float
 from graphkiln.pipeline.codegen.render.frame import Frame
 from graphkiln.pipeline.codegen.render.loops import render_loop
 from graphkiln.pipeline.codegen.schedule.tasks import LoopTask, Task
-from graphkiln.pipeline.engines.cpu.choice import Choose, Solver
+from graphkiln.pipeline.engines.cpu.choice import Solver
+from graphkiln.pipeline.engines.cpu.chooser import Chooser
 from graphkiln.pipeline.engines.cpu.equalities import feeding_equalities
 from graphkiln.pipeline.engines.cpu.kernels.candidates import Settings
 from graphkiln.pipeline.engines.cpu.rules import RULES
@@ -17,7 +18,7 @@ from graphkiln.pipeline.engines.cpu.targets import Target, find_target
 from graphkiln.pipeline.engines.engine import Engine, Work, loop_label
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.model import Graph, Node
-from graphkiln.runtime.description import NATIVE, KernelChoice
+from graphkiln.runtime.description import NATIVE
 
 _LOOPS_PER_UNIT = 24  # Starting clang costs about as much as compiling two loops.
 
@@ -27,7 +28,6 @@ class NativeEngine(Engine):
     name, rules = NATIVE, RULES
     compiles_subgraphs = uses_streams = True
 
-    choices: list[KernelChoice] = field(default_factory=list)
     _loops: dict[str, str] = field(default_factory=dict)  # Their names, by text.
     _kernels: set[str] = field(default_factory=set)
 
@@ -39,9 +39,9 @@ class NativeEngine(Engine):
     def limitation(self, node: Node) -> str | None:
         return node.unsupported or None
 
-    def solvers(self, graph: Graph, choose: Choose) -> Callable[[Node], Solver]:
+    def solvers(self, graph: Graph, chooser: Chooser) -> Callable[[Node], Solver]:
         """Return what gives each of a graph's nodes the solver of its problems."""
-        solver = Solver(Settings(self.target, self.options), choose, self.choices)
+        solver = Solver(Settings(self.target, self.options), chooser)
         sensitive, plain = feeding_equalities(graph), solver.with_plain_arithmetic()
         return lambda node: plain if node in sensitive else solver
 

@@ -335,6 +335,9 @@ CASES = [
         lambda build: "cache" in build.again().out,
         False,
     ),
+    Case("aoe_mode", 2, "constant", lambda build: "tuning:" in build.outcome.out),
+    Case("ge.op_bank_path", "b", "dense", writes("b/graphkiln/bank/*"), others={"aoe_mode": 2}),
+    Case("ge.mdl_bank_path", "b", "dense", writes("b/graphkiln/bank/*"), others={"aoe_mode": 1}),
     Case("ge.display_model_info", 1, "dense", lambda build: "working memory" in build.outcome.out),
     Case("ge.screen_print_mode", "disable", "dense", lambda build: build.outcome.out, ""),
     Case("ge.exec.profilingMode", 1, "dense", profiles, ["m_profile.json"]),
@@ -353,7 +356,7 @@ CASES = [
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.key)
-def test_a_key_has_its_effect(case, tmp_path, monkeypatch):
+def test_a_key_has_its_effect(case, tmp_path, monkeypatch, bank):
     keys = {**case.others, case.key: case.value}
     assert case.observe(Build(tmp_path / "with", case, keys, monkeypatch)) == case.expected
     assert (

@@ -1,4 +1,4 @@
-"""How a kernel family offers to solve a problem. It chooses nothing: `choice.py` does."""
+"""How a kernel family offers to solve a problem. It chooses nothing: `chooser.py` does."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -6,8 +6,7 @@ import pytest
 import graphkiln
 from graphkiln.atc.resolve import resolve_options
 from graphkiln.pipeline import stages
-from graphkiln.pipeline.build.stage import build
-from graphkiln.pipeline.engines.cpu.choice import cheapest
+from graphkiln.pipeline.build.stage import Build, build
 from graphkiln.pipeline.formats.sources import capture
 from graphkiln.pipeline.options.parse import parse_options
 from graphkiln.pipeline.request.request import Request
@@ -23,25 +22,17 @@ def check_each_candidate(model, kind, folder):
     onnx.save(model, source := folder / "model.onnx")
     request = Request(capture(str(source), store).key, resolve_options().options)
     program, wanted = stages.run_until("fusion", request, store), support.reference(model, feeds)
-    offers, kernels = {}, {}
+    planned = Build(program, parse_options(request.options), store, None, None, None)
+    offers, kernels = {each.problem: each.offered for each in planned.chooser.decisions}, {}
 
-    def compiled(choose):
-        entry = build(program, parse_options(request.options), store, choose=choose)
+    def compiled(choices):
+        entry = build(program, parse_options(request.options | {"kernel_choices": choices}), store)
         (path := folder / f"{entry.key}.kiln").write_bytes(store.get(entry.key))
         return graphkiln.load(path, threads=2)
 
-    def note(key, candidates):
-        offers[key] = [str(candidate.choice) for candidate in candidates]
-        return cheapest(key, candidates)
-
-    def force(key, candidates):
-        forced = (each for each in candidates if (key, str(each.choice)) == (problem, choice))
-        return next(forced, cheapest(key, candidates))
-
-    compiled(note).close()
     problem = next(key for key in offers if key.startswith(f"{kind}("))
     for choice in offers[problem]:
-        with compiled(force) as loaded:
+        with compiled({problem: choice}) as loaded:
             support.assert_same(loaded.run(feeds), wanted)
             assert (problem, choice) in [(c.problem, c.choice) for c in loaded.description.choices]
             kernels[choice] = support.kernels(loaded.description.gears[0])

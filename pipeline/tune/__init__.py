@@ -1,0 +1,1 @@
+"""Tuning: timing the candidates of a model's problems, for the bank."""
