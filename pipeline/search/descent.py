@@ -8,7 +8,8 @@ from graphkiln.pipeline.search import planner
 from graphkiln.pipeline.search.lab import Lab, Rows, Tried
 from graphkiln.pipeline.search.planner import WIDE, Layer, Plan, harm_of, time_of
 
-_USUAL_ROUNDS, _MOST_ROUNDS = 2, 5  # It goes on past the usual ones until a plan fits.
+_MOST_ROUNDS = 5
+_NEAR = 0.7  # A plan that fits with this share of the limit leaves too little to look for.
 _BUDGET_SHARES = (1, 0.5)  # Each round builds two plans, side by side.
 _LEAST_PROGRESS = 0.02  # A plan that would save less of the time is not built.
 
@@ -29,8 +30,8 @@ def descend(
 ) -> Iterator[list[Plan]]:
     """Yield plans to try next. The caller adds them to `tried` before it asks for more."""
     known = len(tried)
-    for round_ in range(_MOST_ROUNDS):
-        if round_ >= _USUAL_ROUNDS and any(each.meets(limit) for each in tried[known:]):
+    for _ in range(_MOST_ROUNDS):
+        if any(each.meets(limit) and each.error >= _NEAR * limit for each in tried[known:]):
             return
         best = min(
             time_of(plan, layers) for plan in [{}, *(t.plan for t in tried if t.meets(limit))]
