@@ -200,7 +200,8 @@ def _idle_options(options: Options) -> Iterator[str]:
             yield f"{name} has no effect with search off, as in a replay."
     if not options.search and options.precision == "auto" and not options.search_report:
         yield "precision auto has no effect with search off."
-    if not options.search and options.calibrate and not options.activation_ranges:
+    has_plan = options.activation_ranges or options.node_precisions
+    if not options.search and options.calibrate and not has_plan:
         yield "calibrate has no effect with search off."
     for name, image in options.images.items():
         if image.padding_value and not any(image.padding):

@@ -12,7 +12,7 @@ from graphkiln.pipeline.request.search_report import PlannedLayer, SearchReport,
 from graphkiln.pipeline.search.descent import descend, rank
 from graphkiln.pipeline.search.lab import Lab, Rows, Tried
 from graphkiln.pipeline.search.layers import Profile, group_layers, total_ms
-from graphkiln.pipeline.search.planner import LEAST_GAIN, NARROWING, WIDE, Layer, Plan
+from graphkiln.pipeline.search.planner import LEAST_GAIN, NARROWING, WIDE, Layer, Plan, safer_for
 from graphkiln.pipeline.search.stand_ins import multiplies_bf16
 from graphkiln.runtime.errors import RequestError
 
@@ -26,7 +26,8 @@ _SEARCH_MARGIN, _PROOF_MARGIN = 0.8, 0.95
 _RETREAT = 0.9  # After a failed proof it aims this far under what would just have passed.
 _LONGEST_RETREAT = 0.25  # A gross failure tells of one precision's weakness, not of the others'.
 _MOST_DESCENTS = 3  # Further proofs are of the plans at hand.
-_SAME_SPEED = 0.02  # Of plans this close, the more accurate wins.
+_AMPLE = 0.25  # An error under this share of the limit is not worth ranking layers for.
+_SAME_SPEED = 0.03  # Of plans this close, the more accurate wins.
 _RANKING_MS = 8000  # About what the runs that rank one precision's layers may take in fp32.
 
 
@@ -120,13 +121,19 @@ class AutoSearch:
         for kind, plan in self._starts.items():
             if (start := self._tried_start(kind)) and self._gains(kind):
                 own = {name: kind for name in plan if plan[name] == kind}
-                rows = None if start.meets(limit) else self._ranking_rows(start)
+                rows = None if start.meets(_AMPLE * limit) else self._ranking_rows(start)
                 error = start.error or (math.inf if start.is_refuted else 0)
                 rank(self._lab, self._layers, own, error, rows, self._metric)
         for plans in descend(self._layers, self._tried, limit, self._metric):
             if not self._has_time():
                 return
             self._try(plans)
+        # Other inputs will be harder than these, so take what accuracy is almost free.
+        best = self._fastest(limit)
+        if best and not best.meets(_AMPLE * limit) and self._has_time():
+            safer = safer_for(_SAME_SPEED / 2, best.plan, self._layers)
+            if safer and all(safer != each.plan for each in self._tried):
+                self._try([safer])
 
     def _try(self, plans: Sequence[Plan]) -> None:
         """Times of different races are compared through a start, which runs in them all."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from graphkiln.pipeline.request.options import FIRST_READERS
 from graphkiln.pipeline.request.request import Request
 from graphkiln.pipeline.search.cases import Part, total_error
 from graphkiln.pipeline.search.nodes import Candidate
@@ -20,7 +21,7 @@ _PLAN_OPTIONS = (
     "calibration",
     "reduce_range",
 )
-_NOT_FOR_TRIALS = ("dump", "check_overflow", "max_memory", "search_seconds", "search_report")
+_NOT_FOR_TRIALS = ("dump", "check_overflow", "max_memory", "search_report")
 _HOST = {"target": "host"}
 _PIECES = 4  # Of one measurement. Each loads the models again.
 _RUNS_PER_PIECE, _MOST_PIECES = 16, 32  # Much data is cut into more.
@@ -72,7 +73,9 @@ class Lab:
         self.for_int8: Json = {}  # Options that a plan gets if it has int8 nodes.
         self._request, self._target, self._by_row = request, target, by_row
         self._ranges: Key | None = None
-        own = {name: v for name, v in request.options.items() if name not in _NOT_FOR_TRIALS}
+        # Trials know nothing that changes no result, so that other searches can share them.
+        read = FIRST_READERS.keys() - _NOT_FOR_TRIALS
+        own = {name: value for name, value in request.options.items() if name in read}
         self._options: Json = own | {"target": target, "search": False}
         # As `auto` leaves unnamed nodes wide, its empty plan and the wide model are one build.
         dropped = _PLAN_OPTIONS if own.get("precision") == "auto" else (*_PLAN_OPTIONS, "precision")
@@ -168,7 +171,8 @@ class Lab:
         return {"request": Request(self._request.source, options, self._request.data).as_argument}
 
     def _with(self, options: Mapping[str, Any], ranges: object = None) -> Json:
-        return {"request": replace(self._request, options=options).as_argument, "ranges": ranges}
+        request = replace(self._request, options=options, tolerance=None)
+        return {"request": request.as_argument, "ranges": ranges}
 
     def _here(self, function: str, **arguments: Any) -> Trial:
         wide = self._with(self._wide)

@@ -70,6 +70,13 @@ def fastest_within(budget: float, layers: Sequence[Layer]) -> Plan:
     return {node: kind for layer, kind in pairs if kind != WIDE for node in layer.nodes}
 
 
+def safer_for(share: float, plan: Plan, layers: Sequence[Layer]) -> Plan | None:
+    """Return a plan of much less harm that takes at most this share more time, if there is one."""
+    harm, longest = predicted_harm(plan, layers), (1 + share) * time_of(plan, layers)
+    safer = (fastest_within(harm * part, layers) for part in (0.25, 0.5, 0.7))
+    return next((each for each in safer if time_of(each, layers) <= longest), None)
+
+
 def next_budget(limit: float, tried: Sequence[tuple[float, float]]) -> float:
     """Guess the predicted harm at which the measured one meets the limit, from pairs of both."""
     too_much = min((predicted for predicted, harm in tried if harm > limit), default=math.inf)

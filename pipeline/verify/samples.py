@@ -61,7 +61,7 @@ class Samples:
         if not (batches and batches[0].rows):
             return [], 0, 1
         names = self._names_with_rows(self._takers[0])
-        step = min(len(batch.rows) for batch in batches if batch.rows[0] == 0)
+        step = min(len(set(batch.rows)) for batch in batches if batch.rows[0] == 0)
         return [self._given_as[name] for name in names], len(self._data[names[0]]), step
 
     def _cut(self, gear: Gear) -> Iterator[Batch]:

@@ -62,6 +62,10 @@ def test_each_node_gets_the_fastest_precision_that_it_can_bear(monkeypatch, tria
 
     trials_in_process.clear()
     assert command(*AUTO, "--tolerance=0.005").json["cached"]
+    assert (
+        command(*AUTO, "--tolerance=0.005", "--option=summary=none").json["sha256"]
+        == built["sha256"]
+    )
     Path("plan.json").write_text(json.dumps(shown()))
     for recorded in ("m.kiln", "plan.json"):
         replay = "--replay", recorded, "--option=cache=off", "--no-verify", "--json"
@@ -131,3 +135,9 @@ def test_it_says_what_it_lacks(keywords, message):
     save_chain(seed=2)
     with pytest.raises(graphkiln.GraphKilnError, match=message):
         graphkiln.compile("m.onnx", precision="auto", **keywords)
+
+
+def test_rows_that_fill_only_one_run_are_too_few():
+    save_model("g (float[32,64] x) => (float[32,64] y) { y = MatMul(x, w) }", w=normal(64, 64))
+    with pytest.raises(graphkiln.GraphKilnError, match="21 rows that the model takes in one run"):
+        graphkiln.compile("m.onnx", precision="auto", tolerance=0.1, data={"x": normal(21, 64)})

@@ -9,7 +9,13 @@ import pytest
 from graphkiln.pipeline.search.descent import descend
 from graphkiln.pipeline.search.lab import Tried
 from graphkiln.pipeline.search.layers import group_layers
-from graphkiln.pipeline.search.planner import Layer, fastest_within, predicted_harm, time_of
+from graphkiln.pipeline.search.planner import (
+    Layer,
+    fastest_within,
+    predicted_harm,
+    safer_for,
+    time_of,
+)
 
 KINDS = "fp32", "bf16", "int8"
 
@@ -50,6 +56,14 @@ def test_the_descent_finds_a_fitting_plan_though_each_harm_is_misjudged(seed):
         tried += [Tried(plan, predicted_harm(plan, true)) for plan in plans]
     found = min(time_of(each.plan, true) for each in tried if each.meets(limit))
     assert found <= 1.15 * time_of(fastest_within(limit, true), true)
+
+
+def test_a_small_layer_that_does_most_of_the_harm_is_widened_for_safety():
+    large = Layer(("large",), {"fp32": 300, "int8": 100}, {"fp32": 0, "int8": 1})
+    small = Layer(("small",), {"fp32": 2, "int8": 1}, {"fp32": 0, "int8": 2})
+    plan = {"large": "int8", "small": "int8"}
+    assert safer_for(0.015, plan, [large, small]) == {"large": "int8"}
+    assert safer_for(0.005, plan, [large, small]) is None
 
 
 def test_a_conversion_counts_against_the_layer_that_needs_it():
