@@ -46,7 +46,9 @@ def _doubled(node: Node, switch: Value, one: Value) -> Iterator[Node]:
 
     result, name = node.output, f"{node.name}~exact"
     outputs = [like(result, "exact"), *node.outputs[1:]]
-    yield (exact := replace(node, inputs=[*node.inputs], outputs=outputs, name=name, sources=()))
+    exact = replace(node, inputs=[*node.inputs], outputs=outputs, name=name, sources=())
+    exact.attributes = dict(node.attributes)  # Narrowing edits the other's, such as Gemm's transB.
+    yield exact
     node.outputs = [like(value, "rounded") for value in node.outputs]
     # With an input of its own, the narrow node is not taken for a repeat of the other.
     for position, value in enumerate(node.inputs):

@@ -55,6 +55,14 @@ def test_a_node_in_a_subgraph_is_kept_wide():
     assert "Kept in fp32: b." in fitted.description.notes
 
 
+def test_a_calibrated_gemm_with_transposed_weights_is_ranked():
+    text = CHAIN.replace("MatMul(c, last)", "Gemm<transB=1>(c, last)").replace("32] y", "8] y")
+    model = parse(text, **WEIGHTS | {"last": normal(8, 32, seed=2)})
+    given = {"data": {"x": normal(16, 32)}, "options": {"calibrate": True}}
+    fitted = build(model, precision="int8", tolerance=0.1, **given)
+    assert options_of(fitted)["node_precisions"] == {"b": "fp32"}
+
+
 def test_a_target_that_this_machine_cannot_run_is_fitted_on_one_that_it_can(tmp_path):
     source = save_model(CHAIN, tmp_path / "m.onnx", **WEIGHTS)
     path, target = tmp_path / "m.kiln", "--target=macos-arm64"
