@@ -22,7 +22,7 @@ _FEW_ROWS = 32
 _SEARCH_ROWS = range(16, 257)  # A quarter of the data within these bounds, and at most half.
 # Shares of the tolerance. The worst of many rows is worse than the worst of a few, and verification
 # compares with the source, which rounds a little differently from our own fp32.
-_SEARCH_MARGIN, _PROOF_MARGIN = 0.8, 0.95
+_SEARCH_MARGIN, _PROOF_MARGIN = 0.7, 0.95
 _RETREAT = 0.9  # After a failed proof it aims this far under what would just have passed.
 _LONGEST_RETREAT = 0.25  # A gross failure tells of one precision's weakness, not of the others'.
 _MOST_DESCENTS = 3  # Further proofs are of the plans at hand.
@@ -38,7 +38,8 @@ class AutoSearch:
         self._lab, self._tolerance, self._metric, self._seconds = lab, tolerance, metric, seconds
         kinds = (kind for kind in NARROWING[1:] if kind != "bf16x3" or takes_three_products(target))
         self._starts = {kind: self._start(kind, target) for kind in kinds}
-        self._finer = [kind for kind in self._starts if kind not in ("bf16", "int8")]
+        # The others seldom gain, and are measured only once their times show that they do.
+        self._likely = ["bf16", "int8"] if multiplies_bf16(target) else ["int8"]
         self._search_rows = self._proof_rows = Rows()
         self._layers: list[Layer] = []
         self._ms: dict[str, float] = {}  # Of the wide model and of each start.
@@ -72,15 +73,16 @@ class AutoSearch:
             return
         self._split(lab.survey(beside=[lab.building(starts["bf16"])]))
         integers = {name: kind for name, kind in starts["int8"].items() if kind == "int8"}
-        finer = [lab.building(starts[kind]) for kind in self._finer]
-        lab.calibrate(list(integers), self._search_rows, beside=finer)
+        floats = [lab.building(plan) for kind, plan in starts.items() if kind != "int8"]
+        exact = lab.measuring([], self._search_rows, every_size=False)
+        lab.calibrate(list(integers), self._search_rows, beside=[*floats, *exact])
         lab.trials.run([lab.building(starts["int8"]), lab.building_probe(integers)])
         race = lab.timing([{}, *starts.values()], self._timed_rows)
-        first = lab.measure([starts["bf16"], starts["int8"]], self._search_rows, False, [race])
+        first = lab.measure([starts[k] for k in self._likely], self._search_rows, False, [race])
         profiles = dict(zip([WIDE, *starts], lab.trials.run([race])[0].value, strict=True))
         self._layers = group_layers([node.name for node in lab.nodes], starts, profiles)
         self._ms = {kind: total_ms(profile) for kind, profile in profiles.items()}
-        self._add(first, [self._ms["bf16"], self._ms["int8"]])
+        self._add(first, [self._ms[kind] for kind in self._likely])
 
     def _split(self, rows: Rows | None) -> None:
         """Take the search's rows from all over the data, which may be sorted."""
@@ -110,11 +112,11 @@ class AutoSearch:
 
     def _refine(self, limit: float) -> None:
         """Look for faster plans within the limit than those that were tried."""
-        bf16 = self._tried_start("bf16")
-        if not (bf16 and self._has_time()):
+        if not (self._tried and self._has_time()):
             return
-        if not bf16.meets(limit):  # Otherwise nothing finer can be faster.
-            kinds = [k for k in self._finer if self._gains(k) and not self._tried_start(k)]
+        bf16 = self._tried_start("bf16")
+        if not (bf16 and bf16.meets(limit)):  # Otherwise nothing finer can be faster.
+            kinds = [k for k in self._starts if self._gains(k) and not self._tried_start(k)]
             plans = [self._starts[kind] for kind in kinds]
             found = self._lab.measure(plans, self._search_rows, False) if plans else []
             self._add(found, [self._ms[kind] for kind in kinds])

@@ -77,6 +77,8 @@ class Cases:
         """Add to each score the error of its run on this case."""
         exact = self.run(case.feeds)
         real, rows = self._padding.real_positions(case.feeds, exact), len(case.rows)
+        if not scores:
+            return
         gauges = {
             key: gauge_by(scores[0].metric, gauge_rows(x, rows, real.get(key[0])), rows, not key[1])
             for key, x in tensors_of(exact).items()

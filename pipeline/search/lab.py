@@ -108,20 +108,20 @@ class Lab:
         arguments = {"variants": list(map(self._variant, plans)), "part": rows.whole}
         return replace(self._here("time_variants", **arguments), timed=True)
 
+    def measuring(self, plans: Sequence[Plan], rows: Rows, every_size: bool) -> list[Trial]:
+        """With no plan these only run the wide model, which later ones then need not."""
+        variants = list(map(self._variant, plans))
+        settings = {"variants": variants, "by_row": self._by_row, "every_size": every_size}
+        return [self._here("measure_errors", part=each.whole, **settings) for each in rows.pieces()]
+
     def measure(
         self, plans: Sequence[Plan], rows: Rows, every_size: bool, beside: Sequence[Trial] = ()
     ) -> list[Tried]:
         """Build the plans and find their errors. `every_size` runs each batch size that fits."""
         self._run(list(map(self.building, plans)))
-        settings = {"by_row": self._by_row, "every_size": every_size}
-        variants, pieces = list(map(self._variant, plans)), rows.pieces()
-        trials = [
-            self._here("measure_errors", variants=variants, part=piece.whole, **settings)
-            for piece in pieces
-        ]
-        by_plan = zip(*self._run(trials, beside), strict=True)
+        by_plan = zip(*self._run(self.measuring(plans, rows, every_size), beside), strict=True)
         return [
-            Tried(plan, total_error(scores), rows.only(_worst_groups(pieces, scores)))
+            Tried(plan, total_error(scores), rows.only(_worst_groups(rows.pieces(), scores)))
             for plan, scores in zip(plans, by_plan, strict=True)
         ]
 

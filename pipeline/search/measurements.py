@@ -31,6 +31,7 @@ from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.request.request import Request, RunUntil
 from graphkiln.pipeline.search import calibration
 from graphkiln.pipeline.search.cases import Cases, Part, Score
+from graphkiln.pipeline.search.exact import remembering
 from graphkiln.pipeline.search.probe import add_switches, switch_feeds
 from graphkiln.pipeline.search.variants import Json, request_of
 from graphkiln.pipeline.verify.compare import difference
@@ -109,12 +110,14 @@ def measure_errors(
     by_row: bool,
     every_size: bool,
 ) -> list[Json]:
-    """Score each variant against the wide one, on a part of the data."""
+    """Score each variant against the wide one, whose outputs then wait in the store."""
     request = request_of(wide, store)
     scores = [Score(request.metric) for _ in variants]
     with ExitStack() as stack:
         exact, *models = _load_all([wide, *variants], store, run_until, stack)
-        cases = Cases(request, exact.description.gears, exact.run, store)
+        key = cache_key("exact", wide, part, by_row, every_size)
+        run = stack.enter_context(remembering(exact.run, key, store))
+        cases = Cases(request, exact.description.gears, run, store)
         for case in cases.of(Part(*part).read(request, store), by_row, every_size):
             cases.compare(case, [model.run for model in models], scores)
     return [score.as_json() for score in scores]

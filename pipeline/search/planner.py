@@ -83,6 +83,9 @@ def next_budget(limit: float, tried: Sequence[tuple[float, float]]) -> float:
     enough = max((p for p, harm in tried if harm <= limit and p < too_much), default=0.0)
     if too_much == math.inf:
         return math.inf
+    below, above = (dict(tried).get(end, math.inf) for end in (enough, too_much))
+    if enough and below < limit < above < math.inf:
+        return enough + (too_much - enough) * (limit - below) / (above - below)
     ratios = [
         (abs(math.log(harm / limit)), predicted / harm)
         for predicted, harm in tried

@@ -8,6 +8,7 @@ import onnx
 import pytest
 
 import graphkiln
+from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.search import measurements
 from tests.commands import command, save_model
 from tests.support import normal, reference
@@ -102,6 +103,17 @@ def test_it_says_why_nothing_pays(monkeypatch, seed, times, tolerance, reason):
     built = command(*AUTO, f"--tolerance={tolerance}").json
     assert reason in built["notes"][0]
     assert "node_precisions" not in shown()["options"]
+
+
+@pytest.mark.skipif(not find_target("x86-64-v3").runs_here, reason="needs AVX2")
+def test_on_avx2_weights_get_7_bits_and_only_what_gains_is_measured(monkeypatch):
+    save_chain(seed=7)
+    give_times(monkeypatch, int8=0.25)
+    assert command(*AUTO, "--tolerance=0.005", "--target=x86-64-v3").json["verified"]
+    options = shown()["options"]
+    assert options["reduce_range"]
+    plans = options["search_report"]["plans"]
+    assert [p["nodes"] for p in plans if p.get("error") is None] == [{"fp16": 3}, {"bf16": 3}]
 
 
 def test_a_search_that_is_out_of_time_proves_what_it_has(monkeypatch, trials_in_process):

@@ -12,6 +12,7 @@ from graphkiln.pipeline.search.layers import group_layers
 from graphkiln.pipeline.search.planner import (
     Layer,
     fastest_within,
+    next_budget,
     predicted_harm,
     safer_for,
     time_of,
@@ -56,6 +57,10 @@ def test_the_descent_finds_a_fitting_plan_though_each_harm_is_misjudged(seed):
         tried += [Tried(plan, predicted_harm(plan, true)) for plan in plans]
     found = min(time_of(each.plan, true) for each in tried if each.meets(limit))
     assert found <= 1.15 * time_of(fastest_within(limit, true), true)
+
+
+def test_the_next_budget_lies_between_a_plan_with_room_to_spare_and_one_that_failed():
+    assert next_budget(4, [(6, 6), (3.9, 2)]) == pytest.approx(4.95)
 
 
 def test_a_small_layer_that_does_most_of_the_harm_is_widened_for_safety():
