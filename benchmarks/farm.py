@@ -3,6 +3,7 @@
 import argparse
 import json
 import multiprocessing
+import os
 import statistics
 import subprocess
 import tempfile
@@ -11,13 +12,14 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 import graphkiln
 from benchmarks.corpus import MODELS
 from benchmarks.farm_rig import Rig, blocking_options, open_rig, until, warm_store, write_model
-from benchmarks.report import describe_machine
+from benchmarks.report import Report, describe_machine, times
 from graphkiln.pipeline import stages
 from graphkiln.pipeline.request.request import Request
 from graphkiln.store import open_store
@@ -72,24 +74,30 @@ def throughput(folder: Path, rounds: int = 3, count: int = 200) -> None:
         print(f"{name}: two give {median[name, 1] / median[name, 2]:.2f}x the throughput of one")
 
 
-def search(folder: Path) -> None:
-    """Search for minilm's precision with one slot and with two."""
-    model, seconds = MODELS["minilm"], []
-    entry = {"path": str(model.path), "data": str(model.data_path())}
-    budget = {"precision": "auto", "metric": "cosine", "tolerance": 0.005}
+def search(folder: Path) -> Report:
+    """Search for minilm's precision with one slot on one core, and with two on two."""
+    model, report, seconds = MODELS["minilm"], Report(), []
+    entry = {"path": str(model.path), "shapes": model.shapes, "data": str(model.data_path())}
+    budget = {"precision": "auto", "metric": "cosine", "tolerance": 0.005, "verify": False}
+    cores, template = sorted(os.sched_getaffinity(0)), folder / "template"
+    short = model.resized(1, 16)  # It leaves the kernels in the store, and no trial's result.
+    given = {"shapes": short.shapes, "data": short.feed(), "options": {"calibrate": True}}
+    with mock.patch.dict(os.environ, GRAPHKILN_STORE=str(template)):
+        graphkiln.compile(model.path, folder / "short", precision="int8", verify=False, **given)
+    report.table("slots", "seconds", "trials", "their seconds", "speed-up", first_width=5)
     for slots in (1, 2):
         with open_rig(folder / f"farm{slots}") as rig:
-            warm_store(rig.folder / "store")
+            warm_store(rig.folder / "store", like=template)
+            os.sched_setaffinity(0, cores[:slots])  # Or one slot's clang would take both.
             rig.start_worker("-c", str(slots))
+            os.sched_setaffinity(0, cores)
             manifest = rig.manifest([entry], defaults=budget)
             took, batch = _timed(partial(_submit_and_wait, rig, manifest))
-            trials, busy = (
-                rig.ledger.summary(batch).trials_done,
-                rig.ledger.metrics()["trial seconds"],
-            )
-        print(f"{slots} at a time: {took:.1f} s, for {trials} trials of {busy:.1f} s in all")
+            trials, metrics = rig.ledger.summary(batch).trials_done, rig.ledger.metrics()
         seconds.append(took)
-    print(f"Two slots give {seconds[0] / seconds[1]:.2f}x the speed of one.")
+        figures = f"{took:.1f}", trials, f"{metrics['trial seconds']:.1f}", times(seconds[0] / took)
+        report.row(str(slots), *figures)
+    return report
 
 
 def cached(folder: Path) -> None:
@@ -241,10 +249,15 @@ def main() -> None:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("suite", choices=SUITES)
-    suite = SUITES[parser.parse_args().suite]
+    parser.add_argument("--write", action="store_true", help="Put search's table into the docs.")
+    asked = parser.parse_args()
+    if asked.write and asked.suite != "search":
+        parser.error("Only search has a table to write.")
     with tempfile.TemporaryDirectory() as folder:
-        suite(Path(folder))
-    print(describe_machine(["celery"]))
+        report = SUITES[asked.suite](Path(folder)) or Report()
+    report.say(describe_machine(["celery"]))
+    if asked.write:
+        report.write("farm-search")
 
 
 if __name__ == "__main__":

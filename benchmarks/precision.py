@@ -1,74 +1,74 @@
-"""What narrow weights and image preprocessing cost: `python -m benchmarks.precision [PART...]`."""
+"""What narrow weights and image preprocessing cost: `python -m benchmarks.precision PART`."""
 
+import argparse
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
-from huggingface_hub import hf_hub_download
 
 import graphkiln
-from benchmarks.corpus import MODELS
+from benchmarks.auto_peers import Rows
+from benchmarks.comparison import prepare
+from benchmarks.corpus import MODELS, Model
+from benchmarks.report import Report, count_threads, describe_machine, times
 from graphkiln.pipeline.measure.timing import race
 
-SENTENCES = [
-    "the kiln is fired for two days before the pots are taken out",
-    "she paid for the tickets and waited by the door",
-    "how do i reset the password of my bank account",
-    "heavy rain closed three roads in the north of the country",
-    "a small dog is running across the beach with a red ball",
-    "the court ruled that the contract was no longer valid",
-    "add the eggs and stir until the sauce is smooth",
-    "our train was late so we missed the start of the game",
-]
 MEAN, SCALE = [124, 116, 104], [0.01712, 0.01751, 0.01743]
 
-
-def storage(folder: Path) -> None:
-    """The sizes of the files, and how far MiniLM's embeddings of sentences turn."""
-    for name in ("minilm", "distilgpt2"):
-        source = MODELS[name].path
-        for precision in ("fp16", "bf16", "int8"):
-            path = graphkiln.compile(source, folder / "m.kiln", precision=precision, fallback=False)
-            line = f"{name} {precision}: {path.stat().st_size / source.stat().st_size:.1%} of fp32"
-            if name == "minilm":
-                line += f", least cosine {_least_cosine(source, path):.6f}"
-            print(line, flush=True)
+_ROWS = 32
+_RACE_SECONDS = 2
+_WEIGHTS = {kind: {"precision": kind} for kind in ("fp32", "fp16", "bf16", "int8")}
+_CALIBRATED = {
+    "calibrated int8": {"precision": "int8", "calibrate": True},
+    "with `reduce_range`": {"precision": "int8", "calibrate": True, "reduce_range": True},
+}
 
 
-def _least_cosine(source: Path, path: Path) -> float:
-    words = Path(hf_hub_download(MODELS["minilm"].origin, "vocab.txt")).read_text("utf-8")
-    numbers = {word: number for number, word in enumerate(words.split("\n"))}
-    session, model, cosines = onnxruntime.InferenceSession(source), graphkiln.load(path), []
-    for sentence in SENTENCES:
-        tokens = ["[CLS]", *(w if w in numbers else "[UNK]" for w in sentence.split()), "[SEP]"]
-        ids = np.array([[numbers[token] for token in tokens]])
-        feeds = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
-        [ours], [theirs] = model.run(feeds).values(), session.run(None, feeds)
-        ours, theirs = (states[0].mean(axis=0, dtype=float) for states in (ours, theirs))
-        cosines.append(ours @ theirs / np.linalg.norm(ours) / np.linalg.norm(theirs))
-    return float(np.min(cosines))
+def weights(folder: Path) -> Report:
+    """minilm, which is bound by arithmetic, and distilgpt2 at one token, by memory."""
+    report, columns = Report(), [*_WEIGHTS, *_CALIBRATED][1:]
+    report.table("", *columns, first_width=56)
+
+    def row(label: str, cells: Mapping[str, str]) -> None:
+        report.row(label, *(cells.get(column, "") for column in columns))
+
+    def size_and_speed(model: Model, paths: Mapping[str, Path], *threads: int) -> None:
+        whole = model.path.stat().st_size
+        sizes = {kind: f"{path.stat().st_size / whole:.1%}" for kind, path in paths.items()}
+        row(f"{model.name}: size, against its source", sizes)
+        for count in threads:
+            runs = {kind: partial(prepare(p, count), model.feed()) for kind, p in paths.items()}
+            raced = race(runs, _RACE_SECONDS)
+            speeds = {kind: times(raced["fp32"].p50 / each.p50) for kind, each in raced.items()}
+            row(f"{model.name}: speed over our fp32, on {count_threads(count)}", speeds)
+
+    encoder, decoder = MODELS["minilm"], MODELS["distilgpt2"].resized(1, 1)
+    data = {name: rows[:_ROWS] for name, rows in np.load(encoder.data_path()).items()}
+    paths = _build(encoder, _WEIGHTS, folder) | _build(encoder, _CALIBRATED, folder, data)
+    size_and_speed(encoder, paths, 1)
+    unseen = Rows(encoder, unseen=True)
+    errors = {kind: max(unseen.errors(prepare(paths[kind], 2), range(_ROWS))) for kind in columns}
+    label = f"minilm: `cosine` error on {_ROWS} unseen paragraphs"
+    row(label, {kind: f"{error:.1e}" for kind, error in errors.items()})
+    size_and_speed(decoder, _build(decoder, _WEIGHTS, folder), 1, 2)
+    return report
 
 
-def decoding(folder: Path) -> None:
-    """distilgpt2 at one token, which reads every weight once and so is bound by memory."""
-    model = MODELS["distilgpt2"].resized(1, 1)
-    paths = {
-        precision: graphkiln.compile(
-            model.path, folder / precision, shapes=model.shapes, precision=precision
-        )
-        for precision in ("fp32", "fp16", "int8")
+def _build(
+    model: Model, variants: Mapping[str, Mapping[str, Any]], folder: Path, data: Any = None
+) -> dict[str, Path]:
+    """Unverified, so that no node is kept in fp32."""
+    build = partial(graphkiln.compile, model.path, shapes=model.shapes, data=data, verify=False)
+    return {
+        kind: build(folder / f"{model.name} {kind}.kiln", options=options)
+        for kind, options in variants.items()
     }
-    for threads in (1, 2):
-        runs = {
-            p: partial(graphkiln.load(path, threads).run, model.feed()) for p, path in paths.items()
-        }
-        times = {precision: timing.p50 for precision, timing in race(runs, 3).items()}
-        figures = (f"{p} {t * 1e3:.1f} ms ({times['fp32'] / t:.2f}x)" for p, t in times.items())
-        print(f"distilgpt2 at sequence 1, {threads} threads: {', '.join(figures)}", flush=True)
 
 
 def images(folder: Path) -> None:
@@ -95,10 +95,22 @@ def images(folder: Path) -> None:
     print(f"batch 1, 1 thread: {times['without'].p50 * 1e3:.1f} ms; preprocessing adds {added:.1%}")
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.precision", description=__doc__)
+    parser.add_argument("part", choices=["weights", "images"])
+    parser.add_argument("--write", action="store_true", help="Put the weights' table in the docs.")
+    asked = parser.parse_args()
+    if asked.write and asked.part != "weights":
+        parser.error("Only weights has a table to write.")
+    with tempfile.TemporaryDirectory() as folder:
+        if asked.part == "images":
+            images(Path(folder))
+            return
+        report = weights(Path(folder))
+    report.say(describe_machine(["onnxruntime"]))
+    if asked.write:
+        report.write("precision")
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (storage, decoding, images)}
-    if not parts.keys() >= set(sys.argv[1:]):
-        sys.exit(f"{__doc__}\nparts: {' '.join(parts)}")
-    for name in sys.argv[1:] or parts:
-        with tempfile.TemporaryDirectory() as scratch:
-            parts[name](Path(scratch))
+    main()

@@ -20,7 +20,7 @@ class _Reader(quantization.CalibrationDataReader):
         return next(self._feeds, None)
 
 
-def quantize(source: Path, path: Path, feeds: Iterable[Feed]) -> None:
+def quantize(source: Path, path: Path, feeds: Iterable[Feed], reduce_range: bool = False) -> None:
     """Write a QDQ model with uint8 activations, which x86 runs fastest, and a scale per filter."""
     model = onnx.load(source)
     if any(not opset.domain and opset.version < _PER_CHANNEL_OPSET for opset in model.opset_import):
@@ -34,5 +34,6 @@ def quantize(source: Path, path: Path, feeds: Iterable[Feed]) -> None:
             path,
             _Reader(feeds),
             per_channel=True,
+            reduce_range=reduce_range,
             activation_type=quantization.QuantType.QUInt8,
         )
