@@ -9,7 +9,7 @@ from graphkiln.runtime.features import FEATURES, NO_AMX_VARIABLE
 def feature_flags(target: Target) -> Iterator[str]:
     """Yield the flags that permit its instructions, and the defines that traits.h describes."""
     for name, feature in FEATURES.items():
-        is_required, is_trait = name in target.cpu_features, name in target.traits
+        is_required, is_trait = target.has(name), name in target.traits
         if is_required and feature.llvm_name:  # The one spelling that all architectures share.
             yield from ("-Xclang", "-target-feature", "-Xclang", f"+{feature.llvm_name}")
         answer = f"!!kiln_traits[{target.traits.index(name)}]" if is_trait else int(is_required)

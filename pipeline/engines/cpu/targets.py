@@ -18,6 +18,7 @@ class Target:
     tile_vectors: int = 2
     traits: tuple[str, ...] = ()
     """Features that only some of its CPUs have. Kernels carry both methods, and ask at run time."""
+    assumed: tuple[str, ...] = ()  # Features that its system guarantees, and so are never probed.
     qemu_cpu: str = ""  # The oldest that has its instructions, so that any other one traps.
     base: "Target | None" = None  # What it adds narrow products to. See extensions.py.
 
@@ -38,9 +39,13 @@ class Target:
         """The columns of one packed weight panel."""
         return self.lanes * self.tile_vectors
 
+    def has(self, feature: str) -> bool:
+        """Whether all of its CPUs have this feature."""
+        return feature in self.cpu_features or feature in self.assumed
+
     def may_have(self, feature: str) -> bool:
         """Whether kernels carry a method for this feature. In C it is `MAY_HAVE_<FEATURE>`."""
-        return feature in self.cpu_features or feature in self.traits
+        return self.has(feature) or feature in self.traits
 
     def extend(self, name: str, *features: str, tune: str = "", qemu_cpu: str = "") -> "Target":
         """Return a target with the same vectors that also requires these features."""
@@ -87,7 +92,13 @@ _AVX512 = Target(
 _AVX512_BF16 = _AVX512.extend("x86-64-v4-bf16", "avx512_vnni", "avx512_bf16")
 _NEON = Target("aarch64", _ARMV8, _ARM_LINUX, lanes=4, tile_vectors=4, qemu_cpu="cortex-a53")
 _GRAVITON2 = _NEON.extend("graviton2", *_ARMV8_2, tune="neoverse-n1", qemu_cpu="neoverse-n1")
-_GRAVITON3 = _GRAVITON2.extend("graviton3", "i8mm", "bf16", tune="neoverse-v1", qemu_cpu="max")
+# Debian 12's qemu knows no later Neoverse.
+_GRAVITON3 = _GRAVITON2.extend(
+    "graviton3", "i8mm", "bf16", tune="neoverse-v1", qemu_cpu="max,sve=off"
+)
+_APPLE = Target(
+    "macos-arm64", ("darwin", "aarch64"), _ARM_MACOS, lanes=4, tile_vectors=4, assumed=_ARMV8_2
+)
 
 TARGETS = {
     target.name: target
@@ -102,7 +113,7 @@ TARGETS = {
         _GRAVITON2,
         _GRAVITON3,
         _GRAVITON3.extend("graviton4", "sve2", tune="neoverse-v2", qemu_cpu="max"),
-        Target("macos-arm64", ("darwin", "aarch64"), _ARM_MACOS, lanes=4, tile_vectors=4),
+        _APPLE,
     ]
 }
 

@@ -1,6 +1,10 @@
 #include "bf16_block.h"
 
+#if MAY_HAVE_BF16
+#include "bf16_arm.h"
+#else
 #include "bf16_avx512.h"
+#endif
 #if MAY_HAVE_AMX_TILE
 #include "bf16_amx.h"
 #endif

@@ -11,7 +11,9 @@
 /* The right operand lies in panels of BF16_PANEL columns: [depth / GROUP][BF16_PANEL][GROUP].
  * Its depth is padded with zeros to a multiple of BF16_STEP. */
 #define BF16_PANEL 16
-#define BF16_GROUP 2
+#define BF16_X86_GROUP 2
+#define BF16_ARM_GROUP 4
+#define BF16_GROUP (MAY_HAVE_BF16 ? BF16_ARM_GROUP : BF16_X86_GROUP)
 #define BF16_STEP 32
 #define BF16_TILE_ROWS 32 /* That the tile unit takes at a time. */
 

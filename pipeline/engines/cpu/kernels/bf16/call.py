@@ -32,14 +32,15 @@ from graphkiln.pipeline.ops.operands import as_weight
 from graphkiln.pipeline.ops.products import FloatLinear
 from graphkiln.pipeline.ops.windows import Axis
 
-_FEATURES = ("avx512_bf16",)  # Those for which bf16_block.c has a micro-kernel.
+# The features for which bf16_block.c has a micro-kernel, and its speed over fp32's: as measured on
+# Zen 5 and on Emerald Rapids, and for Arm by llvm-mca (benchmarks/arm_loops.py).
+_SPEEDS = {"avx512_bf16": 2, "amx_bf16": 8, "bf16": 3.5}
 _BAND_KILOBYTES = (512, 256, 1024)  # The first is the usual one.
-_VECTOR_SPEED, _AMX_SPEED = 2, 8  # Over fp32's, as measured on Zen 5 and on Emerald Rapids.
 _MOVE_COST = 3  # To copy or store a vector, in fp32 multiply-adds of one.
 
 
 def computes_in_bf16(arithmetic: Arithmetic, target: Target) -> bool:
-    return arithmetic is Arithmetic.BF16 and any(name in target.cpu_features for name in _FEATURES)
+    return arithmetic is Arithmetic.BF16 and any(map(target.has, _SPEEDS))
 
 
 def bf16_product(p: FloatLinear, settings: Settings) -> Iterator[Candidate]:
@@ -62,7 +63,8 @@ def bf16_convolution(c: Convolution, settings: Settings) -> Iterator[Candidate]:
 
 def bf16_columns(p: PackedColumns, settings: Settings) -> Iterator[Candidate]:
     def look_up() -> Tensor:
-        panels, (depth, columns) = packing.packed_matrices([p.matrix]), p.matrix.shape
+        panels = packing.packed_matrices([p.matrix], settings.target)
+        depth, columns = p.matrix.shape
 
         def element(*index: Dim) -> Scalar:
             column = ir.lookup(p.places[index[:-1]], columns)
@@ -80,10 +82,10 @@ def convolution_cost(c: Convolution, target: Target) -> float:
     groups, filters, channels, *window = map(dims.typical, c.filters.weights.shape)
     if groups == 1 and set(window) == {1}:
         return PREFERRED
-    taps, vectors = math.prod(window), math.ceil(filters / packing.PANEL)
+    taps, vectors = math.prod(window), (filters + -filters % packing.PANEL) // target.lanes
     run = window[-1] if groups == 1 else 1  # So many taps are copied together.
-    copies = taps / run * math.ceil(run * channels / packing.STEP)
-    speed = _AMX_SPEED if "amx_bf16" in target.cpu_features else _VECTOR_SPEED
+    copies = taps / run * math.ceil(run * channels / (2 * target.lanes))
+    speed = max(speed for feature, speed in _SPEEDS.items() if target.has(feature))
     products = max(taps * channels * vectors, 1)
     return USUAL * (1 / speed + _MOVE_COST * (copies + vectors) / products)
 
@@ -93,7 +95,7 @@ def _multiply(p: FloatLinear, band_kilobytes: int, target: Target) -> Tensor:
     x = ir.reshape(p.x, [rows, depth])
     operands = [
         Operand("input", x, ("window.width.pitch", None), "input_is_narrow", rounds=True),
-        Operand("weights", packing.packed_matrices([part.weights for part in p.parts])),
+        Operand("weights", packing.packed_matrices([part.weights for part in p.parts], target)),
     ]
     fields = arguments.window_fields(1, [Axis(1, 1, taps=1)] * 2 + [Axis(rows, rows, taps=1)])
     fields |= {"groups": 1, "channels": depth, "filters": columns, "band_kilobytes": band_kilobytes}
@@ -110,7 +112,7 @@ def _multiply(p: FloatLinear, band_kilobytes: int, target: Target) -> Tensor:
 
 
 def _convolve(c: Convolution, band_kilobytes: int, target: Target) -> Tensor:
-    weights = packing.packed_filters(c.filters.weights)
+    weights = packing.packed_filters(c.filters.weights, target)
     return call_convolution("bf16_gemm", c, weights, band_kilobytes, target)
 
 

@@ -27,7 +27,9 @@ def _call(p: Chain, settings: Settings) -> Tensor:
         if c.is_depthwise:
             given |= arguments.layer(c, settings.target, f"{name}.a.", depthwise=True)
             continue
-        operands = [Operand(f"{name}.a.weights", packed_filters(c.filters.weights))]
+        operands = [
+            Operand(f"{name}.a.weights", packed_filters(c.filters.weights, settings.target))
+        ]
         if c.filters.scales:
             operands.append(Operand(f"{name}.scales", as_weight(c.filters.scales)))
         if gate := gate_table(c.epilogue, settings.target):

@@ -56,12 +56,12 @@ def _cost(c: Convolution, target: Target) -> float:
 
 def _call(c: Convolution, band_kilobytes: int, target: Target) -> Tensor:
     channels, filters = dims.typical(c.filters.channels), dims.typical(c.filters.count)
-    size = _POINTS * math.prod(packing.packed_shape(channels, filters))
-    weights = ir.packed(BFLOAT16, [size], pack_transformed, c.filters.weights)
+    size = _POINTS * math.prod(packing.packed_shape(channels, filters, target))
+    weights = ir.packed(BFLOAT16, [size], pack_transformed, c.filters.weights, target)
     return call.call_convolution("bf16_winograd", c, weights, band_kilobytes, target)
 
 
-def pack_transformed(weights: Array) -> Array:
+def pack_transformed(weights: Array, target: Target) -> Array:
     """Transform `[1, filter, channel, 3, 3]` in fp32, and lay it out as `[strip][point][panel]`."""
 
     def transformed(g: Array) -> Array:
@@ -70,6 +70,6 @@ def pack_transformed(weights: Array) -> Array:
 
     by_tap = np.ascontiguousarray(weights[0].transpose(2, 3, 0, 1), np.float32)
     points = transformed(transformed(by_tap)).reshape(_POINTS, *by_tap.shape[2:])
-    panels = packing.pack(points.swapaxes(1, 2))
+    panels = packing.pack(points.swapaxes(1, 2), target)
     starts = range(0, panels.shape[1], _STRIP_PANELS)
     return np.concatenate([panels[:, start : start + _STRIP_PANELS].ravel() for start in starts])

@@ -34,9 +34,10 @@ KILN_INLINE void spread_line(int bits, int vectors, const kiln_integer_depthwise
     const int64_t lead = 32 / bits - 1, pitch = w->width.pitch, end = x + count + lead;
     const int64_t inside = axis_holds(&w->height, y) ? kiln_min(end, w->width.inputs) : 0;
     const uint8_t *from = image + y * w->height.pitch + kiln_max(x, 0) * pitch;
+    const int32_t flip = bits == 8 ? DOT_FLIP : 0;
     int_vector lanes[TILE_VECTORS] = {};
     to -= lead * vectors; /* Lanes that are not yet full land before the line. */
-#define TAKE(value) EACH(v, vectors) *to++ = lanes[v] = lanes[v] << bits | (value)
+#define TAKE(value) EACH(v, vectors) *to++ = lanes[v] = lanes[v] << bits | ((value) ^ flip)
     KILN_SCALAR for (; x < kiln_min(0, end); x++) TAKE(zero_point);
     _Pragma("unroll 2") for (; x < inside; x++, from += pitch) TAKE(load_codes(from + v * LANES));
     KILN_SCALAR for (; x < end; x++) TAKE(zero_point);
@@ -102,6 +103,7 @@ KILN_INLINE void run_strip(method way, int vectors, const plan *p, const strip *
     const int64_t count = (s->width - 1) * w->width.stride + d->step_places[2 * d->steps - 1] + 1;
     _Alignas(KILN_ALIGNMENT) int32_t starts[PANEL];
     kiln_requantize_starts(&d->ending, d->column_sums + s->column, s->column, columns, starts);
+    if (way == DOTS) EACH(c, columns) starts[c] += DOT_FLIP * d->column_sums[s->column + c];
     band_sums sums;
     row_places places;
     places.rows = 0;

@@ -13,7 +13,7 @@ from graphkiln.pipeline.engines.cpu.kernels.candidates import AVOIDED, Candidate
 from graphkiln.pipeline.engines.cpu.kernels.convolution.arguments import likely_side
 from graphkiln.pipeline.engines.cpu.kernels.integer_convolution.call import band_arguments
 from graphkiln.pipeline.engines.cpu.kernels.integer_convolution.ending import call_with_ending
-from graphkiln.pipeline.engines.cpu.kernels.integers.packing import may_dot
+from graphkiln.pipeline.engines.cpu.kernels.integers.packing import may_dot, takes_long_steps
 from graphkiln.pipeline.engines.cpu.targets import Target
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dtypes import INT8
@@ -31,7 +31,7 @@ _DIRECT_WITH_DOTS = 4.8
 
 
 def integer_winograd(c: IntegerConvolution, settings: Settings) -> Iterator[Candidate]:
-    if _fits(c):
+    if _fits(c) and not takes_long_steps(settings.target):  # It reads steps of four.
         for patches in _BANDS:
             lower = partial(_call, c, settings.target, patches)
             cost = _cost(c, settings.target, patches)

@@ -1,6 +1,7 @@
 /* Chooses a band's method, and has the one that any CPU runs: tiles of sums in vector registers. */
 #include "integer_band.h"
 #include "integer_amx.h"
+#include "integer_arm.h"
 #include "integer_steps.h"
 
 /* Copies `count` bytes, a constant, as words. */
@@ -31,6 +32,7 @@ static int64_t word_row_bytes(const integer_band *band) {
 }
 
 int64_t kiln_band_bytes(const integer_band *band) {
+    if (IN_PAIRS) return integer_arm_bytes(band);
     const int64_t words = in_words(band) ? band->rows * word_row_bytes(band) : 0;
     return table_bytes(band) + words + integer_amx_bytes(band);
 }
@@ -49,6 +51,7 @@ static void widen_rows(const integer_band *band, char *copy) {
 }
 
 void kiln_band_open(integer_band *band) {
+    if (IN_PAIRS) return integer_arm_open(band);
     int64_t *table = (int64_t *)band->scratch;
     char *copy = band->scratch + table_bytes(band);
     if (in_words(band)) {
@@ -148,6 +151,7 @@ static void multiply_in_vectors(const integer_band *band, int kind, int vectors,
 
 void kiln_band_multiply(const integer_band *band, int64_t panel, int vectors, const int32_t *starts,
                         band_sums *sums) {
+    if (IN_PAIRS) return integer_arm_multiply(band, panel, vectors, starts, sums);
     const kiln_integer_matrix *b = band->b;
     const int kind = b->step_kinds[panel];
     const int64_t size = step_size(kind), steps = stored_steps(band);

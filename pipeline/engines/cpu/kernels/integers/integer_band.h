@@ -12,12 +12,13 @@
 
 #define BAND_ROWS 128 /* At most. */
 
-/* How a panel's products are summed. The last two ways cannot saturate, whatever the weights. */
+/* How a panel's products are summed. The last three ways cannot saturate, whatever the weights. */
 typedef enum {
     KILN_DOUBLE_STEPS, /* Like the next, but every two steps are added in 16 bits. */
     KILN_BYTE_STEPS,   /* A step is four adjacent elements of the depth. */
     KILN_WORD_STEPS,   /* A step is two. If one panel has such steps, all do. */
     KILN_FULL_STEPS,   /* A step is four, of any size. Only where the CPU may have dot products. */
+    KILN_LONG_STEPS,   /* A step is eight, of any size. Only in integer_arm.h, and always there. */
 } kiln_integer_steps;
 
 /* A step's weights are [PANEL][element]. Each panel has the steps of a depth that is padded to a

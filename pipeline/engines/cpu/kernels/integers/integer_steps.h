@@ -11,7 +11,7 @@
 #include "integers.h"
 
 /* Where the CPU may have dot products a panel has DOUBLE or FULL steps. They take either. */
-#define DOT_STEPS (KILN_FULL_STEPS + 1)
+#define DOT_STEPS (KILN_LONG_STEPS + 1)
 
 typedef int32_t step __attribute__((aligned(1))); /* Four bytes or two words, unsigned. */
 typedef int8_t narrow_words __attribute__((ext_vector_type(2 * LANES), aligned(1)));

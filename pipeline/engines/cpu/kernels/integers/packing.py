@@ -1,7 +1,7 @@
 """The constant operand of integer_band.h: `kiln_integer_matrix`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,7 +14,7 @@ _MOST_CROWDED = 0.1  # Adding steps in twos saves a sixth, less the share of ste
 # Steps of words take 40% more instructions than steps of bytes, but on Zen 5 only 10% more time.
 _MOST_REPEATED = 0.2
 _MOST_REPEATED_FOR_DOTS = 0.03  # Adding steps in twos helps only the few CPUs that lack VNNI.
-_DOTS = ("avx512_vnni", "avx_vnni")
+_DOTS = ("avx512_vnni", "avx_vnni", "asimddp")
 _NO_STEPS = np.empty(0, np.int64)
 
 Steps = c_enum("integer_band.h", "kiln_integer_steps", "_STEPS")
@@ -43,7 +43,12 @@ def may_dot(target: Target) -> bool:
 
 
 def has_dots(target: Target) -> bool:
-    return any(feature in target.cpu_features for feature in _DOTS)
+    return any(map(target.has, _DOTS))
+
+
+def takes_long_steps(target: Target) -> bool:
+    """Tell whether a target's bands run on integer_arm.h, whose steps are eight elements."""
+    return target.has("asimddp")
 
 
 def pack_matrix(matrix: Array, target: Target, *, in_full: bool = False) -> dict[str, Array]:
@@ -55,7 +60,9 @@ def pack_matrix(matrix: Array, target: Target, *, in_full: bool = False) -> dict
     padded = np.zeros((depth + -depth % 8, columns + -columns % target.panel), np.int16)
     padded[:depth, :columns] = matrix
     strips = [padded[:, n : n + target.panel] for n in range(0, columns, target.panel)]
-    if in_full or has_dots(target):
+    if takes_long_steps(target):
+        panels = [_in_long_steps(strip, target) for strip in strips]
+    elif in_full or has_dots(target):
         panels = [_in_full(strip) for strip in strips]
     elif may_dot(target):
         panels = [_for_dots(strip) for strip in strips]
@@ -88,6 +95,12 @@ def _for_dots(strip: Array) -> _Panel:
 
 def _in_full(strip: Array) -> _Panel:
     return _panel(Steps.FULL, strip.reshape(-1, 4, strip.shape[1]))
+
+
+def _in_long_steps(strip: Array, target: Target) -> _Panel:
+    panel = _panel(Steps.LONG, strip.reshape(-1, 8, target.panel))
+    adjacent = 8 if target.has("i8mm") else 4  # The elements of a column that lie together.
+    return replace(panel, weights=panel.weights.reshape(-1, adjacent, target.panel))
 
 
 def _in_bytes(strip: Array) -> _Panel:

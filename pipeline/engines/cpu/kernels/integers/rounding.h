@@ -98,6 +98,17 @@ KILN_INLINE byte_lanes look_up(const uint8_t *table, byte_lanes codes) {
         found |= (byte_lanes)__builtin_ia32_pshufb256((byte_vector)twice, (byte_vector)index);
     }
     return found;
+#elif defined(__aarch64__) && LANES == 4
+    /* TBX looks in four consecutive registers, and keeps a lane whose index is past them. */
+    byte_lanes found = 0;
+    KILN_UNROLL for (int part = 0; part < 4; part++, codes -= (uint8_t)64) {
+        const uint8_t(*quarter)[64] = (const uint8_t(*)[64])table + part;
+        __asm__("ld1 {v28.16b-v31.16b}, [%2]\n tbx %0.16b, {v28.16b-v31.16b}, %1.16b"
+                : "+w"(found)
+                : "w"(codes), "r"(quarter), "m"(*quarter)
+                : "v28", "v29", "v30", "v31");
+    }
+    return found;
 #else
     _Alignas(byte_lanes) uint8_t each[BYTE_LANES];
     *(byte_lanes *)each = codes;

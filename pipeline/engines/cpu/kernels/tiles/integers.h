@@ -22,6 +22,8 @@ typedef int_vector unaligned_ints __attribute__((aligned(1)));
 /* Keeps clang from gathering products before it adds them, which takes too many registers. */
 #ifdef X86_BUILTIN
 #define PIN(sum) __asm__("" : "+v"(sum))
+#elif MAY_HAVE_ASIMDDP
+#define PIN(sum) __asm__ volatile("" : "+w"(sum))
 #else
 #define PIN(sum)
 #endif
@@ -58,8 +60,12 @@ KILN_INLINE int_vector multiply_widened_bytes(int_vector a, int_vector b) {
 
 /* Whether one instruction does that and adds it to a sum, on some of the target's CPUs or on this
  * one. Python's side is `may_dot` in integers/packing.py. */
-#define MAY_DOT (MAY_HAVE_AVX512_VNNI || MAY_HAVE_AVX_VNNI)
-#define HAS_DOTS (HAS_AVX512_VNNI || HAS_AVX_VNNI)
+#define MAY_DOT (MAY_HAVE_AVX512_VNNI || MAY_HAVE_AVX_VNNI || MAY_HAVE_ASIMDDP)
+#define HAS_DOTS (HAS_AVX512_VNNI || HAS_AVX_VNNI || HAS_ASIMDDP)
+
+/* Without i8mm, Arm multiplies only bytes of one signedness. The caller then flips this bit in each
+ * byte of `a`, which subtracts as much from it, and adds as much times the sum of `b`. */
+#define DOT_FLIP (MAY_HAVE_ASIMDDP && !MAY_HAVE_I8MM ? 128 : 0)
 
 /* That instruction. It needs HAS_DOTS. */
 KILN_INLINE int_vector add_byte_dots(int_vector sums, int_vector a, int_vector b) {
@@ -68,6 +74,12 @@ KILN_INLINE int_vector add_byte_dots(int_vector sums, int_vector a, int_vector b
     return sums;
 #elif defined(__AVXVNNI__) && LANES == 8
     __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+    return sums;
+#elif MAY_HAVE_I8MM
+    __asm__("usdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+    return sums;
+#elif MAY_HAVE_ASIMDDP
+    __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
     return sums;
 #else
     return sums + multiply_widened_bytes(a, b);

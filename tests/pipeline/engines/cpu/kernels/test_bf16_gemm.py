@@ -55,7 +55,8 @@ def run(kernel, p, narrow=(False, False, False), scales=None, band_kilobytes=384
     output |= {"residual_is_narrow": narrow[1], "is_narrow": narrow[2]}
     weights = p.weights.reshape(p.groups, p.filters, *p.weights.shape[1:])
     winograd = kernel == "bf16_winograd"
-    weights = pack_transformed(weights[:, :, :, 0]) if winograd else pack_filters(weights)
+    pack, weights = (pack_transformed, weights[:, :, :, 0]) if winograd else (pack_filters, weights)
+    weights = pack(weights, TARGET)
     fields = {"input": spread(p.input, narrow[0], p.gap)[0], "input_is_narrow": narrow[0]}
     fields |= {"window": window_of(p), "weights": guarded(weights), "output": output}
     fields |= {"groups": p.groups, "channels": p.channels, "filters": p.filters}
