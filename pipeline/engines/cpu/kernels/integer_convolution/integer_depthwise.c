@@ -103,7 +103,8 @@ KILN_INLINE void run_strip(method way, int vectors, const plan *p, const strip *
     const int64_t count = (s->width - 1) * w->width.stride + d->step_places[2 * d->steps - 1] + 1;
     _Alignas(KILN_ALIGNMENT) int32_t starts[PANEL];
     kiln_requantize_starts(&d->ending, d->column_sums + s->column, s->column, columns, starts);
-    if (way == DOTS) EACH(c, columns) starts[c] += DOT_FLIP * d->column_sums[s->column + c];
+    if (DOT_FLIP && way == DOTS)
+        EACH(c, columns) starts[c] += DOT_FLIP * d->column_sums[s->column + c];
     band_sums sums;
     row_places places;
     places.rows = 0;

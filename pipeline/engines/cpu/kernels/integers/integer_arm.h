@@ -75,11 +75,11 @@ typedef struct {
     int64_t pace;
 } pair_pass;
 
+/* The step that lies `at` bytes into each pair. */
 KILN_INLINE void take_long_step(int rows, int vectors, pair_sums *sums,
-                                const int_vector *const *pairs, int64_t step,
-                                const int8_t *weights) {
+                                const char *const *pairs, int64_t at, const int8_t *weights) {
     int_vector left[TILE_PAIRS];
-    EACH(p, (rows + 1) / 2) left[p] = pairs[p][step];
+    EACH(p, (rows + 1) / 2) left[p] = load_in_order(pairs[p] + at, 0);
 #if MAY_HAVE_I8MM
     ADD_SQUARES("usmmla %0.4s, %1.16b, %2.16b", (rows + 1) / 2, vectors, sums, left, weights)
 #else
@@ -96,21 +96,29 @@ KILN_INLINE void take_long_step(int rows, int vectors, pair_sums *sums,
 }
 
 KILN_INLINE void run_pairs(int rows, int vectors, pair_pass *p, int64_t first) {
-    const int_vector *pairs[TILE_PAIRS];
+    const char *pairs[TILE_PAIRS];
     pair_sums sums[TILE_PAIRS];
     EACH(i, (rows + 1) / 2) {
-        pairs[i] = p->pairs + (first / 2 + i) * p->stride;
+        pairs[i] = (const char *)(p->pairs + (first / 2 + i) * p->stride);
         EACH(n, PAIR_REGISTERS) sums[i][n] = p->starts[n];
     }
     const int8_t *b = p->weights, *ahead = p->ahead;
-    const int64_t steps = p->steps, pace = p->pace;
-    _Pragma("nounroll") for (int64_t step = 0; step < steps; step++, b += LONG_STEP_BYTES) {
-        __builtin_prefetch(ahead, 0, 2), ahead += pace;
-        take_long_step(rows, vectors, sums, pairs, step, b);
+    const int64_t end = (p->steps & -2) * sizeof(int_vector), pace = p->pace;
+    _Pragma("nounroll") for (int64_t at = 0; at < end; ahead += 2 * pace) {
+        EACH(i, 2) {
+            __builtin_prefetch(ahead + i * pace, 0, 2);
+            take_long_step(rows, vectors, sums, pairs, at, b);
+            at += sizeof(int_vector), b += LONG_STEP_BYTES;
+            ONE_INDEX(at);
+        }
     }
     p->ahead = ahead;
-    _Pragma("nounroll") for (int64_t i = 0; i < p->repeat_count; i++, b += LONG_STEP_BYTES)
-        take_long_step(rows, vectors, sums, pairs, p->repeats[i], b);
+    /* An odd step, if there is one, and then the repeats. */
+    _Pragma("nounroll") for (int64_t i = -(p->steps & 1); i < p->repeat_count; i++) {
+        const int64_t step = i < 0 ? p->steps - 1 : p->repeats[i];
+        take_long_step(rows, vectors, sums, pairs, step * sizeof(int_vector), b);
+        b += LONG_STEP_BYTES;
+    }
     int_vector *to = p->sums + first * vectors;
     EACH(r, rows) EACH(v, vectors) {
         to[r * vectors + v] = MAY_HAVE_I8MM ? row_of_squares(sums[r / 2], r % 2, v)

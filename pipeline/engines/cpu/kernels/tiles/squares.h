@@ -29,15 +29,23 @@ KILN_INLINE int_vector row_of_squares(const pair_sums squares, int lower, int v)
     return lower ? high_halves(left, right) : low_halves(left, right);
 }
 
-/* Adds one step to the squares of `pairs` pairs of rows. `columns` is the step's [column][8 bytes].
- * The instructions are volatile, or clang would load all the columns first and spill the sums. */
-#define ADD_SQUARES(instruction, pairs, vectors, sums, rows, columns)      \
-    EACH(v, vectors) {                                                     \
-        const unaligned_ints *at = (const unaligned_ints *)(columns);      \
-        const int_vector right[2] = {at[2 * v], at[2 * v + 1]};            \
-        EACH(i, 2) EACH(p, pairs) {                                        \
-            __asm__ volatile(instruction                                   \
-                             : "+w"(sums[p][2 * v + i])                    \
-                             : "w"(rows[p]), "w"(right[i]));               \
-        }                                                                  \
+/* A load that keeps its place among volatile instructions, or clang would load a whole step first
+ * and spill the sums. Nor is it merged into an LDP, for which Neoverse V2's model in LLVM dispatches
+ * three operations where two loads take two. */
+KILN_INLINE int_vector load_in_order(const void *from, int64_t index) {
+    return ((const volatile unaligned_ints *)from)[index];
+}
+
+/* Lets one index serve all rows. Where clang can see it grow, it moves a pointer for each. */
+#define ONE_INDEX(index) __asm__("" : "+r"(index))
+
+/* Adds one step to the squares of `pairs` pairs of rows. `columns` is its [column][8 bytes]. */
+#define ADD_SQUARES(instruction, pairs, vectors, sums, rows, columns)                             \
+    EACH(v, vectors) {                                                                            \
+        int_vector two_each[2];                                                                   \
+        EACH(i, 2) two_each[i] = load_in_order(columns, 2 * v + i);                               \
+        EACH(i, 2) EACH(p, pairs) {                                                               \
+            __asm__ volatile(instruction : "+w"(sums[p][2 * v + i])                               \
+                                         : "w"(rows[p]), "w"(two_each[i]));                       \
+        }                                                                                         \
     }

@@ -128,6 +128,26 @@ KILN_INLINE void tile_step(tile *t, int rows, int vectors, const float *const *l
     }
 }
 
+/* Four steps. Arm multiplies by any lane of a register, so a row takes one load for them all. */
+KILN_INLINE void tile_four_steps(tile *t, int rows, int vectors, const float *const *left,
+                                 int64_t k, const float *panel) {
+#if defined(__aarch64__) && LANES == 4
+    vector x[TILE_ROWS];
+    KILN_UNROLL for (int r = 0; r < rows; r++) x[r] = vector_load(left[r] + k);
+    KILN_UNROLL for (int u = 0; u < 4; u++) EACH_VECTOR(v) if (v < vectors) {
+        const vector right = vector_load(panel + u * PANEL + v * LANES);
+        KILN_UNROLL for (int r = 0; r < rows; r++) {
+            __asm__ volatile("fmla %0.4s, %1.4s, %2.s[%3]"
+                             : "+w"(t->sums[r][v])
+                             : "w"(right), "w"(x[r]), "i"(u));
+        }
+    }
+#else
+    KILN_UNROLL for (int u = 0; u < 4; u++)
+        tile_step(t, rows, vectors, left, k + u, panel + u * PANEL);
+#endif
+}
+
 /* A constant number of steps, on a left operand whose strides are constants too. */
 KILN_INLINE void tile_steps(tile *t, int rows, const float *left, int row_stride, int step_stride,
                             const float *panel, int steps) {
@@ -160,8 +180,8 @@ KILN_INLINE void tile_round(tile *t, int rows, int vectors, const float *const *
             if (i < turns) __builtin_prefetch(ahead->next + i * ahead->pace, 0, 2);
         ahead->next += turns * ahead->pace;
     }
-    KILN_UNROLL for (int u = 0; u < ROUND_STEPS(rows); u++)
-        tile_step(t, rows, vectors, left, k + u, panel + u * PANEL);
+    KILN_UNROLL for (int u = 0; u < ROUND_STEPS(rows); u += 4)
+        tile_four_steps(t, rows, vectors, left, k + u, panel + u * PANEL);
 }
 
 /* sums[r][c] += left[r][k] * panel[k][c] for each k below `depth`. `ahead` may be null. */
