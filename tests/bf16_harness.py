@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from graphkiln.pipeline.engines.cpu.kernels.bf16.call import computes_in_bf16
+from graphkiln.pipeline.engines.cpu.targets import TARGETS
 from graphkiln.pipeline.graph.dtypes import BFLOAT16
 from graphkiln.pipeline.graph.model import Arithmetic
 from tests.amx_harness import on_tile_model
 from tests.kernel_harness import TARGET
 
-needs_bf16 = pytest.mark.skipif(
-    not computes_in_bf16(Arithmetic.BF16, TARGET), reason="needs bfloat16 instructions"
-)
+WITH_BF16 = [name for name, each in TARGETS.items() if computes_in_bf16(Arithmetic.BF16, each)]
+needs_bf16 = pytest.mark.skipif(TARGET.name not in WITH_BF16, reason="needs bfloat16 instructions")
 WITHOUT_BF16 = {"x86_64": "x86-64-v3", "aarch64": "aarch64"}[TARGET.architecture]
 UNITS = {"host": TARGET}
 if TARGET.may_have("amx_bf16"):

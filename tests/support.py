@@ -2,13 +2,20 @@
 
 import tempfile
 import warnings
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 
 import graphkiln
+from graphkiln.pipeline.engines.cpu.targets import find_target
+from graphkiln.pipeline.verify.emulation.guest import CannotEmulate, find_emulator
+from graphkiln.pipeline.verify.emulation.model import emulate
+from graphkiln.runtime.container import Container
 
 
 def parse(text, opset=20, domains=(), **constants):
@@ -24,14 +31,36 @@ def normal(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
 
 
-def build(model, threads=2, **keywords):
-    """Compile without fallback or verification, unless told otherwise, and load the result."""
+@contextmanager
+def _compiled(model, **keywords):
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         onnx.save(model, source := Path(folder, "model.onnx"))
         keywords = {"fallback": False, "verify": False, **keywords}
-        path = graphkiln.compile(source, Path(folder, "model.kiln"), **keywords)
+        yield graphkiln.compile(source, Path(folder, "model.kiln"), **keywords)
+
+
+def build(model, threads=2, **keywords):
+    """Compile without fallback or verification, unless told otherwise, and load the result."""
+    with _compiled(model, **keywords) as path:
         return graphkiln.load(path, threads=threads)
+
+
+@contextmanager
+def running(model, target="host", threads=2, **keywords):
+    """Like `build`, but a target that this machine lacks runs under qemu-user, or else skips."""
+    if find_target(target).runs_here:
+        with build(model, threads, target=target, **keywords) as compiled:
+            yield compiled
+        return
+    try:
+        find_emulator(find_target(target))
+    except CannotEmulate as reason:
+        pytest.skip(f"needs {target}, and {reason}")
+    with _compiled(model, target=target, **keywords) as path, emulate(path) as emulated:
+        with Container(path) as file:
+            description = file.description()
+        yield SimpleNamespace(run=emulated.run, description=description)
 
 
 def reference(model, feeds):
@@ -77,7 +106,7 @@ def random_feeds(model, **sizes):
 
 def check(model, *feeds, tolerance=2e-5, **keywords):
     """Compile, compare with ONNX Runtime on each set of feeds, and describe the first gear."""
-    with build(model, **keywords) as compiled:
+    with running(model, **keywords) as compiled:
         for inputs in feeds or [random_feeds(model)]:
             assert_same(compiled.run(inputs), reference(model, inputs), tolerance)
         return compiled.description.gears[0]

@@ -3,7 +3,7 @@ import pytest
 
 import graphkiln
 from graphkiln.pipeline.preprocess.ranges import Range
-from tests.support import assert_same, build, kernels, normal, parse, reference
+from tests.support import assert_same, build, kernels, normal, parse, reference, running
 
 DEPTH = 150  # One mixed block, and a rest that fills no whole vector.
 SIZES = np.exp2(normal(DEPTH, seed=1) * 3).astype("f")
@@ -52,6 +52,17 @@ def test_a_row_with_nan_or_infinity_gives_nan_and_no_row_affects_another(fused):
     assert np.isnan(y[:4]).all()
     assert np.isfinite(y[4]).all()
     np.testing.assert_array_equal(y[5:], clean[5:])
+
+
+@pytest.mark.parametrize("target", ["graviton2", "graviton3"])
+def test_arm_rounds_rows_as_the_unfused_nodes_do(target):
+    model, x = parse(GEMM, w=weights(33).T, b=normal(33)), rows(15)
+    x[0, 0], x[1, -1], x[2] = np.nan, np.inf, MEANS * SIZES
+    wanted = calibrated(model, "p", fusions={"all": False}).run({"x": x})
+    settings = {"precision": "int8", "options": {"activation_ranges": {"p": ENTRY}}}
+    with running(model, target, **settings) as compiled:
+        assert "integer_gemm" in kernels(compiled.description.gears[0])
+        assert_same(compiled.run({"x": x}), wanted, 1e-3)
 
 
 def test_reduce_range_rounds_weights_twice_as_coarsely():

@@ -10,7 +10,7 @@ from graphkiln.pipeline.engines.cpu.targets import TARGETS
 from tests.amx_harness import use_tile_model
 from tests.kernel_harness import TARGET, guarded
 from tests.ops_harness import model_of
-from tests.support import build, kernels
+from tests.support import build, kernels, running
 
 # Groups, and the channels and filters of each.
 KINDS = [(1, 3, 24), (1, 64, 70), (1, 21, 9), (1, 130, 33), (2, 9, 40), (6, 4, 4), (5, 1, 2)]
@@ -91,11 +91,12 @@ def check_random_layers(seed, target):
         feeds[f"x{n}"] = guarded(layer.x, front=n % 4 == 3)
     body = "".join(layer.text(n) for n, layer in enumerate(layers))
     model = model_of(", ".join(inputs), body, **constants)
-    with build(model, threads=1 + seed % 3, target=target) as compiled:
+    with running(model, target, threads=1 + seed % 3) as compiled:
         results = compiled.run(feeds)
         used = set(kernels(compiled.description.gears[0]))
     assert used >= {"integer_convolution", "integer_depthwise"}
-    assert ("integer_winograd" in used) != ("amx_int8" in TARGETS[target].cpu_features)
+    is_direct = TARGETS[target].has("amx_int8") or TARGETS[target].architecture != "x86_64"
+    assert ("integer_winograd" in used) != is_direct
     for n, layer in enumerate(layers):
         np.testing.assert_array_equal(results[f"y{n}"], layer.sums(), err_msg=layer.text(n))
 
@@ -106,6 +107,11 @@ def check_random_layers(seed, target):
 def test_sums_are_exact(seed, name):
     if not TARGETS[name].runs_here:
         pytest.skip(f"needs {name}")
+    check_random_layers(seed, name)
+
+
+@pytest.mark.parametrize(("seed", "name"), [(5, "graviton2"), (7, "graviton3")])
+def test_sums_are_exact_on_arm(seed, name):
     check_random_layers(seed, name)
 
 

@@ -54,7 +54,7 @@ def loose_conversions(gear):
     return [kernel for kernel in kernels(gear) if "uantizeLinear" in kernel]
 
 
-@pytest.mark.parametrize("target", [TARGET, NARROW], ids=["host", "narrow"])
+@pytest.mark.parametrize("target", sorted({TARGET.name, NARROW.name, "graviton2", "graviton3"}))
 def test_all_that_follows_a_layer_runs_in_its_kernel(target):
     gear = checked(
         "s# = Add(c#, a)\n r# = Relu(s#)\n y# = QuantizeLinear(r#, 0.25, z)",
@@ -64,7 +64,7 @@ def test_all_that_follows_a_layer_runs_in_its_kernel(target):
         "r# = LeakyRelu<alpha=0.25>(c#)\n s# = Add(r#, a)\n y# = QuantizeLinear(s#, 0.25, z)",
         "r# = Clip(c#, 0.0, 6.0)\n y# = QuantizeLinear(r#, by_channel, zeros)",
         "b# = DequantizeLinear(x, by_channel, zeros)\n s# = Add(c#, b#)\n y# = Relu(s#)",
-        target=target.name,
+        target=target,
     )
     assert not loose_conversions(gear)
     assert [kernels(gear).count(f"integer_{kind}") for kind in ("convolution", "depthwise")] == [
