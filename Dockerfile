@@ -1,9 +1,12 @@
 # One image for workers, the scheduler and the command line, so that all have the same compiler.
 
 FROM python:3.11-slim AS build
+# Add torch or tensorflow for the sources that need them.
+ARG EXTRAS=s3
 COPY . /source
 RUN python -m venv /opt/graphkiln \
-    && /opt/graphkiln/bin/pip install --no-cache-dir --constraint /source/constraints.txt '/source[s3]'
+    && /opt/graphkiln/bin/pip install --no-cache-dir --constraint /source/constraints.txt \
+        "/source[$EXTRAS]"
 
 FROM python:3.11-slim
 # With these, a worker verifies models for other CPUs by emulation.

@@ -18,7 +18,7 @@ from graphkiln.pipeline.cpu_kind import cpu_kind
 from graphkiln.pipeline.delivery import FUSION_REPORT, deliver, original_files
 from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.formats.sources import capture, load_source
-from graphkiln.pipeline.formats.table import read_signature
+from graphkiln.pipeline.formats.table import find_format, read_signature
 from graphkiln.pipeline.options.parse import Resolved
 from graphkiln.pipeline.options.stage import find_faults
 from graphkiln.pipeline.readers import locations
@@ -74,7 +74,8 @@ def compile(
     """Compile a model into a .kiln file, and return the file's path.
 
     Args:
-        model: A path, or a URL such as hf://OWNER/NAME/FILE.
+        model: An ONNX, TensorFlow, PyTorch or Keras model, at a path or a URL. hf://OWNER/NAME is
+            a transformers model on the Hub, and hf://OWNER/NAME/FILE one file there.
         output: By default the model's name with .kiln, in the current folder.
         shapes: Shapes by input name; -1 leaves a dimension as it is.
         dims: Free dimensions by name: a size, a list of gears, or a range such as "1..512".
@@ -205,7 +206,8 @@ def capture_request(
         with suppress(GraphKilnError):  # The model's own fault will show once those are mended.
             source = load_source(capture(location, store).key, store)
             options = Options.model_validate(resolved.options)
-            faults += find_faults(read_signature(source, store, options), options)
+            if not find_format(source.format).extra:  # A conversion is too long to wait for.
+                faults += find_faults(read_signature(source, store, options), options)
         raise options_error(faults)
     data_file = os.fspath(data) if isinstance(data, str | os.PathLike) else None
     captured = capture_inputs(Inputs.of(location, data_file, resolved), store)
@@ -213,16 +215,15 @@ def capture_request(
     completed = captured.complete(resolved.options)
     cpu = cpu_kind() if find_target(completed["target"]).runs_here else ""
     request = Request(captured.source.key, completed, data_key, mode=captured.mode, cpu=cpu)
-    return replace(request, bank=bank.Snapshots(store).take(completed, [cpu])), captured
+    snapshot = bank.Snapshots(store).take(completed, [cpu])
+    return replace(request, bank=snapshot, extra=captured.extra), captured
 
 
 def _default_output(location: str) -> Path:
     name = PurePosixPath(locations.shown(location) if locations.is_url(location) else location)
     if name.suffix == ".kiln":
-        raise RequestError(
-            f"{name.name} is already compiled.", "Give its ONNX or TensorFlow source."
-        )
-    return Path(f"{name.stem}.kiln")
+        raise RequestError(f"{name.name} is already compiled.", "Give its source model.")
+    return Path(f"{locations.repository_name(location) or name.stem}.kiln")
 
 
 def _check_side_files(

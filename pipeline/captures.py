@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from graphkiln.pipeline.formats.sources import put_model, save_source
+from graphkiln.pipeline.formats.table import find_format
 from graphkiln.pipeline.option_files import put_samples
 from graphkiln.pipeline.options.parse import Resolved
 from graphkiln.pipeline.readers import Reading, locations, read_together
@@ -49,6 +50,7 @@ class Captured:
     revision: str | None
     mode: int
     paths: tuple[Path, ...]  # The files that were read on this machine.
+    extra: str  # The one that converts the model, if any must.
 
     def complete(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """Return the options with the calibration files' digests, by which stages find them."""
@@ -68,6 +70,7 @@ class _Part:
     source: Entry = field(default=Entry(""))
     revision: str | None = None
     mode: int = PUBLIC
+    extra: str = ""
 
 
 def capture_all(
@@ -111,7 +114,8 @@ def _read_model(location: str, store: Store, reading: Reading) -> _Part:
         mode &= file.mode
     entry, revision = save_source(source, store), reading.files[0].revision
     store.restricted(mode).open_up(entry.needs)
-    return _Part({"model": source.sha256}, reading.paths, entry, revision, mode)
+    extra = find_format(source.format).extra
+    return _Part({"model": source.sha256}, reading.paths, entry, revision, mode, extra)
 
 
 def _read_data(location: str, store: Store, reading: Reading) -> _Part:
@@ -135,4 +139,6 @@ def _assemble(inputs: Inputs, results: list[_Part | Exception]) -> Captured | Ex
     digests = [key for part in parts for key in part.keys.values()] + [*inputs.libraries]
     sha256 = hashlib.sha256(json.dumps(digests).encode()).hexdigest() if digests[1:] else digests[0]
     paths = tuple(path for part in parts for path in part.paths)
-    return Captured(model.source, data, samples, sha256, model.revision, model.mode, paths)
+    return Captured(
+        model.source, data, samples, sha256, model.revision, model.mode, paths, model.extra
+    )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from graphkiln.pipeline import stages
-from graphkiln.pipeline.formats.sources import load_source
+from graphkiln.pipeline.formats.conversions import load_converted
 from graphkiln.pipeline.formats.table import find_format
 from graphkiln.pipeline.graph.codec import load_program
 from graphkiln.pipeline.graph.model import OWN_DOMAIN, Graph
@@ -16,7 +16,7 @@ from graphkiln.store import Store
 
 def graph_files(request: Request, store: Store) -> Iterator[tuple[str, bytes]]:
     """The graphs come from the stages' stored results, so a cache hit dumps them too."""
-    source, options = load_source(request.source, store), parse_options(request.options)
+    source, options = load_converted(request.source, store), parse_options(request.options)
     imported = find_format(source.format).import_graph(source, store, options)
     yield "1-imported.onnx", _for_viewing(imported)
     for number, stage in enumerate(["preprocess", "placement", "fusion"], 2):

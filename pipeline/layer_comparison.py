@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphkiln.pipeline import stages
+from graphkiln.pipeline.formats.conversions import convert, load_converted
 from graphkiln.pipeline.formats.format import Source
 from graphkiln.pipeline.formats.reference import TOLERANCES, Arrays, ReferenceFailure
-from graphkiln.pipeline.formats.sources import find_source, load_source
+from graphkiln.pipeline.formats.sources import find_source
 from graphkiln.pipeline.formats.table import read_signature
 from graphkiln.pipeline.graph.codec import load_program
 from graphkiln.pipeline.request.options import Options
@@ -40,8 +41,8 @@ def compare_layers(path: Path, against: Key, store: Store, data: Arrays) -> list
     options = recorded.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_FOR_LAYERS)
     # Its plan is among its options already.
     options = {**options, "target": "host", "search": False}
-    source = load_source(against, store)
-    own = find_source(description.source_sha256, source, store)
+    source = load_converted(against, store)
+    own, _ = convert(find_source(description.source_sha256, source, store), store)
     request = Request(own, {**options, "outputs": recorded.outputs}, verify=False)
     program = load_program(stages.run_until("preprocess", request, store), store)
     results = [value for node in program.gears[0].graph.nodes for value in node.results]

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from graphkiln.pipeline import bank
 from graphkiln.pipeline.collector import collecting_seldom
 from graphkiln.pipeline.fingerprint import cache_key, remember
+from graphkiln.pipeline.formats.extras import RUN_FALLBACK
 from graphkiln.pipeline.request.request import Findings, Request
 from graphkiln.pipeline.trials.results import Suspended, Trial, Trials, perform
 from graphkiln.runtime.floats import ieee_floats
@@ -52,6 +53,25 @@ class Stage:
     def run(self, previous: Key, request: Request, store: Store) -> Outcome:
         """Work the outcome out, and cache it."""
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Conversion(Stage):
+    """Adds to a source what its exporter makes of it: `function(source, store) -> key, cached`.
+
+    It reads no option. Only a machine with the exporter knows its cache key, so `run` looks it up.
+    """
+
+    def find(self, previous: Key, request: Request, store: Store) -> Outcome | None:
+        """Return the latest conversion, whichever versions made it."""
+        from graphkiln.pipeline.formats.conversions import latest_conversion
+
+        key = latest_conversion(request.source, store)
+        return Outcome(key, cached=True) if key else None
+
+    def run(self, previous: Key, request: Request, store: Store) -> Outcome:
+        with ieee_floats():
+            return Outcome(*self.load()(request.source, store))
 
 
 @dataclass(frozen=True)
@@ -135,7 +155,13 @@ class Experiment(Stage):
 
 
 _TABLE = (
-    Transform("check", "options.stage:check", reads_all_options=True),
+    CONVERT := Conversion(
+        "convert",
+        "formats.conversions:convert",
+        lambda request: bool(request.extra),
+        goes_with="check",
+    ),
+    CHECK := Transform("check", "options.stage:check", reads_all_options=True),
     Experiment(
         "search",
         "search.stage:search",
@@ -191,6 +217,15 @@ def route(request: Request) -> list[str]:
     return [name for name, stage in STAGES.items() if stage.needed(request)]
 
 
+def extras_by_stage(request: Request) -> dict[str, list[str]]:
+    """Return what a worker must have for the stages that need the source's own framework."""
+    return {
+        name: [request.extra]
+        for name in (route(request) if request.extra else ())
+        if STAGES[name] is CONVERT or STAGES[name].runs_model or request.extra in RUN_FALLBACK
+    }
+
+
 def taken_with(names: Collection[str]) -> list[str]:
     """Return the stages of a worker that is told to take these."""
     return [name for name, stage in STAGES.items() if name in names or stage.goes_with in names]
@@ -202,10 +237,16 @@ def follows_build(name: str) -> bool:
 
 def run_stage(name: str, previous: Key, request: Request, store: Store) -> Outcome:
     """Find or work out a stage's outcome. It raises `Suspended` if trials must run first."""
-    stage, settled = STAGES[name], _settle(name, request, store)
+    if (stage := STAGES[name]) is CONVERT:
+        return stage.run(previous, request, store)
+    converted = _as_converted(request, store)
+    if converted is None:
+        raise DamagedError("The store has lost the model's conversion.", "Submit it again.")
+    settled = _settle(name, converted, store)
+    previous = converted.source if previous == request.source else previous
     outcome = stage.find(previous, settled, store) or stage.run(previous, settled, store)
     if stage is BUILD:
-        for key in {request.cache_key, request.identity}:  # A batch pins the second.
+        for key in {converted.cache_key, request.identity}:  # A batch pins the second.
             remember(key, Entry(outcome.key), store)
     return outcome
 
@@ -250,12 +291,12 @@ def run_request(
 
 def find_result(request: Request, store: Store) -> Result | None:
     """Return the request's artefact if it is cached, with the findings that are cached too."""
-    entry = store.lookup(request.cache_key)
-    if entry is None:
+    converted = _as_converted(request, store)
+    if converted is None or (entry := store.lookup(converted.cache_key)) is None:
         return None
     findings: Findings = {}
     for name in filter(follows_build, route(request)):
-        outcome = STAGES[name].find(entry.key, request, store)
+        outcome = STAGES[name].find(entry.key, converted, store)
         if outcome is None:
             return Result(entry.key, True, findings, name)
         findings |= outcome.findings
@@ -284,9 +325,11 @@ def find_choices(artefact: Key, request: Request, store: Store) -> dict[str, str
 
 def first_uncached(request: Request, store: Store) -> str | None:
     """Return the first stage whose outcome is not in the cache."""
-    key = request.source
-    for name in route(request):
-        outcome = STAGES[name].find(key, _settle(name, request, store), store)
+    if (converted := _as_converted(request, store)) is None:
+        return CONVERT.name
+    key = converted.source
+    for name in route(converted):
+        outcome = STAGES[name].find(key, _settle(name, converted, store), store)
         if outcome is None:
             return name
         key = outcome.key
@@ -304,6 +347,9 @@ def _run_until(last: str, request: Request, store: Store) -> Key:
 def _run_request(
     request: Request, store: Store, announce: Callable[[str], object], progress: "Progress"
 ) -> Result:
+    if CONVERT.needed(request):
+        announce(CONVERT.name)
+        request = replace(request, source=CONVERT.run(request.source, request, store).key, extra="")
     built = store.lookup(request.cache_key)
     key, cached, findings = built.key if built else request.source, True, Findings()
     for name in filter(follows_build, route(request)) if built else route(request):
@@ -317,14 +363,22 @@ def _run_request(
 
 
 def _find_findings(name: str, request: Request, store: Store) -> Findings | None:
-    if not STAGES[name].needed(request):
+    if not STAGES[name].needed(request) or not (converted := _as_converted(request, store)):
         return None
-    outcome = STAGES[name].find(request.source, _settle(name, request, store), store)
+    outcome = STAGES[name].find(converted.source, _settle(name, converted, store), store)
     return outcome.findings if outcome else None
 
 
 def _until(last: str) -> tuple[Stage, ...]:
     return _TABLE[: list(STAGES).index(last) + 1]
+
+
+def _as_converted(request: Request, store: Store) -> Request | None:
+    """Return the request as the stages after the conversion see it, if the store has that."""
+    if not CONVERT.needed(request):
+        return request
+    found = CONVERT.find(request.source, request, store)
+    return replace(request, source=found.key, extra="") if found else None
 
 
 def _settle(name: str, request: Request, store: Store) -> Request:

@@ -100,8 +100,8 @@ def _suspension(name: str, request: Request, suspended: Suspended) -> Suspension
 
 
 def _run_job_stage(name: str, request: Request, previous: Key, store: Store) -> StageResult:
-    first, *_, last = stages.route(request)
-    if name == first and (found := find_cached(request, store)) and found.last:
+    last = stages.route(request)[-1]
+    if name == stages.CHECK.name and (found := find_cached(request, store)) and found.last:
         store.sync([found.changes["output"]])
         return found  # An identical job ended after this one was submitted.
     if stages.follows_build(name):

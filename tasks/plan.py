@@ -39,11 +39,13 @@ def plan_document(
 def _plan(job: Job, earlier: Job | None, last: Summary | None, store: Store) -> dict[str, Any]:
     spec, error, stage = job.spec, job.error, None
     if job.state == "queued" and job.stage == 0:
-        first, second, *_ = job.stages
         stage = stages.first_uncached(request_of(spec, job.cpu), store)
-        if stage == first:  # The check reads no weights, and finds faults now, not on the farm.
-            result = run_work(Work(first, spec, spec.source), store)
-            error, stage = result if isinstance(result, Failure) else None, second
+        if spec.extra and (stage is None or stages.follows_build(stage)):
+            stage = stages.CONVERT.name  # All is cached, but of another version of the exporter.
+        elif stage == stages.CHECK.name:  # It reads no weights, and finds faults now.
+            result = run_work(Work(stage, spec, spec.source), store)
+            error = result if isinstance(result, Failure) else None
+            stage = job.stages[job.stages.index(stage) + 1]
     elif job.state == "queued":
         stage = job.stage_name
     action = "cached" if stage is None else "verify" if stages.follows_build(stage) else "build"

@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
 
 import graphkiln
 from graphkiln.farm.base import Farm
@@ -16,9 +15,10 @@ from graphkiln.farm.runs import Runs
 from graphkiln.farm.service import Service, restart
 from graphkiln.pipeline.cpu_kind import cpu_kind
 from graphkiln.pipeline.fingerprint import compiler_fingerprint, compiler_has_changed
+from graphkiln.pipeline.formats.extras import installed_extras
 from graphkiln.store import upkeep
 from graphkiln.tasks.records import roster
-from graphkiln.tasks.records.queues import EXTRAS, Worker
+from graphkiln.tasks.records.queues import Worker
 from graphkiln.workers import processes
 from graphkiln.workers.celery_worker import Gauges, Settings, run_celery
 from graphkiln.workers.slot import runnable_targets
@@ -51,7 +51,8 @@ class Supervisor:
             memory=settings.limits.memory,
             started=time.time(),
             cpu=cpu_kind(),
-            extras=[name for name in EXTRAS if find_spec(name)],
+            extras=list(installed_extras()),
+            exporters=installed_extras(),
         )
         self._run_celery = partial(run_celery, broker, settings, self._me.queues, self._gauges)
         self._celery: int | None = None

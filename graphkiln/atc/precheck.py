@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from graphkiln.pipeline import stages
-from graphkiln.pipeline.formats.sources import load_source
+from graphkiln.pipeline.formats.conversions import load_converted
 from graphkiln.pipeline.formats.table import read_signature
 from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.request.options import Options
@@ -23,7 +23,7 @@ _Causes = list[dict[str, Any]]
 def report(location: str, request: Request, store: Store) -> dict[str, Any]:
     """Run the stages up to placement, and lay a failure on the nodes that it names."""
     options = Options.model_validate(request.options)
-    ops = read_signature(load_source(request.source, store), store, options).ops
+    ops = read_signature(load_converted(request.source, store), store, options).ops
     try:
         stages.run_until("placement", request, store)
     except (ModelError, BuildError) as error:

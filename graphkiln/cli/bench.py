@@ -90,14 +90,16 @@ def _open_rival(
     location: str, model: "Model", feeds: dict[str, Any], stack: ExitStack
 ) -> tuple["Contestant", dict[str, Any]]:
     """Return the source's runtime, and the inputs as it takes them."""
-    from graphkiln.pipeline.formats.sources import capture, load_source
+    from graphkiln.pipeline.captures import Inputs, capture_inputs
+    from graphkiln.pipeline.formats.conversions import load_converted
     from graphkiln.pipeline.formats.table import find_format
     from graphkiln.pipeline.measure.bench import source_feeds
     from graphkiln.pipeline.request.options import Options
     from graphkiln.store import open_store
 
     store, description = open_store(), model.description
-    source = load_source(capture(location, store).key, store)
+    captured = capture_inputs(Inputs(location), store)
+    source = load_converted(captured.source.key, store.restricted(captured.mode))
     if not source.made(description.source_sha256):
         print_note(f"{model.path} was compiled from another file than this source.")
     opening = find_format(source.format).open_rival(

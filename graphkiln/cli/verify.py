@@ -21,7 +21,7 @@ def verify(
 ) -> None:
     """Compare a compiled model with its source. Exits with 1 unless they are shown to match."""
     from graphkiln.pipeline.captures import Inputs, capture_inputs
-    from graphkiln.pipeline.formats.sources import load_source
+    from graphkiln.pipeline.formats.conversions import load_converted
     from graphkiln.pipeline.layer_comparison import blame, compare_layers
     from graphkiln.pipeline.request.metrics import check_tolerance
     from graphkiln.pipeline.verify.data import read_data
@@ -39,7 +39,7 @@ def verify(
         announce("capture")
         captured = capture_inputs(Inputs(against), store)
         key, store = captured.source.key, store.restricted(captured.mode)
-        source = load_source(key, store)
+        source = load_converted(key, store)
         if not source.made(description.source_sha256):
             print_note(f"{model} was compiled from another file than this source.")
         announce("verify")

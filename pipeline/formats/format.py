@@ -28,8 +28,15 @@ class Source:
     format: str
     model: Key
     files: Mapping[str, Key] = field(default_factory=dict)  # By the model's own names for them.
-    # TensorFlow's, as cached results depend on it. ONNX Runtime's is in the compiler's fingerprint.
+    # TensorFlow's or the exporter's, as cached results depend on it. ONNX Runtime's is in the
+    # compiler's fingerprint.
     framework_version: str = ""
+    conversion: "Source | None" = None  # What the convert stage has made of it.
+
+    @property
+    def keys(self) -> tuple[Key, ...]:
+        """The objects that it needs in the store."""
+        return self.model, *self.files.values(), *(self.conversion.keys if self.conversion else ())
 
     @property
     def sha256(self) -> str:
@@ -59,7 +66,8 @@ class Format(ABC):
     name: ClassVar[str]  # As a stored source records it.
     family: ClassVar[str]  # As the option `source_format` names it.
     suffix: ClassVar[str]
-    magic: ClassVar[tuple[bytes, ...]] = ()  # A file that starts so is no look-alike of sources.py.
+    magic: ClassVar[tuple[bytes, ...]] = ()  # A file that starts so is none of foreign.py's.
+    extra: ClassVar[str] = ""  # That of extras.py which converts it, if it must be converted.
 
     def locate(self, location: str) -> str:
         """Return the file that a folder of this format stands for, and anything else as it is."""

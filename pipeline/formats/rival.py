@@ -13,7 +13,7 @@ Run = Callable[[Feeds], object]
 class Rival(ABC):
     """It is pickled into a new process, where `load` is timed with the runtime's import."""
 
-    name: ClassVar[str]
+    name: str
     obeys_outputs: ClassVar[bool]  # Whether it computes what the option `outputs` chose.
 
     def load(self) -> Run:

@@ -3,46 +3,17 @@
 import json
 from collections.abc import Iterable
 from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
 
+from graphkiln.pipeline.formats import foreign
 from graphkiln.pipeline.formats.format import Source
 from graphkiln.pipeline.formats.table import FORMATS
-from graphkiln.pipeline.readers import File, Reading, read_alone
-from graphkiln.runtime.container import MAGIC
+from graphkiln.pipeline.readers import Reading, read_alone
 from graphkiln.runtime.errors import ModelError
 from graphkiln.store import Entry, Key, Store
 
 _RECORD_VERSION = 1
-_EXPORT = "Export the model to ONNX first"
-_FROM_KERAS = "Load it in Keras, and give the folder that model.export writes"
-
-_LookAlike = tuple[int, bytes, str, str]
-"""What people pass by mistake: an offset, the bytes there, what the file is, and the remedy."""
-
-_LFS_POINTER = (
-    0,
-    b"version https://git-lfs",
-    "a Git LFS pointer, not the file itself",
-    "Run `git lfs pull` in its repository",
-)
-_LOOK_ALIKES = (
-    _LFS_POINTER,
-    (
-        0,
-        b"PK\x03\x04",
-        "a zip archive, as PyTorch, Keras and NumPy (.npz) save",
-        "From PyTorch, export ONNX; from Keras, use model.export. Unpack any other archive",
-    ),
-    (0, b"\x80\x02", "a Python pickle", f"{_EXPORT}, with torch.onnx.export"),
-    (0, b"\x93NUMPY", "a NumPy array, not a model", "Give the .onnx file or the SavedModel"),
-    (0, b"\x89HDF", "an HDF5 file", _FROM_KERAS),
-    (0, b"\x1f\x8b", "a gzip archive", "Unpack it first"),
-    (0, MAGIC, "a .kiln file, which is compiled already", "Give its source model"),
-    (0, b"GGUF", "a GGUF file", "Use the model's ONNX export"),
-    (0, b"<", "a web page or XML", "Download the raw file, not the page that shows it"),
-    (4, b"TFL3", "a TensorFlow Lite model", "Give the SavedModel that it was converted from"),
-    (4, b"ORTM", "an ONNX Runtime .ort file", "Use the .onnx file that it was converted from"),
-    (8, b'{"', "a safetensors file, which holds weights but no graph", _EXPORT),
-)
 
 
 def capture(location: str, store: Store) -> Entry:
@@ -56,7 +27,9 @@ def put_model(location: str, store: Store, reading: Reading) -> Source:
         for name in names:
             other = reading.open_beside(file, name)
             try:
-                keys[name] = _put(other, role, [_LFS_POINTER], store)
+                keys[name] = other.put(
+                    store, role, check_head=partial(foreign.refuse_pointer, name=other.shown)
+                )
             except ModelError:
                 if not (optional and other.is_missing):
                     raise
@@ -65,15 +38,17 @@ def put_model(location: str, store: Store, reading: Reading) -> Source:
     for each in FORMATS:
         location = each.locate(location)
     file = reading.open(location)
-    model = _put(file, "The model", _LOOK_ALIKES, store)
+    foreign.refuse_by_name(file.shown)
+    model = file.put(store, "The model", check_head=partial(_refuse_foreign, name=file.shown))
     found = next(each for each in FORMATS if each.recognises(store.map(model), file.shown))
     return found.capture(model, file.shown, put_beside, store)
 
 
 def save_source(source: Source, store: Store) -> Entry:
-    record = json.dumps({"version": _RECORD_VERSION, **asdict(source)}, sort_keys=True)
-    entry = Entry(store.put(record.encode()), (source.model, *source.files.values()))
-    if source.files:  # Its digest is the key of no object, so `find_source` needs a way to it.
+    record = json.dumps({"version": _RECORD_VERSION, **_encode(source)}, sort_keys=True)
+    entry = Entry(store.put(record.encode()), source.keys)
+    # Its digest is the key of no object, so `find_source` needs a way to it.
+    if source.files and not source.conversion:
         store.remember(source.sha256, entry)
     return entry
 
@@ -84,7 +59,7 @@ def find_source(sha256: str, like: Source, store: Store) -> Key:
         if entry := store.lookup(sha256):
             return entry.key
         if store.check(sha256):
-            like = replace(like, model=sha256)
+            like = replace(like, model=sha256, conversion=None)
     return save_source(like, store).key
 
 
@@ -96,19 +71,20 @@ def load_source(key: Key, store: Store) -> Source:
             f"format. This one reads version {_RECORD_VERSION}.",
             "Upgrade GraphKiln here, or submit the model again from this release.",
         )
-    return Source(
-        record["format"], record["model"], record["files"], record.get("framework_version", "")
-    )
+    return _decode(record)
 
 
-def _put(file: File, role: str, mistakes: Iterable[_LookAlike], store: Store) -> Key:
-    """Store a file, unless its first bytes show that it is something else."""
+def _encode(source: Source) -> dict[str, Any]:
+    """A source without a conversion has the record, and so the key, that it has always had."""
+    return {name: value for name, value in asdict(source).items() if value is not None}
 
-    def check(head: bytes) -> None:
-        for offset, magic, kind, remedy in mistakes:
-            if head.startswith(magic, offset) and not any(
-                head.startswith(f.magic) for f in FORMATS
-            ):
-                raise ModelError(f"{file.shown} is {kind}.", f"{remedy}.")
 
-    return file.put(store, role, check_head=check)
+def _decode(record: dict[str, Any]) -> Source:
+    conversion = _decode(record["conversion"]) if record.get("conversion") else None
+    version = record.get("framework_version", "")
+    return Source(record["format"], record["model"], record["files"], version, conversion)
+
+
+def _refuse_foreign(head: bytes, name: str) -> None:
+    if not any(head.startswith(each.magic) for each in FORMATS):
+        foreign.refuse_by_head(head, name)

@@ -1,7 +1,9 @@
 """The only table of source formats."""
 
 from graphkiln.pipeline.formats.format import Format, Source
+from graphkiln.pipeline.formats.keras.format import KerasArchive, KerasHdf5
 from graphkiln.pipeline.formats.onnx.format import Onnx
+from graphkiln.pipeline.formats.pytorch.format import ExportedProgram, Transformers
 from graphkiln.pipeline.formats.tensorflow.format import FrozenGraph, SavedModel
 from graphkiln.pipeline.graph.signature import Signature
 from graphkiln.pipeline.request.options import Options
@@ -9,6 +11,10 @@ from graphkiln.store import Store
 
 FORMATS: tuple[Format, ...] = (
     SavedModel(),
+    ExportedProgram(),
+    Transformers(),
+    KerasArchive(),
+    KerasHdf5(),
     FrozenGraph(),
     Onnx(),
 )

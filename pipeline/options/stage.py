@@ -25,7 +25,7 @@ def check(source: Key, options: Options, store: Store) -> Entry:
             Fault("source_format", message, "Framework 5 is ONNX, 3 TensorFlow.", "E10041")
         )
     refuse(faults)
-    return Entry(source, (record.model, *record.files.values()))
+    return Entry(source, record.keys)
 
 
 def find_faults(signature: Signature, options: Options) -> list[Fault]:

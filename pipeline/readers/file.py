@@ -73,7 +73,8 @@ class File(ABC):
             hint = "Check the path, or put the file there."
             raise failure(f"{name} does not exist.", hint) from None
         except IsADirectoryError:
-            hint = "Name the file in it" + ", or a SavedModel's folder" * (failure is ModelError)
+            others = ", or the folder of a SavedModel or a transformers model"
+            hint = "Name the file in it" + others * (failure is ModelError)
             raise failure(f"{name} is a folder.", f"{hint}.") from None
         except ImportError as error:
             raise failure(f"{name} needs a package that is not installed.", str(error)) from None

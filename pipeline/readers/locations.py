@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from dataclasses import replace
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
@@ -9,6 +10,7 @@ from graphkiln.runtime.errors import ModelError
 from graphkiln.store.urls import WEB_SCHEMES, Url, redact
 from graphkiln.store.urls import is_url as is_url
 
+_REPOSITORY = re.compile(r"/([^/@]+)(@(refs/(pr|convert)/)?[^/]+)?")
 _LATIN_1 = {0xDC00 + byte: byte for byte in range(0x80, 0x100)}
 
 
@@ -25,6 +27,13 @@ def shown(location: str) -> str:
 def as_text(name: str) -> str:
     """Read as Latin-1 the bytes of a name that are not UTF-8, so that it can be written down."""
     return name.translate(_LATIN_1)
+
+
+def repository_name(location: str) -> str | None:
+    """Return NAME, if the location is hf://OWNER/NAME or hf://OWNER/NAME@REVISION."""
+    url = Url.parse(location)
+    found = is_url(location) and url.scheme == "hf" and _REPOSITORY.fullmatch(url.path)
+    return found[1] if found else None
 
 
 def inner_path(model: str, relative: str) -> str:

@@ -158,7 +158,7 @@ class Options(BaseModel):
     profile: Annotated[str, _BUILD] = ""
     """A folder in which each `graphkiln run` of the model leaves its tasks' times."""
 
-    source_format: Literal["auto", "onnx", "tensorflow"] = "auto"
+    source_format: Literal["auto", "onnx", "tensorflow", "pytorch", "keras"] = "auto"
     """Refuse a model of any other format."""
     deterministic: Annotated[bool, _PREPROCESS] = False
     """Refuse a model that draws random numbers. Any other gives the same bits on every run."""

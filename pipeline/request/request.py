@@ -25,6 +25,7 @@ class Request:
     # The kind of CPU that times it. Empty if none at hand runs the target.
     cpu: str = field(default_factory=cpu_kind)
     bank: Key | None = None  # A snapshot of what tuning has found for its target.
+    extra: str = ""  # The one that converts its source, if that has still to be converted.
 
     @property
     def cache_key(self) -> Key:

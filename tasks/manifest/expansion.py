@@ -327,6 +327,8 @@ def _name_of(template: str, location: str) -> str:
     if locations.is_url(location):
         text = locations.as_text(unquote(text, errors="surrogateescape"))
     path = PurePosixPath(text)
+    if name := locations.repository_name(location):
+        return template.replace("{stem}", name).replace("{folder}", Url.parse(location).server)
     return template.replace("{stem}", path.stem).replace("{folder}", path.parent.name)
 
 

@@ -64,6 +64,7 @@ class Spec:
     metric: Metric = "max"
     measure: bool = False
     bank: Key | None = None  # A snapshot of the tuning bank, taken at submission.
+    extra: str = ""  # The one that converts its source, if any must.
 
     @property
     def variant(self) -> str:

@@ -6,7 +6,7 @@ needs it meets. A stage's trials wait in that stage's queues.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import combinations, product
+from itertools import product
 from typing import NamedTuple
 
 from graphkiln.pipeline.stages import STAGES
@@ -14,9 +14,6 @@ from graphkiln.tasks.records.jobs import Job, Summary
 
 ON_TARGET = [name for name, stage in STAGES.items() if stage.runs_model]
 """The stages that run the built model. Each has a queue for every target and kind of CPU too."""
-
-EXTRAS = ("torch",)
-"""The optional modules that a stage may need, through `Job.extras`. Each doubles the queues."""
 
 PRIORITY_SEPARATOR = ":"
 """Kombu keeps a queue as one Redis list for each priority: NAME, NAME:1, NAME:2 and so on."""
@@ -27,7 +24,7 @@ class Queue(NamedTuple):
 
     compiler: str  # The start of its fingerprint.
     stage: str
-    extras: Sequence[str] = ()  # In the order of `EXTRAS`.
+    extras: Sequence[str] = ()  # At most one, of `EXTRAS` in formats/extras.py.
     on: str | None = None  # A target that its CPU runs, or the kind of its CPU.
 
     @classmethod
@@ -69,12 +66,12 @@ class Worker:
     trouble: str = ""  # What keeps it from working, if anything does.
     jobs: list[str] = field(default_factory=list)  # What its busy slots work for, as BATCH/INDEX.
     cpu: str | None = None  # Its kind.
-    extras: Sequence[str] = ()  # Those of `EXTRAS` that it has.
+    extras: Sequence[str] = ()  # Those that it has,
+    exporters: dict[str, str] = field(default_factory=dict)  # and the versions in each.
 
     @property
     def queues(self) -> list[str]:
-        sizes = range(len(self.extras) + 1)
-        extras = [some for size in sizes for some in combinations(self.extras, size)]
+        extras = [[], *([extra] for extra in self.extras)]
         needs = product(self.stages, extras, [None, *self.targets, self.cpu])
         return list(dict.fromkeys(Queue(self.compiler, *each).name for each in needs))
 

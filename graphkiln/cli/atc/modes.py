@@ -17,7 +17,7 @@ from graphkiln.cli.model_tables import print_description
 from graphkiln.cli.output import out, print_note
 from graphkiln.files import check_destination, publish
 from graphkiln.pipeline.delivery import fusion_result
-from graphkiln.pipeline.formats.sources import load_source
+from graphkiln.pipeline.formats.conversions import load_converted
 from graphkiln.pipeline.formats.table import find_format
 from graphkiln.pipeline.options.parse import Resolved
 from graphkiln.pipeline.request.faults import Fault, options_error, refuse
@@ -146,7 +146,7 @@ def _describe_source(flags: Flags, resolved: Resolved) -> dict[str, Any]:
     """Describe a source model without its weights."""
     store = open_store()
     request, _ = api.capture_request(flags["om"], resolved, store)
-    source = load_source(request.source, store)
+    source = load_converted(request.source, store)
     return find_format(source.format).describe(source, store, flags["dump_mode"] == "1")
 
 

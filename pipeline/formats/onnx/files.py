@@ -117,7 +117,8 @@ def _parse(data: memoryview, name: str) -> tuple[onnx.ModelProto, Spans]:
         raise ModelError(f"{name} is empty.", _AGAIN)
     not_onnx = ModelError(
         f"{name} is not an ONNX model.",
-        "Give an .onnx file, a TensorFlow SavedModel's folder or a frozen GraphDef.",
+        "Give an .onnx, .pt2, .keras or .h5 file, a frozen GraphDef, hf://OWNER/NAME, or the "
+        "folder of a TensorFlow SavedModel or of a transformers model.",
     )
     try:
         stripped, spans = _strip_weights(data)

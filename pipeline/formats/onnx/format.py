@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from graphkiln.pipeline.formats.foreign import refuse_archive
 from graphkiln.pipeline.formats.format import Format, PutBeside, Source
 from graphkiln.pipeline.formats.rival import Rival, Run
 from graphkiln.pipeline.graph.signature import Signature
@@ -27,13 +28,12 @@ if TYPE_CHECKING:
 
 
 class Onnx(Format):
-    """A format that converts to ONNX has its own `read_model`, reference and rival."""
-
     name = family = "onnx"
     suffix = ".onnx"
     magic = (b"\x08",)  # A file opens with its IR version, and then may spell anything.
 
     def recognises(self, data: memoryview, name: str) -> bool:
+        refuse_archive(data, name)
         return True  # Capturing it says what is wrong with a file that is no model at all.
 
     def capture(self, model: Key, name: str, put_beside: PutBeside, store: Store) -> Source:

@@ -6,6 +6,7 @@ from typing import Any
 import onnx
 
 from graphkiln.pipeline.engines.pins import left_to_framework
+from graphkiln.pipeline.formats.extras import version_of
 from graphkiln.pipeline.formats.tensorflow import export
 from graphkiln.pipeline.formats.tensorflow.checks import CHECKS
 from graphkiln.pipeline.formats.tensorflow.nodes import DOMAIN, data, definition_of, is_token
@@ -16,7 +17,6 @@ from graphkiln.pipeline.formats.tensorflow.protos import (
     attribute,
     sizes_of,
 )
-from graphkiln.pipeline.formats.tensorflow.recognition import installed_version
 from graphkiln.pipeline.formats.tensorflow.tensors import Sizes, declare, kind_of
 from graphkiln.pipeline.formats.tensorflow.translate import translate_node
 from graphkiln.pipeline.formats.tensorflow.translate.builder import LIST_MAKERS
@@ -66,7 +66,7 @@ class TensorFlow:
             parts = translate_node(node, makers, sweep)
         except (CompilerBug, *MISTAKES):
             # Translations may count on a valid node. If TensorFlow takes this one, the bug is ours.
-            if installed_version() and not node.subgraphs:
+            if version_of("tensorflow") and not node.subgraphs:
                 self.infer(node)
             raise
         node.unsupported = parts if isinstance(parts, str) else ""

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from graphkiln.pipeline.formats.extras import version_of
 from graphkiln.pipeline.formats.format import Format, PutBeside, Source
 from graphkiln.pipeline.formats.rival import Rival
 from graphkiln.pipeline.formats.tensorflow import recognition
@@ -31,7 +32,7 @@ class FrozenGraph(Format):
         from graphkiln.pipeline.formats.tensorflow.files import capture_files
 
         files = capture_files(self.name, model, name, put_beside, store)
-        return Source(self.name, model, files, recognition.installed_version())
+        return Source(self.name, model, files, version_of("tensorflow"))
 
     def read_signature(self, source: Source, store: Store, options: Options) -> Signature:
         from graphkiln.pipeline.formats.tensorflow.interface import read_model

@@ -1,10 +1,7 @@
-"""Recognising TensorFlow's files, and its installation, without parsing or importing anything."""
+"""Recognising TensorFlow's files without parsing or importing anything."""
 
 import re
-from contextlib import suppress
 from dataclasses import replace
-from functools import cache
-from importlib import metadata
 from pathlib import PurePosixPath
 
 from graphkiln.pipeline.readers import locations
@@ -22,21 +19,11 @@ FREEZE = (
 TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 """What a checkpoint's index ends with."""
 
-_DISTRIBUTIONS = ("tensorflow", "tensorflow-cpu", "tf-nightly", "tf-nightly-cpu")
 _HEAD_BYTES = 1 << 16
 _TEXT = re.compile(
     rb"(?:\s|#[^\n]*\n)*(?:(node|library|versions)\s*:?\s*[{<]|saved_model_schema_version|meta_graphs)"
 )
 _CHECKPOINT_NAME = re.compile(r"^checkpoint$|\.(ckpt(-\d+)?|meta|index|data-\d{5}-of-\d{5})$")
-
-
-@cache
-def installed_version() -> str:
-    """Return TensorFlow's version without importing it, or nothing if it is not installed."""
-    for distribution in _DISTRIBUTIONS:
-        with suppress(metadata.PackageNotFoundError):
-            return metadata.version(distribution)
-    return ""
 
 
 def model_file(location: str) -> str:

@@ -20,7 +20,7 @@ import graphkiln
 from graphkiln import GraphKilnError
 from graphkiln.pipeline.formats.sources import capture, load_source
 from graphkiln.pipeline.formats.table import find_format
-from graphkiln.pipeline.formats.tensorflow import protos, recognition
+from graphkiln.pipeline.formats.tensorflow import protos
 from graphkiln.pipeline.preprocess.stage import preprocess
 from graphkiln.pipeline.request.options import Options
 from graphkiln.store import Store, open_store
@@ -357,7 +357,7 @@ def test_another_version_of_tensorflow_finds_nothing_cached(frozen, tmp_path, mo
     store = open_store(str(tmp_path))
     before = capture(str(frozen), store).key
     assert load_source(before, store).framework_version == tf.__version__
-    monkeypatch.setattr(recognition, "installed_version", lambda: "1.0")
+    monkeypatch.setattr("graphkiln.pipeline.formats.tensorflow.format.version_of", lambda _: "1.0")
     assert capture(str(frozen), store).key != before
 
 

@@ -1,0 +1,1 @@
+"""Keras's two formats, which become SavedModels."""

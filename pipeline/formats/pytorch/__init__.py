@@ -1,0 +1,1 @@
+"""PyTorch's exported programs, and models that transformers has saved. Both become ONNX."""

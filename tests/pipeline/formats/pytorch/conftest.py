@@ -1,0 +1,3 @@
+from tests.source_harness import hub, no_pauses
+
+__all__ = ["hub", "no_pauses"]
