@@ -1,15 +1,29 @@
-# Every target makes its own virtual environment. Only Python 3.11 or newer and make are needed.
+# Every target makes the virtual environment that it needs, from Python 3.11 or newer.
 
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
+DEMO ?= build/demo
 
 export PATH := $(BIN):$(PATH):$(CURDIR)/.tools/bin
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help install redis demo test lint format docs docs-check wheel-check clean
+# $(call environment,FOLDER,REQUIREMENTS). Bytecode is left to the first import, which most modules
+# never see.
+define environment
+@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+	"GraphKiln needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
+$(PYTHON) -m venv $1
+$1/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+	--constraint constraints.txt $2
+@touch $1/.installed
+endef
+
+.PHONY: help install redis demo demo-farm demo-install
+.PHONY: test pytest lint format docs docs-check wheel-check clean
 .PHONY: tensorflow-check runtime-check test-aarch64 corpus benchmarks
 .PHONY: conda-check soak random-graphs conformance node-tests
 
@@ -19,22 +33,31 @@ help: ## List the targets.
 install: $(INSTALLED) ## Install GraphKiln and the development tools into .venv.
 
 $(INSTALLED): pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
-		"GraphKiln needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check \
-		--constraint constraints.txt --editable '.[dev]'
-	@touch $@
+	$(call environment,$(VENV),--editable '.[dev]')
+
+$(DEMO)/.installed: pyproject.toml constraints.txt
+	$(call environment,$(DEMO),--editable . tokenizers)
 
 redis: ## Get a redis-server, if none is on PATH.
 	@scripts/get-redis
 
-demo: $(INSTALLED) ## Compile MiniLM in three shapes on the farm, and time it beside ONNX Runtime.
-	@scripts/get-redis || echo "Going on without Redis: the stages will run in local processes."
-	$(BIN)/graphkiln submit examples/batch.yaml --wait -o out
-	$(BIN)/python examples/race.py out/minilm
+demo: demo-install ## Make MiniLM faster within an error budget, and time it beside ONNX Runtime.
+	$(DEMO)/bin/python examples/passages.py out
+	$(DEMO)/bin/graphkiln compile hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx -o out/minilm.kiln \
+		--dim batch_size=1 --dim sequence_length=64 \
+		--precision auto --metric cosine --tolerance 0.005 --data out/seen.npz
+	$(DEMO)/bin/python examples/race.py out/minilm.kiln out/unseen.npz
 
-test: lint redis ## Run ruff, mypy, import-linter and pytest.
+demo-farm: demo-install ## Compile MiniLM in three shapes as a batch, and time each on the farm.
+	@scripts/get-redis || echo "Going on without Redis: the stages will run in local processes."
+	$(DEMO)/bin/graphkiln submit examples/batch.yaml --wait -o out
+
+demo-install: $(DEMO)/.installed ## Install only what the demos need, and check its size.
+	@scripts/check-size $(DEMO) 800
+
+test: lint pytest ## Run ruff, mypy, import-linter and pytest.
+
+pytest: $(INSTALLED) redis ## Run pytest alone.
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(PYTEST_FLAGS)
 
 lint: $(INSTALLED) ## Run ruff, mypy and import-linter.
@@ -54,8 +77,8 @@ docs: $(INSTALLED) ## Write the manual's tables of options and operators, and th
 docs-check: $(INSTALLED) redis ## Run the manual's examples, and follow its links.
 	$(BIN)/python -m scripts.check_docs
 
-wheel-check: $(INSTALLED) ## Install from a wheel and from git, and run a batch outside the checkout.
-	scripts/check-install $(BIN)/python
+wheel-check: ## Install from a wheel and from git, and run a batch outside the checkout.
+	scripts/check-install $(PYTHON)
 
 conda-check: redis ## Run a batch on conda-forge's Python, and one with spawned processes.
 	scripts/check-conda

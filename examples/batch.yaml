@@ -1,9 +1,11 @@
-# A sentence encoder from the Hugging Face Hub, in three shape profiles:
+# A sentence encoder from the Hugging Face Hub, in three shape profiles, each timed beside
+# ONNX Runtime:
 #
 #     graphkiln submit examples/batch.yaml -o out
 defaults:
   targets: [host]
   precisions: [fp32]
+  measure: true
 
 models:
   - path: hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx

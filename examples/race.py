@@ -1,11 +1,8 @@
-"""Run the models that batch.yaml built beside ONNX Runtime: `python race.py out/minilm`."""
+"""Run MiniLM in three ways, on one thread: `python race.py MINILM.kiln PASSAGES.npz`."""
 
 import os
-import statistics
 import sys
 import time
-from functools import partial
-from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
@@ -15,46 +12,53 @@ import graphkiln
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime
 
-SHAPES = {"query": (1, 32), "passage": (1, 128), "any": (3, 50)}
+PASSAGES_IN_A_TURN = 8
 
 
-def median_milliseconds(*runs, rounds=21):
-    """Time the runs in turn, so that a busy machine slows them alike."""
-    times = [[] for _ in runs]
-    for _ in range(rounds):
-        for run, seconds in zip(runs, times, strict=True):
-            started = time.perf_counter()
-            run()
-            seconds.append(time.perf_counter() - started)
-    return [1e3 * statistics.median(seconds) for seconds in times]
-
-
-def main(folder):
+def open_sessions(compiled):
+    source = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = 1
-    source = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    session = onnxruntime.InferenceSession(source, settings)
+    return {
+        "onnxruntime.InferenceSession": onnxruntime.InferenceSession(source, settings),
+        "graphkiln.InferenceSession": graphkiln.InferenceSession(source, settings),
+        "graphkiln compile --precision auto": graphkiln.InferenceSession(compiled, settings),
+    }
 
-    print("\nMiniLM on one thread")
-    print(f"{'profile':9}{'shape':8}{'GraphKiln':>11}{'ONNX Runtime':>14}{'speed':>8}{'error':>8}")
-    for profile, shape in SHAPES.items():
-        model = graphkiln.load(folder / f"{profile}-fp32-host.kiln", threads=1)
-        ids = np.random.default_rng(0).integers(1000, 30000, shape)
-        feeds = {
-            "input_ids": ids,
-            "attention_mask": np.ones_like(ids),
-            "token_type_ids": np.zeros_like(ids),
-        }
-        [got], [expected] = model.run(feeds).values(), session.run(None, feeds)
-        error = np.abs(got - expected).max() / np.abs(expected).max()
-        ours, theirs = median_milliseconds(
-            partial(model.run, feeds), partial(session.run, None, feeds)
-        )
-        size = f"{shape[0]}x{shape[1]}"
-        print(
-            f"{profile:9}{size:8}{ours:8.1f} ms{theirs:11.1f} ms{theirs / ours:7.2f}x{error:8.0e}"
-        )
+
+def race(sessions, feeds):
+    """Return each session's times and outputs. They take turns, so a busy machine slows all."""
+    seconds, outputs = {name: [] for name in sessions}, {name: [] for name in sessions}
+    for first in range(0, len(feeds), PASSAGES_IN_A_TURN):
+        for name, session in sessions.items():
+            for feed in feeds[first : first + PASSAGES_IN_A_TURN]:
+                started = time.perf_counter()
+                outputs[name] += session.run(None, feed)
+                seconds[name].append(time.perf_counter() - started)
+    return seconds, outputs
+
+
+def cosine_error(got, expected):
+    """Return one minus the least cosine between two embeddings of the same token."""
+    got, expected = np.array(got, float), np.array(expected, float)
+    lengths = np.linalg.norm(got, axis=-1) * np.linalg.norm(expected, axis=-1)
+    return max(0, 1 - (np.vecdot(got, expected) / lengths).min())
+
+
+def main(compiled, passages):
+    data = dict(np.load(passages))
+    count, tokens = data["input_ids"].shape
+    feeds = [{name: rows[[n]] for name, rows in data.items()} for n in range(count)]
+    seconds, outputs = race(open_sessions(compiled), feeds)
+
+    print(f"\nMiniLM on one thread, on {count} passages of {tokens} tokens from {passages}")
+    print(f"{'':35}{'median':>10}{'speed':>8}{'cosine error':>14}")
+    peer = "onnxruntime.InferenceSession"
+    for name in seconds:
+        median, error = np.median(seconds[name]), cosine_error(outputs[name], outputs[peer])
+        speed = np.median(seconds[peer]) / median
+        print(f"{name:35}{1e3 * median:7.1f} ms{speed:7.2f}x{error:14.4f}")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(*sys.argv[1:])
