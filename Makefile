@@ -36,7 +36,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(call environment,$(VENV),--editable '.[dev]')
 
 $(DEMO)/.installed: pyproject.toml constraints.txt
-	$(call environment,$(DEMO),--editable . tokenizers)
+	$(call environment,$(DEMO),--editable . 'tokenizers==1.*')
 
 redis: ## Get a redis-server, if none is on PATH.
 	@scripts/get-redis

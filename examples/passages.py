@@ -10,17 +10,16 @@ from pydoc_data.topics import topics
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, Truncation
 
 ROWS, TOKENS = 64, 64
 
-tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
-tokenizer.no_padding()
-tokenizer.enable_truncation(TOKENS)
+vocabulary = hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")
+tokenizer, cut = Tokenizer.from_file(vocabulary).compile(), Truncation(TOKENS)
 
 blocks = (block for text in topics.values() for block in text.split("\n\n"))
 prose = sorted({" ".join(b.split()) for b in blocks if b[:1].isupper() and b.endswith(".")})
-encoded = [tokenizer.encode(passage).ids for passage in prose]
+encoded = [tokenizer.encode(passage, padding=None, truncation=cut).ids for passage in prose]
 ids = np.random.default_rng(0).permutation([row for row in encoded if len(row) == TOKENS])
 
 folder = Path(sys.argv[1])

@@ -4,7 +4,7 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
@@ -19,6 +19,7 @@ from graphkiln.pipeline.delivery import FUSION_REPORT, deliver, original_files
 from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.formats.sources import capture, load_source
 from graphkiln.pipeline.formats.table import find_format, read_signature
+from graphkiln.pipeline.head_start import HeadStart
 from graphkiln.pipeline.options.parse import Resolved
 from graphkiln.pipeline.options.stage import find_faults
 from graphkiln.pipeline.readers import locations
@@ -26,7 +27,7 @@ from graphkiln.pipeline.request.faults import options_error
 from graphkiln.pipeline.request.metrics import checked_metric
 from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.request.request import Findings, Request
-from graphkiln.pipeline.trials.local import Progress
+from graphkiln.pipeline.trials.results import Progress
 from graphkiln.pipeline.verify.data import Data, capture_data
 from graphkiln.pipeline.verify.verdict import Verdict
 from graphkiln.replay import Replay
@@ -161,10 +162,13 @@ def build(
         check_destination(path, *inputs)
         _check_side_files(path.resolve(), request.source, options, store, inputs)
         store = store.restricted(request.mode)
-        result = stages.run_request(request, store, announce, progress)
-        tuning = _bank_tuning(request, options, store)
-        with writing(path) as place:
-            deliver(result.artefact, request, store, place, alone=True)
+        with closing(HeadStart(path.resolve(), request.mode)) as head_start:
+            tap = head_start.tap if options.external_weights == "off" else None
+            result = stages.run_request(request, store, announce, progress, tap)
+            tuning = _bank_tuning(request, options, store)
+            with writing(path) as place:
+                draft = head_start.draft_of(result.artefact)
+                deliver(result.artefact, request, store, place, alone=True, draft=draft)
         return request, result, tuning
 
     with _store_for(options) as store:

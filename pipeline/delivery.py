@@ -13,7 +13,7 @@ from graphkiln.pipeline.formats.table import find_format
 from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.request.request import Request
-from graphkiln.runtime.atomic import Chunks, Drafts
+from graphkiln.runtime.atomic import Chunks, Draft, Drafts
 from graphkiln.runtime.container import Container, read_description
 from graphkiln.runtime.description import Description
 from graphkiln.runtime.weights import linked_model, open_weights
@@ -29,20 +29,26 @@ def deliver(
     path: Path,
     alone: bool = False,
     replaces: Path | None = None,
+    draft: Draft | None = None,
 ) -> list[Path]:
     """Write the model to `path` and its other files beside it, or none. Return them, model first.
 
     Unless the model is `alone` in its folder, the other files' names start with its own.
     `replaces` is the model's final place, if it is to be moved on from `path`.
+    `draft` is the model's file, if that is written already.
     """
     options = Options.model_validate(request.options)
     side_files = _side_files(artefact, request, store, path, "" if alone else f"{path.stem}_")
-    model_files = _model_files(artefact, store, path, options.external_weights)
+    draft = draft if draft and draft.path == path else None
+    model_files = () if draft else _model_files(artefact, store, path, options.external_weights)
     written, home = [], (replaces or path).parent
     with Drafts(request.mode) as drafts:
         for file, chunks in chain(side_files, model_files):
             drafts.write(file, chunks, replaces=home / os.path.relpath(file, path.parent))
             written.append(file)
+        if draft:
+            drafts.adopt(draft)
+            written.append(path)
     return [written[-1], *written[:-1]]
 
 

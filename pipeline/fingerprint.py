@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -46,6 +47,15 @@ def compiler_has_changed() -> bool:
     return _any_changed(_survey()[1])
 
 
+def library_version(name: str) -> str:
+    """`metadata.version` would parse each library's whole description as an e-mail."""
+    from importlib import metadata  # It is slow to import, and `--help` needs no fingerprint.
+
+    found = metadata.distribution(name)
+    match = re.search(r"(?m)^Version: (\S+)", found.read_text("METADATA") or "")
+    return match[1] if match else found.version
+
+
 def cache_key(*parts: Any) -> Key:
     """Return the key under which this compiler remembers what it makes of `parts`."""
     text = json.dumps([compiler_fingerprint(), *parts], sort_keys=True)
@@ -72,19 +82,18 @@ def _any_changed(paths: Iterable[str]) -> bool:
 
 @cache
 def _survey() -> tuple[str, _Stamps, str]:
-    from importlib import metadata  # It is slow to import, and `--help` needs no fingerprint.
-
     digest = hashlib.sha256(__version__.encode())  # Which every .kiln records.
-    kernels = hashlib.sha256(metadata.version("ziglang").encode())
+    kernels = hashlib.sha256(library_version("ziglang").encode())
     stamps: _Stamps = {}
-    for path in map(Path, _own_files()):
-        stamps[str(path)] = _stamp(str(path))
-        name = path.relative_to(_PACKAGE).as_posix()
-        digest.update(file := name.encode() + hashlib.sha256(path.read_bytes()).digest())
+    for path in _own_files():
+        stamps[path] = _stamp(path)
+        name = path.removeprefix(f"{_PACKAGE}/")
+        with open(path, "rb", buffering=0) as content:  # noqa: PTH123 (hundreds of files)
+            digest.update(file := name.encode() + hashlib.sha256(content.readall()).digest())
         if name.startswith("pipeline/engines/cpu/"):
             kernels.update(file)
     for library in LIBRARIES:
-        digest.update(f"{library} {metadata.version(library)}".encode())
+        digest.update(f"{library} {library_version(library)}".encode())
     return digest.hexdigest(), stamps, kernels.hexdigest()[:16]
 
 

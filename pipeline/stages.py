@@ -17,13 +17,13 @@ from graphkiln.pipeline.collector import collecting_seldom
 from graphkiln.pipeline.fingerprint import cache_key, remember
 from graphkiln.pipeline.formats.extras import RUN_FALLBACK
 from graphkiln.pipeline.request.request import Findings, Request
-from graphkiln.pipeline.trials.results import Suspended, Trial, Trials, perform
+from graphkiln.pipeline.trials.results import Progress, Suspended, Trial, Trials, perform
 from graphkiln.runtime.floats import ieee_floats
 from graphkiln.store import DamagedError, Entry, Key, Store
+from graphkiln.store.objects import Tap
 
 if TYPE_CHECKING:
     from graphkiln.pipeline.request.options import Options
-    from graphkiln.pipeline.trials.local import Progress
 
 _Made = TypeVar("_Made")
 
@@ -257,18 +257,22 @@ def run_trial(trial: Trial, key: Key, store: Store) -> bool:
 
 
 def with_local_trials(
-    work: Callable[[], _Made], store: Store, progress: "Progress" = lambda done, total: None
+    work: Callable[[], _Made], store: Store, progress: Progress = lambda done, total: None
 ) -> _Made:
     """Call `work` until it is no longer suspended, running its trials on this machine."""
-    from graphkiln.pipeline.trials.local import LocalRunner
+    try:
+        return work()
+    except Suspended as raised:
+        suspended = raised.with_traceback(None)  # Whose frames may hold a model.
+    from graphkiln.pipeline.trials.local import LocalRunner  # Most builds have no trials.
 
     with closing(LocalRunner(run_trial, store, progress)) as runner:
         while True:
+            runner.run(suspended)
             try:
                 return work()
             except Suspended as raised:
-                suspended = raised.with_traceback(None)  # Whose frames may hold a model.
-            runner.run(suspended)
+                suspended = raised.with_traceback(None)
 
 
 def run_until(last: str, request: Request, store: Store) -> Key:
@@ -280,13 +284,17 @@ def run_request(
     request: Request,
     store: Store,
     announce: Callable[[str], object] = lambda name: None,
-    progress: "Progress" = lambda done, total: None,
+    progress: Progress = lambda done, total: None,
+    tap: Tap | None = None,
 ) -> Result:
-    """Run every stage that is not cached, on this machine. `announce` hears each one start."""
+    """Run every stage that is not cached, on this machine.
+
+    `announce` hears each one start, and `tap` sees the artefact's bytes as they are built.
+    """
     try:
-        return _run_request(request, store, announce, progress)
+        return _run_request(request, store, announce, progress, tap)
     except DamagedError:  # The object has been removed, so this time its stage runs again.
-        return _run_request(request, store, announce, progress)
+        return _run_request(request, store, announce, progress, tap)
 
 
 def find_result(request: Request, store: Store) -> Result | None:
@@ -345,7 +353,11 @@ def _run_until(last: str, request: Request, store: Store) -> Key:
 
 
 def _run_request(
-    request: Request, store: Store, announce: Callable[[str], object], progress: "Progress"
+    request: Request,
+    store: Store,
+    announce: Callable[[str], object],
+    progress: Progress,
+    tap: Tap | None,
 ) -> Result:
     if CONVERT.needed(request):
         announce(CONVERT.name)
@@ -354,7 +366,8 @@ def _run_request(
     key, cached, findings = built.key if built else request.source, True, Findings()
     for name in filter(follows_build, route(request)) if built else route(request):
         announce(name)
-        outcome = with_local_trials(partial(run_stage, name, key, request, store), store, progress)
+        view = store.tapped(tap) if name == BUILD.name else store
+        outcome = with_local_trials(partial(run_stage, name, key, request, view), store, progress)
         if follows_build(name):
             findings |= outcome.findings
         else:

@@ -7,7 +7,7 @@ from typing import Literal, get_args, get_origin
 
 from graphkiln.atc.keys.catalogue import KEYS
 from graphkiln.atc.keys.translate import MEANINGS
-from graphkiln.pipeline.request.options import Options
+from graphkiln.pipeline.request.options import Options, option_meanings
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def plain_rows() -> list[PlainRow]:
         if name != "file_digests":
             choices = get_args(info.annotation) if get_origin(info.annotation) is Literal else ()
             default = "" if info.default in ([], {}, None) else json.dumps(info.default).strip('"')
-            meaning = " ".join((info.description or "").split())
+            meaning = option_meanings()[name]
             rows.append(PlainRow(name, default, ", ".join(map(str, choices)), meaning))
     return rows
 

@@ -1,7 +1,7 @@
 """The command line: the table of commands, and the one place where errors become exit statuses."""
 
-import atexit
 import gc
+import os
 import sys
 from collections.abc import Sequence
 from pkgutil import resolve_name
@@ -64,19 +64,24 @@ _OWN_PARSER = {
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command and exit with its status."""
-    if arguments is None:  # The process is ours, so a last search for cycles would be wasted.
-        atexit.register(gc.freeze)
-    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if arguments is None:  # Looking for its plugins reads a file of every installed package.
+        os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
+    with collecting_seldom():
+        status = _report(list(sys.argv[1:] if arguments is None else arguments) or ["--help"])
+        if arguments is None:  # The process is ours, so a last search for cycles would be wasted.
+            gc.freeze()
+    sys.exit(status)
+
+
+def _report(arguments: list[str]) -> int:
     try:
-        with collecting_seldom():
-            status = _run(arguments)
+        return _run(arguments)
     except GraphKilnError as error:
         error.message = redact(error.message)  # It may quote an argument.
         print_error(error)
         if "--json" in arguments:
             print_json({"error": {"message": error.message, "hint": error.hint}})
-        status = error.exit_status
-    sys.exit(status)
+        return error.exit_status
 
 
 def _run(arguments: list[str]) -> int:

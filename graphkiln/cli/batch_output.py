@@ -55,7 +55,7 @@ def bar(caption: str = "") -> Iterator[Callable[..., None]]:
 
         words = progress.TextColumn("{task.description}", markup=False)
         columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
-        with progress.Progress(*columns, words, console=err, transient=True) as shown:
+        with progress.Progress(*columns, words, console=err.console, transient=True) as shown:
             task = shown.add_task("", total=None)
             yield lambda done, total, text=caption: shown.update(
                 task, completed=done, total=total, description=text

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from graphkiln.cli.arguments import DataFile, Json, MetricName, Tolerance
-from graphkiln.cli.output import noting_if_slow, out, print_json, print_note, progress
+from graphkiln.cli.output import noting_if_slow, print_json, print_note, print_plainly, progress
 from graphkiln.runtime.errors import RequestError
 from graphkiln.runtime.text import one_line
 from graphkiln.tasks.units import show_bytes, show_speed
@@ -152,12 +152,12 @@ def _print_summary(summary: dict[str, Any], verdict: str) -> None:
     how = "from the cache" if summary["cached"] else f"in {summary['seconds']:.1f} s"
     engines = ", ".join(f"{count} {name}" for name, count in summary["engines"].items())
     wrote = f"Wrote {summary['output']} ({show_bytes(summary['bytes'])}, {summary['target']}) {how}"
-    out.print(f"{wrote}\n  nodes: {engines}\n  {verdict}", soft_wrap=True)
+    print_plainly(f"{wrote}\n  nodes: {engines}\n  {verdict}")
     if tuning := summary["tuning"]:
         counts = "{problems} problems, {timed} timed, {improved} improved".format_map(tuning)
-        out.print(f"  tuning: {counts}; {tuning['speedup']:.2f}x as fast", soft_wrap=True)
+        print_plainly(f"  tuning: {counts}; {tuning['speedup']:.2f}x as fast")
     if summary["speed"]:
-        out.print(f"  takes {one_line(show_speed(summary['speed']))}", soft_wrap=True)
+        print_plainly(f"  takes {one_line(show_speed(summary['speed']))}")
 
 
 def _assignments(

@@ -1,41 +1,52 @@
-"""How commands speak: results on standard output, progress and errors on standard error."""
+"""How commands speak: results on standard output, progress and errors on standard error.
+
+Rich takes 35 ms to import, so it waits for the first table, colour or progress bar.
+"""
 
 import json
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
-
-from rich import box
-from rich.console import Console, RenderableType
-from rich.table import Table
-from rich.text import Text
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from graphkiln.runtime.errors import GraphKilnError
 from graphkiln.runtime.text import one_line, printable
 
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
 _SLOW_SECONDS = 4
 
 
-class _Console(Console):
-    """Names from models and manifests are shown as they are: no markup, and no control codes."""
-
+class _Stream:
     def __init__(self, stderr: bool) -> None:
-        super().__init__(markup=False, highlight=False, emoji=False, stderr=stderr)
+        self._stderr = stderr
 
-    def render_str(self, text: str, **settings: Any) -> Text:
-        return super().render_str(printable(text), **settings)
+    @cached_property
+    def console(self) -> "Console":
+        from graphkiln.cli.console import PlainConsole
+
+        return PlainConsole(self._stderr)
+
+    @property
+    def is_terminal(self) -> bool:
+        stream = sys.stderr if self._stderr else sys.stdout
+        return bool(stream and stream.isatty())
+
+    def print(self, *items: Any, **settings: Any) -> None:
+        self.console.print(*items, **settings)
 
 
-class _Table(Table):
-    """A string fills one line of its cell, whatever it holds. `lines` makes a cell of several."""
-
-    def add_row(self, *cells: RenderableType | None, **settings: Any) -> None:
-        super().add_row(*(one_line(c) if isinstance(c, str) else c for c in cells), **settings)
+out, err = _Stream(stderr=False), _Stream(stderr=True)
 
 
-out, err = _Console(stderr=False), _Console(stderr=True)
+def print_plainly(text: str) -> None:
+    print(printable(text), flush=True)
 
 
 def print_json(document: Any) -> None:
@@ -54,11 +65,15 @@ def print_note(note: str) -> None:
 
 def _print_labelled(label: str, style: str, message: str) -> None:
     """Further lines are indented, so that no name in a message can pass for another message."""
+    from rich.text import Text
+
     text = re.sub(r"\n(?=\S)", "\n  ", printable(message))
     err.print(Text.assemble((f"{label}: ", style), text), soft_wrap=True)
 
 
-def lines(items: Iterable[str]) -> Text:
+def lines(items: Iterable[str]) -> "Text":
+    from rich.text import Text
+
     return Text("\n".join(map(one_line, items)))
 
 
@@ -66,9 +81,13 @@ def some(names: Sequence[str], most: int) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
-def table(*columns: str, title: str | None = None) -> Table:
+def table(*columns: str, title: str | None = None) -> "Table":
     """Return an empty table in the house style. Long cells wrap; they are never cut."""
-    result = _Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD)
+    from rich import box
+
+    from graphkiln.cli.console import PlainTable
+
+    result = PlainTable(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD)
     for column in columns:
         result.add_column(column, overflow="fold")
     return result
@@ -83,7 +102,7 @@ def progress(names: Sequence[str]) -> Iterator[Callable[..., None]]:
     from rich.progress import BarColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
     columns = SpinnerColumn(), "{task.description:10}", BarColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=err, transient=True) as bar:
+    with Progress(*columns, console=err.console, transient=True) as bar:
         task = bar.add_task("", total=len(names))
         yield lambda name, detail="": bar.update(
             task, description=f"{name} {detail}", completed=names.index(name)

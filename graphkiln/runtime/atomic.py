@@ -1,22 +1,20 @@
 """The one writer of outputs. Its files appear whole and together, or not at all."""
 
-import ctypes
 import errno
 import os
 import stat
+import threading
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
 from .interrupts import cleaning_up_on_termination
-from .native import libc
 
 PRIVATE, PUBLIC = 0o600, 0o666
 
 _MOST_UNNAMED = 32  # Each holds a descriptor open.
-_WRITEBACK_BYTES = 16 << 20
-_SYNC_FILE_RANGE_WRITE = 2
+_WRITEBACK_BYTES = 4 << 20
 
 Chunks = Iterable[bytes | memoryview]
 
@@ -44,7 +42,7 @@ class Drafts:
 
     def __init__(self, mode: int = PUBLIC) -> None:
         self._mode = mode
-        self._drafts: list[_Draft] = []
+        self._drafts: list[Draft] = []
         self._new_folders: list[Path] = []
         self._cleanup = ExitStack()
 
@@ -64,9 +62,20 @@ class Drafts:
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
         self._new_folders += [folder for folder in path.parents[::-1] if not folder.exists()]
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = _Draft(path)
+        draft = Draft(path)
         self._cleanup.callback(draft.discard)
-        draft.write(chunks, self._mode, replaces or path)
+        draft.begin(self._mode, replaces or path)
+        for chunk in chunks:
+            draft.append(chunk)
+        self._add(draft)
+
+    def adopt(self, draft: "Draft") -> None:
+        """Take over a file that was drafted earlier."""
+        self._cleanup.callback(draft.discard)
+        self._add(draft)
+
+    def _add(self, draft: "Draft") -> None:
+        draft.sync()
         self._drafts.append(draft)
         if len(self._drafts) > _MOST_UNNAMED:
             draft.finish()
@@ -110,7 +119,7 @@ def sync_path(path: str | Path) -> None:
         os.close(descriptor)
 
 
-class _Draft:
+class Draft:
     """On Linux it has no name until it is finished, so that even SIGKILL leaves nothing."""
 
     def __init__(self, path: Path) -> None:
@@ -119,23 +128,35 @@ class _Draft:
             path.with_name(f".graphkiln-{os.urandom(8).hex()}") for _ in range(2)
         )
         self._descriptor: int | None = None
+        self._unsent = 0
+        self._early: threading.Thread | None = None
+        self._fault: OSError | None = None
 
-    def write(self, chunks: Chunks, mode: int, replaces: Path) -> None:
+    def begin(self, mode: int, replaces: Path, may_be_named: bool = True) -> None:
         try:
             old = replaces.stat()
         except FileNotFoundError:
             old = None
         allowed = mode & (old.st_mode if old else PUBLIC) & PUBLIC | stat.S_IRUSR | stat.S_IWUSR
-        self._descriptor = descriptor = self._create(allowed)
+        self._descriptor = self._create(allowed, may_be_named)
         if old:
-            _keep_owners(descriptor, old)
-        with open(descriptor, "wb", closefd=False) as file:
-            unsent = 0
-            for chunk in chunks:
-                if (unsent := unsent + file.write(chunk)) >= _WRITEBACK_BYTES:
-                    _start_writeback(descriptor)
-                    unsent = 0
-        os.fsync(descriptor)
+            _keep_owners(self._descriptor, old)
+
+    def append(self, chunk: bytes | memoryview) -> None:
+        assert self._descriptor is not None
+        with open(self._descriptor, "wb", closefd=False) as file:
+            self._unsent += file.write(chunk)
+        if self._unsent >= _WRITEBACK_BYTES and not (self._early and self._early.is_alive()):
+            self._unsent, self._early = 0, threading.Thread(target=self._sync_early)
+            self._early.start()
+
+    def sync(self) -> None:
+        assert self._descriptor is not None
+        os.fsync(self._descriptor)
+        if self._early:
+            self._early.join()
+        if self._fault:
+            raise self._fault
 
     def finish(self) -> None:
         """Give the draft its hidden name, and close it."""
@@ -143,7 +164,7 @@ class _Draft:
             # Only with a folder's descriptor does Python call linkat, which follows /proc's link.
             source = f"/proc/self/fd/{self._descriptor}"
             os.link(source, self.hidden, src_dir_fd=self._descriptor)
-        self._close()
+        self.close()
 
     def back_up(self, undo: ExitStack[Any]) -> None:
         if not os.path.lexists(self.path):
@@ -154,27 +175,32 @@ class _Draft:
             undo.callback(self._backup.replace, self.path)
 
     def discard(self) -> None:
-        self._close()
+        self.close()
         for leftover in (self.hidden, self._backup):
             leftover.unlink(missing_ok=True)
 
-    def _create(self, mode: int) -> int:
+    def _sync_early(self) -> None:
+        """Let the disk work while the rest is written, so that the last sync has little to do."""
+        assert self._descriptor is not None
+        try:
+            os.fsync(self._descriptor)
+        except OSError as error:  # The system reports it only once.
+            self._fault = error
+
+    def _create(self, mode: int, may_be_named: bool) -> int:
         if hasattr(os, "O_TMPFILE") and Path("/proc/self/fd").is_dir():
             with suppress(OSError):  # NFS, for one, has no unnamed files.
                 return os.open(self.path.parent, os.O_WRONLY | os.O_TMPFILE, mode)
+        if not may_be_named:
+            raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP))
         return os.open(self.hidden, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
 
-    def _close(self) -> None:
+    def close(self) -> None:
+        if self._early:
+            self._early.join()
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
             os.close(descriptor)
-
-
-def _start_writeback(descriptor: int) -> None:
-    """Let the disk work while the rest is written, so that the final sync has little left to do."""
-    if hasattr(libc(), "sync_file_range"):
-        whole_file = ctypes.c_int64(0), ctypes.c_int64(0)
-        libc().sync_file_range(descriptor, *whole_file, _SYNC_FILE_RANGE_WRITE)
 
 
 def _keep_owners(descriptor: int, old: os.stat_result) -> None:

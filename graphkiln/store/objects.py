@@ -6,7 +6,7 @@ import json
 import mmap
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +21,9 @@ from graphkiln.store.streaming import Chunk, Hasher, chunks_of
 
 Key = str
 """A SHA-256 in hexadecimal."""
+
+Tap = Callable[[Iterable[Chunk], Hasher], Iterable[Chunk]]
+"""Passes on an object's bytes. The hasher has its key once it is stored."""
 
 _KEY = re.compile(r"[0-9a-f]{64}")
 _SMALL_FILE_BYTES = 4 << 20
@@ -52,6 +55,7 @@ class Store:
         self.files: Files = remote or self.folder
         self.shown = remote.shown if remote else str(root)
         self._mode = PRIVATE if remote else PUBLIC  # Copies are for this user only.
+        self._tap: Tap | None = None
 
     @property
     def local(self) -> "Store":
@@ -62,6 +66,12 @@ class Store:
         """Return this store, for work on a source that only `mode` may read. See `access`."""
         view = copy.copy(self)
         view._mode &= mode
+        return view
+
+    def tapped(self, tap: Tap | None) -> "Store":
+        """Return this store, with whatever `put_stream` gets passing through `tap`."""
+        view = copy.copy(self)
+        view._tap = tap
         return view
 
     def put(self, data: Chunk) -> Key:
@@ -75,6 +85,7 @@ class Store:
     def put_stream(self, chunks: Iterable[Chunk]) -> Key:
         """Store an object that need not fit in memory. A chunk must not be changed once given."""
         hasher = Hasher()
+        chunks = self._tap(chunks, hasher) if self._tap else chunks
         with self.folder.draft(hasher.passing(chunks), self._mode) as draft:
             if not self._is_here(hasher.key):
                 self._keep(draft, hasher.key)

@@ -33,7 +33,7 @@ def chunks_of(file: BinaryIO) -> Iterator[bytes]:
 
 
 def write_all(file: BinaryIO, chunks: Iterable[Chunk]) -> None:
-    for _ in _passing(chunks, file.write):
+    for _ in passing(chunks, file.write):
         pass
 
 
@@ -47,10 +47,10 @@ class Hasher:
         return self._digest.hexdigest()
 
     def passing(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-        return _passing(chunks, self._digest.update)
+        return passing(chunks, self._digest.update)
 
 
-def _passing(chunks: Iterable[Chunk], consume: Callable[[Chunk], object]) -> Iterator[Chunk]:
+def passing(chunks: Iterable[Chunk], consume: Callable[[Chunk], object]) -> Iterator[Chunk]:
     """Pass chunks on. A thread consumes them, in order, while the next are made."""
     waiting: deque[tuple[Future[object], int]] = deque()
     behind = 0

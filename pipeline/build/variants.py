@@ -26,6 +26,9 @@ class LastVariant:
             self._artefact = entry.needs[0]
             self._spans = json.loads(bytes(self._read(entry.key) or b"{}"))
 
+    def __contains__(self, recipe: Recipe) -> bool:
+        return recipe in self._spans
+
     def find(self, recipe: Recipe) -> memoryview | None:
         if recipe not in self._spans or (data := self._read(self._artefact)) is None:
             return None

@@ -13,7 +13,7 @@ from graphkiln.pipeline.bank import FOLDER_OPTIONS
 from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.readers import locations
 from graphkiln.pipeline.request.faults import Fault, problem_of, refuse, suggest
-from graphkiln.pipeline.request.options import Options
+from graphkiln.pipeline.request.options import Options, option_meanings
 from graphkiln.pipeline.request.values import overlay, read_pairs
 from graphkiln.runtime.checksum import file_sha256
 from graphkiln.runtime.description import FRAMEWORK, NATIVE
@@ -181,7 +181,7 @@ def _explain(details: ErrorDetails) -> Fault:
     if key not in _FIELDS:
         return no_such_option(key)
     place = ".".join([key, *path])
-    return Fault(key, f"Option {place}: {problem_of(details)}.", _FIELDS[key].description or "")
+    return Fault(key, f"Option {place}: {problem_of(details)}.", option_meanings()[key])
 
 
 def _idle_options(options: Options) -> Iterator[str]:

@@ -19,7 +19,7 @@ PerChannel = Annotated[list[FiniteFloat], Names, Field(min_length=1, max_length=
 class Image(BaseModel):
     """How an input is made from uint8 images. The fields apply in their order."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", frozen=True)
 
     format: Literal["rgb888", "xrgb8888", "yuv420sp", "yuv400"] = "rgb888"
     layout: Literal["auto", "NCHW", "NHWC"] = "auto"

@@ -4,8 +4,12 @@ A new option is one field of `Options`, marked with the first stage that reads i
 line, manifests, cache keys, `graphkiln options` and the manual's table all follow from the field.
 """
 
+import ast
+import inspect
 from collections.abc import Container
 from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -52,7 +56,7 @@ class RawSamples(BaseModel, extra="forbid", frozen=True):
 
 
 class Options(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", frozen=True)
 
     shapes: Annotated[dict[str, Shape], Pairs, _PREPROCESS] = {}
     """Shapes by input name. A dimension is a size, a range, a name, or -1 to leave it as it is."""
@@ -215,3 +219,15 @@ FIRST_READERS = {
     for mark in info.metadata
     if isinstance(mark, ReadFrom)
 }
+
+
+@cache
+def option_meanings() -> dict[str, str]:
+    """Return the fields' docstrings. Pydantic would read them at every start, for 25 ms."""
+    [definition] = ast.parse(inspect.getsource(Options)).body
+    meanings = dict.fromkeys(Options.model_fields, "")
+    for pair in pairwise(ast.iter_child_nodes(definition)):
+        match pair:
+            case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                meanings[name] = " ".join(text.split())
+    return meanings

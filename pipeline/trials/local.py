@@ -16,14 +16,12 @@ from multiprocessing.connection import Connection, Pipe, wait
 
 from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.trials.cores import RETRY_SECONDS, CoreClaim
-from graphkiln.pipeline.trials.results import Suspended, Trial
+from graphkiln.pipeline.trials.results import Progress, Suspended, Trial
 from graphkiln.runtime.cpu import usable_cores
 from graphkiln.runtime.errors import BuildError
 from graphkiln.store import Key, Store
 
 Perform = Callable[[Trial, Key, Store], object]
-Progress = Callable[[int, int], object]
-"""Hears how many of a stage's trials are done, and how many it has asked for so far."""
 
 _LONGEST_TRIAL_SECONDS = 3600
 _POLL_SECONDS = 0.1

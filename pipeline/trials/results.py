@@ -8,7 +8,7 @@ trials whenever it gets the same results.
 import json
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
@@ -22,6 +22,9 @@ from graphkiln.runtime.floats import ieee_floats
 from graphkiln.store import DamagedError, Entry, Key, Store, pins
 from graphkiln.store.remote import REQUESTS_AT_ONCE
 from graphkiln.store.streaming import map_in_threads
+
+Progress = Callable[[int, int], object]
+"""Hears how many of a stage's trials are done, and how many it has asked for so far."""
 
 _PINNED_SECONDS = 3 * 86400  # After a search's latest round, in case it never ends.
 

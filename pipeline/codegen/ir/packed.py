@@ -1,16 +1,19 @@
 """Constants that are computed from weights when the model is written.
 
-Nothing is computed while lowering, and then only one constant at a time, so a large model is never
-in memory. A packing is a named function and its arguments, which say all about its result: a build
-can take the bytes from another gear or variant that made the same call.
+Nothing is computed while lowering, and then only a few constants at a time, so a large model is
+never in memory. A packing is a named function and its arguments, which say all about its result: a
+build can take the bytes from another gear or variant that made the same call.
 """
 
+import math
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor, Future
 from typing import Any
 
 from graphkiln.pipeline.codegen.ir.evaluate import evaluate
 from graphkiln.pipeline.codegen.ir.tensor import Constant, Given, Tensor
+from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dtypes import Array, DType
 
 
@@ -21,13 +24,21 @@ class Packing:
         # A closure or a method could see more than its arguments.
         assert getattr(sys.modules[function.__module__], function.__name__, None) is function
         self.function, self.arguments = function, arguments
+        self.nbytes = 0  # Of all its arrays.
+        self._begun: Future[Any] | None = None
         self._made: dict[str, Array] = {}
         self._largest = ""
+
+    def begin(self, name: str, threads: Executor) -> None:
+        """Have an array made before it is taken. The threads see arrays, and nothing of the IR."""
+        if not (self._begun or name in self._made):
+            self._begun = threads.submit(self.function, *map(_evaluated, self.arguments))
 
     def take(self, name: str) -> Array:
         """Return one of the arrays. The largest is forgotten once it is taken."""
         if name not in self._made:
-            made = self.function(*map(_evaluated, self.arguments))
+            begun, self._begun = self._begun, None
+            made = begun.result() if begun else self.function(*map(_evaluated, self.arguments))
             self._made = dict(made) if name else {"": made}
             self._largest = max(self._made, key=lambda key: getattr(self._made[key], "nbytes", 0))
         return self._made.pop(name) if name == self._largest else self._made[name]
@@ -39,6 +50,7 @@ class Packed(Constant):
     def __init__(self, dtype: DType, shape: Iterable[int], packing: Packing, name: str) -> None:
         super().__init__(dtype, shape)
         self.packing, self.name = packing, name
+        packing.nbytes += dtype.size * math.prod(map(dims.typical, self.shape))
 
     def load(self) -> Array:
         array = self.packing.take(self.name)

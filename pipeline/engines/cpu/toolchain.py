@@ -6,7 +6,6 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 
 import ziglang
@@ -14,6 +13,7 @@ import ziglang
 from graphkiln.pipeline.engines.cpu.features import feature_flags
 from graphkiln.pipeline.engines.cpu.kernel_files import KERNEL_FILES
 from graphkiln.pipeline.engines.cpu.targets import Target
+from graphkiln.pipeline.fingerprint import library_version
 from graphkiln.pipeline.graph.limits import MAX_RANK, MAX_STREAMS
 from graphkiln.pipeline.ops.epilogues import Activation
 from graphkiln.pipeline.ops.rounded_rows import MIXED_CHANNELS
@@ -28,7 +28,7 @@ UNOPTIMISED = "/* -O0 */"
 
 _INCLUDES = sorted({f"-I{path.parent}" for path in KERNEL_FILES.values()})
 _ZIG = Path(ziglang.__file__).parent / "zig"
-_ZIG_VERSION = metadata.version("ziglang")
+_ZIG_VERSION = library_version("ziglang")
 _FLAGS = (
     *("-O2", "-fPIC", "-ffreestanding", "-nostdinc", "-fvisibility=hidden", "-fwrapv"),
     *("-fno-math-errno", "-fno-stack-protector", "-fno-strict-aliasing", "-ffp-contract=on"),

@@ -69,10 +69,10 @@ def survey(matrix: Array, scales: Floats | None, target: Target) -> Survey:
     peaks = np.zeros((columns, DEPTH_UNIT), np.float32)  # By the entry's place in its unit.
     for start in range(0, columns, CHUNK):
         part = slice(start, start + CHUNK)
-        sizes = np.abs(matrix[:, part].T.astype(np.float32, order="C"))
+        sizes = np.abs(matrix[:, part].T, dtype=np.float32, order="C")
         if target.may_have("spare_adders"):
             peaks[part] = sizes.reshape(len(sizes), -1, DEPTH_UNIT).max(axis=1)
-        sizes.sort()
+        sizes.view(np.int32).sort()  # Sizes are ordered like their bits, which sort faster.
         if not (sizes[:, -1] < 2.0**100).all():
             return plain
         norms[part], squares[part] = _norms(sizes)
@@ -83,14 +83,16 @@ def survey(matrix: Array, scales: Floats | None, target: Target) -> Survey:
     found = Survey(norms, np.pad(least * np.float32(WEIGHTS_PER_BOUND), (1, 0)))
     if not norms.any() or has_round_column(matrix, scales) or _has_equal_columns(matrix, squares):
         return plain
-    return plain if _swamps_pairs(peaks.T / found.divisors, means, target.panel) else found
+    swamps = peaks.any() and _swamps_pairs(peaks.T / found.divisors, means, target.panel)
+    return plain if swamps else found
 
 
 def _norms(sizes: Floats) -> tuple[Floats, Floats]:
     """Return a power of two near the norm of each sorted row, and the sum that it came from."""
     # Squares neither overflow nor all vanish once the largest entry is near 1.
     exponents = np.maximum(np.frexp(sizes[:, -1])[1], -120)
-    squares = np.square(sizes * np.ldexp(np.float32(1), -exponents)[:, None]).sum(axis=1)
+    scaled = sizes * np.ldexp(np.float32(1), -exponents)[:, None]
+    squares = np.square(scaled, out=scaled).sum(axis=1)
     roots = np.frexp(squares)[1] // 2
     return np.ldexp((squares > 0).astype(np.float32), np.maximum(exponents + roots, -126)), squares
 

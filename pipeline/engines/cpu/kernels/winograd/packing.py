@@ -21,12 +21,14 @@ _MOST_ZERO_BYTES = 1 / 8  # Rounding to bytes makes zeros, but scatters them.
 _LEAST_CHANNEL_SIZE = 2.0**-40  # Beside the largest, so that the guard still sees a huge input.
 _LARGEST_WEIGHT = 2.0**30  # With an input that the guard lets pass, no product overflows.
 
+Floats = NDArray[np.float32]
+
 
 def least_support(forms: tuple[Form, Form]) -> float:
     return _LEAST_SUPPORT * math.prod(_MAGNIFICATIONS[form.points] for form in forms)
 
 
-def channel_sizes(weights: Array, scales: Array | None, lanes: int) -> NDArray[np.float32]:
+def channel_sizes(weights: Array, scales: Array | None, lanes: int) -> Floats:
     """Return `channel_sizes` for `[filter, channel, *taps]`, with each filter's scale if any.
 
     They are negative where the filters' sums could be exact, or a filter ignores so much of its
@@ -34,15 +36,16 @@ def channel_sizes(weights: Array, scales: Array | None, lanes: int) -> NDArray[n
     """
     filters, channels = weights.shape[:2]
     plain = np.full(channels + -channels % lanes, -1, np.float32)
-    sizes = np.abs(weights.astype(np.float32)).reshape(filters, channels, -1)
-    largest = sizes.max(axis=(1, 2))
+    # A row for each filter: NumPy is slow over an axis as short as the taps.
+    sizes = np.abs(weights, dtype=np.float32, order="C").reshape(filters, -1)
+    largest, taps = sizes.max(axis=1), sizes.shape[1] // channels
     finite = (largest * (1 if scales is None else np.abs(scales)) < _LARGEST_WEIGHT).all()
     if not (finite and largest.any()) or has_round_column(weights.reshape(filters, -1).T, scales):
         return plain
-    sizes = sizes[largest > 0] / largest[largest > 0, None, None]
-    sizes /= sizes.mean(axis=(1, 2), keepdims=True)
-    typical = sizes.mean(axis=0).mean(axis=1)
-    evened = (sizes[:, typical > 0] / typical[typical > 0, None]).reshape(len(sizes), -1)
+    sizes = _divide_live(sizes, largest, axis=0)
+    sizes /= sizes.mean(axis=1, keepdims=True)
+    typical = sizes.mean(axis=0).reshape(channels, taps).mean(axis=1)
+    evened = _divide_live(sizes, typical.repeat(taps), axis=1)
     most_zeros = evened.shape[1] * _MOST_ZERO_BYTES if weights.dtype == np.int8 else _MOST_ZEROS
     if _count_most(evened == 0) > most_zeros or _has_spiky_filter(evened):
         return plain
@@ -50,7 +53,15 @@ def channel_sizes(weights: Array, scales: Array | None, lanes: int) -> NDArray[n
     return np.pad(relative, (0, len(plain) - channels))
 
 
-def _has_spiky_filter(sizes: NDArray[np.float32]) -> bool:
+def _divide_live(sizes: Floats, divisors: Floats, axis: int) -> Floats:
+    """Divide rows or columns in place, and drop those whose divisor is 0."""
+    if not divisors.all():
+        sizes, divisors = sizes.compress(divisors > 0, axis), divisors[divisors > 0]
+    sizes /= np.expand_dims(divisors, 1 - axis)
+    return sizes
+
+
+def _has_spiky_filter(sizes: Floats) -> bool:
     roots = np.sqrt(np.square(sizes).mean(axis=1, keepdims=True))
     return any(
         _count_most(sizes < roots / times) > share * sizes.shape[1]
