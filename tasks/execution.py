@@ -3,13 +3,16 @@
 import math
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from graphkiln.pipeline import stages
+from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.request.request import Findings, Request
 from graphkiln.pipeline.trials import Suspended
-from graphkiln.runtime.errors import BuildError, GraphKilnError, UnreachableError
+from graphkiln.runtime.container import read_description
+from graphkiln.runtime.errors import BuildError, GraphKilnError, ModelError, UnreachableError
 from graphkiln.store import DamagedError, Key, Store
 from graphkiln.tasks.records import retention
 from graphkiln.tasks.records.jobs import Awaited, Failure, Job, Spec, Work
@@ -66,6 +69,8 @@ def find_cached(request: Request, store: Store) -> StageResult | None:
     if result is None:
         return None
     changes = _publish(result.artefact, request, store) | _job_fields(result.findings)
+    if result.next_stage:
+        changes |= _narrower_target(result.artefact, request, store)
     return StageResult(changes, True, not result.next_stage, result.next_stage)
 
 
@@ -94,7 +99,10 @@ def _suspension(name: str, request: Request, suspended: Suspended) -> Suspension
                 f"This build must run the model, and no worker's CPU runs {trial.target}.",
                 hint="Start a worker on such a machine, and retry the batch.",
             )
-        on = request.cpu if trial.timed else trial.target or (target if request.cpu else None)
+        if trial.timed or stages.follows_build(name):  # The model may be for the target's base.
+            on = request.cpu or None
+        else:
+            on = trial.target or (target if request.cpu else None)
         awaited.append(Awaited(key, trial, on))
     return Suspension(awaited)
 
@@ -119,6 +127,8 @@ def _run_job_stage(name: str, request: Request, previous: Key, store: Store) -> 
         changes |= _publish(outcome.key, request, store)
         if name == last:
             store.sync([outcome.key])
+        else:
+            changes |= _narrower_target(outcome.key, request, store)
     return StageResult(changes, outcome.cached, name == last)
 
 
@@ -129,6 +139,15 @@ def _publish(artefact: Key, request: Request, store: Store) -> dict[str, Any]:
     choices = stages.find_choices(artefact, request, store)
     measured = _job_fields({"plan": stages.find_plan(request, store), "choices": choices})
     return {"output": artefact, "size": store.size(artefact), **unverified, **measured}
+
+
+def _narrower_target(artefact: Key, request: Request, store: Store) -> dict[str, Any]:
+    """A model with no use for its target's extensions runs on more workers than the target does."""
+    base = find_target(request.options["target"]).base
+    with suppress(DamagedError, ModelError):  # That is for the next stage to find.
+        if base and read_description(store.path(artefact)).target == base.name:
+            return {"built_for": base.name}
+    return {}
 
 
 def _job_fields(findings: Findings) -> dict[str, Any]:

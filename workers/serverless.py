@@ -82,7 +82,8 @@ class _Loop:
         job, sandbox = task.job, self._idle.pop()
         rules.apply("start", job, self._batch.events[job.index])
         job.worker, self._busy[sandbox] = self._name, task
-        job.cpu = cpu_kind() if job.spec.options.get("target") in self._targets else None
+        target = job.built_for or job.spec.options.get("target")
+        job.cpu = cpu_kind() if target in self._targets else None
         previous = job.output or job.spec.source
         sandbox.start(Work(job.stage_name, job.spec, previous, job.cpu, task.trial))
 

@@ -17,7 +17,7 @@ from graphkiln.pipeline.trials import Trial, Trials
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.data import decode_arrays
 from graphkiln.pipeline.verify.samples import Samples
-from graphkiln.runtime import Model, load
+from graphkiln.runtime import Model, load, read_description
 from graphkiln.runtime.errors import RequestError
 from graphkiln.runtime.model import keep_dumps_as_outputs
 from graphkiln.store import Key, Store
@@ -30,7 +30,7 @@ def measure(
 ) -> Findings:
     """Return `speed`, or else in `unmeasured` why there is none. A build is good either way."""
     if not trials.cpu:
-        return {"unmeasured": f"no CPU at hand runs {request.options['target']}"}
+        return {"unmeasured": no_cpu_for(artefact, store)}
     [result] = trials.run([side_by_side([artefact], request.source, request.data)])
     if result.error:
         return {"unmeasured": result.error.message.rstrip(".")}
@@ -44,6 +44,10 @@ def measure(
         "inputs": result.value["inputs"],
     }
     return {"speed": speed}
+
+
+def no_cpu_for(artefact: Key, store: Store) -> str:
+    return f"no CPU at hand runs {read_description(store.path(artefact)).target}"
 
 
 def side_by_side(

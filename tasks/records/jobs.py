@@ -110,6 +110,7 @@ class Job:
     # For scheduling:
     identity: Key = ""  # Equal for jobs that build the same artefact.
     memory: int = 0  # What a stage is expected to need.
+    built_for: str | None = None  # The base of its target, if its model turned out to need no more.
     verify_on: str | None = None  # The target whose queue takes the stages that run the model.
     extras: Mapping[str, Sequence[str]] | None = None  # The modules that its stages need, by stage.
 

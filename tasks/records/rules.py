@@ -34,7 +34,7 @@ class Retry:
     transition: str = "repeat stage"
 
 
-_PLACED = ("cpu", "verify_on")
+_PLACED = ("cpu", "built_for", "verify_on")
 
 TRANSITIONS = {
     "start": Transition(("queued",), "running", dates="started"),

@@ -11,6 +11,7 @@ from benchmarks.farm_rig import signal_family, until
 from graphkiln.dashboard.app import create_app
 from graphkiln.farm.client import open_farm
 from graphkiln.pipeline.cpu_kind import cpu_kind
+from graphkiln.pipeline.engines.cpu.targets import TARGETS, find_target
 from graphkiln.pipeline.search import stage
 from graphkiln.tasks.manifest.expansion import expand_manifest
 from graphkiln.tasks.records.broker import PREFIX
@@ -23,6 +24,8 @@ from tests.trial_functions import runs, searching
 from tests.workers.test_serverless import LIMITS
 
 SEARCHED = {"precision": "fp16", "tolerance": 0.1, "verify": False}
+BASE = (find_target("host").base or find_target("host")).name
+EXTENDED = [name for name, target in TARGETS.items() if target.base is TARGETS[BASE]][-1]
 
 
 def numbers(*values, **more):
@@ -101,6 +104,12 @@ def test_without_redis_two_searches_share_their_trials(rig, monkeypatch):
     jobs = run_without_redis(rig, monkeypatch, numbers(1, 2, 3), numbers(4, 5, timed=True))
     assert [job.state for job in jobs] == ["succeeded"] * 2
     assert counted(rig) == dict.fromkeys(range(1, 6), 1)
+
+
+def test_without_redis_a_model_is_measured_on_the_base_that_it_was_built_for(rig, monkeypatch):
+    monkeypatch.setattr("graphkiln.workers.serverless.runnable_targets", lambda: [BASE])
+    for job in run_without_redis(rig, monkeypatch, measure=True, precision="fp32", target=EXTENDED):
+        assert (job.built_for, job.speed["cpu"]) == (BASE, cpu_kind())
 
 
 def test_a_job_that_no_cpu_can_time_succeeds_and_says_so(rig, monkeypatch):

@@ -17,7 +17,8 @@ end
 -- Whether the taker cannot run the model that it would verify, and another worker can.
 local function another_verifies(job)
   if job.verify_on or not contains(ON_TARGET, stage_name(job)) then return false end
-  return not contains(given.targets, job.target) and is_served(queue_of(job, nil, job.target))
+  local target = target_of(job)
+  return not contains(given.targets, target) and is_served(queue_of(job, nil, target))
 end
 
 local function lease(task)
@@ -81,12 +82,12 @@ function commands.claim()
     job.place = BEHIND
     call("SADD", waiting_behind(job.identity), job.id)
   elseif not claimed and another_verifies(job) then
-    job.verify_on = job.target
+    job.verify_on = target_of(job)
     restart(job, 0)
   elseif claimed or fits(job) then
     apply("start", job)
     lease(job)
-    if contains(ON_TARGET, stage_name(job)) and contains(given.targets, job.target) then
+    if contains(ON_TARGET, stage_name(job)) and contains(given.targets, target_of(job)) then
       job.cpu = job.cpu or given.cpu
     end
   else

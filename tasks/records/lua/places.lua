@@ -105,6 +105,9 @@ local function stage_name(job, stage)
   return (job.stages or USUAL_STAGES)[(stage or job.stage) + 1]
 end
 
+-- The target that a worker's CPU must run, to run the job's model.
+local function target_of(job) return job.built_for or job.target end
+
 -- Spell a `Queue` of ../queues.py. Unless it is given, `on` is the job's own.
 local function queue_of(job, stage, on)
   if is_trial(job.id) then return job.queue end

@@ -7,7 +7,7 @@ local function ask_for(wanted, job, rank)
   if not trial then
     trial = {
       id = wanted.id, stage = 0, last = 0, epoch = 0, waiters = {},
-      queue = queue_of(job, job.stage, wanted.on), target = job.target,
+      queue = queue_of(job, job.stage, wanted.on), target = target_of(job),
       memory = job.memory,
     }
     call("HSET", key("trial calls"), trial.id, wanted.call)

@@ -41,10 +41,10 @@ function queries.depths()
 end
 
 function queries.backlog()
-  local function target_of(queue, task)
-    return task and is_for_some_cpus(queue) and task.target or "any"
+  local function needed_by(queue, task)
+    return task and is_for_some_cpus(queue) and target_of(task) or "any"
   end
-  return count_by(target_of, call("ZRANGE", key("leases"), 0, -1))
+  return count_by(needed_by, call("ZRANGE", key("leases"), 0, -1))
 end
 
 return cjson.encode(queries[command]())
