@@ -154,6 +154,19 @@ class Experiment(Stage):
         return cache_key(self.name, previous, *judged_by)
 
 
+@dataclass(frozen=True)
+class Contest(Experiment):
+    """Runs the model beside the request's baseline, unless they are one."""
+
+    def find(self, previous: Key, request: Request, store: Store) -> Outcome | None:
+        if request.baseline and request.baseline["artefact"] == previous:
+            return Outcome(previous, cached=True)
+        return super().find(previous, request, store)
+
+    def _cache_key(self, previous: Key, request: Request) -> Key:
+        return cache_key(super()._cache_key(previous, request), request.baseline, request.cpu)
+
+
 _TABLE = (
     CONVERT := Conversion(
         "convert",
@@ -199,6 +212,13 @@ _TABLE = (
         runs_model=True,
         conclusive=lambda findings: "speed" in findings,
         timed=attrgetter("measure"),
+    ),
+    Contest(
+        "compare",
+        "measure.comparison:compare",
+        lambda request: request.baseline is not None,
+        goes_with="verify",
+        runs_model=True,
     ),
 )
 STAGES: Mapping[str, Stage] = {stage.name: stage for stage in _TABLE}

@@ -6,8 +6,9 @@ import signal
 import sys
 import time
 from pathlib import Path
+from pkgutil import resolve_name
 
-from graphkiln.pipeline.trials import Trial
+from graphkiln.pipeline.trials import Trial, results
 from graphkiln.runtime.errors import InputError
 
 
@@ -25,14 +26,36 @@ def search(source, request, store, run_until, trials):
     return {}
 
 
+def customised(folder, code):
+    """Return the variables of a process that runs this code as it starts."""
+    (folder / "sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}
+
+
+def note_real_trials(log, stalls_at):
+    """Note each trial that starts in this process or its forks, and let one of them hang."""
+
+    def resolve(name):
+        def run(store, run_until, **arguments):
+            with Path(log).open("a") as file:
+                file.write(json.dumps(json.dumps([name, arguments], sort_keys=True)) + "\n")
+            if len(runs(log)) == stalls_at:
+                signal.pause()
+            return resolve_name(name)(store, run_until, **arguments)
+
+        return run
+
+    results.resolve_name = resolve
+
+
 def searching(folder, *rounds):
     """Return the variables of a process whose search stage asks for these trials."""
-    (folder / "sitecustomize.py").write_text(
+    code = (
         f"import graphkiln.pipeline.search.stage as stage, {__name__} as ours\n"
         "stage.search = ours.search"
     )
     given = [[{"log": str(folder / "runs"), **one} for one in trials] for trials in rounds]
-    return {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path]), "ROUNDS": json.dumps(given)}
+    return customised(folder, code) | {"ROUNDS": json.dumps(given)}
 
 
 def runs(log):

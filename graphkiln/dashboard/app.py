@@ -15,6 +15,7 @@ from graphkiln.dashboard.access import check_access
 from graphkiln.dashboard.layout import arrange_grid
 from graphkiln.dashboard.metrics import FarmCollector
 from graphkiln.dashboard.rendering import render
+from graphkiln.dashboard.speeds import plot_speeds
 from graphkiln.farm.base import Farm
 from graphkiln.runtime.errors import GraphKilnError, RequestError
 from graphkiln.tasks.reports.documents import Document
@@ -90,6 +91,7 @@ def _respond(template: str, document: Document, status: int = 200) -> Response:
         "url_for": url_for,
         "arrange_grid": arrange_grid,
         "in_zone": in_zone,
+        "plot_speeds": plot_speeds,
     }
     return Response(render(template, page=template, doc=document, **helpers), status)
 

@@ -19,7 +19,7 @@ from graphkiln.tasks.records.jobs import Summary, new_batch_id
 from graphkiln.tasks.reports.documents import Document, status_document
 from graphkiln.tasks.schedules import channels, webhook
 from graphkiln.tasks.schedules.changes import Schedules
-from graphkiln.tasks.schedules.records import Release, Run, Schedule
+from graphkiln.tasks.schedules.records import Release, Run, Schedule, speeds_of
 from graphkiln.tasks.schedules.report import run_document
 
 _LOCK_SECONDS = 10
@@ -135,6 +135,7 @@ class Runs:
         self._update(schedule, batch=batch, starts=run.starts + 1)
         try:
             expansion = expand_manifest(schedule.manifest, measure=True)
+            expansion = channels.with_baselines(expansion, batch, schedule, self.farm.store)
             jobs = self.farm.prepare(batch, expansion)
             if self._update(schedule, gates=expansion.gates.model_dump(exclude_defaults=True)):
                 self.farm.start(batch, expansion, jobs, schedule=schedule.name)
@@ -168,10 +169,11 @@ class Runs:
             ends = [f"{counts[end]} {end}" for end in ("failed", "cancelled") if counts[end]]
             self._end(schedule, f"Of {counts['total']} jobs, {' and '.join(ends)}.", status)
         elif release := channels.prepare_release(status, jobs, store, self.schedules.now()):
-            held_by = channels.judge(jobs, schedule, schedule.run.gates, store)
+            held_by, uncompared = channels.judge(jobs, schedule, schedule.run.gates, store)
             built = f"{counts['total'] - counts['cached']} built, {counts['cached']} cached."
-            note = " ".join(held_by.values()) or built
-            self._end(schedule, note, status, replace(release, held_by=held_by))
+            said = dict.fromkeys([*(held_by.values() or [built]), uncompared])
+            note = " ".join(said).strip()
+            self._end(schedule, note, status, replace(release, held_by=held_by), uncompared)
         else:
             self._end(schedule, "The store has lost some of its models.", status)
 
@@ -181,6 +183,7 @@ class Runs:
         note: str,
         status: Document | None = None,
         release: Release | None = None,
+        uncompared: str = "",
     ) -> None:
         """Record the outcome and move the channel, atomically. Then tell the webhook."""
         assert ours.run
@@ -192,6 +195,8 @@ class Runs:
             ended=self.schedules.now(),
             note=note,
             held_by=held_by,
+            uncompared=uncompared,
+            speeds=speeds_of(status["jobs"] if status else ()),
         )
 
         def end(schedule: Schedule, history: list[Run]) -> Schedule | None:

@@ -1,8 +1,9 @@
 """The measure stage: the built model's speed, beside that of its source's own runtime."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from graphkiln.pipeline.formats.format import Source
@@ -31,14 +32,15 @@ def measure(
     """Return `speed`, or else in `unmeasured` why there is none. A build is good either way."""
     if not trials.cpu:
         return {"unmeasured": no_cpu_for(artefact, store)}
-    [result] = trials.run([side_by_side([artefact], request.source, request.data)])
+    arguments = {"artefact": artefact, "source": request.source, "data": request.data}
+    [result] = trials.run([Trial(f"{__name__}:time_model", arguments, timed=True)])
     if result.error:
         return {"unmeasured": result.error.message.rstrip(".")}
-    [ms], source_ms = result.value["ms"], result.value["source_ms"]
+    ms, source_ms = result.value["ms"], result.value["source_ms"]
     speed = {
-        "ms": _rounded(ms),
-        "source_ms": source_ms and _rounded(source_ms),
-        "speedup": source_ms and _rounded(source_ms / ms),
+        "ms": rounded(ms),
+        "source_ms": source_ms and rounded(source_ms),
+        "speedup": source_ms and rounded(source_ms / ms),
         "threads": _THREADS,
         "cpu": trials.cpu,
         "inputs": result.value["inputs"],
@@ -50,40 +52,27 @@ def no_cpu_for(artefact: Key, store: Store) -> str:
     return f"no CPU at hand runs {read_description(store.path(artefact)).target}"
 
 
-def side_by_side(
-    artefacts: Sequence[Key], source: Key | None, data: Key | None, attempt: int = 0
-) -> Trial:
-    """Return the trial of `time_models`. One of another `attempt` is measured anew."""
-    arguments = {"artefacts": artefacts, "source": source, "data": data, "attempt": attempt}
-    return Trial(f"{__name__}:time_models", arguments, timed=True)
-
-
-def time_models(
-    store: Store,
-    run_until: RunUntil,
-    artefacts: Sequence[Key],
-    source: Key | None,
-    data: Key | None,
-    attempt: int,
+def time_model(
+    store: Store, run_until: RunUntil, artefact: Key, source: Key, data: Key | None
 ) -> dict[str, Any]:
-    """Time models in turns, all on the first one's inputs, and with them the first one's source."""
+    """Time a model and its source in turns."""
     with ExitStack() as stack:
-        paths = map(store.path, artefacts)
-        models = [stack.enter_context(load(path, threads=_THREADS)) for path in paths]
-        for model in models:
-            keep_dumps_as_outputs(model)
-        feeds = _choose_feeds(models[0], decode_arrays(store.get(data)) if data else {})
-        runs: dict[int | None, Callable[[], object]]
-        runs = {place: partial(model.run, feeds) for place, model in enumerate(models)}
-        if source:
-            with suppress(RequestError):  # Its runtime is missing, or cannot run it.
-                runs[None] = _source_run(load_source(source, store), models[0], feeds, store, stack)
-        ms = {place: 1e3 * timing.p50 for place, timing in race(runs, seconds=0).items()}
-    source_ms = ms.pop(None, None)
-    return {"ms": [*ms.values()], "source_ms": source_ms, "inputs": inputs.describe_briefly(feeds)}
+        model = load_for_timing(store.path(artefact), stack)
+        feeds = choose_feeds(model, decode_arrays(store.get(data)) if data else {})
+        runs: dict[str, Callable[[], object]] = {"ms": partial(model.run, feeds)}
+        with suppress(RequestError):  # Its runtime is missing, or cannot run it.
+            runs["source_ms"] = _source_run(load_source(source, store), model, feeds, store, stack)
+        times = {name: 1e3 * timing.p50 for name, timing in race(runs, seconds=0).items()}
+    return {"source_ms": None, **times, "inputs": inputs.describe_briefly(feeds)}
 
 
-def _choose_feeds(model: Model, data: Arrays) -> Arrays:
+def load_for_timing(path: Path, stack: ExitStack) -> Model:
+    model = stack.enter_context(load(path, threads=_THREADS))
+    keep_dumps_as_outputs(model)
+    return model
+
+
+def choose_feeds(model: Model, data: Arrays) -> Arrays:
     """Return the data's first batch, or else the inputs that `graphkiln bench` would make."""
     gears = model.description.gears
     samples = Samples(data, gears, Options.from_record(model.description.options).calibrate)
@@ -108,5 +97,5 @@ def _source_run(
     return run
 
 
-def _rounded(value: float) -> float:
+def rounded(value: float) -> float:
     return float(f"{value:.4g}")

@@ -11,6 +11,10 @@ Name = TypeVar("Name")
 
 _TURN_SECONDS = 0.05
 _MOST_RUNS_PER_TURN = 5000
+_DUEL_TURN_SECONDS = 0.002  # Shorter than a time slice, so most turns have a run that is not cut.
+# If noise gives the wrong side one round in three, it gains such a lead once in 4,000 duels.
+_CLEAR_LEAD = 12
+_LEAST_DUEL_ROUNDS, _LONGEST_DUEL_SECONDS = 5, 10
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,12 @@ class Timing:
     p50: float
     p99: float
     runs: int
+
+
+@dataclass(frozen=True)
+class Duel:
+    ratio: float  # The challenger's time over the holder's: the median of the rounds.
+    holder_seconds: float
 
 
 def race(
@@ -43,6 +53,29 @@ def race(
     }
 
 
+def duel(challenger: Callable[[], object], holder: Callable[[], object], limit: float) -> Duel:
+    """Time two single-threaded contestants until it is clear if their ratio is over `limit`.
+
+    A round is a short turn of each, in alternating order, and votes by its own ratio. So a busy
+    machine makes a duel longer, but does not tilt it.
+    """
+    challenger(), holder()
+    ratios: list[float] = []
+    times: list[float] = []
+    lead, deadline = 0, time.perf_counter() + _LONGEST_DUEL_SECONDS
+    while abs(lead) < _CLEAR_LEAD:
+        if len(ratios) >= _LEAST_DUEL_ROUNDS and time.perf_counter() > deadline:
+            break
+        if len(ratios) % 2:
+            theirs, ours = _best_of_turn(holder), _best_of_turn(challenger)
+        else:
+            ours, theirs = _best_of_turn(challenger), _best_of_turn(holder)
+        ratios.append(ours / theirs)
+        times.append(theirs)
+        lead += 1 if ours / theirs > limit else -1
+    return Duel(float(np.median(ratios)), float(np.median(times)))
+
+
 def wait_until_idle(patience: float = 0.5) -> None:
     """Let the last contestant's threads stop spinning."""
     deadline = time.perf_counter() + patience
@@ -60,6 +93,14 @@ def _take_turn(run: Callable[[], object]) -> list[float]:
         return [first]
     runs = min(int(_TURN_SECONDS / first) + 1, _MOST_RUNS_PER_TURN)
     return [_time(run) for _ in range(runs)]
+
+
+def _best_of_turn(run: Callable[[], object]) -> float:
+    """The first run refills the caches, so only a long one stands alone."""
+    times = [_time(run)]
+    while sum(times) < (_TURN_SECONDS if len(times) < 3 else _DUEL_TURN_SECONDS):
+        times.append(_time(run))
+    return min(times)
 
 
 def _time(run: Callable[[], object]) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 from graphkiln.pipeline.bank import FOLDER_OPTIONS
 from graphkiln.pipeline.cpu_kind import cpu_kind
 from graphkiln.pipeline.fingerprint import cache_key
+from graphkiln.pipeline.request.baseline import Baseline
 from graphkiln.pipeline.request.metrics import Metric
 from graphkiln.runtime.atomic import PUBLIC
 from graphkiln.store import Key, Store
@@ -22,6 +23,7 @@ class Request:
     mode: int = PUBLIC  # The widest permissions that its results may have. It changes no byte.
     metric: Metric = "max"  # What the tolerance is measured in.
     measure: bool = False
+    baseline: Baseline | None = None  # What its model is compared with. It changes no byte.
     # The kind of CPU that times it. Empty if none at hand runs the target.
     cpu: str = field(default_factory=cpu_kind)
     bank: Key | None = None  # A snapshot of what tuning has found for its target.
@@ -45,7 +47,7 @@ class Request:
     @property
     def as_argument(self) -> dict[str, Any]:
         """What a trial is given of it, as JSON. `Request(**argument)` builds the same artefact."""
-        unread = ("verify", "measure", "mode", "cpu", "bank")
+        unread = ("verify", "measure", "baseline", "mode", "cpu", "bank")
         return {name: value for name, value in vars(self).items() if name not in unread}
 
     @property

@@ -36,7 +36,7 @@ class Trial:
     The arguments must settle the result. A stored object that the result names is kept with it.
     """
 
-    function: str  # Such as "graphkiln.pipeline.measure.stage:time_models".
+    function: str  # Such as "graphkiln.pipeline.measure.stage:time_model".
     arguments: Mapping[str, Any] = field(default_factory=dict)  # As JSON.
     timed: bool = False  # It gets a core to itself, and its result holds for one kind of CPU.
     target: str | None = None  # One that its CPU must run.

@@ -126,6 +126,13 @@ class Model(Defaults):
 
 
 Action = Annotated[Literal["hold", "allow"], BeforeValidator(_folded)]
+Share = Annotated[
+    Annotated[float, Field(ge=0, allow_inf_nan=False)] | None,
+    BeforeValidator(
+        lambda value: None if _folded(value) == "allow" else value,
+        json_schema_input_type=Annotated[float, Field(ge=0)] | Literal["allow"] | None,
+    ),
+]
 
 
 class Gates(Section):
@@ -143,8 +150,14 @@ class Gates(Section):
     """The run has a model that the channel lacks."""
     unverified: Action = "allow"
     """A variant is not verified, whatever the channel holds."""
-    max_growth: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    max_growth: Share = None
     """The share by which a variant's file may grow, such as 0.2. Default: any."""
+    max_slowdown: Share = 0.15
+    """The share by which a variant may take longer than the channel's, timed side by side."""
+    max_error_growth: Share = 1.0
+    """The share by which a variant's error may exceed the channel's, beyond mere rounding."""
+    uncompared: Action = "allow"
+    """A changed variant's speed or error could not be compared with the channel's."""
 
 
 class Manifest(Section):

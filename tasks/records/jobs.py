@@ -9,6 +9,7 @@ from functools import cache
 from operator import itemgetter
 from typing import Any, Literal, TypeVar, get_args
 
+from graphkiln.pipeline.request.baseline import Baseline, Comparison
 from graphkiln.pipeline.request.metrics import Metric
 from graphkiln.pipeline.trials import Trial
 from graphkiln.runtime.atomic import PUBLIC
@@ -62,6 +63,7 @@ class Spec:
     revision: str | None = None  # The Hub's commit.
     mode: int = PUBLIC  # The widest permissions that what is made from the source may have.
     metric: Metric = "max"
+    baseline: Baseline | None = None  # In a schedule's run, the channel's model.
     measure: bool = False
     bank: Key | None = None  # A snapshot of the tuning bank, taken at submission.
     extra: str = ""  # The one that converts its source, if any must.
@@ -98,6 +100,7 @@ class Job:
     choices: dict[str, str] | None = None  # The kernels that it took from the bank, by problem.
     speed: dict[str, Any] | None = None  # What the measure stage found,
     unmeasured: str = ""  # or why it could not.
+    comparison: Comparison | None = None  # With its baseline, if that is another file.
     cpu: str | None = None  # The kind that runs its timed trials: that of its first worker to fit.
     trials_asked: int = 0  # Those that it has had to wait for,
     trials_done: int = 0  # and how many of them have ended.

@@ -112,6 +112,7 @@ def _job_document(job: Job, waiting: str | None) -> Document:
         "choices": job.choices,
         "speed": job.speed,
         "unmeasured": job.unmeasured or None,
+        "comparison": job.comparison,
         "attempts": job.attempts,
         "worker": job.worker,
         "seconds": job.started and job.finished and round(job.finished - job.started, 3),

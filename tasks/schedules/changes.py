@@ -12,6 +12,7 @@ from graphkiln.tasks.schedules.copies import pinned_releases
 from graphkiln.tasks.schedules.ledger import ScheduleLedger
 from graphkiln.tasks.schedules.records import (
     NAME,
+    RUNS_WITH_SPEEDS,
     Run,
     Schedule,
     Snapshot,
@@ -120,6 +121,8 @@ class Schedules(ScheduleLedger):
             added: list[Run] = []
             result = edit(schedule, added)
             snapshot.history = [*reversed(added), *snapshot.history][:_HISTORY_LENGTH]
+            for run in snapshot.history[RUNS_WITH_SPEEDS:]:
+                run.speeds = {}
             return result
 
         return self._commit(name, change)

@@ -3,7 +3,8 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from graphkiln.runtime.errors import RequestError
 from graphkiln.store import DamagedError, Store, pins
@@ -11,15 +12,19 @@ from graphkiln.store.objects import is_key, object_name
 from graphkiln.tasks.records.jobs import (
     FORMAT_VERSION,
     Job,
+    Spec,
     Summary,
     check_format,
     job_from_fields,
     to_fields,
 )
 from graphkiln.tasks.reports.documents import Document, status_document
-from graphkiln.tasks.schedules import gates
+from graphkiln.tasks.schedules import baselines, gates
 from graphkiln.tasks.schedules.copies import channel_pin
 from graphkiln.tasks.schedules.records import Release, Run, Schedule
+
+if TYPE_CHECKING:
+    from graphkiln.tasks.manifest.expansion import Expansion
 
 RELEASES_KEPT = 5
 
@@ -67,15 +72,36 @@ def newest_release(schedule: Schedule) -> Release:
     return schedule.releases[0]
 
 
+def with_baselines(
+    expansion: "Expansion", batch: str, schedule: Schedule, store: Store
+) -> "Expansion":
+    """Tell each job of a run which of the channel's models it would replace."""
+    if not schedule.releases:
+        return expansion
+    try:
+        status, released = read_release(schedule.releases[0], store)
+    except DamagedError:  # `judge` holds the run.
+        return expansion
+    before = baselines.predecessors(released, [wanted.spec for wanted in expansion.jobs])
+
+    def told(spec: Spec) -> Spec:
+        old, compiler = before.get(spec.label), status["compiler"]
+        found = old and baselines.baseline_for(spec, old, compiler, expansion.gates, batch)
+        return replace(spec, baseline=found)
+
+    return replace(expansion, jobs=[replace(one, spec=told(one.spec)) for one in expansion.jobs])
+
+
 def judge(
     jobs: Sequence[Job], schedule: Schedule, settings: Mapping[str, Any], store: Store
-) -> dict[str, str]:
-    """Return the reason of each gate that keeps these jobs from the schedule's channel."""
+) -> tuple[dict[str, str], str]:
+    """Return the reason of each gate that keeps these jobs out, and what no gate could compare."""
     try:
         old = read_release(schedule.releases[0], store)[1] if schedule.releases else []
     except DamagedError as error:
-        return {gates.lost_models.__name__: f"{error.message} So it cannot be compared."}
-    return gates.find_objections(gates.Change(old, jobs, store), settings)
+        return {gates.lost_models.__name__: f"{error.message} So it cannot be compared."}, ""
+    change = gates.Change(old, jobs, settings, store)
+    return gates.find_objections(change), gates.summarise(gates.uncompared(change, None))
 
 
 def publish(schedule: Schedule, release: Release) -> None:

@@ -5,10 +5,11 @@ in `GATES`, and give `manifest_schema.Gates` a field of the same name, whose val
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from graphkiln.pipeline.graph.dims import MAX_SIZE
+from graphkiln.pipeline.request.baseline import Comparison
 from graphkiln.runtime.container import read_description
 from graphkiln.runtime.description import Gear, Port
 from graphkiln.runtime.errors import ModelError
@@ -16,16 +17,25 @@ from graphkiln.runtime.text import one_line
 from graphkiln.store import DamagedError, Store
 from graphkiln.tasks.manifest import schema as manifest_schema
 from graphkiln.tasks.records.jobs import Job
-from graphkiln.tasks.units import show_bytes
+from graphkiln.tasks.schedules import baselines
+from graphkiln.tasks.units import show_bytes, show_figure
 
 _MOST_FINDINGS_SHOWN = 3
+# Smaller errors come and go with rounding. They are fp32's default tolerance, the cosine of a
+# difference several times as large, and one changed position in fifty.
+_NEGLIGIBLE_ERRORS = {"max": 2e-4, "cosine": 1e-6, "top1": 0.02}
+_MOVED = "The channel moved during the run, so {} was compared with another model. Run it again."
 
 
 class Change:
     """The jobs of a channel's release, and those of the run that would replace it."""
 
-    def __init__(self, old: Sequence[Job], new: Sequence[Job], store: Store) -> None:
+    def __init__(
+        self, old: Sequence[Job], new: Sequence[Job], settings: Mapping[str, Any], store: Store
+    ) -> None:
+        """`settings` are a manifest's `gates`."""
         self.old, self.new, self.store = old, new, store
+        self.settings = manifest_schema.Gates().model_dump() | dict(settings)
         self.old_models = {job.spec.model for job in old}
         self.new_models: dict[str, list[Job]] = defaultdict(list)
         for job in new:
@@ -38,6 +48,13 @@ class Change:
             if jobs := self.new_models.get(old.spec.model):
                 same = labelled.get(old.spec.label)
                 yield old, same or max(jobs, key=lambda new: _likeness(old, new))
+
+    def replacements(self) -> Iterator[tuple[Job, Job]]:
+        """Pair each new job with the one that it is to be compared with, if their files differ."""
+        before = baselines.predecessors(self.old, [job.spec for job in self.new])
+        for new in self.new:
+            if (old := before.get(new.spec.label)) and old.artefact != new.artefact:
+                yield old, new
 
 
 def lost_models(change: Change, _: object) -> Iterator[str]:
@@ -90,6 +107,48 @@ def max_growth(change: Change, share: float) -> Iterator[str]:
             yield f"{new.spec.label} grew from {show_bytes(old.size)} to {show_bytes(new.size)}."
 
 
+def max_slowdown(change: Change, share: float) -> Iterator[str]:
+    for old, new in change.replacements():
+        found = new.comparison or Comparison()
+        if new.spec.measure and _is_stale(old, new):
+            yield _MOVED.format(new.spec.label)
+        elif found.get("slowdown", 0) > share:
+            ours, theirs = show_figure(found["ms"], 2), show_figure(found["baseline_ms"], 2)
+            yield (
+                f"{new.spec.label} is {found['slowdown']:.0%} slower: it takes {ours} ms, and the "
+                f"channel's {theirs} ms."
+            )
+
+
+def max_error_growth(change: Change, share: float) -> Iterator[str]:
+    for old, new in change.replacements():
+        found, metric = new.comparison or Comparison(), new.spec.metric
+        before, after = found.get("baseline_error", old.difference), new.difference or 0
+        is_judged = old.verified and new.verified and new.spec.baseline
+        if not is_judged or after <= _NEGLIGIBLE_ERRORS[metric]:
+            continue
+        if _is_stale(old, new):
+            yield _MOVED.format(new.spec.label)
+        elif "unjudged" not in found and after > (before or 0) * (1 + share):
+            yield (
+                f"{new.spec.label} is less accurate: its {metric} error is {after:.2g}, and the "
+                f"channel's {before or 0:.2g}."
+            )
+
+
+def uncompared(change: Change, _: object) -> Iterator[str]:
+    for what, gate, lacking in (
+        ("speed", max_slowdown, _lacking_speed),
+        ("error", max_error_growth, _lacking_error),
+    ):
+        by_reason = defaultdict(list)
+        for reason, job in lacking(change) if change.settings[gate.__name__] is not None else ():
+            by_reason[reason].append(job.spec.label)
+        for reason, (label, *more) in by_reason.items():
+            subject = f"{label} and {len(more)} more" if more else label
+            yield f"The {what} of {subject} was not compared with the channel's: {reason}."
+
+
 GATES: dict[str, Callable[[Change, Any], Iterator[str]]] = {
     gate.__name__: gate
     for gate in (
@@ -100,25 +159,52 @@ GATES: dict[str, Callable[[Change, Any], Iterator[str]]] = {
         new_models,
         unverified,
         max_growth,
+        max_slowdown,
+        max_error_growth,
+        uncompared,
     )
 }
 
 
-def find_objections(change: Change, settings: Mapping[str, Any]) -> dict[str, str]:
-    """Return the reason of each gate that holds the run. `settings` are a manifest's `gates`."""
-    reasons = {}
-    for name, gate in GATES.items():
-        setting = settings.get(name, manifest_schema.Gates.model_fields[name].default)
-        if setting not in (None, "allow") and (found := [*dict.fromkeys(gate(change, setting))]):
-            more = len(found) - _MOST_FINDINGS_SHOWN
-            shown = " ".join(found[:_MOST_FINDINGS_SHOWN])
-            reasons[name] = one_line(f"{shown} And {more} more." if more > 0 else shown)
-    return reasons
+def find_objections(change: Change) -> dict[str, str]:
+    """Return the reason of each gate that holds the run."""
+    active = {name: one for name, one in change.settings.items() if one not in (None, "allow")}
+    reasons = {
+        name: summarise(gate(change, active[name]))
+        for name, gate in GATES.items()
+        if name in active
+    }
+    return {name: reason for name, reason in reasons.items() if reason}
+
+
+def summarise(findings: Iterable[str]) -> str:
+    found = [*dict.fromkeys(findings)]
+    shown, more = " ".join(found[:_MOST_FINDINGS_SHOWN]), len(found) - _MOST_FINDINGS_SHOWN
+    return one_line(f"{shown} And {more} more." if more > 0 else shown)
+
+
+def _lacking_speed(change: Change) -> Iterator[tuple[str, Job]]:
+    for _, new in change.replacements():
+        found = new.comparison or Comparison()
+        if "slowdown" not in found:
+            unasked = "the run began without it" if new.spec.measure else "`measure` is off"
+            yield found.get("untimed", unasked), new
+
+
+def _lacking_error(change: Change) -> Iterator[tuple[str, Job]]:
+    for _, new in change.replacements():
+        is_noticeable = (new.difference or 0) > _NEGLIGIBLE_ERRORS[new.spec.metric]
+        if is_noticeable and new.comparison and "unjudged" in new.comparison:
+            yield new.comparison["unjudged"], new
+
+
+def _is_stale(old: Job, new: Job) -> bool:
+    """Whether the job was compared with a model that is no longer the channel's."""
+    return bool(new.spec.baseline and new.spec.baseline["artefact"] != old.artefact)
 
 
 def _target(job: Job) -> str:
-    """`host` stands for another target on each machine."""
-    return str(job.spec.options.get("target", job.spec.target))
+    return baselines.target_of(job.spec)
 
 
 def _likeness(old: Job, new: Job) -> tuple[bool, ...]:

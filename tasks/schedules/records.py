@@ -1,13 +1,19 @@
 """What is recorded of a schedule: its definition, its runs, and the releases in its channel."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from graphkiln.runtime.errors import RequestError
 from graphkiln.store import Key
+from graphkiln.tasks.reports.documents import Document
 from graphkiln.tasks.schedules.cron import Cron
 
 NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}"
+
+# A history is written whole at each change, so it keeps the speeds of only so many runs and models.
+RUNS_WITH_SPEEDS, _VARIANTS_WITH_SPEEDS = 100, 12
 
 
 @dataclass
@@ -21,6 +27,8 @@ class Run:
     note: str = ""
     gates: dict[str, Any] = field(default_factory=dict)  # As its manifest had them.
     held_by: dict[str, str] = field(default_factory=dict)  # Each gate's reason.
+    uncompared: str = ""  # What could not be compared with the channel, and why.
+    speeds: dict[str, dict[str, Any]] = field(default_factory=dict)  # See `speeds_of`.
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,16 @@ class Snapshot:
         """The history, after the run in progress."""
         run = self.schedule.run if self.schedule else None
         return [run, *self.history] if run else self.history
+
+
+def speeds_of(jobs: Iterable[Document]) -> dict[str, dict[str, Any]]:
+    """Return what a run records of its first measured jobs, by label."""
+    return {
+        "{model}/{profile}-{precision}-{target}".format_map(job): {
+            name: job["speed"][name] for name in ("ms", "speedup", "cpu")
+        }
+        for job in islice((job for job in jobs if job["speed"]), _VARIANTS_WITH_SPEEDS)
+    }
 
 
 def no_such_schedule(name: str) -> RequestError:

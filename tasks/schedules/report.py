@@ -19,6 +19,8 @@ def run_document(run: Run) -> Document:
         "ended": timestamp(run.ended),
         "note": run.note,
         "held_by": run.held_by,
+        "uncompared": run.uncompared or None,
+        "speeds": run.speeds,
     }
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 import graphkiln
+from benchmarks.channel_sync import write_scaler
 from benchmarks.farm_rig import signal_family, until
 from graphkiln.dashboard.app import create_app
 from graphkiln.farm.client import open_farm
@@ -14,13 +15,15 @@ from graphkiln.pipeline.cpu_kind import cpu_kind
 from graphkiln.pipeline.engines.cpu.targets import TARGETS, find_target
 from graphkiln.pipeline.search import stage
 from graphkiln.tasks.manifest.expansion import expand_manifest
+from graphkiln.tasks.manifest.schema import Gates
 from graphkiln.tasks.records.broker import PREFIX
 from graphkiln.tasks.records.files import BatchRecord
 from graphkiln.tasks.records.jobs import Summary
+from graphkiln.tasks.schedules.baselines import baseline_for
 from graphkiln.tasks.submission import prepare_jobs
 from graphkiln.workers.serverless import _Loop
 from tests import trial_functions
-from tests.trial_functions import runs, searching
+from tests.trial_functions import customised, runs, searching
 from tests.workers.test_serverless import LIMITS
 
 SEARCHED = {"precision": "fp16", "tolerance": 0.1, "verify": False}
@@ -84,12 +87,30 @@ def test_a_schedule_measures_a_model_once(rig, cli):
     assert f"{speed['speedup']:.2f}x" in page
 
 
-def run_without_redis(rig, monkeypatch, *rounds, **settings):
+def test_a_run_that_no_worker_can_time_ends_and_says_so(rig, cli):
+    def run(seed, **gates):
+        path = write_scaler(rig.folder / "m.onnx", seed, 4)
+        manifest = rig.manifest([str(path)], defaults={"verify": False}, gates=gates)
+        cli("schedule", "add", "nightly", manifest, "--cron", "@daily", "--replace")
+        return cli("schedule", "run", "nightly", "--wait", "--json").json
+
+    code = "import graphkiln.workers.slot as slot; slot.runnable_targets = list"
+    rig.start_worker(**customised(rig.folder, code))
+    assert run(1)["uncompared"] is None
+    passed, held = run(2), run(3, uncompared="hold")
+    assert "was not compared with the channel's: no CPU at hand runs" in passed["uncompared"]
+    assert (passed["outcome"], passed["uncompared"] in passed["note"]) == ("passed", True)
+    assert held["held_by"] == {"uncompared": held["note"]}
+
+
+def run_without_redis(rig, monkeypatch, *rounds, baseline=None, **settings):
     monkeypatch.setattr(stage, "search", trial_functions.search)
     monkeypatch.setenv("ROUNDS", searching(rig.folder, *rounds)["ROUNDS"])
     with open_farm() as farm:
         manifest = rig.manifest([0, 1], defaults=SEARCHED | settings)
         jobs = prepare_jobs(expand_manifest(manifest), farm.store)
+    for job in jobs if baseline else ():
+        job.spec, job.stages = replace(job.spec, baseline=baseline), [*job.stages, "compare"]
     record = BatchRecord(Summary("batch", "", "", 0), jobs, [[] for _ in jobs])
     loop = _Loop(record, 2, LIMITS)
     try:
@@ -110,6 +131,13 @@ def test_without_redis_a_model_is_measured_on_the_base_that_it_was_built_for(rig
     monkeypatch.setattr("graphkiln.workers.serverless.runnable_targets", lambda: [BASE])
     for job in run_without_redis(rig, monkeypatch, measure=True, precision="fp32", target=EXTENDED):
         assert (job.built_for, job.speed["cpu"]) == (BASE, cpu_kind())
+
+
+def test_without_redis_a_model_is_compared_with_its_baseline(rig, monkeypatch):
+    old = run_without_redis(rig, monkeypatch)[0]
+    baseline = baseline_for(replace(old.spec, measure=True), old, "", Gates(), "now")
+    same, other = run_without_redis(rig, monkeypatch, baseline=baseline, tolerance=0.2)
+    assert same.comparison["ms"] > 0 and "x" in other.comparison["untimed"]
 
 
 def test_a_job_that_no_cpu_can_time_succeeds_and_says_so(rig, monkeypatch):

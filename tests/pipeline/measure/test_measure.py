@@ -5,7 +5,7 @@ import graphkiln
 from benchmarks.farm_rig import write_model
 from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.formats.sources import capture
-from graphkiln.pipeline.measure.stage import time_models
+from graphkiln.pipeline.measure.stage import time_model
 from graphkiln.store import open_store
 from tests.commands import command
 
@@ -32,9 +32,9 @@ def test_a_model_that_this_cpu_cannot_run_is_built_but_not_measured(model, monke
         assert graphkiln.compile(model, target=target.name, verify=False, measure=True).exists()
 
 
-def test_two_builds_are_timed_even_if_the_source_s_runtime_refuses_the_inputs(model):
+def test_a_build_is_timed_even_if_the_source_s_runtime_refuses_the_inputs(model):
     store = open_store()
     built = store.put_file(graphkiln.compile(model, verify=False))
     other = capture(str(write_model(model, 1)), store).key
-    times = time_models(store, None, [built, built], other, None, 0)
-    assert (len(times["ms"]), times["source_ms"]) == (2, None)
+    times = time_model(store, None, built, other, None)
+    assert times["ms"] > 0 and times["source_ms"] is None

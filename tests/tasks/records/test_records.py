@@ -142,6 +142,18 @@ def test_a_verification_goes_to_a_worker_of_its_target_that_came_after_the_submi
     assert desk.claim(desk.messages[-1], "arm", targets=["arm"])
 
 
+def test_a_model_that_needs_only_its_target_s_base_is_run_by_a_worker_of_the_base(desk):
+    announce_arm_worker(desk)
+    spec = replace(SPEC, options={"target": "arm+bf16"})
+    desk.records.open_batch(
+        Summary("b", "m.yaml", "v1", 0), [Job(0, spec, identity="a", built_for="arm")]
+    )
+    assert desk.claim(desk.build()) is None
+    assert desk.records.backlog() == {"arm": 1}
+    assert desk.messages[-1].queues == ["graphkiln.v1.verify.arm"]
+    assert desk.claim(desk.messages[-1], "arm", targets=["arm"]).work.cpu == "kind"
+
+
 def test_a_verification_does_not_wait_for_a_worker_that_has_gone_for_good(desk):
     announce_arm_worker(desk)
     desk.open("b", "a")
