@@ -132,18 +132,18 @@ class Experiment(Stage):
     apply: Callable[[Request, Findings, Store], Request] = _with_options
 
     def find(self, previous: Key, request: Request, store: Store) -> Outcome | None:
-        entry = store.lookup(self._cache_key(previous, request))
+        entry = store.lookup(self.key_of(previous, request))
         return Outcome(previous, True, json.loads(store.get(entry.key))) if entry else None
 
     def run(self, previous: Key, request: Request, store: Store) -> Outcome:
-        key = self._cache_key(previous, request)
+        key = self.key_of(previous, request)
         with _reproducibly(request), Trials(store, request.cpu).pinned(key) as trials:
             findings = self.load()(previous, request, store, _run_until, trials)
         if self.conclusive(findings):
             remember(key, Entry(store.put(json.dumps(findings).encode())), store)
         return Outcome(previous, False, findings)
 
-    def _cache_key(self, previous: Key, request: Request) -> Key:
+    def key_of(self, previous: Key, request: Request) -> Key:
         request = replace(request, bank=None)  # A bank that grows sets off no new measurement.
         if self.timed(request):
             return cache_key(self.name, previous, request.cache_key, request.data, request.cpu)
@@ -163,8 +163,8 @@ class Contest(Experiment):
             return Outcome(previous, cached=True)
         return super().find(previous, request, store)
 
-    def _cache_key(self, previous: Key, request: Request) -> Key:
-        return cache_key(super()._cache_key(previous, request), request.baseline, request.cpu)
+    def key_of(self, previous: Key, request: Request) -> Key:
+        return cache_key(super().key_of(previous, request), request.baseline, request.cpu)
 
 
 _TABLE = (
@@ -335,6 +335,15 @@ def find_plan(request: Request, store: Store) -> dict[str, str] | None:
     """Return the nodes' precisions as the request's search has settled them, if it has."""
     found = _find_findings("search", request, store)
     return None if found is None else found.get("node_precisions", {})
+
+
+def plan_key(request: Request, store: Store) -> Key | None:
+    """Return the cache key of what the request's search finds, for whoever must keep that."""
+    search = STAGES["search"]
+    assert isinstance(search, Experiment)
+    if not search.needed(request):
+        return None
+    return search.key_of(request.source, search.view(request))
 
 
 def find_tuning(request: Request, store: Store) -> Findings | None:

@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from graphkiln.pipeline.stages import plan_key
 from graphkiln.runtime.errors import RequestError
 from graphkiln.store import DamagedError, Store, pins
 from graphkiln.store.objects import is_key, object_name
+from graphkiln.tasks.execution import request_of
 from graphkiln.tasks.records.jobs import (
     FORMAT_VERSION,
     Job,
@@ -38,7 +40,9 @@ def prepare_release(
     models = [job.artefact for job in jobs if job.artefact]
     inputs = [key for job in jobs for key in job.spec.inputs]  # Some options deliver the source.
     key = hashlib.sha256(data).hexdigest()
-    pins.pin(store, channel_pin(status["batch"]), [key, *models, *inputs])
+    # Without its plan, the next run would search again, and might choose otherwise.
+    plans = filter(None, (plan_key(request_of(job.spec, job.cpu), store) for job in jobs))
+    pins.pin(store, channel_pin(status["batch"]), [key, *models, *inputs], plans)
     store.sync([store.put(data)])
     if not store.holds(models):
         return None
