@@ -89,8 +89,9 @@ def with_baselines(
     before = baselines.predecessors(released, [wanted.spec for wanted in expansion.jobs])
 
     def told(spec: Spec) -> Spec:
-        old, compiler = before.get(spec.label), status["compiler"]
-        found = old and baselines.baseline_for(spec, old, compiler, expansion.gates, batch)
+        if (old := before.get(spec.label)) is None:
+            return spec
+        found = baselines.baseline_for(spec, old, status["compiler"], expansion.gates, batch)
         return replace(spec, baseline=found)
 
     return replace(expansion, jobs=[replace(one, spec=told(one.spec)) for one in expansion.jobs])

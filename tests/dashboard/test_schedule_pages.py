@@ -80,6 +80,17 @@ def test_a_held_run_shows_its_reason_until_it_is_promoted(farm, page):
     assert 'graphkiln_schedule_held{schedule="gated"} 0.0' in metrics(farm, page)
 
 
+def test_each_model_s_speed_is_plotted_over_the_runs_that_measured_it(farm, page):
+    add(farm, "timed", 0)
+    runs = [run(farm, "timed", *models) for models in ([0], [0, 1], ["absent.onnx"], [1])]
+    page.goto(f"{farm.url}/schedules/timed")
+    expect(page.locator(".speeds figcaption")).to_contain_text(["m1/default-fp32-host"])
+    points = page.locator(".speeds circle")
+    expect(points).to_have_class(["passed", "held"])
+    points.first.click()
+    expect(page).to_have_url(re.compile(runs[1]["batch"]))
+
+
 def test_a_rollback_does_not_clear_the_alarm_of_a_failure(farm, page):
     add(farm, "broken", 0)
     outcomes = [
