@@ -341,9 +341,9 @@ def plan_key(request: Request, store: Store) -> Key | None:
     """Return the cache key of what the request's search finds, for whoever must keep that."""
     search = STAGES["search"]
     assert isinstance(search, Experiment)
-    if not search.needed(request):
+    if not search.needed(request) or not (converted := _as_converted(request, store)):
         return None
-    return search.key_of(request.source, search.view(request))
+    return search.key_of(converted.source, search.view(converted))
 
 
 def find_tuning(request: Request, store: Store) -> Findings | None:

@@ -9,7 +9,7 @@ from functools import partial
 from operator import itemgetter
 
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
-from graphkiln.pipeline.formats.sources import load_source
+from graphkiln.pipeline.formats.conversions import load_converted
 from graphkiln.pipeline.measure.stage import choose_feeds, load_for_timing, no_cpu_for, rounded
 from graphkiln.pipeline.measure.timing import duel
 from graphkiln.pipeline.request.baseline import Baseline, Comparison
@@ -106,8 +106,8 @@ def find_error(
     """Verify the baseline against its own source, on the terms of the new build."""
     arrays = decode_arrays(store.get(data)) if data else {}
     with _reading_baseline():
-        path = store.path(old)
-        verdict = verify_file(path, load_source(source, store), store, arrays, tolerance, metric)
+        path, model = store.path(old), load_converted(source, store)
+        verdict = verify_file(path, model, store, arrays, tolerance, metric)
     if verdict.error is None or not verdict.verified:
         return {"unjudged": verdict.reason}
     return {"baseline_error": verdict.error}
