@@ -16,6 +16,7 @@ from graphkiln.pipeline.preprocess.codes import code_maps, code_strings
 from graphkiln.pipeline.preprocess.debugging import check_overflow, expose_dumps
 from graphkiln.pipeline.preprocess.loose_gears import is_worth_keeping, loosen
 from graphkiln.pipeline.preprocess.narrowing import Narrower
+from graphkiln.pipeline.preprocess.unread_rows import skip_unread_rows
 from graphkiln.pipeline.request.boundary import images_of, input_types_of, output_types_of
 from graphkiln.pipeline.request.faults import refuse, suggest
 from graphkiln.pipeline.request.names import chosen_outputs
@@ -62,6 +63,8 @@ def preprocess(
         if options.narrow_storages:
             narrower.narrow(gear.graph)
         if options.check_overflow or options.narrow_storages:  # Folding would widen weights again.
+            sweep(gear.graph, framework, unfolding, store)
+        if options.dead_code_elimination and skip_unread_rows(gear.graph, store):
             sweep(gear.graph, framework, unfolding, store)
         return gear
 

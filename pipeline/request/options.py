@@ -125,7 +125,7 @@ class Options(BaseModel):
     constant_folding: Annotated[bool, _PREPROCESS] = True
     """Compute at compile time what does not depend on the inputs."""
     dead_code_elimination: Annotated[bool, _PREPROCESS] = True
-    """Replace an If whose condition is constant by the branch that it takes."""
+    """Drop the branches of constant Ifs, and the rows of the last layers that nothing reads."""
     custom_op_libraries: Annotated[list[str], Names, _PREPROCESS] = []
     """The framework's custom-op libraries. They must be at these paths where the model runs."""
     file_digests: Annotated[dict[str, str], _PREPROCESS] = {}
