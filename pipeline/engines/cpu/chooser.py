@@ -18,7 +18,7 @@ _PLAIN_METHODS = {
     *("integer_bands", "integer_depthwise", "integer_winograd"),
 }
 """No other method for their problems rounds less."""
-_GUARDED_METHODS = {"winograd", "strassen", "linear", "by_tap", "apart"}
+_GUARDED_METHODS = {"winograd", "strassen", "linear", "by_tap", "by_phase", "apart"}
 """They keep fp32's promise but may round more, or state a problem whose method may."""
 
 

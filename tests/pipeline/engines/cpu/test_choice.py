@@ -68,6 +68,34 @@ def test_each_candidate_of_a_convolution_with_an_epilogue(tmp_path):
     assert methods(kernels) == {"direct: convolution", "winograd: winograd"}
 
 
+@pytest.mark.parametrize(
+    ("sides", "taps", "attributes", "expected"),
+    [
+        ("41", [3], "strides = [2]", {"linear", "by_phase"}),
+        ("40", [5], "strides = [2], pads = [3, 2]", {"by_phase"}),
+        ("13, 11", [2, 3], "strides = [2, 3], dilations = [2, 1]", {"linear"}),
+    ],
+)
+def test_each_candidate_of_a_strided_convolution(sides, taps, attributes, expected, tmp_path):
+    body = f"c = Conv <{attributes}> (x, w, b)\ns = Add(c, r)\ny = Tanh(s)"
+    outputs = {"41": "20", "40": "21", "13, 11": "6, 3"}[sides]
+    inputs = f"float[2, 16, {sides}] x, float[2, 12, {outputs}] r"
+    model = model_of(inputs, body, w=normal(12, 16, *taps) / 8, b=normal(12))
+    kernels = check_each_candidate(model, "Convolution", tmp_path)
+    assert {choice.split()[0] for choice in kernels} - {"direct", "winograd"} == expected
+
+
+def test_wide_strided_convolutions_take_the_fast_methods_at_any_length():
+    body = "a = Conv <strides = [2], pads = [1, 1]> (x, w)\ny = Conv <strides = [2]> (a, v)"
+    weights = {"w": normal(256, 256, 3), "v": normal(256, 256, 2)}
+    model = model_of("float[n, 256, length] x", body, **weights)
+    with support.build(model) as compiled:
+        assert {"by_phase", "linear"} <= {each.choice for each in compiled.description.choices}
+        for n, length in (1, 400), (2, 217), (1, 3):
+            feeds = support.random_feeds(model, n=n, length=length)
+            support.assert_same(compiled.run(feeds), support.reference(model, feeds))
+
+
 @pytest.mark.parametrize(("depth", "columns"), [(528, 272), (48, 5)])
 def test_each_candidate_of_a_constant_product(depth, columns, tmp_path):
     model = model_of(f"float[1, 141, {depth}] x", "y = MatMul(x, w)", w=normal(depth, columns))

@@ -20,6 +20,7 @@ PITCHES = ("window.image_pitch", *(f"window.{name}.pitch" for name in _AXES), No
 _ABSENT = Axis(inputs=1, outputs=1, taps=1)
 FEW_CHANNELS = 8  # With fewer, the direct kernel takes a whole row of the window as one tap.
 _LIKELY_SIDE = 60  # For a free size. A guess that is too large costs only some partial patches.
+_LIKELY_LENGTH = 240  # The same where it is the only axis, as with sound.
 
 
 def residual(c: Convolution) -> Tensor | None:
@@ -106,8 +107,10 @@ def window_fields(images: Dim, axes: Sequence[Axis]) -> dict[str, Field]:
     return fields
 
 
-def likely_side(side: Dim) -> int:
-    return min(max(_LIKELY_SIDE, dims.typical(side)), dims.high(side))
+def likely_side(side: Dim, rank: int = 2) -> int:
+    """Guess the size of one of an image's `rank` axes."""
+    guess = _LIKELY_LENGTH if rank == 1 else _LIKELY_SIDE
+    return min(max(guess, dims.typical(side)), dims.high(side))
 
 
 def _pad_width(x: Tensor, width: Axis) -> Tensor:

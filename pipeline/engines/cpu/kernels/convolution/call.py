@@ -1,4 +1,4 @@
-"""The call of convolution.h, and two ways to put a convolution as a simpler problem."""
+"""The call of convolution.h, and ways to put a convolution as a simpler problem."""
 
 import math
 from collections.abc import Iterator
@@ -17,10 +17,10 @@ from graphkiln.pipeline.engines.cpu.kernels.candidates import (
     tuned,
 )
 from graphkiln.pipeline.engines.cpu.kernels.convolution import arguments
+from graphkiln.pipeline.engines.cpu.kernels.convolution.strided import multiply_windows, strided
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dtypes import FLOAT32
 from graphkiln.pipeline.ops.convolution import Convolution, Filters
-from graphkiln.pipeline.ops.products import FloatLinear, Part
 from graphkiln.pipeline.ops.windows import Axis, positions, read, unless_padding
 
 _FEW_FILTERS = 4  # One filter of 7 x 32 weights took eight times as long in the direct kernel.
@@ -43,7 +43,9 @@ def direct(c: Convolution, settings: Settings) -> Iterator[Candidate]:
         # Where the weights are small beside the images, the direct kernel prefetches better.
         thinnest = min(dims.typical(c.filters.channels), dims.typical(c.filters.count))
         cost = favour(thinnest >= _THIN_MATRIX or pixels < _MANY_PIXELS)
-        yield Candidate(Choice("linear"), partial(_multiply, c), cost)
+        yield Candidate(Choice("linear"), partial(multiply_windows, c), cost)
+    elif c.filters.constant and any(axis.taps != 1 for axis in c.axes):
+        yield from strided(c, settings)
 
 
 def has_few_filters(c: Convolution) -> bool:
@@ -68,14 +70,3 @@ def _sum_by_tap(c: Convolution) -> Tensor:
         return unless_padding(read(products, (index[0], column), c.axes, place), c.axes, place, 0)
 
     return c.add_bias(ir.reduction("add", c.shape, window, term))
-
-
-def _multiply(c: Convolution) -> Tensor:
-    x, filters = c.x, c.filters
-    for number, axis in enumerate(c.axes, 2):
-        x = ir.narrow(x, number, -axis.before, axis.outputs, axis.stride)
-    matrix = ir.transpose(ir.reshape(filters.weights, [filters.count, filters.channels]), [1, 0])
-    parts = [Part(matrix, filters.scales, bias=filters.bias)]
-    pixels = dims.product(c.shape[2:])
-    product = FloatLinear(ir.move_axis(x, 1, -1), parts, arguments.residual(c), c.epilogue, pixels)
-    return ir.move_axis(ir.solve(product), -1, 1)
