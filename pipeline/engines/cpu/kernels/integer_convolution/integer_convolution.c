@@ -4,7 +4,6 @@
 #define KEPT_WEIGHTS (384 << 10) /* They stay in the second-level cache from band to band. */
 #define STREAMED_BYTES (1 << 20) /* Zen 5: prefetching saved up to 25% above; below it lost 3%. */
 #define MOST_FETCHED (64 << 10)
-#define ITEMS_PER_THREAD 4
 
 /* An item is one band, times some of the panels of all groups. */
 typedef struct {
@@ -86,8 +85,8 @@ static void share_out(plan *p, int64_t threads) {
     const int64_t weights = panels * PANEL * p->band.runs * c->channels;
     const int64_t images = p->pixels * c->groups * (c->channels + c->filters);
     const int64_t worth = kiln_divide_up(weights * p->band.rows, 4 * ITEM_PRODUCTS);
-    int64_t shares = threads > 1 ? kiln_divide_up(ITEMS_PER_THREAD * threads, p->bands) : 1;
-    if (p->bands > 1) shares = kiln_max(shares, kiln_divide_up(weights, KEPT_WEIGHTS));
+    int64_t shares = kiln_band_shares(&p->band, p->bands, threads);
+    if (p->bands > 2) shares = kiln_max(shares, kiln_divide_up(weights, KEPT_WEIGHTS));
     p->by_shares = weights > images || weights > KEPT_WEIGHTS;
     if (p->by_shares) shares = kiln_round_up(shares, threads);
     p->shares = kiln_min(shares, kiln_min(panels, worth));
@@ -100,6 +99,7 @@ kiln_status kiln_integer_convolution(const kiln_context *context,
     if (p.pixels == 0) return KILN_OK;
     p.band = (integer_band){&c->b, window_taps(&c->window), kiln_divide_up(c->channels, 4)};
     p.band.rows = kiln_min(c->band_rows, even_part(p.pixels, c->band_rows, TILE_ROWS));
+    p.band.zero_point = c->ending.input_zero_point ? *c->ending.input_zero_point : 0;
     p.bands = kiln_divide_up(p.pixels, p.band.rows);
     p.group_panels = kiln_divide_up(c->filters, PANEL);
     p.band_bytes = kiln_band_bytes(&p.band);

@@ -8,6 +8,8 @@ from graphkiln.pipeline.engines.cpu.kernels.integers.packing import pack_matrix
 from graphkiln.pipeline.engines.cpu.targets import Target
 from graphkiln.pipeline.graph.dtypes import Array
 
+_MOST_COLOURS = 4  # A picture's bytes fill their range. Most of a later layer's are near zero.
+
 
 def pack_filters(
     weights: Array, merged: int, runs: int, in_full: bool, target: Target
@@ -26,7 +28,8 @@ def pack_filters(
     by_run = blocks.reshape(runs, -1, shape[-2] * shape[-1])
     if spare := -by_run.shape[1] % 4:
         by_run = np.pad(by_run, ((0, 0), (0, spare), (0, 0)))
-    return pack_matrix(by_run.reshape(-1, by_run.shape[-1]), target, in_full=in_full)
+    matrix, is_picture = by_run.reshape(-1, by_run.shape[-1]), groups * channels <= _MOST_COLOURS
+    return pack_matrix(matrix, target, in_full=in_full, wide_inputs=is_picture)
 
 
 def depthwise_steps(taps: Sequence[int], dilations: Sequence[int], lane: int) -> list[list[int]]:

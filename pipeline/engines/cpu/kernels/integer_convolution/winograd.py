@@ -28,6 +28,7 @@ _BANDS = (16, 32, _MOST_PATCHES)
 _PRODUCTS, _PIXEL_TRANSFORM, _SUM_TRANSFORM = 36, 250, 750
 _WEIGHT_TRANSFORM = 170
 _DIRECT_WITH_DOTS = 4.8
+_DIRECT_IN_SHORT_SUMS = 6.2  # On Zen 3 it wins on images of 7 x 7, and loses on 14 x 14.
 
 
 def integer_winograd(c: IntegerConvolution, settings: Settings) -> Iterator[Candidate]:
@@ -66,5 +67,5 @@ def _cost(c: IntegerConvolution, target: Target, band: int) -> float:
     patches = max(images, 1) * math.prod(-(-side // 4) for side in sides)
     each = _PRODUCTS + _PIXEL_TRANSFORM / filters + _SUM_TRANSFORM / channels
     cycles = patches * each + _WEIGHT_TRANSFORM * -(-patches // band)
-    direct = _DIRECT_WITH_DOTS if may_dot(target) else 2 * _DIRECT_WITH_DOTS
+    direct = _DIRECT_WITH_DOTS if may_dot(target) else _DIRECT_IN_SHORT_SUMS
     return cycles / (max(images, 1) * math.prod(sides) * direct)

@@ -21,7 +21,7 @@ _INPUTS = {
 
 
 def integer_gemm(p: IntegerLinear, settings: Settings) -> Tensor:
-    arrays = packed_weights(p.parts, settings.target)
+    arrays = packed_weights(p.parts, settings.target, wide_inputs=p.smoothing is not None)
     given = {"a": p.x, "a_scale": _stored(p.scale), "a_zero_point": _stored(p.zero_point), **arrays}
     if p.smoothing:
         given |= {

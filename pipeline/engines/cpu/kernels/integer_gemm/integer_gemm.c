@@ -5,7 +5,7 @@
 #include "wide.h"
 
 #define FINISHED_ROWS 4 /* At a time. */
-#define ITEMS_PER_THREAD 4
+#define ACTIVATED_COLUMNS (8 * PANEL) /* At a time, while they are in the cache. */
 
 typedef struct {
     const kiln_integer_gemm_arguments *gemm;
@@ -102,17 +102,20 @@ static void run_block(const void *arguments, int64_t item, int32_t thread) {
     const kiln_integer_gemm_arguments *g = p->gemm;
     const int64_t row = item / p->across * p->band.rows, column = item % p->across * p->width;
     const int64_t rows = kiln_min(p->band.rows, g->rows - row);
-    const int64_t columns = kiln_min(p->width, g->columns - column);
+    const int64_t end = kiln_min(g->columns, column + p->width);
     int64_t places[BAND_ROWS];
     for (int64_t r = 0; r < rows; r++) places[r] = (row + r) * p->a.stride * sizeof(step);
     integer_band band = p->band;
     band.rows = rows, band.places = places, band.scratch += thread * p->band_bytes;
     kiln_band_open(&band);
-    for (int64_t done = 0; done < columns; done += PANEL) run_panel(p, &band, row, column + done);
+    for (int64_t first = column; first < end; first += ACTIVATED_COLUMNS) {
+        const int64_t count = kiln_min(ACTIVATED_COLUMNS, end - first);
+        for (int64_t done = 0; done < count; done += PANEL) run_panel(p, &band, row, first + done);
+        if (!epilogue_is_light(&g->epilogue))
+            kiln_epilogue_finish(&g->epilogue, (float *)g->c + row * g->c_stride + first,
+                                 g->c_stride, row, first, rows, count);
+    }
     kiln_band_close(&band);
-    if (!epilogue_is_light(&g->epilogue))
-        kiln_epilogue_finish(&g->epilogue, (float *)g->c + row * g->c_stride + column, g->c_stride,
-                             row, column, rows, columns);
 }
 
 kiln_status kiln_integer_gemm(const kiln_context *context, const kiln_integer_gemm_arguments *g) {
@@ -126,10 +129,10 @@ kiln_status kiln_integer_gemm(const kiln_context *context, const kiln_integer_ge
     kiln_status status = kiln_prepare_integer_input(context, g, spare_bytes, &p.a);
     if (status != KILN_OK) return status;
     p.band.a = (const uint8_t *)p.a.codes, p.band.scratch = p.a.spare;
-    /* Each item may copy its band, so they are few. Their results should stay in the cache. */
-    const int64_t shares = kiln_divide_up(ITEMS_PER_THREAD * context->threads, bands);
+    p.band.zero_point = p.a.zero_point;
+    const int64_t shares = kiln_band_shares(&p.band, bands, context->threads);
     p.width = kiln_max(kiln_divide_up(ITEM_PRODUCTS, p.band.rows * kiln_max(g->depth, 8)),
-                       kiln_min(kiln_divide_up(g->columns, shares), 8 * PANEL));
+                       kiln_divide_up(g->columns, shares));
     p.width = kiln_round_up(p.width, WIDE_LANES); /* Whole panels, and what activations like. */
     p.across = kiln_divide_up(g->columns, p.width);
     kiln_parallel_for(context, run_block, &p, bands * p.across);

@@ -34,17 +34,23 @@ static void copy_piece(const integer_band *band, char *copy, int64_t offset, int
                        int64_t count) {
     const int64_t block = tiles_deep(band) * BLOCK_BYTES, within = place % AMX_ROW_BYTES;
     copy += place / AMX_ROW_BYTES * BLOCK_BYTES + within;
-    for (uint64_t r = 0; r < (uint64_t)band->rows; r++) {
-        const byte_lanes piece = bytes_load_first(band->a + band->places[r] + offset, count);
-        uint8_t *to = (uint8_t *)copy + r / BLOCK_ROWS * block + r % BLOCK_ROWS * AMX_ROW_BYTES;
-        bytes_store_first(to, piece, within ? count : AMX_ROW_BYTES);
+    const uint8_t *a = band->a + offset;
+    const int64_t *places = band->places, stored = within ? count : AMX_ROW_BYTES;
+    for (int64_t first = 0, rows = band->rows; first < rows; first += BLOCK_ROWS, copy += block) {
+        uint8_t *to = (uint8_t *)copy;
+        for (int64_t r = first; r < kiln_min(rows, first + BLOCK_ROWS); r++, to += AMX_ROW_BYTES)
+            bytes_store_first(to, bytes_load_first(a + places[r], count), stored);
     }
+}
+
+static int integer_amx_takes(const integer_band *band) {
+    const int is_large = band->rows >= FEWEST_ROWS && band->runs * band->run_steps >= FEWEST_STEPS;
+    return is_large && kiln_amx_usable();
 }
 
 /* Returns whether the band is to run on tiles. */
 static int integer_amx_open(const integer_band *band, char *copy) {
-    if (band->rows < FEWEST_ROWS || band->runs * band->run_steps < FEWEST_STEPS) return 0;
-    if (!kiln_amx_usable()) return 0;
+    if (!integer_amx_takes(band)) return 0;
     const int64_t length = 4 * band->run_steps;
     for (int64_t run = 0, place = 0; run < band->runs; run++) {
         for (int64_t done = 0, count; done < length; done += count, place += count) {
@@ -105,6 +111,7 @@ static void integer_amx_multiply(const integer_band *band, const char *copy, con
 #else
 
 #define integer_amx_bytes(band) 0
+#define integer_amx_takes(band) 0
 #define integer_amx_open(band, copy) 0
 #define integer_amx_close() (void)0
 #define integer_amx_multiply(...) (void)0

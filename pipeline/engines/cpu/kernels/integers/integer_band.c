@@ -2,6 +2,7 @@
 #include "integer_band.h"
 #include "integer_amx.h"
 #include "integer_arm.h"
+#include "integer_short.h"
 #include "integer_steps.h"
 
 /* Copies `count` bytes, a constant, as words. */
@@ -18,7 +19,8 @@ static int in_words(const integer_band *band) {
 
 /* The steps that a panel holds before its repeats. */
 static int64_t stored_steps(const integer_band *band) {
-    return kiln_round_up(band->runs * band->run_steps, 2) << in_words(band);
+    const int64_t unit = in_stages(band) ? STAGE_STEPS : 2;
+    return kiln_round_up(band->runs * band->run_steps, unit) << in_words(band);
 }
 
 /* ---- The scratch: each step's offset in a row, and then any copy of the rows ---- */
@@ -34,7 +36,7 @@ static int64_t word_row_bytes(const integer_band *band) {
 int64_t kiln_band_bytes(const integer_band *band) {
     if (IN_PAIRS) return integer_arm_bytes(band);
     const int64_t words = in_words(band) ? band->rows * word_row_bytes(band) : 0;
-    return table_bytes(band) + words + integer_amx_bytes(band);
+    return table_bytes(band) + words + integer_amx_bytes(band) + integer_short_bytes(band);
 }
 
 static void widen_rows(const integer_band *band, char *copy) {
@@ -65,10 +67,20 @@ void kiln_band_open(integer_band *band) {
     }
     *table = 0; /* A step that pads the depth has weights of zero, so it may read any other. */
     band->on_tiles = integer_amx_open(band, copy);
+    if (integer_short_takes(band)) integer_short_open(band, copy);
 }
 
 void kiln_band_close(const integer_band *band) {
     if (band->on_tiles) integer_amx_close();
+}
+
+int64_t kiln_band_shares(const integer_band *band, int64_t bands, int64_t threads) {
+    /* Small items let a free thread help a slow one, but each must open its band anew. */
+    const int copies =
+        IN_PAIRS || in_words(band) || integer_amx_takes(band) || integer_short_takes(band);
+    int64_t shares = threads == 1 ? 1 : kiln_divide_up(copies ? threads : 4 * threads, bands);
+    while (8 * bands * shares < 7 * kiln_round_up(bands * shares, threads)) shares++;
+    return shares;
 }
 
 /* ---- Tiles ---- */
@@ -164,14 +176,16 @@ void kiln_band_multiply(const integer_band *band, int64_t panel, int vectors, co
     p.starts = starts, p.sums = sums->at;
     p.ahead = p.repeated_weights + p.repeat_count * size;
     p.pace = (uint32_t)(size * tile_rows(kind)) / (uint32_t)band->rows + 1;
-    if (!band->on_tiles) {
+    if (!band->on_tiles && !integer_short_takes(band)) {
         multiply_in_vectors(band, kind, vectors, &p);
         return;
     }
-    const char *copy = band->scratch + table_bytes(band);
+    char *copy = band->scratch + table_bytes(band);
     const int8_t *next_panel = p.ahead;
-    p.steps = 0; /* Vectors take the repeats, and the tile unit goes on from their sums. */
-    if (p.repeat_count) multiply_in_vectors(band, kind, vectors, &p);
-    integer_amx_multiply(band, copy, p.weights, next_panel, vectors, p.repeat_count ? 0 : starts,
-                         sums->at);
+    p.steps = 0; /* These tiles take the repeats, and the other method goes on from their sums. */
+    if (p.repeat_count) multiply_in_vectors(band, kind, vectors, &p), starts = 0;
+    if (SHORT_SUMS)
+        integer_short_multiply(band, copy, panel, p.weights, next_panel, vectors, starts, sums->at);
+    else
+        integer_amx_multiply(band, copy, p.weights, next_panel, vectors, starts, sums->at);
 }

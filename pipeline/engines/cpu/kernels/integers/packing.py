@@ -1,19 +1,23 @@
 """The constant operand of integer_band.h: `kiln_integer_matrix`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from graphkiln.pipeline.engines.cpu.kernel_files import c_constant, c_enum
+from graphkiln.pipeline.engines.cpu.kernels.integers.stage_bounds import STAGE_DEPTH, stage_bounds
 from graphkiln.pipeline.engines.cpu.targets import Target
-from graphkiln.pipeline.graph.dtypes import INT8, INT32, UINT8, Array
+from graphkiln.pipeline.graph.dtypes import INT8, INT32, UINT8, UINT16, Array
 
 _WORD_LIMIT = 128  # 255 times this much still fits 16 bits.
 _MOST_CROWDED = 0.1  # Adding steps in twos saves a sixth, less the share of steps that it repeats.
 # Steps of words take 40% more instructions than steps of bytes, but on Zen 5 only 10% more time.
 _MOST_REPEATED = 0.2
 _MOST_REPEATED_FOR_DOTS = 0.03  # Adding steps in twos helps only the few CPUs that lack VNNI.
+_MOST_REPEATED_IN_STAGES = 0.02  # Whole weights lose about as much, to stages taken in words.
+# On Zen 3, PP-OCR's smaller layers lost up to 40% by copying and bounding their rows.
+_LEAST_STAGED_DEPTH, _LEAST_STAGED_PANELS = 48, 3
 _DOTS = ("avx512_vnni", "avx_vnni", "asimddp")
 _NO_STEPS = np.empty(0, np.int64)
 
@@ -26,6 +30,7 @@ MATRIX_ARRAYS = {
     "b.repeats": (INT32, ANY_SIZE),
     "b.step_kinds": (UINT8, ANY_SIZE),
     "b.column_sums": (INT32, ANY_SIZE),
+    "b.stage_bounds": (UINT16, ANY_SIZE),
 }
 """What `pack_matrix` returns, named as in the arguments of a kernel that calls its matrix `b`."""
 
@@ -35,6 +40,7 @@ class _Panel:
     kind: int  # One of `Steps`.
     weights: Array  # [step, element, column], with the repeats last.
     repeats: Array
+    bounds: Array = field(default_factory=_NO_STEPS.copy)  # Only for integer_short.h.
 
 
 def may_dot(target: Target) -> bool:
@@ -51,23 +57,22 @@ def takes_long_steps(target: Target) -> bool:
     return target.has("asimddp")
 
 
-def pack_matrix(matrix: Array, target: Target, *, in_full: bool = False) -> dict[str, Array]:
+def has_short_sums(target: Target) -> bool:
+    """Tell whether a target's bands run on integer_short.h."""
+    return target.architecture == "x86_64" and not may_dot(target)
+
+
+def pack_matrix(
+    matrix: Array, target: Target, *, in_full: bool = False, wide_inputs: bool = False
+) -> dict[str, Array]:
     """Pack a `[depth, columns]` matrix of integers from -255 to 255.
 
     With `in_full`, no weight is split or moved for the sake of a CPU without dot products.
+    `wide_inputs` says that the left operand's bytes usually spread over their whole range.
     """
-    depth, columns = matrix.shape
-    padded = np.zeros((depth + -depth % 8, columns + -columns % target.panel), np.int16)
-    padded[:depth, :columns] = matrix
-    strips = [padded[:, n : n + target.panel] for n in range(0, columns, target.panel)]
-    if takes_long_steps(target):
-        panels = [_in_long_steps(strip, target) for strip in strips]
-    elif in_full or has_dots(target):
-        panels = [_in_full(strip) for strip in strips]
-    elif may_dot(target):
-        panels = [_for_dots(strip) for strip in strips]
-    else:
-        panels = _for_saturation(strips)
+    may_stage = has_short_sums(target) and not in_full
+    staged = _in_stages(matrix, target, wide_inputs) if may_stage else []
+    panels = staged or _in_steps(matrix, target, in_full)
     spare_steps = c_constant("integer_amx.h", "AMX_STEPS") * target.may_have("amx_tile")
     weights = [_interleaved(panel.weights) for panel in panels]
     arrays = (
@@ -75,9 +80,50 @@ def pack_matrix(matrix: Array, target: Target, *, in_full: bool = False) -> dict
         np.cumsum([0, *(len(panel.repeats) for panel in panels)], dtype=np.int32),
         _joined([panel.repeats for panel in panels], np.int32),
         np.array([panel.kind for panel in panels], np.uint8),
-        padded.sum(axis=0, dtype=np.int32),
+        np.pad(matrix.sum(axis=0, dtype=np.int32), (0, -matrix.shape[1] % target.panel)),
+        _joined([panel.bounds.ravel() for panel in staged], np.uint16),
     )
     return dict(zip(MATRIX_ARRAYS, arrays, strict=True))
+
+
+def _padded(matrix: Array, depth_unit: int, target: Target) -> Array:
+    depth, columns = matrix.shape
+    padded = np.zeros((depth + -depth % depth_unit, columns + -columns % target.panel), np.int16)
+    padded[:depth, :columns] = matrix
+    return padded
+
+
+def _strips(matrix: Array, target: Target) -> list[Array]:
+    return [matrix[:, n : n + target.panel] for n in range(0, matrix.shape[1], target.panel)]
+
+
+def _in_stages(matrix: Array, target: Target, wide_inputs: bool) -> list[_Panel]:
+    """Return the panels for integer_short.h, or none if it would not pay."""
+    depth, columns = matrix.shape
+    if depth < _LEAST_STAGED_DEPTH or columns < _LEAST_STAGED_PANELS * target.panel:
+        return []
+    padded = _padded(matrix, STAGE_DEPTH, target)
+    steps = [strip.reshape(-1, 4, target.panel) for strip in _strips(padded, target)]
+    count = sum(map(len, steps))
+    split = sum(int(_may_saturate(each).sum()) for each in steps)
+    fits_bytes = int(padded.min()) >= -128 and int(padded.max()) <= 127
+    is_whole = fits_bytes and not wide_inputs and split > _MOST_REPEATED_IN_STAGES * count
+    panels = [_panel(Steps.FULL if is_whole else Steps.SAFE, each) for each in steps]
+    if sum(len(panel.repeats) for panel in panels) > _MOST_REPEATED * count:
+        return []
+    bounds = stage_bounds(padded, target.panel, may_saturate=is_whole)
+    return [replace(panel, bounds=each) for panel, each in zip(panels, bounds, strict=True)]
+
+
+def _in_steps(matrix: Array, target: Target, in_full: bool) -> list[_Panel]:
+    strips = _strips(_padded(matrix, 8, target), target)
+    if takes_long_steps(target):
+        return [_in_long_steps(strip, target) for strip in strips]
+    if in_full or has_dots(target):
+        return [_in_full(strip) for strip in strips]
+    if may_dot(target):
+        return [_for_dots(strip) for strip in strips]
+    return _for_saturation(strips)
 
 
 def _for_saturation(strips: Sequence[Array]) -> list[_Panel]:
@@ -125,19 +171,23 @@ def _crowded_steps(steps: Array) -> Array:
     return 2 * np.flatnonzero((sizes + abs(sums) > 2 * _WORD_LIMIT).any(axis=(1, 2))) + 1
 
 
+def _may_saturate(steps: Array) -> Array:
+    return np.asarray((abs(steps[:, 0::2] + steps[:, 1::2]) > _WORD_LIMIT).any(axis=(1, 2)))
+
+
 def _panel(kind: int, main: Array, moved: Array = _NO_STEPS) -> _Panel:
     """Split steps into parts that fit int8 and cannot saturate. The `moved` go to the repeats."""
     numbers = np.concatenate([np.arange(len(main)), moved])
     steps = main[numbers]
     steps[moved] = 0
-    saturates = kind in (Steps.BYTE, Steps.DOUBLE)
+    saturates = kind in (Steps.BYTE, Steps.DOUBLE, Steps.SAFE)
     parts, part_numbers = [], []
     limit = _WORD_LIMIT // 2 if saturates else 127
     while True:
         part = steps.astype(np.int8)
         large = (part != steps).any(axis=(1, 2))
         if saturates:
-            large |= (abs(steps[:, 0::2] + steps[:, 1::2]) > _WORD_LIMIT).any(axis=(1, 2))
+            large |= _may_saturate(steps)
         part[large] = steps[large].clip(-limit, limit)
         parts.append(part)
         part_numbers.append(numbers)

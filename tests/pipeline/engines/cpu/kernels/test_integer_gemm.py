@@ -1,9 +1,12 @@
+import itertools
+
 import numpy as np
 import pytest
 
 from graphkiln.pipeline.engines.cpu.kernels.integer_gemm.call import codes_fields
 from graphkiln.pipeline.engines.cpu.kernels.integer_gemm.packing import pack_integer_weights
 from graphkiln.pipeline.engines.cpu.kernels.integers.packing import Steps
+from graphkiln.pipeline.engines.cpu.targets import TARGETS
 from graphkiln.pipeline.ops.epilogues import Codes
 from tests.amx_harness import TILE_MODEL, model_variable, needs_x86
 from tests.contrib_harness import codes
@@ -78,12 +81,31 @@ def test_the_largest_products_do_not_saturate():
 )
 @pytest.mark.parametrize("traits", [None, WITHOUT_VNNI], ids=["host", "without-vnni"])
 def test_each_kind_of_step_is_exact_on_the_worst_input(target, spread, kind, traits):
-    b = (normal(1024, 64) * spread).astype(np.int8)
-    b[8:16, 3], b[100:102, 40] = 127, -128
+    b = (normal(1024, 32) * spread).astype(np.int8)
+    b[8:16, 3], b[100:102, 20] = 127, -128
     assert set(pack_integer_weights(b, np.int8([0]), None, target)["b.step_kinds"]) == {kind}
     a = np.where(np.concatenate([b.T > 0, b.T < 0]), 255, 0).astype(np.uint8)
     c = multiply(a, b, np.int8([0]), target=target, traits=traits)
     np.testing.assert_array_equal(c, a.astype(float) @ b)
+
+
+@needs_x86
+@pytest.mark.parametrize("name", ["x86-64-v2", "x86-64-v3"])
+@pytest.mark.parametrize(("spread", "kind"), [(14, Steps.SAFE), (55, Steps.FULL)])
+def test_sums_in_16_bits_are_exact_on_rows_that_reach_their_bounds(name, spread, kind):
+    """A row in proportion to a column makes Cauchy and Schwarz's bound an equality."""
+    random, target = np.random.default_rng(spread), TARGETS[name]
+    for zero, is_one_sided in itertools.product([0, 0, 9, 72, 128, 200, 255], [False, True]):
+        rows, depth, columns = map(int, random.integers([1, 200, 48], [140, 400, 70]))
+        b = np.tile(random.normal(0, spread, (depth, 1)), columns).clip(-128, 127).astype(np.int8)
+        b[:, 1::2], b[40:42, 5] = ~b[:, 1::2], 127
+        assert set(pack_integer_weights(b, np.int8([0]), None, target)["b.step_kinds"]) == {kind}
+        shape = np.maximum(b[:, 0], 0) if is_one_sided else b[:, 0]
+        sizes = random.choice([-1, 1], (rows, 1)) * np.geomspace(1, 150, rows)[:, None] / spread
+        a = (zero + sizes * shape).clip(0, 255).astype(np.uint8)
+        a[random.integers(rows, size=9), random.integers(depth, size=9)] = [0, 255, 255] * 3
+        c = multiply(a, b, np.int8([0]), target=target, a_zero_point=np.uint8([zero]))
+        np.testing.assert_array_equal(c, (a.astype(float) - zero) @ b)
 
 
 @pytest.mark.parametrize("target", [TARGET, SIXTEEN_LANES], ids=["host", "sixteen-lanes"])
