@@ -21,7 +21,7 @@ from typing import Any
 
 from graphkiln.pipeline.fingerprint import kernels_fingerprint
 from graphkiln.store import Key, Store
-from graphkiln.store.files import Files, Folder
+from graphkiln.store.files import BANK, Files, Folder
 
 FOLDER_OPTIONS = {"operators": "operator_bank", "model": "model_bank"}
 """By `tune_scope`, the option that names a folder for such records."""
@@ -94,7 +94,7 @@ class Bank:
     def read(self, target: str | None = None) -> list[Record]:
         """Return this compiler's records for a target. With none, return all that are sound."""
         if target is None:
-            return self._read("bank")[0]
+            return self._read(BANK)[0]
         records = self._read(_folder(kernels_fingerprint(), target))[0]
         return [record for record in records if record.is_current and record.target == target]
 
@@ -111,11 +111,11 @@ class Bank:
 
     def file_names(self) -> list[str]:
         """They change whenever the records do."""
-        return sorted(self._list("bank"))
+        return sorted(self._list(BANK))
 
     def clear(self, keep_current: bool) -> None:
         for name in self.file_names():
-            if not (keep_current and name.startswith(f"bank/{kernels_fingerprint()}/")):
+            if not (keep_current and name.startswith(f"{BANK}/{kernels_fingerprint()}/")):
                 self._files.delete(name)
 
     def _read(self, folder: str) -> tuple[list[Record], list[str]]:
@@ -179,7 +179,7 @@ def by_problem(records: Iterable[Record], models: Container[str]) -> dict[str, l
 
 
 def _folder(kernels: str, target: str) -> str:
-    return f"bank/{kernels}/{target}"
+    return f"{BANK}/{kernels}/{target}"
 
 
 def _checksum(record: Record) -> str:

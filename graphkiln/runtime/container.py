@@ -8,7 +8,6 @@ import os
 import stat
 import struct
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 from typing import Self
@@ -18,6 +17,7 @@ from .checksum import Checksum
 from .description import Description
 from .errors import ModelError
 from .paths import refuse_url
+from .values import Value, frozen
 
 MAGIC = b"\x89KILN\r\n\x1a"
 FORMAT_VERSION = 1
@@ -44,8 +44,8 @@ class Kind(IntEnum):
     WEIGHTS_LINK = 5  # Only with external weights.
 
 
-@dataclass(frozen=True)
-class Partition:
+@frozen
+class Partition(Value):
     offset: int
     size: int
     digest: bytes  # A SHA-256, but for the weights their checksum, wherever they lie.

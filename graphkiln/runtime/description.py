@@ -1,7 +1,8 @@
 """What a .kiln file says about itself: everything but the bytes of its partitions."""
 
-from dataclasses import dataclass
 from typing import Literal, get_args
+
+from .values import Value, frozen
 
 EngineName = Literal["native", "host", "framework"]
 ENGINE_NAMES = NATIVE, HOST, FRAMEWORK = get_args(EngineName)
@@ -13,8 +14,8 @@ In an input's shape the text is always the name of one `FreeDimension`.
 """
 
 
-@dataclass(frozen=True)
-class FreeDimension:
+@frozen
+class FreeDimension(Value):
     """A size that each run reads from its inputs' shapes."""
 
     name: str
@@ -22,16 +23,16 @@ class FreeDimension:
     high: int | None = None
 
 
-@dataclass(frozen=True)
-class Default:
+@frozen
+class Default(Value):
     """The value of an optional input, as a place in the weights partition."""
 
     offset: int
     shape: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Coding:
+@frozen
+class Coding(Value):
     """The tensor that stands, in native code, for a port's strings or maps.
 
     A string is its place in the gear's `strings`, or -1. A map is a row, with a column per key.
@@ -42,8 +43,8 @@ class Coding:
     keys: tuple[int, ...] = ()  # Strings among them are places too.
 
 
-@dataclass(frozen=True)
-class Port:
+@frozen
+class Port(Value):
     """An input or output of a model or of a framework function.
 
     `dtype` is a NumPy or ml_dtypes name, one element to a byte or more, or else an ONNX type
@@ -61,8 +62,8 @@ class Port:
     offered: bool = False  # The caller may provide this output, whose sizes are the inputs'.
 
 
-@dataclass(frozen=True)
-class FrameworkFunction:
+@frozen
+class FrameworkFunction(Value):
     """A serialised graph that a framework runs, as a place in the functions partition."""
 
     framework: str
@@ -78,8 +79,8 @@ class FrameworkFunction:
     unknown_shape: bool = False  # It holds strings, or sizes that only a run finds.
 
 
-@dataclass(frozen=True)
-class Task:
+@frozen
+class Task(Value):
     """One step of the driver. Its position in the task list indexes the profile."""
 
     kernel: str
@@ -89,8 +90,8 @@ class Task:
     flops: int = 0  # 0 when unknown, or when it depends on the inputs' shapes.
 
 
-@dataclass(frozen=True)
-class Block:
+@frozen
+class Block(Value):
     """A tensor in the memory plan, live from one task to another, both included.
 
     Under free dimensions the offset and size are those of a typical shape.
@@ -104,8 +105,8 @@ class Block:
     last_task: int
 
 
-@dataclass(frozen=True)
-class Placement:
+@frozen
+class Placement(Value):
     """Where a source node runs, and why each cheaper engine refused it."""
 
     node: str
@@ -114,8 +115,8 @@ class Placement:
     refusals: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Fusion:
+@frozen
+class Fusion(Value):
     """A match of a fusion rule: it fired, unless `refusal` gives a reason."""
 
     rule: str
@@ -123,16 +124,16 @@ class Fusion:
     refusal: str = ""
 
 
-@dataclass(frozen=True)
-class KernelChoice:
+@frozen
+class KernelChoice(Value):
     """The method that the build chose for a problem, such as a convolution of certain sizes."""
 
     problem: str
     choice: str
 
 
-@dataclass(frozen=True)
-class Gear:
+@frozen
+class Gear(Value):
     """The model compiled for one set of input shapes. A model without gears has one."""
 
     entry: str  # The exported `kiln_entry`.
@@ -147,14 +148,14 @@ class Gear:
     strings: tuple[str, ...] = ()  # All that the model mentions, if some port has a coding.
 
 
-@dataclass(frozen=True)
-class Property:
+@frozen
+class Property(Value):
     key: str
     value: str
 
 
-@dataclass(frozen=True)
-class Metadata:
+@frozen
+class Metadata(Value):
     """What the source model says about itself, such as a classifier's labels."""
 
     producer_name: str = ""
@@ -166,8 +167,8 @@ class Metadata:
     properties: tuple[Property, ...] = ()
 
 
-@dataclass(frozen=True)
-class Description:
+@frozen
+class Description(Value):
     target: str
     cpu_features: tuple[str, ...]
     compiler: str  # GraphKiln's version.

@@ -8,13 +8,14 @@ Only writing uses the protobuf library: importing it takes 17 ms, longer than lo
 
 import struct
 from collections.abc import Collection
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from functools import cache
 from types import NoneType
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args, get_origin
 
 from . import description, wire
 from .description import Description
+from .values import Value, frozen
 
 if TYPE_CHECKING:
     from google.protobuf.descriptor_pb2 import FileDescriptorProto
@@ -22,16 +23,16 @@ if TYPE_CHECKING:
 _SCALARS = {bool: "TYPE_BOOL", int: "TYPE_INT64", float: "TYPE_DOUBLE", str: "TYPE_STRING"}
 
 
-@dataclass(frozen=True)
-class Size:
+@frozen
+class Size(Value):
     """Protobuf has no unions in lists, so a size is a message with one of these set."""
 
     number: int | None = None
     text: str | None = None
 
 
-@dataclass(frozen=True)
-class Shape:
+@frozen
+class Shape(Value):
     """A list cannot be absent, but a message that holds one can."""
 
     sizes: tuple[Size, ...]

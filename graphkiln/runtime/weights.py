@@ -5,13 +5,13 @@ import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from .checksum import BLOCK_BYTES, Checksum, combine
 from .container import WEIGHTS_OFFSET, Container, FilePath, Kind, damaged, write_partitions
 from .errors import ModelError
+from .values import Value, frozen
 
 _MAGIC = b"\x89KILW\r\n\x1a"
 _IDENTITY = struct.Struct("<Q32s")  # The weights' size and SHA-256.
@@ -38,8 +38,8 @@ class Summary(NamedTuple):
         return _MAGIC + self.identity
 
 
-@dataclass(frozen=True)
-class Weights:
+@frozen
+class Weights(Value):
     path: Path
     file: BinaryIO
     offset: int

@@ -8,7 +8,7 @@ from typing import Any
 from graphkiln.runtime.errors import BuildError, ModelError, UnreachableError
 from graphkiln.runtime.model import Model, load
 from graphkiln.session.cache import Cache
-from graphkiln.session.notices import log
+from graphkiln.session.notices import report_compiling
 from graphkiln.session.record import Job, Record
 
 
@@ -23,7 +23,7 @@ def load_or_build(cache: Cache, threads: int | None) -> tuple[Record, Model]:
             return found
         if record:
             cache.store.check(record.artefact)  # Which removes it, if it is damaged.
-        log.info("GraphKiln: compiling %s, once.", cache.source.name)
+        report_compiling(cache.source.name)
         record = _accepted(_examine(cache, None))
     return record, load(cache.artefact(record), threads)
 

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from xxhash import xxh3_128
 
-from graphkiln.pipeline.bank import Bank
 from graphkiln.pipeline.fingerprint import compiler_fingerprint, installation_stamp
 from graphkiln.runtime.cpu import cpu_features
 from graphkiln.runtime.errors import UnreachableError
 from graphkiln.session.record import Record
 from graphkiln.session.source import Source, is_file
 from graphkiln.store import DamagedError, Entry, Key, Store, open_store
+from graphkiln.store.files import BANK
 from graphkiln.store.objects import object_name
 
 _VERSION = 1  # Of `Record`.
@@ -32,7 +32,7 @@ class Cache:
         self.source = source
         self.store: Store = open_store().local
         self._compiler = self._recall(_key("compiler", _stamp()), compiler_fingerprint)
-        self._bank = Bank(self.store.files).file_names()
+        self._bank = sorted(file.name for file in self.store.files.list(BANK))  # Named by content.
         self.model = self._digest(source.content)
 
     def find(self) -> Record | None:

@@ -17,6 +17,9 @@ from graphkiln.store.streaming import Chunk, chunks_of, map_in_threads, write_al
 LAYOUT = "v1"
 """The folder that holds everything in a store. Another layout would have another."""
 
+BANK = "bank"
+"""The folder of the tuning bank, inside that."""
+
 _SYNCS_AT_ONCE = 16
 
 _Result = TypeVar("_Result")

@@ -8,16 +8,18 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from graphkiln.runtime.atomic import PRIVATE, PUBLIC, replace_file
 from graphkiln.runtime.errors import GraphKilnError, UnreachableError
+from graphkiln.runtime.values import Value, frozen
 from graphkiln.store import access, seals
 from graphkiln.store.files import LAYOUT, Files, Folder
-from graphkiln.store.remote import Remote
 from graphkiln.store.streaming import Chunk, Hasher, chunks_of
+
+if TYPE_CHECKING:
+    from graphkiln.store.remote import Remote
 
 Key = str
 """A SHA-256 in hexadecimal."""
@@ -30,8 +32,8 @@ _SMALL_FILE_BYTES = 4 << 20
 _TELLING_END_BYTES = 64 << 10
 
 
-@dataclass(frozen=True)
-class Entry:
+@frozen
+class Entry(Value):
     """A result: an object, and every other object that it refers to."""
 
     key: Key
@@ -49,7 +51,7 @@ class DamagedError(GraphKilnError):
 class Store:
     """Objects in a folder. With a `remote`, that holds the store and the folder keeps copies."""
 
-    def __init__(self, root: Path, remote: Remote | None = None) -> None:
+    def __init__(self, root: Path, remote: "Remote | None" = None) -> None:
         self.folder = Folder(root / LAYOUT)
         self.remote = remote
         self.files: Files = remote or self.folder
@@ -255,6 +257,8 @@ def open_store(location: str | None = None) -> Store:
         store = Store(Path(location).expanduser().absolute())
         store.folder.check_layout()
         return store
+    from graphkiln.store.remote import Remote
+
     copies = _cache_folder() / "copies" / hashlib.sha256(location.encode()).hexdigest()[:16]
     return Store(copies, Remote(location))
 

@@ -1,9 +1,11 @@
-"""Overlapping waits: many requests at once, and hashing and writing while more bytes are made."""
+"""Overlapping waits: many requests at once, and hashing and writing while more bytes are made.
+
+Executors are imported on use: they bring `logging`, and a session that only reads needs neither.
+"""
 
 import hashlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import BinaryIO, TypeVar
 
 Chunk = bytes | memoryview
@@ -20,6 +22,8 @@ def map_in_threads(
     function: Callable[[_Item], _Result], items: Iterable[_Item], threads: int
 ) -> Iterator[_Result]:
     """Map in order. An error or an interrupt waits for no other item."""
+    from concurrent.futures import ThreadPoolExecutor
+
     pool = ThreadPoolExecutor(threads)
     try:
         yield from (pool.map if threads > 1 else map)(function, items)
@@ -52,6 +56,8 @@ class Hasher:
 
 def passing(chunks: Iterable[Chunk], consume: Callable[[Chunk], object]) -> Iterator[Chunk]:
     """Pass chunks on. A thread consumes them, in order, while the next are made."""
+    from concurrent.futures import Future, ThreadPoolExecutor
+
     waiting: deque[tuple[Future[object], int]] = deque()
     behind = 0
     with ThreadPoolExecutor(1) as thread:
