@@ -19,17 +19,19 @@ import numpy as np
 from benchmarks.report import Report, describe_machine, milliseconds, times
 
 HERE = Path(__file__).parent
-LIBRARIES = ("fastembed", "rapidocr", "optimum")
+LIBRARIES = ("fastembed", "rapidocr", "optimum", "magika")
 RUNTIMES = ("graphkiln", "onnxruntime")
 TOLERANCE = 1e-4
 
 OPEN_SESSION = """
 import json, sys, time, numpy
 start = time.perf_counter()
-session = __import__(sys.argv[2]).InferenceSession(sys.argv[1])
-seconds = time.perf_counter() - start
+open_session = __import__(sys.argv[2]).InferenceSession
+imported = time.perf_counter()
+session = open_session(sys.argv[1])
+opened = time.perf_counter()
 assert getattr(session, "fallback_reason", None) is None
-print(json.dumps({"start": seconds}))
+print(json.dumps({"import": imported - start, "open": opened - imported}))
 """
 
 
@@ -88,15 +90,19 @@ def compare_libraries(place: Environment, names: list[str], rounds: int, report:
 
 
 def compare_starts(place: Environment, rounds: int, report: Report) -> None:
-    report.say("From before the import to an open session:\n")
-    report.table("model", "MB", "GraphKiln ms", "ONNX Runtime ms", "speed-up", first_width=36)
+    report.say("Opening a session, and the same with the import that a process pays for once:\n")
+    columns = "open ms", "its open ms", "speed-up", "with import ms", "its ms", "speed-up"
+    report.table("model", "MB", *columns, first_width=36)
     patterns = "venv/lib/*/*/rapidocr/models/*.onnx", "embedder/*/*.onnx", "classifier/*.onnx"
     for path in (path for pattern in patterns for path in sorted(place.folder.glob(pattern))):
         runs = in_turns(lambda runtime, p=path: place.run("-c", OPEN_SESSION, p, runtime), rounds)
-        ours, theirs = (least(each, "start") for each in runs)
+        cells = []
+        for parts in (["open"], ["import", "open"]):
+            ours, theirs = (least(each, *parts) for each in runs)
+            cells += [milliseconds(ours), milliseconds(theirs), times(theirs / ours)]
         label = path.relative_to(place.folder).parts[0] if path.stem == "model" else path.stem
         size = f"{path.stat().st_size / 1e6:.1f}"
-        report.row(label, size, milliseconds(ours), milliseconds(theirs), times(theirs / ours))
+        report.row(label, size, *cells)
 
 
 def main() -> None:
@@ -104,6 +110,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(LIBRARIES)} and start")
     parser.add_argument("--folder", type=Path, default=HERE.parent / ".tools/adoption")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--write", action="store_true", help="put it into docs/onnxruntime.md")
     arguments = parser.parse_args()
     parts = arguments.parts or [*LIBRARIES, "start"]
     if unknown := set(parts) - {*LIBRARIES, "start"}:
@@ -116,6 +123,8 @@ def main() -> None:
         compare_starts(place, arguments.rounds, report)
     if not all_same:
         sys.exit("A library's results differ, or none of its models was compiled.")
+    if arguments.write:
+        report.write("adoption")
 
 
 if __name__ == "__main__":

@@ -82,13 +82,21 @@ def optimum(folder: Path) -> Work:
     ]
 
 
+def magika(folder: Path) -> Work:
+    from magika import Magika
+
+    judge = Magika()
+    files = [*sorted(folder.glob("page*.png")), *sorted(Path(json.__file__).parents[1].glob("*.*"))]
+    return lambda: [str(answer.output.label) for answer in judge.identify_paths(files)]
+
+
 def main(program: str, folder: str, runtime: str) -> None:
     start = time.perf_counter()
     if runtime == "graphkiln":
         import graphkiln
 
         graphkiln.patch_onnxruntime()
-    programs = {each.__name__: each for each in (prepare, fastembed, rapidocr, optimum)}
+    programs = {each.__name__: each for each in (prepare, fastembed, rapidocr, optimum, magika)}
     work = programs[program](Path(folder))
     ready = time.perf_counter()
     result = work()
