@@ -64,7 +64,7 @@ def merge(
     read = [_read(file) for file in files]
     records = [record for sound, _ in read for record in sound]
     current = [record for record in records if record.is_current]
-    bank = _open(folder)
+    bank = _open(folder, may_be_new=True)
     before = {record.subject: record.speedup for record in winners(bank.read())}
     bank.add(current)
     better = [r for r in winners(current) if r.speedup > before.get(r.subject, 0)]
@@ -92,7 +92,9 @@ def clear(
     out.print(f"Records removed: {before - len(bank.read())}.")
 
 
-def _open(folder: Path | None) -> Bank:
+def _open(folder: Path | None, may_be_new: bool = False) -> Bank:
+    if folder and not folder.is_dir() and (folder.exists() or not may_be_new):
+        raise RequestError(f"There is no folder {folder}.", "Check the path.")
     return Bank.in_folder(folder.absolute()) if folder else Bank(open_store().files)
 
 

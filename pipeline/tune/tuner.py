@@ -71,20 +71,25 @@ class Tuner:
     speedup: float = 1.0  # Of the whole model.
 
     def run(self) -> None:
-        while entrants := self._entrants(self.track.survey(self.leaders)):
-            if not self.track.has_time:
+        """A leader that is not confirmed makes way for the old method, whose variants then race."""
+        confirmed: Choices = {}
+        while True:
+            entrants = self._entrants(self.track.survey(self.leaders))
+            if entrants and self.track.has_time:
+                self._hold_round(entrants)
+            elif self.leaders != confirmed:
+                self._confirm()
+                confirmed = dict(self.leaders)
+            else:
                 self.unfinished = len(entrants)
-                break
-            self._hold_round(entrants)
-        self._confirm()
+                return
 
     def results(self) -> Iterable[tuple[str, str, float, tuple[str, ...]]]:
         """Yield each problem that was timed, with its choice, its speedup and what was tried."""
         for key, each in self.progress.items():
             if each.was_timed:
-                speedup = each.banked * (each.speedup if key in self.leaders else 1)
                 choice = self.leaders.get(key, each.first)
-                yield key, choice, round(speedup, 4), tuple(sorted(each.tried))
+                yield key, choice, round(each.banked * each.speedup, 4), tuple(sorted(each.tried))
 
     def _entrants(self, problems: Mapping[str, Problem]) -> dict[str, list[str]]:
         """Return the candidates to time next. A problem waits for those that have stated it."""
@@ -126,16 +131,14 @@ class Tuner:
 
     def _confirm(self) -> None:
         """Time the leaders anew. Each must win again, and together they must speed the model up."""
-        if not self.leaders:
-            return
         race, speedups = self._race_in_full(self.leaders)
         stayers = {key: c for key, c in self.leaders.items() if speedups.get(key, 0) >= _TO_STAY}
-        for key in stayers:
-            self.progress[key].speedup = min(self.progress[key].speedup, speedups[key])
         if stayers and stayers != self.leaders:
             race, _ = self._race_in_full(stayers)
         is_faster = bool(stayers) and race.speedup > 1
         self.leaders, self.speedup = (stayers, race.speedup) if is_faster else ({}, 1.0)
+        for key, each in self.progress.items():
+            each.speedup = min(each.speedup, speedups[key]) if key in self.leaders else 1.0
 
     def _race_in_full(self, choices: Choices) -> tuple[Race, dict[str, float]]:
         """Race the model as it was. A problem that a new choice states shares its speedup."""
