@@ -17,7 +17,7 @@ def test_a_schedule_tunes_once_and_follows_the_bank_without_timing_again(rig, cl
     rig.start_worker("-c", "2")
     defaults = {"measure": False, "dims": {"batch": 70}}
     models = [{"path": 0, "tune": True}]
-    manifest = rig.manifest(models, defaults=defaults, gates={"slower": "allow"})
+    manifest = rig.manifest(models, defaults=defaults)
     cli("schedule", "add", "nightly", manifest, "--cron", "@daily", status=0)
     [tuned] = run()
     assert tuned["trials"]["done"] == tuned["trials"]["asked"] > 0
@@ -25,8 +25,8 @@ def test_a_schedule_tunes_once_and_follows_the_bank_without_timing_again(rig, cl
     assert (again["sha256"], again["cached"]) == (tuned["sha256"], True)
 
     bank = Bank(open_store().files)
-    entry = winners(bank.read())[0]
-    other = next(choice for choice in entry.tried if choice not in (entry.choice, "gemm"))
+    entry = next(record for record in winners(bank.read()) if "strassen" in record.tried)
+    other = "gemm blocking.rows=64" if entry.choice == "strassen" else "strassen"
     bank.add([replace(entry, choice=other, speedup=99.0)])
     [rebuilt] = run()
     assert (rebuilt["choices"][entry.problem], rebuilt["trials"]) == (other, None)
