@@ -1,6 +1,7 @@
 """A compiled model's description as tables."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rich.table import Table
@@ -26,6 +27,7 @@ def print_description(path: Path, description: Description, every_node: bool = F
     streams = len({task.stream for task in gear.tasks})
     memory = show_bytes(max(arena_sizes(each).total() for each in description.gears))
     sizes = ", ".join(f"{d.name}={typical_within(d.low, d.high)}" for d in gear.dimensions)
+    tuned = json.loads(description.options).get("kernel_choices", {})
     facts = {
         "file": f"{path}, {show_bytes(path.stat().st_size)}",
         "by": f"GraphKiln {description.compiler}",
@@ -33,6 +35,7 @@ def print_description(path: Path, description: Description, every_node: bool = F
         "source": f"sha256 {description.source_sha256}",
         "error": _accepted_error(description),
         "nodes": engines,
+        "tuned": f"{len(tuned)} problem{'s' * (len(tuned) > 1)}" if tuned else "",
         "tasks": f"{len(gear.tasks)} on {streams} stream{'' if streams == 1 else 's'}",
         "memory": f"{memory} of working memory{f' at {sizes}' if sizes else ''}",
         "free": ", ".join(map(_range, gear.dimensions)),
@@ -41,7 +44,7 @@ def print_description(path: Path, description: Description, every_node: bool = F
         if fact:
             out.print(f"{name:8}{one_line(fact)}", soft_wrap=True)
     listings = [_ports(description.gears), _placements(gear, every_node), _fusions(gear)]
-    for listing in [*listings, _tasks(gear)] if every_node else listings:
+    for listing in [*listings, _choices(tuned), _tasks(gear)] if every_node else listings:
         if listing.row_count:
             out.print(listing)
     if report := read_report(description):
@@ -85,6 +88,13 @@ def _fusions(gear: Gear) -> Table:
     for (rule, refusal), names in fusion_groups(gear):
         outcome = f"refused: {refusal}" if refusal else "fired"
         listing.add_row(rule, str(len(names)), outcome, some(names, 1))
+    return listing
+
+
+def _choices(tuned: Mapping[str, str]) -> Table:
+    listing = table("tuned choice", "problem")
+    for problem, choice in tuned.items():
+        listing.add_row(one_line(choice), one_line(problem))
     return listing
 
 

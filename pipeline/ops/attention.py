@@ -36,7 +36,7 @@ class Attention(ir.FloatProducts):
     fill: float = field(default=0.0, repr=False)
     keep_is_inverted: bool = False
     bias: Tensor | None = None
-    nan_weighs_nothing: bool = False
+    nan_weighs_nothing: bool = field(default=False, repr=False)  # It changes no speed.
 
     def results(self) -> list[ir.TensorType]:
         return [(FLOAT32, (*self.queries.shape[:3], self.values.shape[3]))]

@@ -145,4 +145,4 @@ def _take_turns(models: Sequence[Model], feeds: Arrays, effort: int) -> tuple[in
                 model.run(feeds)
             own.append(time_tasks(model, feeds)[1][:, 1] / 1e9)
     number = [each.entry for each in models[0].description.gears].index(gear.entry)
-    return number, [np.quantile(own, _QUANTILE, axis=0) for own in runs]
+    return number, [np.quantile(own, _QUANTILE, axis=0, method="lower") for own in runs]

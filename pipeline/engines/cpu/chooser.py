@@ -40,6 +40,7 @@ class Chooser:
     banked: Mapping[str, Sequence[Record]] = field(default_factory=dict)
     is_strict: bool = False  # The build has a limit that was met with the cost model's methods.
     decisions: list[Decision] = field(default_factory=list)
+    _from_bank: dict[str, str] = field(default_factory=dict)
     _open: list[str] = field(default_factory=list)
     _looked_up: set[Shape] = field(default_factory=set)  # Embeddings' matrices so far,
     _multiplied: dict[Shape, str] = field(default_factory=dict)  # and tuned products' methods.
@@ -76,10 +77,11 @@ class Chooser:
             )
 
     def _choose(self, key: str, offered: Sequence[str]) -> str:
-        if key in self.forced:
-            return self.forced[key] if self.forced[key] in offered else offered[0]
-        record = best(each for each in self.banked.get(key, ()) if each.choice in offered)
-        return record.choice if record else offered[0]
+        """Problems with one key may have other candidates. They share a choice, as in a replay."""
+        if record := best(each for each in self.banked.get(key, ()) if each.choice in offered):
+            self._from_bank.setdefault(key, record.choice)
+        wanted = self.forced.get(key) or self._from_bank.get(key, "")
+        return wanted if wanted in offered else offered[0]
 
     def _permitted(self, problem: Problem, candidates: Sequence[Candidate]) -> list[Candidate]:
         """Return the cheapest candidate, and then those that are accurate enough to replace it."""

@@ -81,6 +81,8 @@ def test_a_later_build_takes_the_bank_s_choice_and_replays_without_it(bank, monk
     banked = build(model)
     assert (chosen().choice, banked["verified"], banked["cached"]) == ("strassen", True, False)
     assert build(model)["cached"]
+    shown = command("inspect", "m.kiln", "--nodes").out
+    assert all(text in shown for text in ("tuned   1 problem", "strassen"))
     for flag in ("--option=search=false", "--replay=plain.kiln"):
         assert build(model, flag, output="again.kiln")["sha256"] == plain["sha256"]
 
@@ -89,6 +91,17 @@ def test_a_later_build_takes_the_bank_s_choice_and_replays_without_it(bank, monk
     assert build(model, output="again.kiln")["sha256"] == plain["sha256"]
     monkeypatch.setenv("GRAPHKILN_STORE", str(tmp_path / "empty"))
     assert build(model, "--replay=m.json", output="again.kiln")["sha256"] == banked["sha256"]
+
+
+def test_problems_with_one_key_and_other_candidates_replay(bank):
+    ports = "(float[a,32] x, float[b,32] u) => (float[a,48] y, float[b,48] v)"
+    text = f"g {ports} {{ y = MatMul(x, w)  v = MatMul(u, w) }}"
+    model, dims = save_model(text, w=normal(32, 48)), ["--dim=a=1..900", "--dim=b=1..400"]
+    build(model, *dims)
+    choices = {"gemm blocking.rows=512": 2.0, "gemm blocking.rows=64": 1.5}
+    bank.add(record_for(chosen().problem, choice, speedup=s) for choice, s in choices.items())
+    banked = build(model, *dims)
+    assert build(model, "--replay=m.kiln", output="again.kiln")["sha256"] == banked["sha256"]
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,7 @@ def test_each_candidate_of_attention(tmp_path):
 def test_each_candidate_of_a_matrix_product(tmp_path):
     model = model_of("float[3, 9, 40] x", "y = MatMul(x, w)", w=normal(40, 1))
     kernels = check_each_candidate(model, "MatrixProduct", tmp_path)
-    assert list(kernels) == ["linear", "matmul", "matmul stacked=1"]
+    assert sorted(kernels) == ["linear", "matmul", "matmul stacked=1"]
     assert methods(kernels) == {"linear: gemm", "matmul: matmul"}
 
 
