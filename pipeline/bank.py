@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from graphkiln.pipeline.fingerprint import kernels_fingerprint
+from graphkiln.runtime.errors import UnreachableError
 from graphkiln.store import Key, Store
 from graphkiln.store.files import BANK, Files, Folder
 
@@ -83,13 +84,21 @@ def decode(data: bytes) -> tuple[list[Record], int]:
     return [record for record in found if record], found.count(None)
 
 
+class _BankFolder(Folder):
+    def explain(self, error: OSError) -> UnreachableError:
+        return UnreachableError(
+            f"The bank at {self.root.parent} cannot be used: {error.strerror or error}.",
+            hint="Name a folder that this user can read and write, on a disk with room.",
+        )
+
+
 class Bank:
     def __init__(self, files: Files) -> None:
         self._files = files
 
     @classmethod
     def in_folder(cls, folder: str | Path) -> "Bank":
-        return cls(Folder(Path(folder, "graphkiln")))
+        return cls(_BankFolder(Path(folder, "graphkiln")))
 
     def read(self, target: str | None = None) -> list[Record]:
         """Return this compiler's records for a target. With none, return all that are sound."""

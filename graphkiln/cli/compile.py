@@ -154,7 +154,7 @@ def _print_summary(summary: dict[str, Any], verdict: str) -> None:
     wrote = f"Wrote {summary['output']} ({show_bytes(summary['bytes'])}, {summary['target']}) {how}"
     print_plainly(f"{wrote}\n  nodes: {engines}\n  {verdict}")
     if tuning := summary["tuning"]:
-        counts = "{problems} problems, {timed} timed, {improved} improved".format_map(tuning)
+        counts = "problems {problems}, timed {timed}, improved {improved}".format_map(tuning)
         print_plainly(f"  tuning: {counts}; {tuning['speedup']:.2f}x as fast")
     if summary["speed"]:
         print_plainly(f"  takes {one_line(show_speed(summary['speed']))}")

@@ -122,10 +122,11 @@ class GivenOptions:
         path = self._absolute(location)
         is_written = options.tune and FOLDER_OPTIONS[options.tune_scope] == name
         with self._checking(name, path):
-            if path.exists():
+            try:
                 next(path.iterdir(), None)
-            elif not is_written:
-                self.notes.append(f"{name} has no effect: there is no folder {path}.")
+            except FileNotFoundError:
+                if not is_written:
+                    self.notes.append(f"{name} has no effect: there is no folder {path}.")
         return str(path)
 
     def _library(self, location: str) -> tuple[str, str]:

@@ -69,6 +69,15 @@ def test_what_is_tuned_for_one_model_serves_no_other(bank, trials_in_process):
         assert chosen().choice == expected
 
 
+def test_a_bank_folder_that_cannot_be_used_is_named():
+    model = dense(77)
+    refused = command("compile", model, "--tune", f"--option=operator_bank={model}/b", status=2)
+    assert "operator_bank names" in refused.err
+    Path("b").mkdir()
+    Path("b/graphkiln").touch()
+    assert "The bank at" in command("compile", model, "--option=operator_bank=b", status=3).err
+
+
 def test_a_tuning_says_when_its_time_ran_out(bank, trials_in_process):
     summary = build(dense(72), "--tune", "--option=search_seconds=1e-9")
     assert any("ran out of time" in note for note in summary["notes"])
