@@ -41,13 +41,16 @@ int64_t kiln_band_bytes(const integer_band *band) {
 
 static void widen_rows(const integer_band *band, char *copy) {
     const int64_t stride = word_row_bytes(band), length = band->run_steps * sizeof(step);
-    for (int64_t r = 0; r < band->rows; r++) {
-        uint16_t *to = (uint16_t *)(copy + r * stride);
-        for (int64_t run = 0; run < band->runs; run++, to += length) {
-            const uint8_t *from = band->a + band->places[r] + band->offsets[run];
+    const int64_t rows = band->rows, *places = band->places;
+    for (int64_t run = 0; run < band->runs; run++) {
+        const uint8_t *a = band->a + band->offsets[run];
+        for (int64_t r = 0; r < rows; r++) {
+            const uint8_t *from = a + places[r];
+            uint16_t *to = (uint16_t *)(copy + r * stride) + run * length;
             int64_t k = 0;
             KILN_SCALAR for (; k + 16 <= length; k += 16) WIDEN(16, to + k, from + k);
-            KILN_SCALAR for (; k < length; k += 4) WIDEN(4, to + k, from + k);
+            if (length & 8) WIDEN(8, to + k, from + k);
+            if (length & 4) WIDEN(4, to + length - 4, from + length - 4);
         }
     }
 }

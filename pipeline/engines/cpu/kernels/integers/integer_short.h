@@ -175,6 +175,7 @@ typedef struct {
     const step_weights *weights;
     const kiln_stage_bounds *bounds;
     int_vector *sums;
+    const int_vector *starts; /* For a whole tile. Without them it goes on from its sums. */
     const int8_t *ahead; /* The next panel, of which `pace` bytes are prefetched in each stage. */
     int64_t pace;
 } short_pass;
@@ -199,7 +200,8 @@ static void sum_weights(const short_pass *p, int_vector starts[TILE_VECTORS]) {
 }
 
 __attribute__((noinline)) static void add_stage_in_words(const short_pass *p, int64_t stage,
-                                                         int64_t first, int rows, int vectors) {
+                                                         int64_t first, int rows, int vectors,
+                                                         const int_vector *from) {
     typedef int16_t stage_words __attribute__((ext_vector_type(STAGE_BYTES / 2)));
     const short_band *s = &p->band;
     stage_words a[TILE_ROWS][2];
@@ -214,12 +216,14 @@ __attribute__((noinline)) static void add_stage_in_words(const short_pass *p, in
             const word_vector both = p->weights[stage * STAGE_STEPS + i][v];
             b[0][i] = both << 8 >> 8, b[1][i] = both >> 8;
         }
-        int_vector *sums = p->sums + first * vectors + v;
-        KILN_SCALAR for (int r = 0; r < rows; r++, sums += vectors) {
+        int_vector *to = p->sums + first * vectors;
+        KILN_SCALAR for (int r = 0; r < rows; r++) {
+            int_vector sums = from[r * vectors + v];
             EACH(odd, 2) EACH(i, STAGE_STEPS) {
                 const int_vector left = broadcast_step((uint8_t *)&a[r][odd] + i * sizeof(step));
-                *sums += multiply_words((word_vector)left, b[odd][i]);
+                sums += multiply_words((word_vector)left, b[odd][i]);
             }
+            to[r * vectors + v] = sums;
         }
     }
 }
@@ -254,10 +258,11 @@ KILN_INLINE void run_short_tile(int rows, int centred, int vectors, short_pass *
     const uint8_t *upper = s->rows + first * stride, *lower = upper + 3 * stride;
     const int8_t *ahead = p->ahead;
     int_vector *to = p->sums + first * vectors;
-    for (int64_t stage = 0; stage < stages;) {
+    const int_vector *from = p->starts ? p->starts : to;
+    for (int64_t stage = 0; stage < stages; from = to) {
         int room = room_after(__INT16_MAX__, a[stage], b + stage, centred);
         if (__builtin_expect(room < 0, 0)) {
-            add_stage_in_words(p, stage++, first, rows, vectors);
+            add_stage_in_words(p, stage++, first, rows, vectors, from);
             upper += STAGE_BYTES, lower += STAGE_BYTES, weights += STAGE_STEPS;
             continue;
         }
@@ -270,7 +275,8 @@ KILN_INLINE void run_short_tile(int rows, int centred, int vectors, short_pass *
             upper += STAGE_BYTES, lower += STAGE_BYTES, weights += STAGE_STEPS;
         } while (++stage < stages && (room = room_after(room, a[stage], b + stage, centred)) >= 0);
         if (centred) EACH(r, rows) EACH(v, vectors) sums[r][v] -= s->centre_sums[stage][v];
-        EACH(r, rows) EACH(v, vectors) to[r * vectors + v] += multiply_words(sums[r][v], 1);
+        EACH(r, rows) EACH(v, vectors)
+            to[r * vectors + v] = from[r * vectors + v] + multiply_words(sums[r][v], 1);
     }
     p->ahead = ahead;
 }
@@ -278,9 +284,14 @@ KILN_INLINE void run_short_tile(int rows, int centred, int vectors, short_pass *
 /* `starts` are added to the sums if those hold the repeats, and else replace them. */
 KILN_INLINE void run_short_tiles(int vectors, short_pass *p, int64_t rows, int has_repeats,
                                  const int_vector *starts) {
-    int_vector *sums = p->sums;
-    KILN_SCALAR for (int64_t r = 0; r < rows; r++, sums += vectors)
-        EACH(v, vectors) sums[v] = has_repeats ? sums[v] + starts[v] : starts[v];
+    int_vector tile_starts[TILE_ROWS * TILE_VECTORS];
+    if (has_repeats) {
+        KILN_SCALAR for (int64_t r = 0; r < rows; r++)
+            EACH(v, vectors) p->sums[r * vectors + v] += starts[v];
+    } else {
+        EACH(r, TILE_ROWS) EACH(v, vectors) tile_starts[r * vectors + v] = starts[v];
+        p->starts = tile_starts;
+    }
     for (int64_t tile = 0; rows > 0; tile++, rows -= TILE_ROWS) {
         if (p->band.zero_point)
             TILE_FOR_ROWS(kiln_min(rows, TILE_ROWS), run_short_tile, 1, vectors, p, tile)

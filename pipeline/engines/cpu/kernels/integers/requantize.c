@@ -76,7 +76,8 @@ KILN_INLINE void store_bytes(int vectors, int whole, int from_floats, block b) {
     const int group = TOGETHER / vectors, width = vectors * LANES;
     const int early = q->early.scales && !from_floats;
     const uint8_t *term = q->term && !from_floats ? (const uint8_t *)q->term + b.column : 0;
-    const uint8_t *table = q->table;
+    _Alignas(KILN_ALIGNMENT) uint8_t table_room[256];
+    const uint8_t *table = q->table ? prepared_table(q->table, table_room) : 0;
     uint8_t *output = (uint8_t *)q->output + b.column;
     const kiln_rounding last = q->last;
     const float early_least = q->early.least, early_most = q->early.most;

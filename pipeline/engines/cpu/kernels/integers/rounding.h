@@ -67,7 +67,19 @@ KILN_INLINE void round_to_bytes(const vector x[TOGETHER], int32_t least, int32_t
 #endif
 }
 
-/* Each byte's entry in a table of 256. */
+/* Returns a table of 256 as `look_up` reads it, which may be a copy in `room`. */
+KILN_INLINE const uint8_t *prepared_table(const uint8_t *table, uint8_t room[256]) {
+#if defined(__AVX2__) && LANES == 8
+    typedef uint8_t part __attribute__((ext_vector_type(16), aligned(1)));
+    const part *parts = (const part *)table;
+    EACH(i, 16) ((part *)room)[i] = i % 8 ? parts[i] ^ parts[i - 1] : parts[i];
+    return room;
+#else
+    return table;
+#endif
+}
+
+/* Each byte's entry in a prepared table. */
 KILN_INLINE byte_lanes look_up(const uint8_t *table, byte_lanes codes) {
 #if defined(__AVX512BW__) && LANES == 16
     /* Half of the table fits one permutation, of bytes or else of words. */
@@ -89,15 +101,19 @@ KILN_INLINE byte_lanes look_up(const uint8_t *table, byte_lanes codes) {
     }
     return (byte_lanes)((halves[0] & 255) | halves[1] << 8);
 #elif defined(__AVX2__) && LANES == 8
-    /* A shuffle looks in 16 entries, and gives 0 for an index whose top bit is set. */
+    /* A shuffle looks in 16 entries, and gives 0 for a negative index. So an index that falls by 16
+     * meets each part of its half up to its own, and their differences add up to its entry. */
     typedef int32_t entries __attribute__((ext_vector_type(4), aligned(1)));
-    byte_lanes found = 0;
-    _Pragma("unroll 4") for (int part = 0; part < 16; part++, codes -= (uint8_t)16) {
-        const byte_lanes index = __builtin_elementwise_add_sat(codes, (byte_lanes)(uint8_t)112);
-        const int_vector twice = ((const entries *)table)[part].s01230123;
-        found |= (byte_lanes)__builtin_ia32_pshufb256((byte_vector)twice, (byte_vector)index);
+    byte_lanes index = codes & (uint8_t)127, found[2] = {};
+    EACH(part, 8) {
+        EACH(half, 2) {
+            const int_vector twice = ((const entries *)table)[8 * half + part].s01230123;
+            found[half] ^= (byte_lanes)X86_BUILTIN(pshufb)((byte_vector)twice, (byte_vector)index);
+            IN_ORDER(found[half]);
+        }
+        index -= (uint8_t)16, IN_ORDER(index);
     }
-    return found;
+    return codes > (uint8_t)127 ? found[1] : found[0];
 #elif defined(__aarch64__) && LANES == 4
     /* TBX looks in four consecutive registers, and keeps a lane whose index is past them. */
     byte_lanes found = 0;
