@@ -3,7 +3,8 @@
  * Without VNNI, x86 multiplies bytes fastest with an instruction that adds each two products in 16
  * bits, and saturates. The packer splits any weights that could make it do so, so the sums are
  * exact. Where the weights are small enough, two steps are added in 16 bits before they are
- * widened. Where too many would be split, both operands are widened first.
+ * widened. Where too many would be split, both operands are widened first. Most large layers take
+ * integer_short.h instead, and only their repeats run here.
  */
 #pragma once
 

@@ -68,10 +68,11 @@ def pack_matrix(
     """Pack a `[depth, columns]` matrix of integers from -255 to 255.
 
     With `in_full`, no weight is split or moved for the sake of a CPU without dot products.
-    `wide_inputs` says that the left operand's bytes usually spread over their whole range.
+    `wide_inputs` says that the left operand's bytes usually spread over their whole range, so
+    that short sums would gain nothing.
     """
-    may_stage = has_short_sums(target) and not in_full
-    staged = _in_stages(matrix, target, wide_inputs) if may_stage else []
+    may_stage = has_short_sums(target) and not in_full and not wide_inputs
+    staged = _in_stages(matrix, target) if may_stage else []
     panels = staged or _in_steps(matrix, target, in_full)
     spare_steps = c_constant("integer_amx.h", "AMX_STEPS") * target.may_have("amx_tile")
     weights = [_interleaved(panel.weights) for panel in panels]
@@ -97,7 +98,7 @@ def _strips(matrix: Array, target: Target) -> list[Array]:
     return [matrix[:, n : n + target.panel] for n in range(0, matrix.shape[1], target.panel)]
 
 
-def _in_stages(matrix: Array, target: Target, wide_inputs: bool) -> list[_Panel]:
+def _in_stages(matrix: Array, target: Target) -> list[_Panel]:
     """Return the panels for integer_short.h, or none if it would not pay."""
     depth, columns = matrix.shape
     if depth < _LEAST_STAGED_DEPTH or columns < _LEAST_STAGED_PANELS * target.panel:
@@ -107,7 +108,7 @@ def _in_stages(matrix: Array, target: Target, wide_inputs: bool) -> list[_Panel]
     count = sum(map(len, steps))
     split = sum(int(_may_saturate(each).sum()) for each in steps)
     fits_bytes = int(padded.min()) >= -128 and int(padded.max()) <= 127
-    is_whole = fits_bytes and not wide_inputs and split > _MOST_REPEATED_IN_STAGES * count
+    is_whole = fits_bytes and split > _MOST_REPEATED_IN_STAGES * count
     panels = [_panel(Steps.FULL if is_whole else Steps.SAFE, each) for each in steps]
     if sum(len(panel.repeats) for panel in panels) > _MOST_REPEATED * count:
         return []
