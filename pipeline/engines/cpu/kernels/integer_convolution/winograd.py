@@ -13,7 +13,11 @@ from graphkiln.pipeline.engines.cpu.kernels.candidates import AVOIDED, Candidate
 from graphkiln.pipeline.engines.cpu.kernels.convolution.arguments import likely_side
 from graphkiln.pipeline.engines.cpu.kernels.integer_convolution.call import band_arguments
 from graphkiln.pipeline.engines.cpu.kernels.integer_convolution.ending import call_with_ending
-from graphkiln.pipeline.engines.cpu.kernels.integers.packing import may_dot, takes_long_steps
+from graphkiln.pipeline.engines.cpu.kernels.integers.packing import (
+    may_dot,
+    suits_short_sums,
+    takes_long_steps,
+)
 from graphkiln.pipeline.engines.cpu.targets import Target
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dtypes import INT8
@@ -67,5 +71,7 @@ def _cost(c: IntegerConvolution, target: Target, band: int) -> float:
     patches = max(images, 1) * math.prod(-(-side // 4) for side in sides)
     each = _PRODUCTS + _PIXEL_TRANSFORM / filters + _SUM_TRANSFORM / channels
     cycles = patches * each + _WEIGHT_TRANSFORM * -(-patches // band)
-    direct = _DIRECT_WITH_DOTS if may_dot(target) else _DIRECT_IN_SHORT_SUMS
+    direct = _DIRECT_WITH_DOTS if may_dot(target) else 2 * _DIRECT_WITH_DOTS
+    if suits_short_sums(9 * channels, filters, target):
+        direct = _DIRECT_IN_SHORT_SUMS
     return cycles / (max(images, 1) * math.prod(sides) * direct)

@@ -57,9 +57,10 @@ def takes_long_steps(target: Target) -> bool:
     return target.has("asimddp")
 
 
-def has_short_sums(target: Target) -> bool:
-    """Tell whether a target's bands run on integer_short.h."""
-    return target.architecture == "x86_64" and not may_dot(target)
+def suits_short_sums(depth: int, columns: int, target: Target) -> bool:
+    """Tell whether a target has integer_short.h, and a matrix is large enough to gain by it."""
+    is_large = depth >= _LEAST_STAGED_DEPTH and columns >= _LEAST_STAGED_PANELS * target.panel
+    return is_large and target.architecture == "x86_64" and not may_dot(target)
 
 
 def pack_matrix(
@@ -71,7 +72,8 @@ def pack_matrix(
     `wide_inputs` says that the left operand's bytes usually spread over their whole range, so
     that short sums would gain nothing.
     """
-    may_stage = has_short_sums(target) and not in_full and not wide_inputs
+    depth, columns = matrix.shape
+    may_stage = suits_short_sums(depth, columns, target) and not (in_full or wide_inputs)
     staged = _in_stages(matrix, target) if may_stage else []
     panels = staged or _in_steps(matrix, target, in_full)
     spare_steps = c_constant("integer_amx.h", "AMX_STEPS") * target.may_have("amx_tile")
@@ -81,7 +83,7 @@ def pack_matrix(
         np.cumsum([0, *(len(panel.repeats) for panel in panels)], dtype=np.int32),
         _joined([panel.repeats for panel in panels], np.int32),
         np.array([panel.kind for panel in panels], np.uint8),
-        np.pad(matrix.sum(axis=0, dtype=np.int32), (0, -matrix.shape[1] % target.panel)),
+        np.pad(matrix.sum(axis=0, dtype=np.int32), (0, -columns % target.panel)),
         _joined([panel.bounds.ravel() for panel in staged], np.uint16),
     )
     return dict(zip(MATRIX_ARRAYS, arrays, strict=True))
@@ -99,10 +101,7 @@ def _strips(matrix: Array, target: Target) -> list[Array]:
 
 
 def _in_stages(matrix: Array, target: Target) -> list[_Panel]:
-    """Return the panels for integer_short.h, or none if it would not pay."""
-    depth, columns = matrix.shape
-    if depth < _LEAST_STAGED_DEPTH or columns < _LEAST_STAGED_PANELS * target.panel:
-        return []
+    """Return the panels for integer_short.h, or none if they would repeat too many steps."""
     padded = _padded(matrix, STAGE_DEPTH, target)
     steps = [strip.reshape(-1, 4, target.panel) for strip in _strips(padded, target)]
     count = sum(map(len, steps))
