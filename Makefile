@@ -23,7 +23,7 @@ $1/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
 endef
 
 .PHONY: help install redis demo demo-farm demo-install
-.PHONY: test pytest lint format docs docs-check wheel-check clean
+.PHONY: test lint format docs docs-check wheel-check clean
 .PHONY: tensorflow-check runtime-check test-aarch64 corpus benchmarks
 .PHONY: conda-check soak random-graphs conformance node-tests
 
@@ -55,9 +55,7 @@ demo-farm: demo-install ## Compile MiniLM in three shapes as a batch, and time e
 demo-install: $(DEMO)/.installed ## Install only what the demos need, and check its size.
 	@scripts/check-size $(DEMO) 800
 
-test: lint pytest ## Run ruff, mypy, import-linter and pytest.
-
-pytest: $(INSTALLED) redis ## Run pytest alone.
+test: lint redis ## Run ruff, mypy, import-linter and pytest.
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(PYTEST_FLAGS)
 
 lint: $(INSTALLED) ## Run ruff, mypy and import-linter.
