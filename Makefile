@@ -90,7 +90,7 @@ tensorflow-check: $(INSTALLED) ## Compile seven Keras models in both formats, an
 runtime-check: $(INSTALLED) ## Install the runtime alone, and run MiniLM from threads and in cycles.
 	scripts/check-runtime $(BIN)/python
 
-test-aarch64: $(INSTALLED) ## Run the kernels' tests under qemu-user.
+test-aarch64: $(INSTALLED) ## Run the kernels' tests under qemu-user, for aarch64 and each Graviton.
 	scripts/test-aarch64
 
 node-tests: $(INSTALLED) ## Run all of ONNX's node tests; pytest runs a sample.

@@ -25,16 +25,18 @@ from graphkiln.store import open_store
 TARGET = find_target(os.environ.get("GRAPHKILN_TEST_TARGET", "host"))
 
 _V4 = find_target("x86-64-v4")
+# Arm's dot products exist for four lanes only, and replace the methods that others have.
+_PLAIN = TARGET if TARGET.architecture == "x86_64" else replace(TARGET.base or TARGET, assumed=())
 _STAND_IN = replace(
     _V4,
     name=TARGET.name,
-    cpu_features=TARGET.cpu_features,
+    cpu_features=_PLAIN.cpu_features,
     flags=TARGET.flags,
     traits=tuple(x for x in (*_V4.traits, "avx512f") if x not in TARGET.cpu_features),
 )
 SIXTEEN_LANES = _V4 if TARGET.lanes == _V4.lanes else _STAND_IN
 """The AVX-512 tiles and methods, compiled for the instructions that this machine has."""
-NARROW = find_target("x86-64-v3") if TARGET.lanes == _V4.lanes else TARGET
+NARROW = find_target("x86-64-v3") if TARGET.lanes == _V4.lanes else _PLAIN
 """A target with fewer lanes that this machine runs."""
 
 

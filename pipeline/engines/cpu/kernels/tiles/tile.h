@@ -128,29 +128,32 @@ KILN_INLINE void tile_step(tile *t, int rows, int vectors, const float *const *l
     }
 }
 
-/* Four steps. Arm multiplies by any lane of a register, so a row takes one load for them all. */
-KILN_INLINE void tile_four_steps(tile *t, int rows, int vectors, const float *const *left,
-                                 int64_t k, const float *panel) {
+/* Arm multiplies by any lane of a register, so one load fetches four of the left operand. */
 #if defined(__aarch64__) && LANES == 4
-    vector x[TILE_ROWS];
-    KILN_UNROLL for (int r = 0; r < rows; r++) x[r] = vector_load(left[r] + k);
-    KILN_UNROLL for (int u = 0; u < 4; u++) EACH_VECTOR(v) if (v < vectors) {
-        const vector right = vector_load(panel + u * PANEL + v * LANES);
-        KILN_UNROLL for (int r = 0; r < rows; r++) {
-            __asm__ volatile("fmla %0.4s, %1.4s, %2.s[%3]"
-                             : "+w"(t->sums[r][v])
-                             : "w"(right), "w"(x[r]), "i"(u));
-        }
-    }
+#define BY_LANE 1
+#define ADD_BY_LANE(sum, right, four, lane) \
+    __asm__ volatile("fmla %0.4s, %1.4s, %2.s[%3]" : "+w"(sum) : "w"(right), "w"(four), "i"(lane))
 #else
-    KILN_UNROLL for (int u = 0; u < 4; u++)
-        tile_step(t, rows, vectors, left, k + u, panel + u * PANEL);
+#define BY_LANE 0
 #endif
-}
 
-/* A constant number of steps, on a left operand whose strides are constants too. */
+/* Up to eight steps, on a left operand without gaps. Their number and its strides are constant. */
 KILN_INLINE void tile_steps(tile *t, int rows, const float *left, int row_stride, int step_stride,
                             const float *panel, int steps) {
+#if BY_LANE
+    if (steps % 4 == 0) {
+        vector fours[2 * TILE_ROWS];
+        KILN_UNROLL for (int k = 0; k < steps; k++) EACH_VECTOR(v) {
+            const vector right = vector_load(panel + k * PANEL + v * LANES);
+            KILN_UNROLL for (int r = 0; r < rows; r++) {
+                const int at = r * row_stride + k * step_stride;
+                if (v == 0 && at % 4 == 0) fours[at / 4] = vector_load(left + at);
+                ADD_BY_LANE(t->sums[r][v], right, fours[at / 4], at % 4);
+            }
+        }
+        return;
+    }
+#endif
     const float *starts[TILE_ROWS];
     KILN_UNROLL for (int r = 0; r < rows; r++) starts[r] = left + r * row_stride;
     KILN_UNROLL for (int k = 0; k < steps; k++)
@@ -172,6 +175,24 @@ typedef struct {
 /* The steps in a round of a tile's loop. Lower tiles are too rare to be worth the room. */
 #define ROUND_STEPS(rows) ((rows) == TILE_ROWS ? 8 : 4)
 
+#if BY_LANE
+/* Prefetches are spread over the steps, since a burst of them starves Neoverse N1's multipliers. */
+KILN_INLINE void tile_round(tile *t, int rows, int vectors, const float *const *left, int64_t k,
+                            const float *panel, tile_prefetcher *ahead) {
+    vector fours[TILE_ROWS];
+    KILN_UNROLL for (int u = 0; u < ROUND_STEPS(rows); u++) {
+        KILN_UNROLL for (int r = 0; r < rows; r++)
+            if (u % 4 == 0) fours[r] = vector_load(left[r] + k + u);
+        EACH_VECTOR(v) if (v < vectors) {
+            const vector right = vector_load(panel + u * PANEL + v * LANES);
+            KILN_UNROLL for (int r = 0; r < rows; r++)
+                ADD_BY_LANE(t->sums[r][v], right, fours[r], u % 4);
+            if (v == vectors / 2 && ahead && u % 4 < ahead->turns)
+                __builtin_prefetch(ahead->next, 0, 2), ahead->next += ahead->pace;
+        }
+    }
+}
+#else
 KILN_INLINE void tile_round(tile *t, int rows, int vectors, const float *const *left, int64_t k,
                             const float *panel, tile_prefetcher *ahead) {
     if (ahead) {
@@ -180,9 +201,10 @@ KILN_INLINE void tile_round(tile *t, int rows, int vectors, const float *const *
             if (i < turns) __builtin_prefetch(ahead->next + i * ahead->pace, 0, 2);
         ahead->next += turns * ahead->pace;
     }
-    KILN_UNROLL for (int u = 0; u < ROUND_STEPS(rows); u += 4)
-        tile_four_steps(t, rows, vectors, left, k + u, panel + u * PANEL);
+    KILN_UNROLL for (int u = 0; u < ROUND_STEPS(rows); u++)
+        tile_step(t, rows, vectors, left, k + u, panel + u * PANEL);
 }
+#endif
 
 /* sums[r][c] += left[r][k] * panel[k][c] for each k below `depth`. `ahead` may be null. */
 KILN_INLINE void tile_multiply_rows(tile *t, int rows, int vectors, const float *const *left,
