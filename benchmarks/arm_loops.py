@@ -37,12 +37,20 @@ class Kernel:
     instructions: tuple[str, ...]  # It multiplies with one of these.
     feature: str = "aarch64"  # That it needs.
     has_goal: bool = True
+    subtracts: bool = False  # Whether its loop also makes Strassen's differences of weights.
 
 
 KERNELS = [
     Kernel("fp32 product", "strip.c", ("fmla",)),
     Kernel("fp32 convolution", "convolution.c", ("fmla",)),
     Kernel("fp32 Strassen", "strassen_tiles.c", ("fmla",)),
+    Kernel(
+        "fp32 Strassen, a band's first tile",
+        "strassen_tiles.c",
+        ("fmla",),
+        has_goal=False,
+        subtracts=True,
+    ),
     Kernel("fp32 Winograd", "winograd.c", ("fmla",)),
     Kernel("fp32 attention", "attention_block.c", ("fmla",)),
     Kernel("int8 product and convolution", "integer_band.c", ("sdot", "usmmla")),
@@ -52,6 +60,7 @@ KERNELS = [
 ]
 
 
+@cache
 def assembly(file: str, target: Target) -> str:
     as_text = replace(target, flags=(*target.flags, "-S"))
     return compile_object(read_kernel_file(file), as_text).decode()
@@ -88,6 +97,7 @@ def multiplications(loop: Loop, kernel: Kernel) -> list[str]:
 def main_loops(kernel: Kernel, target: Target) -> list[Loop]:
     """Return the loops of the full tile, which have the most multiplications."""
     loops = inner_loops(assembly(kernel.file, target), kernel)
+    loops = [x for x in loops if any(line.startswith("fsub") for line in x) == kernel.subtracts]
     most = max((len(multiplications(loop, kernel)) for loop in loops), default=0)
     if not most:
         sys.exit(f"{kernel.file} has no loop of {' or '.join(kernel.instructions)}.")
@@ -144,7 +154,9 @@ def main() -> None:
                 continue
             loops = main_loops(kernel, TARGETS[name])
             share, loop = min((share_of_peak(program, core, x, kernel), x) for x in loops)
-            cells.append(f"{math.floor(share * 100)}% of {multiplications(loop, kernel)[0].split()[0].upper()}")
+            cells.append(
+                f"{math.floor(share * 100)}% of {multiplications(loop, kernel)[0].split()[0].upper()}"
+            )
             missed |= kernel.has_goal and share < GOAL
             if arguments.show:
                 print(f"// {kernel.label}, {core}", *loop, sep="\n", file=sys.stderr)

@@ -20,19 +20,21 @@ import numpy as np
 from graphkiln.pipeline.engines.cpu.library import link_model
 from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.runtime import native
+from graphkiln.runtime.features import AMX
 from graphkiln.store import open_store
 
 TARGET = find_target(os.environ.get("GRAPHKILN_TEST_TARGET", "host"))
 
 _V4 = find_target("x86-64-v4")
-# Arm's dot products exist for four lanes only, and replace the methods that others have.
-_PLAIN = TARGET if TARGET.architecture == "x86_64" else replace(TARGET.base or TARGET, assumed=())
+_PLAIN, _ABSENT = TARGET, ()
+if TARGET.architecture != "x86_64":  # Arm's dot products have four lanes, and AMX is assembly.
+    _PLAIN, _ABSENT = replace(TARGET.base or TARGET, assumed=()), AMX
 _STAND_IN = replace(
     _V4,
     name=TARGET.name,
     cpu_features=_PLAIN.cpu_features,
     flags=TARGET.flags,
-    traits=tuple(x for x in (*_V4.traits, "avx512f") if x not in TARGET.cpu_features),
+    traits=tuple(x for x in (*_V4.traits, "avx512f") if x not in (*TARGET.cpu_features, *_ABSENT)),
 )
 SIXTEEN_LANES = _V4 if TARGET.lanes == _V4.lanes else _STAND_IN
 """The AVX-512 tiles and methods, compiled for the instructions that this machine has."""
