@@ -154,9 +154,8 @@ def main() -> None:
                 continue
             loops = main_loops(kernel, TARGETS[name])
             share, loop = min((share_of_peak(program, core, x, kernel), x) for x in loops)
-            cells.append(
-                f"{math.floor(share * 100)}% of {multiplications(loop, kernel)[0].split()[0].upper()}"
-            )
+            instruction = multiplications(loop, kernel)[0].split()[0].upper()
+            cells.append(f"{math.floor(share * 100)}% of {instruction}")
             missed |= kernel.has_goal and share < GOAL
             if arguments.show:
                 print(f"// {kernel.label}, {core}", *loop, sep="\n", file=sys.stderr)

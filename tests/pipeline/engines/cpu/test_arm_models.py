@@ -60,6 +60,11 @@ def test_fp32_products_and_convolutions():
     assert {"convolution", "depthwise", "gemm"} <= {*kernels(gear)}
 
 
+def test_an_fp32_product_that_is_large_enough_for_strassen_s_method():
+    model = model_of("float[61,256] x", "y = MatMul(x, w)", w=normal(256, 256))
+    assert kernels(check(model, target="aarch64")) == ["gemm"]
+
+
 @each_graviton
 def test_a_calibrated_network_runs_in_integers_and_passes_verification(target):
     model, data = network(), {"x": normal(8, 3, 12, 14)}

@@ -6,7 +6,6 @@ import pytest
 
 import graphkiln
 from graphkiln.pipeline.build import plan
-from graphkiln.pipeline.engines.cpu.targets import TARGETS
 from tests.bf16_harness import WITH_BF16, needs_bf16, rounded
 from tests.kernel_harness import TARGET
 from tests.support import (
@@ -125,8 +124,15 @@ def test_a_chain_of_light_layers_and_winograd_s_method(target):
     model = parse(text, **{name: normal(*shape) / 4 for name, shape in shapes.items()})
     gear = check(model, random_feeds(model, h=23), precision="bf16", target=target, tolerance=1e-2)
     called = [name for name in kernels(gear) if not name.startswith("loop")]
-    last = "bf16_gemm" if TARGETS[target].has("amx_bf16") else "bf16_winograd"
+    last = "bf16_winograd" if target == "x86-64-v4-bf16" else "bf16_gemm"
     assert called == ["bf16_chain", last]
+
+
+def test_winograd_s_method_pays_on_arm_for_wide_layers():
+    text = "g (float[1,156,16,16] x) => (y) { y = Conv<pads=[1,1,1,1]>(x, w) }"
+    model = parse(text, w=normal(160, 156, 3, 3))
+    gear = check(model, precision="bf16", target="graviton3", tolerance=1e-2)
+    assert "bf16_winograd" in kernels(gear)
 
 
 def test_operands_from_the_host_and_around_a_loop(target):

@@ -24,6 +24,7 @@ _BAND_KILOBYTES = (512, 128)  # The first is the usual one.
 # Costs in multiply-adds, from profiles of ResNet's layers on Zen 5.
 _INPUT_COST, _RESULT_COST = 8, 10  # To transform one value of a patch.
 _WEIGHT_COST = 8  # To read a weight from memory.
+_PROFILED_LANES = 16  # Arm's BFMMLA multiplies as much in a cycle, but its vectors are narrower.
 _MARGIN = 0.8  # A smaller saving is not worth the rounding errors and the larger file.
 
 
@@ -49,6 +50,7 @@ def _cost(c: Convolution, target: Target) -> float:
     images, sides = max(dims.low(c.x.shape[0]), 1), [likely_side(a.outputs) for a in c.axes]
     patches = images * math.prod(math.ceil(side / 2) for side in sides)
     transforms = _INPUT_COST * (channels + -channels % packing.STEP) + _RESULT_COST * filters
+    transforms *= _PROFILED_LANES // target.lanes
     own = _POINTS * ((patches + _WEIGHT_COST) * channels * filters + patches * transforms)
     direct = 9 * max(images * math.prod(sides), 1) * channels * filters
     return call.convolution_cost(c, target) * own / (direct * _MARGIN)
