@@ -16,6 +16,7 @@ import transformers
 
 import graphkiln
 from benchmarks.report import Report
+from graphkiln.runtime.model import Model
 
 TASKS = {
     "distilbert/distilbert-base-cased-distilled-squad": "question answering",
@@ -30,7 +31,7 @@ SHAPES = SMALL | {"images": 1, "samples": 4000}, LARGE | {"images": 2, "samples"
 TOLERANCE = 2e-4
 
 
-def make_feeds(model: graphkiln.Model, sizes: dict[str, int]) -> dict[str, Any]:
+def make_feeds(model: Model, sizes: dict[str, int]) -> dict[str, Any]:
     random, feeds = np.random.default_rng(0), {}
     for port in model.description.gears[0].inputs:
         shape = [sizes.get(size, size) for size in port.shape]
@@ -44,7 +45,7 @@ def make_feeds(model: graphkiln.Model, sizes: dict[str, int]) -> dict[str, Any]:
     return feeds
 
 
-def error_of(model: graphkiln.Model, original: Any, feeds: dict[str, Any]) -> float:
+def error_of(model: Model, original: Any, feeds: dict[str, Any]) -> float:
     """Return the outputs' worst difference, each over its largest magnitude."""
     with torch.no_grad():
         wanted = original(**{name: torch.tensor(x) for name, x in feeds.items()})

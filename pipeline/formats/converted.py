@@ -6,7 +6,7 @@ The conversion gives the graph. The original, in its own framework, gives the ri
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, ClassVar
@@ -42,21 +42,24 @@ class Converted(Format):
         with TemporaryDirectory(prefix="graphkiln-") as folder:
             original = self.open_original(source, store)
             with self._explaining("export"):
-                path = original.export(Path(folder))
+                path, ranges = original.export(Path(folder))
 
             def put_beside(
                 names: Iterable[str], role: str, optional: bool = False
             ) -> dict[str, Key]:
                 return {name: store.put_file(path.parent / name) for name in names}
 
-            return self.target.capture(store.put_file(path), "The conversion", put_beside, store)
+            made = self.target.capture(store.put_file(path), "The conversion", put_beside, store)
+        return replace(made, ranges=ranges or None)
 
     def open_original(self, source: Source, store: Store) -> Original:
         with self._laid_out(source, store) as path, self._explaining("load"):
             return self.load(path)
 
     def read_signature(self, source: Source, store: Store, options: Options) -> Signature:
-        return self.target.read_signature(_conversion_of(source), store, options)
+        conversion = _conversion_of(source)
+        signature = self.target.read_signature(conversion, store, options)
+        return replace(signature, ranges=conversion.ranges or {})
 
     def import_graph(self, source: Source, store: Store, options: Options) -> "Graph":
         return self.target.import_graph(_conversion_of(source), store, options)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from graphkiln.pipeline.formats.rival import Rival
-from graphkiln.pipeline.graph.signature import Signature
+from graphkiln.pipeline.graph.signature import Bounds, Signature
 from graphkiln.pipeline.request.options import Options
 from graphkiln.runtime.description import Description
 from graphkiln.store import Key, Store
@@ -32,6 +32,7 @@ class Source:
     # compiler's fingerprint.
     framework_version: str = ""
     conversion: "Source | None" = None  # What the convert stage has made of it.
+    ranges: Mapping[str, Bounds] | None = None  # Of a conversion: the sizes that it holds for.
 
     @property
     def keys(self) -> tuple[Key, ...]:

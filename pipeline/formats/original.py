@@ -1,10 +1,17 @@
 """The model of a converted source, as its own framework has it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphkiln.pipeline.formats.rival import Feeds
+from graphkiln.pipeline.graph.signature import Bounds
+
+
+class Export(NamedTuple):
+    path: Path  # Of the main file.
+    ranges: Mapping[str, Bounds] | None = None  # The sizes outside which it may be wrong.
 
 
 class Original(ABC):
@@ -13,8 +20,8 @@ class Original(ABC):
         """Inputs and outputs are arrays, with the names that the exported model gives them."""
 
     @abstractmethod
-    def export(self, folder: Path) -> Path:
-        """Write the model in the format that is compiled, and return its main file."""
+    def export(self, folder: Path) -> Export:
+        """Write the model in the format that is compiled."""
 
 
 def gist(error: BaseException) -> str:

@@ -82,7 +82,9 @@ def _encode(source: Source) -> dict[str, Any]:
 def _decode(record: dict[str, Any]) -> Source:
     conversion = _decode(record["conversion"]) if record.get("conversion") else None
     version = record.get("framework_version", "")
-    return Source(record["format"], record["model"], record["files"], version, conversion)
+    ranges = {name: (low, high) for name, (low, high) in (record.get("ranges") or {}).items()}
+    fields = record["format"], record["model"], record["files"], version
+    return Source(*fields, conversion, ranges or None)
 
 
 def _refuse_foreign(head: bytes, name: str) -> None:

@@ -8,6 +8,9 @@ from graphkiln.runtime.description import Metadata
 DeclaredShape = tuple[int | str | None, ...]
 """Each dimension is a size, the name of a free dimension, or None for a free one with no name."""
 
+Bounds = tuple[int, int | None]
+"""The least and the greatest size of a free dimension."""
+
 
 @dataclass(frozen=True)
 class Declared:
@@ -27,3 +30,4 @@ class Signature:
     ops: Mapping[str, str] = field(default_factory=dict)  # By node, in subgraphs and functions too.
     notes: tuple[str, ...] = ()  # What the user should know of how it was arrived at.
     metadata: Metadata | None = None
+    ranges: Mapping[str, Bounds] = field(default_factory=dict)  # Those that it was traced for.

@@ -73,6 +73,11 @@ class HubFile(RemoteFile):
             # Of two threads that ask at once, the first one wins.
             self._commits.setdefault((uri.type, uri.id, branch), self._find_commit(uri, branch))
         commit = self.revision = self._commits[uri.type, uri.id, branch]
+        known = hub.try_to_load_from_cache(
+            uri.id, uri.path_in_repo, revision=commit, repo_type=uri.type
+        )
+        if known is hub._CACHED_NO_EXIST:  # Offline, a download would only say that it is offline.
+            raise FileNotFoundError
         path = hub.hf_hub_download(
             uri.id, uri.path_in_repo, repo_type=uri.type, revision=commit, token=self._url.token
         )

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
 
-from graphkiln.pipeline.graph.signature import Declared, Signature
+from graphkiln.pipeline.graph.signature import Bounds, Declared, Signature
 from graphkiln.pipeline.request.faults import Fault, refuse, suggest
 from graphkiln.pipeline.request.names import find_input
 from graphkiln.pipeline.request.options import Options
@@ -15,7 +15,6 @@ from graphkiln.runtime.description import FreeDimension, Size
 MAX_GEARS = 100
 
 Shapes = dict[str, tuple[Size, ...] | None]
-Bounds = tuple[int, int | None]
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class _Resolver:
     def __init__(self, signature: Signature, options: Options) -> None:
         self.faults: list[Fault] = []
         self._options = options
-        self._ranges: dict[str, Bounds] = {}
+        self._traced, self._ranges = signature.ranges, dict(signature.ranges)
         self._bound: dict[str, dict[Size, str]] = {}  # What `shapes` made of a name, and where.
         tensors = {port.name: port for port in signature.inputs if "(" not in port.dtype}
         self._taken = {size for port in tensors.values() for size in port.shape or ()}
@@ -66,6 +65,7 @@ class _Resolver:
             name: shape and tuple(self._follow(size, name) for size in shape)
             for name, shape in shapes.items()
         }
+        self._keep_to_traced_ranges()
         self._check_dims()
         self._check_gears()
 
@@ -155,6 +155,15 @@ class _Resolver:
             self._check_within(size, [int(first)])
         return first
 
+    def _keep_to_traced_ranges(self) -> None:
+        """A range of the source's own holds for whatever `shapes` has put in its name's place."""
+        for name, span in self._traced.items():
+            for size in self._bound.get(name, ()):
+                if isinstance(size, str):
+                    self._narrow(size, span)
+                else:
+                    self._check_within(name, [size])
+
     def _narrow(self, name: str, span: Bounds) -> None:
         spans = [span, self._ranges.get(name, span)]
         low = max(low for low, _ in spans)
@@ -168,7 +177,8 @@ class _Resolver:
         for size in sizes:
             if size < low or (high is not None and size > high):
                 message = f"Dimension {name!r} is given both {size} and {low}..{high or ''}."
-                self._fault("dims", message, "Make them agree.", "E10050")
+                why = " The model was exported for a range." * (name in self._traced)
+                self._fault("dims", message, f"Make them agree.{why}", "E10050")
 
     def _check_dims(self) -> None:
         free = _names_in(self._shapes)

@@ -26,6 +26,7 @@ _MODULES = re.compile(
     r"keras(\.(layers|models|activations|initializers|regularizers|constraints|dtype_policies"
     r"|quantizers|losses|metrics|optimizers(\.schedules)?|ops(\.(nn|numpy|image|linalg))?))?"
     r"|keras\.src\.(models\.(functional|sequential)|ops\.[a-z]+|layers\.[a-z_.]+|legacy\.layers)"
+    r"|keras\.src\.applications\.(convnext|inception_resnet_v2)"  # They define layers.
 )
 _FUNCTION = re.compile(  # Keras looks one of "builtins" up among its activations and the like.
     r"(builtins|keras\.(activations|losses|metrics|ops(\.(nn|numpy))?))"

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from graphkiln.pipeline.formats.original import Original
+from graphkiln.pipeline.formats.original import Export, Original
 from graphkiln.pipeline.formats.rival import Feeds
 from graphkiln.runtime.errors import ModelError
 from graphkiln.runtime.frameworks.tensorflow import as_array, tf
@@ -30,7 +30,7 @@ class KerasModel(Original):
         results = self._call({name: tf.constant(x) for name, x in feeds.items()})
         return {name: as_array(result) for name, result in results.items()}
 
-    def export(self, folder: Path) -> Path:
+    def export(self, folder: Path) -> Export:
         specs = [tf.TensorSpec(port.shape, port.dtype, name) for name, port in self._ports.items()]
 
         def serve(*tensors: Any) -> dict[str, Any]:
@@ -40,7 +40,7 @@ class KerasModel(Original):
         archive.track(self._model)
         archive.add_endpoint("serving_default", serve, specs)
         archive.write_out(str(folder), verbose=False)
-        return folder / "saved_model.pb"
+        return Export(folder / "saved_model.pb")
 
     def _call(self, feeds: Feeds) -> dict[str, Any]:
         inputs = self._keras.tree.pack_sequence_as(self._inputs, [feeds[n] for n in self._ports])

@@ -1,10 +1,11 @@
 """From PyTorch to NumPy and to ONNX files, for both of its formats."""
 
+import io
 import logging
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +30,11 @@ def inference(threads: int) -> Iterator[None]:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """The exporters warn of their own insides, which a user can do nothing about."""
+    """The exporters print their progress, and warn of their own insides, which no user can mend."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
             yield
     finally:
         logging.disable(before)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from graphkiln.pipeline.formats.original import Original
+from graphkiln.pipeline.formats.original import Export, Original
 from graphkiln.pipeline.formats.pytorch import bridge, repository
 from graphkiln.pipeline.formats.rival import Feeds
 from graphkiln.runtime.errors import ModelError
@@ -68,7 +68,7 @@ class Pretrained(Original):
         return {name: bridge.as_array(x) for name, x in get_leaf_tensors(results).items()}
 
     @bridge.quietly()
-    def export(self, folder: Path) -> Path:
+    def export(self, folder: Path) -> Export:
         from transformers.exporters import OnnxConfig, OnnxExporter
 
         examples, axes = {}, {}
@@ -80,7 +80,7 @@ class Pretrained(Original):
         config = OnnxConfig(dynamic_shapes=free, opset_version=bridge.OPSET)
         with _self_contained():
             model = OnnxExporter().export(self._model, examples, config).program
-        return bridge.save_onnx(model, axes, folder)
+        return Export(bridge.save_onnx(model, axes, folder))
 
     def _inputs(self) -> dict[str, _Input]:
         """Return what the model's tokenizer or processor would give it."""

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from graphkiln.pipeline.formats.original import Original
+from graphkiln.pipeline.formats.original import Export, Original
 from graphkiln.pipeline.formats.pytorch import bridge, program_file
 from graphkiln.pipeline.formats.rival import Feeds
+from graphkiln.pipeline.graph.signature import Bounds
 
 
 class Program(Original):
@@ -28,7 +29,7 @@ class Program(Original):
         return {name: bridge.as_array(result) for name, result in results if name}
 
     @bridge.quietly()
-    def export(self, folder: Path) -> Path:
+    def export(self, folder: Path) -> Export:
         model = torch.onnx.export(
             self._program,
             input_names=[name for name, _ in self._interface.arguments if name],
@@ -38,9 +39,31 @@ class Program(Original):
         ).model
         # The file does not keep the names of its `Dim`s.
         first = [port.name for port in model.graph.inputs[:1]]
-        return bridge.save_onnx(model, {name: {0: "batch"} for name in first}, folder)
+        path = bridge.save_onnx(model, {name: {0: "batch"} for name in first}, folder)
+        return Export(path, self._ranges({port.name: port.shape for port in model.graph.inputs}))
+
+    def _ranges(self, shapes: dict[str, Any]) -> dict[str, Bounds]:
+        """Return the bounds that PyTorch checks at each call, by the export's names for sizes."""
+        program, ranges = self._program, {}
+        specs = program.graph_signature.input_specs
+        nodes = zip(specs, program.graph.find_nodes(op="placeholder"), strict=True)
+        given = [node for spec, node in nodes if spec.kind.name == "USER_INPUT"]
+        for (name, _), node in zip(self._interface.arguments, given, strict=True):
+            for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
+                span = (
+                    None if isinstance(size, int) else program.range_constraints.get(size.node.expr)
+                )
+                if name and span is not None and (bounds := _bounds_of(span)) != (0, None):
+                    ranges[str(shapes[name][axis])] = bounds
+        return ranges
 
     @cached_property
     @bridge.quietly()
     def _module(self) -> Any:
         return self._program.module()
+
+
+def _bounds_of(span: Any) -> Bounds:
+    """The tracer takes 0 and 1 for constants, so a least size of 2 is none, in PyTorch too."""
+    low = int(span.lower) if span.lower > 2 else 0
+    return low, int(span.upper) if span.upper.is_Integer else None

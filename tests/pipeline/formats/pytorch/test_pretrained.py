@@ -17,7 +17,7 @@ CONFIG = {"model_type": "bert"}
 
 
 def test_a_repository_compiles_by_name_and_its_folder_is_the_same_source(
-    hub, tmp_path, monkeypatch
+    hub, tmp_path, monkeypatch, capsys
 ):
     import torch
     import transformers
@@ -31,7 +31,7 @@ def test_a_repository_compiles_by_name_and_its_folder_is_the_same_source(
     monkeypatch.chdir(tmp_path)
     path = graphkiln.compile("hf://owner/name@v1.0", fallback=False)
     model = graphkiln.load(path)
-    assert path.name == "name.kiln"
+    assert path.name == "name.kiln" and not capsys.readouterr().out
     assert {port.shape for port in model.description.gears[0].inputs} == {("batch", "sequence")}
     for shape in (1, 5), (3, 17):
         ids = np.random.default_rng(0).integers(0, 50, shape)
@@ -81,6 +81,14 @@ def test_only_what_is_loaded_is_captured(hub):
     assert [*load_source(capture("hf://owner/name", store).key, store).files] == [
         "model.safetensors"
     ]
+
+
+def test_a_repository_that_lacks_an_optional_file_is_captured_offline_too(hub, monkeypatch):
+    config = json.dumps(CONFIG | {"image_size": 8}).encode()
+    hub.commit({"config.json": config, "model.safetensors": b"x"})
+    online = capture("hf://owner/name", open_store())
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert capture("hf://owner/name", open_store()) == online
 
 
 def test_a_manifest_names_a_model_after_its_repository(tmp_path):

@@ -11,7 +11,7 @@ from graphkiln.pipeline.formats.pytorch import program_file
 from graphkiln.pipeline.formats.pytorch.expressions import is_plain_size
 from graphkiln.pipeline.formats.pytorch.format import ExportedProgram
 from graphkiln.pipeline.formats.sources import capture, load_source
-from graphkiln.runtime.errors import ModelError, VerificationError
+from graphkiln.runtime.errors import GraphKilnError, InputError, ModelError, VerificationError
 from graphkiln.store import open_store
 from tests.commands import command
 from tests.support import assert_same, normal
@@ -47,6 +47,26 @@ def test_a_program_keeps_its_names_and_its_free_batch_and_is_converted_once(tmp_
     flags = "--option", "pin.node_relu=framework", "--option", "outputs=flat,logits"
     assert command("compile", source, "-o", tmp_path / "f.kiln", *flags, "--json").json["verified"]
     assert graphkiln.load(tmp_path / "f.kiln").description.functions
+
+
+def test_a_program_refuses_sizes_that_it_was_not_traced_for(tmp_path):
+    import torch
+
+    class Branching(torch.nn.Module):
+        def forward(self, x):
+            return x * 2 if x.shape[0] > 4 else x
+
+    free, source = [{0: torch.export.Dim("rows", min=5, max=9)}], tmp_path / "net.pt2"
+    program = torch.export.export(Branching(), (torch.ones(6),), dynamic_shapes=free)
+    torch.export.save(program, source)
+    model = graphkiln.load(graphkiln.compile(source, tmp_path / "net.kiln"))
+    assert_same(model.run({"x": (x := normal(9))}), {"output": x * 2})
+    for size in 4, 10:
+        with pytest.raises(InputError):
+            model.run({"x": normal(size)})
+    for given in {"dims": {"batch": 4}}, {"shapes": {"x": [10]}}:
+        with pytest.raises(GraphKilnError, match=r"5\.\.9"):
+            graphkiln.compile(source, tmp_path / "net.kiln", **given)
 
 
 def test_another_exporter_converts_anew_and_its_fault_fails_verification(tmp_path, monkeypatch):
