@@ -52,7 +52,11 @@ class HubFile(RemoteFile):
         except errors.RemoteEntryNotFoundError:
             raise FileNotFoundError from None
         except errors.LocalEntryNotFoundError as error:  # A FileNotFoundError, of the cache.
-            raise error.__cause__ or ConnectionError("it is not in the Hub's cache") from None
+            # A mirror's 404 does not say what is missing, but the commit is known to be there.
+            cause = error.__cause__
+            if self.revision and isinstance(cause, Exception) and answer_of(cause)[0] == 404:
+                raise FileNotFoundError from None
+            raise cause or ConnectionError("it is not in the Hub's cache") from None
         with self.path.open("rb") as file:
             while chunk := file.read(CHUNK_BYTES):
                 yield chunk

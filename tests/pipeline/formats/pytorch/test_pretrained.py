@@ -91,6 +91,16 @@ def test_a_repository_that_lacks_an_optional_file_is_captured_offline_too(hub, m
     assert capture("hf://owner/name", open_store()) == online
 
 
+def test_a_mirror_may_answer_a_bare_404_for_an_optional_file(hub, monkeypatch):
+    config, answer = json.dumps(CONFIG | {"image_size": 8}).encode(), hub.answer
+    hub.commit({"config.json": config, "model.safetensors": b"x"})
+    monkeypatch.setattr(
+        hub, "answer", lambda call: (404, {}, b"") if "preprocessor" in call.path else answer(call)
+    )
+    source = load_source(capture("hf://owner/name", open_store()).key, open_store())
+    assert [*source.files] == ["model.safetensors"]
+
+
 def test_a_manifest_names_a_model_after_its_repository(tmp_path):
     (tmp_path / "b.yaml").write_text("models: [hf://a/net-0.5B, hf://a/other@refs/pr/1]")
     jobs = expand_manifest(tmp_path / "b.yaml").jobs
