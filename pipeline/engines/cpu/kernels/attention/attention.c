@@ -168,10 +168,27 @@ static void run_item(const void *arguments, int64_t item, int32_t thread) {
     for (int i = 0; i < count; i++) finish_panel(&h, &panels[i], spare);
 }
 
+/* A padding mask is all zeros where nothing is padded. Any other usually shows in its first row. */
+static int adds_nothing(const kiln_attention_arguments *a) {
+    const kiln_attention_strides s = a->bias_strides;
+    if (s.head && a->heads > 1 || s.column != 1) return 0;
+    for (int64_t batch = 0; batch < (s.batch ? a->batches : 1); batch++) {
+        for (int64_t query = 0; query < (s.row ? a->queries : 1); query++) {
+            const float *row = a->bias + batch * s.batch + query * s.row;
+            int_vector bits = 0;
+            for (int64_t key = 0; key < a->keys; key += LANES)
+                bits |= (int_vector)vector_abs(vector_load_first(row + key, a->keys - key));
+            if (vector_any(bits != 0)) return 0;
+        }
+    }
+    return 1;
+}
+
 static kiln_status attend(const kiln_context *context, const void *arguments) {
-    const kiln_attention_arguments *a = arguments;
+    kiln_attention_arguments own = *(const kiln_attention_arguments *)arguments, *a = &own;
     int64_t heads = a->batches * a->heads;
     if (heads == 0 || a->queries == 0 || a->value_depth == 0) return KILN_OK;
+    if (a->bias && adds_nothing(a)) a->bias = 0;
     /* An item's queries and sums stay in the cache, and each thread gets two items or more. */
     int64_t depths = packed_depth(a) + a->value_depth, panels = kiln_divide_up(a->queries, PANEL);
     int64_t most = (a->blocking.rows ?: kiln_cache_floats / 2 / depths) / PANEL;

@@ -106,8 +106,15 @@ static int64_t visible_keys(const head *h, const query_panel *q, key_block *b) {
 
 /* ---- The two products, and the softmax between them ---- */
 
+/* Calls `function(rows, vectors, ...)` with constants. The last panel may fill only one vector. */
+#define FOR_TILE(rows, q, function, ...)                         \
+    if (rows == TILE_ROWS && (q)->count <= LANES)                \
+        function(TILE_ROWS, 1, __VA_ARGS__);                     \
+    else                                                         \
+        TILE_FOR_ROWS(rows, function, TILE_VECTORS, __VA_ARGS__)
+
 /* Stores the scaled and masked scores of the keys from `key` on, and raises `largest` to theirs. */
-KILN_INLINE void score_tile(int rows, const head *h, const query_panel *q, key_block *b,
+KILN_INLINE void score_tile(int rows, int vectors, const head *h, const query_panel *q, key_block *b,
                             int64_t key, vector *largest) {
     const kiln_attention_arguments *a = h->a;
     int64_t depth = packed_depth(a), at = key * PANEL;
@@ -117,7 +124,7 @@ KILN_INLINE void score_tile(int rows, const head *h, const query_panel *q, key_b
     tile_clear(&t, rows);
     if (is_split(b)) tile_add(&t, rows, b->scores + at, PANEL, PANEL);
     else _Pragma("nounroll") for (; queries != end; queries += STEP * PANEL, keys += rows * STEP)
-        tile_steps(&t, rows, keys, STEP, 1, queries, STEP);
+        tile_steps(&t, rows, vectors, keys, STEP, 1, queries, STEP);
     TILE_EACH(rows, r, v) t.sums[r][v] *= a->scale;
     if (h->keep) {
         TILE_EACH(rows, r, v) {
@@ -158,17 +165,17 @@ static void weigh(query_panel *q, float *scores, int64_t keys, const vector *lar
     }
 }
 
-KILN_INLINE void value_tile(int rows, const float *values, const float *weights, int64_t keys,
-                            const vector *shrink, float *sums) {
+KILN_INLINE void value_tile(int rows, int vectors, const float *values, const float *weights,
+                            int64_t keys, const vector *shrink, float *sums) {
     tile t;
     tile_clear(&t, rows);
     const float *end = weights + keys * PANEL;
     _Pragma("nounroll") for (; weights + STEP * PANEL <= end; weights += STEP * PANEL) {
-        tile_steps(&t, rows, values, 1, rows, weights, STEP);
+        tile_steps(&t, rows, vectors, values, 1, rows, weights, STEP);
         values += STEP * rows;
     }
     _Pragma("nounroll") for (; weights < end; weights += PANEL, values += rows)
-        tile_steps(&t, rows, values, 1, rows, weights, 1);
+        tile_steps(&t, rows, vectors, values, 1, rows, weights, 1);
     if (shrink)
         TILE_EACH(rows, r, v) t.sums[r][v] += shrink[v] * vector_load(sums + r * PANEL + v * LANES);
     tile_store(&t, rows, sums, PANEL, PANEL);
@@ -192,15 +199,15 @@ void kiln_attend_block(const head *h, query_panel *q, key_block *b) {
             KILN_UNROLL for (int r = 0; r < TILE_ROWS; r++)
                 __builtin_prefetch(b->ahead[i].start + (key + r) * b->ahead[i].stride, 0, 2);
         }
-        TILE_FOR_ROWS(rows, score_tile, h, q, b, key, largest)
+        FOR_TILE(rows, q, score_tile, h, q, b, key, largest)
     }
     uint64_t flushed = start_flushing(FLUSH_RESULTS);
     weigh(q, b->scores, keys, largest, shrink);
     if (is_split(b)) kiln_split_values(h, q, b, keys, q->started ? shrink : 0);
     else for (int64_t row = 0, rows; row < a->value_depth; row += rows) {
         rows = tile_height(a->value_depth - row);
-        TILE_FOR_ROWS(rows, value_tile, b->values + row * b->count, b->scores, keys,
-                      q->started ? shrink : 0, q->sums + row * PANEL)
+        FOR_TILE(rows, q, value_tile, b->values + row * b->count, b->scores, keys,
+                 q->started ? shrink : 0, q->sums + row * PANEL)
     }
     stop_flushing(flushed);
     q->started = 1;

@@ -121,7 +121,7 @@ KILN_INLINE void multiply_tile(int rows, int duties, band_state *band, const flo
     _Pragma("nounroll") while (s.b.block != pairs_end) paired_round(rows, duties, &s);
     _Pragma("nounroll") while (s.b.block != end) {
         prefetch_weights(&s);
-        if (BY_LANE && !duties) tile_steps(&s.t, rows, s.a, STEP, 1, s.b.block, STEP);
+        if (BY_LANE && !duties) tile_steps(&s.t, rows, TILE_VECTORS, s.a, STEP, 1, s.b.block, STEP);
         else KILN_UNROLL for (int k = 0; k < STEP; k++) plain_step(rows, duties, &s, k);
         advance(rows, duties, &s, STEP);
     }

@@ -138,12 +138,12 @@ KILN_INLINE void tile_step(tile *t, int rows, int vectors, const float *const *l
 #endif
 
 /* Up to eight steps, on a left operand without gaps. Their number and its strides are constant. */
-KILN_INLINE void tile_steps(tile *t, int rows, const float *left, int row_stride, int step_stride,
-                            const float *panel, int steps) {
+KILN_INLINE void tile_steps(tile *t, int rows, int vectors, const float *left, int row_stride,
+                            int step_stride, const float *panel, int steps) {
 #if BY_LANE
     if (steps % 4 == 0) {
         vector fours[2 * TILE_ROWS];
-        KILN_UNROLL for (int k = 0; k < steps; k++) EACH_VECTOR(v) {
+        KILN_UNROLL for (int k = 0; k < steps; k++) EACH_VECTOR(v) if (v < vectors) {
             const vector right = vector_load(panel + k * PANEL + v * LANES);
             KILN_UNROLL for (int r = 0; r < rows; r++) {
                 const int at = r * row_stride + k * step_stride;
@@ -157,7 +157,7 @@ KILN_INLINE void tile_steps(tile *t, int rows, const float *left, int row_stride
     const float *starts[TILE_ROWS];
     KILN_UNROLL for (int r = 0; r < rows; r++) starts[r] = left + r * row_stride;
     KILN_UNROLL for (int k = 0; k < steps; k++)
-        tile_step(t, rows, TILE_VECTORS, starts, k * step_stride, panel + k * PANEL);
+        tile_step(t, rows, vectors, starts, k * step_stride, panel + k * PANEL);
 }
 
 /* Asks for memory to be brought into the second-level cache: `turns` times in every four steps,
