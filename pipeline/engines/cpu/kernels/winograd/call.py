@@ -30,9 +30,9 @@ def winograd(c: Convolution, settings: Settings) -> Iterator[Candidate]:
     # The guard needs to know the weights, and rates a pixel without its largest channel.
     if not c.filters.constant or c.filters.channels == 1:
         return
-    likely = partial(arguments.likely_side, rank=len(c.axes))
+    # A longer guess at a free length would take 8 points, which doubled Piper's error.
     height, width = (
-        Extent(likely(a.outputs), dims.typical(a.taps), a.stride, a.dilation)
+        Extent(arguments.likely_side(a.outputs), dims.typical(a.taps), a.stride, a.dilation)
         for a in arguments.three_axes(c)[1:]
     )
     images = max(dims.low(c.x.shape[0]), 1)
