@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
-from graphkiln.pipeline.codegen.ir.tensor import Map, Tensor
+from graphkiln.pipeline.codegen.ir.tensor import Map, Tensor, counters
 from graphkiln.pipeline.codegen.ir.trace import Step
 from graphkiln.pipeline.graph.dims import Dim, Shape, Symbol
 from graphkiln.pipeline.graph.dtypes import DType
@@ -47,6 +48,16 @@ class Operand:
         self.name, self.narrow_flag, self.rounds = name, narrow_flag, rounds
         self.view: Map = _OperandView(tensor.shape, lambda *index: tensor[index])
         self.strides = strides or (None,) * tensor.rank
+        self.broadcast_axes: set[int] = set()  # Their stride is 0, and the view has one entry.
+
+    def drop_broadcasts(self) -> None:
+        """Shrink a view that is to be copied, where the kernel can repeat it by a stride of 0."""
+        view = self.view
+        for axis, _ in enumerate(takewhile(bool, self.strides)):
+            if view.shape[axis] != 1 and view.index[axis] not in view.body.variables:
+                view.shape = (*view.shape[:axis], 1, *view.shape[axis + 1 :])
+                self.broadcast_axes.add(axis)
+        view.index = counters(view.shape)
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ from graphkiln.pipeline.graph.terms import substitute
 Order = tuple[int, ...]
 """Axes, from the outermost to the contiguous one."""
 
+_SHORT_ROW = 32
+
 
 class Layouts:
     def __init__(self, tensors: Iterable[Tensor]) -> None:
@@ -67,6 +69,8 @@ class Layouts:
         return sorted((loop for loop in loops if loop in ranks), key=ranks.__getitem__)
 
     def _choose(self, tensor: Tensor) -> None:
+        if isinstance(tensor, Map) and _is_led_by_short_rows(tensor.body):
+            return
         if isinstance(tensor, Map | Reduction) and not isinstance(tensor, Copy):
             self._follow(tensor, tensor.index, tensor.index, tensor.body)
         elif isinstance(tensor, Assembly) and (
@@ -94,6 +98,15 @@ def _usual_stride(index: Expr, loop: Variable) -> int:
     if stride is None:
         stride = dict(index.terms).get((loop,), 1)
     return abs(dims.typical(stride))
+
+
+def _is_led_by_short_rows(body: Scalar) -> bool:
+    """A table such as a bias for each distance and head would put the heads innermost."""
+    read = max(reads_in([body]), key=_importance, default=None)
+    if read is None or not isinstance(read.tensor, Constant) or read.tensor.rank != 2:
+        return False
+    row, length = read.index[0], dims.typical(read.tensor.shape[1])
+    return isinstance(row, Expr) and row.loads and length <= _SHORT_ROW
 
 
 def _importance(read: Read) -> tuple[int, bool, int]:

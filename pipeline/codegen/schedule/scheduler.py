@@ -118,6 +118,7 @@ class _Scheduler:
             ):
                 self._aliases[read.tensor].append(operand)
             else:
+                operand.drop_broadcasts()
                 self._copied.add(operand.view)
 
     def _should_inline(self, tensor: Tensor) -> bool:
@@ -257,7 +258,9 @@ class _Scheduler:
         for operand in step.operands:
             view = operand.view
             if view in self._copied:
-                operands.append(self._place(view))
+                copy, repeated = self._place(view), operand.broadcast_axes
+                strides = (0 if a in repeated else step for a, step in enumerate(copy.strides))
+                operands.append(Place(copy.buffer, copy.offset, tuple(strides)))
             else:
                 assert isinstance(view.body, Read)
                 place = strided(view, self._place(view.body.tensor), operand.strides)

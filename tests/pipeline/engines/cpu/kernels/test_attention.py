@@ -70,6 +70,14 @@ def test_a_hidden_key_is_not_skipped_when_it_would_matter(operand, value):
     attend(*arrays, bias=np.where(np.tri(150), 0, -2e30).astype(np.float32))
 
 
+@pytest.mark.parametrize("shape", [(2, 1, 1, 21), (2, 1, 19, 21), (1, 2, 19, 21), (2, 1, 19, 1)])
+def test_a_mask_of_zeros_is_dropped_only_if_it_is_all_zeros(shape):
+    bias = np.zeros(shape, np.float32)
+    for last in 0, -3, np.nan:
+        bias.flat[-1] = last
+        attend(*operands(19, 21), bias=bias)
+
+
 @pytest.mark.parametrize("queries", [1, 40])
 @pytest.mark.parametrize("keys", [9, 300])
 def test_huge_values_do_not_overflow_before_their_weights_are_divided(queries, keys):

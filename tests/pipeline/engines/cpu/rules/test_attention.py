@@ -141,3 +141,21 @@ def test_scores_that_the_model_scales_first_do_not_overflow(queries):
     )
     feeds = {"q": normal(1, 2, queries, 16) * 2e19, "k": normal(1, 2, 16, 20) * 2e19}
     assert "attention" in kernels(check(model, feeds | {"v": normal(1, 2, 20, 16)}))
+
+
+@pytest.mark.parametrize("masking", ["m = Add(s, b)", "both = Add(b, mask)\nm = Add(s, both)"])
+def test_a_bias_from_a_table_is_not_copied_for_each_batch_item(masking):
+    body = f"""rows = Gather(table, distances)
+        b = Transpose <perm = [2, 0, 1]> (rows)
+        s = MatMul(q, k)
+        {masking}
+        p = Softmax(m)
+        y = MatMul(p, v)"""
+    inputs = "float[50,3,9,8] q, float[50,3,8,9] k, float[50,3,9,8] v, float[9] mask"
+    distances = np.subtract.outer(np.arange(9), np.arange(9)) + 8
+    model = model_of(inputs, body, table=normal(17, 3), distances=distances)
+    gear = check(model, options={"constant_folding": False})
+    assert "attention" in kernels(gear)
+    sizes = [block.size for block in gear.blocks]
+    assert sizes
+    assert max(sizes) < 50 * 3 * 9 * 9 * 4  # A float for each score.
