@@ -16,6 +16,8 @@ WIDE = "fp32"
 NARROWING = (WIDE, "bf16x3", "fp16", "bf16", "int8")  # From the finest.
 LEAST_GAIN = 0.05  # A smaller share of a time may be noise, and is not worth any error.
 
+_SAFER_PARTS = (0.25, 0.5, 0.6, 0.7, 0.8, 0.85)  # Of a plan's harm. More is not worth a build.
+
 
 @dataclass
 class Layer:
@@ -71,9 +73,9 @@ def fastest_within(budget: float, layers: Sequence[Layer]) -> Plan:
 
 
 def safer_for(share: float, plan: Plan, layers: Sequence[Layer]) -> Plan | None:
-    """Return a plan of much less harm that takes at most this share more time, if there is one."""
+    """Return the least harmful plan that takes at most this share more time, if it is safer."""
     harm, longest = predicted_harm(plan, layers), (1 + share) * time_of(plan, layers)
-    safer = (fastest_within(harm * part, layers) for part in (0.25, 0.5, 0.7))
+    safer = (fastest_within(harm * part, layers) for part in _SAFER_PARTS)
     return next((each for each in safer if time_of(each, layers) <= longest), None)
 
 
