@@ -12,7 +12,7 @@ from pathlib import Path
 from graphkiln.pipeline.readers import Reading, locations
 from graphkiln.pipeline.request.options import Options
 from graphkiln.runtime.checksum import file_sha256
-from graphkiln.runtime.errors import RequestError
+from graphkiln.runtime.errors import ChangedFileError, RequestError
 from graphkiln.store import Key, Store
 
 _ROLE = "The calibration file"
@@ -57,7 +57,7 @@ def _check_libraries(options: Options) -> None:
 
 def _check(file: str, digest: str, options: Options) -> None:
     if digest != options.file_digests[file]:
-        raise RequestError(
+        raise ChangedFileError(
             f"{file} has changed since this build was asked for.",
             "Compile or submit again. Every worker needs the same file at that path.",
         )

@@ -21,6 +21,10 @@ class RequestError(GraphKilnError):
     exit_status = 2
 
 
+class ChangedFileError(RequestError):
+    """A file is no longer as it was when the build was asked for. It may yet be put back."""
+
+
 class ModelError(GraphKilnError):
     """A source model or a .kiln file is missing, damaged or invalid."""
 

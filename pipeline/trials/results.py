@@ -17,7 +17,7 @@ from typing import Any
 from graphkiln.pipeline.fingerprint import cache_key, remember
 from graphkiln.pipeline.request.request import RunUntil
 from graphkiln.runtime import errors
-from graphkiln.runtime.errors import BuildError, GraphKilnError, UnreachableError
+from graphkiln.runtime.errors import BuildError, ChangedFileError, GraphKilnError, UnreachableError
 from graphkiln.runtime.floats import ieee_floats
 from graphkiln.store import DamagedError, Entry, Key, Store, pins
 from graphkiln.store.remote import REQUESTS_AT_ONCE
@@ -117,7 +117,7 @@ def perform(trial: Trial, key: Key, store: Store, run_until: RunUntil) -> bool:
     try:
         with ieee_floats():
             record["returned"] = function(store, run_until, **arguments)
-    except (DamagedError, UnreachableError):  # They say nothing about the trial.
+    except (ChangedFileError, DamagedError, UnreachableError):  # They say nothing about the trial.
         raise
     except GraphKilnError as error:
         record["error"] = [type(error).__name__, error.message, error.hint]

@@ -48,7 +48,9 @@ def run(spec):
         work = Work(stage, spec, output, cpu_kind())
         while isinstance(result := run_work(work, open_store()), Suspension):
             for one in result.trials:
-                run_work(replace(work, trial=(one.key, one.trial)), open_store())
+                ended = run_work(replace(work, trial=(one.key, one.trial)), open_store())
+                if isinstance(ended, Failure):
+                    return ended
         if isinstance(result, Failure):
             return result
         output = result.changes.get("output", output)
@@ -68,7 +70,7 @@ def write_samples(path, largest):
 
 
 def measured_range(model):
-    return json.loads(read_description(model).options)["activation_ranges"]["y"]
+    return json.loads(read_description(model).options)["activation_ranges"]["y"][:2]
 
 
 def test_the_digest_covers_every_file_and_no_name(tmp_path):
