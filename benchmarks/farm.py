@@ -17,7 +17,7 @@ from unittest import mock
 import numpy as np
 
 import graphkiln
-from benchmarks.corpus import MODELS
+from benchmarks.corpus import EVERY_MODEL, MODELS
 from benchmarks.farm_rig import Rig, blocking_options, open_rig, until, warm_store, write_model
 from benchmarks.report import Report, describe_machine, times
 from graphkiln.pipeline import stages
@@ -74,9 +74,9 @@ def throughput(folder: Path, rounds: int = 3, count: int = 200) -> None:
         print(f"{name}: two give {median[name, 1] / median[name, 2]:.2f}x the throughput of one")
 
 
-def search(folder: Path) -> Report:
-    """Search for minilm's precision with one slot on one core, and with two on two."""
-    model, report, seconds = MODELS["minilm"], Report(), []
+def search(folder: Path, name: str = "minilm") -> Report:
+    """Search for a model's precision with one slot on one core, and with two on two."""
+    model, report, seconds = EVERY_MODEL[name], Report(), []
     entry = {"path": str(model.path), "shapes": model.shapes, "data": str(model.data_path())}
     budget = {"precision": "auto", "metric": "cosine", "tolerance": 0.005, "verify": False}
     cores, template = sorted(os.sched_getaffinity(0)), folder / "template"
@@ -84,7 +84,7 @@ def search(folder: Path) -> Report:
     given = {"shapes": short.shapes, "data": short.feed(), "options": {"calibrate": True}}
     with mock.patch.dict(os.environ, GRAPHKILN_STORE=str(template)):
         graphkiln.compile(model.path, folder / "short", precision="int8", verify=False, **given)
-    report.table("slots", "seconds", "trials", "their seconds", "speed-up", first_width=5)
+    report.table("model", "slots", "s", "trials", "their s", "speed-up", first_width=10)
     for slots in (1, 2):
         with open_rig(folder / f"farm{slots}") as rig:
             warm_store(rig.folder / "store", like=template)
@@ -96,7 +96,7 @@ def search(folder: Path) -> Report:
             trials, metrics = rig.ledger.summary(batch).trials_done, rig.ledger.metrics()
         seconds.append(took)
         figures = f"{took:.1f}", trials, f"{metrics['trial seconds']:.1f}", times(seconds[0] / took)
-        report.row(str(slots), *figures)
+        report.row(name, slots, *figures)
     return report
 
 
@@ -250,11 +250,13 @@ def main() -> None:
     )
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--write", action="store_true", help="Put search's table into the docs.")
+    parser.add_argument("--model", choices=EVERY_MODEL, help="For search, in place of minilm.")
     asked = parser.parse_args()
-    if asked.write and asked.suite != "search":
-        parser.error("Only search has a table to write.")
+    if (asked.write or asked.model) and asked.suite != "search":
+        parser.error("Only search takes --write and --model.")
+    given = [asked.model] if asked.model else []
     with tempfile.TemporaryDirectory() as folder:
-        report = SUITES[asked.suite](Path(folder)) or Report()
+        report = SUITES[asked.suite](Path(folder), *given) or Report()
     report.say(describe_machine(["celery"]))
     if asked.write:
         report.write("farm-search")
