@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from torch.utils._sympy.value_ranges import bound_sympy
 
 from graphkiln.pipeline.formats.original import Export, Original
 from graphkiln.pipeline.formats.pytorch import bridge, program_file
@@ -50,12 +51,10 @@ class Program(Original):
         given = [node for spec, node in nodes if spec.kind.name == "USER_INPUT"]
         for (name, _), node in zip(self._interface.arguments, given, strict=True):
             for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
-                span = (
-                    None if isinstance(size, int) else program.range_constraints.get(size.node.expr)
-                )
-                if name and span is not None and (bounds := _bounds_of(span)) != (0, None):
-                    ranges[str(shapes[name][axis])] = bounds
-        return ranges
+                if name and not isinstance(size, int):
+                    span = bound_sympy(size.node.expr, program.range_constraints)
+                    ranges[str(shapes[name][axis])] = _bounds_of(span)
+        return {name: bounds for name, bounds in ranges.items() if bounds != (0, None)}
 
     @cached_property
     @bridge.quietly()

@@ -94,6 +94,9 @@ class _Checked:
         program = self.documents[_PROGRAM]
         for guard in program.pop("guards_code", ()):
             self._require(is_plain_guard(guard), f"the guard {guard!r:.80}")
+        # The range of a size such as 2*s0 follows from s0's, and trips the exporter once loaded.
+        ranges = program["range_constraints"].items()
+        program["range_constraints"] = {size: span for size, span in ranges if size.isidentifier()}
         self.interface = _flatten_interface(program["graph_module"])
         for each in objects_in(self.documents):
             self._check_object(each)

@@ -69,6 +69,24 @@ def test_a_program_refuses_sizes_that_it_was_not_traced_for(tmp_path):
             graphkiln.compile(source, tmp_path / "net.kiln", **given)
 
 
+def test_a_size_may_be_derived_from_another(tmp_path):
+    import torch
+
+    class Shifted(torch.nn.Module):
+        def forward(self, x, y):
+            return x + y[1:]
+
+    size = torch.export.Dim("size", max=40)
+    examples, free = (torch.ones(4), torch.ones(5)), [{0: size}, {0: size + 1}]
+    torch.export.save(
+        torch.export.export(Shifted(), examples, dynamic_shapes=free), source := tmp_path / "a.pt2"
+    )
+    np.savez(data := tmp_path / "rows.npz", x=(x := normal(7)), y=(y := normal(8)))
+    built = command("compile", source, "-o", tmp_path / "a.kiln", "--data", data, "--json")
+    assert built.json["verified"]
+    assert_same(graphkiln.load(tmp_path / "a.kiln").run({"x": x, "y": y}), {"output": x + y[1:]})
+
+
 def test_another_exporter_converts_anew_and_its_fault_fails_verification(tmp_path, monkeypatch):
     import torch
 
