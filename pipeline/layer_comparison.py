@@ -16,8 +16,8 @@ from graphkiln.pipeline.request.request import Request
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.boundary import Counterpart
 from graphkiln.pipeline.verify.compare import Difference, difference
+from graphkiln.pipeline.verify.judge import Mismatch
 from graphkiln.pipeline.verify.samples import Samples
-from graphkiln.pipeline.verify.trial import Mismatch
 from graphkiln.runtime import load, read_description
 from graphkiln.runtime.errors import VerificationError
 from graphkiln.store import Key, Store

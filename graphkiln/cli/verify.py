@@ -25,8 +25,8 @@ def verify(
     from graphkiln.pipeline.layer_comparison import blame, compare_layers
     from graphkiln.pipeline.request.metrics import check_tolerance
     from graphkiln.pipeline.verify.data import read_data
+    from graphkiln.pipeline.verify.judge import Mismatch
     from graphkiln.pipeline.verify.stage import verify_file
-    from graphkiln.pipeline.verify.trial import Mismatch
     from graphkiln.runtime import read_description
     from graphkiln.runtime.floats import ieee_floats
     from graphkiln.store import open_store

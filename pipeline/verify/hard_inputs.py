@@ -16,7 +16,7 @@ from graphkiln.pipeline.formats.reference import Arrays, Column, Survey
 from graphkiln.pipeline.graph.dtypes import Array
 from graphkiln.pipeline.verify.compare import is_float
 from graphkiln.pipeline.verify.inputs import Sizes, is_mask, with_choices
-from graphkiln.pipeline.verify.trial import Case
+from graphkiln.pipeline.verify.judge import Case
 from graphkiln.runtime.description import Gear
 
 HardCase = tuple[Arrays, Case]

@@ -10,8 +10,8 @@ from graphkiln.pipeline.formats.reference import Arrays, OutsideDomain, Referenc
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.boundary import Counterpart
 from graphkiln.pipeline.verify.hard_inputs import HardInputs, sizes_with_ties
+from graphkiln.pipeline.verify.judge import Case, Doubt, Judge, Match, Nondeterministic, Unsteady
 from graphkiln.pipeline.verify.samples import Batch, Samples
-from graphkiln.pipeline.verify.trial import Case, Doubt, Judge, Match, Nondeterministic, Unsteady
 from graphkiln.pipeline.verify.verdict import Tally
 from graphkiln.runtime.description import Gear
 from graphkiln.runtime.signature import is_loose

@@ -17,9 +17,9 @@ from graphkiln.pipeline.verify.boundary import Counterpart, input_differences
 from graphkiln.pipeline.verify.data import decode_arrays
 from graphkiln.pipeline.verify.emulation.guest import CannotEmulate, find_emulator
 from graphkiln.pipeline.verify.emulation.model import emulate
+from graphkiln.pipeline.verify.judge import Judge, Nondeterministic, Runnable, Unsteady
 from graphkiln.pipeline.verify.samples import Samples
 from graphkiln.pipeline.verify.session import Session
-from graphkiln.pipeline.verify.trial import Judge, Nondeterministic, Runnable, Unsteady
 from graphkiln.pipeline.verify.verdict import Verdict
 from graphkiln.runtime import Model, cpu, load, read_description
 from graphkiln.runtime.description import Description

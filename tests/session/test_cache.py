@@ -13,7 +13,7 @@ import onnxruntime as ort
 import pytest
 
 import graphkiln
-from graphkiln.pipeline.verify import trial
+from graphkiln.pipeline.verify import judge
 from graphkiln.session.cache import Cache
 from graphkiln.session.source import Source
 from graphkiln.store import files
@@ -100,8 +100,8 @@ def test_a_cache_that_cannot_be_written_gives_a_working_session(monkeypatch, tmp
 
 
 def test_a_mismatch_goes_to_onnx_runtime_and_is_remembered(monkeypatch, jobs, caplog):
-    run = trial.Judge.run
-    monkeypatch.setattr(trial.Judge, "run", lambda *given: {"y": run(*given)["y"] + 99})
+    run = judge.Judge.run
+    monkeypatch.setattr(judge.Judge, "run", lambda *given: {"y": run(*given)["y"] + 99})
     for _ in range(2):
         factor, reason = factor_of(scaling(10).SerializeToString())
         assert factor == 10 and "does not match" in reason
@@ -129,7 +129,7 @@ def test_what_generated_inputs_cannot_verify_is_verified_on_the_first_real_ones(
 
 def test_a_mismatch_on_the_first_real_inputs_goes_to_onnx_runtime(monkeypatch):
     session = graphkiln.InferenceSession(fussy(1013))
-    monkeypatch.setattr(trial.Judge, "run", lambda *_: {"y": np.zeros((1013, 1), "f")})
+    monkeypatch.setattr(judge.Judge, "run", lambda *_: {"y": np.zeros((1013, 1), "f")})
     assert session.run(None, {"x": np.ones(1013, "f")})[0].all()
     assert "does not match" in session.fallback_reason
     assert graphkiln.InferenceSession(fussy(1013)).fallback_reason == session.fallback_reason

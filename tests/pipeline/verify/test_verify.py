@@ -13,7 +13,7 @@ from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.compare import difference
 from graphkiln.pipeline.verify.data import capture_data, encode_arrays, read_data
-from graphkiln.pipeline.verify.trial import Judge, Nondeterministic, Unsteady
+from graphkiln.pipeline.verify.judge import Judge, Nondeterministic, Unsteady
 from graphkiln.runtime.description import FreeDimension, Gear, Port
 from graphkiln.runtime.errors import RequestError, VerificationError
 from graphkiln.store import open_store
