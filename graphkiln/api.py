@@ -12,7 +12,7 @@ from typing import Any
 
 from graphkiln.atc.resolve import resolve_options
 from graphkiln.files import check_destination, writing
-from graphkiln.pipeline import bank, stages
+from graphkiln.pipeline import bank, lookups, stages
 from graphkiln.pipeline.captures import Captured, Inputs, capture_inputs
 from graphkiln.pipeline.cpu_kind import cpu_kind
 from graphkiln.pipeline.delivery import FUSION_REPORT, deliver, original_files
@@ -184,7 +184,7 @@ def build(
 
 def _bank_tuning(request: Request, options: Options, store: Store) -> Findings | None:
     """Give the banks what tuning has found, even if that was cached, and return its summary."""
-    if tuning := stages.find_tuning(request, store):
+    if tuning := lookups.find_tuning(request, store):
         records, _ = bank.decode(tuning.pop("records").encode())
         bank.Bank(store.files).add(records)
         if folder := getattr(options, bank.FOLDER_OPTIONS[options.tune_scope]):

@@ -259,10 +259,10 @@ def run_stage(name: str, previous: Key, request: Request, store: Store) -> Outco
     """Find or work out a stage's outcome. It raises `Suspended` if trials must run first."""
     if (stage := STAGES[name]) is CONVERT:
         return stage.run(previous, request, store)
-    converted = _as_converted(request, store)
+    converted = as_converted(request, store)
     if converted is None:
         raise DamagedError("The store has lost the model's conversion.", "Submit it again.")
-    settled = _settle(name, converted, store)
+    settled = settle(name, converted, store)
     previous = converted.source if previous == request.source else previous
     outcome = stage.find(previous, settled, store) or stage.run(previous, settled, store)
     if stage is BUILD:
@@ -317,60 +317,26 @@ def run_request(
         return _run_request(request, store, announce, progress, tap)
 
 
-def find_result(request: Request, store: Store) -> Result | None:
-    """Return the request's artefact if it is cached, with the findings that are cached too."""
-    converted = _as_converted(request, store)
-    if converted is None or (entry := store.lookup(converted.cache_key)) is None:
-        return None
-    findings: Findings = {}
-    for name in filter(follows_build, route(request)):
-        outcome = STAGES[name].find(entry.key, converted, store)
-        if outcome is None:
-            return Result(entry.key, True, findings, name)
-        findings |= outcome.findings
-    return Result(entry.key, True, findings)
+def as_converted(request: Request, store: Store) -> Request | None:
+    """Return the request as the stages after the conversion see it, if the store has that."""
+    if not CONVERT.needed(request):
+        return request
+    found = CONVERT.find(request.source, request, store)
+    return replace(request, source=found.key, extra="") if found else None
 
 
-def find_plan(request: Request, store: Store) -> dict[str, str] | None:
-    """Return the nodes' precisions as the request's search has settled them, if it has."""
-    found = _find_findings("search", request, store)
-    return None if found is None else found.get("node_precisions", {})
+def settle(name: str, request: Request, store: Store) -> Request:
+    """Return the request as a stage sees it: up to the build, with what was found before.
 
-
-def plan_key(request: Request, store: Store) -> Key | None:
-    """Return the cache key of what the request's search finds, for whoever must keep that."""
-    search = STAGES["search"]
-    assert isinstance(search, Experiment)
-    if not search.needed(request) or not (converted := _as_converted(request, store)):
-        return None
-    return search.key_of(converted.source, search.view(converted))
-
-
-def find_tuning(request: Request, store: Store) -> Findings | None:
-    """Return what the request's tuning has found, if it has run."""
-    with suppress(Suspended):  # The store has lost the search on which it was based.
-        return _find_findings("tune", request, store)
-    return None
-
-
-def find_choices(artefact: Key, request: Request, store: Store) -> dict[str, str] | None:
-    """Return the `kernel_choices` that an artefact records, if there are any."""
-    may_have = request.bank or request.is_tuned or request.options.get("kernel_choices")
-    entry = store.lookup(cache_key("choices", artefact)) if may_have else None
-    return json.loads(store.get(entry.key)) if entry else None
-
-
-def first_uncached(request: Request, store: Store) -> str | None:
-    """Return the first stage whose outcome is not in the cache."""
-    if (converted := _as_converted(request, store)) is None:
-        return CONVERT.name
-    key = converted.source
-    for name in route(converted):
-        outcome = STAGES[name].find(key, _settle(name, converted, store), store)
-        if outcome is None:
-            return name
-        key = outcome.key
-    return None
+    A job carries only a key from worker to worker, so findings are read from the cache. A stage
+    whose findings the store has lost runs again.
+    """
+    stage, settled = STAGES[name], request
+    for earlier in () if follows_build(name) else _until(name)[:-1]:
+        if isinstance(earlier, Experiment) and earlier.needed(request):
+            findings = run_stage(earlier.name, request.source, request, store).findings
+            settled = earlier.apply(settled, findings, store)
+    return stage.view(settled) if isinstance(stage, Experiment) else settled
 
 
 def _run_until(last: str, request: Request, store: Store) -> Key:
@@ -404,37 +370,8 @@ def _run_request(
     return Result(key, cached, findings)
 
 
-def _find_findings(name: str, request: Request, store: Store) -> Findings | None:
-    if not STAGES[name].needed(request) or not (converted := _as_converted(request, store)):
-        return None
-    outcome = STAGES[name].find(converted.source, _settle(name, converted, store), store)
-    return outcome.findings if outcome else None
-
-
 def _until(last: str) -> tuple[Stage, ...]:
     return _TABLE[: list(STAGES).index(last) + 1]
-
-
-def _as_converted(request: Request, store: Store) -> Request | None:
-    """Return the request as the stages after the conversion see it, if the store has that."""
-    if not CONVERT.needed(request):
-        return request
-    found = CONVERT.find(request.source, request, store)
-    return replace(request, source=found.key, extra="") if found else None
-
-
-def _settle(name: str, request: Request, store: Store) -> Request:
-    """Return the request as a stage sees it: up to the build, with what was found before.
-
-    A job carries only a key from worker to worker, so findings are read from the cache. A stage
-    whose findings the store has lost runs again.
-    """
-    stage, settled = STAGES[name], request
-    for earlier in () if follows_build(name) else _until(name)[:-1]:
-        if isinstance(earlier, Experiment) and earlier.needed(request):
-            findings = run_stage(earlier.name, request.source, request, store).findings
-            settled = earlier.apply(settled, findings, store)
-    return stage.view(settled) if isinstance(stage, Experiment) else settled
 
 
 def _parse(request: Request) -> "Options":

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from graphkiln.pipeline import stages
+from graphkiln.pipeline import lookups, stages
 from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.request.request import Findings, Request
 from graphkiln.pipeline.trials import Suspended
@@ -65,7 +65,7 @@ def run_work(work: Work, store: Store) -> Outcome:
 
 def find_cached(request: Request, store: Store) -> StageResult | None:
     """Return as much of a job as the cache holds: its artefact, and perhaps its verdict."""
-    result = stages.find_result(request, store)
+    result = lookups.find_result(request, store)
     if result is None:
         return None
     changes = _publish(result.artefact, request, store) | _job_fields(result.findings)
@@ -136,8 +136,8 @@ def _publish(artefact: Key, request: Request, store: Store) -> dict[str, Any]:
     """Let in those who may read the source, and return what a job records of its model."""
     store.restricted(request.mode).open_up([artefact])
     unverified = {} if request.verify else {"unverified": "Verification was switched off."}
-    choices = stages.find_choices(artefact, request, store)
-    measured = _job_fields({"plan": stages.find_plan(request, store), "choices": choices})
+    choices = lookups.find_choices(artefact, request, store)
+    measured = _job_fields({"plan": lookups.find_plan(request, store), "choices": choices})
     return {"output": artefact, "size": store.size(artefact), **unverified, **measured}
 
 

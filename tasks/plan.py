@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from graphkiln.pipeline import stages
+from graphkiln.pipeline import lookups, stages
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
 from graphkiln.store import Store
 from graphkiln.tasks.execution import request_of, run_work
@@ -39,7 +39,7 @@ def plan_document(
 def _plan(job: Job, earlier: Job | None, last: Summary | None, store: Store) -> dict[str, Any]:
     spec, error, stage = job.spec, job.error, None
     if job.state == "queued" and job.stage == 0:
-        stage = stages.first_uncached(request_of(spec, job.cpu), store)
+        stage = lookups.first_uncached(request_of(spec, job.cpu), store)
         if spec.extra and (stage is None or stages.follows_build(stage)):
             stage = stages.CONVERT.name  # All is cached, but of another version of the exporter.
         elif stage == stages.CHECK.name:  # It reads no weights, and finds faults now.

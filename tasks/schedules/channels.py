@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from graphkiln.pipeline.stages import plan_key
+from graphkiln.pipeline.lookups import plan_key
 from graphkiln.runtime.errors import RequestError
 from graphkiln.store import DamagedError, Store, pins
 from graphkiln.store.objects import is_key, object_name

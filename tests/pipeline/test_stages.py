@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.farm_rig import write_model
 from graphkiln.atc.resolve import resolve_options
-from graphkiln.pipeline import fingerprint, stages
+from graphkiln.pipeline import fingerprint, lookups, stages
 from graphkiln.pipeline.formats.sources import capture
 from graphkiln.pipeline.request.options import FIRST_READERS
 from graphkiln.pipeline.request.request import Request
@@ -49,8 +49,8 @@ def test_variants_share_the_stages_that_do_not_read_their_options(tmp_path, stor
 def test_a_verdict_is_cached_apart_from_its_artefact(tmp_path, store):
     request = request_for(9002, tmp_path, store)
     built = stages.run_request(request, store)
-    assert stages.find_result(request, store) == replace(built, cached=True)
-    with_data = stages.find_result(replace(request, data=capture_data({}, store)), store)
+    assert lookups.find_result(request, store) == replace(built, cached=True)
+    with_data = lookups.find_result(replace(request, data=capture_data({}, store)), store)
     assert (with_data.artefact, with_data.findings) == (built.artefact, {})
     assert with_data.next_stage == "verify"
 
@@ -68,15 +68,15 @@ def test_only_a_request_that_needs_the_search_goes_through_it(tmp_path, store):
     assert "search" not in stages.route(request_for(9013, tmp_path, store))
     fitted = replace(narrow, tolerance=1e-6)
     stages.run_until("check", fitted, store)
-    assert stages.first_uncached(fitted, store) == "search"
+    assert lookups.first_uncached(fitted, store) == "search"
     assert stages_that_run(fitted, store)[0] == "search"
-    assert stages.first_uncached(fitted, store) == "verify"
+    assert lookups.first_uncached(fitted, store) == "verify"
 
 
 def test_a_narrow_build_that_passes_at_once_is_built_and_verified_once(tmp_path, store):
     request = request_for(9014, tmp_path, store, precision="fp16")
     assert stages_that_run(request, store) == ["check", "search"]
-    assert stages.find_result(request, store).findings["verified"]
+    assert lookups.find_result(request, store).findings["verified"]
 
 
 def test_a_later_stage_makes_up_for_a_search_that_is_not_in_the_store(tmp_path, store):
@@ -120,7 +120,7 @@ def test_a_compiler_whose_files_were_replaced_fills_no_cache_key(tmp_path, store
     monkeypatch.setitem(fingerprint._survey()[1], str(kernel), None)
     kernel.touch()
     stages.run_request(request, store)
-    assert stages.first_uncached(request, store) == "check"
+    assert lookups.first_uncached(request, store) == "check"
 
 
 def test_the_fingerprint_covers_every_kind_of_file_in_the_compiler():

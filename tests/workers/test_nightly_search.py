@@ -10,7 +10,7 @@ import pytest
 from benchmarks.channel_sync import write_scaler
 from benchmarks.farm_rig import open_rig, signal_family, until, warm_store
 from graphkiln.farm.client import open_farm
-from graphkiln.pipeline import fingerprint, stages
+from graphkiln.pipeline import fingerprint, lookups, stages
 from graphkiln.pipeline.cpu_kind import cpu_kind
 from graphkiln.tasks.execution import request_of
 from graphkiln.tasks.manifest.expansion import expand_manifest
@@ -95,5 +95,5 @@ def test_what_it_depends_on_sets_off_another_search(searched, monkeypatch, chang
     with open_farm() as farm:
         workers = [replace(worker, cpu=cpu) for worker in farm.workers()]
         [job] = prepare_jobs(expand_manifest(manifest), farm.store, workers=workers)
-        plan = stages.find_plan(request_of(job.spec, cpu), farm.store)
+        plan = lookups.find_plan(request_of(job.spec, cpu), farm.store)
     assert (job.stage == 0, plan is None) == (bool(change), bool(change))
