@@ -5,7 +5,16 @@ from contextlib import suppress
 
 from graphkiln.pipeline.fingerprint import cache_key
 from graphkiln.pipeline.request.request import Findings, Request
-from graphkiln.pipeline.stages import CONVERT, STAGES, Experiment, Result, as_converted, follows_build, route, settle
+from graphkiln.pipeline.stages import (
+    CONVERT,
+    STAGES,
+    Experiment,
+    Result,
+    as_converted,
+    follows_build,
+    route,
+    settle,
+)
 from graphkiln.pipeline.trials.results import Suspended
 from graphkiln.store import Key, Store
 

@@ -5,7 +5,7 @@ Every command of the farm reads the table, so pydantic and the compiler are impo
 
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter, itemgetter

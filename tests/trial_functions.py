@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from pkgutil import resolve_name
 
+from graphkiln.pipeline.request.faults import OptionsError
 from graphkiln.pipeline.trials import Trial, results
 from graphkiln.runtime.errors import InputError
 
@@ -71,6 +72,8 @@ def square(store, run_until, log, number, fault=None, waits_for=None):
         time.sleep(0.01)
     if fault == "error":
         raise InputError("It does not fit.", "Give another.")
+    if fault == "options":
+        raise OptionsError("There is no such node.", "Name another.")
     if fault == "crash":
         os.kill(os.getpid(), signal.SIGKILL)
     if fault == "bug":

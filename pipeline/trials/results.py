@@ -120,7 +120,8 @@ def perform(trial: Trial, key: Key, store: Store, run_until: RunUntil) -> bool:
     except (ChangedFileError, DamagedError, UnreachableError):  # They say nothing about the trial.
         raise
     except GraphKilnError as error:
-        record["error"] = [type(error).__name__, error.message, error.hint]
+        kind = next(each for each in type(error).__mro__ if each.__module__ == errors.__name__)
+        record["error"] = [kind.__name__, error.message, error.hint]
     text = json.dumps({"seconds": time.perf_counter() - started, **record})
     named = [each for each in re.findall(r'"([0-9a-f]{64})"', text) if store.holds([each])]
     if not store.lookup(key):  # Another run has ended first, and a search may have gone on from it.
@@ -146,5 +147,5 @@ def _find(keys: Iterable[Key], store: Store) -> dict[Key, TrialResult]:
 def _decode(record: dict[str, Any]) -> TrialResult:
     if "error" in record:
         kind, message, hint = record["error"]
-        record["error"] = getattr(errors, kind, GraphKilnError)(message, hint)
+        record["error"] = getattr(errors, kind)(message, hint)
     return TrialResult(**record)

@@ -10,7 +10,7 @@ import pytest
 from benchmarks.channel_sync import write_scaler
 from benchmarks.farm_rig import open_rig, signal_family, until, warm_store
 from graphkiln.farm.client import open_farm
-from graphkiln.pipeline import fingerprint, lookups, stages
+from graphkiln.pipeline import fingerprint, lookups
 from graphkiln.pipeline.cpu_kind import cpu_kind
 from graphkiln.tasks.execution import request_of
 from graphkiln.tasks.manifest.expansion import expand_manifest

@@ -9,7 +9,7 @@ import pytest
 from graphkiln.pipeline.cpu_kind import cpu_kind
 from graphkiln.pipeline.stages import run_trial, with_local_trials
 from graphkiln.pipeline.trials import Suspended, Trials
-from graphkiln.runtime.errors import BuildError, InputError
+from graphkiln.runtime.errors import BuildError, InputError, RequestError
 from graphkiln.store import open_store, upkeep
 from tests.trial_functions import runs, trial
 
@@ -37,6 +37,13 @@ def test_a_search_in_a_thread_runs_each_trial_once_and_counts_the_same_time_agai
     assert search() == found
     assert sorted(run["number"] for run in runs(log)) == [0, 2, 3, 17]
     assert heard == [(0, 2), (1, 2), (2, 2), (2, 4), (3, 4), (4, 4)]
+
+
+def test_a_stored_error_keeps_the_class_that_gives_its_exit_status(store, tmp_path):
+    refused = trial(tmp_path / "log", 1, fault="options")
+    run_trial(refused, refused.key(""), store)
+    [result] = Trials(store, "").run([refused])
+    assert isinstance(result.error, RequestError)
 
 
 def test_only_a_timed_result_is_for_one_kind_of_cpu(store, tmp_path):
