@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from graphkiln.pipeline.request.metrics import accepted_error
 from graphkiln.runtime import read_description
 from graphkiln.runtime.errors import RequestError
 
@@ -30,9 +31,8 @@ class Replay:
 
     def accepted_error(self, tolerance: float | None, metric: str | None) -> dict[str, Any]:
         """Return the keywords of a build. Those that are given replace the recorded ones."""
-        if tolerance is None and metric in (None, self.metric):
-            tolerance = self.tolerance
-        return {"tolerance": tolerance, "metric": self.metric if metric is None else metric}
+        tolerance, metric = accepted_error((self.tolerance, self.metric), tolerance, metric)
+        return {"tolerance": tolerance, "metric": metric}
 
 
 def _from_json(path: Path) -> tuple[dict[str, Any], Any, Any]:

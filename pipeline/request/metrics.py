@@ -28,3 +28,14 @@ def checked_metric(metric: object, tolerance: float | None) -> Metric:
             "Say how much error you accept, as in --tolerance 0.005.",
         )
     return known
+
+
+def accepted_error(
+    recorded: tuple[float | None, str | None], tolerance: float | None, metric: str | None
+) -> tuple[float | None, Metric]:
+    """Complete what is given by what a file records. Its tolerance holds only in its own metric."""
+    own_tolerance, own_metric = recorded[0], recorded[1] or "max"
+    metric = own_metric if metric is None else metric
+    if tolerance is None and metric == own_metric:
+        tolerance = own_tolerance
+    return tolerance, checked_metric(metric, tolerance)

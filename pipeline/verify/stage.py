@@ -9,7 +9,7 @@ from graphkiln.pipeline.formats.format import Source
 from graphkiln.pipeline.formats.reference import TOLERANCES, Arrays, ReferenceFailure, coarsest
 from graphkiln.pipeline.formats.sources import load_source
 from graphkiln.pipeline.formats.table import read_signature
-from graphkiln.pipeline.request.metrics import Metric, checked_metric
+from graphkiln.pipeline.request.metrics import Metric, accepted_error
 from graphkiln.pipeline.request.options import Options
 from graphkiln.pipeline.request.request import Findings, Request, RunUntil
 from graphkiln.pipeline.trials import Trials
@@ -53,19 +53,11 @@ def verify_file(
     Without a tolerance or a metric, the file's own holds, or else the default.
     """
     description = read_description(path)
-    tolerance, metric = _accepted_error(description, tolerance, metric)
+    tolerance, metric = accepted_error(
+        (description.tolerance, description.metric), tolerance, metric
+    )
     verdict = _verify(path, description, source, store, data, tolerance, metric)
     return replace(verdict, metric=metric)
-
-
-def _accepted_error(
-    description: Description, tolerance: float | None, metric: str | None
-) -> tuple[float | None, Metric]:
-    own = description.metric or "max"
-    metric = own if metric is None else metric
-    if tolerance is None and metric == own:
-        tolerance = description.tolerance
-    return tolerance, checked_metric(metric, tolerance)
 
 
 def _verify(
