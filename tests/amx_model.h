@@ -101,18 +101,17 @@ MODEL_FUNCTION void amx_dot_bf16(int sums, int left, int right) {
     model_count(sums, left, right);
 }
 
-MODEL_FUNCTION void model_dot_bytes(int sums, int left, int right, int left_mask) {
+MODEL_FUNCTION void model_dot_bytes(int sums, int left, int right) {
     int (*c)[16] = model_tile(sums), (*a)[16] = model_tile(left), (*b)[16] = model_tile(right);
     MODEL_ROWS(m) {
         model_ints sum = model_row(c[m]);
         MODEL_ROWS(k) {
             _Pragma("unroll") for (int up = 0; up < 32; up += 8)
-                sum += (a[m][k] << up >> 24 & left_mask) * (model_row(b[k]) << up >> 24);
+                sum += (a[m][k] << up >> 24 & 255) * (model_row(b[k]) << up >> 24);
         }
         __builtin_memcpy(c[m], &sum, 64);
     }
     model_count(sums, left, right);
 }
 
-#define amx_dot_bytes(sums, left, right) model_dot_bytes(sums, left, right, 255)
-#define amx_dot_signed_bytes(sums, left, right) model_dot_bytes(sums, left, right, -1)
+#define amx_dot_bytes(sums, left, right) model_dot_bytes(sums, left, right)

@@ -52,7 +52,6 @@ static inline void amx_end(void) { __asm__ volatile("tilerelease"); }
  * count as zero whatever the thread's mode. With bytes, sums are int32 and `right` is signed. */
 #define amx_dot_bf16(sums, left, right) AMX_DOT("tdpbf16ps", sums, left, right)
 #define amx_dot_bytes(sums, left, right) AMX_DOT("tdpbusd", sums, left, right)
-#define amx_dot_signed_bytes(sums, left, right) AMX_DOT("tdpbssd", sums, left, right)
 #define AMX_DOT(name, sums, left, right) \
     __asm__ volatile(name " %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(sums), "i"(left), "i"(right))
 
