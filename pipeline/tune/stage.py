@@ -10,7 +10,7 @@ from graphkiln.pipeline.fingerprint import compiler_has_changed, kernels_fingerp
 from graphkiln.pipeline.options.parse import parse_options
 from graphkiln.pipeline.request.request import Findings, Request, RunUntil
 from graphkiln.pipeline.trials import Trial, Trials
-from graphkiln.pipeline.tune.tuner import Choices, Problem, Race, Tuner
+from graphkiln.pipeline.tune.tuner import Choices, Race, Surveyed, Tuner
 from graphkiln.store import Key, Store
 
 _NOT_FOR_TRIALS = ("search_seconds", "search_report")
@@ -60,11 +60,11 @@ class _Track:
         found = self._run("recall", variant=self._variant({}), **given)
         return found["model"], found["bank"]
 
-    def survey(self, choices: Choices) -> Mapping[str, Problem]:
+    def survey(self, choices: Choices) -> Mapping[str, Surveyed]:
         """A choice that the user has forced is not for tuning."""
         forced = self.request.options.get("kernel_choices", {})
         problems = self._survey(choices)["problems"]
-        return {key: Problem(**facts) for key, facts in problems.items() if key not in forced}
+        return {key: Surveyed(**facts) for key, facts in problems.items() if key not in forced}
 
     def race(self, holder: Choices, others: Sequence[Choices], effort: int) -> Sequence[Race]:
         # The bank's choices are spelt out, so that jobs whose banks differ elsewhere share trials.

@@ -19,7 +19,9 @@ _TO_WIN, _TO_STAY = 1.02, 1.01
 
 
 @dataclass(frozen=True)
-class Problem:
+class Surveyed:
+    """A problem, as a build has met it."""
+
     chosen: str
     offered: Sequence[str]  # From the cheapest, by the cost model.
     within: Sequence[str]  # The problems whose candidates have stated this one.
@@ -46,7 +48,7 @@ class Track(Protocol):
 
     @property
     def has_time(self) -> bool: ...
-    def survey(self, choices: Choices) -> Mapping[str, Problem]: ...
+    def survey(self, choices: Choices) -> Mapping[str, Surveyed]: ...
     def race(self, holder: Choices, others: Sequence[Choices], effort: int) -> Sequence[Race]: ...
 
 
@@ -91,7 +93,7 @@ class Tuner:
                 choice = self.leaders.get(key, each.first)
                 yield key, choice, round(each.banked * each.speedup, 4), tuple(sorted(each.tried))
 
-    def _entrants(self, problems: Mapping[str, Problem]) -> dict[str, list[str]]:
+    def _entrants(self, problems: Mapping[str, Surveyed]) -> dict[str, list[str]]:
         """Return the candidates to time next. A problem waits for those that have stated it."""
         untried = {key: self._untried(key, problem) for key, problem in problems.items()}
         return {
@@ -100,7 +102,7 @@ class Tuner:
             if choices and not any(untried.get(o) for o in problems[key].within if o != key)
         }
 
-    def _untried(self, key: str, problem: Problem) -> list[str]:
+    def _untried(self, key: str, problem: Surveyed) -> list[str]:
         if key not in self.progress:
             records = [r for r in self.known.get(key, ()) if r.choice in problem.offered]
             tried = {problem.chosen, *(choice for record in records for choice in record.tried)}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from graphkiln.pipeline.bank import Record, best, merge
-from graphkiln.pipeline.tune.tuner import Problem, Race, Tuner
+from graphkiln.pipeline.tune.tuner import Race, Surveyed, Tuner
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Track:
             record = best(self.known.get(key, ()))
             return choices.get(key) or (record.choice if record else offered[0])
 
-        return {key: Problem(chosen(key, [*own]), [*own], []) for key, own in self.seconds.items()}
+        return {key: Surveyed(chosen(key, [*own]), [*own], []) for key, own in self.seconds.items()}
 
     def race(self, holder, others, effort):
         def times(choices):
