@@ -190,6 +190,9 @@ class Store:
     def remember(self, cache_key: Key, entry: Entry) -> None:
         self.write_note(_name("cache", cache_key), entry.keys, sync=False)
 
+    def forget(self, cache_key: Key) -> None:
+        self.files.delete(_name("cache", cache_key))
+
     def read_note(self, name: str) -> Any:
         """Return a small named JSON document, or None if it is missing or damaged."""
         try:

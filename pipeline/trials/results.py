@@ -104,8 +104,18 @@ class Trials:
             results = [*self._results, *suspended.missing]
             pins.pin(self._store, name, results=results, seconds=_PINNED_SECONDS)
             raise
+        except GraphKilnError:
+            self._forget_errors()  # The pin stays, so that a retry repeats nothing else.
+            raise
+        self._forget_errors()
         if self._results:
             pins.unpin(self._store, name)
+
+    def _forget_errors(self) -> None:
+        """An error may be the machine's, so it counts only until the stage has ended."""
+        for key, result in self._results.items():
+            if result.error:
+                self._store.forget(key)
 
 
 def perform(trial: Trial, key: Key, store: Store, run_until: RunUntil) -> bool:

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 
@@ -11,6 +12,7 @@ from graphkiln.pipeline.stages import run_trial, with_local_trials
 from graphkiln.pipeline.trials import Suspended, Trials
 from graphkiln.runtime.errors import BuildError, InputError, RequestError
 from graphkiln.store import open_store, upkeep
+from tests.source_harness import bucket  # noqa: F401 (a fixture)
 from tests.trial_functions import runs, trial
 
 
@@ -70,6 +72,43 @@ def test_the_collector_spares_a_search_until_it_ends(store, tmp_path):
     assert upkeep.collect(store, 0, min_age=-9).removed_objects == 0
     assert store.get(search()) == b"square of 5"
     assert upkeep.collect(store, 0, min_age=-9).removed_objects == 2
+
+
+def test_machines_share_trials_through_a_bucket(bucket, tmp_path, monkeypatch):  # noqa: F811
+    def machine(name):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / name))
+        return open_store("s3://bucket/store")
+
+    def search():
+        with Trials(asker, "kind").pinned("name") as trials:
+            return trials.run(wanted)
+
+    asker, worker, log = machine("asker"), machine("worker"), tmp_path / "log"
+    wanted = [trial(log, 5), trial(log, 6, timed=True), trial(log, 7, fault="error")]
+    with pytest.raises(Suspended):
+        search()
+    assert run_trial(wanted[0], wanted[0].key("kind"), worker)
+    assert upkeep.collect(worker, 0, min_age=-9).removed_objects == 0
+    theirs, ours, refused = with_local_trials(search, asker)
+    assert asker.get(theirs.value["object"]) == b"square of 5"
+    assert worker.get(ours.value["object"]) == b"square of 6"
+    assert refused.error and not worker.lookup(wanted[2].key("kind"))
+    assert sorted(run["number"] for run in runs(log)) == [5, 6, 7]
+
+
+@pytest.mark.parametrize("is_fatal", [False, True])
+def test_only_a_trial_that_erred_runs_again_for_a_later_stage(store, tmp_path, is_fatal):
+    wanted = [trial(tmp_path / "log", 1), trial(tmp_path / "log", 2, fault="error")]
+
+    def stage():
+        with Trials(store, "").pinned("name") as trials:
+            results = [trials.run([each])[0] for each in wanted]
+            return results[-1].value if is_fatal else None
+
+    for _ in range(2):
+        with pytest.raises(InputError) if is_fatal else nullcontext():
+            with_local_trials(stage, store)
+    assert [run["number"] for run in runs(tmp_path / "log")] == [1, 2, 2]
 
 
 @pytest.mark.parametrize(
