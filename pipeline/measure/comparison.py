@@ -17,8 +17,10 @@ from graphkiln.pipeline.request.request import Findings, Request, RunUntil
 from graphkiln.pipeline.trials import Trial, Trials
 from graphkiln.pipeline.verify.data import decode_arrays
 from graphkiln.pipeline.verify.stage import verify_file
-from graphkiln.runtime.errors import ModelError
+from graphkiln.runtime.errors import ModelError, VerificationError
 from graphkiln.store import DamagedError, Key, Store
+
+_ANY_ERROR = 1e30  # A tolerance must be finite.
 
 
 def compare(
@@ -107,9 +109,12 @@ def find_error(
     arrays = decode_arrays(store.get(data)) if data else {}
     with _reading_baseline():
         path, model = store.path(old), load_converted(source, store)
-        verdict = verify_file(path, model, store, arrays, tolerance, metric)
+        try:
+            verdict = verify_file(path, model, store, arrays, tolerance, metric)
+        except VerificationError:  # The new model, with a looser default, may still be far worse.
+            verdict = verify_file(path, model, store, arrays, _ANY_ERROR, metric)
     if verdict.error is None or not verdict.verified:
-        return {"unjudged": verdict.reason}
+        raise VerificationError(verdict.reason)  # Which is not kept: another machine may succeed.
     return {"baseline_error": verdict.error}
 
 

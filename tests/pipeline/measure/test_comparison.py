@@ -5,8 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
+import graphkiln
+from benchmarks.gates import write_chain
+from graphkiln.pipeline.formats.sources import capture
 from graphkiln.pipeline.measure import comparison, timing
 from graphkiln.pipeline.trials.results import TrialResult
+from graphkiln.store import open_store
 
 
 @pytest.mark.parametrize("seconds", [1e-4, 0.02, 0.2])
@@ -39,3 +43,15 @@ def test_one_measurement_alone_never_shows_a_model_to_be_slow(slowdowns, verdict
     found = comparison._compare_speed("new", baseline, 0.15, None, SimpleNamespace(run=run))
     assert found == {"slowdown": verdict, "measurements": len(slowdowns)}
     assert len(keys) == len(slowdowns)
+
+
+def test_a_baseline_that_misses_its_tolerance_still_has_an_error_to_compare_with(tmp_path):
+    store, model = open_store(), tmp_path / "chain.onnx"
+    write_chain(model, 1, 0, 96)
+    built = graphkiln.compile(model, tmp_path / "chain.kiln", precision="fp16", verify=False)
+    old, source = store.put_file(built), capture(str(model), store).key
+    strict, lax = (
+        comparison.find_error(store, None, old, source, None, tolerance, "max")["baseline_error"]
+        for tolerance in (1e-9, 0.1)
+    )
+    assert strict == lax > 1e-9
