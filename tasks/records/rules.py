@@ -34,7 +34,8 @@ class Retry:
     transition: str = "repeat stage"
 
 
-_PLACED = ("cpu", "built_for", "verify_on")
+_BY_CPU = ("cpu", "built_for", "verify_on", "plan", "choices", "speed", "comparison")
+"""What a job may get otherwise when it starts over, since another kind of CPU may take it."""
 
 TRANSITIONS = {
     "start": Transition(("queued",), "running", dates="started"),
@@ -50,7 +51,7 @@ TRANSITIONS = {
     ),
     # Times from two kinds of CPU cannot be compared, so what was chosen by them is chosen again.
     "change CPU": Transition(
-        ("running",), "queued", stage="first", clears=("output", *_PLACED), new_attempt=True
+        ("running",), "queued", stage="first", clears=("output", *_BY_CPU), new_attempt=True
     ),
     # `graphkiln retry`. A job without an identity has no source: only `submit` reads files.
     "retry": Transition(
@@ -58,7 +59,7 @@ TRANSITIONS = {
         "queued",
         stage="first",
         needs="identity",
-        clears=("output", "error", "setbacks", "started", "finished", *_PLACED),
+        clears=("output", "error", "setbacks", "started", "finished", *_BY_CPU),
         new_attempt=True,
         event="retried",
     ),
@@ -66,7 +67,7 @@ TRANSITIONS = {
         ("queued", "running"),
         "queued",
         stage="first",
-        clears=("output", "started", *_PLACED),
+        clears=("output", "started", *_BY_CPU),
         event="retried",
         note="It starts over with another compiler, because no worker has the one that it needed.",
     ),

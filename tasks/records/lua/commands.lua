@@ -32,9 +32,16 @@ local function is_ours(job)
   return call("HGET", batch_key(job.batch), "compiler") == given.compiler
 end
 
+-- A built model may be timed on any CPU that runs it. The job's own kind may only take searches.
+local function timing_cpu(job)
+  local is_built = job.stage >= (contains(job.stages or USUAL_STAGES, "build") or math.huge)
+  local may_time = is_built and job.cpu and contains(given.targets, target_of(job))
+  return may_time and not is_served(queue_of(job, nil, job.cpu)) and given.cpu or job.cpu
+end
+
 local function work_of(job)
   local spec = call("HGET", batch_key(job.batch, ":specs"), job.index)
-  return { spec = spec, stage = stage_name(job), input = job.output, cpu = job.cpu }
+  return { spec = spec, stage = stage_name(job), input = job.output, cpu = timing_cpu(job) }
 end
 
 local function claim_trial(trial, claimed)
@@ -81,6 +88,7 @@ function commands.claim()
     leave(job)
     job.place = BEHIND
     call("SADD", waiting_behind(job.identity), job.id)
+    hurry_trials(call("HGET", key("building"), job.identity), job.batch)
   elseif not claimed and another_verifies(job) then
     job.verify_on = target_of(job)
     restart(job, 0)

@@ -1,8 +1,32 @@
 -- Suspending a job until its trials have run. A trial's id is its key in the store, so the jobs
 -- that want the same one share it. It runs for the first of its `waiters`, under that job's limits.
 
-local function ask_for(wanted, job, rank)
-  local priority = level_of(job.batch, rank)
+local function raise_priority(trial, batch)
+  local priority = level_of(batch, trial.rank)
+  if trial.place == "lease" or (trial.priority and trial.priority <= priority) then
+    return save(trial)
+  end
+  trial.priority = priority
+  restart(trial, trial.rank * 1e-6 - 1) -- Due at once, in the order in which the stage asked.
+end
+
+-- A job that waits behind an identical one waits for that one's trials too.
+local function most_urgent_batch(job)
+  local batch, behind = job.batch, waiting_behind(job.identity)
+  for other in listed(call("SMEMBERS", behind), "SREM", behind) do
+    if level_of(other.batch, 0) < level_of(batch, 0) then batch = other.batch end
+  end
+  return batch
+end
+
+local function hurry_trials(job_id, batch)
+  local awaited = awaited_by({ id = job_id })
+  for trial in listed(call("SMEMBERS", awaited), "SREM", awaited) do
+    raise_priority(trial, batch)
+  end
+end
+
+local function ask_for(wanted, job, rank, batch)
   local trial = load(wanted.id)
   if not trial then
     trial = {
@@ -17,17 +41,15 @@ local function ask_for(wanted, job, rank)
   end
   table.insert(trial.waiters, job.id)
   call("SADD", awaited_by(job), trial.id)
-  if trial.place == "lease" or (trial.priority and trial.priority <= priority) then
-    return save(trial)
-  end
-  trial.priority = priority
-  restart(trial, rank * 1e-6 - 1) -- Due at once, in the order in which the stage asked.
+  trial.rank = math.min(trial.rank or rank, rank)
+  raise_priority(trial, batch)
 end
 
 local function suspend(job, trials)
   leave(job)
   job.place, job.suspended, job.awaits = "trials", now, #trials
-  for rank, wanted in ipairs(trials) do ask_for(wanted, job, rank - 1) end
+  local batch = most_urgent_batch(job)
+  for rank, wanted in ipairs(trials) do ask_for(wanted, job, rank - 1, batch) end
   count_trials(job, "trials_asked", #trials)
   save(job)
 end

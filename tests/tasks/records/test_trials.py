@@ -72,6 +72,19 @@ def test_a_trial_has_the_priority_of_the_most_urgent_job_that_wants_it(desk):
     assert desk.claim(low) is None and desk.claim(high)
 
 
+def test_an_urgent_job_behind_an_identical_one_lends_its_priority_to_that_one_s_trials(desk):
+    (low,) = suspend(desk, "low", "a", "low")
+    desk.open("high", ["low"], "high", stages=STAGES)
+    (urgent,) = sent(desk)
+    assert desk.claim(urgent) is None
+    (raised,) = sent(desk)
+    assert (raised.job, raised.priority) == ("a", urgent.priority)
+    assert desk.claim(low) is None
+    desk.commit(raised, desk.claim(raised))
+    desk.records.suspend(desk.claim(desk.messages.pop()), wanted("b"))
+    assert [message.priority for message in sent(desk)] == [urgent.priority]
+
+
 def test_cancelling_stops_the_trials_that_no_other_job_wants(desk):
     own, shared, queued = suspend(desk, "one", "abc")
     suspend(desk, "two", "b")
@@ -132,6 +145,28 @@ def test_a_search_keeps_to_one_kind_of_cpu_and_starts_over_if_that_is_gone(desk)
             assert lease.work.cpu == "other"
     assert desk.records.job("b", 0).error.kind == "cpu"
     assert not leftovers(desk)
+
+
+@pytest.mark.parametrize(
+    ("stages", "cpu"), [(["search"], "other"), (["search", "measure"], "kind")]
+)
+def test_a_model_is_measured_on_its_search_s_cpu_only_if_one_takes_that_stage(desk, stages, cpu):
+    searcher = Worker("w", 1, "0", "v1", "store", stages, ["arm"], 1, 100, 0, cpu="kind")
+    roster.announce(desk.records, searcher)
+    desk.open("b", "a", stages=[*STAGES, "measure"])
+    for _ in STAGES:
+        desk.commit(desk.messages[-1], desk.claim(desk.messages[-1], targets=["arm"]))
+    assert desk.claim(desk.messages[-1], targets=["arm"], cpu="other").work.cpu == cpu
+    assert desk.records.job("b", 0).cpu == "kind"  # Its plan is kept under that.
+
+
+def test_a_job_that_starts_over_on_another_cpu_drops_what_was_found_of_its_first_model(desk):
+    desk.open("b", "a", stages=["compare"], speed={"ms": 1}, choices={"gemm": "strassen"})
+    desk.records.fail(
+        desk.claim(desk.messages[-1]), Failure("compare", "", kind="cpu"), Event(0, "")
+    )
+    job = desk.records.job("b", 0)
+    assert (job.state, job.speed, job.choices) == ("queued", None, None)
 
 
 def test_a_stage_and_its_trials_go_only_to_a_worker_with_their_extra(desk):
