@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -95,6 +96,17 @@ def with_baselines(
         return replace(spec, baseline=found)
 
     return replace(expansion, jobs=[replace(one, spec=told(one.spec)) for one in expansion.jobs])
+
+
+def inherit_speeds(jobs: Sequence[Job], schedule: Schedule, store: Store) -> None:
+    """Let a file that could not be measured again keep its speed, which `max_slowdown` reads."""
+    unmeasured = [job for job in jobs if job.unmeasured and not job.speed]
+    if unmeasured and schedule.releases:
+        with suppress(DamagedError):  # `judge` holds the run.
+            released = read_release(schedule.releases[0], store)[1]
+            known = {old.artefact: old.speed for old in released}
+            for job in unmeasured:
+                job.speed = known.get(job.artefact)
 
 
 def judge(

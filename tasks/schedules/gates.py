@@ -24,7 +24,7 @@ _MOST_FINDINGS_SHOWN = 3
 # Smaller errors come and go with rounding. They are fp32's default tolerance, the cosine of a
 # difference several times as large, and one changed position in fifty.
 _NEGLIGIBLE_ERRORS = {"max": 2e-4, "cosine": 1e-6, "top1": 0.02}
-_MOVED = "The channel moved during the run, so {} was compared with another model. Run it again."
+_MOVED = "The channel moved during the run, so {} was not compared with it. Run it again."
 
 
 class Change:
@@ -118,14 +118,15 @@ def max_slowdown(change: Change, share: float) -> Iterator[str]:
                 f"{new.spec.label} is {found['slowdown']:.0%} slower: it takes {ours} ms, and the "
                 f"channel's {theirs} ms."
             )
+        elif old.speed and new.spec.measure and not new.speed and "slowdown" not in found:
+            yield f"{new.spec.label} is no longer timed, so it may be slower: {new.unmeasured}."
 
 
 def max_error_growth(change: Change, share: float) -> Iterator[str]:
     for old, new in change.replacements():
         found, metric = new.comparison or Comparison(), new.spec.metric
         before, after = found.get("baseline_error", old.difference), new.difference or 0
-        is_judged = old.verified and new.verified and new.spec.baseline
-        if not is_judged or after <= _NEGLIGIBLE_ERRORS[metric]:
+        if not (old.verified and new.verified) or after <= _NEGLIGIBLE_ERRORS[metric]:
             continue
         if _is_stale(old, new):
             yield _MOVED.format(new.spec.label)
@@ -199,8 +200,8 @@ def _lacking_error(change: Change) -> Iterator[tuple[str, Job]]:
 
 
 def _is_stale(old: Job, new: Job) -> bool:
-    """Whether the job was compared with a model that is no longer the channel's."""
-    return bool(new.spec.baseline and new.spec.baseline["artefact"] != old.artefact)
+    """Whether the channel had another model, or none, when the job was given its baseline."""
+    return not new.spec.baseline or new.spec.baseline["artefact"] != old.artefact
 
 
 def _target(job: Job) -> str:

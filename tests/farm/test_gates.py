@@ -14,6 +14,7 @@ from graphkiln.pipeline.engines.cpu.targets import TARGETS
 from graphkiln.store import open_store
 from graphkiln.store.objects import object_name
 from graphkiln.tasks.records.jobs import new_batch_id
+from graphkiln.tasks.schedules.channels import publish
 from tests.commands import command
 from tests.support import normal
 
@@ -100,6 +101,18 @@ def test_a_run_is_held_if_the_channel_is_no_longer_what_it_was_timed_beside():
         runs.schedules.fire_now("live")
         runs._start(runs.schedules.get("live"), new_batch_id())
         runs.schedules.change("live", lambda schedule, history: schedule.releases.pop(0))
+        ended = runs.await_end("live", runs.schedules.look("live").runs[0])
+    assert "The channel moved during the run" in ended.held_by["max_slowdown"]
+
+
+def test_a_run_is_held_if_the_channel_got_its_first_models_meanwhile():
+    run(1, "held", verify=False, gates={"unverified": "hold"})
+    write(8, verify=False)
+    with open_farm() as farm:
+        runs = Runs(farm)
+        runs.schedules.fire_now("live")
+        runs._start(runs.schedules.get("live"), new_batch_id())
+        runs.schedules.change("live", lambda schedule, _: publish(schedule, schedule.held))
         ended = runs.await_end("live", runs.schedules.look("live").runs[0])
     assert "The channel moved during the run" in ended.held_by["max_slowdown"]
 

@@ -87,7 +87,7 @@ def test_a_schedule_measures_a_model_once(rig, cli):
     assert f"{speed['speedup']:.2f}x" in page
 
 
-def test_a_run_that_no_worker_can_time_ends_and_says_so(rig, cli):
+def test_a_run_that_no_worker_can_time_says_so_and_is_held_if_the_last_was_timed(rig, cli):
     def run(seed, **gates):
         path = write_scaler(rig.folder / "m.onnx", seed, 4)
         manifest = rig.manifest([str(path)], defaults={"verify": False}, gates=gates)
@@ -95,8 +95,17 @@ def test_a_run_that_no_worker_can_time_ends_and_says_so(rig, cli):
         return cli("schedule", "run", "nightly", "--wait", "--json").json
 
     code = "import graphkiln.workers.slot as slot; slot.runnable_targets = list"
+    able = rig.start_worker()
+    assert run(0)["uncompared"] is None
+    able.terminate()
+    able.wait()
+    rig.ledger.redis.delete(*rig.ledger.redis.keys(f"{PREFIX}served:*"))  # As in a minute.
+    code += "; import graphkiln.workers.supervisor as s; s.cpu_kind = lambda: 'another'"
     rig.start_worker(**customised(rig.folder, code))
-    assert run(1)["uncompared"] is None
+    unchanged = run(0)
+    assert (unchanged["outcome"], bool(unchanged["speeds"])) == ("passed", False)
+    assert "is no longer timed, so it may be slower: no CPU" in run(1)["held_by"]["max_slowdown"]
+    cli("schedule", "promote", "nightly")
     passed, held = run(2), run(3, uncompared="hold")
     assert "was not compared with the channel's: no CPU at hand runs" in passed["uncompared"]
     assert (passed["outcome"], passed["uncompared"] in passed["note"]) == ("passed", True)
