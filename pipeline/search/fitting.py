@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from graphkiln.pipeline.request.metrics import Metric
 from graphkiln.pipeline.search.descent import descend, rank
 from graphkiln.pipeline.search.lab import Lab
-from graphkiln.pipeline.search.nodes import Candidate
+from graphkiln.pipeline.search.nodes import Narrowable
 from graphkiln.pipeline.search.planner import WIDE, Layer, Plan, time_of
 
 _RANKING_RUNS = 2  # Of the worst rows, for each node.
@@ -30,7 +30,7 @@ def fit(lab: Lab, asked: Plan, limit: float, metric: Metric) -> Plan:
     return min(fitting, key=lambda plan: time_of(plan, layers), default={})
 
 
-def _layers(nodes: Sequence[Candidate]) -> list[Layer]:
+def _layers(nodes: Sequence[Narrowable]) -> list[Layer]:
     """In place of a time, keeping a node wide costs its shares of the products and the weights."""
     products = sum(node.products for node in nodes) or 1
     weights = sum(node.weights for node in nodes) or 1

@@ -7,7 +7,7 @@ from typing import Any
 from graphkiln.pipeline.request.options import FIRST_READERS
 from graphkiln.pipeline.request.request import Request
 from graphkiln.pipeline.search.cases import Part, total_error
-from graphkiln.pipeline.search.nodes import Candidate
+from graphkiln.pipeline.search.nodes import Narrowable
 from graphkiln.pipeline.search.planner import WIDE, Layer, Plan
 from graphkiln.pipeline.search.variants import Json, with_ranges
 from graphkiln.pipeline.trials import Trial, Trials
@@ -69,7 +69,7 @@ class Lab:
 
     def __init__(self, request: Request, target: str, by_row: bool, trials: Trials) -> None:
         self.trials = trials
-        self.nodes: Sequence[Candidate] = ()  # Those that plans decide on.
+        self.nodes: Sequence[Narrowable] = ()  # Those that plans decide on.
         self.for_int8: Json = {}  # Options that a plan gets if it has int8 nodes.
         self._request, self._target, self._by_row = request, target, by_row
         self._ranges: Key | None = None
@@ -81,9 +81,9 @@ class Lab:
         dropped = _PLAN_OPTIONS if own.get("precision") == "auto" else (*_PLAN_OPTIONS, "precision")
         self._wide = {name: v for name, v in self._options.items() if name not in dropped}
 
-    def list_nodes(self) -> list[Candidate]:
+    def list_nodes(self) -> list[Narrowable]:
         trial = _trial("nodes:list_nodes", wide=self._anywhere(), asked=self._options | _HOST)
-        return [Candidate(**facts) for facts in self.trials.run([trial])[0].value]
+        return [Narrowable(**facts) for facts in self.trials.run([trial])[0].value]
 
     def survey(self, beside: Sequence[Trial]) -> Rows | None:
         """Return all the data's rows, or None if the model's outputs are random."""

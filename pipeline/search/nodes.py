@@ -18,7 +18,7 @@ from graphkiln.store import Store
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Narrowable:
     name: str
     op: str
     precision: str  # The one that the request's own options give it.
@@ -31,18 +31,18 @@ class Candidate:
 
 
 def list_nodes(store: Store, run_until: RunUntil, wide: Json, asked: Json) -> list[Json]:
-    """A trial, which returns a `Candidate` for each source node that has any."""
+    """A trial, which returns a `Narrowable` for each source node that has any."""
     request, options = request_of(wide, store), parse_options(asked)
     signature = read_signature(load_source(request.source, store), store, options)
     nameable, found = signature.nodes | signature.ops.keys(), dict[str, Json]()
     for gear in load_program(run_until("preprocess", request, store), store).gears:
-        for candidate in _candidates(gear.graph, options):
-            if candidate.name in nameable:
-                found.setdefault(candidate.name, asdict(candidate))
+        for node in _narrowable(gear.graph, options):
+            if node.name in nameable:
+                found.setdefault(node.name, asdict(node))
     return list(found.values())
 
 
-def _candidates(root: Graph, options: Options) -> Iterator[Candidate]:
+def _narrowable(root: Graph, options: Options) -> Iterator[Narrowable]:
     edit.link(root)
     precision.mark_arithmetic(plan := precision.plan_precisions(root, options))
     uses = {use.node: use for graph in root.all_graphs() for use in precision.weight_uses(graph)}
@@ -55,7 +55,7 @@ def _candidates(root: Graph, options: Options) -> Iterator[Candidate]:
         depth = use.stored.size // use.stored.shape[use.axis] if use else typical_size(row)
         results = sum(typical_size(value.shape) for value in node.results)
         is_named = not options.node_precisions.keys().isdisjoint(node.sources)
-        yield Candidate(
+        yield Narrowable(
             node.sources[0],
             node.op,
             kind,
