@@ -1,6 +1,8 @@
 # A pool for each kind of CPU, by the labels of Node Feature Discovery. Delete those that your
 # cluster lacks, and give this file to helm with --values.
 pools:
+  general:
+    scaleOn: [any]
   amx:
     scaleOn: [x86-64-v4-amx]
     nodeSelector: {feature.node.kubernetes.io/cpu-cpuid.AMXBF16: "true"}

@@ -22,7 +22,7 @@ worker:
   minReplicas: 1
   maxReplicas: 10
   drainSeconds: 3600  # A stage's usual time limit. After that, its job starts again elsewhere.
-  scaleOn: [any]  # Values of the label `target` of graphkiln_backlog.
+  scaleOn: [all]  # Or values of the label `target` of graphkiln_backlog.
   nodeSelector: {}
   tolerations: []
 

@@ -33,6 +33,7 @@ class FarmCollector(Collector):
             backlog = dict.fromkeys(["any", *TARGETS], 0) | ledger.backlog()
             about = "Queued and running tasks."
             yield _by("target", backlog, GaugeMetricFamily, "graphkiln_backlog", about)
+            yield GaugeMetricFamily("graphkiln_tasks", about, sum(backlog.values()))
             yield from _totals(state, ledger)
             yield from _trials(ledger)
             yield from _schedules(documents.schedules(self._farm))

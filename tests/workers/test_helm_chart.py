@@ -55,6 +55,15 @@ def test_a_pool_overrides_the_defaults():
     assert ("Deployment", "farm-worker-general") not in resources
 
 
+def test_a_lone_pool_grows_for_the_tasks_that_need_its_cpu_too():
+    def metrics(*flags):
+        triggers = render(*flags)["ScaledObject", "farm-worker-general"]["spec"]["triggers"]
+        return [trigger["metadata"]["valueLocation"] for trigger in triggers]
+
+    assert metrics(LEAST) == ["graphkiln_tasks"]
+    assert metrics(*MOST) == ['graphkiln_backlog{target="any"}']
+
+
 def test_without_autoscaling_it_needs_no_keda():
     resources = render(LEAST, "--set=autoscaling=false,worker.minReplicas=3")
     assert {kind for kind, _ in resources} == {"Deployment", "StatefulSet", "Service"}
@@ -94,4 +103,4 @@ def test_its_containers_make_a_farm_with_the_metrics_that_it_scales_on(rig):
         series = {line.partition(" ")[0] for line in reply.read().decode().splitlines()}
     scalers = [r["spec"] for (kind, _), r in resources.items() if kind == "ScaledObject"]
     read = {trigger["metadata"]["valueLocation"] for s in scalers for trigger in s["triggers"]}
-    assert read and read <= series
+    assert read and {*read, "graphkiln_tasks"} <= series

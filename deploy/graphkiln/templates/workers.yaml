@@ -53,7 +53,7 @@ spec:
         url: http://{{ $.Release.Name }}-dashboard.{{ $.Release.Namespace }}.svc:8700/metrics
         authMode: bearer
         format: prometheus
-        valueLocation: {{ printf "graphkiln_backlog{target=%q}" . | quote }}
+        valueLocation: {{ eq . "all" | ternary "graphkiln_tasks" (printf "graphkiln_backlog{target=%q}" .) | quote }}
         targetValue: {{ quote $pool.slots }}
     {{- end }}
 {{- end }}
