@@ -17,6 +17,7 @@ from graphkiln.pipeline.captures import Captured, Inputs, capture_inputs
 from graphkiln.pipeline.cpu_kind import cpu_kind
 from graphkiln.pipeline.delivery import FUSION_REPORT, deliver, original_files
 from graphkiln.pipeline.engines.cpu.targets import find_target
+from graphkiln.pipeline.formats.conversions import load_converted
 from graphkiln.pipeline.formats.sources import capture, load_source
 from graphkiln.pipeline.formats.table import find_format, read_signature
 from graphkiln.pipeline.head_start import HeadStart
@@ -115,7 +116,8 @@ def compile(
         strict=False,
         honoured=("store", "cache"),
     )
-    accepted = earlier.accepted_error(tolerance, metric)
+    earlier.check_precision(resolved.options)
+    accepted = earlier.keywords(tolerance, metric)
     built = build(model, output, resolved, data=data, verify=verify, measure=measure, **accepted)
     for note in (*resolved.notes, *built.notes):
         warnings.warn(note, stacklevel=2)
@@ -138,10 +140,14 @@ def build(
     metric: str | None = None,
     verify: bool = True,
     measure: bool = False,
+    replayed: str | None = None,
     announce: Callable[[str], None] = lambda name: None,
     progress: Progress = lambda done, total: _log.info("%d of %d trials are done.", done, total),
 ) -> Built:
-    """Do the work of `compile`, calling `announce` as the capture and then each stage starts."""
+    """Do the work of `compile`, calling `announce` as the capture and then each stage starts.
+
+    `replayed` is the digest of the source for which the options were recorded, if they were.
+    """
     location = _location(model, "model")
     path = (
         _default_output(location)
@@ -152,7 +158,7 @@ def build(
     check_destination(path, locations.local(location))
     metric = checked_metric(metric, tolerance)
 
-    def work(store: Store) -> tuple[Request, stages.Result, Findings | None]:
+    def work(store: Store) -> tuple[Request, stages.Result, Findings | None, bool]:
         announce("capture")
         request, captured = capture_request(location, resolved, store, data)
         request = replace(
@@ -162,6 +168,10 @@ def build(
         check_destination(path, *inputs)
         _check_side_files(path.resolve(), request.source, options, store, inputs)
         store = store.restricted(request.mode)
+        borrowed = bool(replayed and not load_converted(request.source, store).made(replayed))
+        if borrowed:  # What the search measured is not true of this model.
+            kept = {name: v for name, v in request.options.items() if name != "search_report"}
+            request = replace(request, options=kept)
         with closing(HeadStart(path.resolve(), request.mode)) as head_start:
             tap = head_start.tap if options.external_weights == "off" else None
             result = stages.run_request(request, store, announce, progress, tap)
@@ -169,16 +179,16 @@ def build(
             with writing(path) as place:
                 draft = head_start.draft_of(result.artefact)
                 deliver(result.artefact, request, store, place, alone=True, draft=draft)
-        return request, result, tuning
+        return request, result, tuning, borrowed
 
     with _store_for(options) as store:
-        request, result, tuning = pins.run_held(store, lambda: work(store))
+        request, result, tuning, borrowed = pins.run_held(store, lambda: work(store))
     unasked = Verdict(False, "not asked for", metric=metric)
     verdict = Verdict.of(result.findings) if verify else unasked
     sha256 = result.artefact
     if options.external_weights != "off":  # Which rewrites the file.
         sha256 = file_sha256(path)
-    notes = tuple(_notes(request, result, tuning))
+    notes = tuple(_notes(request, result, tuning, borrowed))
     return Built(path, sha256, result.cached, verdict, notes, result.findings.get("speed"), tuning)
 
 
@@ -192,7 +202,11 @@ def _bank_tuning(request: Request, options: Options, store: Store) -> Findings |
     return tuning
 
 
-def _notes(request: Request, result: stages.Result, tuning: Findings | None) -> Iterator[str]:
+def _notes(
+    request: Request, result: stages.Result, tuning: Findings | None, borrowed: bool
+) -> Iterator[str]:
+    if borrowed:
+        yield "The replayed file was built from another source, so its plan may not suit this one."
     if request.data and not request.reads_data:
         yield _IDLE_DATA
     if tuning and tuning["unfinished"]:

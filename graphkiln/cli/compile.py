@@ -89,7 +89,8 @@ def compile_model(
         strict=False,
         honoured=LOCAL_OPTIONS,
     )
-    accepted = earlier.accepted_error(tolerance, metric)
+    earlier.check_precision(resolved.options)
+    accepted = earlier.keywords(tolerance, metric)
     build_and_report(
         model, output, resolved, as_json, data=data, verify=verify, measure=measure, **accepted
     )

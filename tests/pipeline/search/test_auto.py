@@ -67,12 +67,20 @@ def test_each_node_gets_the_fastest_precision_that_it_can_bear(monkeypatch, tria
         command(*AUTO, "--tolerance=0.005", "--option=summary=none").json["sha256"]
         == built["sha256"]
     )
-    Path("plan.json").write_text(json.dumps(shown()))
-    for recorded in ("m.kiln", "plan.json"):
+    Path("plan.JSON").write_text(json.dumps(shown()))
+    for recorded in ("m.kiln", "plan.JSON"):
         replay = "--replay", recorded, "--option=cache=off", "--no-verify", "--json"
         again = command("compile", "m.onnx", "-o", "again.kiln", *replay).json
         assert (again["sha256"], again["cached"]) == (built["sha256"], False)
     assert not trials_in_process
+
+    replay = "compile", "m.onnx", "-o", "again.kiln", "--replay=m.kiln", "--no-verify"
+    assert "has a plan for auto" in command(*replay, "--precision=fp32", status=2).err
+    assert "another source" not in command(*replay).err
+    save_chain(seed=3)
+    notes = command(*replay).err
+    assert "built from another source" in notes
+    assert "proved it" not in notes
 
 
 def test_a_plan_that_fails_on_the_rows_held_back_gives_way_to_a_safer_one(monkeypatch):
