@@ -7,6 +7,7 @@ from graphkiln.runtime.errors import RequestError
 
 Metric = Literal["max", "cosine", "top1"]
 METRICS: tuple[Metric, ...] = get_args(Metric)
+_MOST_PLAUSIBLE = 0.5  # Of a tolerance in cosine or top1.
 
 
 def check_tolerance(tolerance: object) -> None:
@@ -26,6 +27,12 @@ def checked_metric(metric: object, tolerance: float | None) -> Metric:
         raise RequestError(
             f"The metric {known} has no default tolerance.",
             "Say how much error you accept, as in --tolerance 0.005.",
+        )
+    if known != "max" and tolerance is not None and tolerance > _MOST_PLAUSIBLE:
+        meant = f"{1 - tolerance:.6g}" if tolerance <= 1 else "0.01, which is 1%"
+        raise RequestError(
+            f"A tolerance of {tolerance:g} in {known} would pass almost any model.",
+            f"It is the error that you accept, not the agreement that you want. Try {meant}.",
         )
     return known
 

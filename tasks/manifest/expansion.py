@@ -240,9 +240,9 @@ class _Matrix:
             return checked_metric(settings.get("metric"), settings.get("tolerance"))
         except RequestError as error:
             place = next(place for place, layer in reversed(layers) if layer.metric)
-            self._file.fault(
-                (*place, "metric"), error.message, "Add one, as in `tolerance: 0.005`."
-            )
+            missing = settings.get("tolerance") is None
+            hint = "Add one, as in `tolerance: 0.005`." if missing else error.hint
+            self._file.fault((*place, "metric"), error.message, hint)
             return "max"
 
     def _data(self, settings: Mapping[str, Any], fields: Mapping[str, Any]) -> str | None:

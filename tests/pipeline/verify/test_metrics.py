@@ -1,5 +1,7 @@
 """The metrics `cosine` and `top1`, against their definitions in NumPy."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -51,6 +53,14 @@ def test_the_file_remembers_its_metric_with_its_tolerance():
     assert "top1 has no default tolerance" in command(*again, "--metric=top1", status=2).err
     with pytest.raises(graphkiln.GraphKilnError, match="The metric is 'mean'"):
         graphkiln.compile("m.onnx", metric="mean", tolerance=0.1)
+
+
+def test_an_agreement_is_not_taken_for_a_tolerance():
+    model = save_model(PRODUCT.format("n"), w=W)
+    with pytest.raises(graphkiln.GraphKilnError, match=r"(?s)almost any model.*Try 0\.005\."):
+        graphkiln.compile(model, metric="cosine", tolerance=0.995)
+    Path("b.yaml").write_text("models: [{path: m.onnx, metric: top1, tolerance: 2}]")
+    assert "Try 0.01, which is 1%." in command("plan", "b.yaml", status=2).err
 
 
 @pytest.mark.parametrize("metric", ["cosine", "top1"])
