@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from graphkiln.runtime.errors import BuildError, ModelError, UnreachableError
+from graphkiln.runtime.errors import BuildError, GraphKilnError, ModelError, UnreachableError
 from graphkiln.runtime.model import Model, load
 from graphkiln.session.cache import Cache
 from graphkiln.session.notices import report_compiling
@@ -18,6 +18,15 @@ def load_or_build(cache: Cache, threads: int | None) -> tuple[Record, Model]:
         raise ModelError("it is not a file that can be read")
     if found := _load(cache, cache.find(), threads):
         return found
+    try:
+        return _build(cache, threads)
+    except (OSError, GraphKilnError):  # As in a read-only store that was tuned after it was filled.
+        if found := _load(cache, cache.find(any_bank=True), threads):
+            return found
+        raise
+
+
+def _build(cache: Cache, threads: int | None) -> tuple[Record, Model]:
     with cache.locked():
         if found := _load(cache, record := cache.find(), threads):
             return found

@@ -35,16 +35,19 @@ class Cache:
         self._bank = sorted(file.name for file in self.store.files.list(BANK))  # Named by content.
         self.model = self._digest(source.content)
 
-    def find(self) -> Record | None:
+    def find(self, *, any_bank: bool = False) -> Record | None:
         """The model names its files of external data, and the record is of all their contents."""
-        names = self._read(self._key("files", self.model))
-        record = names and self._read(self._record_key(self.model, self.files(json.loads(names))))
+        if not (names := self._read(self._key("files", self.model))):
+            return None
+        files, bank = self.files(json.loads(names)), None if any_bank else self._bank
+        record = self._read(self._key("record", self.model, files, bank))
         return Record.decode(record) if record else None
 
     def keep(self, record: Record) -> None:
         store, needs = self.store.restricted(record.mode), filter(None, [record.artefact])
         entry = Entry(store.put(record.encode()), tuple(needs))
-        store.remember(self._record_key(record.model, record.files), entry)
+        for bank in (None, self._bank):
+            store.remember(self._key("record", record.model, record.files, bank), entry)
         names = store.put(json.dumps([*record.files]).encode())
         store.remember(self._key("files", record.model), Entry(names))
 
@@ -98,9 +101,6 @@ class Cache:
             if entry := self.store.peek(key):
                 return self.store.get(entry.key)
         return None
-
-    def _record_key(self, model: Key | None, files: dict[str, Key | None]) -> Key:
-        return self._key("record", model, files, self._bank)
 
     def _key(self, *parts: object) -> Key:
         return _key(self._compiler, sorted(cpu_features()), *parts)

@@ -91,6 +91,17 @@ def test_a_full_cache_serves_what_it_has_and_leaves_the_rest_to_onnx_runtime(mon
     assert factor_of(scaling(9).SerializeToString()) == (9, None)
 
 
+def test_a_read_only_cache_serves_what_it_built_before_it_was_tuned(monkeypatch):
+    def refuse(*_):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+
+    model = scaling(10).SerializeToString()
+    factor_of(model)
+    monkeypatch.setattr("graphkiln.session.cache.BANK", "objects")  # Which lists other files.
+    monkeypatch.setattr(files.Folder, "locked", refuse)
+    assert factor_of(model) == (10, None)
+
+
 def test_a_cache_that_cannot_be_written_gives_a_working_session(monkeypatch, tmp_path, caplog):
     (tmp_path / "file").touch()  # Permissions would not stop root.
     monkeypatch.setenv("GRAPHKILN_STORE", str(tmp_path / "file" / "store"))
