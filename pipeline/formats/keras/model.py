@@ -1,5 +1,6 @@
 """A Keras model, loaded in Keras."""
 
+from keyword import iskeyword
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,10 @@ class KerasModel(Original):
         return {name: as_array(result) for name, result in results.items()}
 
     def export(self, folder: Path) -> Export:
+        for name in self._ports:
+            if iskeyword(name) or " " in name:
+                hint = "Give that keras.Input another name, and save the model again."
+                raise ModelError(f"TensorFlow cannot export an input named {name!r}.", hint)
         specs = [tf.TensorSpec(port.shape, port.dtype, name) for name, port in self._ports.items()]
 
         def serve(*tensors: Any) -> dict[str, Any]:

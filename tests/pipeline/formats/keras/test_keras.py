@@ -39,6 +39,13 @@ def test_both_formats_keep_their_names_and_free_dimensions(tmp_path):
     assert_same(compiled(net, tmp_path / "old.h5").run({"x": x}), {"y": net(x).numpy()})
 
 
+def test_an_input_that_tensorflow_cannot_name_is_refused_with_the_remedy(tmp_path):
+    import keras
+
+    keras.Sequential([keras.Input((4,), name="in"), keras.layers.ReLU()]).save(tmp_path / "m.keras")
+    assert "keras.Input another name" in command("compile", tmp_path / "m.keras", status=2).err
+
+
 def test_a_lambda_layer_is_refused_and_does_not_run(tmp_path):
     import keras
 
