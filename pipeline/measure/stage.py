@@ -1,6 +1,6 @@
 """The measure stage: the built model's speed, beside that of its source's own runtime."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -19,8 +19,10 @@ from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.data import decode_arrays
 from graphkiln.pipeline.verify.samples import Samples
 from graphkiln.runtime import Model, load, read_description
+from graphkiln.runtime.description import Gear
 from graphkiln.runtime.errors import RequestError
 from graphkiln.runtime.model import keep_dumps_as_outputs
+from graphkiln.runtime.signature import is_loose
 from graphkiln.store import Key, Store
 
 _THREADS = 1  # A trial has one core.
@@ -74,13 +76,27 @@ def load_for_timing(path: Path, stack: ExitStack) -> Model:
 
 def choose_feeds(model: Model, data: Arrays) -> Arrays:
     """Return the data's first batch, or else the inputs that `graphkiln bench` would make."""
+    for gear, batch in _first_batches(model, data):
+        if batch:
+            return _completed(model, gear, batch)
+    return choose_inputs(model, {}, {})
+
+
+def feeds_of_each_gear(model: Model, data: Arrays) -> list[Arrays]:
+    """Return for each gear that was asked for the data's first batch, or generated inputs."""
+    batches = _first_batches(model, data)
+    return [_completed(model, gear, batch) for gear, batch in batches if not is_loose(gear)]
+
+
+def _first_batches(model: Model, data: Arrays) -> Iterator[tuple[Gear, Arrays]]:
     gears = model.description.gears
     samples = Samples(data, gears, Options.from_record(model.description.options).calibrate)
     for gear in gears:
-        for batch in samples.batches(gear):
-            sizes = inputs.sizes_from(gear, batch.arrays) or {}
-            return inputs_for_gear(model, gear, batch.arrays, sizes)
-    return choose_inputs(model, {}, {})
+        yield gear, next((batch.arrays for batch in samples.batches(gear)), {})
+
+
+def _completed(model: Model, gear: Gear, batch: Arrays) -> Arrays:
+    return inputs_for_gear(model, gear, batch, inputs.sizes_from(gear, batch) or {})
 
 
 def _source_run(

@@ -1,11 +1,16 @@
 """Times contestants in turns, so that a drifting clock or a noisy neighbour hits them alike."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
+
+from graphkiln.runtime import Model
+from graphkiln.runtime.arrays import Array
+from graphkiln.runtime.description import Gear
+from graphkiln.runtime.model import time_tasks
 
 Name = TypeVar("Name")
 
@@ -15,6 +20,11 @@ _DUEL_TURN_SECONDS = 0.002  # Shorter than a time slice, so most turns have a ru
 # If noise gives the wrong side one round in three, it gains such a lead once in 4,000 duels.
 _CLEAR_LEAD = 12
 _LEAST_DUEL_ROUNDS, _LONGEST_DUEL_SECONDS = 5, 10
+_MOST_PROFILED_RUNS = 200
+_WARMS_UP_SECONDS = 0.02  # A shorter run would notice that another model has taken the caches.
+
+VOTING_ROUNDS = 16
+"""Noise alone gains a clear lead in so many rounds, which is to win 14, once in 480 times."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,19 @@ class Timing:
 class Duel:
     ratio: float  # The challenger's time over the holder's: the median of the rounds.
     holder_seconds: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    gear: Gear
+    runs: Array  # Seconds, by run and task.
+
+    def seconds(self) -> Array:
+        """Return each task's lower quartile: whatever else the machine does only adds to a time."""
+        return np.asarray(np.quantile(self.runs, 0.25, axis=0, method="lower"))
+
+    def split(self, count: int) -> list["Profile"]:
+        return [Profile(self.gear, runs) for runs in np.array_split(self.runs, count)]
 
 
 def race(
@@ -72,8 +95,31 @@ def duel(challenger: Callable[[], object], holder: Callable[[], object], limit: 
             ours, theirs = _best_of_turn(challenger), _best_of_turn(holder)
         ratios.append(ours / theirs)
         times.append(theirs)
-        lead += 1 if ours / theirs > limit else -1
+        lead += _vote(ours / theirs, limit)
     return Duel(float(np.median(ratios)), float(np.median(times)))
+
+
+def is_clearly_over(ratios: Sequence[float], limit: float) -> bool:
+    """Say whether the ratios of `VOTING_ROUNDS` paired rounds give the lead that ends a duel."""
+    return sum(_vote(ratio, limit) for ratio in ratios) >= _CLEAR_LEAD
+
+
+def profile_in_turns(
+    models: Sequence[Model], feeds: Mapping[str, Any], seconds: float, min_runs: int = 3
+) -> list[Profile]:
+    """Time each model's tasks, a run of each in turn, for `seconds` but at least `min_runs`."""
+    first = [time_tasks(model, feeds) for model in models]  # It pays for page faults.
+    is_short = min(tallies[:, 1].sum() for _, tallies in first) < 1e9 * _WARMS_UP_SECONDS
+    runs: list[list[Array]] = [[] for _ in models]
+    deadline = time.perf_counter() + seconds
+    for number in range(_MOST_PROFILED_RUNS):
+        if number >= min_runs and time.perf_counter() > deadline:
+            break
+        for model, own in zip(models, runs, strict=True):
+            if is_short:
+                time_tasks(model, feeds)
+            own.append(time_tasks(model, feeds)[1][:, 1] / 1e9)
+    return [Profile(gear, np.array(own)) for (gear, _), own in zip(first, runs, strict=True)]
 
 
 def wait_until_idle(patience: float = 0.5) -> None:
@@ -84,6 +130,10 @@ def wait_until_idle(patience: float = 0.5) -> None:
         time.sleep(0.012)  # Longer than a scheduler tick, by which CPU time may lag.
         if time.process_time() - before < 0.001:
             return
+
+
+def _vote(ratio: float, limit: float) -> int:
+    return 1 if ratio > limit else -1
 
 
 def _take_turn(run: Callable[[], object]) -> list[float]:

@@ -5,8 +5,6 @@ just a way to do that side by side.
 """
 
 import json
-import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -23,6 +21,7 @@ from graphkiln.pipeline.fusion.stage import fuse
 from graphkiln.pipeline.graph.codec import load_program, save_program
 from graphkiln.pipeline.graph.model import Program
 from graphkiln.pipeline.inference.sweep import sweep
+from graphkiln.pipeline.measure.timing import profile_in_turns
 from graphkiln.pipeline.option_files import read_samples
 from graphkiln.pipeline.options.parse import parse_options
 from graphkiln.pipeline.placement.stage import place
@@ -40,10 +39,8 @@ from graphkiln.runtime import Model, load
 from graphkiln.runtime.arrays import find_dtype
 from graphkiln.runtime.description import Gear
 from graphkiln.runtime.errors import RequestError, VerificationError
-from graphkiln.runtime.model import time_tasks
 from graphkiln.store import Entry, Key, Store
 
-_LEAST_ROUNDS, _MOST_ROUNDS = 2, 200
 _RACE_SECONDS = 1.0
 
 
@@ -126,25 +123,16 @@ def measure_errors(
 def time_variants(
     store: Store, run_until: RunUntil, wide: Json, variants: list[Json], part: Any
 ) -> list[list[tuple[Sequence[str], float]]]:
-    """Return for each variant its tasks' source nodes and least milliseconds, taking turns."""
+    """Return for each variant its tasks' source nodes and milliseconds, taking turns."""
     request = request_of(wide, store)
     with ExitStack() as stack:
         models = _load_all(variants, store, run_until, stack)
         cases = Cases(request, models[0].description.gears, models[0].run, store)
         feeds = next(cases.of(Part(*part).read(request, store), by_row=True)).feeds
-        least: list[Any] = [math.inf] * len(models)
-        gears: dict[int, Gear] = {}
-        deadline = time.perf_counter() + _RACE_SECONDS
-        for round_ in range(_MOST_ROUNDS):
-            if round_ >= _LEAST_ROUNDS and time.perf_counter() > deadline:
-                break
-            for number, model in enumerate(models):
-                for _ in range(2):  # The first run takes the caches back from the other models.
-                    gears[number], tallies = time_tasks(model, feeds)
-                    least[number] = np.minimum(least[number], tallies[:, 1] / 1e6)
+        profiles = profile_in_turns(models, feeds, _RACE_SECONDS)
     return [
-        [(task.sources, ms) for task, ms in zip(gears[number].tasks, times.tolist(), strict=True)]
-        for number, times in enumerate(least)
+        [(task.sources, float(1e3 * s)) for task, s in zip(p.gear.tasks, p.seconds(), strict=True)]
+        for p in profiles
     ]
 
 

@@ -1,13 +1,12 @@
 """The trials of a tuning. A *variant* is a stored request, since its options can be long."""
 
 import json
-import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from graphkiln.pipeline import bank
 from graphkiln.pipeline.build.driver import is_listed
@@ -16,25 +15,23 @@ from graphkiln.pipeline.build.stage import Build
 from graphkiln.pipeline.codegen.schedule.tasks import step_of
 from graphkiln.pipeline.engines.cpu.chooser import Decision
 from graphkiln.pipeline.formats.reference import Arrays
-from graphkiln.pipeline.measure.bench import inputs_for_gear
+from graphkiln.pipeline.measure.stage import feeds_of_each_gear, load_for_timing
+from graphkiln.pipeline.measure.timing import profile_in_turns
 from graphkiln.pipeline.options.parse import parse_options
 from graphkiln.pipeline.request.request import Request, RunUntil
-from graphkiln.pipeline.verify import inputs
 from graphkiln.pipeline.verify.data import decode_arrays
-from graphkiln.pipeline.verify.samples import Samples
-from graphkiln.runtime import Model, load
+from graphkiln.runtime.arrays import Array
 from graphkiln.runtime.atomic import PRIVATE
-from graphkiln.runtime.model import keep_dumps_as_outputs, time_tasks
-from graphkiln.runtime.signature import is_loose
 from graphkiln.store import Key, Store
 
 Json = dict[str, Any]
 TaskNumbers = dict[str, list[int]]
 """A gear's tasks, by the problem whose time they count for."""
+_Seconds = defaultdict[str, float]  # By problem, and of the `_WHOLE` model.
+_WHOLE = ""
 
-_RACE_SECONDS, _LEAST_ROUNDS, _MOST_ROUNDS = 0.4, 3, 100
-_WARMS_UP_SECONDS = 0.02  # A shorter run would notice that the other model has taken the caches.
-_QUANTILE = 0.25  # Whatever else the machine does can only add to a time.
+_RACE_SECONDS = 0.4  # For each gear and load.
+_ROUNDS_PER_LOAD = 4  # Where its memory lies makes one load of a file faster than another.
 
 
 def recall(
@@ -66,33 +63,50 @@ def build_variant(store: Store, run_until: RunUntil, variant: Key) -> Key:
 
 
 def race(
-    store: Store, run_until: RunUntil, holder: Key, tasks: Key, challenger: Key, effort: int
+    store: Store, run_until: RunUntil, holder: Key, tasks: Key, challenger: Key, rounds: int
 ) -> Json:
     """Time a variant in turns with a built model, whose `tasks` a survey has listed.
 
-    Return both models' seconds, in all and by problem. The variant's file is not kept.
+    Return its speedup in each round, in all and by problem. The variant's file is not kept.
     """
     request = _request(challenger, store)
     build = _plan(request, store, run_until)
-    theirs: list[TaskNumbers] = json.loads(store.get(tasks))
-    whole, by_problem = np.zeros(2), dict[str, Any]()
+    ours = [_task_numbers(plan, build.chooser.decisions) for plan in build.plans]
+    numbers = json.loads(store.get(tasks)), ours
+    data = decode_arrays(store.get(request.data)) if request.data else {}
+    seconds: list[list[_Seconds]] = []
+    with build.chunks() as chunks, store.folder.draft(chunks, PRIVATE) as draft:
+        paths = store.path(holder), Path(draft)
+        while left := rounds - len(seconds):
+            seconds += _time_one_load(paths, numbers, data, min(left, _ROUNDS_PER_LOAD))
+    speedups = {
+        key: [before[key] / after[key] if after[key] else 0.0 for before, after in seconds]
+        for key in sorted({_WHOLE}.union(*seconds[0]))
+    }
+    return {"whole": speedups.pop(_WHOLE), "problems": speedups}
+
+
+def _time_one_load(
+    paths: Sequence[Path], numbers: Sequence[Sequence[TaskNumbers]], data: Arrays, rounds: int
+) -> list[list[_Seconds]]:
+    """Return the seconds by round and model, over all gears. A round has two runs or more."""
+    seconds: list[list[_Seconds]] = [[defaultdict(float) for _ in paths] for _ in range(rounds)]
     with ExitStack() as stack:
-        with build.chunks() as chunks, store.folder.draft(chunks, PRIVATE) as draft:
-            paths = store.path(holder), draft
-            models = [stack.enter_context(load(path, threads=1)) for path in paths]
-        for model in models:
-            keep_dumps_as_outputs(model)
-        for feeds in _feeds(models[0], request, store):
-            gear, times = _take_turns(models, feeds, effort)
-            numbers = theirs[gear], _task_numbers(build.plans[gear], build.chooser.decisions)
-            whole += [each.sum() for each in times]
-            for problem in numbers[0].keys() | numbers[1].keys():
-                pair = [
-                    t[own.get(problem, [])].sum() for t, own in zip(times, numbers, strict=True)
-                ]
-                by_problem[problem] = by_problem.get(problem, 0) + np.array(pair)
-    problems = {problem: pair.tolist() for problem, pair in sorted(by_problem.items())}
-    return {"whole": whole.tolist(), "problems": problems}
+        models = [load_for_timing(path, stack) for path in paths]
+        entries = [gear.entry for gear in models[0].description.gears]
+        for feeds in feeds_of_each_gear(models[0], data):
+            profiles = profile_in_turns(models, feeds, _RACE_SECONDS, min_runs=max(3, 2 * rounds))
+            gear = entries.index(profiles[0].gear.entry)
+            for side, profile in enumerate(profiles):
+                for totals, part in zip(seconds, profile.split(rounds), strict=True):
+                    _charge(totals[side], part.seconds(), numbers[side][gear])
+    return seconds
+
+
+def _charge(totals: _Seconds, by_task: Array, numbers: TaskNumbers) -> None:
+    totals[_WHOLE] += float(by_task.sum())
+    for problem, own in numbers.items():
+        totals[problem] += float(by_task[own].sum())
 
 
 def _request(variant: Key, store: Store) -> Request:
@@ -118,31 +132,3 @@ def _task_numbers(plan: Plan, decisions: Iterable[Decision]) -> TaskNumbers:
         for problem in sorted(kernels.get(step_of(task), served)):
             numbers.setdefault(problem, []).append(number)
     return numbers
-
-
-def _feeds(model: Model, request: Request, store: Store) -> Iterator[Arrays]:
-    """Yield inputs for each gear that was asked for: the data's first batch, or generated ones."""
-    gears, data = model.description.gears, request.data and decode_arrays(store.get(request.data))
-    samples = Samples(data or {}, gears, bool(request.options.get("calibrate")))
-    for gear in gears:
-        if not is_loose(gear):
-            given = next((batch.arrays for batch in samples.batches(gear)), {})
-            yield inputs_for_gear(model, gear, given, inputs.sizes_from(gear, given) or {})
-
-
-def _take_turns(models: Sequence[Model], feeds: Arrays, effort: int) -> tuple[int, list[Any]]:
-    """Return the gear that ran, and for each model its tasks' seconds."""
-    for model in models:  # The first run pays for page faults.
-        gear, tallies = time_tasks(model, feeds)
-    is_short = tallies[:, 1].sum() < 1e9 * _WARMS_UP_SECONDS
-    runs: list[list[Any]] = [[] for _ in models]
-    deadline = time.perf_counter() + effort * _RACE_SECONDS
-    for round_ in range(effort * _MOST_ROUNDS):
-        if round_ >= effort * _LEAST_ROUNDS and time.perf_counter() > deadline:
-            break
-        for model, own in zip(models, runs, strict=True):
-            if is_short:
-                model.run(feeds)
-            own.append(time_tasks(model, feeds)[1][:, 1] / 1e9)
-    number = [each.entry for each in models[0].description.gears].index(gear.entry)
-    return number, [np.quantile(own, _QUANTILE, axis=0, method="lower") for own in runs]

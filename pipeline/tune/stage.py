@@ -66,13 +66,13 @@ class _Track:
         problems = self._survey(choices)["problems"]
         return {key: Surveyed(**facts) for key, facts in problems.items() if key not in forced}
 
-    def race(self, holder: Choices, others: Sequence[Choices], effort: int) -> Sequence[Race]:
+    def race(self, holder: Choices, others: Sequence[Choices], rounds: int) -> Sequence[Race]:
         # The bank's choices are spelt out, so that jobs whose banks differ elsewhere share trials.
         surveyed = self._survey(holder)
         chosen = {key: each.chosen for key, each in self.survey(holder).items()}
         held = {key: c for key, c in chosen.items() if c != surveyed["problems"][key]["offered"][0]}
         built = self._run("build_variant", variant=self._variant(held))
-        shared = {"holder": built, "tasks": surveyed["tasks"], "effort": effort}
+        shared = {"holder": built, "tasks": surveyed["tasks"], "rounds": rounds}
         challengers = (self._variant({**held, **choices}) for choices in others)
         races = [
             replace(self._trial("race", challenger=c, **shared), timed=True) for c in challengers

@@ -8,9 +8,11 @@ block sizes of the winner.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import median
 from typing import Protocol
 
 from graphkiln.pipeline.bank import Record, best
+from graphkiln.pipeline.measure.timing import VOTING_ROUNDS, is_clearly_over
 
 Choices = Mapping[str, str]
 
@@ -29,18 +31,14 @@ class Surveyed:
 
 @dataclass(frozen=True)
 class Race:
-    """The seconds of the model that holds the title, and then of its challenger."""
+    """A challenger's speedup over the model that holds the title, in each round."""
 
     whole: Sequence[float]
     problems: Mapping[str, Sequence[float]]
 
-    @property
-    def speedup(self) -> float:
-        return _ratio(self.whole)
-
-    def speedup_of(self, problem: str) -> float:
+    def of(self, problem: str) -> Sequence[float]:
         """It is 0 if the problem did not run."""
-        return _ratio(self.problems.get(problem, (0, 0)))
+        return self.problems.get(problem, [0.0])
 
 
 class Track(Protocol):
@@ -49,7 +47,7 @@ class Track(Protocol):
     @property
     def has_time(self) -> bool: ...
     def survey(self, choices: Choices) -> Mapping[str, Surveyed]: ...
-    def race(self, holder: Choices, others: Sequence[Choices], effort: int) -> Sequence[Race]: ...
+    def race(self, holder: Choices, others: Sequence[Choices], rounds: int) -> Sequence[Race]: ...
 
 
 @dataclass
@@ -120,9 +118,9 @@ class Tuner:
             {key: choices[n] for key, choices in entrants.items() if n < len(choices)}
             for n in range(max(map(len, entrants.values())))
         ]
-        races = self.track.race(self.leaders, [self.leaders | heat for heat in heats], effort=1)
+        races = self.track.race(self.leaders, [self.leaders | heat for heat in heats], rounds=1)
         for key, choices in entrants.items():
-            speedups = [race.speedup_of(key) for race in races]
+            speedups = [median(race.of(key)) for race in races]
             speedup, choice = max(zip(speedups, choices, strict=False))
             progress = self.progress[key]
             progress.tried |= set(choices)
@@ -132,29 +130,25 @@ class Tuner:
                 progress.speedup *= speedup
 
     def _confirm(self) -> None:
-        """Time the leaders anew. Each must win again, and together they must speed the model up."""
-        race, speedups = self._race_in_full(self.leaders)
-        stayers = {key: c for key, c in self.leaders.items() if speedups.get(key, 0) >= _TO_STAY}
-        if stayers and stayers != self.leaders:
-            race, _ = self._race_in_full(stayers)
-        is_faster = bool(stayers) and race.speedup > 1
-        self.leaders, self.speedup = (stayers, race.speedup) if is_faster else ({}, 1.0)
+        """Time the leaders anew. Each must clearly win again, and so must the model with them."""
+        race = self._race_in_full(self.leaders)
+        stayers = {k: c for k, c in self.leaders.items() if is_clearly_over(race.of(k), _TO_STAY)}
+        final = self._race_in_full(stayers) if stayers and stayers != self.leaders else race
+        is_faster = bool(stayers) and is_clearly_over(final.whole, 1)
+        self.leaders, self.speedup = (stayers, median(final.whole)) if is_faster else ({}, 1.0)
         for key, each in self.progress.items():
-            each.speedup = min(each.speedup, speedups[key]) if key in self.leaders else 1.0
+            each.speedup = min(each.speedup, median(race.of(key))) if key in self.leaders else 1.0
 
-    def _race_in_full(self, choices: Choices) -> tuple[Race, dict[str, float]]:
+    def _race_in_full(self, choices: Choices) -> Race:
         """Race the model as it was. A problem that a new choice states shares its speedup."""
         problems = self.track.survey(choices)
-        [race] = self.track.race({}, [{key: p.chosen for key, p in problems.items()}], effort=2)
-        return race, {
-            key: race.speedup_of(next((outer for outer in p.within if outer in choices), key))
+        [race] = self.track.race({}, [{k: p.chosen for k, p in problems.items()}], VOTING_ROUNDS)
+        shared = {
+            key: race.of(next((outer for outer in p.within if outer in choices), key))
             for key, p in problems.items()
         }
+        return Race(race.whole, shared)
 
 
 def _method(choice: str) -> str:
     return choice.partition(" ")[0]
-
-
-def _ratio(seconds: Sequence[float]) -> float:
-    return seconds[0] / seconds[1] if seconds[1] else 0.0

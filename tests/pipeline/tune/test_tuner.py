@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass, field
+from functools import partial
 
 import pytest
 
@@ -14,6 +15,7 @@ class Track:
     seconds: dict  # By problem and choice. The first choice is the cost model's.
     in_full: dict = field(default_factory=dict)  # Those that are different when they are confirmed.
     side_effect: float = 0  # What any change costs the rest of the model.
+    noise: object = lambda: 1  # Gives a factor for each speedup that is measured.
     known: dict = field(default_factory=dict)
     most_races: int = 1000
     races: list = field(default_factory=list)
@@ -29,15 +31,18 @@ class Track:
 
         return {key: Surveyed(chosen(key, [*own]), [*own], []) for key, own in self.seconds.items()}
 
-    def race(self, holder, others, effort):
+    def race(self, holder, others, rounds):
         def times(choices):
-            changed = self.in_full if effort > 1 else {}
+            changed = self.in_full if rounds > 1 else {}
             chosen = {key: problem.chosen for key, problem in self.survey(choices).items()}
             return {k: changed.get((k, c), self.seconds[k][c]) for k, c in chosen.items()}
 
         def one(ours, theirs):
-            whole = sum(ours.values()), sum(theirs.values()) + self.side_effect
-            return Race(whole, {key: (ours[key], theirs[key]) for key in ours})
+            whole = sum(ours.values()) / (sum(theirs.values()) + self.side_effect)
+            return Race(measured(whole), {key: measured(ours[key] / theirs[key]) for key in ours})
+
+        def measured(speedup):
+            return [speedup * self.noise() for _ in range(rounds)]
 
         self.races += others
         return [one(times(holder), times(other)) for other in others]
@@ -73,6 +78,16 @@ def test_a_winner_that_does_not_win_again_makes_way_for_the_old_method_s_variant
 def test_winners_that_slow_the_whole_model_are_not_kept():
     tuner = Track({"a": {"gemm": 10, "strassen": 9}}, side_effect=2).tune()
     assert [*tuner.results()] == [("a", "gemm", 1, ("gemm", "strassen"))]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_noise_makes_no_winner_and_hides_no_large_gain(seed):
+    noise = partial(random.Random(seed).lognormvariate, 0, 0.1)
+    alike = {f"p{n}": {"gemm": 10, "gemm rows=1": 10, "strassen": 10.2} for n in range(20)}
+    tuner = Track(alike, noise=noise).tune()
+    assert {(choice, speedup) for _, choice, speedup, _ in tuner.results()} == {("gemm", 1)}
+    tuner = Track(alike | {"a": {"gemm": 400, "strassen": 200}}, noise=noise).tune()
+    assert tuner.leaders["a"] == "strassen"
 
 
 def test_a_tuning_that_runs_out_of_time_confirms_what_it_has_and_a_later_one_goes_on():

@@ -11,7 +11,8 @@ from graphkiln.pipeline.bank import Bank, Record
 from graphkiln.pipeline.cpu_kind import cpu_kind
 from graphkiln.pipeline.engines.cpu.targets import find_target
 from graphkiln.pipeline.fingerprint import kernels_fingerprint
-from graphkiln.pipeline.tune import measurements
+from graphkiln.pipeline.measure.timing import VOTING_ROUNDS
+from graphkiln.pipeline.tune import measurements, tuner
 from graphkiln.runtime import read_description
 from tests.commands import command, save_model
 from tests.support import normal
@@ -57,6 +58,15 @@ def test_a_second_model_with_the_same_problems_repeats_no_trial(bank, trials_in_
     trials_in_process.clear()
     assert build(dense(70, seed=1), "--tune")["tuning"]["timed"] == 0
     assert (trials_in_process, chosen()) == (["recall", "survey"], first)
+
+
+def test_a_confirmation_has_a_speedup_for_each_of_its_rounds(monkeypatch, trials_in_process):
+    monkeypatch.setattr(tuner, "_TO_WIN", 0)  # Whatever runs leads.
+    votes = []
+    monkeypatch.setattr(tuner, "is_clearly_over", lambda ratios, limit: votes.append(ratios))
+    assert build(dense(60), "--tune", "--no-verify")["tuning"]["improved"] == 0
+    assert {len(ratios) for ratios in votes} == {VOTING_ROUNDS}
+    assert all(ratio > 0 for ratios in votes for ratio in ratios)
 
 
 def test_what_is_tuned_for_one_model_serves_no_other(bank, trials_in_process):
