@@ -12,9 +12,10 @@ from concurrent.futures import Executor, Future
 from typing import Any
 
 from graphkiln.pipeline.codegen.ir.evaluate import evaluate
-from graphkiln.pipeline.codegen.ir.tensor import Constant, Given, Tensor
+from graphkiln.pipeline.codegen.ir.tensor import Constant, Given, Stored, Tensor, reads_in
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dtypes import Array, DType
+from graphkiln.pipeline.graph.weights import Weight
 
 
 class Packing:
@@ -61,6 +62,19 @@ class Packed(Constant):
 def is_weight(tensor: Tensor) -> bool:
     """Tell whether a node's input can be packed at compile time."""
     return isinstance(tensor, Constant) or (isinstance(tensor, Given) and tensor.is_weight)
+
+
+def weights_of(tensor: Tensor) -> frozenset[Weight]:
+    """Return the weights from which a tensor that can be packed is computed."""
+    found, waiting = {tensor}, [tensor]
+    while waiting:
+        each = waiting.pop()
+        sources = {read.tensor for read in reads_in(each.expressions())}
+        if isinstance(each, Given) and each.source:
+            sources.add(each.source)
+        waiting += sources - found
+        found |= sources
+    return frozenset(each.weight for each in found if isinstance(each, Stored))
 
 
 def packed(

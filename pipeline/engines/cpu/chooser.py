@@ -5,21 +5,15 @@ from dataclasses import dataclass, field
 
 from graphkiln.pipeline.bank import Record, best
 from graphkiln.pipeline.codegen.ir import Problem, Tensor
+from graphkiln.pipeline.codegen.ir.packed import weights_of
 from graphkiln.pipeline.codegen.ir.trace import Step, current_trace
-from graphkiln.pipeline.engines.cpu.kernels.candidates import Candidate
+from graphkiln.pipeline.engines.cpu.kernels.candidates import Accuracy, Candidate
 from graphkiln.pipeline.engines.cpu.kernels.gemm.call import PackedColumns
-from graphkiln.pipeline.graph.dims import Shape
 from graphkiln.pipeline.graph.model import Node
+from graphkiln.pipeline.graph.weights import Weight
 from graphkiln.pipeline.ops.products import FloatLinear
 
-# What may stand in for the cost model's method. One that is in neither set never does.
-_PLAIN_METHODS = {
-    *("direct", "depthwise", "chain", "gemm", "matmul", "attention", "block_gemm"),
-    *("integer_bands", "integer_depthwise", "integer_winograd"),
-}
-"""No other method for their problems rounds less."""
-_GUARDED_METHODS = {"winograd", "strassen", "linear", "by_tap", "by_phase", "apart"}
-"""They keep fp32's promise but may round more, or state a problem whose method may."""
+_Matrix = frozenset[Weight]  # Those that it is made of.
 
 
 @dataclass(frozen=True)
@@ -42,8 +36,8 @@ class Chooser:
     decisions: list[Decision] = field(default_factory=list)
     _from_bank: dict[str, str] = field(default_factory=dict)
     _open: list[str] = field(default_factory=list)
-    _looked_up: set[Shape] = field(default_factory=set)  # Embeddings' matrices so far,
-    _multiplied: dict[Shape, str] = field(default_factory=dict)  # and tuned products' methods.
+    _looked_up: set[_Matrix] = field(default_factory=set)  # Embeddings' matrices so far,
+    _multiplied: dict[_Matrix, str] = field(default_factory=dict)  # and tuned products' methods.
 
     def solve(self, problem: Problem, key: str, candidates: Sequence[Candidate]) -> list[Tensor]:
         offered = {str(each.choice): each for each in self._permitted(problem, candidates)}
@@ -51,7 +45,7 @@ class Chooser:
         decision = Decision(key, chosen, list(offered), tuple(self._open), trace.node, [])
         self.decisions.append(decision)
         if isinstance(problem, FloatLinear) and chosen != decision.offered[0]:
-            self._multiplied[problem.parts[0].weights.shape] = offered[chosen].choice.name
+            self._multiplied[weights_of(problem.parts[0].weights)] = offered[chosen].choice.name
         self._open.append(key)
         start = len(trace.steps)
         try:
@@ -86,15 +80,18 @@ class Chooser:
     def _permitted(self, problem: Problem, candidates: Sequence[Candidate]) -> list[Candidate]:
         """Return the cheapest candidate, and then those that are accurate enough to replace it."""
         usual, *_ = ranked = sorted(candidates, key=lambda candidate: candidate.cost)
-        methods = _PLAIN_METHODS if self.is_strict else _PLAIN_METHODS | _GUARDED_METHODS
+        allowed = {Accuracy.PLAIN} if self.is_strict else {Accuracy.PLAIN, Accuracy.GUARDED}
         # An embedding and its product share one copy of their matrix only if they pack it alike.
         if isinstance(problem, PackedColumns):
-            self._looked_up.add(problem.matrix.shape)
-            method = self._multiplied.get(problem.matrix.shape)
+            self._looked_up.add(matrix := weights_of(problem.matrix))
+            method = self._multiplied.get(matrix)
             return [next((c for c in ranked if c.choice.name == method), usual)]
-        if isinstance(problem, FloatLinear) and problem.parts[0].weights.shape in self._looked_up:
-            methods = set()
-        return [c for c in ranked if c.choice.name in methods or _differ_in_blocks(c, usual)]
+        if (
+            isinstance(problem, FloatLinear)
+            and weights_of(problem.parts[0].weights) in self._looked_up
+        ):
+            allowed = set()
+        return [c for c in ranked if c.accuracy in allowed or _differ_in_blocks(c, usual)]
 
 
 def _differ_in_blocks(one: Candidate, other: Candidate) -> bool:

@@ -171,3 +171,14 @@ def test_a_tied_embedding_is_stored_once_whatever_the_bank_says(bank, body):
     banked = build(model)
     assert chosen(kind="PackedColumns").choice == chosen().choice
     assert (banked["verified"], banked["bytes"] < plain["bytes"] + 100_000) == (True, True)
+
+
+def test_a_matrix_that_only_has_a_tied_embedding_s_shape_is_tuned(bank):
+    body = "e = Gather(w, i)  t = Transpose(w)  y = MatMul(e, t)  s = Relu(e)  z = MatMul(s, v)"
+    text = f"g (int64[8] i) => (float[8,200] y, float[8,200] z) {{ {body} }}"
+    build(model := save_model(text, w=normal(200, 64), v=normal(64, 200, seed=1)), "--no-verify")
+    bank.add(record_for(each.problem, "strassen") for each in read_description("m.kiln").choices)
+    assert build(model)["verified"]
+    products = [c for c in read_description("m.kiln").choices if "FloatLinear" in c.problem]
+    assert {product.choice for product in products} == {"gemm", "strassen"}
+    assert chosen(kind="PackedColumns").choice == "gemm"

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from enum import Enum, auto
 from functools import partial, wraps
 from typing import Any
 
@@ -37,6 +38,14 @@ class Choice:
         return " ".join([self.name, *(f"{name}={value}" for name, value in self.parameters)])
 
 
+class Accuracy(Enum):
+    """It decides whether tuning may put a method in place of the cost model's."""
+
+    PLAIN = auto()  # No other method for its problem rounds less.
+    GUARDED = auto()  # It keeps fp32's promise but may round more, or state a problem that may.
+    NARROW = auto()  # It rounds its operands, so only the cost model chooses it.
+
+
 @dataclass(frozen=True)
 class Candidate:
     """One way to solve a problem. It must be right, however slow, since it can be forced."""
@@ -44,6 +53,8 @@ class Candidate:
     choice: Choice
     lower: Callable[[], Tensor | Sequence[Tensor]]  # Packs the weights and makes the call.
     cost: float = USUAL  # Its estimated time, over that of the problem's usual method.
+    _: KW_ONLY
+    accuracy: Accuracy
 
 
 def favour(pays: bool) -> float:
@@ -60,10 +71,12 @@ def tuned(
     lower: Callable[[Tuning], Tensor],
     tunings: Iterable[Tuning],
     cost: float = USUAL,
+    *,
+    accuracy: Accuracy,
 ) -> Iterator[Candidate]:
     """Yield a method as the kernel would run it, and then its variants, for a tuner to time."""
     for tuning in ({}, *tunings):
-        yield Candidate(Choice.of(name, **tuning), partial(lower, tuning), cost)
+        yield Candidate(Choice.of(name, **tuning), partial(lower, tuning), cost, accuracy=accuracy)
 
 
 def blockings(axis: str, sizes: Iterable[int], extent: int) -> list[Tuning]:
@@ -77,4 +90,6 @@ Family = Callable[[Any, Settings], Iterable[Candidate]]
 def always(lower: Callable[[Any, Settings], Tensor | Sequence[Tensor]]) -> Family:
     """Make a family of a kernel that takes every problem of its kind, in one way."""
     choice = Choice(lower.__name__)
-    return wraps(lower)(lambda *given: [Candidate(choice, partial(lower, *given))])
+    return wraps(lower)(
+        lambda *given: [Candidate(choice, partial(lower, *given), accuracy=Accuracy.PLAIN)]
+    )

@@ -6,6 +6,7 @@ from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Field, Operand, Out, Tensor
 from graphkiln.pipeline.engines.cpu.kernels.amx.splitting import split_fields
 from graphkiln.pipeline.engines.cpu.kernels.candidates import (
+    Accuracy,
     Candidate,
     Settings,
     Tuning,
@@ -23,7 +24,7 @@ def attention(problem: Attention, settings: Settings) -> Iterator[Candidate]:
 
     queries, keys = dims.high(problem.queries.shape[2]), dims.high(problem.keys.shape[2])
     tunings = blockings("rows", (256,), queries) + blockings("depth", (72, 96), keys)
-    return tuned("attention", lower, tunings)
+    return tuned("attention", lower, tunings, accuracy=Accuracy.PLAIN)
 
 
 def call_attention(

@@ -11,6 +11,7 @@ from graphkiln.pipeline.engines.cpu.kernels.bf16.gates import gate_table
 from graphkiln.pipeline.engines.cpu.kernels.candidates import (
     PREFERRED,
     USUAL,
+    Accuracy,
     Candidate,
     Choice,
     Settings,
@@ -50,7 +51,9 @@ def bf16_product(p: FloatLinear, settings: Settings) -> Iterator[Candidate]:
         cost = favour(p.parts[0].weights.dtype.size > 1 or not may_be_few)
         for size in _BAND_KILOBYTES:
             lower = partial(_multiply, p, size, settings.target)
-            yield Candidate(Choice.of("bf16", band_kilobytes=size), lower, cost)
+            yield Candidate(
+                Choice.of("bf16", band_kilobytes=size), lower, cost, accuracy=Accuracy.NARROW
+            )
 
 
 def bf16_convolution(c: Convolution, settings: Settings) -> Iterator[Candidate]:
@@ -58,7 +61,9 @@ def bf16_convolution(c: Convolution, settings: Settings) -> Iterator[Candidate]:
         cost = convolution_cost(c, settings.target)
         for size in _BAND_KILOBYTES:
             lower = partial(_convolve, c, size, settings.target)
-            yield Candidate(Choice.of("bf16", band_kilobytes=size), lower, cost)
+            yield Candidate(
+                Choice.of("bf16", band_kilobytes=size), lower, cost, accuracy=Accuracy.NARROW
+            )
 
 
 def bf16_columns(p: PackedColumns, settings: Settings) -> Iterator[Candidate]:
@@ -74,7 +79,7 @@ def bf16_columns(p: PackedColumns, settings: Settings) -> Iterator[Candidate]:
 
     exact = p.matrix.dtype is BFLOAT16 and not p.scales
     if exact and computes_in_bf16(p.packed_for, settings.target):
-        yield Candidate(Choice("bf16"), look_up, PREFERRED)
+        yield Candidate(Choice("bf16"), look_up, PREFERRED, accuracy=Accuracy.NARROW)
 
 
 def convolution_cost(c: Convolution, target: Target) -> float:

@@ -7,7 +7,13 @@ from graphkiln.pipeline.codegen.ir import Operand, Tensor
 from graphkiln.pipeline.engines.cpu.kernels.bf16.call import computes_in_bf16
 from graphkiln.pipeline.engines.cpu.kernels.bf16.gates import gate_table
 from graphkiln.pipeline.engines.cpu.kernels.bf16.packing import packed_filters
-from graphkiln.pipeline.engines.cpu.kernels.candidates import PREFERRED, Candidate, Choice, Settings
+from graphkiln.pipeline.engines.cpu.kernels.candidates import (
+    PREFERRED,
+    Accuracy,
+    Candidate,
+    Choice,
+    Settings,
+)
 from graphkiln.pipeline.engines.cpu.kernels.chain.call import Chain, call_chain
 from graphkiln.pipeline.engines.cpu.kernels.convolution import arguments
 from graphkiln.pipeline.engines.cpu.kernels.convolution.arguments import Arguments
@@ -17,7 +23,9 @@ from graphkiln.pipeline.ops.operands import as_weight
 def bf16_chain(p: Chain, settings: Settings) -> Iterator[Candidate]:
     constant = all(c.filters.constant for c in p.layers)
     if constant and computes_in_bf16(p.arithmetic, settings.target):
-        yield Candidate(Choice("bf16"), partial(_call, p, settings), PREFERRED)
+        yield Candidate(
+            Choice("bf16"), partial(_call, p, settings), PREFERRED, accuracy=Accuracy.NARROW
+        )
 
 
 def _call(p: Chain, settings: Settings) -> Tensor:

@@ -10,7 +10,13 @@ from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Tensor
 from graphkiln.pipeline.engines.cpu.kernel_files import c_constant
 from graphkiln.pipeline.engines.cpu.kernels.bf16 import call, packing
-from graphkiln.pipeline.engines.cpu.kernels.candidates import AVOIDED, Candidate, Choice, Settings
+from graphkiln.pipeline.engines.cpu.kernels.candidates import (
+    AVOIDED,
+    Accuracy,
+    Candidate,
+    Choice,
+    Settings,
+)
 from graphkiln.pipeline.engines.cpu.kernels.convolution.arguments import likely_side
 from graphkiln.pipeline.engines.cpu.targets import Target
 from graphkiln.pipeline.graph import dims
@@ -39,7 +45,9 @@ def bf16_winograd(c: Convolution, settings: Settings) -> Iterator[Candidate]:
         cost = _cost(c, settings.target)
         for size in _BAND_KILOBYTES:
             choice = Choice.of("bf16_winograd", band_kilobytes=size)
-            yield Candidate(choice, partial(_call, c, size, settings.target), cost)
+            yield Candidate(
+                choice, partial(_call, c, size, settings.target), cost, accuracy=Accuracy.NARROW
+            )
 
 
 def _cost(c: Convolution, target: Target) -> float:

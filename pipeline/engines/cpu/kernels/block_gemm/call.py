@@ -9,7 +9,13 @@ import numpy as np
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Operand, Out, Tensor
 from graphkiln.pipeline.engines.cpu.kernel_files import c_constant
-from graphkiln.pipeline.engines.cpu.kernels.candidates import PREFERRED, Candidate, Choice, Settings
+from graphkiln.pipeline.engines.cpu.kernels.candidates import (
+    PREFERRED,
+    Accuracy,
+    Candidate,
+    Choice,
+    Settings,
+)
 from graphkiln.pipeline.engines.cpu.kernels.tiles.panels import pack_panels
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dtypes import UINT8, UINT32, Array
@@ -20,11 +26,17 @@ _NIBBLE_RUN = c_constant("nibble_gemm.c", "RUN")
 
 def block_products(problem: BlockProduct, settings: Settings) -> Iterator[Candidate]:
     call = partial(_call, problem, settings.target.panel)
-    yield Candidate(Choice("block_gemm"), partial(call, "block_gemm", bits=problem.bits))
+    yield Candidate(
+        Choice("block_gemm"),
+        partial(call, "block_gemm", bits=problem.bits),
+        accuracy=Accuracy.PLAIN,
+    )
     may_round = problem.may_round and not settings.options.plain_arithmetic
     whole_runs = problem.a.shape[1] % _NIBBLE_RUN == 0 and problem.block % _NIBBLE_RUN == 0
     if may_round and problem.bits == 4 and whole_runs:
-        yield Candidate(Choice("nibble_gemm"), partial(call, "nibble_gemm"), PREFERRED)
+        yield Candidate(
+            Choice("nibble_gemm"), partial(call, "nibble_gemm"), PREFERRED, accuracy=Accuracy.NARROW
+        )
 
 
 def _call(problem: BlockProduct, panel: int, kernel: str, **own_fields: int) -> list[Tensor]:

@@ -6,7 +6,13 @@ from functools import partial
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Tensor
-from graphkiln.pipeline.engines.cpu.kernels.candidates import AVOIDED, Candidate, Choice, Settings
+from graphkiln.pipeline.engines.cpu.kernels.candidates import (
+    AVOIDED,
+    Accuracy,
+    Candidate,
+    Choice,
+    Settings,
+)
 from graphkiln.pipeline.engines.cpu.kernels.convolution import arguments
 from graphkiln.pipeline.ops.convolution import Convolution
 
@@ -23,8 +29,8 @@ class Chain(ir.FloatProducts):
 
 
 def chain(p: Chain, settings: Settings) -> Iterator[Candidate]:
-    yield Candidate(Choice("chain"), partial(_call, p, settings))
-    yield Candidate(Choice("apart"), partial(_solve_apart, p), AVOIDED)
+    yield Candidate(Choice("chain"), partial(_call, p, settings), accuracy=Accuracy.PLAIN)
+    yield Candidate(Choice("apart"), partial(_solve_apart, p), AVOIDED, accuracy=Accuracy.GUARDED)
 
 
 def _solve_apart(p: Chain) -> Tensor:

@@ -8,6 +8,7 @@ from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Index, Scalar, Tensor
 from graphkiln.pipeline.engines.cpu.kernels.amx.splitting import split_fields
 from graphkiln.pipeline.engines.cpu.kernels.candidates import (
+    Accuracy,
     Candidate,
     Choice,
     Settings,
@@ -34,16 +35,23 @@ def direct(c: Convolution, settings: Settings) -> Iterator[Candidate]:
         return arguments.call("convolution", c, given)
 
     pixels = math.prod(map(arguments.likely_side, c.shape[2:]))
-    yield from tuned("direct", lower, blockings("rows", (24, 96), pixels))
+    yield from tuned("direct", lower, blockings("rows", (24, 96), pixels), accuracy=Accuracy.PLAIN)
     if c.filters.groups != 1:
         return
     if c.is_bare and any(axis.taps != 1 for axis in c.axes):
-        yield Candidate(Choice("by_tap"), partial(_sum_by_tap, c), favour(has_few_filters(c)))
+        yield Candidate(
+            Choice("by_tap"),
+            partial(_sum_by_tap, c),
+            favour(has_few_filters(c)),
+            accuracy=Accuracy.GUARDED,
+        )
     if c.filters.constant and all(axis.taps == 1 and axis.stays_inside for axis in c.axes):
         # Where the weights are small beside the images, the direct kernel prefetches better.
         thinnest = min(dims.typical(c.filters.channels), dims.typical(c.filters.count))
         cost = favour(thinnest >= _THIN_MATRIX or pixels < _MANY_PIXELS)
-        yield Candidate(Choice("linear"), partial(multiply_windows, c), cost)
+        yield Candidate(
+            Choice("linear"), partial(multiply_windows, c), cost, accuracy=Accuracy.GUARDED
+        )
     elif c.filters.constant and any(axis.taps != 1 for axis in c.axes):
         yield from strided(c, settings)
 

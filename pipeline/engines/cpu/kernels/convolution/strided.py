@@ -7,7 +7,13 @@ from functools import partial
 
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Scalar, Tensor
-from graphkiln.pipeline.engines.cpu.kernels.candidates import AVOIDED, Candidate, Choice, Settings
+from graphkiln.pipeline.engines.cpu.kernels.candidates import (
+    AVOIDED,
+    Accuracy,
+    Candidate,
+    Choice,
+    Settings,
+)
 from graphkiln.pipeline.engines.cpu.kernels.convolution import arguments
 from graphkiln.pipeline.engines.cpu.kernels.gemm import strassen
 from graphkiln.pipeline.graph import dims
@@ -33,10 +39,14 @@ def strided(c: Convolution, settings: Settings) -> Iterator[Candidate]:
     is_large = pixels >= _FEWEST_PIXELS and filters >= _LEAST_SIDE
     if all(axis.stays_inside for axis in c.axes) and strassen.fits(depth):
         cost = _WINDOWS_COST if is_large and depth >= 2 * _LEAST_SIDE else AVOIDED
-        yield Candidate(Choice("linear"), partial(multiply_windows, c), cost)
+        yield Candidate(
+            Choice("linear"), partial(multiply_windows, c), cost, accuracy=Accuracy.GUARDED
+        )
     if _has_unequal_phases(c):
         cost = _PHASES_COST if is_large and channels >= _LEAST_SIDE else AVOIDED
-        yield Candidate(Choice("by_phase"), partial(_sum_by_phase, c), cost)
+        yield Candidate(
+            Choice("by_phase"), partial(_sum_by_phase, c), cost, accuracy=Accuracy.GUARDED
+        )
 
 
 def multiply_windows(c: Convolution) -> Tensor:

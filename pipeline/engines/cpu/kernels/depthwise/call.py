@@ -3,7 +3,13 @@
 from collections.abc import Iterator
 
 from graphkiln.pipeline.codegen.ir import Tensor
-from graphkiln.pipeline.engines.cpu.kernels.candidates import PREFERRED, Candidate, Choice, Settings
+from graphkiln.pipeline.engines.cpu.kernels.candidates import (
+    PREFERRED,
+    Accuracy,
+    Candidate,
+    Choice,
+    Settings,
+)
 from graphkiln.pipeline.engines.cpu.kernels.convolution import arguments
 from graphkiln.pipeline.ops.convolution import Convolution
 
@@ -14,4 +20,4 @@ def depthwise(c: Convolution, settings: Settings) -> Iterator[Candidate]:
         return arguments.call("depthwise", c, layer | arguments.image(c))
 
     if c.is_depthwise:
-        yield Candidate(Choice("depthwise"), lower, PREFERRED)
+        yield Candidate(Choice("depthwise"), lower, PREFERRED, accuracy=Accuracy.PLAIN)

@@ -9,6 +9,7 @@ from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import CName, Operand, Scalar, Tensor
 from graphkiln.pipeline.engines.cpu.kernels.amx.splitting import split_fields
 from graphkiln.pipeline.engines.cpu.kernels.candidates import (
+    Accuracy,
     Candidate,
     Choice,
     Settings,
@@ -38,16 +39,22 @@ def gemm(p: FloatLinear, settings: Settings) -> Iterator[Candidate]:
         fields = split_fields(p, settings) | {"storage": storage, "item_rows": p.item_rows}
         return call_product("gemm", p, operands, {**fields, **tuning})
 
-    yield from tuned("gemm", partial(lower, False), blockings("rows", (64, 512), dims.high(rows)))
+    tunings = blockings("rows", (64, 512), dims.high(rows))
+    yield from tuned("gemm", partial(lower, False), tunings, accuracy=Accuracy.PLAIN)
     if (cost := _strassen_cost(p.parts, settings)) is not None:
         tunings = strassen.tunings(dims.high(rows), dims.typical(weights.shape[0]), settings.target)
-        yield from tuned("strassen", partial(lower, True), tunings, cost)
+        yield from tuned("strassen", partial(lower, True), tunings, cost, accuracy=Accuracy.GUARDED)
 
 
 def product_as_linear(p: MatrixProduct, settings: Settings) -> Iterator[Candidate]:
     if p.constant and p.b.dtype.name in STORAGES:
         cost = favour(p.b.shape[1] != 1)
-        yield Candidate(Choice("linear"), lambda: ir.solve(FloatLinear(p.a, [Part(p.b)])), cost)
+        yield Candidate(
+            Choice("linear"),
+            lambda: ir.solve(FloatLinear(p.a, [Part(p.b)])),
+            cost,
+            accuracy=Accuracy.GUARDED,
+        )
 
 
 @dataclass(frozen=True)
@@ -83,9 +90,9 @@ def packed_columns(p: PackedColumns, settings: Settings) -> Iterator[Candidate]:
     def lower(for_strassen: bool) -> Tensor:
         return look_up(packed_weights([Part(p.matrix)], settings.target, for_strassen))
 
-    yield Candidate(Choice("gemm"), partial(lower, False))
+    yield Candidate(Choice("gemm"), partial(lower, False), accuracy=Accuracy.PLAIN)
     if (cost := _strassen_cost([Part(p.matrix)], settings)) is not None:
-        yield Candidate(Choice("strassen"), partial(lower, True), cost)
+        yield Candidate(Choice("strassen"), partial(lower, True), cost, accuracy=Accuracy.GUARDED)
 
 
 def _strassen_cost(parts: Sequence[Part], settings: Settings) -> float | None:

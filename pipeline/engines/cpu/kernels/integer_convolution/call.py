@@ -11,6 +11,7 @@ from graphkiln.pipeline.engines.cpu.kernel_files import c_constant
 from graphkiln.pipeline.engines.cpu.kernels.candidates import (
     PREFERRED,
     USUAL,
+    Accuracy,
     Candidate,
     Choice,
     Settings,
@@ -49,7 +50,7 @@ def integer_convolution(c: IntegerConvolution, settings: Settings) -> Iterator[C
     for rows in _BLOCKINGS:
         lower = partial(_in_bands, c, settings.target, rows)
         cost = USUAL if rows == usual else _OTHER_BLOCKING * USUAL
-        yield Candidate(Choice.of("integer_bands", rows=rows), lower, cost)
+        yield Candidate(Choice.of("integer_bands", rows=rows), lower, cost, accuracy=Accuracy.PLAIN)
 
 
 def integer_depthwise(c: IntegerConvolution, settings: Settings) -> Iterator[Candidate]:
@@ -57,7 +58,12 @@ def integer_depthwise(c: IntegerConvolution, settings: Settings) -> Iterator[Can
     if c.plain.is_depthwise and len(c.axes) <= 2 and _sizes(c)[0] >= target.lanes:
         for pixels in _BLOCKINGS:  # The narrowest keeps a 7x7 window's ring in the cache.
             lower = partial(_in_strips, c, target, pixels)
-            yield Candidate(Choice.of("integer_depthwise", pixels=pixels), lower, PREFERRED)
+            yield Candidate(
+                Choice.of("integer_depthwise", pixels=pixels),
+                lower,
+                PREFERRED,
+                accuracy=Accuracy.PLAIN,
+            )
 
 
 def _sizes(c: IntegerConvolution) -> list[int]:

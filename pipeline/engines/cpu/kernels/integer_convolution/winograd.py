@@ -9,7 +9,13 @@ import numpy as np
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Tensor
 from graphkiln.pipeline.engines.cpu.kernel_files import c_constant
-from graphkiln.pipeline.engines.cpu.kernels.candidates import AVOIDED, Candidate, Choice, Settings
+from graphkiln.pipeline.engines.cpu.kernels.candidates import (
+    AVOIDED,
+    Accuracy,
+    Candidate,
+    Choice,
+    Settings,
+)
 from graphkiln.pipeline.engines.cpu.kernels.convolution.arguments import likely_side
 from graphkiln.pipeline.engines.cpu.kernels.integer_convolution.call import band_arguments
 from graphkiln.pipeline.engines.cpu.kernels.integer_convolution.ending import call_with_ending
@@ -40,7 +46,9 @@ def integer_winograd(c: IntegerConvolution, settings: Settings) -> Iterator[Cand
         for patches in _BANDS:
             lower = partial(_call, c, settings.target, patches)
             cost = _cost(c, settings.target, patches)
-            yield Candidate(Choice.of("integer_winograd", patches=patches), lower, cost)
+            yield Candidate(
+                Choice.of("integer_winograd", patches=patches), lower, cost, accuracy=Accuracy.PLAIN
+            )
 
 
 def _call(c: IntegerConvolution, target: Target, patches: int) -> Tensor:

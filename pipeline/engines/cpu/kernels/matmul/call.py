@@ -6,7 +6,13 @@ from functools import partial
 from graphkiln.pipeline.codegen import ir
 from graphkiln.pipeline.codegen.ir import Field, Operand, Tensor
 from graphkiln.pipeline.engines.cpu.kernel_files import c_constant
-from graphkiln.pipeline.engines.cpu.kernels.candidates import Candidate, Choice, Settings, favour
+from graphkiln.pipeline.engines.cpu.kernels.candidates import (
+    Accuracy,
+    Candidate,
+    Choice,
+    Settings,
+    favour,
+)
 from graphkiln.pipeline.graph import dims
 from graphkiln.pipeline.graph.dims import Shape
 from graphkiln.pipeline.graph.dtypes import FLOAT32
@@ -17,15 +23,19 @@ _FEW_ROWS = 32  # Matrices so short are stacked, so that they share the packing 
 
 
 def matmul(p: MatrixProduct, settings: Settings) -> Iterator[Candidate]:
-    return matmul_candidates("matmul", p)
+    return matmul_candidates("matmul", p, Accuracy.PLAIN)
 
 
-def matmul_candidates(kernel: str, p: MatrixProduct) -> Iterator[Candidate]:
+def matmul_candidates(kernel: str, p: MatrixProduct, accuracy: Accuracy) -> Iterator[Candidate]:
     """Offer a kernel that takes `kiln_matmul_arguments`."""
-    yield Candidate(Choice(kernel), partial(_call, kernel, p.a, p.b, p.sums.shape))
+    yield Candidate(
+        Choice(kernel), partial(_call, kernel, p.a, p.b, p.sums.shape), accuracy=accuracy
+    )
     if p.b.rank == 2 < p.a.rank:
         cost = favour(dims.typical(p.a.shape[-2]) < _FEW_ROWS)
-        yield Candidate(Choice.of(kernel, stacked=1), partial(_stack, kernel, p), cost)
+        yield Candidate(
+            Choice.of(kernel, stacked=1), partial(_stack, kernel, p), cost, accuracy=accuracy
+        )
 
 
 def _stack(kernel: str, p: MatrixProduct) -> Tensor:

@@ -8,6 +8,7 @@ from graphkiln.pipeline.codegen.ir import Operand, Tensor
 from graphkiln.pipeline.engines.cpu.kernels.amx.splitting import split_fields
 from graphkiln.pipeline.engines.cpu.kernels.candidates import (
     USUAL,
+    Accuracy,
     Candidate,
     Choice,
     Settings,
@@ -43,7 +44,12 @@ def winograd(c: Convolution, settings: Settings) -> Iterator[Candidate]:
         tunings = blockings("rows", (16, 48), patches) if rank == 0 and cost < USUAL else []
         for tuning in ({}, *tunings):
             choice = Choice.of("winograd", **_form_fields(forms), **tuning)
-            yield Candidate(choice, partial(_call, c, forms, cost, settings, tuning), cost)
+            yield Candidate(
+                choice,
+                partial(_call, c, forms, cost, settings, tuning),
+                cost,
+                accuracy=Accuracy.GUARDED,
+            )
 
 
 def _call(
