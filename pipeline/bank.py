@@ -72,6 +72,16 @@ def winners(records: Iterable[Record]) -> list[Record]:
     return [winner for _, same in rivals if (winner := best(same))]
 
 
+def ranking(records: Iterable[Record]) -> list[tuple[str, ...]]:
+    """Return all that builds can tell of the records: which choices come first, for what.
+
+    A record for any model that has no speedup only confirms the cost model's choice.
+    """
+    telling = (r for r in merge(records) if r.is_current and (r.model or r.speedup > 1))
+    ranked = sorted(telling, key=lambda r: (r.subject, r.speedup, r.choice))
+    return [(*record.subject, record.choice) for record in ranked]
+
+
 def encode(records: Iterable[Record]) -> bytes:
     """Write a line of JSON for each record, with a checksum."""
     lines = (json.dumps({**vars(record), "check": _checksum(record)}) for record in records)
@@ -127,14 +137,18 @@ class Bank:
             if not (keep_current and name.startswith(f"{BANK}/{kernels_fingerprint()}/")):
                 self._files.delete(name)
 
-    def _read(self, folder: str) -> tuple[list[Record], list[str]]:
+    def contents(self, folder: str = BANK) -> dict[str, bytes]:
+        """Return the files by name, for `decode`. A name is a hash of the content."""
         files: dict[str, bytes | None] = {}
         for _ in range(_MOST_LISTINGS):
             fresh = {name: self._files.read(name) for name in self._list(folder) - files.keys()}
             files |= fresh
             if None not in fresh.values():  # Or else a writer has moved one into a newer file.
                 break
-        found = {name: data for name, data in files.items() if data is not None}
+        return {name: data for name, data in files.items() if data is not None}
+
+    def _read(self, folder: str) -> tuple[list[Record], list[str]]:
+        found = self.contents(folder)
         return merge(*(decode(data)[0] for data in found.values())), list(found)
 
     def _list(self, folder: str) -> set[str]:

@@ -5,21 +5,22 @@ import json
 import os
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from xxhash import xxh3_128
 
+from graphkiln.pipeline import bank
 from graphkiln.pipeline.fingerprint import compiler_fingerprint, installation_stamp
 from graphkiln.runtime.cpu import cpu_features
 from graphkiln.runtime.errors import UnreachableError
 from graphkiln.session.record import Record
 from graphkiln.session.source import Source, is_file
 from graphkiln.store import DamagedError, Entry, Key, Store, open_store
-from graphkiln.store.files import BANK
 from graphkiln.store.objects import object_name
 
-_VERSION = 1  # Of `Record`.
+_VERSION = 2  # Of `Record`.
 _CHUNK_BYTES = 256 << 10  # It stays in the CPU's cache from the read to the hash.
 
 _stamp = cache(installation_stamp)
@@ -32,22 +33,22 @@ class Cache:
         self.source = source
         self.store: Store = open_store().local
         self._compiler = self._recall(_key("compiler", _stamp()), compiler_fingerprint)
-        self._bank = sorted(file.name for file in self.store.files.list(BANK))  # Named by content.
+        self._bank = bank.Bank(self.store.files).contents()  # No newer than what a build will take.
         self.model = self._digest(source.content)
 
     def find(self, *, any_bank: bool = False) -> Record | None:
         """The model names its files of external data, and the record is of all their contents."""
         if not (names := self._read(self._key("files", self.model))):
             return None
-        files, bank = self.files(json.loads(names)), None if any_bank else self._bank
-        record = self._read(self._key("record", self.model, files, bank))
-        return Record.decode(record) if record else None
+        found = self._read(self._key("record", self.model, self.files(json.loads(names))))
+        record = Record.decode(found) if found else None
+        return record if record and (any_bank or record.tuning == self._tuning(record)) else None
 
     def keep(self, record: Record) -> None:
+        record = replace(record, tuning=self._tuning(record))
         store, needs = self.store.restricted(record.mode), filter(None, [record.artefact])
         entry = Entry(store.put(record.encode()), tuple(needs))
-        for bank in (None, self._bank):
-            store.remember(self._key("record", record.model, record.files, bank), entry)
+        store.remember(self._key("record", record.model, record.files), entry)
         names = store.put(json.dumps([*record.files]).encode())
         store.remember(self._key("files", record.model), Entry(names))
 
@@ -66,6 +67,18 @@ class Cache:
     def locked(self) -> AbstractContextManager[None]:
         """Exclude whoever would compile the same model. Some others share its lock."""
         return self.store.folder.locked(self._key(self.model)[:3])
+
+    def _tuning(self, record: Record) -> Key:
+        """Sum up the bank's choices for the model's problems. Any may have led to a refusal."""
+        problems = None if record.refusal else record.problems
+
+        def digest() -> Key:
+            held = (each for data in self._bank.values() for each in bank.decode(data)[0])
+            return _key(bank.ranking(r for r in held if problems is None or r.problem in problems))
+
+        if not self._bank:
+            return digest()
+        return self._recall(self._key("tuning", sorted(self._bank), problems), digest)
 
     def _digest(self, content: Path | bytes | None) -> Key | None:
         """Return a SHA-256, or None for a file that cannot be read.

@@ -22,6 +22,7 @@ from graphkiln.pipeline.formats.sources import load_source
 from graphkiln.pipeline.request.request import Request
 from graphkiln.pipeline.verify.stage import verify_file
 from graphkiln.pipeline.verify.verdict import Verdict
+from graphkiln.runtime import read_description
 from graphkiln.runtime.errors import GraphKilnError, ModelError, UnreachableError
 from graphkiln.runtime.frameworks.onnx_runtime import load_session
 from graphkiln.session.record import Argument, Job, Record
@@ -71,6 +72,8 @@ def _with_artefact(
     record: Record, request: Request, feeds: dict[str, Any] | None, store: Store
 ) -> Record:
     result = stages.run_request(replace(request, verify=feeds is None), store)
+    choices = read_description(store.path(result.artefact)).choices
+    record = replace(record, problems=sorted({choice.problem for choice in choices}))
     if feeds is None:
         verified = Verdict.of(result.findings).verified
         return replace(record, artefact=result.artefact, verified=verified)

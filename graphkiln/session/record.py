@@ -30,6 +30,8 @@ class Record:
     overridable: list[Argument] = field(default_factory=list)
     initializers: list[str] = field(default_factory=list)
     probe: str = ""  # In hexadecimal, a tiny model with all the `dimensions`. See `options`.
+    problems: list[str] = field(default_factory=list)  # Those for which the build chose a kernel,
+    tuning: Key = ""  # and a digest of what the bank held for them.
     # The content that this is about. A file of external data that is missing has no digest.
     model: Key | None = None
     files: dict[str, Key | None] = field(default_factory=dict)

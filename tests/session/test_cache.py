@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -13,7 +14,12 @@ import onnxruntime as ort
 import pytest
 
 import graphkiln
+from graphkiln.pipeline.bank import Record
+from graphkiln.pipeline.cpu_kind import cpu_kind
+from graphkiln.pipeline.engines.cpu.targets import find_target
+from graphkiln.pipeline.fingerprint import kernels_fingerprint
 from graphkiln.pipeline.verify import judge
+from graphkiln.runtime import read_description
 from graphkiln.session.cache import Cache
 from graphkiln.session.source import Source
 from graphkiln.store import files
@@ -29,6 +35,20 @@ def scaling(factor):
 def factor_of(model, *options):
     session = graphkiln.InferenceSession(model, *options)
     return session.run(None, ONES)[0][0], session.fallback_reason
+
+
+def product(rows):
+    text = f"g (float[{rows},32] x) => (float[{rows},48] y) {{ y = MatMul(x, w) }}"
+    return parse(text, w=normal(32, 48)).SerializeToString()
+
+
+def choice_of(model):
+    cache = Cache(Source(model))
+    return read_description(cache.artefact(cache.find())).choices[-1]
+
+
+def banked(*result):
+    return Record(kernels_fingerprint(), find_target("host").name, cpu_kind(), "", *result)
 
 
 def run_python(code, *arguments):
@@ -65,6 +85,22 @@ def test_external_data_is_part_of_the_content(tmp_path, jobs):
         assert "weights" in reason
 
 
+def test_only_a_new_choice_for_one_of_its_own_problems_compiles_a_model_again(bank, jobs):
+    def start():
+        graphkiln.InferenceSession(product(80))
+        return len(jobs), choice_of(product(80))
+
+    _, usual = start()
+    bank.add([banked("another problem", "strassen", 2.0)])
+    bank.add([banked(usual.problem, usual.choice)])
+    assert start() == (1, usual)
+    for speedup in (1.5, 1.6):
+        bank.add([banked(usual.problem, "strassen", speedup)])
+        assert start() == (2, replace(usual, choice="strassen"))
+    bank.clear(keep_current=False)
+    assert start() == (3, usual)
+
+
 def test_a_damaged_or_collected_build_is_made_again():
     model = scaling(7).SerializeToString()
     factor_of(model)
@@ -91,15 +127,15 @@ def test_a_full_cache_serves_what_it_has_and_leaves_the_rest_to_onnx_runtime(mon
     assert factor_of(scaling(9).SerializeToString()) == (9, None)
 
 
-def test_a_read_only_cache_serves_what_it_built_before_it_was_tuned(monkeypatch):
+def test_a_read_only_cache_serves_what_it_built_before_it_was_tuned(monkeypatch, bank):
     def refuse(*_):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
 
-    model = scaling(10).SerializeToString()
-    factor_of(model)
-    monkeypatch.setattr("graphkiln.session.cache.BANK", "objects")  # Which lists other files.
+    graphkiln.InferenceSession(model := product(81))
+    bank.add([banked(choice_of(model).problem, "strassen", 1.5)])
     monkeypatch.setattr(files.Folder, "locked", refuse)
-    assert factor_of(model) == (10, None)
+    assert Cache(Source(model)).find() is None
+    assert graphkiln.InferenceSession(model).fallback_reason is None
 
 
 def test_a_cache_that_cannot_be_written_gives_a_working_session(monkeypatch, tmp_path, caplog):
