@@ -156,8 +156,8 @@ class Gates(Section):
     """The share by which a variant may take longer than the channel's, timed side by side."""
     max_error_growth: Share = 1.0
     """The share by which a variant's error may exceed the channel's, beyond mere rounding."""
-    uncompared: Action = "allow"
-    """A changed variant's speed or error could not be compared with the channel's."""
+    uncompared: Action = "hold"
+    """A comparison of speed or error with the channel's should have been possible, and failed."""
 
 
 class Manifest(Section):

@@ -118,7 +118,7 @@ def judge(
     except DamagedError as error:
         return {gates.lost_models.__name__: f"{error.message} So it cannot be compared."}, ""
     change = gates.Change(old, jobs, settings, store)
-    return gates.find_objections(change), gates.summarise(gates.uncompared(change, None))
+    return gates.find_objections(change), gates.summarise(gates.missing_comparisons(change))
 
 
 def publish(schedule: Schedule, release: Release) -> None:

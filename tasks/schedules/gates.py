@@ -138,16 +138,7 @@ def max_error_growth(change: Change, share: float) -> Iterator[str]:
 
 
 def uncompared(change: Change, _: object) -> Iterator[str]:
-    for what, gate, lacking in (
-        ("speed", max_slowdown, _lacking_speed),
-        ("error", max_error_growth, _lacking_error),
-    ):
-        by_reason = defaultdict(list)
-        for reason, job in lacking(change) if change.settings[gate.__name__] is not None else ():
-            by_reason[reason].append(job.spec.label)
-        for reason, (label, *more) in by_reason.items():
-            subject = f"{label} and {len(more)} more" if more else label
-            yield f"The {what} of {subject} was not compared with the channel's: {reason}."
+    return missing_comparisons(change, only_owed=True)
 
 
 GATES: dict[str, Callable[[Change, Any], Iterator[str]]] = {
@@ -184,19 +175,41 @@ def summarise(findings: Iterable[str]) -> str:
     return one_line(f"{shown} And {more} more." if more > 0 else shown)
 
 
-def _lacking_speed(change: Change) -> Iterator[tuple[str, Job]]:
-    for _, new in change.replacements():
-        found = new.comparison or Comparison()
-        if "slowdown" not in found:
-            unasked = "the run began without it" if new.spec.measure else "`measure` is off"
-            yield found.get("untimed", unasked), new
+def missing_comparisons(change: Change, only_owed: bool = False) -> Iterator[str]:
+    """Say what was not compared. A comparison is *owed* if it should have been possible."""
+    for what, gate, lacking in (
+        ("speed", max_slowdown, _lacking_speed),
+        ("error", max_error_growth, _lacking_error),
+    ):
+        by_reason = defaultdict(list)
+        for old, new in change.replacements() if change.settings[gate.__name__] is not None else ():
+            reason, is_possible = lacking(new)
+            if reason and (not only_owed or (is_possible and _are_alike(old, new, change.store))):
+                by_reason[reason].append(new.spec.label)
+        for reason, (label, *more) in by_reason.items():
+            subject = f"{label} and {len(more)} more" if more else label
+            yield f"The {what} of {subject} was not compared with the channel's: {reason}."
 
 
-def _lacking_error(change: Change) -> Iterator[tuple[str, Job]]:
-    for _, new in change.replacements():
-        is_noticeable = (new.difference or 0) > _NEGLIGIBLE_ERRORS[new.spec.metric]
-        if is_noticeable and new.comparison and "unjudged" in new.comparison:
-            yield new.comparison["unjudged"], new
+def _lacking_speed(new: Job) -> tuple[str, bool]:
+    """Return why there is no comparison, if there is none, and whether this farm could make one."""
+    found = new.comparison or Comparison()
+    unasked = "the run began without it" if new.spec.measure else "`measure` is off"
+    return "" if "slowdown" in found else found.get("untimed", unasked), bool(new.speed)
+
+
+def _lacking_error(new: Job) -> tuple[str, bool]:
+    is_noticeable = (new.difference or 0) > _NEGLIGIBLE_ERRORS[new.spec.metric]
+    return new.comparison.get("unjudged", "") if is_noticeable and new.comparison else "", True
+
+
+def _are_alike(old: Job, new: Job, store: Store) -> bool:
+    """Unlike models may have no inputs in common, and `changed_signatures` decides on those."""
+    assert old.artefact and new.artefact
+    try:
+        return {*_signatures(old.artefact, store)} <= {*_signatures(new.artefact, store)}
+    except (DamagedError, ModelError):
+        return True
 
 
 def _is_stale(old: Job, new: Job) -> bool:

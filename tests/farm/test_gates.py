@@ -86,11 +86,20 @@ def test_a_less_accurate_model_is_held_even_if_the_metric_and_the_data_are_new()
     assert job["comparison"]["baseline_error"] == pytest.approx(job["difference"], rel=0.5)
 
 
-def test_a_damaged_channel_does_not_fail_the_run_that_would_mend_it():
+def test_a_damaged_channel_holds_the_run_that_would_mend_it_unless_that_is_allowed():
     key = run(1, seed=2, verify=False)["job"]["sha256"]
     (open_store().folder.root / object_name(key)).unlink()
-    mending = run(1, verify=False, gates={"changed_signatures": "allow"})
+    loose = {"changed_signatures": "allow"}
+    assert run(1, "held", verify=False, gates=loose)["held_by"].keys() == {"uncompared"}
+    mending = run(1, verify=False, gates=loose | {"uncompared": "allow"})
     assert "has lost or damaged it" in mending["uncompared"]
+
+
+def test_a_comparison_that_the_manifest_rules_out_is_noted_and_holds_nothing(monkeypatch):
+    run(1, verify=False)
+    assert "`measure` is off" in run(8, verify=False, measure=False)["uncompared"]
+    monkeypatch.setitem(globals(), "WIDTH", 32)
+    assert run(1, verify=False, gates={"changed_signatures": "allow"})["uncompared"]
 
 
 def test_a_run_is_held_if_the_channel_is_no_longer_what_it_was_timed_beside():

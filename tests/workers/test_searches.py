@@ -106,10 +106,9 @@ def test_a_run_that_no_worker_can_time_says_so_and_is_held_if_the_last_was_timed
     assert (unchanged["outcome"], bool(unchanged["speeds"])) == ("passed", False)
     assert "is no longer timed, so it may be slower: no CPU" in run(1)["held_by"]["max_slowdown"]
     cli("schedule", "promote", "nightly")
-    passed, held = run(2), run(3, uncompared="hold")
+    passed = run(2)
     assert "was not compared with the channel's: no CPU at hand runs" in passed["uncompared"]
     assert (passed["outcome"], passed["uncompared"] in passed["note"]) == ("passed", True)
-    assert held["held_by"] == {"uncompared": held["note"]}
 
 
 def run_without_redis(rig, monkeypatch, *rounds, baseline=None, **settings):
