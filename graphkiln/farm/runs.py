@@ -165,7 +165,7 @@ class Runs:
         jobs, store = self._records.jobs(summary.id), self.farm.store
         status = status_document(summary, jobs, None)
         counts = status["counts"]
-        channels.inherit_speeds(jobs, schedule, store)
+        channels.inherit(jobs, schedule, schedule.run.gates, store)
         if summary.state != "succeeded":
             ends = [f"{counts[end]} {end}" for end in ("failed", "cancelled") if counts[end]]
             self._end(schedule, f"Of {counts['total']} jobs, {' and '.join(ends)}.", status)

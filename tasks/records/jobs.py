@@ -101,6 +101,7 @@ class Job:
     speed: dict[str, Any] | None = None  # What the measure stage found,
     unmeasured: str = ""  # or why it could not.
     comparison: Comparison | None = None  # With its baseline, if that is another file.
+    drift: dict[str, float] | None = None  # Only in a release: see schedules/drift.py.
     cpu: str | None = None  # The kind that runs its timed trials: that of its first worker to fit.
     trials_asked: int = 0  # Those that it has had to wait for,
     trials_done: int = 0  # and how many of them have ended.

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from graphkiln.pipeline.request.baseline import Baseline
 from graphkiln.tasks.manifest.schema import Gates
 from graphkiln.tasks.records.jobs import Job, Spec
+from graphkiln.tasks.schedules.drift import slowdown_left
 
 
 def predecessors(old: Sequence[Job], new: Sequence[Spec]) -> Mapping[str, Job]:
@@ -26,7 +27,7 @@ def baseline_for(spec: Spec, old: Job, compiler: str, gates: Gates, batch: str) 
         artefact=old.artefact,
         source=old.spec.source,
         occasion=batch,
-        max_slowdown=limit,
+        max_slowdown=limit and slowdown_left(old, limit),
         judges_error=judges_error,
         judged_by=(compiler, old.spec.data, old.spec.metric),
     )

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +23,7 @@ from graphkiln.tasks.records.jobs import (
 from graphkiln.tasks.reports.documents import Document, status_document
 from graphkiln.tasks.schedules import baselines, gates
 from graphkiln.tasks.schedules.copies import channel_pin
+from graphkiln.tasks.schedules.drift import drift_after
 from graphkiln.tasks.schedules.records import Release, Run, Schedule
 
 if TYPE_CHECKING:
@@ -63,6 +63,8 @@ def read_release(release: Release, store: Store) -> tuple[Document, list[Job]]:
     contents = json.loads(data)
     check_format(contents["version"], f"The release of batch {release.batch}")
     jobs = [job_from_fields(fields) for fields in contents["jobs"]]
+    for job in jobs if release.held_by else ():  # Whoever promotes it accepts it as it is.
+        job.drift = None
     # The jobs are described anew, so that they have all of this version's fields.
     entries = status_document(Summary(release.batch, "", "", 0), jobs, None)["jobs"]
     return contents["status"] | {"jobs": entries}, jobs
@@ -98,15 +100,25 @@ def with_baselines(
     return replace(expansion, jobs=[replace(one, spec=told(one.spec)) for one in expansion.jobs])
 
 
-def inherit_speeds(jobs: Sequence[Job], schedule: Schedule, store: Store) -> None:
-    """Let a file that could not be measured again keep its speed, which `max_slowdown` reads."""
-    unmeasured = [job for job in jobs if job.unmeasured and not job.speed]
-    if unmeasured and schedule.releases:
-        with suppress(DamagedError):  # `judge` holds the run.
-            released = read_release(schedule.releases[0], store)[1]
-            known = {old.artefact: old.speed for old in released}
-            for job in unmeasured:
-                job.speed = known.get(job.artefact)
+def inherit(
+    jobs: Sequence[Job], schedule: Schedule, settings: Mapping[str, Any], store: Store
+) -> None:
+    """Give a run's jobs what later gates must know of the channel's past.
+
+    That is their drift, and the speed of a file that could not be measured again.
+    """
+    try:
+        released = read_release(schedule.releases[0], store)[1] if schedule.releases else []
+    except DamagedError:  # `judge` holds the run.
+        return
+    rules = gates.Change(released, jobs, settings, store).settings
+    speeds = {old.artefact: old.speed for old in released}
+    before = baselines.predecessors(released, [job.spec for job in jobs])
+    for job in jobs:
+        if job.unmeasured and not job.speed:
+            job.speed = speeds.get(job.artefact)
+        if old := before.get(job.spec.label):
+            job.drift = drift_after(old, job, rules["max_slowdown"], rules["max_error_growth"])
 
 
 def judge(

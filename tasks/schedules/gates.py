@@ -18,12 +18,10 @@ from graphkiln.store import DamagedError, Store
 from graphkiln.tasks.manifest import schema as manifest_schema
 from graphkiln.tasks.records.jobs import Job
 from graphkiln.tasks.schedules import baselines
+from graphkiln.tasks.schedules.drift import NEGLIGIBLE_ERRORS, drift_of, slowdown_left
 from graphkiln.tasks.units import show_bytes, show_figure
 
 _MOST_FINDINGS_SHOWN = 3
-# Smaller errors come and go with rounding. They are fp32's default tolerance, the cosine of a
-# difference several times as large, and one changed position in fifty.
-_NEGLIGIBLE_ERRORS = {"max": 2e-4, "cosine": 1e-6, "top1": 0.02}
 _MOVED = "The channel moved during the run, so {} was not compared with it. Run it again."
 
 
@@ -112,11 +110,11 @@ def max_slowdown(change: Change, share: float) -> Iterator[str]:
         found = new.comparison or Comparison()
         if new.spec.measure and _is_stale(old, new):
             yield _MOVED.format(new.spec.label)
-        elif found.get("slowdown", 0) > share:
+        elif found.get("slowdown", 0) > slowdown_left(old, share):
             ours, theirs = show_figure(found["ms"], 2), show_figure(found["baseline_ms"], 2)
             yield (
                 f"{new.spec.label} is {found['slowdown']:.0%} slower: it takes {ours} ms, and the "
-                f"channel's {theirs} ms."
+                f"channel's {theirs} ms.{_behind(drift_of(old, 'time', share))}"
             )
         elif old.speed and new.spec.measure and not new.speed and "slowdown" not in found:
             yield f"{new.spec.label} is no longer timed, so it may be slower: {new.unmeasured}."
@@ -126,14 +124,15 @@ def max_error_growth(change: Change, share: float) -> Iterator[str]:
     for old, new in change.replacements():
         found, metric = new.comparison or Comparison(), new.spec.metric
         before, after = found.get("baseline_error", old.difference), new.difference or 0
-        if not (old.verified and new.verified) or after <= _NEGLIGIBLE_ERRORS[metric]:
+        if not (old.verified and new.verified) or after <= NEGLIGIBLE_ERRORS[metric]:
             continue
+        drift = drift_of(old, "error", share)
         if _is_stale(old, new):
             yield _MOVED.format(new.spec.label)
-        elif "unjudged" not in found and after > (before or 0) * (1 + share):
+        elif "unjudged" not in found and after * drift > (before or 0) * (1 + share):
             yield (
                 f"{new.spec.label} is less accurate: its {metric} error is {after:.2g}, and the "
-                f"channel's {before or 0:.2g}."
+                f"channel's {before or 0:.2g}.{_behind(drift)}"
             )
 
 
@@ -199,7 +198,7 @@ def _lacking_speed(new: Job) -> tuple[str, bool]:
 
 
 def _lacking_error(new: Job) -> tuple[str, bool]:
-    is_noticeable = (new.difference or 0) > _NEGLIGIBLE_ERRORS[new.spec.metric]
+    is_noticeable = (new.difference or 0) > NEGLIGIBLE_ERRORS[new.spec.metric]
     return new.comparison.get("unjudged", "") if is_noticeable and new.comparison else "", True
 
 
@@ -210,6 +209,10 @@ def _are_alike(old: Job, new: Job, store: Store) -> bool:
         return {*_signatures(old.artefact, store)} <= {*_signatures(new.artefact, store)}
     except (DamagedError, ModelError):
         return True
+
+
+def _behind(drift: float) -> str:
+    return f" That is already {drift - 1:.0%} more than its best release's." if drift > 1 else ""
 
 
 def _is_stale(old: Job, new: Job) -> bool:
