@@ -92,7 +92,7 @@ def _schedules(state: Document) -> Iterator[Metric]:
     gauge, found = GaugeMetricFamily, state["schedules"]
     yield gauge("graphkiln_schedulers", "Schedulers alive.", len(state["schedulers"]))
     for fact, about in {
-        "failing": "1 if the last run that ended failed, or the schedule cannot fire.",
+        "failing": "1 if the last run that ended failed, a run has stalled, or it cannot fire.",
         "held": "1 if a run awaits `schedule promote`.",
     }.items():
         values = {each["name"]: bool(each[fact]) for each in found}

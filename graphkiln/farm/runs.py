@@ -24,6 +24,7 @@ from graphkiln.tasks.schedules.report import run_document
 
 _LOCK_SECONDS = 10
 _MOST_STARTS = 5
+_STALL_SECONDS = 600  # Time enough for workers to be restarted, or scaled up from none.
 _GRACE_SECONDS = 1  # For `schedule run --wait` to conclude its own run.
 
 _log = logging.getLogger(__name__)
@@ -63,6 +64,27 @@ class Runs:
                 self.farm.adopt(summary.id)
                 _log.info("%s: batch %s goes on with this compiler", name, summary.id)
             return True
+
+    def watch(self, name: str) -> None:
+        """Raise the alarm for a run that no worker can finish. It goes on when one comes."""
+        with self._locking(name) as ours:
+            schedule, now = self.schedules.get(name), self.schedules.now()
+            run = schedule.run
+            if not ours or not run or not (summary := self._summary(run)) or summary.finished:
+                return
+            workers = roster.list_workers(self._records)
+            status = status_document(summary, self._records.jobs(summary.id), workers)
+            if not status["waiting"]:
+                if run.unserved_since:
+                    self._update(schedule, unserved_since=None, stalled="")
+            elif not run.unserved_since:
+                self._update(schedule, unserved_since=now)
+            elif now - run.unserved_since >= _STALL_SECONDS:
+                why = " ".join([f"Batch {summary.id} cannot go on.", *status["waiting"]])
+                if why != run.stalled and self._update(schedule, stalled=why) and not run.stalled:
+                    _log.warning("%s: %s", name, why)
+                    if schedule.webhook:
+                        self._report(schedule, replace(run, outcome="stalled", note=why), status)
 
     def start_now(self, name: str, batch: str) -> Run:
         """Start a run, and return it once it has been submitted or has ended."""
@@ -195,6 +217,8 @@ class Runs:
             batch=ours.run.batch if status else "",
             ended=self.schedules.now(),
             note=note,
+            unserved_since=None,
+            stalled="",
             held_by=held_by,
             uncompared=uncompared,
             speeds=speeds_of(status["jobs"] if status else ()),

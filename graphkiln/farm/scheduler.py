@@ -27,6 +27,7 @@ from graphkiln.tasks.schedules.records import Schedule, not_confirmed
 _TICK_SECONDS = 0.5
 _RETRY_SECONDS = 5
 _RECOVERY_SECONDS = 30
+_WATCH_SECONDS = 60
 _SERVED = f"{PREFIX}served"  # Missing from a Redis that has lost its data.
 
 _log = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ class Scheduler:
         self._seen: dict[str, Schedule] = {}
         self._troubles: dict[tuple[str, str], str] = {}
         self._recovery_due = 0.0
+        self._watched: dict[str, float] = {}
 
     def run(self) -> None:
         _log.info("The scheduler is ready: compiler %.12s", compiler_fingerprint())
@@ -84,8 +86,11 @@ class Scheduler:
             self._schedules.fire(name, now)
 
     def _start_advancing(self, schedule: Schedule) -> None:
-        name = schedule.name
-        if name not in self._threads and self._runs.can_advance(schedule):
+        name, now = schedule.name, time.monotonic()
+        is_running = schedule.run is not None and not schedule.unconfirmed
+        needs_watching = is_running and now - self._watched.setdefault(name, now) > _WATCH_SECONDS
+        if name not in self._threads and (needs_watching or self._runs.can_advance(schedule)):
+            self._watched[name] = now
             # Reading a large model must not hold up the other schedules.
             self._threads[name] = threading.Thread(target=self._advance, args=[name], daemon=True)
             self._threads[name].start()
@@ -93,6 +98,7 @@ class Scheduler:
     def _advance(self, name: str) -> None:
         with self._service.surviving_outages(name), self._isolating(name, "running"):
             self._runs.advance(name)
+            self._runs.watch(name)
             return
         time.sleep(_RETRY_SECONDS)
 

@@ -29,6 +29,8 @@ class Run:
     held_by: dict[str, str] = field(default_factory=dict)  # Each gate's reason.
     uncompared: str = ""  # What could not be compared with the channel, and why.
     speeds: dict[str, dict[str, Any]] = field(default_factory=dict)  # See `speeds_of`.
+    unserved_since: float | None = None  # While no worker can take some job of it.
+    stalled: str = ""  # Why not, once that has lasted.
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ def run_document(run: Run) -> Document:
         "outcome": run.outcome,
         "batch": run.batch or None,
         "ended": timestamp(run.ended),
-        "note": run.note,
+        "note": run.note or run.stalled,
         "held_by": run.held_by,
         "uncompared": run.uncompared or None,
         "speeds": run.speeds,
@@ -31,7 +31,7 @@ def schedule_document(schedule: Schedule, runs: Sequence[Run], now: float) -> Do
     failing = next((run.outcome == "failed" for run in runs if run.ended), False)
     passed_over = ("rolled back", "promoted") if failing or schedule.held else ()
     last = next((run for run in runs if run.outcome not in passed_over), None)
-    held = schedule.held
+    held, stalled = schedule.held, schedule.run.stalled if schedule.run else ""
     return {
         "name": schedule.name,
         "manifest": schedule.manifest,
@@ -41,8 +41,8 @@ def schedule_document(schedule: Schedule, runs: Sequence[Run], now: float) -> Do
         "next": timestamp(due),
         "overdue": due is not None and due + _OVERDUE_SECONDS < now,
         "last": last and run_document(last),
-        "failing": failing or error is not None,
-        "error": error and f"{error.message} {error.hint}",
+        "failing": failing or error is not None or bool(stalled),
+        "error": f"{error.message} {error.hint}" if error else stalled or None,
         "channel": schedule.releases[0].batch if schedule.releases else None,
         "held": held and {"batch": held.batch, "held_by": held.held_by},
         "webhook": webhook.shown_webhook(schedule.webhook),

@@ -8,6 +8,7 @@ import pytest
 from benchmarks.farm_rig import GRAPHKILN, until, write_model
 from graphkiln.dashboard.app import create_app
 from graphkiln.farm.client import open_farm
+from graphkiln.farm.scheduler import Scheduler
 from graphkiln.tasks.records.broker import PREFIX
 from tests.webhooks import receiving
 
@@ -24,6 +25,29 @@ main(["scheduler"])
 def hook():
     with receiving() as server:
         yield server
+
+
+def test_a_run_that_no_worker_takes_raises_the_alarm_once_and_goes_on(rig, cli, hook, monkeypatch):
+    def is_failing_after_a_look():
+        scheduler._start_advancing(scheduler._schedules.get("nightly"))
+        scheduler._threads.pop("nightly").join()
+        metrics = create_app(farm, None).test_client().get("/metrics").text
+        return 'graphkiln_schedule_failing{schedule="nightly"} 1.0' in metrics
+
+    monkeypatch.setattr("graphkiln.farm.scheduler._WATCH_SECONDS", -1)
+    monkeypatch.setattr("signal.signal", lambda number, handler: None)  # They are pytest's.
+    cli("schedule", "add", "nightly", rig.manifest([0]), "--cron", "@daily", "--webhook", hook.url)
+    cli("schedule", "run", "nightly")
+    with open_farm() as farm:
+        scheduler = Scheduler(farm)
+        assert not is_failing_after_a_look() and not is_failing_after_a_look()
+        monkeypatch.setattr("graphkiln.farm.runs._STALL_SECONDS", 0)
+        assert is_failing_after_a_look() and is_failing_after_a_look()
+        assert "No worker is running" in cli("schedule", "list", "--json").out
+        rig.start_worker()
+        until(lambda: not is_failing_after_a_look() and len(hook.posts) > 1)
+    assert [post["outcome"] for post in hook.posts] == ["stalled", "passed"]
+    assert "No worker is running" in hook.posts[0]["text"]
 
 
 def test_a_schedule_rebuilds_what_changed_and_keeps_its_last_good_models(rig, cli, hook, tmp_path):
