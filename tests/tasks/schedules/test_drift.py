@@ -33,7 +33,12 @@ def first_held(nights):
 
 @pytest.mark.parametrize(
     ("slowdowns", "night"),
-    [([0.14, 0.14], 2), ([0.14, 0, 0, 0.14], 4), ([-0.5, 0.14, 0.14], 3), ([0.14, -0.12] * 9, None)],
+    [
+        ([0.14, 0.14], 2),
+        ([0.14, 0, 0, 0.14], 4),
+        ([-0.5, 0.14, 0.14], 3),
+        ([0.14, -0.12] * 9, None),
+    ],
 )
 def test_slowdowns_add_up_from_the_best_release(slowdowns, night):
     assert first_held([(slowdown, 0) for slowdown in [0, *slowdowns]]) == night
@@ -45,7 +50,7 @@ def test_noise_does_not_add_up():
 
 
 @pytest.mark.parametrize(
-    ("errors", "night"), [([9, 1, 1.5, 2.1], 3), ([1, 1.9] * 9, None), ([1e-5, 0.15, 0.25], 2)]
+    ("errors", "night"), [([9, 1, 1.5, 2.1], 3), ([1, 1.9] * 9, None), ([0, 0.15, 0.25, 0.45], 3)]
 )
 def test_an_error_is_compared_with_the_least(errors, night):
     assert first_held([(0, 1e-3 * error) for error in errors]) == night
