@@ -42,6 +42,7 @@ class Stage:
     needed: Callable[[Request], bool] = lambda request: True
     goes_with: str = ""  # A worker that is told to take that stage takes this one too.
     runs_model: bool = False  # It, or its trials, had best run on the target's CPU.
+    advisory: bool = False  # A trial that crashes or breaks a limit is a finding, and fails no job.
 
     def load(self) -> Any:
         return resolve_name(f"graphkiln.pipeline.{self.function}")
@@ -210,6 +211,7 @@ _TABLE = (
         attrgetter("measure"),
         goes_with="verify",
         runs_model=True,
+        advisory=True,
         conclusive=lambda findings: "speed" in findings,
         timed=attrgetter("measure"),
     ),
@@ -219,6 +221,7 @@ _TABLE = (
         lambda request: request.baseline is not None,
         goes_with="verify",
         runs_model=True,
+        advisory=True,
     ),
 )
 STAGES: Mapping[str, Stage] = {stage.name: stage for stage in _TABLE}

@@ -6,6 +6,7 @@ stage would pay for the fork, its page faults and ONNX Runtime's start several t
 
 import faulthandler
 import gc
+import logging
 import os
 import re
 import select
@@ -14,7 +15,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from typing import NamedTuple
 from graphkiln.pipeline import stages
 from graphkiln.pipeline.fingerprint import compiler_fingerprint
 from graphkiln.pipeline.trials.cores import RETRY_SECONDS, CoreClaim
+from graphkiln.pipeline.trials.results import failed_trial
 from graphkiln.store import Store
 from graphkiln.tasks.execution import Outcome, StageResult, run_work
 from graphkiln.tasks.records.jobs import Event, Failure, Work
@@ -33,6 +35,9 @@ POLL_SECONDS = 0.2
 _MOST_GROWTH = 256 << 20
 _MOST_STAGES = 2000
 _LOG_BYTES = 4000
+_OWN_FAULTS = ("time", "memory", "crash", "bug")  # The kinds of failure that a trial brings about.
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,7 @@ class Sandbox:
         self._cores: CoreClaim | None = None
 
     def start(self, work: Work) -> None:
+        self._is_advisory = bool(work.trial) and stages.STAGES[work.stage].advisory
         if self._child and self._child.poller.poll(0):  # It died while idle: no job is to blame.
             self.close()
         self._child = self._child or _Child(self._store)
@@ -107,6 +113,9 @@ class Sandbox:
         worn = memory > child.first_memory + _MOST_GROWTH or child.stages >= _MOST_STAGES
         if not sound or worn or self._work.spec.options.get("custom_op_libraries"):
             self.close()  # A user's library cannot be unloaded.
+        if self._is_advisory and isinstance(outcome, Failure) and outcome.kind in _OWN_FAULTS:
+            self._tell_stage(outcome, report.event.log)
+            return None
         return report
 
     def close(self) -> None:
@@ -114,6 +123,16 @@ class Sandbox:
             self._child.end()
             self._child = None
         self._release_cores()
+
+    def _tell_stage(self, failure: Failure, log: str) -> None:
+        """Go on to store a trial's failure as its result."""
+        work = self._work
+        assert work.trial
+        _log.info("%s: %s: %s %s", work.spec.label, work.stage, failure.message, log)
+        unlimited = replace(work.spec, time_limit=None, memory_limit=None)
+        stand_in = work.trial[0], failed_trial(failure.message)
+        self.start(replace(work, spec=unlimited, trial=stand_in))
+        self._is_advisory = False
 
     def _keep_to_cores(self) -> None:
         """Begin the work once it has its cores. Its time counts from then."""

@@ -144,6 +144,15 @@ def perform(trial: Trial, key: Key, store: Store, run_until: RunUntil) -> bool:
     return True
 
 
+def failed_trial(message: str) -> Trial:
+    """Return a stand-in for a trial that was cut short. Under its key, it tells the stage why."""
+    return Trial(f"{__name__}:_fail", {"message": message})
+
+
+def _fail(store: Store, run_until: RunUntil, message: str) -> None:
+    raise BuildError(message, "Raise the manifest's `limits`, or see the worker's log.")
+
+
 def _find(keys: Iterable[Key], store: Store) -> dict[Key, TrialResult]:
     def read(key: Key) -> TrialResult | None:
         entry = store.lookup(key)

@@ -166,3 +166,22 @@ def test_a_job_that_no_cpu_can_time_succeeds_and_says_so(rig, monkeypatch):
 def test_a_trial_that_cannot_end_fails_its_jobs(rig, monkeypatch, given, settings, words):
     for job in run_without_redis(rig, monkeypatch, numbers(1, 2, 3, **given), **settings):
         assert (job.error.stage, words in job.error.message) == ("search", True)
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"), [(MemoryError, "ran out of memory"), (SystemExit, "A trial crashed")]
+)
+def test_a_timing_that_is_cut_short_fails_no_job_and_is_not_kept(rig, monkeypatch, fault, words):
+    def cut_short(*arguments, **keywords):
+        raise fault
+
+    old = run_without_redis(rig, monkeypatch)[0]
+    baseline = baseline_for(replace(old.spec, measure=True), old, "", Gates(), "now")
+    with monkeypatch.context() as patch:
+        patch.setattr("graphkiln.pipeline.measure.stage.time_model", cut_short)
+        patch.setattr("graphkiln.pipeline.measure.comparison.time_pair", cut_short)
+        jobs = run_without_redis(rig, patch, baseline=baseline, measure=True, tolerance=0.2)
+    for job in jobs:
+        assert (job.state, job.speed) == ("succeeded", None)
+        assert words in job.unmeasured and words in job.comparison["untimed"]
+    assert run_without_redis(rig, monkeypatch, measure=True, tolerance=0.2)[0].speed
