@@ -140,7 +140,8 @@ class Experiment(Stage):
         key = self.key_of(previous, request)
         with _reproducibly(request), Trials(store, request.cpu).pinned(key) as trials:
             findings = self.load()(previous, request, store, _run_until, trials)
-        if self.conclusive(findings):
+        # Later stages read what a search has found, however poor its trials.
+        if self.conclusive(findings) and not (self.advisory and trials.are_poor):
             remember(key, Entry(store.put(json.dumps(findings).encode())), store)
         return Outcome(previous, False, findings)
 

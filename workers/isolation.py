@@ -141,6 +141,9 @@ class Sandbox:
         if not self._has_begun:
             self._started, self._has_begun = time.monotonic(), may_work
             if may_work:
+                if self._cores.is_crowded and (trial := self._work.trial):
+                    crowded = trial[0], replace(trial[1], crowded=True)
+                    self._work = replace(self._work, trial=crowded)
                 with suppress(OSError):  # Then `poll` finds it dead.
                     self.pipe.send(self._work)
 

@@ -1,7 +1,7 @@
 """The measure stage: the built model's speed, beside that of its source's own runtime."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from graphkiln.pipeline.verify.data import decode_arrays
 from graphkiln.pipeline.verify.samples import Samples
 from graphkiln.runtime import Model, load, read_description
 from graphkiln.runtime.description import Gear
-from graphkiln.runtime.errors import RequestError
+from graphkiln.runtime.errors import ModelError, RequestError
 from graphkiln.runtime.model import keep_dumps_as_outputs
 from graphkiln.runtime.signature import is_loose
 from graphkiln.store import Key, Store
@@ -35,9 +35,11 @@ def measure(
     if not trials.cpu:
         return {"unmeasured": no_cpu_for(artefact, store)}
     arguments = {"artefact": artefact, "source": request.source, "data": request.data}
-    [result] = trials.run([Trial(f"{__name__}:time_model", arguments, timed=True)])
+    [result] = trials.run([trial := Trial(f"{__name__}:time_model", arguments, timed=True)])
     if result.error:
         return {"unmeasured": result.error.message.rstrip(".")}
+    if result.value["lacks_runtime"]:  # Another worker may have it.
+        trials.mark_poor(trial)
     ms, source_ms = result.value["ms"], result.value["source_ms"]
     speed = {
         "ms": rounded(ms),
@@ -62,10 +64,13 @@ def time_model(
         model = load_for_timing(store.path(artefact), stack)
         feeds = choose_feeds(model, decode_arrays(store.get(data)) if data else {})
         runs: dict[str, Callable[[], object]] = {"ms": partial(model.run, feeds)}
-        with suppress(RequestError):  # Its runtime is missing, or cannot run it.
+        found: dict[str, Any] = {"source_ms": None, "lacks_runtime": False}
+        try:
             runs["source_ms"] = _source_run(load_source(source, store), model, feeds, store, stack)
+        except (RequestError, ModelError) as error:  # Its runtime is missing, or cannot run it.
+            found["lacks_runtime"] = isinstance(error.__context__, ImportError)
         times = {name: 1e3 * timing.p50 for name, timing in race(runs, seconds=0).items()}
-    return {"source_ms": None, **times, "inputs": inputs.describe_briefly(feeds)}
+    return {**found, **times, "inputs": inputs.describe_briefly(feeds)}
 
 
 def load_for_timing(path: Path, stack: ExitStack) -> Model:

@@ -39,6 +39,11 @@ class CoreClaim:
         path = Path(tempfile.gettempdir(), f"graphkiln-{os.getuid()}.cores")
         self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
 
+    @property
+    def is_crowded(self) -> bool:
+        """Whether it wants a core of its own where that can be had, and has none."""
+        return sys.platform == "linux" and self._alone and not self._used
+
     def update(self) -> bool:
         """Move the process to its cores, and say whether it may work. Call this as it works too."""
         if sys.platform != "linux":

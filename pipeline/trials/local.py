@@ -12,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe, wait
 
 from graphkiln.pipeline.engines.cpu.targets import find_target
@@ -52,7 +53,7 @@ class LocalRunner:
             for process in self._processes:
                 if waiting and process.is_idle:
                     key, trial = waiting.popleft()
-                    process.assign(trial, (self._perform, trial, key, self._store))
+                    process.assign(self._perform, trial, key, self._store)
             busy = [process for process in self._processes if not process.is_idle]
             started = [process.keep_going() for process in busy]
             ended = wait([p.pipe for p in busy], _POLL_SECONDS if all(started) else RETRY_SECONDS)
@@ -80,22 +81,24 @@ class _Process:
                 start_new_session=True,  # Ctrl-C is for us to handle.
             )
         self._cores: CoreClaim | None = None
-        self._unsent: object = None
+        self._unsent: tuple[Perform, Trial, Key, Store] | None = None
         self._deadline = 0.0
 
     @property
     def is_idle(self) -> bool:
         return self._cores is None
 
-    def assign(self, trial: Trial, call: object) -> None:
-        self._cores, self._unsent = CoreClaim(self._child.pid, trial.timed), call
+    def assign(self, perform: Perform, trial: Trial, key: Key, store: Store) -> None:
+        self._cores = CoreClaim(self._child.pid, trial.timed)
+        self._unsent = perform, trial, key, store
 
     def keep_going(self) -> bool:
         """Start the trial once it has its cores, and say whether it has started."""
         assert self._cores
         if self._cores.update() and self._unsent:
+            perform, trial, *where = self._unsent
             with suppress(OSError):  # Then `collect` finds it dead.
-                self.pipe.send(self._unsent)
+                self.pipe.send((perform, replace(trial, crowded=self._cores.is_crowded), *where))
             self._unsent, self._deadline = None, time.monotonic() + _LONGEST_TRIAL_SECONDS
         if not self._unsent and time.monotonic() > self._deadline:
             raise BuildError("A trial ran for over an hour.", "Use smaller shapes, or less data.")

@@ -10,7 +10,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pkgutil import resolve_name
 from typing import Any
 
@@ -40,6 +40,7 @@ class Trial:
     arguments: Mapping[str, Any] = field(default_factory=dict)  # As JSON.
     timed: bool = False  # It gets a core to itself, and its result holds for one kind of CPU.
     target: str | None = None  # One that its CPU must run.
+    crowded: bool = False  # Its runner has given up waiting for a core of its own.
 
     def key(self, cpu: str) -> Key:
         return cache_key("trial", self.function, self.arguments, cpu if self.timed else None)
@@ -50,6 +51,7 @@ class TrialResult:
     seconds: float  # How long the trial took, whenever that was.
     returned: Any = None
     error: GraphKilnError | None = None  # What it raised, such as a plan's BuildError.
+    poor: bool = False  # Another run might well do better, so it serves only until the stage ends.
 
     @property
     def value(self) -> Any:
@@ -80,6 +82,14 @@ class Trials:
         """What the trials so far took, on one core. Unlike a clock, it is the same on each run."""
         return sum(result.seconds for result in self._results.values())
 
+    @property
+    def are_poor(self) -> bool:
+        return any(result.poor for result in self._results.values())
+
+    def mark_poor(self, trial: Trial) -> None:
+        key = trial.key(self.cpu)
+        self._results[key] = replace(self._results[key], poor=True)
+
     def run(self, trials: Sequence[Trial]) -> list[TrialResult]:
         """Return the results, or suspend the stage. Trials of one call run side by side."""
         if not self.cpu and any(trial.timed for trial in trials):
@@ -105,16 +115,16 @@ class Trials:
             pins.pin(self._store, name, results=results, seconds=_PINNED_SECONDS)
             raise
         except GraphKilnError:
-            self._forget_errors()  # The pin stays, so that a retry repeats nothing else.
+            self._forget_doubtful()  # The pin stays, so that a retry repeats nothing else.
             raise
-        self._forget_errors()
+        self._forget_doubtful()
         if self._results:
             pins.unpin(self._store, name)
 
-    def _forget_errors(self) -> None:
+    def _forget_doubtful(self) -> None:
         """An error may be the machine's, so it counts only until the stage has ended."""
         for key, result in self._results.items():
-            if result.error:
+            if result.error or result.poor:
                 self._store.forget(key)
 
 
@@ -122,7 +132,7 @@ def perform(trial: Trial, key: Key, store: Store, run_until: RunUntil) -> bool:
     """Run a trial here, and store its result. Return False if the store had it already."""
     if store.lookup(key):
         return False
-    function, record = resolve_name(trial.function), dict[str, Any]()
+    function, record = resolve_name(trial.function), dict[str, Any](poor=trial.crowded)
     arguments, started = json.loads(json.dumps(trial.arguments)), time.perf_counter()
     try:
         with ieee_floats():
