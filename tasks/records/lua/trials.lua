@@ -26,12 +26,21 @@ local function hurry_trials(job_id, batch)
   end
 end
 
+-- A job has one kind of CPU, which its search has settled. If no worker of that kind takes the tune
+-- stage, those that searched run the tuning's trials too.
+local function queue_for(wanted, job)
+  local own, search = queue_of(job, job.stage, wanted.on), contains(job.stages or {}, "search")
+  if not (wanted.on and search and stage_name(job) == "tune") or is_served(own) then return own end
+  local searchers = queue_of(job, search - 1, wanted.on)
+  return is_served(searchers) and searchers or own
+end
+
 local function ask_for(wanted, job, rank, batch)
   local trial = load(wanted.id)
   if not trial then
     trial = {
       id = wanted.id, stage = 0, last = 0, epoch = 0, waiters = {},
-      queue = queue_of(job, job.stage, wanted.on), target = target_of(job),
+      queue = queue_for(wanted, job), target = target_of(job),
       memory = job.memory,
     }
     call("HSET", key("trial calls"), trial.id, wanted.call)

@@ -160,6 +160,18 @@ def test_a_model_is_measured_on_its_search_s_cpu_only_if_one_takes_that_stage(de
     assert desk.records.job("b", 0).cpu == "kind"  # Its plan is kept under that.
 
 
+@pytest.mark.parametrize("stages", [["search"], ["search", "tune"]])
+def test_a_tuning_s_trials_go_to_the_searchers_if_no_tuner_has_their_cpu(desk, stages):
+    searcher = Worker("w", 1, "0", "v1", "store", stages, ["arm"], 1, 100, 0, cpu="kind")
+    roster.announce(desk.records, searcher)
+    desk.open("b", "a", stages=["search", "tune", "build"])
+    desk.commit(desk.messages[-1], desk.claim(desk.messages[-1], targets=["arm"]))
+    lease = desk.claim(desk.messages[-1], targets=["arm"], cpu="other")
+    desk.records.suspend(lease, wanted("t", lease.work.cpu))
+    assert desk.messages[-1].queues == [f"graphkiln.v1.{stages[-1]}.kind"]
+    assert desk.claim(desk.messages[-1]).work.stage == "tune"
+
+
 def test_a_job_that_starts_over_on_another_cpu_drops_what_was_found_of_its_first_model(desk):
     desk.open("b", "a", stages=["compare"], speed={"ms": 1}, choices={"gemm": "strassen"})
     desk.records.fail(
