@@ -7,11 +7,20 @@ end
 
 local function as_list(texts) return texts[1] and "[" .. table.concat(texts, ",") .. "]" or "[]" end
 
--- Quotes within a text are escaped, so these patterns match only the record's own fields.
+-- Patterns are faster than decoding, and quotes within a text are escaped. But a plan's keys are the
+-- user's names of nodes, which a pattern would take for the record's own fields.
+local function reader_of(record)
+  local fields = string.find(record, '"plan":', 1, true) and cjson.decode(record)
+  return function(name)
+    if fields then return string.sub(cjson.encode(fields[name] or ""), 2, -2) end
+    return string.match(record, '"' .. name .. '":"(.-)"[,}]') or ""
+  end
+end
+
 local reasons = {}
 local function is_highlight(record)
-  local state = string.match(record, '"state":"(%a+)"')
-  local function text_of(name) return string.match(record, '"' .. name .. '":"(.-)"[,}]') or "" end
+  local text_of = reader_of(record)
+  local state = text_of("state")
   local reason = state == "succeeded" and text_of("unverified") .. text_of("unmeasured") or ""
   local is_new = reason ~= "" and not reasons[reason]
   reasons[reason] = true

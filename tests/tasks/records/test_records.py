@@ -207,6 +207,14 @@ def test_highlights_are_the_failed_the_running_and_one_unverified_job_for_each_r
     assert [job.index for job in desk.records.highlights("b")] == [1, 2, 4, 6]
 
 
+def test_the_names_in_a_plan_neither_hide_a_job_nor_make_it_a_highlight(desk):
+    plan = {"state": "int8", "unverified": "fp32", "unmeasured": "bf16"}
+    jobs = [Job(0, SPEC, identity="a", plan=plan), Job(1, SPEC, "succeeded", plan=plan)]
+    desk.records.open_batch(Summary("b", "m.yaml", "v1", 0), jobs)
+    desk.claim(desk.messages[0])
+    assert [job.index for job in desk.records.highlights("b")] == [0]
+
+
 def test_a_submitter_that_dies_leaves_no_batch(desk, monkeypatch):
     monkeypatch.setattr(desk.records, "_call", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
