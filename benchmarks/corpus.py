@@ -127,7 +127,7 @@ QDQ = [MODELS[name].qdq() for name in ("resnet18", "resnet50", "ppocr-det", "ppo
 
 HELD_OUT = [
     Model("swin-tiny", "microsoft/swin-tiny-patch4-window7-224", _IMAGE),
-    Model("detr-resnet50", "facebook/detr-resnet-50", _floats("pixel_values", 1, 3, 384, 512)),
+    Model("dinov2-base", "facebook/dinov2-base", _IMAGE),
     Model("wav2vec2-base", "facebook/wav2vec2-base-960h", _floats("input_values", 1, 32000)),
     Model("flan-t5-base-encoder", "google/flan-t5-base", _tokens(32100)),
     Model("mpnet-base", "sentence-transformers/all-mpnet-base-v2", _tokens(30527)),

@@ -166,10 +166,10 @@ BUILDERS = {
         "T5EncoderModel", BATCH_AND_SEQUENCE, "last_hidden_state", attn_implementation="eager"
     ),
     "e5-small": from_transformers("AutoModel", BATCH_AND_SEQUENCE, "last_hidden_state"),
-    "swin-tiny": from_transformers("AutoModelForImageClassification", BATCH, "logits"),
-    "detr-resnet50": from_transformers(
-        "AutoModelForObjectDetection", BATCH, "logits", "pred_boxes"
+    "swin-tiny": from_transformers(
+        "AutoModelForImageClassification", BATCH, "logits", attn_implementation="eager"
     ),
+    "dinov2-base": from_transformers("AutoModel", BATCH, "last_hidden_state"),
     "wav2vec2-base": from_transformers("AutoModelForCTC", BATCH, "logits"),
     "flan-t5-base-encoder": from_transformers(
         "T5EncoderModel", BATCH_AND_SEQUENCE, "last_hidden_state", attn_implementation="eager"
@@ -181,7 +181,7 @@ REAL_DATA = {
     **dict.fromkeys(["minilm", "bert-base", "distilgpt2", "e5-small"], real_data.paragraphs),
     **dict.fromkeys(["flan-t5-base-encoder", "mpnet-base"], real_data.paragraphs),
     **dict.fromkeys(["resnet18", "resnet50"], real_data.photographs(imagenet=True)),
-    **dict.fromkeys(["swin-tiny", "detr-resnet50"], real_data.photographs(imagenet=True)),
+    **dict.fromkeys(["swin-tiny", "dinov2-base"], real_data.photographs(imagenet=True)),
     "vit-base": real_data.photographs(imagenet=False),
     "ppocr-det": real_data.pages,
     "ppocr-rec": real_data.lines,
