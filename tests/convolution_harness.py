@@ -48,6 +48,7 @@ _Layer = structure(
     is_depthwise=c_int32,
     residual_distance=c_int32,
     scales=c_void_p,
+    gate=c_void_p,
     narrow_flags=c_int32 * 2,
 )
 _Chain = structure(count=c_int64, layers=_Layer * 6)

@@ -11,7 +11,7 @@ from graphkiln.pipeline.bank import Bank, Record, decode, encode, merge, winners
 from graphkiln.pipeline.fingerprint import kernels_fingerprint
 from graphkiln.store import open_store, upkeep
 from tests.commands import command
-from tests.servers import Bucket
+from tests.source_harness import bucket  # noqa: F401 (a fixture)
 
 RECORD = Record(kernels_fingerprint(), "x86-64-v3", "cpu", "", "P(x=[1])", "gemm", 1.5, ("gemm",))
 
@@ -53,15 +53,14 @@ def test_collecting_everything_leaves_the_bank(bank):
     assert bank.read() == [RECORD]
 
 
+@pytest.mark.usefixtures("bucket")
 def test_on_s3_a_target_keeps_apart_from_one_whose_name_it_begins(monkeypatch):
     longer = replace(RECORD, target=f"{RECORD.target}-vnni")
-    with Bucket().running() as server:
-        for name, value in {**server.environment, "GRAPHKILN_STORE": "s3://bucket/s"}.items():
-            monkeypatch.setenv(name, value)
-        bank = Bank(open_store().files)
-        for record in (longer, replace(RECORD, speedup=1.1), RECORD):
-            bank.add([record])
-        assert [bank.read(each.target) for each in (RECORD, longer)] == [[RECORD], [longer]]
+    monkeypatch.setenv("GRAPHKILN_STORE", "s3://bucket/s")
+    bank = Bank(open_store().files)
+    for record in (longer, replace(RECORD, speedup=1.1), RECORD):
+        bank.add([record])
+    assert [bank.read(each.target) for each in (RECORD, longer)] == [[RECORD], [longer]]
 
 
 def test_no_changed_byte_gives_another_record():

@@ -7,7 +7,7 @@ from graphkiln.pipeline.engines.rule import Rule
 from graphkiln.pipeline.graph import dims, edit
 from graphkiln.pipeline.graph.codec import load_program, save_program
 from graphkiln.pipeline.graph.dtypes import FLOAT16, FLOAT32
-from graphkiln.pipeline.graph.model import GearGraph, Graph, Program, Value
+from graphkiln.pipeline.graph.model import Arithmetic, GearGraph, Graph, Program, Value
 from graphkiln.pipeline.ops.epilogues import Activation, Epilogue
 from graphkiln.store import open_store
 
@@ -38,9 +38,9 @@ def test_an_operator_is_the_same_in_the_next_stage():
 
 def test_an_operator_follows_edits_of_its_nodes_inputs():
     table, indices, other = values("tio")
-    node = GatherPacked(Matrix(table), indices, FLOAT16).as_node(values("y"))
+    node = GatherPacked(Matrix(table), indices, FLOAT16, Arithmetic.FP32).as_node(values("y"))
     edit.replace_reads(node, {indices: other})
-    assert GatherPacked.of(node) == GatherPacked(Matrix(table), other, FLOAT16)
+    assert GatherPacked.of(node) == GatherPacked(Matrix(table), other, FLOAT16, Arithmetic.FP32)
 
 
 def test_each_rule_has_one_place_in_the_list():

@@ -388,11 +388,13 @@ def test_a_function_called_by_name_in_another_keeps_its_results_apart():
 
 
 def test_raw_calibration_data_has_the_type_of_an_input_named_without_its_index(frozen, tmp_path):
-    np.float32([-2, 4] * 12).tofile(tmp_path / "x.bin")
-    options = {"calibration": {"x": {"path": str(tmp_path / "x.bin"), "shape": [1, 24]}}}
+    np.float32([-2] * 24 + [4] * 24).tofile(tmp_path / "x.bin")
+    options = {"calibration": {"x": {"path": str(tmp_path / "x.bin"), "shape": [2, 24]}}}
     with build(frozen, precision="int8", options=options) as model:
         ranges = json.loads(model.description.options)["activation_ranges"]
-    assert list(ranges.values()) == [[-2, 4]]
+    [(least, greatest, _)] = ranges.values()  # Both are scaled by the channels' factors.
+    assert -4 < least < -1
+    assert greatest == pytest.approx(-2 * least, rel=1e-3)
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
