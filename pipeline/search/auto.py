@@ -91,23 +91,24 @@ class AutoSearch:
                 "The model's outputs are random, so precision auto cannot measure an error.",
                 "Give --data that turns its noise off.",
             )
-        groups = rows.groups
-        if rows.count < LEAST_ROWS or len(groups) < 2:
-            runs = "that the model takes in one run" if rows.count >= LEAST_ROWS else "in all"
+        groups, distinct = rows.without_repeats().groups, len(rows.distinct)
+        noun = "distinct row" if distinct < rows.count else "row"
+        if distinct < LEAST_ROWS or len(groups) < 2:
+            runs = "that the model takes in one run" if distinct >= LEAST_ROWS else "in all"
             raise RequestError(
-                f"There is too little data for precision auto: {max(rows.count, 1)} "
-                f"row{'s' * (rows.count > 1)} {runs}. It proves on other rows than it searches on.",
-                f"Give --data with at least {LEAST_ROWS} rows along axis 0, and two runs' worth. "
-                f"{2 * _FEW_ROWS} or more are better.",
+                f"There is too little data for precision auto: {max(distinct, 1)} "
+                f"{noun}{'s' * (distinct > 1)} {runs}. It proves on other rows than it searches on.",
+                f"Give --data with at least {LEAST_ROWS} rows along axis 0 that differ, and two "
+                f"runs' worth. {2 * _FEW_ROWS} or more are better.",
             )
-        wanted = min(max(rows.count // 4, _SEARCH_ROWS[0]), _SEARCH_ROWS[-1]) / len(groups[0])
+        wanted = min(max(distinct // 4, _SEARCH_ROWS[0]), _SEARCH_ROWS[-1]) / len(groups[0])
         count = min(math.ceil(wanted), len(groups) // 2)
         picked = {number * len(groups) // count for number in range(count)}
         self._search_rows = rows.only([groups[number] for number in sorted(picked)])
         self._proof_rows = rows.only([g for n, g in enumerate(groups) if n not in picked])
-        if rows.count < _FEW_ROWS:
+        if distinct < _FEW_ROWS:
             self._notes.append(
-                f"{rows.count} rows are little data: other inputs may well exceed the tolerance."
+                f"{distinct} {noun}s are little data: other inputs may well exceed the tolerance."
             )
 
     def _refine(self, limit: float) -> None:
@@ -201,7 +202,9 @@ class AutoSearch:
     def _report(self, chosen: Tried | None) -> SearchReport:
         plan, wide = chosen.plan if chosen else {}, self._ms.get(WIDE, 0)
         if chosen:
-            rows = f"{self._search_rows.count} rows, and proved it on {self._proof_rows.count} more"
+            seen = self._search_rows.distinct
+            unseen = self._proof_rows.distinct - seen
+            rows = f"{len(seen)} rows, and proved it on {len(unseen)} more"
             outcome = f"found a plan {wide / chosen.ms:.2f}x as fast as fp32 on {rows}"
         else:
             outcome = f"kept the model in fp32: {self._why_wide()}"

@@ -33,6 +33,11 @@ class Rows:
 
     inputs: Sequence[str] = ()
     groups: Sequence[Sequence[int]] = ()
+    firsts: Sequence[int] = ()  # For each row of the data, the first that equals it.
+
+    @property
+    def distinct(self) -> set[int]:
+        return {self.firsts[row] for group in self.groups for row in group}
 
     @property
     def count(self) -> int:
@@ -44,6 +49,10 @@ class Rows:
 
     def only(self, groups: Sequence[Sequence[int]]) -> "Rows":
         return replace(self, groups=groups)
+
+    def without_repeats(self) -> "Rows":
+        """Drop the groups that hold no new row. The others stay whole, as a run takes them."""
+        return self.only([g for g in self.groups if any(self.firsts[row] == row for row in g)])
 
     def pieces(self) -> list["Rows"]:
         wanted = min(_PIECES * (1 + len(self.groups) // (_PIECES * _RUNS_PER_PIECE)), _MOST_PIECES)
@@ -90,7 +99,7 @@ class Lab:
         [found] = self._run([self._here("survey_data", by_row=self._by_row)], beside)
         rows, step = range(found["rows"]), found["step"]
         groups = [list(rows[start : start + step]) for start in rows[::step]]
-        return None if found["is_random"] else Rows(found["inputs"], groups)
+        return None if found["is_random"] else Rows(found["inputs"], groups, found["firsts"])
 
     def calibrate(self, names: Sequence[str], rows: Rows, beside: Sequence[Trial] = ()) -> None:
         """Measure the ranges that int8 nodes have from now on."""

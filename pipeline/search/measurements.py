@@ -4,6 +4,7 @@ Each builds the variants that it runs, through the stages' cache. So a trial tha
 just a way to do that side by side.
 """
 
+import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -67,7 +68,21 @@ def survey_data(store: Store, run_until: RunUntil, wide: Json, by_row: bool) -> 
         feeds = next(cases.of(Part(inputs, range(step)).read(request, store), by_row)).feeds
         first, second = cases.run(feeds), cases.run(feeds)
     is_random = any(difference(first[name], second[name]).error for name in first)
-    return {"inputs": inputs, "rows": rows, "step": step, "is_random": is_random}
+    firsts = _first_equals([data[name] for name in inputs])
+    return {"inputs": inputs, "rows": rows, "step": step, "firsts": firsts, "is_random": is_random}
+
+
+def _first_equals(arrays: list[Any]) -> list[int]:
+    """Return for each row the first one that equals it in all the arrays."""
+    seen: dict[tuple[bytes, ...], int] = {}
+    rows = enumerate(zip(*arrays, strict=True))
+    return [seen.setdefault(tuple(map(_digest, row)), number) for number, row in rows]
+
+
+def _digest(row: Any) -> bytes:
+    array = np.asarray(row)
+    content = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+    return hashlib.sha256(content).digest()
 
 
 def calibrate(

@@ -161,3 +161,14 @@ def test_rows_that_fill_only_one_run_are_too_few():
     save_model("g (float[32,64] x) => (float[32,64] y) { y = MatMul(x, w) }", w=normal(64, 64))
     with pytest.raises(graphkiln.GraphKilnError, match="21 rows that the model takes in one run"):
         graphkiln.compile("m.onnx", precision="auto", tolerance=0.1, data={"x": normal(21, 64)})
+
+
+def test_repeated_rows_prove_nothing(monkeypatch):
+    save_chain(seed=2)
+    give_times(monkeypatch, int8=0.25, bf16=0.5)
+    np.savez("in.npz", x=DATA["x"][[0] * 64])
+    assert "1 distinct row in all" in command(*AUTO[:-1], "--tolerance=0.005", status=2).err
+    np.savez("in.npz", x=DATA["x"][np.arange(64) % 10])
+    notes = command(*AUTO, "--tolerance=0.005").json["notes"]
+    assert "on 5 rows, and proved it on 5 more" in notes[0]
+    assert "10 distinct rows are little data" in notes[1]
