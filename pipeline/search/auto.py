@@ -89,7 +89,7 @@ class AutoSearch:
         if rows is None:
             raise RequestError(
                 "The model's outputs are random, so precision auto cannot measure an error.",
-                "Give --data that turns its noise off.",
+                "Export it after PyTorch's eval(), or give --data that turns its noise off.",
             )
         groups, distinct = rows.without_repeats().groups, len(rows.distinct)
         noun = "distinct row" if distinct < rows.count else "row"

@@ -97,7 +97,8 @@ def _verify(
     except ReferenceFailure as failure:
         return Verdict(False, str(failure))
     except Nondeterministic:
-        return Verdict(False, "the source's outputs are random; give data that turns its noise off")
+        remedy = "export it after PyTorch's eval(), or give data that turns its noise off"
+        return Verdict(False, f"the source's outputs are random; {remedy}")
     if reason and not source.made(description.source_sha256):
         signature = read_signature(source, store, options)
         reason = next(input_differences(description.gears, signature, options), reason)

@@ -81,7 +81,9 @@ def test_a_model_that_fails_verification_replaces_nothing():
 
 def test_a_model_that_cannot_be_checked_is_written_with_a_warning():
     save_model("g (float[9] x) => (float[9] y) { r = RandomNormalLike(x)  y = Mul(x, r) }")
-    assert "outputs are random" in command("compile", "m.onnx", "--json").json["unverified"]
+    reason = command("compile", "m.onnx", "--json").json["unverified"]
+    assert "outputs are random" in reason
+    assert "eval()" in reason
     with pytest.warns(UserWarning, match="unverified: this machine cannot run macos-arm64"):
         assert graphkiln.compile(save_model(DENSE, w=W), target="macos-arm64").exists()
 
