@@ -37,7 +37,7 @@ def _draw(plot: PlanPlot) -> str:
         while any(map(str.isdigit, row[max(column - 1, 0) : column + 3])):
             column += 1
         row[column : column + len(str(text))] = str(text)
-    labels = {0: f"{plot.least_error:.0e}", _HEIGHT: f"{plot.most_error:.0e}", limit: "tolerance"}
+    labels = {0: f"<={plot.least_error:.0e}", _HEIGHT: f"{plot.most_error:.0e}", limit: "tolerance"}
     lines = [f"{labels.get(n, ''):>9} |{''.join(row)}".rstrip() for n, row in enumerate(rows)]
     axis = (
         f"{'':>9} +{'-' * (_WIDTH + 1)}\n{'0':>12}{show_figure(plot.most_ms, 2):>{_WIDTH - 3}} ms"

@@ -57,7 +57,7 @@ def test_each_node_gets_the_fastest_precision_that_it_can_bear(monkeypatch, tria
     assert 0 < 1 - ((got * wanted["y"]).sum(-1) / lengths).min() < 0.005
 
     text = command("inspect", "m.kiln").out
-    assert all(word in text for word in ("2 int8, 1 fp32", "chosen", "tolerance |...."))
+    assert all(word in text for word in ("2 int8, 1 fp32", "chosen", "tolerance |....", "<=1e-"))
     command("inspect", "m.kiln", "--html", "--no-profile")
     assert '<g class="chosen">' in Path("m.html").read_text()
 
