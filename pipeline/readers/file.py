@@ -1,5 +1,6 @@
 """What is asked of a user's file, whatever holds it."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,9 @@ from graphkiln.runtime.atomic import PUBLIC
 from graphkiln.runtime.errors import GraphKilnError, ModelError
 from graphkiln.store import Key, Store
 from graphkiln.store.urls import Url
+
+# OWNER/NAME, where a dot in NAME starts a version's digits and not a file's suffix.
+_LIKE_A_REPOSITORY = re.compile(r"\w[\w-]*/[\w-]+(\.\d[\w-]*)*")
 
 CHUNK_BYTES = 4 << 20
 
@@ -71,6 +75,8 @@ class File(ABC):
         except FileNotFoundError:
             self.is_missing = True
             hint = "Check the path, or put the file there."
+            if role == "The model" and _LIKE_A_REPOSITORY.fullmatch(self.shown):
+                hint += f" For a model on the Hugging Face Hub, write hf://{self.shown}."
             raise failure(f"{name} does not exist.", hint) from None
         except IsADirectoryError:
             others = ", or the folder of a SavedModel or a transformers model"

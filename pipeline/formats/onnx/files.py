@@ -115,8 +115,9 @@ def _names(model: onnx.ModelProto) -> Iterator[str | bytes]:
 def _parse(data: memoryview, name: str) -> tuple[onnx.ModelProto, Spans]:
     if not data:
         raise ModelError(f"{name} is empty.", _AGAIN)
+    kinds = {"pt2": "a program of torch.export", "keras": "a Keras model", "h5": "a Keras model"}
     not_onnx = ModelError(
-        f"{name} is not an ONNX model.",
+        f"{name} is not {kinds.get(name.rpartition('.')[2], 'an ONNX model')}.",
         "Give an .onnx, .pt2, .keras or .h5 file, a frozen GraphDef, hf://OWNER/NAME, or the "
         "folder of a TensorFlow SavedModel or of a transformers model.",
     )

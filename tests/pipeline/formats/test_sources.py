@@ -236,3 +236,18 @@ def test_a_name_that_is_not_utf8_is_refused(tmp_path, name):
     (tmp_path / "m.onnx").write_bytes(garbled)
     with pytest.raises(ModelError, match="not UTF-8"):
         capture(str(tmp_path / "m.onnx"), open_store())
+
+
+@pytest.mark.parametrize(("name", "kind"), [("a.pt2", "torch.export"), ("a.keras", "Keras model")])
+def test_junk_is_refused_as_what_its_name_claims(tmp_path, store, name, kind):
+    (tmp_path / name).write_text("hello, world")
+    with pytest.raises(ModelError, match=f"is not a .*{kind}"):
+        read(tmp_path / name, store)
+
+
+def test_a_missing_path_that_reads_like_a_repository_suggests_the_hub(tmp_path, store, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, is_suggested in (("owner/net-1.5", True), ("models/net.onnx", False)):
+        with pytest.raises(ModelError, match="does not exist") as caught:
+            read(name, store)
+        assert (f"hf://{name}" in caught.value.hint) == is_suggested
