@@ -35,7 +35,9 @@ def find_faults(signature: Signature, options: Options) -> list[Fault]:
     faults += _unknown("pin", options.pin, signature.nodes, "The model has no node")
     nodes = signature.nodes | signature.ops.keys()
     for key in ("node_precisions", "activation_ranges", "dump_nodes"):
-        faults += _unknown(key, getattr(options, key), nodes, "The model has no node")
+        named = getattr(options, key)
+        faults += _unknown(key, named, nodes, "The model has no node")
+        nodes |= set(named)  # A plan names a node in several options, and once is enough to say.
     if options.fusions:
         from graphkiln.pipeline.engines.table import FUSION_NAMES  # It loads the whole compiler.
 

@@ -172,3 +172,11 @@ def test_repeated_rows_prove_nothing(monkeypatch):
     notes = command(*AUTO, "--tolerance=0.005").json["notes"]
     assert "on 5 rows, and proved it on 5 more" in notes[0]
     assert "10 distinct rows are little data" in notes[1]
+
+
+def test_a_node_that_a_plan_names_and_the_model_lacks_is_reported_once():
+    save_chain(seed=2)
+    options = {"node_precisions": {"gone": "int8"}, "activation_ranges": {"gone": [0, 1]}}
+    with pytest.raises(graphkiln.GraphKilnError) as caught:
+        graphkiln.compile("m.onnx", options=options)
+    assert str(caught.value).count("has no node") == 1
