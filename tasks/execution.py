@@ -97,7 +97,8 @@ def _suspension(name: str, request: Request, suspended: Suspended) -> Suspension
         if trial.target == target and not request.cpu:
             raise BuildError(
                 f"This build must run the model, and no worker's CPU runs {trial.target}.",
-                hint="Start a worker on such a machine, and retry the batch.",
+                hint="Start a worker on such a machine, and retry the batch. Or leave out what "
+                "times the model, such as `tune` or `precision: auto`.",
             )
         if trial.timed or stages.follows_build(name):  # The model may be for the target's base.
             on = request.cpu or None

@@ -136,5 +136,6 @@ def _require(target: str) -> None:
     if not find_target(target).runs_here:
         raise BuildError(
             f"This build must run the model, and this machine's CPU does not run {target}.",
-            hint="Compile on such a machine, or on a farm that has one.",
+            hint="Compile on such a machine, or on a farm that has one. Or leave out what times "
+            "the model, such as --tune or --precision auto.",
         )
