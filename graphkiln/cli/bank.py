@@ -1,5 +1,6 @@
 """`graphkiln bank`: the results of tuning."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -33,7 +34,7 @@ def list_records(folder: BankFolder = None, as_json: Json = False) -> None:
     for cpu, target in sorted({(record.cpu, record.target) for record in current}):
         listing = table("speedup", "choice", "for", "problem")
         for record in (r for r in current if (r.cpu, r.target) == (cpu, target)):
-            cells = record.choice, record.model[:12] or "any", record.problem
+            cells = record.choice, record.model[:12] or "any", _in_brief(record.problem)
             listing.add_row(f"{record.speedup:.2f}x", *map(one_line, cells))
         out.print(f"{target} on {cpu}{', this kind' * (cpu == cpu_kind())}:", style="bold")
         out.print(listing)
@@ -90,6 +91,12 @@ def clear(
     before = len(bank.read())
     bank.clear(keep_current=not everything)
     out.print(f"Records removed: {before - len(bank.read())}.")
+
+
+def _in_brief(problem: str) -> str:
+    """Keep the operator, its tensors and its strides."""
+    parts = re.findall(r"\w+=\w+\[[\d~,]+\]|strides=\[[\d,]+\]", problem)
+    return " ".join([problem.partition("(")[0], *parts]) if parts else problem
 
 
 def _open(folder: Path | None, may_be_new: bool = False) -> Bank:

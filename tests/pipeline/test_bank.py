@@ -107,3 +107,10 @@ def test_a_file_that_is_no_bank_merges_nothing(bank):
 @pytest.mark.parametrize("words", [["list"], ["export", "out.jsonl"], ["clear"]])
 def test_a_mistyped_folder_is_not_an_empty_bank(words):
     assert "no folder" in command("bank", *words, "--folder", "absent", status=2).err
+
+
+def test_a_problem_is_listed_by_its_operator_and_tensors(bank):
+    problem = "Linear(x=float32[~8,4] parts=[Part(w=int8[4,2] alpha=2.0)] item_rows=1)"
+    bank.add([replace(RECORD, problem=problem)])
+    assert "Linear x=float32[~8,4] w=int8[4,2]" in command("bank", "list").out
+    assert command("bank", "list", "--json").json["records"][0]["problem"] == problem
