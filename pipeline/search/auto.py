@@ -97,7 +97,8 @@ class AutoSearch:
             runs = "that the model takes in one run" if distinct >= LEAST_ROWS else "in all"
             raise RequestError(
                 f"There is too little data for precision auto: {max(distinct, 1)} "
-                f"{noun}{'s' * (distinct > 1)} {runs}. It proves on other rows than it searches on.",
+                f"{noun}{'s' * (distinct > 1)} {runs}. "
+                "It proves on other rows than it searches on.",
                 f"Give --data with at least {LEAST_ROWS} rows along axis 0 that differ, and two "
                 f"runs' worth. {2 * _FEW_ROWS} or more are better.",
             )
