@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from graphkiln.session.inference import InferenceSession as InferenceSession
     from graphkiln.session.patch import patch_onnxruntime as patch_onnxruntime
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, so that running a model or asking for a status never loads the compiler.
 _EXPORTS = {

@@ -98,6 +98,8 @@ def test_the_dashboard_shows_all_of_it(farm):
 def test_its_store_is_sound_and_collection_spares_its_channel(farm):
     assert ask("cache", "verify") == {"damaged": []}
     before = ask("cache", "stats")
+    for path in (farm.folder / "store/v1/objects").rglob("*"):
+        os.utime(path, (0, 0))  # An open batch spares whatever was used since it began.
     removed = ask("cache", "gc", "--max-size", "0", "--min-age", "0")["removed_objects"]
     assert 0 < removed < before["objects"]
     runs = ask("schedule", "history", "nightly")["runs"]
@@ -107,7 +109,9 @@ def test_its_store_is_sound_and_collection_spares_its_channel(farm):
     check_delivery("--channel", "nightly", numbers=[1])
 
 
-def test_its_schedules_move_to_the_store_whole_and_without_their_secrets(farm):
+def test_its_schedules_move_to_the_store_whole_and_without_their_secrets(version, farm):
+    if version != "0.1.0":
+        pytest.skip("its schedules are in the store already")
     redis, key = farm.ledger.redis, f"{PREFIX}schedule:nightly"
     url = "https://hooks.test/marker?token=marker"
     redis.set(key, json.dumps(json.loads(redis.get(key)) | {"webhook": url}))
@@ -133,6 +137,12 @@ def test_its_schedules_move_to_the_store_whole_and_without_their_secrets(farm):
     command("schedule", "rollback", "nightly")
     del os.environ["GRAPHKILN_BROKER"]
     check_delivery("--channel", "nightly", numbers=[1])
+
+
+def test_its_schedules_outlive_redis(farm):
+    before = ask("schedule", "list"), ask("schedule", "history", "nightly")
+    farm.ledger.redis.flushall()
+    assert (ask("schedule", "list"), ask("schedule", "history", "nightly")) == before
 
 
 def test_its_channel_is_fetched_before_anything_else_has_run(farm):
