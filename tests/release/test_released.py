@@ -95,15 +95,17 @@ def test_the_dashboard_shows_all_of_it(farm):
         assert 'graphkiln_jobs{state="queued"} 3.0' in get("/metrics").text
 
 
-def test_its_store_is_sound_and_collection_spares_its_channel(farm):
+def test_its_store_is_sound_and_collection_spares_its_channel(version, farm):
     assert ask("cache", "verify") == {"damaged": []}
     before = ask("cache", "stats")
     for path in (farm.folder / "store/v1/objects").rglob("*"):
         os.utime(path, (0, 0))  # An open batch spares whatever was used since it began.
-    removed = ask("cache", "gc", "--max-size", "0", "--min-age", "0")["removed_objects"]
+    everything = "--max-size=0", "--min-age=0", "--keep-batches=0"
+    removed = ask("cache", "gc", *everything)["removed_objects"]
     assert 0 < removed < before["objects"]
     runs = ask("schedule", "history", "nightly")["runs"]
-    assert [run["outcome"] for run in runs] == ["failed", "passed", "passed", "missed"]
+    second = ["passed"] if version == "0.1.0" else ["promoted", "held"]  # It drops a model.
+    assert [run["outcome"] for run in runs] == ["failed", *second, "passed", "missed"]
     check_delivery("--channel", "nightly", numbers=[6])
     command("schedule", "rollback", "nightly")
     check_delivery("--channel", "nightly", numbers=[1])
