@@ -183,15 +183,26 @@ def _is_movable_factor(epilogue: Epilogue, matrix: Matrix[Value]) -> bool:
 
 
 def _batch_size(value: Value) -> Dim:
-    """Return the first size of an input that a value comes from."""
-    while node := value.producer:
-        if is_op(node, Linear.op):
-            return Linear[Value].of(node).batch
-        varying = [v for v in node.reads if v.constant is None and v.derived_from is None]
-        if not varying:
-            break
-        value = max(varying, key=lambda v: (v.elements is None, dims.typical_size(v.shape)))
-    return value.shape[0] if value.rank > 1 else 0
+    """Return the first size of an input that a value comes from, or 0.
+
+    Larger operands are followed first. Some lead to no input, as a bias of positions does.
+    """
+    pending, seen = [value], {value}
+    while pending:
+        value = pending.pop()
+        if (node := value.producer) is None:
+            if value.rank > 1:
+                return value.shape[0]
+        elif is_op(node, Linear.op) and (batch := Linear[Value].of(node).batch) != 0:
+            return batch
+        else:
+            varying = [v for v in node.reads if v.constant is None and v.derived_from is None]
+            unseen = [v for v in reversed(varying) if v not in seen]
+            seen.update(unseen)
+            pending += sorted(
+                unseen, key=lambda v: (v.elements is None, dims.typical_size(v.shape))
+            )
+    return 0
 
 
 @fusion(Linear.op)

@@ -127,6 +127,15 @@ def test_fast_arithmetic_keeps_batch_items_apart(shape):
     np.testing.assert_array_equal(first[1::2], second[1::2])
 
 
+def test_an_operand_that_no_input_feeds_does_not_hide_the_batch():
+    text = """g (float[1,48,256] x) => (float[1,48,256] y) {
+        bias = Gather(table, places) s = Add(bias, x) y = MatMul(s, w) }"""
+    model = parse(text, w=normal(256, 256), table=normal(3, 256), places=np.arange(48) % 3)
+    with build(model) as built:
+        [choice] = built.description.choices
+    assert "item_rows=48" in choice.problem
+
+
 def test_plain_arithmetic_is_exact_on_small_integers():
     w, x = (np.rint(normal(*shape) * 20) for shape in [(256, 256), (1, 128, 256)])
     model = parse("g (float[1,128,256] x) => (float[1,128,256] y) { y = MatMul(x, w) }", w=w)
