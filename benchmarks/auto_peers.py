@@ -55,7 +55,7 @@ def by_onnxruntime(model: Model, path: Path) -> None:
             model.path, path, ["MatMul"], per_channel=True, reduce_range=reduce_range
         )
     else:
-        quantize(model.path, path, model.real_feeds(), reduce_range)
+        quantize(model.path, path, model.real_feeds(), reduce_range=reduce_range)
 
 
 def by_nncf(model: Model, path: Path) -> None:

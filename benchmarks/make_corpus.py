@@ -141,7 +141,9 @@ def resnet18(model: Model, path: Path) -> None:
 def as_qdq(model: Model, path: Path) -> None:
     make(model.original)
     feeds = model.real_feeds() if model.data_path().exists() else [model.feed()]
-    quantize(model.original.path, path, feeds[:CALIBRATION_ROWS])
+    # Quantising the arithmetic on a text model's positions gives a file that no runtime can run.
+    operators = ["MatMul"] if "input_ids" in model.shapes else None
+    quantize(model.original.path, path, feeds[:CALIBRATION_ROWS], op_types_to_quantize=operators)
 
 
 BUILDERS = {

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import onnx
 from onnxruntime import quantization
@@ -20,8 +21,11 @@ class _Reader(quantization.CalibrationDataReader):
         return next(self._feeds, None)
 
 
-def quantize(source: Path, path: Path, feeds: Iterable[Feed], reduce_range: bool = False) -> None:
-    """Write a QDQ model with uint8 activations, which x86 runs fastest, and a scale per filter."""
+def quantize(source: Path, path: Path, feeds: Iterable[Feed], **settings: Any) -> None:
+    """Write a QDQ model with uint8 activations, which x86 runs fastest, and a scale per filter.
+
+    `settings` go to `quantize_static`.
+    """
     model = onnx.load(source)
     if any(not opset.domain and opset.version < _PER_CHANNEL_OPSET for opset in model.opset_import):
         model = onnx.version_converter.convert_version(model, _PER_CHANNEL_OPSET)
@@ -34,6 +38,6 @@ def quantize(source: Path, path: Path, feeds: Iterable[Feed], reduce_range: bool
             path,
             _Reader(feeds),
             per_channel=True,
-            reduce_range=reduce_range,
             activation_type=quantization.QuantType.QUInt8,
+            **settings,
         )
