@@ -61,6 +61,13 @@ def test_each_candidate_of_a_convolution(weights, attributes, expected, tmp_path
     assert methods(kernels) == {"direct: convolution", *expected}
 
 
+@pytest.mark.parametrize("stride", [1, 16])
+def test_no_candidate_stores_a_product_for_each_of_many_taps(stride, tmp_path):
+    body = f"y = Conv <strides = [{stride}, {stride}]> (x, w)"
+    model = model_of("float[1, 3, 32, 32] x", body, w=normal(8, 3, 16, 16) / 32)
+    assert "by_tap" not in check_each_candidate(model, "Convolution", tmp_path)
+
+
 def test_each_candidate_of_a_convolution_with_an_epilogue(tmp_path):
     body = "c = Conv <pads = [1, 1]> (x, w)\ns = Add(c, x)\ny = Relu(s)"
     model = model_of("float[1, 16, 50] x", body, w=normal(16, 16, 3))

@@ -25,6 +25,7 @@ from graphkiln.pipeline.ops.convolution import Convolution, Filters
 from graphkiln.pipeline.ops.windows import Axis, positions, read, unless_padding
 
 _FEW_FILTERS = 4  # One filter of 7 x 32 weights took eight times as long in the direct kernel.
+_MOST_GROWTH = 8  # Of an image, when each tap of each filter is a channel.
 _THIN_MATRIX, _MANY_PIXELS = 128, 1024  # From profiles of ResNet-50 and PP-OCR on Zen 3.
 
 
@@ -38,7 +39,7 @@ def direct(c: Convolution, settings: Settings) -> Iterator[Candidate]:
     yield from tuned("direct", lower, blockings("rows", (24, 96), pixels), accuracy=Accuracy.PLAIN)
     if c.filters.groups != 1:
         return
-    if c.is_bare and any(axis.taps != 1 for axis in c.axes):
+    if c.is_bare and _fits_by_tap(c):
         yield Candidate(
             Choice("by_tap"),
             partial(_sum_by_tap, c),
@@ -62,6 +63,13 @@ def has_few_filters(c: Convolution) -> bool:
     taps = dims.typical_size(axis.taps for axis in c.axes)
     dense = all(axis.stride == 1 for axis in c.axes)
     return few and dense and 1 < taps <= dims.typical(c.filters.channels)
+
+
+def _fits_by_tap(c: Convolution) -> bool:
+    """The method multiplies every input pixel by every tap, and stores all the products."""
+    taps = dims.typical_size(axis.taps for axis in c.axes)
+    small = taps * dims.typical(c.filters.count) <= _MOST_GROWTH * dims.typical(c.filters.channels)
+    return small and taps > 1 and all(axis.stride == 1 for axis in c.axes)
 
 
 def _sum_by_tap(c: Convolution) -> Tensor:
