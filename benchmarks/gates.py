@@ -90,7 +90,7 @@ def main() -> None:
     missed = count - _add_row(
         report, f"{_SLOWER_LAYERS} layers, for the channel's {_LAYERS}", slower
     )
-    alarms = _add_row(report, f"New weights, beside {given.neighbours} busy processes", equal)
+    alarms = _add_row(report, "New weights, beside busy processes", equal)
     report.say(describe_machine(["onnxruntime"]))
     print(f"It took {time.monotonic() - started:.0f} s.", file=sys.stderr)
     if given.write:
