@@ -80,7 +80,8 @@ def search(folder: Path, name: str = "minilm") -> Report:
     entry = {"path": str(model.path), "shapes": model.shapes, "data": str(model.data_path())}
     budget = {"precision": "auto", "metric": "cosine", "tolerance": 0.005, "verify": False}
     cores, template = sorted(os.sched_getaffinity(0)), folder / "template"
-    short = model.resized(1, 16)  # It leaves the kernels in the store, and no trial's result.
+    # Another shape leaves the kernels in the store, and no trial's result.
+    short = model.resized(1, 16) if "input_ids" in model.shapes else model.resized(0, 2)
     given = {"shapes": short.shapes, "data": short.feed(), "options": {"calibrate": True}}
     with mock.patch.dict(os.environ, GRAPHKILN_STORE=str(template)):
         graphkiln.compile(model.path, folder / "short", precision="int8", verify=False, **given)
