@@ -61,8 +61,7 @@ def has_few_filters(c: Convolution) -> bool:
     """Tell whether a tile would be mostly padding, and every input is worth multiplying."""
     few = c.filters.groups == 1 and dims.typical(c.filters.count) <= _FEW_FILTERS
     taps = dims.typical_size(axis.taps for axis in c.axes)
-    dense = all(axis.stride == 1 for axis in c.axes)
-    return few and dense and 1 < taps <= dims.typical(c.filters.channels)
+    return few and taps <= dims.typical(c.filters.channels) and _fits_by_tap(c)
 
 
 def _fits_by_tap(c: Convolution) -> bool:
