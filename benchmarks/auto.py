@@ -77,9 +77,8 @@ class Bench:
         return json.loads(path.read_text()) if path.exists() else None
 
     def search(self, model: Model) -> Row:
-        shapes = [f"--shape={name}={','.join(map(str, s))}" for name, s in model.shapes.items()]
         budget = "--metric=cosine", f"--tolerance={TOLERANCE}", f"--data={model.data_path()}"
-        flags = *shapes, *budget, "--precision=auto", f"--target={self.target}"
+        flags = *model.shape_flags, *budget, "--precision=auto", f"--target={self.target}"
         path, store = self._path(model), self.folder / "store"
         searched = _compile(model, path, store, *flags, "--no-verify")
         verified = _compile(model, path, store, *flags)

@@ -48,6 +48,10 @@ class Model:
     def shapes(self) -> dict[str, list[int]]:
         return {each.name: list(each.shape) for each in self.inputs}
 
+    @property
+    def shape_flags(self) -> list[str]:
+        return [f"--shape={each.name}={','.join(map(str, each.shape))}" for each in self.inputs]
+
     def feed(self) -> Feed:
         random = np.random.default_rng(0)
         return {each.name: each.make(random) for each in self.inputs}

@@ -134,10 +134,9 @@ def _compile_warm(model: Model, kernels: Path, settings: Settings, variant: bool
 
 def _compile_fresh(model: Model, kernels: Path, settings: Settings) -> float:
     store = shutil.copytree(kernels, settings.scratch() / "store")
-    shapes = [f"--shape={name}={','.join(map(str, shape))}" for name, shape in model.shapes.items()]
     command = ["-m", "graphkiln", "compile", model.path, "-o", store / "m.kiln", "--no-verify"]
     start = time.perf_counter()
-    _execute(sys.executable, *command, *shapes, GRAPHKILN_STORE=str(store))
+    _execute(sys.executable, *command, *model.shape_flags, GRAPHKILN_STORE=str(store))
     seconds = time.perf_counter() - start
     shutil.rmtree(store)
     return seconds

@@ -28,10 +28,9 @@ _SIBLINGS = {"minilm": E5}  # It has other weights and twice the layers, of the 
 
 
 def _compile(model: Model, store: Path, output: Path, *flags: object) -> dict[str, Any]:
-    shapes = [f"--shape={name}={'x'.join(map(str, size))}" for name, size in model.shapes.items()]
     command = [sys.executable, "-m", "graphkiln", "compile", model.path, "--json", "-o", output]
     printed = subprocess.run(
-        list(map(str, [*command, *shapes, *flags])),
+        list(map(str, [*command, *model.shape_flags, *flags])),
         env={**os.environ, "GRAPHKILN_STORE": str(store)},
         stdout=subprocess.PIPE,
         check=True,
