@@ -20,6 +20,16 @@ def rig(tmp_path, warm):
         yield rig
 
 
+@pytest.fixture(scope="module")
+def farm(tmp_path_factory, warm):
+    """A Redis, a store and a worker, which a module's tests share."""
+    folder = tmp_path_factory.mktemp("farm")
+    warm_store(folder / "store", like=warm)
+    with open_rig(folder, "--appendfsync", "no") as rig, rig.environment():
+        rig.start_worker()
+        yield rig
+
+
 @pytest.fixture
 def cli():
     """Run a command, whatever its exit status."""

@@ -11,7 +11,6 @@ import pytest
 import graphkiln
 from benchmarks import channel_sync
 from benchmarks.channel_sync import factor_of, write_scaler
-from benchmarks.farm_rig import open_rig, warm_store
 from graphkiln.store import open_store
 from graphkiln.store.objects import object_name
 from graphkiln.tasks.manifest import schema as manifest_schema
@@ -22,15 +21,6 @@ from tests.webhooks import receiving
 
 WIDTH = 4
 OTHER = "aarch64" if os.uname().machine == "x86_64" else "x86-64-v2"
-
-
-@pytest.fixture(scope="module")
-def farm(tmp_path_factory, warm):
-    folder = tmp_path_factory.mktemp("channels")
-    warm_store(folder / "store", like=warm)
-    with open_rig(folder, "--appendfsync", "no") as rig, rig.environment():
-        rig.start_worker()
-        yield rig
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.farm_rig import open_rig, warm_store
 from benchmarks.gates import write_chain
 from graphkiln.farm.client import open_farm
 from graphkiln.farm.runs import Runs
@@ -20,15 +19,6 @@ from tests.support import normal
 
 LABEL = "chain/default-fp32-host"
 WIDTH = 96
-
-
-@pytest.fixture(scope="module")
-def farm(tmp_path_factory, warm):
-    folder = tmp_path_factory.mktemp("gates")
-    warm_store(folder / "store", like=warm)
-    with open_rig(folder, "--appendfsync", "no") as rig, rig.environment():
-        rig.start_worker()
-        yield rig
 
 
 @pytest.fixture(autouse=True)
